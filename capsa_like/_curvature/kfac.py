@@ -1,0 +1,52 @@
+"""H ≈ G ⊗ A, with G the mean of Λ and A = Σ aaᵀ. Exact when Λ is the same at every position."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .._likelihoods import Hessian
+from .._spread import EigenSpread, Spread, safe_sqrt
+from .posterior import Basis, eigh
+
+
+@dataclass(frozen=True)
+class KroneckerBasis:
+    results: Tensor
+    """U, the eigenvectors of G: (Z, Z)."""
+    features: Tensor
+    """V, the eigenvectors of A: (D, D)."""
+
+    def spread(self, features: Tensor, variances: Tensor) -> Spread:
+        """U diag(v) Uᵀ, with v_c = Σ_d (Vᵀa)_d² / (γ_c α_d + δ)."""
+        own = (features @ self.features).square() @ variances.T
+        return EigenSpread(self.results, safe_sqrt(own), own.new_ones(()))
+
+    def colour(self, normal: Tensor, variances: Tensor) -> Tensor:
+        return self.results @ (variances.sqrt() * (self.results.T @ normal @ self.features)) @ self.features.T
+
+
+class KFAC:
+    basis: ClassVar[type[Basis]] = KroneckerBasis
+
+    def __init__(self, n_results: int, n_features: int, device: torch.device):
+        self._g = torch.zeros(n_results, n_results, dtype=torch.float64, device=device)
+        self._a = torch.zeros(n_features, n_features, dtype=torch.float64, device=device)
+        self._a_eigen: tuple[Tensor, Tensor] | None = None
+        self._count = 0
+
+    @staticmethod
+    def peak_values(n_results: int, n_features: int) -> int:
+        return 5 * (n_results**2 + n_features**2 + n_results * n_features)
+
+    def add(self, features: Tensor, hessian: Hessian) -> None:
+        self._g += hessian.sum()
+        self._a.addmm_(features.T, features)
+        self._a_eigen = None
+        self._count += len(features)
+
+    def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
+        gamma, u = eigh(scale[:, None] * self._g * scale / self._count)
+        alpha, v = self._a_eigen = self._a_eigen or eigh(self._a)
+        return torch.outer(gamma, alpha), KroneckerBasis(u, v)

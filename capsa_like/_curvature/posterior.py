@@ -1,0 +1,63 @@
+"""What every structure provides, and the Gaussian over a layer's weights W (Z, D) that is built on it.
+
+The curvature is H = Σₚ Λₚ ⊗ aₚaₚᵀ, with aₚ the layer's features and Λₚ the Hessian in its results.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor
+
+from .._likelihoods import Hessian
+from .._linearised import Linearised
+from .._spread import Spread
+
+
+class Basis(Protocol):
+    """The eigenvectors Q of H: a dataclass of tensors. `variances` has the shape of the eigenvalues."""
+
+    def spread(self, features: Tensor, variances: Tensor) -> Spread:
+        """The covariance of W @ features when W has covariance Q diag(variances) Qᵀ."""
+
+    def colour(self, normal: Tensor, variances: Tensor) -> Tensor:
+        """Q diag(√variances) Qᵀ applied to each of S weight matrices, (S, Z, D)."""
+
+
+class Curvature(Protocol):
+    basis: ClassVar[type[Basis]]
+
+    def __init__(self, n_results: int, n_features: int, device: torch.device): ...
+
+    @staticmethod
+    def peak_values(n_results: int, n_features: int) -> int:
+        """How many float64 values it needs at most, the eigensolver's included."""
+
+    def add(self, features: Tensor, hessian: Hessian) -> None: ...
+
+    def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
+        """The eigenvalues and eigenvectors of H after Λ → diag(scale) Λ diag(scale)."""
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """The covariance of W / units is Q diag(variances) Qᵀ, with variances = 1 / (eigenvalues + δ)."""
+
+    basis: Basis
+    variances: Tensor
+    units: Tensor
+    """(Z,)"""
+
+    def spread(self, rows: Linearised) -> Spread:
+        """J Σ Jᵀ at each position."""
+        return rows.push_spread(self.basis.spread(rows.features, self.variances).scaled(self.units))
+
+    def changes(self, normal: Tensor) -> Tensor:
+        """Standard normal draws (S, Z, D) -> draws of W − Ŵ."""
+        return self.units[:, None] * self.basis.colour(normal, self.variances)
+
+
+def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """For a positive semi-definite matrix, whose zero eigenvalues rounding can make negative."""
+    values, vectors = torch.linalg.eigh(matrix)
+    return values.clamp(min=0), vectors

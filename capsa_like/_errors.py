@@ -1,0 +1,61 @@
+"""Errors and warnings. Each error is a `CapsaError` and the built-in type that fits it."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+class CapsaError(Exception):
+    """Base of every error that this library raises."""
+
+
+class CapsaWarning(UserWarning):
+    """The result was computed as asked, but there is a reason to doubt that it is what you want."""
+
+
+class NotFittedError(CapsaError, RuntimeError):
+    """The wrapper needs a `fit`: it has had none, or the model's weights have changed since."""
+
+
+class OptionError(CapsaError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class DataError(CapsaError, ValueError):
+    """The data is unreadable, or does not suit the model and the task."""
+
+
+class ModelError(CapsaError, ValueError):
+    """The model, or what it returned, does not suit the method."""
+
+
+class WrongTypeError(CapsaError, TypeError):
+    """An object of one kind was used as another."""
+
+
+class MissingAttributeError(CapsaError, AttributeError):
+    """An attribute does not exist or cannot be set."""
+
+
+class TooLargeError(CapsaError, MemoryError):
+    """The work would need more memory than the wrapper may use."""
+
+
+def check_choice(name: str, value: Any, valid: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in valid:
+        raise OptionError(f"{name}={value!r} is not valid. Use one of: {', '.join(map(repr, valid))}.")
+
+
+def check_integer(name: str, value: Any, *, minimum: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or (minimum is not None and value < minimum):  # type: ignore[operator]
+        bound = "" if minimum is None else f" of at least {minimum}"
+        raise OptionError(f"{name} must be an integer{bound}, but it is {value!r}.")
+    return int(value)
+
+
+def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else float("nan")
+    if not (0 < number < float("inf") or (or_zero and number == 0)):
+        bound = "of at least 0" if or_zero else "above 0"
+        raise OptionError(f"{name} must be a finite number {bound}, but it is {value!r}.")
+    return number

@@ -1,0 +1,103 @@
+"""The negative log likelihood of each task, with its first two derivatives in the model's outputs.
+
+Outputs and targets are (..., P, C), and class targets are distributions over C. `noise` is the variance of a
+regression target, broadcast against the outputs; the other tasks ignore it.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Hessian(Protocol):
+    """One symmetric (C, C) matrix Λ for each of P positions."""
+
+    def dense(self) -> Tensor:
+        """(P, C, C)"""
+
+    def diagonal(self) -> Tensor:
+        """(P, C)"""
+
+    def sum(self) -> Tensor:
+        """Σ over positions, (C, C)."""
+
+
+@dataclass(frozen=True)
+class RankOneHessian:
+    """Λ = diag(base) − outer outerᵀ, which covers every likelihood here."""
+
+    base: Tensor
+    outer: Tensor
+
+    def dense(self) -> Tensor:
+        return torch.diag_embed(self.base) - self.outer[:, :, None] * self.outer[:, None, :]
+
+    def diagonal(self) -> Tensor:
+        return self.base - self.outer.square()
+
+    def sum(self) -> Tensor:
+        return torch.diag(self.base.sum(0)) - self.outer.T @ self.outer
+
+    def scaled(self, scale: Tensor) -> "RankOneHessian":
+        return RankOneHessian(self.base * scale.square(), self.outer * scale)
+
+
+@dataclass(frozen=True)
+class DenseHessian:
+    matrices: Tensor
+
+    def dense(self) -> Tensor:
+        return self.matrices
+
+    def diagonal(self) -> Tensor:
+        return self.matrices.diagonal(dim1=1, dim2=2)
+
+    def sum(self) -> Tensor:
+        return self.matrices.sum(0)
+
+
+class Likelihood(Protocol):
+    def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The negative log likelihood less a constant, (..., P), and its gradient, (..., P, C)."""
+
+    def hessian(self, outputs: Tensor, noise: Tensor) -> RankOneHessian: ...
+
+
+class Categorical:
+    def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        log_p = outputs.mT.log_softmax(-2).mT  # several times faster than along a short last axis
+        return -(log_p * targets).sum(-1), log_p.exp() - targets
+
+    def hessian(self, outputs: Tensor, noise: Tensor) -> RankOneHessian:
+        p = outputs.softmax(-1)
+        return RankOneHessian(p, p)
+
+
+class Bernoulli:
+    def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        return (-F.logsigmoid(outputs) + (1 - targets) * outputs).sum(-1), outputs.sigmoid() - targets
+
+    def hessian(self, outputs: Tensor, noise: Tensor) -> RankOneHessian:
+        return RankOneHessian(outputs.sigmoid() * (-outputs).sigmoid(), torch.zeros_like(outputs))
+
+
+class Gaussian:
+    def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        gradient = (outputs - targets) / noise
+        return (gradient * (outputs - targets) + noise.log()).sum(-1) / 2, gradient
+
+    def hessian(self, outputs: Tensor, noise: Tensor) -> RankOneHessian:
+        return RankOneHessian(noise.reciprocal().expand_as(outputs), torch.zeros_like(outputs))
+
+
+TASKS: dict[str, Likelihood] = {
+    "classification": Categorical(),
+    "binary": Bernoulli(),
+    "multilabel": Bernoulli(),
+    "regression": Gaussian(),
+    "heteroscedastic": Gaussian(),
+}
+REGRESSION = ("regression", "heteroscedastic")

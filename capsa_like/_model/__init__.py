@@ -1,0 +1,1 @@
+"""All contact with the user's module and data."""

@@ -1,0 +1,177 @@
+"""One batch, in any of the forms that users hold, as the model's arguments and a target."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._errors import DataError
+from .._torch_private import tree_leaves, tree_map_only, unwrap
+from .twin import placement
+
+BatchFn = Callable[[Any], tuple[Any, Any, Any]]
+
+_TARGET_KEYS = ("labels", "label", "target", "y")
+_USE_BATCH_FN = "Pass batch_fn, a function from a batch to (args, kwargs, target)."
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of one call. Rows are axis 0 of every tensor that is as long as the first."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+
+    @property
+    def rows(self) -> int | None:
+        return next((tensor.shape[0] for tensor in self.tensors if tensor.ndim), None)
+
+    @property
+    def wants_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
+
+    def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
+        return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
+
+    def select(self, index: slice | list[int]) -> "Inputs":
+        rows = self.rows
+        return self.map(lambda tensor: tensor[index] if tensor.shape[:1] == (rows,) else tensor)
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Inputs
+    targets: Tensor | None
+    examples: Tensor | None
+    """Each row's index in its dataset, where there is one."""
+    name: str
+
+    def required_targets(self) -> Tensor:
+        if self.targets is None:
+            raise DataError(
+                f"There are no targets in {self.name}. Pass fit(x, y), validation=(x, y), or batches such as (x, y) "
+                f"or a dict with one of the keys {_TARGET_KEYS}. For other forms: {_USE_BATCH_FN}"
+            )
+        if self.targets.ndim == 0 and self.inputs.rows != 1:
+            raise DataError(
+                f"There is one target in {self.name}, so it looks like a single example. "
+                "Put a list of examples in a DataLoader."
+            )
+        return self.targets
+
+
+class BatchReader:
+    """Splits batches for one model, and puts them on its device in its floating type."""
+
+    def __init__(self, model: nn.Module, batch_fn: BatchFn | None, *, labelled: bool, n_args: int | None = None):
+        """`labelled`: a tuple's last item is always its target. `n_args`: how many inputs `fit` saw."""
+        self._batch_fn, self._labelled, self._n_args = batch_fn, labelled, n_args
+        self._device, self._dtype = placement(model)
+        model = unwrap(model)
+        scripted = isinstance(model, torch.jit.ScriptModule)
+        self._signature = inspect.signature((lambda *args, **kwargs: None) if scripted else model.forward)
+        named = self._signature.parameters.values()
+        self._positional = [p for p in named if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._required = sum(p.default is p.empty for p in self._positional)
+
+    def read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
+        args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
+        inputs = Inputs(self._convert(tuple(args), name), self._convert(dict(kwargs), name))
+        targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
+        return Batch(inputs, targets, examples, name)
+
+    def _custom(self, raw: Any) -> tuple[Any, Any, Any]:
+        assert self._batch_fn is not None
+        result = self._batch_fn(raw)
+        if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[1] or {}, Mapping)):
+            raise DataError("batch_fn must return (args, kwargs, target), as in ((x,), {}, y).")
+        args, kwargs, target = result
+        return args if isinstance(args, tuple | list) else (args,), kwargs or {}, target
+
+    def _split(self, raw: Any, name: str) -> tuple[Any, Any, Any]:
+        if is_array(raw):
+            return (raw,), {}, None
+        if isinstance(raw, Mapping):
+            return self._split_mapping(raw, name)
+        if not isinstance(raw, tuple | list) or not raw:
+            raise DataError(f"Cannot read {name}, which is a {type(raw).__name__}. {_USE_BATCH_FN}")
+        items, target = (raw[:-1], raw[-1]) if self._ends_in_target(raw, name) else (raw, None)
+        if len(items) == 1 and isinstance(items[0], Mapping):
+            args, kwargs, own = self._split_mapping(items[0], name)
+            return args, kwargs, own if target is None else target
+        if len(items) == 1 and isinstance(items[0], tuple | list) and len(self._positional) > 1:
+            items = items[0]
+        if not self._accepts(*items):
+            raise DataError(
+                f"The model's forward{self._signature} cannot take the {len(items)} inputs of {name}. {_USE_BATCH_FN}"
+            )
+        return items, {}, target
+
+    def _ends_in_target(self, items: Any, name: str) -> bool:
+        if len(items) == 1 or self._labelled:
+            return len(items) > 1
+        if self._n_args:
+            return len(items) > self._n_args
+        if len(items) <= self._required:
+            return False
+        first, last = np.shape(items[0]) if is_array(items[0]) else (), np.shape(items[-1])
+        optional = self._positional[len(items) - 1 :][:1]
+        if optional and optional[0].default is None and len(last) > 1 and last[:2] == first[:2]:
+            raise DataError(
+                f"The last item of {name} could be a target or the model's argument {optional[0].name!r}. "
+                f"Give batches as dicts of arguments. Or: {_USE_BATCH_FN}"
+            )
+        return True
+
+    def _split_mapping(self, raw: Mapping[str, Any], name: str) -> tuple[Any, Any, Any]:
+        required = {p.name for p in self._positional[: self._required]}
+        keys = [key for key in _TARGET_KEYS if key in raw and key not in required]
+        if len(keys) > 1:
+            raise DataError(f"The keys {keys} of {name} could each be the target. {_USE_BATCH_FN}")
+        target = raw[keys[0]] if keys else None
+        kwargs = {key: value for key, value in raw.items() if key not in keys}
+        if self._accepts(**kwargs):
+            return (), kwargs, target
+        if len(kwargs) == 1:
+            return tuple(kwargs.values()), {}, target
+        raise DataError(
+            f"The keys {list(kwargs)} of {name} are not the arguments of the model's forward{self._signature}. "
+            f"The target's key must be one of {_TARGET_KEYS}. {_USE_BATCH_FN}"
+        )
+
+    def _accepts(self, /, *args: Any, **kwargs: Any) -> bool:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def _convert(self, values: Any, name: str) -> Any:
+        def convert(value: Any) -> Tensor:
+            tensor = to_tensor(value, f"The inputs of {name}")
+            return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
+
+        return tree_map_only(is_array, convert, values)
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and hasattr(value, "shape")
+
+
+def to_tensor(value: Any, what: str) -> Tensor:
+    """A copy, since a generator may refill the buffer that it yielded."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    try:
+        array = np.array(value, order="C")
+        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} are not an array of numbers. Encode them as numbers. Or: {_USE_BATCH_FN}") from error

@@ -1,0 +1,209 @@
+"""A whole data set, in any of the forms that users hold, as passes over batches."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler
+
+from .._errors import DataError, WrongTypeError
+from .._torch_private import tree_leaves, tree_map_only
+from .batches import Batch, BatchReader, is_array
+
+_PREVIEW_ROWS = 128
+
+
+@dataclass(frozen=True)
+class _Indexed:
+    """Data whose examples have indices, so that they keep their identity in any order."""
+
+    fetch: Callable[[list[list[int]]], Iterable[Any]]
+    groups: list[list[int]]
+    """The indices of each batch."""
+    batch_size: int | None
+    """`None` if the user chose which examples share a batch."""
+
+    def shuffled(self, generator: torch.Generator) -> list[list[int]]:
+        if self.batch_size is None:
+            return _shuffled(self.groups, generator)
+        return _grouped(_shuffled(list(itertools.chain(*self.groups)), generator), self.batch_size)
+
+
+class Data:
+    def __init__(
+        self,
+        data: Any,
+        targets: Any,
+        reader: BatchReader,
+        *,
+        name: str,
+        batch_size: int,
+        progress: bool | None,
+    ):
+        self.name, self.progress, self._reader = name, progress, reader
+        self._source = _source(data, targets, name, batch_size)
+        self._resume: Iterator[Batch] | None = None
+        self._passes = 0
+
+    def preview(self) -> list[Batch]:
+        """The first few batches. The next pass starts with them, so a generator loses nothing."""
+        batches, first, rows = self._resume or self._read(None), [], 0
+        for batch in batches:
+            first.append(batch)
+            rows += batch.inputs.rows or 1
+            if rows >= _PREVIEW_ROWS:
+                break
+        self._resume = itertools.chain(first, batches)
+        return first
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches, self._resume = self._resume or self._read(None), None
+        source = self._source
+        total = len(source.groups) if isinstance(source, _Indexed) else _length(source)
+        return iter(progress_bar(batches, self.progress, desc=self.name, total=total, unit="batch"))
+
+    def shuffled(self, generator: torch.Generator) -> Iterator[Batch]:
+        """One epoch. A stream of batches keeps its own order."""
+        self._resume = None
+        return self._read(generator)
+
+    def require_passes(self) -> None:
+        if isinstance(self._source, Iterator):
+            raise self._spent()
+
+    def _spent(self) -> DataError:
+        return DataError(
+            f"A second pass over the {self.name} is needed, but it can be read only once. "
+            "Pass a DataLoader, a Dataset or a list of batches."
+        )
+
+    def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:
+        source, empty = self._source, True
+        raws: Iterable[tuple[Any, Tensor | None]]
+        if isinstance(source, _Indexed):
+            groups = source.groups if generator is None else source.shuffled(generator)
+            raws = zip(source.fetch(groups), map(torch.tensor, groups), strict=True)
+        else:
+            if self._passes:
+                self.require_passes()
+            if generator is not None and isinstance(source, Sequence):
+                source = _shuffled(source, generator)
+            raws = zip(source, itertools.repeat(None))
+        self._passes += 1
+        for number, (raw, examples) in enumerate(raws):
+            batch = self._reader.read(raw, examples, f"batch {number} of the {self.name}")
+            if batch.inputs.rows != 0:
+                empty = False
+                yield batch
+        if empty and self._passes > 1:
+            raise self._spent()
+        if empty:
+            raise DataError(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
+
+
+def progress_bar(items: Iterable[Any], progress: bool | None, **labels: Any) -> Iterable[Any]:
+    """`None` shows the bar on a terminal or in a notebook."""
+    if progress is False:
+        return items
+    from tqdm.auto import tqdm  # here, since it is slow to import
+
+    return tqdm(items, disable=None if progress is None else False, leave=False, **labels)
+
+
+def _length(source: Iterable[Any]) -> int | None:
+    return len(source) if isinstance(source, Sequence) else None
+
+
+def _source(data: Any, targets: Any, name: str, batch_size: int) -> _Indexed | Iterable[Any]:
+    if _are_columns(data, labelled=targets is not None):
+        if targets is not None:
+            column = targets if is_array(targets) else np.asarray(targets)
+            data = (*data, column) if isinstance(data, tuple | list) else (data, column)
+        return _columns(data, name, batch_size)
+    if targets is not None:
+        raise DataError(
+            f"targets goes with tensors or arrays, but the {name} is a {type(data).__name__}, which holds its own. "
+            "For a second data set, pass validation= by name."
+        )
+    if isinstance(data, DataLoader):
+        return _loader(data)
+    if isinstance(data, IterableDataset):
+        return DataLoader(data, batch_size, generator=torch.Generator())
+    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping):
+        return _loader(DataLoader(data, batch_size))  # type: ignore[arg-type]
+    if isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
+        return data
+    raise WrongTypeError(
+        f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, an iterable of batches, "
+        "or tensors or arrays."
+    )
+
+
+def _are_columns(data: Any, *, labelled: bool) -> bool:
+    """Whether `data` is one big batch: x, (x, y), [x, y] or a dict of arrays, and not a list of input batches."""
+    if isinstance(data, Mapping):
+        return bool(data) and all(map(is_array, data.values()))
+    if not isinstance(data, tuple | list):
+        return is_array(data)
+    if isinstance(data, tuple) or labelled:
+        return any(map(is_array, data))
+    arrays = bool(data) and all(map(is_array, data))
+    return arrays and len({x.shape[:1] for x in data}) == 1 and len({len(x.shape) for x in data}) > 1
+
+
+def _columns(data: Any, name: str, batch_size: int) -> _Indexed:
+    def column(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: column(item) for key, item in value.items()}
+        return value if isinstance(value, Tensor) else np.asarray(value)
+
+    data = tuple(map(column, data)) if isinstance(data, tuple | list) else column(data)
+    shapes = [tuple(leaf.shape) for leaf in tree_leaves(data)]
+    if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:
+        raise DataError(f"The arrays of the {name} need the same number of rows, but their shapes are {shapes}.")
+
+    def fetch(groups: list[list[int]]) -> Iterator[Any]:
+        return (tree_map_only(is_array, operator.itemgetter(group), data) for group in groups)
+
+    return _Indexed(fetch, _grouped(range(shapes[0][0]), batch_size), batch_size)
+
+
+def _loader(loader: DataLoader[Any]) -> _Indexed | Iterable[Any]:
+    """The examples of one epoch, with shuffling and `drop_last` undone. A custom sampler is drawn once."""
+    custom = type(loader).__iter__ is not DataLoader.__iter__
+    if custom or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
+        return loader
+
+    def fetch(groups: list[list[int]]) -> Iterable[Any]:
+        return DataLoader(
+            loader.dataset,
+            batch_sampler=groups,
+            collate_fn=loader.collate_fn,
+            num_workers=loader.num_workers,
+            worker_init_fn=loader.worker_init_fn,
+            multiprocessing_context=loader.multiprocessing_context,
+            pin_memory=loader.pin_memory,
+        )
+
+    batches = loader.batch_sampler
+    if type(batches) is not BatchSampler:
+        return _Indexed(fetch, [[int(index) for index in group] for group in batches], None)
+    sampler: Any = batches.sampler
+    if type(sampler) is SubsetRandomSampler:
+        sampler = sampler.indices
+    elif type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
+        sampler = range(len(sampler))
+    return _Indexed(fetch, _grouped([int(index) for index in sampler], batches.batch_size), batches.batch_size)
+
+
+def _grouped(indices: Sequence[int], size: int) -> list[list[int]]:
+    return [list(indices[start : start + size]) for start in range(0, len(indices), size)]
+
+
+def _shuffled(items: Sequence[Any], generator: torch.Generator) -> list[Any]:
+    return [items[index] for index in torch.randperm(len(items), generator=generator).tolist()]

@@ -1,0 +1,117 @@
+"""Many dropout draws in one pass.
+
+`vmap` runs over the draws with the input left unbatched, so the work before the first dropout is done once.
+A mask depends on the seed, the dropout and the draw, and is shared by all rows.
+"""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import ModelError
+from .._output import chunks
+from .._seeds import generator
+from .batches import Inputs
+from .dropout_plan import Plan, alike
+from .outputs import Runner
+from .task import Reading, Task, stack
+from .twin import twin
+
+_ACTIVATIONS = 2**23  # values in the largest tensor of one pass
+_BLOCK = 2**16  # mask values drawn from one seed
+
+
+@dataclass(frozen=True)
+class DropoutDraws:
+    model: nn.Module
+    runner: Runner
+    task: Task
+    plan: Plan
+    seed: int
+
+    def vectorises(self, inputs: Inputs) -> bool:
+        """Whether `vmap` runs this model, and agrees with a loop."""
+        looped = self._draw(inputs, slice(0, 2), vectorise=False).outputs
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "There is a performance drop")
+            try:
+                return alike(looped, self._draw(inputs, slice(0, 2), vectorise=True).outputs)
+            except (RuntimeError, UserWarning):
+                return False
+
+    def by_rows(self, inputs: Inputs, count: int, *, vectorise: bool) -> Iterator[Reading]:
+        """All draws, for as many rows at a time as memory allows."""
+        rows, width = inputs.rows or 1, self.plan.width
+        per_row = count * (width if vectorise else self.task.n_outputs)
+        groups = chunks(rows, cost=per_row, budget=_ACTIVATIONS) if self.plan.separable else [slice(0, rows)]
+        for group in groups:
+            part = inputs.select(group) if len(groups) > 1 else inputs
+            try:
+                steps = chunks(count, cost=width * (group.stop - group.start), budget=_ACTIVATIONS)
+                readings = [self._draw(part, step, vectorise=vectorise) for step in steps]
+            except RuntimeError:  # these rows take a path that vmap cannot; a fault of another kind recurs
+                readings = [self._draw(part, slice(0, count), vectorise=False)]
+            yield stack(readings)
+
+    def _draw(self, inputs: Inputs, draws: slice, *, vectorise: bool) -> Reading:
+        masks, layouts = _Masks(self.seed), []
+
+        def run(span: slice, index: Tensor | None) -> tuple[Tensor, ...]:
+            sites = itertools.count()
+
+            def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+                site = next(sites)
+                stack = masks.get(site, self._shared(site, shape, inputs.rows), p, span, x.device).to(x.dtype)
+                return stack[0] if index is None else stack.index_select(0, index[None].to(x.device))[0]
+
+            module = twin(self.model, awake=self.plan.awake)
+            with self.plan.running(module, keep, in_place=index is None):
+                returned = self.runner(module, inputs)
+            if not next(sites):
+                raise ModelError("No dropout ran on these inputs, so every draw would be the same.")
+            reading = self.task.read(returned)
+            layouts.append(reading.layout)
+            return (reading.outputs,) if reading.variance is None else (reading.outputs, reading.variance)
+
+        if vectorise:
+            fields = torch.func.vmap(lambda index: run(draws, index))(torch.arange(draws.stop - draws.start))
+        else:
+            singles = [run(slice(draw, draw + 1), None) for draw in range(draws.start, draws.stop)]
+            fields = tuple(torch.stack(field) for field in zip(*singles, strict=True))
+        return Reading(layouts[0], fields[0], fields[1] if len(fields) > 1 else None)
+
+    def _shared(self, site: int, shape: tuple[int, ...], rows: int | None) -> tuple[int, ...]:
+        """`shape` with its row axis cut to 1. Where rows cannot be told apart, each element keeps its own mask."""
+        axis = self.plan.row_axes[site] if site < len(self.plan.row_axes) else None
+        if axis is None or shape[axis : axis + 1] != (rows,):
+            return shape
+        return (*shape[:axis], 1, *shape[axis + 1 :])
+
+
+class _Masks:
+    """Draws masks in blocks whose size depends only on the mask's, so a mask is the same however draws are split."""
+
+    def __init__(self, seed: int):
+        self._seed = seed
+        self._latest: dict[int, tuple[tuple[int, tuple[int, ...]], Tensor]] = {}
+
+    def get(self, site: int, shape: tuple[int, ...], p: float, draws: slice, device: torch.device) -> Tensor:
+        """(draws, *shape), `True` where a unit is kept."""
+        size = max(1, min(128, _BLOCK // max(1, math.prod(shape))))
+        blocks = range(draws.start // size, (draws.stop - 1) // size + 1)
+        parts = []
+        for block in blocks:
+            if site not in self._latest or self._latest[site][0] != (block, shape):
+                source = generator(self._seed, "dropout", site, block, device=device)
+                self._latest[site] = (block, shape), _uniform((size, *shape), source) >= p
+            parts.append(self._latest[site][1])
+        return torch.cat(parts)[draws.start - blocks[0] * size :][: draws.stop - draws.start]
+
+
+def _uniform(shape: tuple[int, ...], source: torch.Generator) -> Tensor:
+    return torch.rand(shape, generator=source, device=source.device, dtype=torch.float32)

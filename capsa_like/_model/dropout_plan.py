@@ -1,0 +1,175 @@
+"""Learn, from a few dry runs on two or three rows, how to turn a model's dropout on and nothing else."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .._errors import ModelError
+from .._torch_private import NormWithStatistics
+from .batches import Inputs
+from .dropout_ops import DropoutOps, Keep
+from .last_layer import Head, find_heads
+from .linear_ops import LinearCall, LinearOps
+from .outputs import Runner, writes_in_place
+from .twin import named_tensors, twin
+
+_ONLY_DROPOUT = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout),
+    *(nn.MultiheadAttention, nn.RNN, nn.LSTM, nn.GRU),
+)
+_RANDOM = {
+    *("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "gumbel_softmax"),
+    *("bernoulli", "normal", "uniform", "multinomial", "poisson", "random", "exponential"),
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    awake: frozenset[type]
+    """The classes of the modules that run in train mode."""
+    forced: bool = False
+    added: tuple[float, list[Head]] | None = None
+    """The rate and the place of a dropout that the model lacks."""
+    separable: bool = False
+    """Whether rows are independent, and on axis 0 of the inputs and of the output."""
+    row_axes: tuple[int | None, ...] = ()
+    """For each dropout in turn, the axis of its mask that runs over rows, if there is one."""
+    width: int = 1
+    """The size, per row, of the largest tensor after the first dropout."""
+
+    @contextmanager
+    def running(self, module: nn.Module, keep: Keep, *, in_place: bool) -> Iterator[None]:
+        with ExitStack() as modes:
+            modes.enter_context(DropoutOps(keep, forced=self.forced, in_place=in_place))
+            if self.added:
+                modes.enter_context(_added_dropout(module, *self.added))
+            yield
+
+
+def _added_dropout(module: nn.Module, p: float, heads: list[Head]) -> LinearOps:
+    places = {(head.key, head.use) for head in heads}
+    uses: Counter[str] = Counter()
+    dropped: dict[Tensor, Tensor] = {}  # heads on the same features share a mask
+
+    def on_linear(call: LinearCall) -> Tensor:
+        uses[call.key] += 1
+        if (call.key, uses[call.key] - 1) not in places:
+            return call.run(call.input)
+        if call.input not in dropped:
+            dropped[call.input] = F.dropout(call.input, p, True)
+        return call.run(dropped[call.input])
+
+    return LinearOps(module, on_linear)
+
+
+class _DryRun(TorchFunctionMode):
+    """A pass that drops nothing. It notes each dropout, and fences off side effects."""
+
+    def __init__(self, model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs):
+        super().__init__()
+        self.masks: list[tuple[int, ...]] = []
+        self.widest = self.side_effects = 0
+        module = twin(model, awake=plan.awake)
+        self._state = {t.untyped_storage().data_ptr() for _, t in named_tensors(module) if t.layout == torch.strided}
+        with self, plan.running(module, lambda x, shape, p: self.masks.append(shape), in_place=False):
+            self.output = runner(module, inputs).output
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        target = args[0] if args and isinstance(args[0], Tensor) and args[0].layout == torch.strided else None
+        if target is not None and writes_in_place(name) and target.untyped_storage().data_ptr() in self._state:
+            self.side_effects += 1
+            return target
+        with ExitStack() as fence:
+            if name.rstrip("_") in _RANDOM:
+                self.side_effects += 1
+                fence.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+            result = func(*args, **(kwargs or {}))
+        if self.masks and isinstance(result, Tensor) and result.layout == torch.strided:
+            weight = result.untyped_storage().data_ptr() in self._state
+            self.widest = max(self.widest, 0 if weight else result.numel())
+        return result
+
+
+def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None) -> tuple[Plan, Inputs]:
+    """The plan for inputs of this form, and the few rows that it was tried on."""
+    classes = {type(module) for module in twin(model).modules()}
+    if any(issubclass(kind, torch.jit.ScriptModule) for kind in classes):
+        raise ModelError("Dropout inside TorchScript cannot be controlled. Pass the model that was scripted.")
+    inputs = inputs.map(lambda tensor: tensor.detach().nan_to_num() if tensor.is_floating_point() else tensor)
+    plan = Plan(frozenset(classes.intersection(_ONLY_DROPOUT)))
+    last = (inputs.rows or 1) - 1
+    try:
+        two, three = inputs.select([0, last]), inputs.select([last, last, 0])
+        first, second = (_DryRun(model, runner, plan, rows).output for rows in (two, three))
+        separable = len(first) == 2 and alike(first[[1, 1, 0]], second)
+    except Exception:  # these rows do not make a batch; any other fault comes up again on the whole one
+        separable = False
+    few = two if separable else inputs
+    plan = _wake_custom_modules(model, runner, plan, few, classes)
+    run = _DryRun(model, runner, plan, few)
+    if not run.masks:
+        if p is None:
+            raise ModelError(
+                "The model runs no dropout with a rate above 0. Pass p=0.1 to add some before its last layer, "
+                "or use LaplaceWrapper."
+            )
+        plan = replace(plan, added=(p, find_heads(model, runner, few)))
+        run = _DryRun(model, runner, plan, few)
+    larger = _DryRun(model, runner, plan, three).masks if separable else []
+    axes = tuple(map(_row_axis, run.masks, larger)) if len(larger) == len(run.masks) else ()
+    width = max(run.widest, run.output.numel()) // (few.rows or 1)
+    return replace(plan, separable=separable, row_axes=axes, width=width), few
+
+
+def _wake_custom_modules(model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, classes: set[type]) -> Plan:
+    """Put the user's own modules in train mode where that adds dropout and changes nothing else."""
+    custom = [c for c in classes if not c.__module__.startswith("torch.nn.") and not issubclass(c, NormWithStatistics)]
+    if not custom:
+        return plan
+    asleep = _DryRun(model, runner, plan, inputs)
+
+    def attempt(trial: Plan) -> tuple[int, bool]:  # how many dropouts run, and whether nothing else changed
+        try:
+            run = _DryRun(model, runner, trial, inputs)
+        except Exception:  # some modules cannot run in train mode without their targets
+            return 0, False
+        return len(run.masks), run.side_effects == asleep.side_effects and alike(run.output, asleep.output)
+
+    everything = replace(plan, awake=plan.awake.union(custom))
+    wanted, harmless = attempt(everything)
+    if wanted and wanted <= len(asleep.masks):
+        return plan
+    if harmless:
+        return everything
+    for kind in sorted(custom, key=lambda kind: kind.__qualname__):
+        trial = replace(plan, awake=plan.awake | {kind})
+        plan = trial if attempt(trial)[1] else plan
+    for trial in (plan, replace(plan, forced=True)):
+        if not wanted or attempt(trial)[0] == wanted:
+            return trial
+    raise ModelError(
+        f"Train mode turns on dropout in one of {sorted(c.__name__ for c in custom if c not in plan.awake)}, and "
+        "changes more there too, so the dropout cannot run alone. Move it into an nn.Dropout outside that branch."
+    )
+
+
+def _row_axis(two: tuple[int, ...], three: tuple[int, ...]) -> int | None:
+    grown = [axis for axis, (a, b) in enumerate(zip(two, three, strict=False)) if a != b]
+    return grown[0] if len(grown) == 1 and (two[grown[0]], three[grown[0]]) == (2, 3) else None
+
+
+def alike(first: Tensor, second: Tensor) -> bool:
+    """Equal up to what a different order of summation explains."""
+    if first.shape != second.shape:
+        return False
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    tolerance = min(0.03, 200 * torch.finfo(first.dtype).eps) * first.abs().max()
+    return bool(((first - second).abs() <= tolerance).all())

@@ -1,0 +1,42 @@
+"""A cheap, best-effort check that a model's weights are those of the fit.
+
+It samples values, because fused optimisers and `.data` edits leave version counters alone.
+"""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+_SAMPLES = 64
+_GOLDEN = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column of a matrix
+
+
+def fingerprint(model: nn.Module) -> Tensor:
+    return _join(_samples(model))
+
+
+def matches(model: nn.Module, recorded: Tensor) -> bool:
+    samples = _samples(model)
+    current, recorded = _join(samples), recorded.cpu()
+    if current.shape != recorded.shape or torch.equal(current, recorded):
+        return current.shape == recorded.shape
+    # Casting the model rounds its weights, and is not a change.
+    parts = recorded.split([len(sample) for sample in samples])
+    return torch.equal(current, _join([part.to(s.dtype) for part, s in zip(parts, samples, strict=True)]))
+
+
+def _samples(model: nn.Module) -> list[Tensor]:
+    tensors = [tensor for tensor in model.state_dict().values() if isinstance(tensor, Tensor)]
+    dense = [t for t in tensors if t.is_floating_point() and t.layout == torch.strided]
+    return [tensor.take(_indices(tensor.numel(), tensor.device)) for tensor in dense]
+
+
+def _join(samples: list[Tensor]) -> Tensor:
+    return torch.cat(samples).cpu().double().nan_to_num() if samples else torch.zeros(0, dtype=torch.float64)
+
+
+@functools.lru_cache(maxsize=1024)
+def _indices(size: int, device: torch.device) -> Tensor:
+    indices = range(size) if size <= _SAMPLES else [int(i * _GOLDEN % 1 * size) for i in range(_SAMPLES)]
+    return torch.tensor(indices, dtype=torch.long, device=device)

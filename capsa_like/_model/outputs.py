@@ -1,0 +1,108 @@
+"""Run a model, and find the tensor in what it returns."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .._errors import ModelError
+from . import autocast
+from .batches import Inputs
+
+OutputFn = Callable[[Any], Any]
+
+_SQUASHES = {
+    **dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax], "softmax"),
+    **dict.fromkeys([F.sigmoid, torch.sigmoid, Tensor.sigmoid, torch.special.expit], "sigmoid"),
+}
+_REARRANGEMENTS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose", "movedim"),
+    *("__getitem__", "contiguous", "clone", "float", "double"),
+}
+
+
+@dataclass(frozen=True)
+class Squash:
+    """The softmax or sigmoid that made a tensor."""
+
+    kind: str
+    logits: Callable[[], Tensor]
+    """What went into it, rearranged as the tensor has been since."""
+
+
+@dataclass(frozen=True)
+class Returned:
+    output: Tensor
+    second: Tensor | None
+    """The second of a pair, which is the variance if the model is heteroscedastic."""
+    squash: Squash | None
+
+
+@dataclass(frozen=True)
+class Runner:
+    output_fn: OutputFn | None
+    from_logits: bool
+
+    def __call__(self, module: nn.Module, inputs: Inputs, *, watch: bool = False) -> Returned:
+        """`watch` looks for a final softmax or sigmoid even in a model that should have none."""
+        own = inputs.map(Tensor.clone)  # a model may write to its input
+        tap = _SquashTap()
+        with autocast.given_back(), tap if watch or not self.from_logits else nullcontext():
+            result = module(*own.args, **own.kwargs)
+            output, second = _tensors(result if self.output_fn is None else self.output_fn(result))
+            if inputs.rows == 1 and output.shape[:1] != (1,):  # the model squeezed its batch of one
+                output, second = output[None], None if second is None else second[None]
+        if output.ndim == 0:
+            raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
+        return Returned(output, second, tap.squashes.get(output))
+
+
+def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:
+    found = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+    second = None
+    if isinstance(found, tuple | list) and found:
+        found, second = found[0], found[1] if len(found) == 2 and isinstance(found[1], Tensor) else None
+    if not isinstance(found, Tensor):
+        keys = f" with keys {list(result)}" if isinstance(result, Mapping) else ""
+        raise ModelError(
+            f"The model returned a {type(result).__name__}{keys}, where a tensor, a tuple that starts with one, or "
+            "something with `logits` was needed. Pass output_fn, a function from that output to the tensor."
+        )
+    if not found.is_floating_point():
+        raise ModelError(f"The model returned {found.dtype} values. Use output_fn to pick its logits, not its labels.")
+    return found, second
+
+
+class _SquashTap(TorchFunctionMode):
+    """Remembers the logits behind probabilities, which lose them when they round to 0 or 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.squashes = WeakTensorKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not args or not isinstance(args[0], Tensor):
+            return result
+        source, rest, name = args[0], args[1:], getattr(func, "__name__", "")
+        if func in _SQUASHES:
+            self.squashes[result] = Squash(_SQUASHES[func], lambda: source)
+        elif (squash := self.squashes.get(source)) is not None:
+            if name in _REARRANGEMENTS:
+                self.squashes[result] = Squash(squash.kind, lambda: func(squash.logits(), *rest, **kwargs))
+            elif writes_in_place(name):
+                del self.squashes[source]
+        return result
+
+
+def writes_in_place(name: str) -> bool:
+    """Whether the torch function of this name changes its first argument."""
+    operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
+    return name in operators or (name.endswith("_") and not name.endswith("__"))

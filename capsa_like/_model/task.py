@@ -1,0 +1,178 @@
+"""What a model's outputs and a batch's targets mean, and both in the library's flat shapes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._errors import DataError, ModelError
+from .._kernel import statistics_dtype
+from .._layout import Layout
+from .._likelihoods import REGRESSION
+from .batches import Batch
+from .outputs import Returned
+
+IGNORED = -100
+ROWS_TO_TELL = 32
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A model's output as logits or regression means, (P, C), or draws of them, (draws, P, C)."""
+
+    layout: Layout
+    outputs: Tensor
+    variance: Tensor | None
+    """The noise that a heteroscedastic model predicts, shaped as `outputs`."""
+
+
+def stack(readings: Sequence[Reading]) -> Reading:
+    """Readings of the same rows as one, along a draws axis that is added unless they have one."""
+    join = torch.stack if readings[0].outputs.ndim == 2 else torch.cat
+    variances = [reading.variance for reading in readings if reading.variance is not None]
+    return Reading(readings[0].layout, join([r.outputs for r in readings]), join(variances) if variances else None)
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    class_dim: int | None
+    """Counted from the end. `None`: each element of the output stands alone."""
+    n_outputs: int
+    from_logits: bool
+    next_token: bool
+    """The output at one position predicts the label at the next."""
+
+    def layout(self, shape: torch.Size) -> Layout:
+        axis = self.class_dim
+        varies = self.name in ("classification", "multilabel") and len(shape) == 2 and axis == -1
+        if axis is not None and not varies and (len(shape) < -axis or shape[axis] != self.n_outputs):
+            raise ModelError(
+                f"The model returned shape {tuple(shape)}, where {self.n_outputs} outputs on axis {axis} were "
+                "expected. Pass inputs like those of fit or of the first call, with a batch axis."
+            )
+        return Layout(tuple(shape), axis)
+
+    def logits(self, returned: Returned) -> Tensor:
+        """In the model's own shape."""
+        output, squash = returned.output, returned.squash
+        if self.from_logits:
+            return output
+        classes = self.name == "classification"
+        if squash is not None and squash.kind == ("softmax" if classes else "sigmoid"):
+            return squash.logits()
+        p = output.to(statistics_dtype(output.dtype))
+        limits = torch.finfo(p.dtype)
+        return p.clamp(min=limits.tiny).log() if classes else p.clamp(limits.tiny, 1 - limits.eps).logit()
+
+    def read(self, returned: Returned) -> Reading:
+        logits = self.logits(returned)
+        layout = self.layout(logits.shape)
+        outputs = layout.flatten(logits).to(statistics_dtype(logits.dtype))
+        if self.name != "heteroscedastic":
+            return Reading(layout, outputs, None)
+        variance = returned.second
+        if variance is None or variance.numel() != logits.numel():
+            got = "no variance" if variance is None else f"a variance of shape {tuple(variance.shape)}"
+            raise ModelError(
+                f'task="heteroscedastic" needs (mean, variance) of one shape, but the model returned a mean of shape '
+                f"{tuple(logits.shape)} and {got}. Pass output_fn to return that pair."
+            )
+        variance = layout.flatten(variance.reshape(logits.shape)).to(outputs.dtype)
+        return Reading(layout, outputs, variance.masked_fill(variance < 0, math.nan))
+
+    def check_scale(self, returned: Returned) -> None:
+        """Refuse probabilities passed as logits, the reverse, and a variance that is not one."""
+        if self.name == "heteroscedastic" and returned.second is not None and (returned.second <= 0).any():
+            raise ModelError(
+                f"The model's variance must be positive, but it reaches {returned.second.min():.3g}. "
+                "For a log variance, pass output_fn=lambda out: (out[0], out[1].exp())."
+            )
+        if self.name in REGRESSION:
+            return
+        values = self.layout(returned.output.shape).flatten(returned.output.detach())
+        values = values[~values.isnan().any(-1)]
+        tolerance = max(1e-4, 4 * torch.finfo(values.dtype).eps)
+        bounded = bool(((values >= 0) & (values <= 1 + tolerance)).all())
+        normalised = bounded and bool(((values.double().sum(-1) - 1).abs() <= tolerance).all())
+        if self.from_logits:
+            if self.name == "classification":
+                telling = normalised and len(values) >= 4
+            else:
+                telling = bounded and values.numel() >= ROWS_TO_TELL and bool(values.min() < 0.1 < 0.9 < values.max())
+            if telling or returned.squash is not None:
+                raise ModelError("The model returned probabilities, not logits. Pass from_logits=False.")
+        elif not bounded:
+            raise ModelError(
+                f"from_logits=False needs probabilities, but the model's outputs span {values.min():.3g} to "
+                f"{values.max():.3g}. Leave from_logits=True for logits and for log-probabilities."
+            )
+        elif self.name == "classification" and not normalised:
+            raise ModelError(
+                "With from_logits=False, class probabilities must sum to 1, and the model's do not. "
+                'For independent sigmoids pass task="multilabel"; otherwise check class_dim.'
+            )
+
+    def targets(self, batch: Batch, reading: Reading) -> tuple[Tensor, Tensor]:
+        """Checks a training batch. Gives its targets, (P, C), and which positions are not ignored, (P,)."""
+        layout, outputs, targets = reading.layout, reading.outputs, batch.required_targets()
+        require_finite("inputs", batch, *batch.inputs.tensors)
+        require_finite("model's outputs", batch, outputs, reading.variance)
+        require_finite("targets", batch, targets)
+        if self.name == "classification" and _squeezed(targets.shape) == _squeezed(layout.positions):
+            return self._labels(targets.reshape(layout.positions), batch, outputs)
+        if _squeezed(targets.shape) != _squeezed(layout.shape):
+            raise DataError(
+                f"The targets of {batch.name} have shape {tuple(targets.shape)}, which does not suit "
+                f"task={self.name!r} with outputs of shape {layout.shape}. Check task and class_dim."
+            )
+        flat = layout.flatten(targets.reshape(layout.shape)).to(outputs.dtype)
+        if self.name in REGRESSION:
+            return flat, flat.new_ones(len(flat), dtype=torch.bool)
+        keep = (flat != IGNORED).any(-1)
+        used = flat[keep]
+        if ((used < 0) | (used > 1)).any():
+            raise DataError(
+                f"task={self.name!r} needs targets from 0 to 1, but those of {batch.name} span {used.min():g} to "
+                f'{used.max():g}. Recode the labels, or pass task="regression" for real values.'
+            )
+        if self.name != "classification":
+            return flat, keep
+        if ((used.sum(-1) - 1).abs() > 0.01).any():
+            raise DataError(
+                f"One-hot or soft class targets must sum to 1, and those of {batch.name} do not. "
+                'For several labels per row pass task="multilabel", and for real values task="regression".'
+            )
+        return flat / flat.sum(-1, keepdim=True), keep
+
+    def _labels(self, labels: Tensor, batch: Batch, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        if labels.is_floating_point() and (labels != labels.round()).any():
+            raise DataError(
+                f'task="classification" needs whole class labels, but {batch.name} has real-valued targets. '
+                'Pass task="regression" for those.'
+            )
+        labels, classes = labels.long(), outputs.shape[-1]
+        if self.next_token:
+            labels = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+        labels = labels.flatten()
+        keep = labels != IGNORED
+        wrong = labels[keep & ((labels < 0) | (labels >= classes))]
+        if len(wrong):
+            raise DataError(
+                f"Label {int(wrong[0])} in {batch.name} is out of range: the model has {classes} classes, so labels "
+                f"run from 0 to {classes - 1}, or are {IGNORED} to be ignored."
+            )
+        return outputs.new_zeros(outputs.shape[-2:]).scatter_(1, labels.clamp(min=0)[:, None], 1), keep
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+            raise DataError(f"The {what} in {batch.name} hold NaN or infinite values. Remove or repair those rows.")

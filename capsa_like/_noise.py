@@ -1,0 +1,34 @@
+"""Regression noise: the variance per output at which squared residuals, divided by `total`, average 1."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from ._errors import CapsaWarning
+
+_SMALLEST_SHARE = 1e-4  # of the mean squared residual
+
+
+def squared_residuals(prediction: Tensor, targets: Tensor) -> Tensor:
+    """(P, C), no smaller than float32 rounding, so that a perfect fit still has some noise."""
+    rounding = (1e-7 * targets.double().square().mean(0).sqrt()).clamp(min=1e-15)
+    return (prediction.double() - targets.double()).square().maximum(rounding.square())
+
+
+def fit_noise(squared: Tensor, epistemic: Tensor) -> Tensor:
+    """Solves mean(r² / (σ² + epistemic)) = 1 for σ², (C,), by bisection on its log."""
+    high = squared.mean(0)
+    low = _SMALLEST_SHARE * high
+    if ((squared / (low + epistemic)).mean(0) < 1).any():
+        warnings.warn(
+            "The draws disagree by more than the predictions miss their targets, so the noise is set near 0 and "
+            "`total` is too wide. Pass validation data, or noise_std if you know it; with dropout, lower its rate.",
+            CapsaWarning,
+            stacklevel=2,
+        )
+    for _ in range(40):
+        middle = (low * high).sqrt()
+        too_low = (squared / (middle + epistemic)).mean(0) > 1
+        low, high = torch.where(too_low, middle, low), torch.where(too_low, high, middle)
+    return high

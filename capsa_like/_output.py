@@ -1,0 +1,113 @@
+"""The result that every wrapper returns."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ._errors import MissingAttributeError, WrongTypeError
+from ._torch_private import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
+
+_FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
+_NOT_A_TENSOR = (
+    "An UncertaintyOutput is not a tensor. Use its .logits where you used the model's output, "
+    "or .prediction for probabilities and regression means."
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class UncertaintyOutput:
+    """A prediction and its uncertainty: entropies in nats for labels, variances for regression.
+
+    `prediction`, `logits` and `prediction_std` have the shape of the model's output. So do the other
+    tensors, less the class axis in classification.
+
+    Attributes:
+        prediction: the mean over draws of the probabilities, or of the regression output.
+        logits: `prediction` on the model's own scale: its log, its logit, or itself.
+        total: `aleatoric + epistemic`.
+        aleatoric: the noise in the target, which more data would not remove.
+        epistemic: the disagreement between draws, which more data would reduce.
+        components: `epistemic` by source. The values sum to it.
+        prediction_std: the standard deviation of `prediction` over draws.
+        task: the task that the numbers were computed for.
+    """
+
+    prediction: Tensor
+    logits: Tensor
+    total: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+    components: dict[str, Tensor]
+    prediction_std: Tensor
+    task: str
+
+    def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
+        """Move or cast every field, as `Tensor.to` does."""
+        return tree_map_only(Tensor, lambda field: field.to(*args, **kwargs), self)
+
+    def __getitem__(self, rows: Any) -> "UncertaintyOutput":
+        if isinstance(rows, str):
+            raise WrongTypeError(f"An UncertaintyOutput is indexed by row. Read a field as in out.{rows}.")
+        if isinstance(rows, tuple) and len(rows) != 1:
+            raise WrongTypeError(f"Only rows can be indexed, but the index has {len(rows)} axes. {_NOT_A_TENSOR}")
+        return tree_map_only(Tensor, lambda field: field[rows], self)
+
+    def __len__(self) -> int:
+        return len(self.total)
+
+    def __iter__(self) -> Iterator["UncertaintyOutput"]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        unit = "variance" if self.task in ("regression", "heteroscedastic") else "nats"
+        parts = {"total": self.total, "aleatoric": self.aleatoric, "epistemic": self.epistemic}
+        means = ", ".join(f"{name} {part.detach().nanmean():.3g}" for name, part in parts.items())
+        return (
+            f"UncertaintyOutput(task={self.task!r}, shape={tuple(self.prediction.shape)}, "
+            f"components={list(self.components)}; mean {unit}: {means})"
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = _NOT_A_TENSOR if hasattr(Tensor, name) else f"Its fields are {', '.join(_FIELDS)} and task."
+        raise MissingAttributeError(f"UncertaintyOutput has no attribute {name!r}. {hint}")
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise WrongTypeError(_NOT_A_TENSOR)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise WrongTypeError(_NOT_A_TENSOR)
+
+    __array__ = __float__ = __neg__ = __pow__ = __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
+
+
+register_pytree_node(
+    UncertaintyOutput,
+    lambda out: ([getattr(out, name) for name in _FIELDS], out.task),
+    lambda fields, task: UncertaintyOutput(**dict(zip(_FIELDS, fields, strict=True)), task=task),
+    serialized_type_name="capsa_like.UncertaintyOutput",
+    flatten_with_keys_fn=lambda out: ([(GetAttrKey(name), getattr(out, name)) for name in _FIELDS], out.task),
+)
+
+
+def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
+    """Join outputs along their rows."""
+    if len(outputs) == 1:
+        return outputs[0]
+    fields = zip(*map(tree_leaves, outputs), strict=True)
+    return tree_map_only(Tensor, lambda _: torch.cat(next(fields)), outputs[0])
+
+
+def in_chunks(compute: Callable[[slice], UncertaintyOutput], rows: int, *, cost: int) -> UncertaintyOutput:
+    """`compute` over all rows, a few at a time. `cost` is how many values it holds for one row."""
+    return concatenate([compute(chunk) for chunk in chunks(rows, cost=cost)])
+
+
+def chunks(count: int, *, cost: int, budget: int = 2**20) -> list[slice]:
+    """Slices of `count` items that hold about `budget` values each. No items give one empty slice."""
+    step = max(1, budget // max(1, cost))
+    return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]

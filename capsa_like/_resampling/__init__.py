@@ -1,0 +1,1 @@
+"""Members made by refitting or retraining."""

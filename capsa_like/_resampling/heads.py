@@ -1,0 +1,93 @@
+"""Refit the last layer on cached features, for all bootstrap members together.
+
+A member's change Δ = W − Ŵ minimises Σᵢ wᵢ loss(outputsᵢ + Δ aᵢ) + ½δ‖Δ − ε‖², with its own ε ~ N(0, I/δ).
+The search runs in coordinates where the KFAC Hessian is the identity. There a gradient's norm is about the
+distance to the minimum in posterior standard deviations, whatever the scale of the features.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._curvature.laplace import Solution
+from .._errors import DataError
+from .._likelihoods import REGRESSION, TASKS
+from .._linearised import Linearised
+from .._output import chunks
+from .._seeds import generator
+from .lbfgs import HISTORY, minimise
+from .weights import example_weights
+
+MAX_STEPS = 3000
+_TOLERANCE = 1e-5
+_GOOD_ENOUGH = 1e-2  # if the steps run out
+_SOLVER_VALUES = 2**26
+
+
+def peak_values(n_members: int, n_weights: int) -> int:
+    """The float64 values that the heads and the solver need at most."""
+    return n_members * n_weights + max(_SOLVER_VALUES, _solver_values(n_weights))
+
+
+def _solver_values(n_weights: int) -> int:
+    return (2 * HISTORY + 10) * n_weights
+
+
+@dataclass(frozen=True)
+class HeadProblem:
+    rows: Linearised
+    examples: Tensor
+    """The example that each position belongs to, numbered from 0."""
+    task: str
+    solution: Solution
+    weights: str
+    seed: int
+
+    def solve(self, n_members: int, steps: Callable[[], Iterable[int]]) -> Tensor:
+        """Each member's Δ, (M, Z, D)."""
+        cost = _solver_values(self.solution.posterior.variances.numel()) + len(self.rows)
+        groups = chunks(n_members, cost=cost, budget=_SOLVER_VALUES)
+        return torch.cat([self._solve(range(n_members)[group], steps()) for group in groups])
+
+    def _solve(self, members: range, steps: Iterable[int]) -> Tensor:
+        posterior, delta, likelihood = self.solution.posterior, self.solution.precision, TASKS[self.task]
+        variances, units, n_examples = (
+            posterior.variances,
+            posterior.units[:, None],
+            int(self.examples.max()) + 1,
+        )
+        weights = torch.stack([example_weights(self.weights, n_examples, self.seed, m) for m in members])
+        weights = weights.to(variances.device)[:, self.examples]
+        normal = [torch.randn(variances.shape, generator=generator(self.seed, "centre", m)) for m in members]
+        centres = torch.stack(normal).to(variances) * (delta**-0.5 if delta else 0)
+
+        def objective(points: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
+            change = posterior.basis.colour(points.unflatten(1, variances.shape), variances)
+            offset, scaled = change - centres[which], units * change
+            value, gradient = delta / 2 * offset.square().sum((1, 2)), torch.zeros_like(change)
+            for part in chunks(len(self.rows), cost=len(which) * len(units), budget=2**18):
+                rows, weight = self.rows[part].map(Tensor.double), weights[which, part]
+                assert rows.targets is not None
+                loss, slope = likelihood.loss(rows.shifted(scaled), rows.targets, rows.noise(self.solution.noise))
+                value += (weight * loss).sum(1)
+                gradient += rows.pull(slope * weight[..., None]).mT @ rows.features
+            return value, posterior.basis.colour(units * gradient + delta * offset, variances).flatten(1)
+
+        start = variances.new_zeros(len(members), variances.numel())
+        points, remaining = minimise(objective, start, tolerance=_TOLERANCE, steps=steps)
+        if not delta and self.task not in REGRESSION:
+            # With no prior, a loss that does not rise when the step is doubled has its minimum at infinity.
+            everyone = torch.arange(len(members), device=points.device)
+            if (objective(2 * points, everyone)[0] <= objective(points, everyone)[0]).any():
+                raise DataError(
+                    "With prior_precision=0 the best head is infinite, because the features separate the classes. "
+                    "Leave prior_precision automatic, or pass a positive one."
+                )
+        if not (remaining <= _GOOD_ENOUGH).all():
+            raise DataError(
+                f"The bootstrap heads did not converge in {MAX_STEPS} steps with a prior precision of {delta:.3g}. "
+                "Pass a larger prior_precision."
+            )
+        return posterior.changes(points.unflatten(1, variances.shape))

@@ -1,0 +1,136 @@
+"""Train one member: the model's architecture with weights of its own."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import CapsaWarning, ModelError
+from .._likelihoods import TASKS
+from .._model.data import Data, progress_bar
+from .._model.outputs import Runner
+from .._model.task import Task
+from .._model.twin import alias, named_tensors, placement, twin
+from .._seeds import derive, generator, seeded_globals
+from .._torch_private import NormWithStatistics, initialiser
+
+
+def member_module(model: nn.Module, own: dict[str, Tensor]) -> nn.Module:
+    """The model, ready to predict, with a member's tensors in place of its own."""
+
+    def substitute(name: str, tensor: Tensor) -> Tensor:
+        if name not in own:
+            return alias(name, tensor)
+        return own[name].to(tensor, copy=not isinstance(tensor, nn.Parameter))
+
+    return twin(model, substitute=substitute)
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Adam on the task's negative log likelihood."""
+
+    model: nn.Module
+    runner: Runner
+    task: Task
+    init: str
+    epochs: int
+    lr: float
+    seed: int
+
+    def train(self, number: int, data: Data) -> dict[str, Tensor]:
+        """The member's tensors that differ from the model's. Frozen parameters are never among them."""
+        seed, device = derive(self.seed, "member", number), placement(self.model)[0]
+        with seeded_globals(seed, device), torch.enable_grad():
+            member = self._initial()
+            optimiser = torch.optim.Adam([p for p in member.parameters() if p.requires_grad], self.lr, foreach=True)
+            norms = [m for m in member.modules() if isinstance(m, NormWithStatistics) and not _is_frozen(m)]
+            order = generator(seed, "order")
+            for epoch in progress_bar(range(self.epochs), data.progress, desc=f"member {number}", unit="epoch"):
+                for batch in data.shuffled(order):
+                    for norm in norms:
+                        norm.training = batch.inputs.rows != 1  # one row has no batch statistics
+                    reading = self.task.read(self.runner(member, batch.inputs.map(_widened)))
+                    noise = reading.outputs.new_ones(()) if reading.variance is None else reading.variance
+                    if not (reading.outputs.isfinite() & (noise > 0)).all():
+                        raise ModelError(f"Member {number} diverged in epoch {epoch}. Pass an lr below {self.lr:g}.")
+                    targets, keep = self.task.targets(batch, reading)
+                    loss = TASKS[self.task.name].loss(reading.outputs, targets, noise)[0]
+                    optimiser.zero_grad()
+                    (loss[keep].sum() / keep.sum().clamp(min=1)).backward()
+                    optimiser.step()
+        shared = dict(named_tensors(twin(self.model)))
+        return {
+            name: tensor.detach().to(shared[name].dtype)
+            for name, tensor in named_tensors(member)
+            if name in shared and (tensor.requires_grad or not torch.equal(tensor, shared[name].to(tensor)))
+        }
+
+    def _initial(self) -> nn.Module:
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self.model.modules()):
+            raise ModelError("A TorchScript model cannot be retrained. Pass the model that was scripted.")
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise ModelError(
+                "No parameter of the model requires a gradient, so its members would all be the same. "
+                "Call requires_grad_(True) on those to train."
+            )
+        fresh = self._fresh() if self.init == "fresh" else {}
+
+        def substitute(name: str, tensor: Tensor) -> Tensor:
+            start = _widened(fresh.get(name, tensor).detach())
+            if not isinstance(tensor, nn.Parameter):
+                return start.clone()
+            return nn.Parameter(start.clone()) if tensor.requires_grad else start
+
+        member = twin(self.model, awake={type(module) for module in self.model.modules()}, substitute=substitute)
+        for module in member.modules():
+            if isinstance(module, NormWithStatistics) and _is_frozen(module):
+                module.training = False
+        return member
+
+    def _fresh(self) -> dict[str, Tensor]:
+        """New initial values. Trainable ones are first set to NaN, which shows up any that no module resets."""
+        originals: dict[str, Tensor] = {}
+
+        def blank(name: str, tensor: Tensor) -> Tensor:
+            originals[name] = tensor
+            copy = tensor.detach().clone()
+            if isinstance(tensor, nn.Parameter):
+                return nn.Parameter(copy.fill_(torch.nan) if tensor.requires_grad else copy, tensor.requires_grad)
+            return copy
+
+        scratch = twin(self.model, substitute=blank)
+        with torch.no_grad():
+            _reset(scratch)
+        drawn = {
+            name: tensor
+            for name, tensor in named_tensors(scratch)
+            if name in originals and (originals[name].requires_grad or not isinstance(originals[name], nn.Parameter))
+        }
+        missed = [name for name, tensor in drawn.items() if tensor.requires_grad and tensor.isnan().any()]
+        if missed:
+            warnings.warn(
+                f"No reset_parameters() covers {missed}, so every member starts from their trained values. "
+                'Give their modules that method, or pass init="trained".',
+                CapsaWarning,
+                stacklevel=2,
+            )
+        return {name: tensor for name, tensor in drawn.items() if not tensor.isnan().any()}
+
+
+def _reset(module: nn.Module) -> None:
+    """Children first, as when the model was built."""
+    for child in module.children():
+        _reset(child)
+    if not _is_frozen(module) and (reset := initialiser(module)):
+        reset()
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """Members train in float32 or better, since Adam's steps vanish in half precision."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor

@@ -1,0 +1,110 @@
+"""A covariance V between the C outputs of each of P positions, held as a root so that V is rarely built."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Spread(Protocol):
+    def offsets(self, normal: Tensor) -> Tensor:
+        """Standard normal draws (S, Z) -> draws from N(0, V), (S, P, C)."""
+
+    def variances(self) -> Tensor:
+        """diag V, (P, C)."""
+
+    def times(self, vector: Tensor) -> Tensor:
+        """V @ vector, (P, C)."""
+
+    def root(self) -> Tensor:
+        """R with V = R Rᵀ, (P, C, Z)."""
+
+    def scaled(self, scale: Tensor) -> "Spread":
+        """diag(scale) V diag(scale), for a scale that broadcasts against (P, C)."""
+
+    def double(self) -> "Spread": ...
+
+
+@dataclass(frozen=True)
+class EigenSpread:
+    """V = diag(scale) U diag(std²) Uᵀ diag(scale), with one basis U (Z, Z) for all positions, or none.
+
+    Draws use the symmetric root U diag(std) Uᵀ. It does not depend on the signs of the eigenvectors or on
+    the basis chosen for a repeated eigenvalue, both of which rounding can flip from one fit to the next.
+    """
+
+    basis: Tensor | None
+    std: Tensor
+    scale: Tensor
+
+    def offsets(self, normal: Tensor) -> Tensor:
+        if self.basis is None:
+            return self.scale * self.std * normal[:, None]
+        return self.scale * ((self.std * (normal @ self.basis)[:, None]) @ self.basis.T)
+
+    def variances(self) -> Tensor:
+        own = self.std.square()
+        return self.scale.square() * (own if self.basis is None else own @ self.basis.square().T)
+
+    def times(self, vector: Tensor) -> Tensor:
+        if self.basis is None:
+            return self.variances() * vector
+        return self.scale * ((self.std.square() * ((self.scale * vector) @ self.basis)) @ self.basis.T)
+
+    def root(self) -> Tensor:
+        if self.basis is None:
+            return torch.diag_embed(self.scale * self.std)
+        return self.scale[..., None] * ((self.basis * self.std[:, None]) @ self.basis.T)
+
+    def scaled(self, scale: Tensor) -> Spread:
+        return EigenSpread(self.basis, self.std, self.scale * scale)
+
+    def double(self) -> Spread:
+        basis = None if self.basis is None else self.basis.double()
+        return EigenSpread(basis, self.std.double(), self.scale.double())
+
+
+@dataclass(frozen=True)
+class DenseSpread:
+    """V = R Rᵀ with a root R (P, C, Z) for each position."""
+
+    factor: Tensor
+
+    def offsets(self, normal: Tensor) -> Tensor:
+        return torch.einsum("pcz,sz->spc", self.factor, normal)
+
+    def variances(self) -> Tensor:
+        return self.factor.square().sum(-1)
+
+    def times(self, vector: Tensor) -> Tensor:
+        return (self.factor @ (self.factor.mT @ vector[..., None])).squeeze(-1)
+
+    def root(self) -> Tensor:
+        return self.factor
+
+    def scaled(self, scale: Tensor) -> Spread:
+        return DenseSpread(scale[..., None] * self.factor)
+
+    def double(self) -> Spread:
+        return DenseSpread(self.factor.double())
+
+
+def safe_sqrt(variance: Tensor) -> Tensor:
+    """A square root whose gradient at 0 is 0, not infinite."""
+    zero = variance <= 0
+    return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def matched_normal(count: int, size: int, generator: torch.Generator) -> Tensor:
+    """(count, size) standard normal draws whose own mean is 0 and whose own variance is 1.
+
+    All rows share these draws, so their sampling error would be a bias that no averaging over rows removes.
+    Each column is a shuffle of the normal's quantiles. Given enough draws, columns are also uncorrelated.
+    """
+    quantiles = torch.special.ndtri((torch.arange(count, dtype=torch.float64) + 0.5) / count)
+    draws = quantiles[torch.rand(count, size, generator=generator).argsort(0)] / quantiles.square().mean().sqrt()
+    if count < 2 * size + 2:
+        return draws
+    left, _, right = torch.linalg.svd(draws, full_matrices=False)
+    return left @ right * count**0.5

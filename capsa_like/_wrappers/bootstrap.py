@@ -1,0 +1,136 @@
+from typing import Unpack
+
+import torch
+from torch import Tensor, nn
+
+from .._curvature import KFAC
+from .._curvature.laplace import LaplaceFit
+from .._errors import TooLargeError, check_choice, check_integer, check_positive
+from .._kernel import from_draws
+from .._linearised import Linearised, join
+from .._model.batches import Inputs
+from .._model.data import Data, progress_bar
+from .._model.last_layer import Head
+from .._model.task import Task
+from .._noise import fit_noise, squared_residuals
+from .._output import UncertaintyOutput, in_chunks
+from .._resampling.heads import MAX_STEPS, HeadProblem, peak_values
+from .._resampling.weights import WEIGHTS
+from .fit import Fit
+from .last_layer import LastLayerWrapper, gibibytes
+from .options import SharedOptions
+
+
+class BootstrapWrapper(LastLayerWrapper):
+    """Copies of the last layer, each refitted to the training data under its own random example weights.
+
+    Args:
+        model: a trained module. It is never changed.
+        method: "head".
+        n_members: the number of refits. `None` means 32.
+        weights: "dirichlet", or "multinomial" for resampling counts.
+        layers: "last".
+        prior_precision: δ, which holds each refit near its own random perturbation of the trained weights.
+            `None` is automatic, and 0 is plain maximum likelihood.
+        max_memory_gib: `fit` refuses heads and cached features that need more.
+        options: `task`, `class_dim`, `from_logits`, `noise_std`, `output_fn`, `batch_fn` and `seed`.
+    """
+
+    _free_options = ("max_memory_gib",)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        method: str = "head",
+        n_members: int | None = None,
+        weights: str = "dirichlet",
+        layers: str = "last",
+        prior_precision: float | None = None,
+        max_memory_gib: float = 8.0,
+        **options: Unpack[SharedOptions],
+    ):
+        check_choice("method", method, ["head"])
+        check_choice("weights", weights, WEIGHTS)
+        check_choice("layers", layers, ["last"])
+        if prior_precision is not None:
+            prior_precision = check_positive("prior_precision", prior_precision, or_zero=True)
+        own = {
+            "method": method,
+            "n_members": 32 if n_members is None else check_integer("n_members", n_members, minimum=2),
+            "weights": weights,
+            "layers": layers,
+            "prior_precision": prior_precision,
+            "max_memory_gib": check_positive("max_memory_gib", max_memory_gib),
+        }
+        super().__init__(model, own, options)
+
+    def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+        heads, first = self._find_layer(task, data)
+        weights, noise = first.weights(), self._given_noise(task)
+        spare = self._spare_memory(*weights.shape)
+        laplace = LaplaceFit(KFAC, weights, task.name, task.n_outputs, noise)
+        held_out = self._held_out_rows(task, heads, validation)
+        rows, examples = self._cache(task, heads, data, laplace, spare)
+        judged = rows if held_out is None else held_out
+        solution = laplace.solve(self.prior_precision, biased=first.biased, rows=judged, held_out=held_out is not None)
+        problem = HeadProblem(rows, examples, task.name, solution, self.weights, self.seed)
+        changes = problem.solve(
+            self.n_members,
+            lambda: progress_bar(iter(range(MAX_STEPS)), data.progress, desc="heads", unit="step"),
+        ).to(rows.outputs.dtype)
+        if task.name == "regression" and noise is None:
+            assert judged.targets is not None
+            out = self._split(judged, changes, Fit(task, solution.noise))
+            noise = fit_noise(squared_residuals(out.prediction, judged.targets), out.epistemic)
+        return Fit(task, noise, {"changes": changes, "precision": solution.row_precisions}, self._facts(heads))
+
+    def _spare_memory(self, n_results: int, n_features: int) -> float:
+        """The GiB left for cached features."""
+        fixed = gibibytes(KFAC.peak_values(n_results, n_features) + peak_values(0, n_results * n_features))
+        each = gibibytes(n_results * n_features)
+        needed = fixed + self.n_members * each
+        if needed > self.max_memory_gib:
+            fitting = int(0.9 * (self.max_memory_gib - fixed) / each)
+            smaller = f"n_members={fitting}" if fitting >= 2 else 'LaplaceWrapper with curvature="diagonal"'
+            raise TooLargeError(
+                f"Fitting {self.n_members} heads of {n_results} × {n_features} weights needs {needed:,.2f} GiB, and "
+                f"the limit is {self.max_memory_gib:g}. Use {smaller}, or a larger max_memory_gib."
+            )
+        return self.max_memory_gib - needed
+
+    def _cache(
+        self, task: Task, heads: list[Head], data: Data, laplace: LaplaceFit, spare: float
+    ) -> tuple[Linearised, Tensor]:
+        """Every labelled position, and the number of the example that it belongs to."""
+        parts, owners, seen, held = [], [], 0, 0.0
+        for rows, keep, batch in self._labelled_rows(task, heads, data):
+            held += 2 * len(rows) * rows.width * rows.outputs.element_size() / 2**30  # joining copies them once
+            if held > spare:
+                raise TooLargeError(
+                    f"The cached features pass {spare:,.2f} GiB at {batch.name}, which is all that max_memory_gib="
+                    f"{self.max_memory_gib:g} leaves. Raise that, or use LaplaceWrapper, which caches nothing."
+                )
+            examples = torch.arange(seen, seen + len(keep)) if batch.examples is None else batch.examples
+            owners.append(examples.to(keep.device)[:, None].expand_as(keep)[keep])
+            seen += len(keep)
+            parts.append(rows)
+            laplace.add(rows)
+        return join(parts), torch.cat(owners).unique(return_inverse=True)[1]
+
+    def _split(self, rows: Linearised, changes: Tensor, fit: Fit) -> UncertaintyOutput:
+        def decompose(part: slice) -> UncertaintyOutput:
+            some = rows[part]
+            noise = self._noise(fit, some.outputs, some.variance)
+            return from_draws(some.shifted(changes), ["bootstrap"], fit.task.name, noise)
+
+        return in_chunks(decompose, len(rows), cost=changes.shape[0] * changes.shape[1])
+
+    def _decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        captured = self._capture(inputs, fit)
+        changes = fit.tensors["changes"].to(captured.rows.outputs.dtype)
+        return captured.layout.restore_output(self._split(captured.rows, changes, fit))
+
+    def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        captured = self._capture(inputs, fit)
+        return captured.layout.restore(captured.rows.shifted(fit.tensors["changes"].to(captured.rows.outputs.dtype)))

@@ -1,0 +1,74 @@
+"""Everything that `fit` learns, and its stored form in `state_dict` and pickles."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .._errors import DataError
+from .._model.task import Task
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Never modified, so a call in another thread sees either the old fit or the new one."""
+
+    task: Task
+    noise: Tensor | None = None
+    """The variance of a regression target, (C,)."""
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Values that JSON can hold."""
+    n_args: int | None = None
+    """How many positional inputs a training batch had."""
+    fingerprint: Tensor | None = None
+
+    def to(self, device: torch.device) -> "Fit":
+        if all(tensor.device == device for tensor in self.tensors.values()):
+            return self
+        with torch.inference_mode(False):
+            return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
+
+
+def encode(fit: Fit, options: dict[str, Any]) -> Tensor:
+    """A safetensors file as bytes. Its "header" entry is JSON with the format, the options and the facts."""
+    header = {
+        "format": FORMAT,
+        "options": options,
+        "task": asdict(fit.task),
+        "facts": fit.facts,
+        "n_args": fit.n_args,
+    }
+    tensors = {
+        "header": _from_bytes(json.dumps(header).encode()),
+        "noise": fit.noise,
+        "fingerprint": fit.fingerprint,
+    }
+    tensors |= {f"tensors/{name}": tensor for name, tensor in fit.tensors.items()}
+    stored = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items() if tensor is not None}
+    return _from_bytes(safetensors.torch.save(stored))
+
+
+def decode(state: Tensor) -> tuple[Fit, dict[str, Any]]:
+    """The fit, and the options that it was made under."""
+    try:
+        stored = safetensors.torch.load(state.cpu().numpy().tobytes())
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise DataError("The saved fit is damaged. Its entry in the state_dict must stay whole, and uint8.") from error
+    header = json.loads(stored["header"].numpy().tobytes())
+    if header["format"] > FORMAT:
+        raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
+    tensors = {name.removeprefix("tensors/"): t for name, t in stored.items() if name.startswith("tensors/")}
+    task = Task(**header["task"])
+    fit = Fit(task, stored.get("noise"), tensors, header["facts"], header["n_args"], stored["fingerprint"])
+    return fit, header["options"]
+
+
+def _from_bytes(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -1,0 +1,86 @@
+"""What the wrappers whose draws are passes of the whole model share. They can work without a `fit`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .._kernel import from_draws
+from .._model.batches import Inputs
+from .._model.data import Data
+from .._model.task import ROWS_TO_TELL, Reading, Task, require_finite
+from .._model.twin import twin
+from .._noise import fit_noise, squared_residuals
+from .._output import UncertaintyOutput, concatenate
+from .base import Wrapper
+from .fit import Fit
+from .options import SharedOptions
+
+
+class WholeModelWrapper(Wrapper):
+    """A subclass supplies `_source` and `_draws`."""
+
+    _source: ClassVar[str]
+
+    def __init__(self, model: nn.Module, own: dict[str, Any], shared: SharedOptions):
+        super().__init__(model, own, shared)
+        self._first_call: tuple[Task, int] | None = None  # the task, and how many rows it was checked on
+
+    def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[Reading]:
+        """All draws, for one group of rows after another."""
+        raise NotImplementedError
+
+    def _models(self) -> list[nn.Module]:
+        return [self.model]
+
+    def _without_fit(self, inputs: Inputs) -> Fit:
+        known, rows = self._first_call, min(inputs.rows or 0, ROWS_TO_TELL)
+        if known is None or rows > known[1]:
+            with torch.no_grad():
+                seen = [(self._runner(twin(model), inputs, watch=True), None) for model in self._models()]
+            known = self._first_call = self._infer_task(list(seen)), rows
+        return Fit(known[0], self._given_noise(known[0]))
+
+    def _decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        return concatenate([draws.layout.restore_output(self._split(draws, fit)) for draws in self._draws(inputs, fit)])
+
+    def _split(self, draws: Reading, fit: Fit) -> UncertaintyOutput:
+        noise = self._noise(fit, draws.outputs, draws.variance)
+        return from_draws(draws.outputs, [self._source], fit.task.name, noise)
+
+    def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        return torch.cat([draws.layout.restore(draws.outputs) for draws in self._draws(inputs, fit)], 1)
+
+    def _check(self, task: Task, data: Data) -> None:
+        """A pass that only looks for mistakes."""
+        modules = [twin(model) for model in self._models()]
+        for batch in data:
+            for module in modules:
+                task.targets(batch, task.read(self._runner(module, batch.inputs)))
+
+    def _with_noise(self, fit: Fit, data: Data) -> Fit:
+        """One pass, which checks the data too."""
+        task, noiseless = fit.task, replace(fit, noise=torch.zeros(()))
+        predictions, targets, epistemic = [], [], []
+        plain = twin(self._first_model)
+        for batch in data:
+            targets.append(task.targets(batch, task.read(self._runner(plain, batch.inputs)))[0])
+            out = concatenate([self._split(draws, noiseless) for draws in self._draws(batch.inputs, fit)])
+            require_finite("model's outputs", batch, out.prediction)
+            predictions.append(out.prediction)
+            epistemic.append(out.epistemic)
+        squared = squared_residuals(torch.cat(predictions), torch.cat(targets))
+        return replace(fit, noise=fit_noise(squared, torch.cat(epistemic)))
+
+    def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+        fit = Fit(task, self._given_noise(task))
+        *others, judged = [data] if validation is None else [data, validation]
+        next(self._draws(data.preview()[0].inputs, fit))  # a model that cannot be drawn from fails here, not later
+        for other in others:
+            self._check(task, other)
+        if task.name == "regression" and fit.noise is None:
+            return self._with_noise(fit, judged)
+        self._check(task, judged)
+        return fit
