@@ -4,6 +4,7 @@
 Probabilities are worked on as logs with the class axis at -2, since reductions over a short last axis are slow.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -119,19 +120,23 @@ def _chain_rule(log_p: Tensor, sources: Sequence[str], task: str, shape: torch.S
     level, components = log_p, {}
     for source in reversed(sources):
         parent = _log_mean(level)
-        components[source] = _mean_over_draws(parent.exp() * _divergence(level - parent)).sum(0)
+        divergence, excess = _divergence(level - parent)
         level = parent.squeeze(-3)
-    aleatoric = -_mean_over_draws(log_p.exp() * log_p).sum(0)
-    ratio = torch.expm1(log_p - level)
-    std = level.exp() * safe_sqrt(_mean_over_draws((ratio - _mean_over_draws(ratio)).square()))
+        components[source] = _mean_over_draws(level.exp() * divergence.mean(-3).clamp(min=0)).sum(0)
+    aleatoric = _mean_over_draws(log_p.exp() * log_p).sum(0).abs()
+    if len(sources) > 1:
+        excess = torch.expm1(log_p - level)
+    std = level.exp() * safe_sqrt(_mean_over_draws((excess - _mean_over_draws(excess)).square()))
     return _labels(level, std, aleatoric, {s: components[s] for s in sources}, task, shape)
 
 
-def _divergence(d: Tensor) -> Tensor:
-    """(p log(p/q) − p + q) / q = d·eᵈ − expm1(d), for d = log p − log q. It sums over classes to the KL."""
-    small = d.clamp(-0.01, 0.01)
-    series = small.square() * (1 / 2 + small * (1 / 3 + small * (1 / 8 + small / 30)))
-    return torch.where(small == d, series, d * d.exp() - torch.expm1(d))
+def _divergence(d: Tensor) -> tuple[Tensor, Tensor]:
+    """For d = log p − log q: (p log(p/q) − p + q) / q, which weighted by q sums over classes to the KL, and p/q − 1.
+
+    The first is d·eᵈ − expm1(d) ≈ d²/2. Its rounding error is proportional to d, as is the effect of d's own.
+    """
+    excess = torch.expm1(d)
+    return torch.addcmul(-excess, d, excess + 1), excess
 
 
 def _log_probabilities(logits: Tensor, task: str) -> Tensor:
@@ -154,7 +159,7 @@ def _log_mean(log_p: Tensor) -> Tensor:
 
 
 def _mean_over_draws(values: Tensor) -> Tensor:
-    return values.mean(tuple(range(values.ndim - 2)))
+    return values.mean(tuple(range(values.ndim - 2))) if values.ndim > 2 else values
 
 
 def from_gaussian(mean: Tensor, spread: Spread, source: str, task: str, noise: Tensor | None) -> UncertaintyOutput:
@@ -183,10 +188,10 @@ def from_gaussian(mean: Tensor, spread: Spread, source: str, task: str, noise: T
     log_p = F.logsigmoid(log_odds)
     peak = log_p.detach().amax(0)
     log_mean = peak + torch.log((weights * (log_p - peak).exp()).sum(0) / weights.sum())
-    entropy = -(weights * log_p.exp() * log_p).sum(0)
-    epistemic = log_mean.exp() * (weights * _divergence(log_p - log_mean)).sum(0) + (1 - temper) * entropy
-    ratio = torch.expm1(log_p - log_mean)
-    spread_of_p = log_mean.exp() * safe_sqrt((weights * (ratio - (weights * ratio).sum(0)).square()).sum(0))
+    entropy = (weights * log_p.exp() * log_p).sum(0).abs()
+    divergence, excess = _divergence(log_p - log_mean)
+    epistemic = log_mean.exp() * (weights * divergence).sum(0).clamp(min=0) + (1 - temper) * entropy
+    spread_of_p = log_mean.exp() * safe_sqrt((weights * (excess - (weights * excess).sum(0)).square()).sum(0))
     return _labels(log_mean, spread_of_p, (temper * entropy).sum(0), {source: epistemic.sum(0)}, task, mean.shape)
 
 
@@ -261,7 +266,7 @@ def _labels(
 def _regression(mean: Tensor, noise: Tensor, components: dict[str, Tensor], task: str) -> UncertaintyOutput:
     unknown = 0 * mean  # carries a NaN in the mean into the other fields
     components = {source: part + unknown for source, part in components.items()}
-    std = safe_sqrt(torch.stack(list(components.values())).sum(0))
+    std = safe_sqrt(functools.reduce(torch.add, components.values()))
     return _output(mean, mean.clone(), std, noise + unknown, components, task)
 
 
@@ -273,6 +278,5 @@ def _output(
     components: dict[str, Tensor],
     task: str,
 ) -> UncertaintyOutput:
-    epistemic = torch.stack(list(components.values())).sum(0)
-    aleatoric = aleatoric.abs()  # only ever changes −0.0
+    epistemic = functools.reduce(torch.add, components.values())
     return UncertaintyOutput(prediction, logits, aleatoric + epistemic, aleatoric, epistemic, components, std, task)

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ._output import UncertaintyOutput
-from ._torch_private import tree_map_only
+from ._output import UncertaintyOutput, map_fields
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,14 @@ class Layout:
             return self.shape
         return self.shape[: self.axis] + self.shape[self.axis :][1:]
 
+    @property
+    def is_flat(self) -> bool:
+        return len(self.shape) == 2 and self.axis == -1
+
     def flatten(self, tensor: Tensor) -> Tensor:
         """(..., *shape) -> (..., P, C)"""
+        if self.is_flat:
+            return tensor
         leading = tensor.shape[: tensor.ndim - len(self.shape)]
         if self.axis is not None:
             tensor = tensor.movedim(self.axis, -1)
@@ -44,7 +49,10 @@ class Layout:
         return tensor.reshape(*tensor.shape[:-2], *self.positions, self.n_outputs).movedim(-1, self.axis)
 
     def restore_output(self, out: UncertaintyOutput) -> UncertaintyOutput:
+        if self.is_flat:
+            return map_fields(Tensor.contiguous, out)
+
         def restore(field: Tensor) -> Tensor:
             return (field.reshape(self.positions) if field.ndim == 1 else self.restore(field)).contiguous()
 
-        return tree_map_only(Tensor, restore, out)
+        return map_fields(restore, out)

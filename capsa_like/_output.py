@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._errors import MissingAttributeError, WrongTypeError
-from ._torch_private import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
+from ._torch_private import GetAttrKey, register_pytree_node
 
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
 _NOT_A_TENSOR = (
@@ -46,14 +46,14 @@ class UncertaintyOutput:
 
     def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
         """Move or cast every field, as `Tensor.to` does."""
-        return tree_map_only(Tensor, lambda field: field.to(*args, **kwargs), self)
+        return map_fields(lambda field: field.to(*args, **kwargs), self)
 
     def __getitem__(self, rows: Any) -> "UncertaintyOutput":
         if isinstance(rows, str):
             raise WrongTypeError(f"An UncertaintyOutput is indexed by row. Read a field as in out.{rows}.")
         if isinstance(rows, tuple) and len(rows) != 1:
             raise WrongTypeError(f"Only rows can be indexed, but the index has {len(rows)} axes. {_NOT_A_TENSOR}")
-        return tree_map_only(Tensor, lambda field: field[rows], self)
+        return map_fields(lambda field: field[rows], self)
 
     def __len__(self) -> int:
         return len(self.total)
@@ -94,12 +94,19 @@ register_pytree_node(
 )
 
 
+def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> UncertaintyOutput:
+    """`function` of the same tensor of each output, for every tensor."""
+    first = outputs[0]
+    fields = {name: function(*(vars(out)[name] for out in outputs)) for name in _FIELDS if name != "components"}
+    components = {source: function(*(out.components[source] for out in outputs)) for source in first.components}
+    return UncertaintyOutput(**fields, components=components, task=first.task)
+
+
 def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
     """Join outputs along their rows."""
     if len(outputs) == 1:
         return outputs[0]
-    fields = zip(*map(tree_leaves, outputs), strict=True)
-    return tree_map_only(Tensor, lambda _: torch.cat(next(fields)), outputs[0])
+    return map_fields(lambda *fields: torch.cat(fields), *outputs)
 
 
 def in_chunks(compute: Callable[[slice], UncertaintyOutput], rows: int, *, cost: int) -> UncertaintyOutput:

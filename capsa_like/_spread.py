@@ -8,8 +8,8 @@ from torch import Tensor
 
 
 class Spread(Protocol):
-    def offsets(self, normal: Tensor) -> Tensor:
-        """Standard normal draws (S, Z) -> draws from N(0, V), (S, P, C)."""
+    def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
+        """Standard normal draws (S, Z) -> draws from N(mean, V), (S, P, C)."""
 
     def variances(self) -> Tensor:
         """diag V, (P, C)."""
@@ -38,10 +38,15 @@ class EigenSpread:
     std: Tensor
     scale: Tensor
 
-    def offsets(self, normal: Tensor) -> Tensor:
+    def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
+        # Built as (S, C, P), which is how the kernel wants it in memory.
+        mean, std, scale = (part.expand_as(mean).T.contiguous() for part in (mean, self.std, self.scale))
         if self.basis is None:
-            return self.scale * self.std * normal[:, None]
-        return self.scale * ((self.std * (normal @ self.basis)[:, None]) @ self.basis.T)
+            return torch.addcmul(mean, scale * std, normal[..., None]).mT
+        rotated = (normal @ self.basis)[..., None] * std
+        if len(self.basis) > len(self.std):  # one large product, since S thin ones would each read the whole basis
+            return torch.addcmul(mean, scale, (rotated.mT @ self.basis.T).mT).mT
+        return torch.addcmul(mean, scale, self.basis.expand(len(normal), -1, -1) @ rotated).mT
 
     def variances(self) -> Tensor:
         own = self.std.square()
@@ -71,8 +76,8 @@ class DenseSpread:
 
     factor: Tensor
 
-    def offsets(self, normal: Tensor) -> Tensor:
-        return torch.einsum("pcz,sz->spc", self.factor, normal)
+    def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
+        return mean + torch.einsum("pcz,sz->spc", self.factor, normal)
 
     def variances(self) -> Tensor:
         return self.factor.square().sum(-1)
@@ -92,6 +97,8 @@ class DenseSpread:
 
 def safe_sqrt(variance: Tensor) -> Tensor:
     """A square root whose gradient at 0 is 0, not infinite."""
+    if not variance.requires_grad:
+        return variance.clamp(min=0).sqrt()
     zero = variance <= 0
     return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
 

@@ -1,5 +1,6 @@
 """Every use of a name that torch does not make public, so that a torch upgrade is checked in one place."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -9,29 +10,39 @@ from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, t
 
 __all__ = ["GetAttrKey", "register_pytree_node", "tree_leaves", "tree_map_only"]
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
+TENSOR_REGISTRIES = ("_parameters", "_buffers")
+CHILD_REGISTRY = "_modules"
+_HOOK_REGISTRIES = tuple(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
+_HANDLED = frozenset(("training", "_non_persistent_buffers_set", CHILD_REGISTRY, *TENSOR_REGISTRIES, *_HOOK_REGISTRIES))
+_CONTENTS = (*(_HANDLED - {"training"}), "forward", "_compiled_call_impl")
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 NormWithStatistics = nn.modules.batchnorm._NormBase
-
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
 
 
 def unwrap(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, _PARALLEL):
         return unwrap(module.module)
     inner = module._modules.get("_orig_mod")
     return module if inner is None else unwrap(inner)
 
 
-def forget_compilation(module: nn.Module) -> None:
-    """Undo `module.compile()`, whose compiled call is bound to the module that it was made for."""
-    vars(module).pop("_compiled_call_impl", None)
+def is_bare(module: nn.Module) -> bool:
+    """Whether it has no hooks, tensors, children or `forward` of its own."""
+    return not any(map(vars(module).get, _CONTENTS))
+
+
+def separate_state(state: dict[str, Any]) -> list[str]:
+    """Gives a copy of a module's `__dict__` hook registries of its own. Returns the attributes left to look at.
+
+    This runs for every module on every call, so it spends no Python on the usual, empty registries.
+    """
+    state.pop("_compiled_call_impl", None)  # `module.compile()` binds it to the original
+    state["_non_persistent_buffers_set"] = state["_non_persistent_buffers_set"].copy()
+    if any(map(state.get, _HOOK_REGISTRIES)):
+        return [*(state.keys() - _HANDLED), *(state.keys() & _HOOK_REGISTRIES)]
+    state.update(zip(_HOOK_REGISTRIES, iter(OrderedDict, None), strict=False))
+    return list(state.keys() - _HANDLED)
 
 
 def initialiser(module: nn.Module) -> Callable[[], None] | None:
@@ -46,3 +57,17 @@ def without_dispatch(function: Any) -> Callable[..., Any]:
     """
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+def saved_tensors(module: nn.Module) -> list[Tensor]:
+    """The parameters and persistent buffers of the whole tree: `state_dict`'s values, without its cost."""
+    buffers = (b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set)
+    tensors = [tensor for tensor in (*module._parameters.values(), *buffers) if tensor is not None]
+    for child in module._modules.values():
+        tensors += [] if child is None else saved_tensors(child)
+    return tensors
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether a tensor has been changed in place since it was made."""
+    return tensor._version > 0

@@ -13,7 +13,10 @@ _held: ContextVar[tuple[str, torch.dtype] | None] = ContextVar("autocast", defau
 @contextmanager
 def held_back(device: torch.device) -> Iterator[None]:
     kind = device.type
-    token = _held.set((kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None)
+    if not torch.is_autocast_enabled(kind):
+        yield
+        return
+    token = _held.set((kind, torch.get_autocast_dtype(kind)))
     try:
         with torch.autocast(kind, enabled=False):
             yield

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,9 +27,11 @@ class Inputs:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    @property
+    @cached_property
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        values = [*self.args, *self.kwargs.values()]
+        flat = all(isinstance(value, Tensor) for value in values)
+        return values if flat else [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
     @property
     def rows(self) -> int | None:
@@ -39,7 +42,10 @@ class Inputs:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
-        return Inputs(*tree_map_only(Tensor, function, (self.args, self.kwargs)))
+        def apply(value: Any) -> Any:
+            return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
+
+        return Inputs(tuple(map(apply, self.args)), {name: apply(value) for name, value in self.kwargs.items()})
 
     def select(self, index: slice | list[int]) -> "Inputs":
         rows = self.rows

@@ -79,7 +79,9 @@ class DropoutDraws:
             return (reading.outputs,) if reading.variance is None else (reading.outputs, reading.variance)
 
         if vectorise:
-            fields = torch.func.vmap(lambda index: run(draws, index))(torch.arange(draws.stop - draws.start))
+            fields = torch.func.vmap(lambda index: run(draws, index), randomness="same")(
+                torch.arange(draws.stop - draws.start)
+            )
         else:
             singles = [run(slice(draw, draw + 1), None) for draw in range(draws.start, draws.stop)]
             fields = tuple(torch.stack(field) for field in zip(*singles, strict=True))

@@ -8,6 +8,8 @@ import functools
 import torch
 from torch import Tensor, nn
 
+from .._torch_private import saved_tensors
+
 _SAMPLES = 64
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column of a matrix
 
@@ -26,9 +28,9 @@ def matches(model: nn.Module, recorded: Tensor) -> bool:
     return torch.equal(current, _join([part.to(s.dtype) for part, s in zip(parts, samples, strict=True)]))
 
 
+@torch.no_grad()
 def _samples(model: nn.Module) -> list[Tensor]:
-    tensors = [tensor for tensor in model.state_dict().values() if isinstance(tensor, Tensor)]
-    dense = [t for t in tensors if t.is_floating_point() and t.layout == torch.strided]
+    dense = [t for t in saved_tensors(model) if t.is_floating_point() and t.layout == torch.strided]
     return [tensor.take(_indices(tensor.numel(), tensor.device)) for tensor in dense]
 
 

@@ -88,6 +88,9 @@ class LinearOps(TorchFunctionMode):
 
 
 def _pointwise(weight: Tensor, given: dict[str, Any]) -> bool:
-    stride, padding = (set(tree_leaves(given.get(name, default))) for name, default in (("stride", 1), ("padding", 0)))
-    plain = stride == {1} and padding <= {0, "same", "valid"} and given.get("groups", 1) == 1
-    return plain and set(weight.shape[2:]) == {1}
+    return (
+        set(weight.shape[2:]) == {1}
+        and given.get("groups", 1) == 1
+        and set(tree_leaves(given.get("stride", 1))) == {1}
+        and set(tree_leaves(given.get("padding", 0))) <= {0, "same", "valid"}
+    )

@@ -1,6 +1,6 @@
 """Run a model, and find the tensor in what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import ModelError
+from .._torch_private import was_written
 from . import autocast
 from .batches import Inputs
 
@@ -51,16 +52,28 @@ class Runner:
 
     def __call__(self, module: nn.Module, inputs: Inputs, *, watch: bool = False) -> Returned:
         """`watch` looks for a final softmax or sigmoid even in a model that should have none."""
-        own = inputs.map(Tensor.clone)  # a model may write to its input
-        tap = _SquashTap()
-        with autocast.given_back(), tap if watch or not self.from_logits else nullcontext():
-            result = module(*own.args, **own.kwargs)
+        return self._run(module, inputs.map(Tensor.clone), watch)  # a model may write to its input
+
+    def each(self, modules: Iterable[nn.Module], inputs: Inputs) -> list[Returned]:
+        """Several modules on the same inputs, which are copied again only after one has written to them."""
+        results, own = [], None
+        for module in modules:
+            if own is None or any(map(was_written, own.tensors)):
+                with torch.inference_mode(False):  # inference tensors do not count writes
+                    own = inputs.map(Tensor.clone)
+            results.append(self._run(module, own, False))
+        return results
+
+    def _run(self, module: nn.Module, inputs: Inputs, watch: bool) -> Returned:
+        tap = _SquashTap() if watch or not self.from_logits else None
+        with autocast.given_back(), tap or nullcontext():
+            result = module(*inputs.args, **inputs.kwargs)
             output, second = _tensors(result if self.output_fn is None else self.output_fn(result))
-            if inputs.rows == 1 and output.shape[:1] != (1,):  # the model squeezed its batch of one
+            if output.shape[:1] != (1,) and inputs.rows == 1:  # the model squeezed its batch of one
                 output, second = output[None], None if second is None else second[None]
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
-        return Returned(output, second, tap.squashes.get(output))
+        return Returned(output, second, None if tap is None else tap.squashes.get(output))
 
 
 def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:

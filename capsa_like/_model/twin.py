@@ -6,6 +6,7 @@ threads never share one.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -14,11 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError
-from .._torch_private import forget_compilation, own_buffers, own_parameters, unwrap
+from .._torch_private import CHILD_REGISTRY, TENSOR_REGISTRIES, is_bare, separate_state, unwrap
 
 Substitute = Callable[[str, Tensor], Tensor]
 
 _COPIED_BUFFER = 2**16  # counters and observers, which change even in eval mode, are smaller than this
+_STATELESS = {  # these ignore the mode and hold nothing, so the twin can use the model's own
+    kind
+    for family in (nn.modules.activation, nn.modules.pooling, nn.modules.flatten, nn.modules.padding)
+    for kind in map(vars(family).get, family.__all__)
+} - {nn.RReLU, nn.PReLU, nn.MultiheadAttention}
+_PLAIN = frozenset((int, float, bool, str, type(None)))
 _HOLDERS: Any = (dict, list, tuple, set, MethodType, FunctionType, functools.partial)
 
 
@@ -33,37 +40,48 @@ def twin(model: nn.Module, *, awake: Collection[type] = (), substitute: Substitu
 
     `substitute(name, tensor)` supplies each parameter and buffer. Tied ones are asked for once.
     """
-    copies: dict[int, Any] = {}
-    modules: list[nn.Module] = []
+    copier = _Copier(awake, substitute)
+    root = copier.copy(model, "")
+    for state in copier.states:
+        for name in separate_state(state):
+            value = state[name]
+            if type(value) not in _PLAIN and not (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+                state[name] = _repoint(value, copier.copies)
+    return root
 
-    def copy(module: nn.Module, prefix: str) -> nn.Module:
+
+class _Copier:
+    def __init__(self, awake: Collection[type], substitute: Substitute):
+        self._awake, self._substitute = awake, substitute
+        self.copies: dict[int, Any] = {id(None): None}
+        self.states: list[dict[str, Any]] = []
+
+    def copy(self, module: nn.Module, prefix: str) -> nn.Module:
+        copies = self.copies
         if id(module) in copies:
             return copies[id(module)]
-        inner = unwrap(module)
-        if inner is not module:
-            return copies.setdefault(id(module), copy(inner, prefix))
-        if isinstance(module, torch.jit.ScriptModule):
+        if type(module) in _STATELESS and is_bare(module):
+            return module
+        if (inner := unwrap(module)) is not module:
+            return copies.setdefault(id(module), self.copy(inner, prefix))
+        if torch.jit.ScriptModule in type(module).__mro__:
             return _scripted(module)
         clone = copies[id(module)] = object.__new__(type(module))
-        vars(clone).update(vars(module), training=type(module) in awake)
-        forget_compilation(clone)
-        modules.append(clone)
-        for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
-            if tensor is not None and id(tensor) not in copies:
-                renormed = getattr(module, "max_norm", None) and isinstance(module, nn.Embedding | nn.EmbeddingBag)
-                stand_in = substitute(prefix + name, tensor)
-                copies[id(tensor)] = stand_in.clone() if renormed and not clone.training else stand_in
-        for name, child in module.named_children():
-            copy(child, f"{prefix}{name}.")
+        state = vars(clone)
+        state.update(vars(module), training=type(module) in self._awake)
+        self.states.append(state)
+        for registry in TENSOR_REGISTRIES:
+            tensors = state[registry] = state[registry].copy()
+            for name, tensor in tensors.items():
+                if id(tensor) not in copies:
+                    stand_in = self._substitute(prefix + name, tensor)
+                    shared = state.get("max_norm") is None or stand_in.requires_grad  # such embeddings rescale rows
+                    copies[id(tensor)] = stand_in if shared else stand_in.clone()
+                tensors[name] = copies[id(tensor)]
+        children = state[CHILD_REGISTRY] = state[CHILD_REGISTRY].copy()
+        for name, child in children.items():
+            children[name] = self.copy(child, f"{prefix}{name}.")
         return clone
-
-    root = copy(model, "")
-    for module in modules:
-        state = vars(module)
-        for name, value in state.items():
-            if id(value) in copies or isinstance(value, _HOLDERS):
-                state[name] = _repoint(value, copies)
-    return root
 
 
 def _scripted(module: nn.Module) -> nn.Module:
@@ -88,9 +106,7 @@ def _repoint(value: Any, copies: dict[int, Any], depth: int = 3) -> Any:
         for key, item in value.items():
             result[key] = _repoint(item, copies, depth - 1)
         return result
-    if type(value) is set:
-        return value.copy()
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple, set):
         return type(value)([_repoint(item, copies, depth - 1) for item in value])
     if isinstance(value, MethodType):
         return MethodType(value.__func__, copies.get(id(value.__self__), value.__self__))
@@ -127,7 +143,7 @@ def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where the model takes its inputs, and as which floating type."""
-    for _, tensor in named_tensors(model):
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
         if tensor.is_floating_point():
             return tensor.device, tensor.dtype
     return torch.get_default_device(), torch.get_default_dtype()

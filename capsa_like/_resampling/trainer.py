@@ -22,7 +22,8 @@ def member_module(model: nn.Module, own: dict[str, Tensor]) -> nn.Module:
     def substitute(name: str, tensor: Tensor) -> Tensor:
         if name not in own:
             return alias(name, tensor)
-        return own[name].to(tensor, copy=not isinstance(tensor, nn.Parameter))
+        mine = own[name] if own[name].dtype == tensor.dtype else own[name].to(tensor.dtype)
+        return mine if type(tensor) is nn.Parameter else mine.clone()
 
     return twin(model, substitute=substitute)
 

@@ -73,7 +73,8 @@ class BootstrapWrapper(LastLayerWrapper):
         held_out = self._held_out_rows(task, heads, validation)
         rows, examples = self._cache(task, heads, data, laplace, spare)
         judged = rows if held_out is None else held_out
-        solution = laplace.solve(self.prior_precision, biased=first.biased, rows=judged, held_out=held_out is not None)
+        prior = "evidence" if self.prior_precision is None else self.prior_precision
+        solution = laplace.solve(prior, biased=first.biased, training=rows, held_out=held_out)
         problem = HeadProblem(rows, examples, task.name, solution, self.weights, self.seed)
         changes = problem.solve(
             self.n_members,

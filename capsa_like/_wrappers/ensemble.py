@@ -94,7 +94,7 @@ class EnsembleWrapper(WholeModelWrapper):
         return [member_module(self.model, own) for own in tensors]
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[Reading]:
-        results = [self._runner(member, inputs) for member in self._members(fit)]
+        results = self._runner.each(self._members(fit), inputs)
         shapes = [tuple(result.output.shape) for result in results]
         if len(set(shapes)) > 1:
             raise ModelError(f"Every member must return one shape, but they returned {shapes}.")

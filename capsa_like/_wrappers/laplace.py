@@ -28,7 +28,7 @@ class LaplaceWrapper(LastLayerWrapper):
         model: a trained module. It is never changed.
         curvature: "kfac", "diagonal" or "full".
         layers: "last".
-        prior_precision: δ as a number, "evidence", or `None`: the evidence, refined on `validation` if given.
+        prior_precision: δ as a number, "evidence", or `None` for automatic, which uses `validation` if given.
         link: how Gaussian logits become probabilities: "mc" draws them, and "probit" integrates.
         n_samples: the number of draws for "mc" and for `sample`.
         backend: "native".
@@ -87,14 +87,14 @@ class LaplaceWrapper(LastLayerWrapper):
         weights, noise = first.weights(), self._given_noise(task)
         self._check_size(*weights.shape)
         laplace = LaplaceFit(CURVATURES[self.curvature], weights, task.name, task.n_outputs, noise)
-        rows = self._held_out_rows(task, heads, validation)
-        reservoir = Reservoir(self.seed) if rows is None and task.name == "regression" and noise is None else None
-        for labelled, _, _ in self._labelled_rows(task, heads, data):
-            laplace.add(labelled)
+        held_out = self._held_out_rows(task, heads, validation)
+        reservoir = Reservoir(self.seed) if laplace.wants_sample(self.prior_precision) else None
+        for rows, _, _ in self._labelled_rows(task, heads, data):
+            laplace.add(rows)
             if reservoir:
-                reservoir.add(labelled)
-        rows = reservoir.rows() if reservoir else rows
-        solution = laplace.solve(self.prior_precision, biased=first.biased, rows=rows, held_out=validation is not None)
+                reservoir.add(rows)
+        sample = reservoir.rows() if reservoir else None
+        solution = laplace.solve(self.prior_precision, biased=first.biased, training=sample, held_out=held_out)
         posterior = solution.posterior
         tensors = {f"basis/{name}": tensor for name, tensor in vars(posterior.basis).items()}
         tensors |= {"variances": posterior.variances, "units": posterior.units}
@@ -131,7 +131,7 @@ class LaplaceWrapper(LastLayerWrapper):
                     rows.outputs, spread, "posterior", task, self._noise(fit, rows.outputs, rows.variance)
                 )
             normal = self._shared_normal(size).to(rows.outputs, copy=True)
-            return from_draws(rows.outputs + spread.offsets(normal), ["posterior"], task, None)
+            return from_draws(spread.draw(rows.outputs, normal), ["posterior"], task, None)
 
         cost = size * (self.n_samples if draws else QUADRATURE_NODES)
         return captured.layout.restore_output(in_chunks(decompose, len(captured.rows), cost=cost))

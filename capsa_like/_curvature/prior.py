@@ -1,0 +1,112 @@
+"""Rules that choose the prior precision δ."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .._kernel import from_draws
+from .._likelihoods import REGRESSION, TASKS
+from .._linearised import Linearised
+from .._noise import squared_residuals
+from .._seeds import generator
+from .._spread import matched_normal
+from .posterior import Posterior
+
+_STEP = 0.2  # between the priors that are tried, in powers of ten
+_STEPS = 30
+_DRAWS = 32
+_ROWS_PER_DRAW = 128
+_VALUES = 2**22  # logits drawn for one trial
+
+
+def maximise_evidence(eigenvalues: Tensor, squared_norm: float) -> float:
+    """MacKay's condition δ‖θ‖² = Σ λ / (λ + δ). It has one root, found here by bisection on log δ."""
+    low, high = 1e-12, 1e12
+    while high / low > 1 + 1e-9:
+        delta = math.sqrt(low * high)
+        if float((eigenvalues / (eigenvalues + delta)).sum()) > delta * squared_norm:
+            low = delta
+        else:
+            high = delta
+    return high
+
+
+@dataclass(frozen=True)
+class PriorSearch:
+    """Tries the posterior under other priors. It shares their eigenvectors, so each trial is cheap."""
+
+    posterior: Posterior
+    eigenvalues: Tensor
+    task: str
+
+    def maximise_bound(self, start: float, squared_norm: float, rows: Linearised, count: int) -> float:
+        """The evidence lower bound, −E loss − KL(posterior ‖ prior), from a sample of `count` training positions.
+
+        With a quadratic loss this is the evidence. But a confident classifier's loss is flat at the trained weights
+        and steep further out, so the evidence allows a posterior whose draws misclassify the training data.
+        The bound measures their loss, and does not assume it.
+        """
+        rows = self._thinned(rows)
+
+        def objective(delta: float) -> float:
+            loss = sum(self._loss(draws, part) for part, draws in self._draws(delta, rows)) / _DRAWS
+            ratios = self.eigenvalues / delta
+            divergence = (delta * squared_norm + float((ratios.log1p() - ratios / (1 + ratios)).sum())) / 2
+            return loss * count / len(rows) + divergence
+
+        return _descend(objective, start)
+
+    def validate(self, start: float, rows: Linearised, noise: Tensor, *, refits_noise: bool) -> float:
+        """Minimises the loss of the predictions on held-out rows + ½ log₁₀²(δ / start).
+
+        That loss alone often falls all the way to δ = ∞, where `epistemic` is 0. The second term, a log-normal
+        prior on δ, stops the descent where the gain is no more than noise.
+        """
+        rows = rows if self.task in REGRESSION else self._thinned(rows)
+
+        def loss(delta: float) -> float:
+            if self.task not in REGRESSION:
+                means = ((p, from_draws(d, ["posterior"], self.task, None).logits) for p, d in self._draws(delta, rows))
+                return sum(self._loss(logits, part) for part, logits in means)
+            assert rows.targets is not None
+            total = rows.noise(noise) + self.under(delta).spread(rows).variances()
+            if refits_noise:
+                total = total * (squared_residuals(rows.outputs, rows.targets) / total).mean(0)
+            return self._loss(rows.outputs, replace(rows, variance=total))
+
+        return _descend(lambda delta: loss(delta) + math.log10(delta / start) ** 2 / 2, start)
+
+    def under(self, delta: float) -> Posterior:
+        return replace(self.posterior, variances=1 / (self.eigenvalues + delta))
+
+    def _thinned(self, rows: Linearised) -> Linearised:
+        most = max(2 * _ROWS_PER_DRAW, _VALUES // (_DRAWS * len(self.posterior.units)))
+        return rows[torch.randperm(len(rows), generator=generator(0, "thinning"))[:most]]
+
+    def _draws(self, delta: float, rows: Linearised) -> Iterator[tuple[Linearised, Tensor]]:
+        """The same standard draws in every trial, and new ones for each group of rows."""
+        posterior, source = self.under(delta), generator(0, "prior")
+        for start in range(0, len(rows), _ROWS_PER_DRAW):
+            part = rows[start : start + _ROWS_PER_DRAW]
+            normal = matched_normal(_DRAWS, len(posterior.units), source).to(part.outputs)
+            yield part, posterior.spread(part).draw(part.outputs, normal)
+
+    def _loss(self, outputs: Tensor, rows: Linearised) -> float:
+        assert rows.targets is not None
+        return float(TASKS[self.task].loss(outputs, rows.targets, rows.noise(outputs.new_ones(())))[0].sum())
+
+
+def _descend(objective: Callable[[float], float], start: float) -> float:
+    """Steps up, or else down, a geometric grid while the objective falls."""
+    best, lowest = start, objective(start)
+    for factor in (10**_STEP, 10**-_STEP):
+        for _ in range(_STEPS):
+            if not (value := objective(best * factor)) < lowest:
+                break
+            best, lowest = best * factor, value
+        if best != start:
+            break
+    return best
