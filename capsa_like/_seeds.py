@@ -1,12 +1,15 @@
 """Independent random streams from one seed, and a fence for code that draws from the global ones."""
 
 import random
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+_GLOBALS = threading.RLock()  # two threads that overlapped would each restore the other's seed
 
 
 def derive(seed: int, *path: int | str) -> int:
@@ -22,9 +25,9 @@ def generator(seed: int, *path: int | str, device: torch.device | str = "cpu") -
 @contextmanager
 def seeded_globals(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the generators that samplers, augmentation and initialisers use, and put them back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     devices = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+    with _GLOBALS, torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
         try:
             random.seed(seed)
             np.random.seed(seed % 2**32)

@@ -77,9 +77,9 @@ class Batch:
 class BatchReader:
     """Splits batches for one model, and puts them on its device in its floating type."""
 
-    def __init__(self, model: nn.Module, batch_fn: BatchFn | None, *, labelled: bool, n_args: int | None = None):
-        """`labelled`: a tuple's last item is always its target. `n_args`: how many inputs `fit` saw."""
-        self._batch_fn, self._labelled, self._n_args = batch_fn, labelled, n_args
+    def __init__(self, model: nn.Module, batch_fn: BatchFn | None, *, labelled: bool, n_items: int | None = None):
+        """`labelled`: a tuple's last item is always its target. `n_items`: how many came before it in `fit`."""
+        self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
         self._device, self._dtype = placement(model)
         model = unwrap(model)
         scripted = isinstance(model, torch.jit.ScriptModule)
@@ -87,6 +87,10 @@ class BatchReader:
         named = self._signature.parameters.values()
         self._positional = [p for p in named if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._required = sum(p.default is p.empty for p in self._positional)
+
+    @property
+    def n_inputs(self) -> int:
+        return self.n_items or max(1, self._required)
 
     def read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
         args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
@@ -110,6 +114,8 @@ class BatchReader:
         if not isinstance(raw, tuple | list) or not raw:
             raise DataError(f"Cannot read {name}, which is a {type(raw).__name__}. {_USE_BATCH_FN}")
         items, target = (raw[:-1], raw[-1]) if self._ends_in_target(raw, name) else (raw, None)
+        if self.labelled:
+            self.n_items = len(items)
         if len(items) == 1 and isinstance(items[0], Mapping):
             args, kwargs, own = self._split_mapping(items[0], name)
             return args, kwargs, own if target is None else target
@@ -122,12 +128,12 @@ class BatchReader:
         return items, {}, target
 
     def _ends_in_target(self, items: Any, name: str) -> bool:
-        if len(items) == 1 or self._labelled:
+        if len(items) == 1 or self.labelled:
             return len(items) > 1
-        if self._n_args:
-            return len(items) > self._n_args
+        if self.n_items:
+            return len(items) > self.n_items
         if len(items) <= self._required:
-            return False
+            return len(items) == 2 and isinstance(items[0], Mapping | tuple | list) and len(items[0]) >= self._required
         first, last = np.shape(items[0]) if is_array(items[0]) else (), np.shape(items[-1])
         optional = self._positional[len(items) - 1 :][:1]
         if optional and optional[0].default is None and len(last) > 1 and last[:2] == first[:2]:

@@ -46,7 +46,7 @@ class Data:
         progress: bool | None,
     ):
         self.name, self.progress, self._reader = name, progress, reader
-        self._source = _source(data, targets, name, batch_size)
+        self._source = _source(data, targets, reader, name, batch_size)
         self._resume: Iterator[Batch] | None = None
         self._passes = 0
 
@@ -119,8 +119,8 @@ def _length(source: Iterable[Any]) -> int | None:
     return len(source) if isinstance(source, Sequence) else None
 
 
-def _source(data: Any, targets: Any, name: str, batch_size: int) -> _Indexed | Iterable[Any]:
-    if _are_columns(data, labelled=targets is not None):
+def _source(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> _Indexed | Iterable[Any]:
+    if _are_columns(data, reader):
         if targets is not None:
             column = targets if is_array(targets) else np.asarray(targets)
             data = (*data, column) if isinstance(data, tuple | list) else (data, column)
@@ -144,16 +144,26 @@ def _source(data: Any, targets: Any, name: str, batch_size: int) -> _Indexed | I
     )
 
 
-def _are_columns(data: Any, *, labelled: bool) -> bool:
-    """Whether `data` is one big batch: x, (x, y), [x, y] or a dict of arrays, and not a list of input batches."""
+def _are_columns(data: Any, reader: BatchReader) -> bool:
+    """Whether `data` is one big batch, such as x, (x, y) or a dict of arrays, and not a sequence of batches."""
     if isinstance(data, Mapping):
         return bool(data) and all(map(is_array, data.values()))
     if not isinstance(data, tuple | list):
         return is_array(data)
-    if isinstance(data, tuple) or labelled:
-        return any(map(is_array, data))
-    arrays = bool(data) and all(map(is_array, data))
-    return arrays and len({x.shape[:1] for x in data}) == 1 and len({len(x.shape) for x in data}) > 1
+    if not data or not all(map(is_array, data)):
+        return isinstance(data, tuple) and any(map(is_array, data))
+    if reader.labelled or len(data) == 1:
+        return True
+    if len({len(array) for array in data}) > 1:
+        return False
+    if len({(array.shape[1:], array.dtype) for array in data}) > 1 or len(data) == reader.n_inputs:
+        return len(data) <= reader.n_inputs + 1 or isinstance(data, tuple)
+    if isinstance(data, tuple) and len(data) == reader.n_inputs + 1:
+        raise DataError(
+            "The data is a tuple of arrays of one shape, which could be batches or inputs and their targets. "
+            "Pass batches as a list, or the inputs alone."
+        )
+    return False
 
 
 def _columns(data: Any, name: str, batch_size: int) -> _Indexed:
@@ -188,6 +198,8 @@ def _loader(loader: DataLoader[Any]) -> _Indexed | Iterable[Any]:
             worker_init_fn=loader.worker_init_fn,
             multiprocessing_context=loader.multiprocessing_context,
             pin_memory=loader.pin_memory,
+            # Seeds the workers anew for each order, and leaves the global stream to the model's dropout.
+            generator=torch.Generator().manual_seed(hash(tuple(map(tuple, groups)))),
         )
 
     batches = loader.batch_sampler

@@ -79,9 +79,8 @@ class DropoutDraws:
             return (reading.outputs,) if reading.variance is None else (reading.outputs, reading.variance)
 
         if vectorise:
-            fields = torch.func.vmap(lambda index: run(draws, index), randomness="same")(
-                torch.arange(draws.stop - draws.start)
-            )
+            together = torch.func.vmap(lambda index: run(draws, index), randomness="same")
+            fields = together(torch.arange(draws.stop - draws.start))
         else:
             singles = [run(slice(draw, draw + 1), None) for draw in range(draws.start, draws.stop)]
             fields = tuple(torch.stack(field) for field in zip(*singles, strict=True))

@@ -176,3 +176,8 @@ def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
             raise DataError(f"The {what} in {batch.name} hold NaN or infinite values. Remove or repair those rows.")
+
+
+def require_labels(found: bool, data_name: str) -> None:
+    if not found:
+        raise DataError(f"Every label of the {data_name} is {IGNORED}, which means that it is ignored.")

@@ -1,7 +1,7 @@
 """What every wrapper has: `fit`, the call, `sample`, `predict`, and their promises."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -17,7 +17,7 @@ from .._errors import (
     check_integer,
 )
 from .._model import autocast, fingerprint
-from .._model.batches import BatchReader, Inputs
+from .._model.batches import Batch, BatchReader, Inputs, is_array
 from .._model.data import Data
 from .._model.infer import infer_task
 from .._model.outputs import Returned, Runner
@@ -72,17 +72,9 @@ class Wrapper(nn.Module):
         with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._device):
             training = Data(data, targets, reader, name="training data", **reading)
             held_out = None if validation is None else Data(validation, None, reader, name="validation data", **reading)
-            seen = []
-            for batch in (preview := training.preview()):
-                require_finite("inputs", batch, *batch.inputs.tensors)
-                returned = self._runner(twin(self._first_model), batch.inputs, watch=True)
-                require_finite("model's outputs", batch, returned.output)
-                require_finite("targets", batch, batch.required_targets())
-                seen.append((returned, batch.targets))
+            seen = [pair for batch in training.preview() for pair in self._try_batch(batch)]
             fit = self._learn(self._infer_task(seen), training, held_out)
-            self._fit = replace(
-                fit, n_args=len(preview[0].inputs.args), fingerprint=fingerprint.fingerprint(self.model)
-            )
+            self._fit = replace(fit, n_items=reader.n_items, fingerprint=fingerprint.fingerprint(self.model))
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
@@ -102,10 +94,10 @@ class Wrapper(nn.Module):
 
     def predict(self, data: Any, *, batch_size: int = 128) -> UncertaintyOutput:
         """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored."""
-        n_args = self._fit.n_args if self._fit else None
-        reader = BatchReader(self._first_model, self._options["batch_fn"], labelled=False, n_args=n_args)
+        n_items = self._fit.n_items if self._fit else None
+        reader = BatchReader(self._first_model, self._options["batch_fn"], labelled=False, n_items=n_items)
         batch_size = check_integer("batch_size", batch_size, minimum=1)
-        with torch.no_grad(), self._fenced():
+        with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
             batches = Data(data, None, reader, name="data", batch_size=batch_size, progress=False)
             outputs = [self.forward(*batch.inputs.args, **batch.inputs.kwargs).to("cpu") for batch in batches]
         if len(shapes := {tuple(out.prediction.shape[1:]) for out in outputs}) > 1:
@@ -150,6 +142,19 @@ class Wrapper(nn.Module):
             self._fit = moved
         return moved
 
+    def _try_batch(self, batch: Batch) -> Iterator[tuple[Returned, Tensor | None]]:
+        require_finite("targets", batch, batch.required_targets())
+        require_finite("inputs", batch, *batch.inputs.tensors)
+        for model in self._models():
+            try:
+                returned = self._runner(twin(model), batch.inputs, watch=True)
+            except Exception as error:
+                given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in batch.inputs.tensors)
+                error.add_note(f"The model was run on {batch.name}, whose inputs are: {given}.")
+                raise
+            require_finite("model's outputs", batch, returned.output)
+            yield returned, batch.targets
+
     def _infer_task(self, seen: list[tuple[Returned, Tensor | None]]) -> Task:
         options = self._options
         name = options["task"] or (None if options["noise_std"] is None else "regression")
@@ -181,9 +186,13 @@ class Wrapper(nn.Module):
             raise NotFittedError("Regression needs its noise. Call .fit(data), or pass noise_std.")
         return fit.noise.to(outputs)
 
+    def _models(self) -> list[nn.Module]:
+        """The user's models."""
+        return [self.model]
+
     @property
     def _first_model(self) -> nn.Module:
-        return self.model
+        return self._models()[0]
 
     @property
     def _device(self) -> torch.device:

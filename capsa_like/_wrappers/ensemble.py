@@ -18,6 +18,7 @@ from .._kernel import from_draws
 from .._likelihoods import REGRESSION
 from .._model.batches import Inputs
 from .._model.data import Data
+from .._model.outputs import Returned
 from .._model.task import Reading, Task, stack
 from .._model.twin import twin
 from .._resampling.trainer import Trainer, member_module
@@ -77,12 +78,12 @@ class EnsembleWrapper(WholeModelWrapper):
     def _models(self) -> list[nn.Module]:
         return list(self.model) if type(self.model) is nn.ModuleList else [self.model]
 
-    @property
-    def _first_model(self) -> nn.Module:
-        return self._models()[0]
-
     def _without_fit(self, inputs: Inputs) -> Fit:
         return self._required_fit() if self._trains else super()._without_fit(inputs)
+
+    def _infer_task(self, seen: list[tuple[Returned, Tensor | None]]) -> Task:
+        _require_one_shape([returned for returned, _ in seen[: len(self._models())]])
+        return super()._infer_task(seen)
 
     def _members(self, fit: Fit) -> list[nn.Module]:
         if not self._trains:
@@ -95,9 +96,7 @@ class EnsembleWrapper(WholeModelWrapper):
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[Reading]:
         results = self._runner.each(self._members(fit), inputs)
-        shapes = [tuple(result.output.shape) for result in results]
-        if len(set(shapes)) > 1:
-            raise ModelError(f"Every member must return one shape, but they returned {shapes}.")
+        _require_one_shape(results)
         yield stack([fit.task.read(result) for result in results])
 
     def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
@@ -127,7 +126,7 @@ class EnsembleWrapper(WholeModelWrapper):
             sums += torch.stack([targets, targets.square(), *((p - targets).square() for p in predictions)]).sum(1)
             count += len(targets)
         mean, square, *errors = sums / count
-        variance = square - mean.square()
+        variance = (square - mean.square()).clamp(min=1e-30)
         scaled = (torch.stack(errors) / (variance if task.name in REGRESSION else variance.mean())).mean(1)
         own, members = float(scaled[0]), float(scaled[1:].mean())
         if not members - own <= (0.02 if members > 1.5 * own else 0.1):
@@ -138,6 +137,12 @@ class EnsembleWrapper(WholeModelWrapper):
                 CapsaWarning,
                 stacklevel=4,
             )
+
+
+def _require_one_shape(results: list[Returned]) -> None:
+    shapes = [tuple(result.output.shape) for result in results]
+    if len(set(shapes)) > 1:
+        raise ModelError(f"Every member must return one shape, but they returned {shapes}.")
 
 
 def _member_list(members: list[nn.Module]) -> nn.ModuleList:

@@ -25,8 +25,8 @@ class Fit:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
     """Values that JSON can hold."""
-    n_args: int | None = None
-    """How many positional inputs a training batch had."""
+    n_items: int | None = None
+    """How many items came before the target in a training batch, if that was a tuple."""
     fingerprint: Tensor | None = None
 
     def to(self, device: torch.device) -> "Fit":
@@ -43,7 +43,7 @@ def encode(fit: Fit, options: dict[str, Any]) -> Tensor:
         "options": options,
         "task": asdict(fit.task),
         "facts": fit.facts,
-        "n_args": fit.n_args,
+        "n_items": fit.n_items,
     }
     tensors = {
         "header": _from_bytes(json.dumps(header).encode()),
@@ -66,7 +66,7 @@ def decode(state: Tensor) -> tuple[Fit, dict[str, Any]]:
         raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
     tensors = {name.removeprefix("tensors/"): t for name, t in stored.items() if name.startswith("tensors/")}
     task = Task(**header["task"])
-    fit = Fit(task, stored.get("noise"), tensors, header["facts"], header["n_args"], stored["fingerprint"])
+    fit = Fit(task, stored.get("noise"), tensors, header["facts"], header["n_items"], stored["fingerprint"])
     return fit, header["options"]
 
 

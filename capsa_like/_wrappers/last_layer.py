@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import DataError, ModelError
+from .._errors import ModelError
 from .._linearised import Linearised
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
 from .._model.dropout_plan import alike
 from .._model.last_layer import Capture, Head, capture, find_heads
-from .._model.task import Reading, Task
+from .._model.task import Reading, Task, require_labels
 from .._reservoir import Reservoir
 from .base import Wrapper
 from .fit import Fit
@@ -47,8 +47,7 @@ class LastLayerWrapper(Wrapper):
                 found = True
                 n_rows = captured.layout.shape[0] if batch.examples is None else len(batch.examples)
                 yield replace(rows, targets=targets)[keep], keep.view(n_rows, -1), batch
-        if not found:
-            raise DataError(f"Every label of the {data.name} is -100, which means that it is ignored.")
+        require_labels(found, data.name)
 
     def _held_out_rows(self, task: Task, heads: list[Head], validation: Data | None) -> Linearised | None:
         if validation is None:

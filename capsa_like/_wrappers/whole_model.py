@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._kernel import from_draws
 from .._model.batches import Inputs
 from .._model.data import Data
-from .._model.task import ROWS_TO_TELL, Reading, Task, require_finite
+from .._model.task import ROWS_TO_TELL, Reading, Task, require_finite, require_labels
 from .._model.twin import twin
 from .._noise import fit_noise, squared_residuals
 from .._output import UncertaintyOutput, concatenate
@@ -32,9 +32,6 @@ class WholeModelWrapper(Wrapper):
         """All draws, for one group of rows after another."""
         raise NotImplementedError
 
-    def _models(self) -> list[nn.Module]:
-        return [self.model]
-
     def _without_fit(self, inputs: Inputs) -> Fit:
         known, rows = self._first_call, min(inputs.rows or 0, ROWS_TO_TELL)
         if known is None or rows > known[1]:
@@ -55,10 +52,11 @@ class WholeModelWrapper(Wrapper):
 
     def _check(self, task: Task, data: Data) -> None:
         """A pass that only looks for mistakes."""
-        modules = [twin(model) for model in self._models()]
+        found = False
         for batch in data:
-            for module in modules:
-                task.targets(batch, task.read(self._runner(module, batch.inputs)))
+            for returned in self._runner.each(map(twin, self._models()), batch.inputs):
+                found |= bool(task.targets(batch, task.read(returned))[1].any())
+        require_labels(found, data.name)
 
     def _with_noise(self, fit: Fit, data: Data) -> Fit:
         """One pass, which checks the data too."""

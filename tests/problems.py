@@ -1,0 +1,103 @@
+"""Small trained models with their data, one per task, and the wrappers to try on them."""
+
+import copy
+import functools
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
+
+TASKS = {"classification": 3, "binary": 1, "multilabel": 3, "regression": 2, "heteroscedastic": 1}
+FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "prediction_std")
+
+
+class Net(nn.Module):
+    def __init__(self, outputs, variance=False):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 12), nn.BatchNorm1d(12), nn.Tanh(), nn.Dropout(0.1))
+        self.head = nn.Linear(12, outputs)
+        self.variance = nn.Linear(12, outputs) if variance else None
+
+    def forward(self, x):
+        features = self.body(x)
+        if self.variance is None:
+            return self.head(features)
+        return self.head(features), F.softplus(self.variance(features)) + 1e-3
+
+
+class Then(nn.Module):
+    """A model followed by a function."""
+
+    def __init__(self, inner, function):
+        super().__init__()
+        self.inner, self.function = inner, function
+
+    def forward(self, x):
+        return self.function(self.inner(x))
+
+
+@functools.cache
+def _problem(task):
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        x = torch.randn(97, 4)
+        signal = x @ torch.randn(4, TASKS[task])
+        noisy = signal + torch.randn_like(signal)
+        labels = (noisy > 0).float()
+        y = {"classification": noisy.argmax(1), "binary": labels, "multilabel": labels}.get(task, noisy)
+        loss = {
+            "classification": F.cross_entropy,
+            "regression": F.mse_loss,
+            "heteroscedastic": lambda out, y: F.gaussian_nll_loss(out[0], y, out[1]),
+        }.get(task, F.binary_cross_entropy_with_logits)
+        model = Net(TASKS[task], variance=task == "heteroscedastic")
+        optimiser = torch.optim.Adam(model.parameters(), 0.02)
+        for _ in range(40):
+            optimiser.zero_grad()
+            loss(model(x), y).backward()
+            optimiser.step()
+        optimiser.zero_grad()
+    return model.eval(), x, y
+
+
+def problem(task="classification"):
+    """(model, x, y), fresh for each test."""
+    return copy.deepcopy(_problem(task))
+
+
+def listed(model, **options):
+    other = copy.deepcopy(model)
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in other.parameters():
+            parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
+    return EnsembleWrapper([model, other], **options)
+
+
+WRAPPERS = {
+    "laplace": LaplaceWrapper,
+    "probit": functools.partial(LaplaceWrapper, link="probit", curvature="full"),
+    "bootstrap": functools.partial(BootstrapWrapper, n_members=6),
+    "dropout": functools.partial(DropoutWrapper, n_samples=12),
+    "trained": functools.partial(EnsembleWrapper, n_members=2, epochs=2, init="trained"),
+    "listed": listed,
+}
+
+
+def assert_same(first, second, tolerance=1e-4):
+    assert first.task == second.task
+    for name in FIELDS:
+        a, b = getattr(first, name), getattr(second, name)
+        torch.testing.assert_close(
+            a, b.reshape(a.shape), rtol=10 * tolerance, atol=tolerance / 10, msg=lambda m, n=name: f"{n}: {m}"
+        )
+
+
+def quietly(function, *args, **kwargs):
+    """For calls whose warning is beside the point of the test."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return function(*args, **kwargs)

@@ -1,0 +1,61 @@
+"""Tiny models built from configs: keyword inputs, `.logits`, `problem_type`, ignored and shifted labels."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from problems import WRAPPERS, assert_same, quietly
+from torch.testing import assert_close
+
+from capsa_like import BootstrapWrapper, DropoutWrapper, LaplaceWrapper
+
+
+def bert(kind, **options):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    return kind(transformers.BertConfig(vocab_size=11, num_labels=3, initializer_range=0.3, **sizes, **options))
+
+
+def encoding(rows=20):
+    mask = (torch.arange(6) < torch.randint(2, 7, (rows, 1))).long()
+    return {"input_ids": torch.randint(1, 11, (rows, 6)) * mask, "attention_mask": mask}
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_sequence_classifier(kind):
+    model, inputs, labels = bert(transformers.BertForSequenceClassification), encoding(), torch.randint(3, (20,))
+    wrapped = quietly(WRAPPERS[kind](model).fit, [transformers.BatchEncoding({**inputs, "labels": labels})])
+    out = wrapped(**inputs)
+    assert out.task == "classification" and (out.epistemic > 0).all()
+    assert_same(wrapped.predict(inputs, batch_size=3), out)
+    assert model.training and model.config.problem_type is None
+
+
+def test_the_config_names_the_task():
+    model = bert(transformers.BertForSequenceClassification, problem_type="multi_label_classification")
+    assert DropoutWrapper(model)(**encoding()).task == "multilabel"
+
+
+def test_dropout_includes_attention_dropout():
+    model, inputs = bert(transformers.BertForSequenceClassification, hidden_dropout_prob=0.0), encoding(2)
+    draws = DropoutWrapper(model, n_samples=3000).sample(**inputs)
+    with torch.no_grad():
+        expected = model.train()(**{name: value.repeat(3000, 1) for name, value in inputs.items()}).logits
+    assert_close(draws.std(0), expected.view(3000, 2, 3).std(0), rtol=0.15, atol=0)
+
+
+@pytest.mark.parametrize("wrapper", [LaplaceWrapper, BootstrapWrapper])
+def test_padding_does_not_change_a_token_classifier_fit(wrapper):
+    model, inputs = bert(transformers.BertForTokenClassification), encoding()
+    batch = {**inputs, "labels": torch.randint(3, (20, 6)).masked_fill(inputs["attention_mask"] == 0, -100)}
+    padded = {name: F.pad(value, (0, 3), value=-100 * (name == "labels")) for name, value in batch.items()}
+    out = wrapper(model).fit([batch])(**inputs)
+    assert out.epistemic.shape == (20, 6)
+    assert_same(wrapper(model).fit([padded])(**inputs), out)
+
+
+def test_a_causal_model_is_fitted_to_the_next_token():
+    config = transformers.GPT2Config(vocab_size=5, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    ids = (torch.arange(6) + torch.randint(5, (30, 1))) % 5
+    wrapped = BootstrapWrapper(transformers.GPT2LMHeadModel(config), n_members=4, prior_precision=1)
+    out = wrapped.fit({"input_ids": ids, "labels": ids})(input_ids=ids)
+    assert torch.equal(out.prediction.argmax(-1)[:, :-1], ids[:, 1:])

@@ -1,0 +1,60 @@
+"""Files saved by earlier releases keep opening. `python tests/test_saved.py` adds those of a new format."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from problems import FIELDS, WRAPPERS, problem
+from torch import nn
+from torch.testing import assert_close
+
+from capsa_like import CapsaError, LaplaceWrapper
+from capsa_like._wrappers import fit
+
+SAVED = Path(__file__).parent / "saved"
+TASKS = {"classification": 3, "regression": 2}
+
+
+def network(task):
+    return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Dropout(0.1), nn.Linear(3, TASKS[task]))
+
+
+@pytest.mark.parametrize("version", range(1, fit.FORMAT + 1))
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
+    saved = torch.load(SAVED / f"format_{version}.pt", weights_only=False)[task, kind]
+    rebuilt = WRAPPERS[kind](network(task))
+    rebuilt.load_state_dict(saved["state_dict"])
+    for wrapped in (saved["pickle"], rebuilt):
+        out = wrapped(saved["x"])
+        assert_close({name: getattr(out, name) for name in FIELDS}, saved["out"], rtol=1e-3, atol=1e-6)
+
+
+def test_damaged_and_newer_states_are_refused(monkeypatch):
+    model, x, y = problem()
+    wrapped = LaplaceWrapper(model).fit(x, y)
+    state = wrapped.state_dict()
+    with pytest.raises(CapsaError, match="damaged"):
+        wrapped.load_state_dict(state | {"_extra_state": state["_extra_state"][:-9]})
+    monkeypatch.setattr(fit, "FORMAT", 0)
+    with pytest.raises(CapsaError, match="Upgrade"):
+        wrapped.load_state_dict(state)
+
+
+if __name__ == "__main__":
+    entries = {}
+    for task in TASKS:
+        _, x, y = problem(task)
+        for kind, wrap in WRAPPERS.items():
+            wrapped = wrap(network(task)).fit(x, y)
+            out = {name: getattr(wrapped(x[:3]), name) for name in FIELDS}
+            entries[task, kind] = {
+                "pickle": wrapped,
+                "state_dict": wrapped.state_dict(),
+                "x": x[:3].clone(),
+                "out": out,
+            }
+    SAVED.mkdir(exist_ok=True)
+    with open(SAVED / f"format_{fit.FORMAT}.pt", "xb") as file:
+        torch.save(entries, file)
