@@ -10,9 +10,9 @@ test: .venv/dev.ready
 	$(BIN)/python -m pytest -q
 
 lint: .venv/dev.ready
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
 
 install-check: .venv/dev.ready
 	$(BIN)/python scripts/check_install.py

@@ -1,6 +1,8 @@
 """Create .venv with the project and one of its extras. `make` runs this with the user's own Python."""
 
+import importlib.metadata
 import importlib.util
+import re
 import shutil
 import subprocess
 import sys
@@ -18,12 +20,16 @@ def output(*command):
     return subprocess.run(command, capture_output=True, text=True).stdout
 
 
+def new_enough(version):
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 11)
+
+
 def share_installed_torch():
     """Let .venv see the packages of this Python, if torch is among them. Its own packages come first.
 
     --system-site-packages would not do: it skips a virtual environment that this Python belongs to.
     """
-    if spec := importlib.util.find_spec("torch"):
+    if (spec := importlib.util.find_spec("torch")) and new_enough(importlib.metadata.version("torch")):
         own = sysconfig.get_path("purelib", "venv", {"base": VENV})
         (Path(own) / "installed_torch.pth").write_text(str(Path(spec.origin).parents[1]))
 
@@ -33,7 +39,7 @@ def install_cpu_torch():
     for source in ([], ["--index-url", CPU_INDEX, "--retries", "0", "--timeout", "10"]):
         listed = output(*PIP, "index", "versions", "torch", *source).replace(",", " ").split()
         builds = [version for version in listed if version.endswith("+cpu")]
-        if builds and tuple(map(int, builds[0].split(".")[:2])) >= (2, 11):
+        if builds and new_enough(builds[0]):
             extra_index = ["--extra-index-url", CPU_INDEX] if source else []
             subprocess.run([*PIP, "install", "--quiet", f"torch=={builds[0]}", *extra_index], check=True)
             return

@@ -17,8 +17,8 @@ from .._errors import ModelError
 from .._output import chunks
 from .._seeds import generator
 from .batches import Inputs
-from .dropout_plan import Plan, alike
-from .outputs import Runner
+from .dropout_plan import Plan
+from .outputs import Runner, alike
 from .task import Reading, Task, stack
 from .twin import twin
 

@@ -17,7 +17,7 @@ from .batches import Inputs
 from .dropout_ops import DropoutOps, Keep
 from .last_layer import Head, find_heads
 from .linear_ops import LinearCall, LinearOps
-from .outputs import Runner, writes_in_place
+from .outputs import Runner, alike, writes_in_place
 from .twin import named_tensors, twin
 
 _ONLY_DROPOUT = (
@@ -164,12 +164,3 @@ def _wake_custom_modules(model: nn.Module, runner: Runner, plan: Plan, inputs: I
 def _row_axis(two: tuple[int, ...], three: tuple[int, ...]) -> int | None:
     grown = [axis for axis, (a, b) in enumerate(zip(two, three, strict=False)) if a != b]
     return grown[0] if len(grown) == 1 and (two[grown[0]], three[grown[0]]) == (2, 3) else None
-
-
-def alike(first: Tensor, second: Tensor) -> bool:
-    """Equal up to what a different order of summation explains."""
-    if first.shape != second.shape:
-        return False
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    tolerance = min(0.03, 200 * torch.finfo(first.dtype).eps) * first.abs().max()
-    return bool(((first - second).abs() <= tolerance).all())

@@ -119,3 +119,12 @@ def writes_in_place(name: str) -> bool:
     """Whether the torch function of this name changes its first argument."""
     operators = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
     return name in operators or (name.endswith("_") and not name.endswith("__"))
+
+
+def alike(first: Tensor, second: Tensor) -> bool:
+    """Equal up to what a different order of summation explains."""
+    if first.shape != second.shape:
+        return False
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    tolerance = min(0.03, 200 * torch.finfo(first.dtype).eps) * first.abs().max()
+    return bool(((first - second).abs() <= tolerance).all())

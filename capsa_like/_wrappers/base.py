@@ -1,7 +1,7 @@
 """What every wrapper has: `fit`, the call, `sample`, `predict`, and their promises."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -203,10 +203,8 @@ class Wrapper(nn.Module):
         with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(self._device):
             yield
 
-    @contextmanager
-    def _fenced(self) -> Iterator[None]:
-        with seeded_globals(derive(self._options["seed"], "data"), self._device):
-            yield
+    def _fenced(self) -> AbstractContextManager[None]:
+        return seeded_globals(derive(self._options["seed"], "data"), self._device)
 
     def train(self, mode: bool = True) -> Self:
         """Sets the wrapper's own flag, and leaves the model's alone."""
@@ -227,11 +225,14 @@ class Wrapper(nn.Module):
 
     def _options_of_fit(self) -> dict[str, Any]:
         free = ("output_fn", "batch_fn", *self._free_options)
-        return {"wrapper": self._kind} | {name: value for name, value in self._options.items() if name not in free}
+        return {"wrapper": self._public_class.__name__} | {
+            name: value for name, value in self._options.items() if name not in free
+        }
 
     @property
-    def _kind(self) -> str:
-        return next(kind.__name__ for kind in type(self).__mro__ if kind.__module__ == "capsa_like")
+    def _public_class(self) -> Any:
+        """This class, or the one that a user's subclass derives from."""
+        return next(kind for kind in type(self).__mro__ if kind.__module__ == "capsa_like")
 
     def get_extra_state(self) -> Tensor:
         fit = self._fit
@@ -253,6 +254,5 @@ class Wrapper(nn.Module):
         return {"model": self.model, "options": self._options, "fit": self.get_extra_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        kind: Any = next(kind for kind in type(self).__mro__ if kind.__module__ == "capsa_like")
-        kind.__init__(self, state["model"], **state["options"])
+        self._public_class.__init__(self, state["model"], **state["options"])
         self.set_extra_state(state["fit"])

@@ -11,8 +11,8 @@ from .._errors import ModelError
 from .._linearised import Linearised
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
-from .._model.dropout_plan import alike
 from .._model.last_layer import Capture, Head, capture, find_heads
+from .._model.outputs import alike
 from .._model.task import Reading, Task, require_labels
 from .._reservoir import Reservoir
 from .base import Wrapper
