@@ -15,9 +15,10 @@ from torch import Tensor
 
 from ._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
 from ._layout import Layout
-from ._likelihoods import REGRESSION, TASKS
+from ._likelihoods import REGRESSION, TASKS, are_fractions, look_like_probabilities
 from ._output import UncertaintyOutput, in_chunks
 from ._spread import Spread, safe_sqrt
+from ._torch_private import has_values
 
 _LOG_ZERO = -1e30  # stands in for log 0, so that 0·log 0 and its gradient are 0
 QUADRATURE_NODES = 33
@@ -51,8 +52,10 @@ def decompose(
             f"sources={sources} must name each leading axis of the draws once, and none may be empty. "
             f"The draws have shape {tuple(draws.shape)}."
         )
-    draws = draws.to(statistics_dtype(draws.dtype))
+    given, draws = draws, draws.to(statistics_dtype(draws.dtype))
     layout = Layout(shape, _class_axis(shape, class_dim) if task == "classification" else None)
+    if task not in REGRESSION and given.is_floating_point() and has_values(given):
+        _refuse_probabilities(layout.flatten(given.detach()), task)
     noise = _noise(variance, draws, task)
     flat = from_draws(layout.flatten(draws), sources, task, None if noise is None else layout.flatten(noise))
     return layout.restore_output(flat)
@@ -65,6 +68,12 @@ def _class_axis(shape: tuple[int, ...], class_dim: int) -> int:
             'Pass the right class_dim, or task="binary" for a single logit.'
         )
     return class_dim % len(shape) - len(shape)
+
+
+def _refuse_probabilities(draws: Tensor, task: str) -> None:
+    if are_fractions(draws[..., :1, :]) and look_like_probabilities(draws, task):  # one row clears most logits
+        inverse = "log" if task == "classification" else "logit"
+        raise DataError(f"draws holds probabilities, but logits are needed. Pass draws.{inverse}().")
 
 
 def _noise(variance: Any, draws: Tensor, task: str) -> Tensor | None:

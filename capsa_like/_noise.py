@@ -23,7 +23,7 @@ def fit_noise(squared: Tensor, epistemic: Tensor) -> Tensor:
     if ((squared / (low + epistemic)).mean(0) < 1).any():
         warnings.warn(
             "The draws disagree by more than the predictions miss their targets, so the noise is set near 0 and "
-            "`total` is too wide. Pass validation data, or noise_std if you know it; with dropout, lower its rate.",
+            "is not to be trusted. Pass validation data, or noise_std if you know it; with dropout, lower its rate.",
             CapsaWarning,
             stacklevel=2,
         )

@@ -13,7 +13,7 @@ from ._torch_private import GetAttrKey, register_pytree_node
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
 _NOT_A_TENSOR = (
     "An UncertaintyOutput is not a tensor. Use its .logits where you used the model's output, "
-    "or .prediction for probabilities and regression means."
+    "or .prediction for probabilities and regression means. To move or cast it, use .to()."
 )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
 
@@ -71,3 +72,8 @@ def saved_tensors(module: nn.Module) -> list[Tensor]:
 def was_written(tensor: Tensor) -> bool:
     """Whether a tensor has been changed in place since it was made."""
     return tensor._version > 0
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python can branch on the tensor, which it cannot while torch traces or transforms the code."""
+    return not (torch.compiler.is_compiling() or tensor.is_meta or torch._C._functorch.is_batchedtensor(tensor))

@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 from problems import WRAPPERS, Then, assert_same, problem, quietly
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from capsa_like import CapsaError, DropoutWrapper, LaplaceWrapper
 
@@ -54,6 +61,9 @@ def refilled(x, y):
 INDEXED = {
     "numpy": lambda x, y: (x.double().numpy(), y.numpy()),
     "reversed strides": lambda x, y: (x.flip(0).numpy()[::-1], y.tolist()),
+    "objects": lambda x, y: (x.numpy().astype(object), y),
+    "lists": lambda x, y: (x.tolist(), y.tolist()),
+    "long epochs": lambda x, y: (DataLoader(TensorDataset(x, y), 32, sampler=RandomSampler(x, True, 1000)),),
     "pair": lambda x, y: ((x, y),),
     "list of two": lambda x, y: ([x, y],),
     "dict of columns": lambda x, y: ({"x": x, "label": y},),
@@ -176,6 +186,7 @@ def test_ignored_labels_at_the_end_count_for_nothing(kind):
         lambda x, y: x.double().numpy(),
         lambda x, y: list(x.split(10)),
         lambda x, y: x.split(10),
+        lambda x, y: DataLoader(TensorDataset(x, y), 10, sampler=WeightedRandomSampler(1 + y, 50)),
         lambda x, y: (x, y),
         lambda x, y: [x, y[:, None]],
         lambda x, y: TensorDataset(x),
@@ -206,7 +217,9 @@ def test_predict_does_not_guess_between_two_batches_and_a_pair():
 
 def test_an_error_inside_the_model_says_what_it_was_given():
     model, x, y = problem()
-    with pytest.raises(RuntimeError, match=r"batch 0 .* torch.int64 \(97, 4\)"):
+    with pytest.raises(RuntimeError, match=r"batch 0 .* torch.float32 \(97, 3\)"):
+        LaplaceWrapper(model).fit(x[:, :3], y)
+    with pytest.raises(CapsaError, match=r"torch.int64 .* floats"):
         LaplaceWrapper(model).fit(x.long(), y)
 
 
@@ -301,3 +314,24 @@ def test_the_class_axis(wrap):
     with pytest.raises(CapsaError, match=r"shape \(20, 3, 3\), so the class axis is ambiguous"):
         wrap(model).fit(x[..., :3], y[:, :3])
     assert quietly(wrap(model, class_dim=1).fit, x[..., :3], y[:, :3])(x).epistemic.shape == (20, 6)
+
+
+def test_a_weighted_sampler_sets_the_mix_of_the_data_and_not_its_size():
+    model, x, y = problem()
+    loader = DataLoader(TensorDataset(x, y), 32, sampler=WeightedRandomSampler(torch.ones(97), 5000))
+    drawn, plain = (LaplaceWrapper(model, prior_precision=1).fit(*data)(x) for data in ((loader,), (x, y)))
+    assert drawn.epistemic.mean().item() == pytest.approx(plain.epistemic.mean().item(), rel=0.25)
+
+
+def test_a_list_of_examples_is_not_read_as_batches():
+    model, x = nn.Linear(3, 3), torch.randn(40, 3)
+    with pytest.raises(CapsaError, match="single example"):
+        LaplaceWrapper(model).fit(list(zip(x, F.one_hot(x.argmax(1)), strict=True)))
+    with pytest.raises(CapsaError, match="single example"):
+        LaplaceWrapper(model).fit(x, x.argmax(1)).predict(list(x))
+
+
+def test_predict_does_not_cut_a_sequence_into_batches():
+    model = Then(nn.Sequential(nn.Dropout(), nn.RNN(2, 3)), lambda out: out[0][-1])
+    with pytest.raises(CapsaError, match="not on axis 0"):
+        DropoutWrapper(model).predict(torch.randn(200, 6, 2))

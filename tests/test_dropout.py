@@ -165,7 +165,7 @@ def test_p_beside_the_models_own_dropout_is_reported():
 
 def test_draws_that_overshoot_the_residuals_are_reported():
     model, x = CASES["module"]().eval(), torch.randn(50, 4, 4)
-    with pytest.warns(CapsaWarning, match="too wide"):
+    with pytest.warns(CapsaWarning, match="near 0"):
         DropoutWrapper(model).fit(x, model(x).detach())
 
 

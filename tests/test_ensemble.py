@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from problems import TASKS, problem, quietly
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, default_collate
 
 from capsa_like import CapsaError, CapsaWarning, EnsembleWrapper, NotFittedError
 
@@ -84,6 +85,19 @@ def test_frozen_parts_stay_frozen_and_are_not_stored_again():
     assert sorted(wrapped._fit.tensors) == ["0/head.bias", "0/head.weight", "1/head.bias", "1/head.weight"]
 
 
+def test_a_weighted_sampler_is_drawn_again_in_every_epoch():
+    model, x, y = problem()
+    seen = set()
+
+    def collate(examples):
+        seen.update(row[0].item() for row, _ in examples)
+        return default_collate(examples)
+
+    sampler = WeightedRandomSampler(torch.ones(len(x)), len(x))
+    EnsembleWrapper(model, init="trained").fit(DataLoader(TensorDataset(x, y), 97, sampler=sampler, collate_fn=collate))
+    assert len(seen) == len(x)
+
+
 def test_a_parameter_that_nothing_resets_is_named():
     model, x, y = problem()
     model.spare = nn.Parameter(torch.ones(2))
@@ -96,6 +110,12 @@ def test_a_member_that_diverges_is_named():
     model, x, y = problem("regression")
     with pytest.raises(CapsaError, match="Member 0 diverged"):
         EnsembleWrapper(model, lr=1e30).fit(x, y)
+
+
+def test_members_that_are_one_model_are_reported():
+    model, x, _ = problem()
+    with pytest.warns(CapsaWarning, match="same outputs"):
+        EnsembleWrapper([model, copy.deepcopy(model)])(x)
 
 
 def test_mistakes():

@@ -162,6 +162,12 @@ def test_mistakes(shape, options, message):
         decompose(torch.randn(shape), **options)
 
 
+@pytest.mark.parametrize(("task", "squash"), [("classification", torch.nn.Softmax(-1)), ("binary", torch.sigmoid)])
+def test_probabilities_are_not_taken_for_logits(task, squash):
+    with pytest.raises(CapsaError, match="probabilities"):
+        decompose(squash(3 * torch.randn(5, 8, 3)), task=task)
+
+
 def gaussian(mean, root, task="classification"):
     return from_gaussian(mean, DenseSpread(root), "posterior", task, None)
 

@@ -184,6 +184,8 @@ def to_tensor(value: Any, what: str) -> Tensor:
         return value.detach().clone()
     try:
         array = np.array(value, order="C")
+        if array.dtype == object:  # such as a table with both float and boolean columns
+            array = array.astype(np.float64)
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     except (TypeError, ValueError) as error:
         raise DataError(f"{what} are not an array of numbers. Encode them as numbers. Or: {_USE_BATCH_FN}") from error

@@ -4,17 +4,27 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from .._errors import DataError, WrongTypeError
 from .._torch_private import tree_leaves, tree_map_only
 from .batches import Batch, BatchReader, is_array
 
+TRAINING = "training data"
 _PREVIEW_ROWS = 128
 
 
@@ -23,15 +33,20 @@ class _Indexed:
     """Data whose examples have indices, so that they keep their identity in any order."""
 
     fetch: Callable[[list[list[int]]], Iterable[Any]]
-    groups: list[list[int]]
-    """The indices of each batch."""
+    epoch: Callable[[], list[list[int]]]
+    """The indices of each batch. A custom sampler may give others each time."""
     batch_size: int | None
     """`None` if the user chose which examples share a batch."""
 
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The one epoch that every pass outside training reads."""
+        return self.epoch()
+
     def shuffled(self, generator: torch.Generator) -> list[list[int]]:
         if self.batch_size is None:
-            return _shuffled(self.groups, generator)
-        return _grouped(_shuffled(list(itertools.chain(*self.groups)), generator), self.batch_size)
+            return _shuffled(self.epoch(), generator)
+        return _grouped(_shuffled(list(itertools.chain(*self.epoch())), generator), self.batch_size)
 
 
 class Data:
@@ -72,8 +87,12 @@ class Data:
         self._resume = None
         return self._read(generator)
 
+    @property
+    def repeats(self) -> bool:
+        return not isinstance(self._source, Iterator)
+
     def require_passes(self) -> None:
-        if isinstance(self._source, Iterator):
+        if not self.repeats:
             raise self._spent()
 
     def _spent(self) -> DataError:
@@ -120,6 +139,8 @@ def _length(source: Iterable[Any]) -> int | None:
 
 
 def _source(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> _Indexed | Iterable[Any]:
+    if isinstance(data, list) and data and _is_numbers(data[0]):
+        data = np.asarray(data)
     if _are_columns(data, reader):
         if targets is not None:
             column = targets if is_array(targets) else np.asarray(targets)
@@ -131,17 +152,21 @@ def _source(data: Any, targets: Any, reader: BatchReader, name: str, batch_size:
             "For a second data set, pass validation= by name."
         )
     if isinstance(data, DataLoader):
-        return _loader(data)
+        return _loader(data, reader.labelled)
     if isinstance(data, IterableDataset):
         return DataLoader(data, batch_size, generator=torch.Generator())
     if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping):
-        return _loader(DataLoader(data, batch_size))  # type: ignore[arg-type]
+        return _loader(DataLoader(data, batch_size), reader.labelled)  # type: ignore[arg-type]
     if isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
         return data
     raise WrongTypeError(
         f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, an iterable of batches, "
         "or tensors or arrays."
     )
+
+
+def _is_numbers(row: Any) -> bool:
+    return isinstance(row, Real) or (isinstance(row, list) and bool(row) and all(map(_is_numbers, row)))
 
 
 def _are_columns(data: Any, reader: BatchReader) -> bool:
@@ -180,11 +205,11 @@ def _columns(data: Any, name: str, batch_size: int) -> _Indexed:
     def fetch(groups: list[list[int]]) -> Iterator[Any]:
         return (tree_map_only(is_array, operator.itemgetter(group), data) for group in groups)
 
-    return _Indexed(fetch, _grouped(range(shapes[0][0]), batch_size), batch_size)
+    return _Indexed(fetch, lambda: _grouped(range(shapes[0][0]), batch_size), batch_size)
 
 
-def _loader(loader: DataLoader[Any]) -> _Indexed | Iterable[Any]:
-    """The examples of one epoch, with shuffling and `drop_last` undone. A custom sampler is drawn once."""
+def _loader(loader: DataLoader[Any], fitting: bool) -> _Indexed | Iterable[Any]:
+    """The examples that a loader stands for, with shuffling and `drop_last` undone."""
     custom = type(loader).__iter__ is not DataLoader.__iter__
     if custom or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
         return loader
@@ -204,13 +229,22 @@ def _loader(loader: DataLoader[Any]) -> _Indexed | Iterable[Any]:
 
     batches = loader.batch_sampler
     if type(batches) is not BatchSampler:
-        return _Indexed(fetch, [[int(index) for index in group] for group in batches], None)
-    sampler: Any = batches.sampler
+        return _Indexed(fetch, lambda: [[int(index) for index in group] for group in batches], None)
+    size = batches.batch_size
+    return _Indexed(fetch, lambda: _grouped(list(map(int, _population(batches.sampler, fitting))), size), size)
+
+
+def _population(sampler: Any, fitting: bool) -> Iterable[int]:
+    """The examples that a sampler stands for. How many it draws in an epoch says nothing of how much data there is."""
     if type(sampler) is SubsetRandomSampler:
-        sampler = sampler.indices
-    elif type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
-        sampler = range(len(sampler))
-    return _Indexed(fetch, _grouped([int(index) for index in sampler], batches.batch_size), batches.batch_size)
+        return sampler.indices
+    if type(sampler) is RandomSampler:
+        return range(len(sampler.data_source))
+    if type(sampler) is WeightedRandomSampler and not fitting:
+        return range(len(sampler.weights))
+    if type(sampler) is WeightedRandomSampler and sampler.replacement:
+        return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
+    return sampler
 
 
 def _grouped(indices: Sequence[int], size: int) -> list[list[int]]:

@@ -11,13 +11,17 @@ from .._layout import Layout
 from .._likelihoods import REGRESSION
 from .._torch_private import unwrap
 from .outputs import Returned
-from .task import IGNORED, Task
+from .task import IGNORED, Task, explains
 
 _PROBLEM_TYPES = {
     "single_label_classification": "classification",
     "multi_label_classification": "multilabel",
     "regression": "regression",
 }
+
+
+class TwoValues(DataError):
+    """The targets seen so far could be binary labels in another coding."""
 
 
 def infer_task(
@@ -36,6 +40,7 @@ def infer_task(
     returned, targets = seen[0]
     shape = tuple(returned.output.shape)
     axis = _class_axis(shape, targets, name, class_dim, hugging_face)
+    guessed = name is None and targets is not None and targets.numel() == returned.output.numel()
     if name is None:
         name = _without_targets(shape, axis, from_logits) if targets is None else _from_targets(seen, axis, from_logits)
     if name == "classification" and axis is None:
@@ -51,7 +56,8 @@ def infer_task(
     if name in REGRESSION and not from_logits:
         raise OptionError(f"from_logits=False is for probabilities, but the task is {name!r}. Leave it out.")
     causal = hugging_face and any(c.__name__.endswith(("ForCausalLM", "LMHeadModel")) for c in type(model).__mro__)
-    task = Task(name, axis, Layout(shape, axis).n_outputs, from_logits, next_token=causal and len(shape) == 3)
+    guessed = guessed and name not in REGRESSION and (from_logits or name == "classification")
+    task = Task(name, axis, Layout(shape, axis).n_outputs, from_logits, causal and len(shape) == 3, guessed)
     for returned, _ in seen:
         task.check_scale(returned)
     return task
@@ -90,15 +96,11 @@ def _axes_that_fit(shape: tuple[int, ...], targets: Tensor | None, name: str | N
     if targets is not None and tuple(targets.shape) != shape:
         return [a for a in axes if targets.shape in (shape[:a] + shape[a + 1 :], (*shape[:a], 1, *shape[a + 1 :]))]
     if targets is not None and name in (None, "classification"):
-        distributions = [a for a in axes if shape[a] > 1 and _are_distributions(targets.double(), a)]
+        distributions = [a for a in axes if shape[a] > 1 and explains("classification", targets.movedim(a, -1))]
         if distributions:
             return distributions
     lone = [a for a in (1, len(shape) - 1) if shape[a] == 1]
     return lone[:1] if name != "classification" and (name or targets is not None) else []
-
-
-def _are_distributions(targets: Tensor, axis: int) -> bool:
-    return bool((targets >= 0).all() and ((targets.sum(axis) - 1).abs() <= 0.01).all())
 
 
 def _without_targets(shape: tuple[int, ...], axis: int | None, from_logits: bool) -> str:
@@ -127,15 +129,15 @@ def _from_targets(seen: Sequence[tuple[Returned, Tensor | None]], axis: int | No
     used = (targets != IGNORED).any(-1)
     outputs, targets = outputs[used], targets[used]
     labels = "binary" if axis is None else "multilabel"
-    if axis is not None and _are_distributions(targets, -1):
+    if axis is not None and explains("classification", targets):
         return "classification"
-    if not from_logits or ((targets == 0) | (targets == 1)).all():
+    if not from_logits or explains(labels, targets):
         return labels
     if all(r.second is not None and r.second.shape == r.output.shape and (r.second > 0).all() for r, _ in seen):
         return "heteroscedastic"
     values = targets.unique().tolist()
     if values in ([-1, 1], [1, 2]):
-        raise DataError(
+        raise TwoValues(
             f"The targets take only the values {values}, so the task is ambiguous. "
             f'Recode them as 0 and 1 for task="{labels}", or pass task="regression".'
         )

@@ -11,12 +11,19 @@ from torch import Tensor
 from .._errors import DataError, ModelError
 from .._kernel import statistics_dtype
 from .._layout import Layout
-from .._likelihoods import REGRESSION
+from .._likelihoods import REGRESSION, are_distributions, are_fractions, look_like_probabilities
 from .batches import Batch
 from .outputs import Returned
 
 IGNORED = -100
-ROWS_TO_TELL = 32
+
+
+class WrongGuess(DataError):
+    """A batch has targets that the task inferred from earlier batches does not explain."""
+
+    def __init__(self, message: str, batch: Batch | None = None):
+        super().__init__(message)
+        self.batch = batch
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Task:
     from_logits: bool
     next_token: bool
     """The output at one position predicts the label at the next."""
+    guessed: bool
+    """The task was inferred from the values of the first targets, so later ones can overturn it."""
 
     def layout(self, shape: torch.Size) -> Layout:
         axis = self.class_dim
@@ -95,22 +104,15 @@ class Task:
             return
         values = self.layout(returned.output.shape).flatten(returned.output.detach())
         values = values[~values.isnan().any(-1)]
-        tolerance = max(1e-4, 4 * torch.finfo(values.dtype).eps)
-        bounded = bool(((values >= 0) & (values <= 1 + tolerance)).all())
-        normalised = bounded and bool(((values.double().sum(-1) - 1).abs() <= tolerance).all())
         if self.from_logits:
-            if self.name == "classification":
-                telling = normalised and len(values) >= 4
-            else:
-                telling = bounded and values.numel() >= ROWS_TO_TELL and bool(values.min() < 0.1 < 0.9 < values.max())
-            if telling or returned.squash is not None:
+            if returned.squash is not None or look_like_probabilities(values, self.name):
                 raise ModelError("The model returned probabilities, not logits. Pass from_logits=False.")
-        elif not bounded:
+        elif not are_fractions(values):
             raise ModelError(
                 f"from_logits=False needs probabilities, but the model's outputs span {values.min():.3g} to "
                 f"{values.max():.3g}. Leave from_logits=True for logits and for log-probabilities."
             )
-        elif self.name == "classification" and not normalised:
+        elif self.name == "classification" and not are_distributions(values):
             raise ModelError(
                 "With from_logits=False, class probabilities must sum to 1, and the model's do not. "
                 'For independent sigmoids pass task="multilabel"; otherwise check class_dim.'
@@ -127,13 +129,18 @@ class Task:
         if _squeezed(targets.shape) != _squeezed(layout.shape):
             raise DataError(
                 f"The targets of {batch.name} have shape {tuple(targets.shape)}, which does not suit "
-                f"task={self.name!r} with outputs of shape {layout.shape}. Check task and class_dim."
+                f"task={self.name!r} with outputs of shape {layout.shape}. Check task and class_dim, "
+                "or reshape the outputs with output_fn."
             )
         flat = layout.flatten(targets.reshape(layout.shape)).to(outputs.dtype)
         if self.name in REGRESSION:
             return flat, flat.new_ones(len(flat), dtype=torch.bool)
         keep = (flat != IGNORED).any(-1)
         used = flat[keep]
+        if self.guessed and not explains(self.name, used):
+            raise WrongGuess(
+                f"The first targets suggest task={self.name!r}, but not those of {batch.name}. Pass task.", batch
+            )
         if ((used < 0) | (used > 1)).any():
             raise DataError(
                 f"task={self.name!r} needs targets from 0 to 1, but those of {batch.name} span {used.min():g} to "
@@ -141,7 +148,7 @@ class Task:
             )
         if self.name != "classification":
             return flat, keep
-        if ((used.sum(-1) - 1).abs() > 0.01).any():
+        if not explains(self.name, used):
             raise DataError(
                 f"One-hot or soft class targets must sum to 1, and those of {batch.name} do not. "
                 'For several labels per row pass task="multilabel", and for real values task="regression".'
@@ -168,6 +175,13 @@ class Task:
         return outputs.new_zeros(outputs.shape[-2:]).scatter_(1, labels.clamp(min=0)[:, None], 1), keep
 
 
+def explains(task: str, targets: Tensor) -> bool:
+    """Whether targets (P, C) are one-hot or soft in classification, and 0 or 1 in the other tasks with labels."""
+    if task == "classification":
+        return bool((targets >= 0).all() and ((targets.sum(-1) - 1).abs() <= 0.01).all())
+    return bool(((targets == 0) | (targets == 1)).all())
+
+
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
@@ -176,8 +190,3 @@ def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:
     for tensor in tensors:
         if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
             raise DataError(f"The {what} in {batch.name} hold NaN or infinite values. Remove or repair those rows.")
-
-
-def require_labels(found: bool, data_name: str) -> None:
-    if not found:
-        raise DataError(f"Every label of the {data_name} is {IGNORED}, which means that it is ignored.")

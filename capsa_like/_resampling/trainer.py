@@ -113,7 +113,7 @@ class Trainer:
         if missed:
             warnings.warn(
                 f"No reset_parameters() covers {missed}, so every member starts from their trained values. "
-                'Give their modules that method, or pass init="trained".',
+                "Give their modules that method.",
                 CapsaWarning,
                 stacklevel=2,
             )

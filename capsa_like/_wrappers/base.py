@@ -18,11 +18,12 @@ from .._errors import (
 )
 from .._model import autocast, fingerprint
 from .._model.batches import Batch, BatchReader, Inputs, is_array
-from .._model.data import Data
+from .._model.data import TRAINING, Data
+from .._model.first_look import Seen, require_batch, with_task
 from .._model.infer import infer_task
-from .._model.outputs import Returned, Runner
-from .._model.task import Task, require_finite
-from .._model.twin import placement, twin
+from .._model.outputs import Runner
+from .._model.task import Task
+from .._model.twin import placement
 from .._output import UncertaintyOutput, concatenate
 from .._seeds import derive, seeded_globals
 from .fit import Fit, decode, encode
@@ -70,10 +71,15 @@ class Wrapper(nn.Module):
             "progress": progress,
         }
         with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._device):
-            training = Data(data, targets, reader, name="training data", **reading)
+            training = Data(data, targets, reader, name=TRAINING, **reading)
             held_out = None if validation is None else Data(validation, None, reader, name="validation data", **reading)
-            seen = [pair for batch in training.preview() for pair in self._try_batch(batch)]
-            fit = self._learn(self._infer_task(seen), training, held_out)
+            fit = with_task(
+                self._models(),
+                self._runner,
+                training,
+                self._infer_task,
+                lambda task: self._learn(task, training, held_out),
+            )
             self._fit = replace(fit, n_items=reader.n_items, fingerprint=fingerprint.fingerprint(self.model))
         return self
 
@@ -99,7 +105,8 @@ class Wrapper(nn.Module):
         batch_size = check_integer("batch_size", batch_size, minimum=1)
         with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
             batches = Data(data, None, reader, name="data", batch_size=batch_size, progress=False)
-            outputs = [self.forward(*batch.inputs.args, **batch.inputs.kwargs).to("cpu") for batch in batches]
+            require_batch(self._first_model, self._runner, batches.preview()[0])
+            outputs = [self._predict_batch(batch) for batch in batches]
         if len(shapes := {tuple(out.prediction.shape[1:]) for out in outputs}) > 1:
             raise DataError(
                 f"The rows of the output have shapes {sorted(shapes)[:3]} in different batches, so they cannot be "
@@ -112,6 +119,15 @@ class Wrapper(nn.Module):
         """The fitted noise of each output under `task="regression"`, and `None` in the other tasks."""
         noise = self._required_fit().noise
         return None if noise is None else noise.sqrt()
+
+    def _predict_batch(self, batch: Batch) -> UncertaintyOutput:
+        out = self.forward(*batch.inputs.args, **batch.inputs.kwargs).to("cpu")
+        if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
+            raise DataError(
+                f"The model returned {len(out)} rows for the {len(batch.examples)} of {batch.name}, so its rows are "
+                "not on axis 0. Call the wrapper directly, or pass a list of batches."
+            )
+        return out
 
     def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         raise NotImplementedError
@@ -142,20 +158,7 @@ class Wrapper(nn.Module):
             self._fit = moved
         return moved
 
-    def _try_batch(self, batch: Batch) -> Iterator[tuple[Returned, Tensor | None]]:
-        require_finite("targets", batch, batch.required_targets())
-        require_finite("inputs", batch, *batch.inputs.tensors)
-        for model in self._models():
-            try:
-                returned = self._runner(twin(model), batch.inputs, watch=True)
-            except Exception as error:
-                given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in batch.inputs.tensors)
-                error.add_note(f"The model was run on {batch.name}, whose inputs are: {given}.")
-                raise
-            require_finite("model's outputs", batch, returned.output)
-            yield returned, batch.targets
-
-    def _infer_task(self, seen: list[tuple[Returned, Tensor | None]]) -> Task:
+    def _infer_task(self, seen: Seen) -> Task:
         options = self._options
         name = options["task"] or (None if options["noise_std"] is None else "regression")
         return infer_task(

@@ -18,6 +18,7 @@ from .._kernel import from_draws
 from .._likelihoods import REGRESSION
 from .._model.batches import Inputs
 from .._model.data import Data
+from .._model.first_look import Seen
 from .._model.outputs import Returned
 from .._model.task import Reading, Task, stack
 from .._model.twin import twin
@@ -81,8 +82,12 @@ class EnsembleWrapper(WholeModelWrapper):
     def _without_fit(self, inputs: Inputs) -> Fit:
         return self._required_fit() if self._trains else super()._without_fit(inputs)
 
-    def _infer_task(self, seen: list[tuple[Returned, Tensor | None]]) -> Task:
-        _require_one_shape([returned for returned, _ in seen[: len(self._models())]])
+    def _infer_task(self, seen: Seen) -> Task:
+        first, *others = results = [returned for returned, _ in seen[: len(self._models())]]
+        _require_one_shape(results)
+        if first.output.any() and any(torch.equal(first.output, other.output) for other in others):
+            message = "Two members give the same outputs, so `epistemic` is too small. Do they share their weights?"
+            warnings.warn(message, CapsaWarning, stacklevel=2)
         return super()._infer_task(seen)
 
     def _members(self, fit: Fit) -> list[nn.Module]:
@@ -133,7 +138,7 @@ class EnsembleWrapper(WholeModelWrapper):
             warnings.warn(
                 f"The members are clearly worse than the model: on the {data.name} their squared error is "
                 f"{members:.3g} of the targets' variance, and the model's is {own:.3g}. Raise epochs, change lr, "
-                'pass init="trained", or train the members yourself and pass them as a list.',
+                "or train the members yourself and pass them as a list.",
                 CapsaWarning,
                 stacklevel=4,
             )

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from .._errors import ModelError
 from .._linearised import Linearised
+from .._model.audit import Audit
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
 from .._model.last_layer import Capture, Head, capture, find_heads
 from .._model.outputs import alike
-from .._model.task import Reading, Task, require_labels
+from .._model.task import Reading, Task
 from .._reservoir import Reservoir
 from .base import Wrapper
 from .fit import Fit
@@ -38,16 +39,15 @@ class LastLayerWrapper(Wrapper):
 
     def _labelled_rows(self, task: Task, heads: list[Head], data: Data) -> Iterator[tuple[Linearised, Tensor, Batch]]:
         """For each batch: its positions that have a target, and the mask that picked them, (rows, positions each)."""
-        found = False
+        audit = Audit(task, data.name)
         for batch in data:
             captured = capture(self.model, self._runner, task, heads, batch.inputs)
             rows = captured.rows
-            targets, keep = task.targets(batch, Reading(captured.layout, rows.outputs, rows.variance))
+            targets, keep = audit.targets(batch, Reading(captured.layout, rows.outputs, rows.variance))
             if keep.any():
-                found = True
                 n_rows = captured.layout.shape[0] if batch.examples is None else len(batch.examples)
                 yield replace(rows, targets=targets)[keep], keep.view(n_rows, -1), batch
-        require_labels(found, data.name)
+        audit.finish()
 
     def _held_out_rows(self, task: Task, heads: list[Head], validation: Data | None) -> Linearised | None:
         if validation is None:

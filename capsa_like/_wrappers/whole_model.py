@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from .._kernel import from_draws
+from .._likelihoods import ROWS_TO_TELL
+from .._model.audit import Audit
 from .._model.batches import Inputs
 from .._model.data import Data
-from .._model.task import ROWS_TO_TELL, Reading, Task, require_finite, require_labels
+from .._model.task import Reading, Task, require_finite
 from .._model.twin import twin
 from .._noise import fit_noise, squared_residuals
 from .._output import UncertaintyOutput, concatenate
@@ -52,23 +54,24 @@ class WholeModelWrapper(Wrapper):
 
     def _check(self, task: Task, data: Data) -> None:
         """A pass that only looks for mistakes."""
-        found = False
+        audit = Audit(task, data.name)
         for batch in data:
             for returned in self._runner.each(map(twin, self._models()), batch.inputs):
-                found |= bool(task.targets(batch, task.read(returned))[1].any())
-        require_labels(found, data.name)
+                audit.targets(batch, task.read(returned))
+        audit.finish()
 
     def _with_noise(self, fit: Fit, data: Data) -> Fit:
         """One pass, which checks the data too."""
         task, noiseless = fit.task, replace(fit, noise=torch.zeros(()))
         predictions, targets, epistemic = [], [], []
-        plain = twin(self._first_model)
+        plain, audit = twin(self._first_model), Audit(task, data.name)
         for batch in data:
-            targets.append(task.targets(batch, task.read(self._runner(plain, batch.inputs)))[0])
+            targets.append(audit.targets(batch, task.read(self._runner(plain, batch.inputs)))[0])
             out = concatenate([self._split(draws, noiseless) for draws in self._draws(batch.inputs, fit)])
             require_finite("model's outputs", batch, out.prediction)
             predictions.append(out.prediction)
             epistemic.append(out.epistemic)
+        audit.finish()
         squared = squared_residuals(torch.cat(predictions), torch.cat(targets))
         return replace(fit, noise=fit_noise(squared, torch.cat(epistemic)))
 

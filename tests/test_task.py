@@ -1,0 +1,64 @@
+"""The inferred task does not depend on the order of the rows, and outputs that mean something else are reported."""
+
+import pytest
+import torch
+from problems import WRAPPERS, Then, problem
+from torch import nn
+
+from capsa_like import CapsaError, CapsaWarning, LaplaceWrapper
+
+
+@pytest.fixture(params=["laplace", "bootstrap", "dropout", "listed"])
+def wrap(request):
+    return WRAPPERS[request.param]
+
+
+def linear(weight, bias=0.0):
+    """Returns x * weight + bias."""
+    model = nn.Sequential(nn.Dropout(1e-3), nn.Linear(1, len(weight)))
+    model[1].weight.data, model[1].bias.data = torch.tensor(weight)[:, None], torch.full((len(weight),), bias)
+    return model.eval()
+
+
+X = torch.linspace(-1, 1, 600)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "task"),
+    [
+        (linear([0.5], 0.25), X.relu(), "regression"),
+        (linear([2.0], 1.5), (2 * X + 1.5).relu().round().long(), "regression"),
+        (linear([2.0], 3.0), (2 * X + 3).round(), "regression"),
+        (linear([-5.0, 5.0]), torch.cat([X < 0.5, X > 0], 1), "multilabel"),
+    ],
+)
+def test_sorted_targets(wrap, model, y, task):
+    assert wrap(model).fit(X, y)(X).task == task
+
+
+def test_a_generator_that_overturns_the_task_asks_for_it():
+    with pytest.raises(CapsaError, match="batch 3 .* Pass task"):
+        LaplaceWrapper(linear([0.5], 0.25)).fit(zip(X.split(100), X.relu().split(100), strict=True))
+
+
+def test_least_squares_on_labels_is_not_given_a_sigmoid(wrap):
+    with pytest.raises(CapsaError, match="as they are"):
+        wrap(linear([0.75], 0.5)).fit(X, X > 0)
+
+
+def test_a_forgotten_scaler_is_reported():
+    model, x, y = problem("regression")
+    with pytest.warns(CapsaWarning, match="different scales"):
+        LaplaceWrapper(model).fit(x, 200 + 5 * y)
+
+
+@pytest.mark.parametrize("second", [torch.sqrt, torch.log])
+def test_a_second_output_that_is_not_a_variance_is_reported(wrap, second):
+    model, x, y = problem("heteroscedastic")
+    with pytest.warns(CapsaWarning, match="standard deviation or a log variance"):
+        wrap(Then(model, lambda out: (30 * out[0], second(900 * out[1])))).fit(x, 30 * y)
+
+
+def test_features_in_place_of_logits_are_reported(wrap):
+    with pytest.warns(CapsaWarning, match="8 outputs, the labels use 2"):
+        wrap(linear([0.1] * 8)).fit(X, (X[:, 0] > 0).long())
