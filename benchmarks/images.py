@@ -37,14 +37,15 @@ def load(path, rows=None):
 
 @torch.no_grad()
 def passes(wrapped, model, x, repeats=200):
-    """The median time of a call over that of the bare model, the two taking turns."""
-    times = {wrapped: [], model: []}
+    """The median ratio of a call's time to that of the bare pass which follows it."""
+    ratios = []
     for _ in range(repeats):
-        for module, own in times.items():
-            start = time.perf_counter()
-            module(x)
-            own.append(time.perf_counter() - start)
-    return median(times[wrapped]) / median(times[model])
+        start = time.perf_counter()
+        wrapped(x)
+        middle = time.perf_counter()
+        model(x)
+        ratios.append((middle - start) / (time.perf_counter() - middle))
+    return median(ratios)
 
 
 def scores(logits, y):

@@ -15,7 +15,7 @@ TENSOR_REGISTRIES = ("_parameters", "_buffers")
 CHILD_REGISTRY = "_modules"
 _HOOK_REGISTRIES = tuple(name for name, value in vars(nn.Module()).items() if "hook" in name and value is not None)
 _HANDLED = frozenset(("training", "_non_persistent_buffers_set", CHILD_REGISTRY, *TENSOR_REGISTRIES, *_HOOK_REGISTRIES))
-_CONTENTS = (*(_HANDLED - {"training"}), "forward", "_compiled_call_impl")
+_CONTENTS = (*_HOOK_REGISTRIES, CHILD_REGISTRY, "forward", "_compiled_call_impl")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 NormWithStatistics = nn.modules.batchnorm._NormBase
 
@@ -29,7 +29,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def is_bare(module: nn.Module) -> bool:
-    """Whether it has no hooks, tensors, children or `forward` of its own."""
+    """Whether it has no hooks, children or `forward` of its own."""
     return not any(map(vars(module).get, _CONTENTS))
 
 

@@ -35,7 +35,7 @@ def _samples(model: nn.Module) -> list[Tensor]:
 
 
 def _join(samples: list[Tensor]) -> Tensor:
-    return torch.cat(samples).cpu().double().nan_to_num() if samples else torch.zeros(0, dtype=torch.float64)
+    return torch.cat(samples).to("cpu", torch.float64).nan_to_num_() if samples else torch.zeros(0, dtype=torch.float64)
 
 
 @functools.lru_cache(maxsize=1024)

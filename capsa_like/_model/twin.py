@@ -25,6 +25,8 @@ _STATELESS = {  # these ignore the mode and hold nothing, so the twin can use th
     for family in (nn.modules.activation, nn.modules.pooling, nn.modules.flatten, nn.modules.padding)
     for kind in map(vars(family).get, family.__all__)
 } - {nn.RReLU, nn.PReLU, nn.MultiheadAttention}
+# Layers that read nothing but their own tensors, settings and mode, so their other attributes can stay shared.
+_STOCK = _STATELESS | {nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Dropout, nn.LayerNorm, nn.BatchNorm2d}
 _PLAIN = frozenset((int, float, bool, str, type(None)))
 _HOLDERS: Any = (dict, list, tuple, set, MethodType, FunctionType, functools.partial)
 
@@ -60,16 +62,18 @@ class _Copier:
         copies = self.copies
         if id(module) in copies:
             return copies[id(module)]
-        if type(module) in _STATELESS and is_bare(module):
+        stock = type(module) in _STOCK and is_bare(module)
+        if stock and type(module) in _STATELESS:
             return module
-        if (inner := unwrap(module)) is not module:
+        if not stock and (inner := unwrap(module)) is not module:
             return copies.setdefault(id(module), self.copy(inner, prefix))
-        if torch.jit.ScriptModule in type(module).__mro__:
+        if not stock and isinstance(module, torch.jit.ScriptModule):
             return _scripted(module)
         clone = copies[id(module)] = object.__new__(type(module))
         state = vars(clone)
         state.update(vars(module), training=type(module) in self._awake)
-        self.states.append(state)
+        if not stock:
+            self.states.append(state)
         for registry in TENSOR_REGISTRIES:
             tensors = state[registry] = state[registry].copy()
             for name, tensor in tensors.items():
@@ -78,6 +82,8 @@ class _Copier:
                     shared = state.get("max_norm") is None or stand_in.requires_grad  # such embeddings rescale rows
                     copies[id(tensor)] = stand_in if shared else stand_in.clone()
                 tensors[name] = copies[id(tensor)]
+        if stock:
+            return clone
         children = state[CHILD_REGISTRY] = state[CHILD_REGISTRY].copy()
         for name, child in children.items():
             children[name] = self.copy(child, f"{prefix}{name}.")

@@ -30,7 +30,7 @@ class Fit:
     fingerprint: Tensor | None = None
 
     def to(self, device: torch.device) -> "Fit":
-        if all(tensor.device == device for tensor in self.tensors.values()):
+        if not self.tensors or next(iter(self.tensors.values())).device == device:
             return self
         with torch.inference_mode(False):
             return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
