@@ -52,11 +52,11 @@ def test_a_forgotten_scaler_is_reported():
         LaplaceWrapper(model).fit(x, 200 + 5 * y)
 
 
-@pytest.mark.parametrize("second", [torch.sqrt, torch.log])
-def test_a_second_output_that_is_not_a_variance_is_reported(wrap, second):
+@pytest.mark.parametrize(("second", "unit"), [(torch.sqrt, 30), (torch.sqrt, 5), (torch.log, 30)])
+def test_a_second_output_that_is_not_a_variance_is_reported(wrap, second, unit):
     model, x, y = problem("heteroscedastic")
     with pytest.warns(CapsaWarning, match="standard deviation or a log variance"):
-        wrap(Then(model, lambda out: (30 * out[0], second(900 * out[1])))).fit(x, 30 * y)
+        wrap(Then(model, lambda out: (unit * out[0], second(unit**2 * out[1])))).fit(x, unit * y)
 
 
 def test_features_in_place_of_logits_are_reported(wrap):

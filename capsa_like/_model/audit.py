@@ -1,5 +1,6 @@
 """Signs, over a whole pass, that the outputs do not mean what the task takes them to mean."""
 
+import math
 import warnings
 
 import torch
@@ -27,11 +28,12 @@ class Audit:
         targets, keep = self._task.targets(batch, reading)
         y, outputs = targets[keep].double(), reading.outputs[keep].double()
         raw = (outputs - y).square()
+        second = 1 if reading.variance is None else reading.variance[keep]
         if self._task.name in REGRESSION:
-            judged = raw if reading.variance is None else raw / reading.variance[keep]
+            judged = raw / second
         else:
             judged = ((outputs.softmax(-1) if self._task.name == "classification" else outputs.sigmoid()) - y).square()
-        self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged)])
+        self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged, judged / second)])
         self._count += len(y)
         return targets, keep
 
@@ -41,7 +43,7 @@ class Audit:
         if self._count < _ENOUGH or self._data_name != TRAINING:
             return
         assert isinstance(self._sums, Tensor)
-        mean, square, raw, judged = self._sums / self._count
+        mean, square, raw, judged, as_std = self._sums / self._count
         variance, task = square - mean.square(), self._task
         if task.name in REGRESSION:
             if ((raw > 10 * variance) & (variance > 1e-9 * square)).any():
@@ -49,7 +51,7 @@ class Audit:
                     f"The model's squared error is {(raw / variance).max():.3g} times the targets' variance, so the "
                     "two may be on different scales. Pass the targets as the model was trained on them, and check task."
                 )
-            elif task.name == "heteroscedastic" and not ((judged > 0.2) & (judged < 5)).all():
+            elif task.name == "heteroscedastic" and _not_a_variance(judged.log().abs(), as_std.log().abs()):
                 _warn(
                     f"Squared residuals average {judged.mean():.3g} times the model's second output, where a variance "
                     "would give 1. If that is a standard deviation or a log variance, convert it with output_fn. "
@@ -67,6 +69,11 @@ class Audit:
                     f"The model has {len(mean)} outputs, the labels use {seen}, and it predicts them worse than a "
                     "constant. If these outputs are not its logits, pick those with output_fn."
                 )
+
+
+def _not_a_variance(misfit: Tensor, misfit_as_std: Tensor) -> bool:
+    """Both are |log mean(r² / variance)|: with the second output as the variance, and with its square."""
+    return bool(((misfit > math.log(5)) | (misfit > misfit_as_std + math.log(2))).any())
 
 
 def _warn(message: str) -> None:

@@ -17,7 +17,7 @@ from .twin import placement
 BatchFn = Callable[[Any], tuple[Any, Any, Any]]
 
 _TARGET_KEYS = ("labels", "label", "target", "y")
-_USE_BATCH_FN = "Pass batch_fn, a function from a batch to (args, kwargs, target)."
+_BATCH_FN = "batch_fn, a function from a batch to (args, kwargs, target)."
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Batch:
         if self.targets is None:
             raise DataError(
                 f"There are no targets in {self.name}. Pass fit(x, y), validation=(x, y), or batches such as (x, y) "
-                f"or a dict with one of the keys {_TARGET_KEYS}. For other forms: {_USE_BATCH_FN}"
+                f"or a dict with one of the keys {_TARGET_KEYS}. For other forms, pass {_BATCH_FN}"
             )
         if self.targets.ndim == 0 and self.inputs.rows != 1:
             raise DataError(
@@ -112,7 +112,7 @@ class BatchReader:
         if isinstance(raw, Mapping):
             return self._split_mapping(raw, name)
         if not isinstance(raw, tuple | list) or not raw:
-            raise DataError(f"Cannot read {name}, which is a {type(raw).__name__}. {_USE_BATCH_FN}")
+            raise DataError(f"Cannot read {name}, which is a {type(raw).__name__}. Pass {_BATCH_FN}")
         items, target = (raw[:-1], raw[-1]) if self._ends_in_target(raw, name) else (raw, None)
         if self.labelled:
             self.n_items = len(items)
@@ -123,7 +123,7 @@ class BatchReader:
             items = items[0]
         if not self._accepts(*items):
             raise DataError(
-                f"The model's forward{self._signature} cannot take the {len(items)} inputs of {name}. {_USE_BATCH_FN}"
+                f"The model's forward{self._signature} cannot take the {len(items)} inputs of {name}. Pass {_BATCH_FN}"
             )
         return items, {}, target
 
@@ -139,7 +139,7 @@ class BatchReader:
         if optional and optional[0].default is None and len(last) > 1 and last[:2] == first[:2]:
             raise DataError(
                 f"The last item of {name} could be a target or the model's argument {optional[0].name!r}. "
-                f"Give batches as dicts of arguments. Or: {_USE_BATCH_FN}"
+                f"Give batches as dicts of arguments, or pass {_BATCH_FN}"
             )
         return True
 
@@ -147,7 +147,7 @@ class BatchReader:
         required = {p.name for p in self._positional[: self._required]}
         keys = [key for key in _TARGET_KEYS if key in raw and key not in required]
         if len(keys) > 1:
-            raise DataError(f"The keys {keys} of {name} could each be the target. {_USE_BATCH_FN}")
+            raise DataError(f"The keys {keys} of {name} could each be the target. Pass {_BATCH_FN}")
         target = raw[keys[0]] if keys else None
         kwargs = {key: value for key, value in raw.items() if key not in keys}
         if self._accepts(**kwargs):
@@ -156,7 +156,7 @@ class BatchReader:
             return tuple(kwargs.values()), {}, target
         raise DataError(
             f"The keys {list(kwargs)} of {name} are not the arguments of the model's forward{self._signature}. "
-            f"The target's key must be one of {_TARGET_KEYS}. {_USE_BATCH_FN}"
+            f"The target's key must be one of {_TARGET_KEYS}. Pass {_BATCH_FN}"
         )
 
     def _accepts(self, /, *args: Any, **kwargs: Any) -> bool:
@@ -188,4 +188,4 @@ def to_tensor(value: Any, what: str) -> Tensor:
             array = array.astype(np.float64)
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     except (TypeError, ValueError) as error:
-        raise DataError(f"{what} are not an array of numbers. Encode them as numbers. Or: {_USE_BATCH_FN}") from error
+        raise DataError(f"{what} are not an array of numbers. Encode them as numbers, or pass {_BATCH_FN}") from error
