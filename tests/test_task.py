@@ -62,3 +62,13 @@ def test_a_second_output_that_is_not_a_variance_is_reported(wrap, second, unit):
 def test_features_in_place_of_logits_are_reported(wrap):
     with pytest.warns(CapsaWarning, match="8 outputs, the labels use 2"):
         wrap(linear([0.1] * 8)).fit(X, (X[:, 0] > 0).long())
+
+
+@pytest.mark.parametrize("row", [3, 500])
+@pytest.mark.parametrize("label", [2, -1])
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_stray_label_does_not_turn_labels_into_a_regression(wrap, outputs, label, row):
+    y = (X > 0).long().repeat(1, outputs)
+    y[row] = label
+    with pytest.raises(CapsaError, match=f"{label}.* ambiguous"):
+        wrap(linear([2.0] * outputs)).fit(X, y)

@@ -141,11 +141,12 @@ def _from_targets(seen: Sequence[tuple[Returned, Tensor | None]], axis: int | No
             f"The targets take only the values {values}, so the task is ambiguous. "
             f'Recode them as 0 and 1 for task="{labels}", or pass task="regression".'
         )
-    # Fractions are a regression if the outputs are closer to them than the outputs' sigmoid is.
-    fractions = values[0] >= 0 and values[-1] <= 1
+    # Fractions, or labels with a few strays, are a regression if the outputs are closer to them than their sigmoid is.
+    fractions = ((targets >= 0) & (targets <= 1)).double().mean() >= 0.9
     if fractions and (outputs - targets).square().sum() > (outputs.sigmoid() - targets).square().sum():
         raise DataError(
-            "The targets lie between 0 and 1, so the task is ambiguous. "
-            f'Pass task="{labels}" for soft labels, or task="regression".'
+            f"The targets span {values[0]:g} to {values[-1]:g}, and all or nearly all lie between 0 and 1, so the task "
+            f'is ambiguous. For labels, hard or soft, keep them from 0 to 1 and pass task="{labels}". '
+            'For real values, pass task="regression".'
         )
     return "regression"
