@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._errors import CapsaWarning
 
-_SMALLEST_SHARE = 1e-4  # of the mean squared residual
+SMALLEST_SHARE = 1e-4  # of the mean squared residual
 
 
 def squared_residuals(prediction: Tensor, targets: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ def squared_residuals(prediction: Tensor, targets: Tensor) -> Tensor:
 def fit_noise(squared: Tensor, epistemic: Tensor) -> Tensor:
     """Solves mean(r² / (σ² + epistemic)) = 1 for σ², (C,), by bisection on its log."""
     high = squared.mean(0)
-    low = _SMALLEST_SHARE * high
+    low = SMALLEST_SHARE * high
     if ((squared / (low + epistemic)).mean(0) < 1).any():
         warnings.warn(
             "The draws disagree by more than the predictions miss their targets, so the noise is set near 0 and "

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._errors import ModelError
 from .._likelihoods import REGRESSION, TASKS
 from .._linearised import Linearised
-from .._noise import squared_residuals
+from .._noise import SMALLEST_SHARE, squared_residuals
 from .posterior import Curvature, Posterior
 from .prior import PriorSearch, maximise_evidence
 
@@ -103,7 +103,7 @@ class LaplaceFit:
             misfit = (squared / (noise + solution.posterior.spread(rows).variances())).mean(0)
             if (misfit - 1).abs().max() < 1e-5:
                 break
-            noise = (noise * misfit).maximum(1e-4 * squared.mean(0))
+            noise = (noise * misfit).maximum(SMALLEST_SHARE * squared.mean(0))
         return solution
 
     def _result_std(self, noise: Tensor) -> Tensor:

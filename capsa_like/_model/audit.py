@@ -26,6 +26,9 @@ class Audit:
     def targets(self, batch: Batch, reading: Reading) -> tuple[Tensor, Tensor]:
         """`Task.targets`, with the batch noted."""
         targets, keep = self._task.targets(batch, reading)
+        self._count += int(keep.sum())
+        if self._data_name != TRAINING:
+            return targets, keep
         y, outputs = targets[keep].double(), reading.outputs[keep].double()
         raw = (outputs - y).square()
         second = 1 if reading.variance is None else reading.variance[keep]
@@ -34,7 +37,6 @@ class Audit:
         else:
             judged = ((outputs.softmax(-1) if self._task.name == "classification" else outputs.sigmoid()) - y).square()
         self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged, judged / second)])
-        self._count += len(y)
         return targets, keep
 
     def finish(self) -> None:
