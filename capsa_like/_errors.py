@@ -29,6 +29,14 @@ class ModelError(CapsaError, ValueError):
     """The model, or what it returned, does not suit the method."""
 
 
+class NoFastRule(ModelError):
+    """The last layer is not one linear map on features. `parameters` names what it is made of."""
+
+    def __init__(self, message: str, parameters: Collection[str] = ()):
+        super().__init__(message)
+        self.parameters = list(parameters)
+
+
 class WrongTypeError(CapsaError, TypeError):
     """An object of one kind was used as another."""
 

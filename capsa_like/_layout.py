@@ -48,6 +48,11 @@ class Layout:
             return tensor.reshape((*tensor.shape[:-2], *self.shape))
         return tensor.reshape(*tensor.shape[:-2], *self.positions, self.n_outputs).movedim(-1, self.axis)
 
+    def restore_covariance(self, matrices: Tensor) -> Tensor:
+        """(P, C, C) -> (*positions, C, C). A last axis of size 1 counts as the output axis."""
+        lone = self.axis is None and len(self.shape) > 1 and self.shape[-1] == 1
+        return matrices.reshape(*(self.shape[:-1] if lone else self.positions), *matrices.shape[1:])
+
     def restore_output(self, out: UncertaintyOutput) -> UncertaintyOutput:
         if self.is_flat:
             return map_fields(Tensor.contiguous, out)

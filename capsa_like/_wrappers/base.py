@@ -180,15 +180,6 @@ class Wrapper(nn.Module):
             )
         return std.square().expand(task.n_outputs)
 
-    @staticmethod
-    def _noise(fit: Fit, outputs: Tensor, predicted: Tensor | None) -> Tensor | None:
-        """The noise variance that the kernel needs for this task, if any."""
-        if fit.task.name != "regression":
-            return predicted
-        if fit.noise is None:
-            raise NotFittedError("Regression needs its noise. Call .fit(data), or pass noise_std.")
-        return fit.noise.to(outputs)
-
     def _models(self) -> list[nn.Module]:
         """The user's models."""
         return [self.model]

@@ -10,18 +10,18 @@ from .._kernel import from_draws
 from .._linearised import Linearised, join
 from .._model.batches import Inputs
 from .._model.data import Data, progress_bar
-from .._model.last_layer import Head
 from .._model.task import Task
 from .._noise import fit_noise, squared_residuals
 from .._output import UncertaintyOutput, in_chunks
 from .._resampling.heads import MAX_STEPS, HeadProblem, peak_values
 from .._resampling.weights import WEIGHTS
+from .base import Wrapper
 from .fit import Fit
-from .last_layer import LastLayerWrapper, gibibytes
+from .last_layer import LastLayer, gibibytes
 from .options import SharedOptions
 
 
-class BootstrapWrapper(LastLayerWrapper):
+class BootstrapWrapper(Wrapper):
     """Copies of the last layer, each refitted to the training data under its own random example weights.
 
     Args:
@@ -65,13 +65,18 @@ class BootstrapWrapper(LastLayerWrapper):
         }
         super().__init__(model, own, options)
 
+    @property
+    def prior_precision_(self) -> Tensor:
+        """The δ that `fit` used for each row of the last layer's weight. Rows differ only in regression."""
+        return self._required_fit().tensors["precision"].clone()
+
     def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        heads, first = self._find_layer(task, data)
+        layer, first = LastLayer.find(self.model, self._runner, task, data)
         weights, noise = first.weights(), self._given_noise(task)
         spare = self._spare_memory(*weights.shape)
         laplace = LaplaceFit(KFAC, weights, task.name, task.n_outputs, noise)
-        held_out = self._held_out_rows(task, heads, validation)
-        rows, examples = self._cache(task, heads, data, laplace, spare)
+        held_out = layer.held_out_rows(validation, self.seed)
+        rows, examples = self._cache(layer, data, laplace, spare)
         judged = rows if held_out is None else held_out
         prior = "evidence" if self.prior_precision is None else self.prior_precision
         solution = laplace.solve(prior, biased=first.biased, training=rows, held_out=held_out)
@@ -84,7 +89,7 @@ class BootstrapWrapper(LastLayerWrapper):
             assert judged.targets is not None
             out = self._split(judged, changes, Fit(task, solution.noise))
             noise = fit_noise(squared_residuals(out.prediction, judged.targets), out.epistemic)
-        return Fit(task, noise, {"changes": changes, "precision": solution.row_precisions}, self._facts(heads))
+        return Fit(task, noise, {"changes": changes, "precision": solution.row_precisions}, layer.facts)
 
     def _spare_memory(self, n_results: int, n_features: int) -> float:
         """The GiB left for cached features."""
@@ -100,12 +105,10 @@ class BootstrapWrapper(LastLayerWrapper):
             )
         return self.max_memory_gib - needed
 
-    def _cache(
-        self, task: Task, heads: list[Head], data: Data, laplace: LaplaceFit, spare: float
-    ) -> tuple[Linearised, Tensor]:
+    def _cache(self, layer: LastLayer, data: Data, laplace: LaplaceFit, spare: float) -> tuple[Linearised, Tensor]:
         """Every labelled position, and the number of the example that it belongs to."""
         parts, owners, seen, held = [], [], 0, 0.0
-        for rows, keep, batch in self._labelled_rows(task, heads, data):
+        for rows, keep, batch in layer.labelled_rows(data):
             held += 2 * len(rows) * rows.width * rows.outputs.element_size() / 2**30  # joining copies them once
             if held > spare:
                 raise TooLargeError(
@@ -122,16 +125,16 @@ class BootstrapWrapper(LastLayerWrapper):
     def _split(self, rows: Linearised, changes: Tensor, fit: Fit) -> UncertaintyOutput:
         def decompose(part: slice) -> UncertaintyOutput:
             some = rows[part]
-            noise = self._noise(fit, some.outputs, some.variance)
+            noise = fit.noise_for(some.outputs, some.variance)
             return from_draws(some.shifted(changes), ["bootstrap"], fit.task.name, noise)
 
         return in_chunks(decompose, len(rows), cost=changes.shape[0] * changes.shape[1])
 
     def _decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        captured = self._capture(inputs, fit)
+        captured = LastLayer.of(self.model, self._runner, fit).capture(inputs)
         changes = fit.tensors["changes"].to(captured.rows.outputs.dtype)
         return captured.layout.restore_output(self._split(captured.rows, changes, fit))
 
     def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        captured = self._capture(inputs, fit)
+        captured = LastLayer.of(self.model, self._runner, fit).capture(inputs)
         return captured.layout.restore(captured.rows.shifted(fit.tensors["changes"].to(captured.rows.outputs.dtype)))

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .._errors import DataError
+from .._errors import DataError, NotFittedError
 from .._model.task import Task
 
 FORMAT = 1
@@ -28,6 +28,14 @@ class Fit:
     n_items: int | None = None
     """How many items came before the target in a training batch, if that was a tuple."""
     fingerprint: Tensor | None = None
+
+    def noise_for(self, outputs: Tensor, predicted: Tensor | None) -> Tensor | None:
+        """The noise variance that the kernel needs for this task, if any."""
+        if self.task.name != "regression":
+            return predicted
+        if self.noise is None:
+            raise NotFittedError("Regression needs its noise. Call .fit(data), or pass noise_std.")
+        return self.noise.to(outputs)
 
     def to(self, device: torch.device) -> "Fit":
         if not self.tensors or next(iter(self.tensors.values())).device == device:

@@ -46,7 +46,7 @@ class WholeModelWrapper(Wrapper):
         return concatenate([draws.layout.restore_output(self._split(draws, fit)) for draws in self._draws(inputs, fit)])
 
     def _split(self, draws: Reading, fit: Fit) -> UncertaintyOutput:
-        noise = self._noise(fit, draws.outputs, draws.variance)
+        noise = fit.noise_for(draws.outputs, draws.variance)
         return from_draws(draws.outputs, [self._source], fit.task.name, noise)
 
     def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:

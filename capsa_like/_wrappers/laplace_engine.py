@@ -1,0 +1,71 @@
+"""What the two forms of Laplace share: the one for a last layer, and the one for any parameters."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from .._model.batches import Inputs
+from .._model.data import Data
+from .._model.outputs import Runner
+from .._model.task import Task
+from .._output import UncertaintyOutput
+from .._seeds import generator
+from .._spread import matched_normal
+from .fit import Fit
+
+Prior = float | str | dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    curvature: str
+    layers: str | list[str]
+    prior_precision: Prior
+    link: str
+    n_samples: int
+    backend: str
+    max_memory_gib: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Group:
+    """One line of `summary`."""
+
+    name: str
+    structure: str
+    parameters: int
+    bytes: int
+    precision: float | None
+
+
+class Engine:
+    """A fit's `facts` hold "log_evidence", and its `tensors` hold "precision"."""
+
+    def __init__(self, model: nn.Module, runner: Runner, settings: Settings):
+        self.model, self.runner, self.settings = model, runner, settings
+        self._normal: Tensor | None = None
+
+    def learn(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> Fit:
+        """`noise` is the variance that the user gave, if any."""
+        raise NotImplementedError
+
+    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        raise NotImplementedError
+
+    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        raise NotImplementedError
+
+    def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
+        raise NotImplementedError
+
+    def groups(self, fit: Fit) -> list[Group]:
+        raise NotImplementedError
+
+    def shared_normal(self, size: int, like: Tensor) -> Tensor:
+        """The standard draws of the "mc" link, (n_samples, size)."""
+        normal = self._normal
+        if normal is None or normal.shape[1] != size:
+            normal = matched_normal(self.settings.n_samples, size, generator(self.settings.seed, "link"))
+        normal = self._normal = normal.to(like.device)
+        return normal.to(like.dtype, copy=True)
