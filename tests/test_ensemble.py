@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from problems import TASKS, problem, quietly
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, default_collate
 
@@ -73,6 +74,31 @@ def test_fresh_members_owe_nothing_to_the_trained_weights():
         return quietly(EnsembleWrapper(model, n_members=2, epochs=1).fit, x, y).sample(x)
 
     assert torch.equal(draws(), draws())
+
+
+COMPUTED = {
+    "weight_norm": parametrizations.weight_norm,
+    "weight_norm as a hook": nn.utils.weight_norm,
+    "weight_norm over all axes": lambda layer: nn.utils.weight_norm(layer, dim=None),
+    "pruned": lambda layer: prune.identity(layer, "weight"),
+    "no inverse": lambda layer: parametrize.register_parametrization(layer, "weight", nn.Identity()),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The members are clearly worse")
+@pytest.mark.parametrize("kind", COMPUTED)
+def test_a_computed_weight_starts_as_the_plain_one_would(kind):
+    x, y = torch.randn(20, 4), torch.randint(3, (20,))
+    models = nn.Linear(4, 3), COMPUTED[kind](nn.Linear(4, 3))
+    assert_close(*(EnsembleWrapper(model, n_members=2, epochs=1, lr=1e-9).fit(x, y).sample(x) for model in models))
+
+
+def test_fresh_members_leave_a_weight_that_a_hook_computes_alone():
+    """Until its first call, this layer's `weight` shares its memory with the parameter behind it."""
+    model, x, y = nn.utils.spectral_norm(nn.Linear(4, 3)), torch.randn(20, 4), torch.randint(3, (20,))
+    before = copy.deepcopy(model.state_dict())
+    quietly(EnsembleWrapper(model, n_members=2, epochs=1).fit, x, y)
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
 def test_frozen_parts_stay_frozen_and_are_not_stored_again():

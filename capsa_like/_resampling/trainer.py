@@ -1,10 +1,15 @@
 """Train one member: the model's architecture with weights of its own."""
 
+import contextlib
+import inspect
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._errors import CapsaWarning, ModelError
 from .._likelihoods import TASKS
@@ -120,12 +125,67 @@ class Trainer:
         return {name: tensor for name, tensor in drawn.items() if not tensor.isnan().any()}
 
 
-def _reset(module: nn.Module) -> None:
-    """Children first, as when the model was built."""
+def _reset(module: nn.Module, fallback: Callable[[nn.Module], None] | None = None) -> None:
+    """Children first, as when the model was built. `fallback` is an enclosing model's rule for its layers."""
+    fallback = _layer_initialiser(module) or fallback
     for child in module.children():
-        _reset(child)
-    if not _is_frozen(module) and (reset := initialiser(module)):
+        _reset(child, fallback)
+    if _is_frozen(module):
+        return
+    plain, computed = _with_plain_weights(module)
+    if reset := initialiser(plain):
         reset()
+    if fallback and any(t.isnan().any() for t in (*module.parameters(recurse=False), *computed.values())):
+        fallback(plain)
+    for name, weight in computed.items():
+        if not weight.isnan().any():
+            _store(module, name, weight)
+
+
+def _layer_initialiser(module: nn.Module) -> Callable[[nn.Module], None] | None:
+    """`_init_weights(layer)`, with which Hugging Face and timm models set up layers that do not do so themselves."""
+    method = getattr(module, "_init_weights", None)
+    return method if callable(method) and len(inspect.signature(method).parameters) == 1 else None
+
+
+def _with_plain_weights(module: nn.Module) -> tuple[nn.Module, dict[str, Tensor]]:
+    """A stand-in with the module's own parameters, and blank tensors for the weights that it computes from them.
+
+    Its other tensor attributes are copies, since they still belong to the user's model.
+    """
+    held = {name: value.detach().clone() for name, value in vars(module).items() if isinstance(value, Tensor)}
+    own = dict(module.named_parameters(recurse=False))
+    names = [name for name in held if f"{name}_orig" in own or {f"{name}_g", f"{name}_v"} <= own.keys()]
+    if parametrize.is_parametrized(module):
+        names += list(_parametrizations(module))
+    computed = {name: torch.full_like(getattr(module, name), torch.nan) for name in names}
+    if not held and not computed:
+        return module, {}
+    plain: nn.Module = object.__new__(parametrize.type_before_parametrizations(module))
+    vars(plain).update(vars(module) | held | computed)
+    return plain, computed
+
+
+def _store(module: nn.Module, name: str, weight: Tensor) -> None:
+    """Sets the parameters behind a computed weight, as torch does when it wraps a new layer."""
+    own = dict(module.named_parameters(recurse=False))
+    if parametrize.is_parametrized(module, name):
+        steps, value = _parametrizations(module)[name], weight
+        for step in reversed(steps):
+            with contextlib.suppress(NotImplementedError):
+                value = step.right_inverse(value) if hasattr(step, "right_inverse") else value
+        parts = [value] if isinstance(value, Tensor) else value
+        for original, part in zip(steps.parameters(recurse=False), parts, strict=False):
+            original.copy_(part)
+    elif f"{name}_orig" in own:  # the hook forms of spectral_norm and pruning
+        own[f"{name}_orig"].copy_(weight)
+    else:  # the hook form of weight_norm
+        own[f"{name}_v"].copy_(weight)
+        own[f"{name}_g"].copy_(weight.square().sum_to_size(own[f"{name}_g"].shape).sqrt())
+
+
+def _parametrizations(module: nn.Module) -> Any:
+    return module.parametrizations
 
 
 def _is_frozen(module: nn.Module) -> bool:
