@@ -149,9 +149,9 @@ def segmentation():
 
 def functional_dropout():
     def forward(net, x):
-        return net.head(F.dropout(net.norm(net.body(x)).tanh(), 0.3, net.training))
+        return net.head(F.dropout(net.norm(net.body(x)).tanh(), net.rate, net.training))
 
-    model = Net(forward, body=nn.Linear(4, 6), norm=nn.BatchNorm1d(6), head=nn.Linear(6, 3))
+    model = Net(forward, body=nn.Linear(4, 6), norm=nn.BatchNorm1d(6), head=nn.Linear(6, 3), rate=0.3)
     return case(model, randn(4), dropout=True)
 
 

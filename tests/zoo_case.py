@@ -42,7 +42,7 @@ class Case:
 
     def batches(self, size=7):
         """The training data, with an uneven last batch."""
-        parts = [slice(start, start + size) for start in range(0, TRAINING_ROWS, size)]
+        parts = [slice(start, start + size) for start in range(0, len(self.targets), size)]
         if self.kwargs:
             return [{**{k: v[part] for k, v in self.kwargs.items()}, "labels": self.targets[part]} for part in parts]
         return [(*(x[part] for x in self.args), self.targets[part]) for part in parts]

@@ -143,6 +143,7 @@ class MobileNet(nn.Module):
 
     def __init__(self):
         super().__init__()
+        self.rate = 0.2
         self.conv_stem, self.bn1 = nn.Conv2d(2, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4)
         self.conv_dw, self.bn2 = nn.Conv2d(4, 4, 3, padding=1, groups=4, bias=False), nn.BatchNorm2d(4)
         self.conv_reduce, self.conv_expand = nn.Conv2d(4, 2, 1), nn.Conv2d(2, 4, 1)
@@ -153,4 +154,4 @@ class MobileNet(nn.Module):
         branch = self.act(self.bn2(self.conv_dw(x)))
         gate = self.conv_expand(self.act(self.conv_reduce(branch.mean((2, 3), keepdim=True)))).sigmoid()
         x = (x + self.drop_path(branch * gate)).mean((2, 3))
-        return self.classifier(F.dropout(x, p=0.2, training=self.training))
+        return self.classifier(F.dropout(x, p=self.rate, training=self.training))

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from zoo import ZOO
 from zoo_case import NOISE_STD, main_output
+from zoo_models import DropPath
 
 
 def clone(model):
@@ -136,3 +137,47 @@ def dense(name, layers):
 @functools.cache
 def _dense(name, layers, device):
     return Dense(ZOO[name](), layers)
+
+
+def relative_error(actual, expected):
+    """The largest difference, as a share of the largest expected value. NaN counts as infinite."""
+    difference = (actual.detach().reshape(expected.shape).to(expected) - expected).abs().max()
+    return float((difference / expected.abs().max()).nan_to_num(torch.inf))
+
+
+def tolerance(case):
+    """What rounding in the model's own type explains, as a `relative_error`."""
+    return {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}[case.dtype]
+
+
+def tiled(case, function, count):
+    """`count` draws (count, P, C) from one call on that many copies of the new rows."""
+
+    def tile(x):
+        return x.repeat(count, *[1] * (x.ndim - 1))
+
+    with torch.no_grad():
+        output = main_output(function(*map(tile, case.new_args), **{k: tile(x) for k, x in case.new_kwargs.items()}))
+    return positions(case, output.unflatten(0, (count, -1)), leading=1)
+
+
+def dropout_draws(case, count, p=None):
+    """Draws in train mode, with BatchNorm and stochastic depth in eval mode. `p` adds dropout before the head."""
+    model = clone(case.inner).train(p is None)
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase | DropPath):
+            module.eval()
+    if p is not None:
+        model.get_submodule(case.head).register_forward_pre_hook(lambda _, args: nn.functional.dropout(args[0], p))
+    return tiled(case, model, count)
+
+
+def standard_errors_apart(draws, expected):
+    """The largest gap between two samples (draws, ...) in any output's mean or variance, in standard errors."""
+    draws, expected = draws.double(), expected.double()
+    centre, gaps = expected.mean(0), []
+    for power in (1, 2):
+        a, b = (draws - centre) ** power, (expected - centre) ** power
+        error = (torch.maximum(a.var(0), b.var(0)) * (1 / len(a) + 1 / len(b))).sqrt()
+        gaps.append((a.mean(0) - b.mean(0)).abs() / (error + 1e-6))
+    return float(torch.stack(gaps).max().nan_to_num(torch.inf))
