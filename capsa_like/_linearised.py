@@ -1,14 +1,14 @@
 """Positions of a model that is linear in its last layer's weights: outputs + tail @ (ΔW @ features)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._likelihoods import DenseHessian, Hessian, RankOneHessian
-from ._spread import DenseSpread, Spread
+from ._likelihoods import Hessian, RankOneHessian
+from ._spread import DenseSpread, Sliceable
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,15 @@ class Linearised:
         return len(self.outputs)
 
     def __getitem__(self, index: Any) -> "Linearised":
-        return self.map(lambda field: field[index])
+        outputs = self.outputs[index]
+
+        def take(field: Tensor) -> Tensor:
+            if field is self.outputs:
+                return outputs
+            repeated = len(field) and not field.stride(0)  # as a tail of ones is, which stays one value in memory
+            return field[:1].expand(len(outputs), *field.shape[1:]) if repeated else field[index]
+
+        return self.map(take)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Linearised":
         fields: Any = [None if field is None else function(field) for field in vars(self).values()]
@@ -38,6 +46,14 @@ class Linearised:
     def width(self) -> int:
         """The values held for one position."""
         return sum(field[:1].numel() for field in vars(self).values() if field is not None)
+
+    def cost(self, n_draws: int) -> int:
+        """The values that one position needs for its spread and for draws from it."""
+        n_results = self.tail.shape[-1]
+        return self.features.shape[1] + n_results * (n_draws + (n_results if self.tail.ndim == 3 else 0))
+
+    def with_dense_tail(self) -> "Linearised":
+        return self if self.tail.ndim == 3 else replace(self, tail=torch.diag_embed(self.tail))
 
     def noise(self, fitted: Tensor) -> Tensor:
         """The noise variance: the model's own if it predicts one."""
@@ -51,22 +67,52 @@ class Linearised:
         """The transpose of `push`."""
         return self.tail * gradient if self.tail.ndim == 2 else torch.einsum("pcz,...pc->...pz", self.tail, gradient)
 
-    def push_spread(self, spread: Spread) -> Spread:
+    def push_spread(self, spread: Sliceable) -> Sliceable:
         return spread.scaled(self.tail) if self.tail.ndim == 2 else DenseSpread(self.tail @ spread.root())
 
     def pull_hessian(self, hessian: RankOneHessian) -> Hessian:
         if self.tail.ndim == 2:
             return hessian.scaled(self.tail)
-        return DenseHessian(self.tail.mT @ hessian.dense() @ self.tail)
+        return PulledHessian(self.tail, hessian)
 
     def shifted(self, changes: Tensor) -> Tensor:
         """The outputs after each of S changes in the weights, (S, Z, D) -> (S, P, C)."""
         return self.outputs + self.push((changes @ self.features.T).mT)
 
 
+@dataclass(frozen=True)
+class PulledHessian:
+    """Tᵀ Λ T for a dense tail T, (P, C, Z). It is built only on request, as it has Z² values at each position."""
+
+    tail: Tensor
+    inner: RankOneHessian
+
+    def _weighted(self) -> Tensor:
+        """Λ T"""
+        outer = self.inner.outer[..., None]
+        return self.inner.base[..., None] * self.tail - outer * (outer.mT @ self.tail)
+
+    def dense(self) -> Tensor:
+        return self.tail.mT @ self._weighted()
+
+    def diagonal(self) -> Tensor:
+        return (self.tail * self._weighted()).sum(1)
+
+    def sum(self) -> Tensor:
+        return self.tail.flatten(0, 1).T @ self._weighted().flatten(0, 1)
+
+
+def hessian_along(hessian: Hessian, directions: Tensor) -> Tensor:
+    """uᵀ Λ u for each column u of `directions`, (Z, K) -> (P, K)."""
+    if isinstance(hessian, RankOneHessian):
+        return hessian.base @ directions.square() - (hessian.outer @ directions).square()
+    assert isinstance(hessian, PulledHessian)
+    return PulledHessian(hessian.tail @ directions, hessian.inner).diagonal()
+
+
 def join(parts: Sequence[Linearised]) -> Linearised:
-    dense = any(part.tail.ndim == 3 for part in parts)
+    if any(part.tail.ndim == 3 for part in parts):
+        parts = [part.with_dense_tail() for part in parts]
     fields: Any = {name: [getattr(part, name) for part in parts] for name in vars(parts[0])}
-    fields["tail"] = [torch.diag_embed(tail) if dense and tail.ndim == 2 else tail for tail in fields["tail"]]
     joined: Any = {name: None if values[0] is None else torch.cat(values) for name, values in fields.items()}
     return Linearised(**joined)

@@ -8,6 +8,7 @@ from ._seeds import derive
 
 _VALUES = 2**23
 _FEWEST = 512
+_FEWEST_VALUES = 2**24  # what those fewest may hold, down to a quarter of them
 
 
 class Reservoir:
@@ -15,23 +16,53 @@ class Reservoir:
 
     def __init__(self, seed: int):
         self._source = np.random.default_rng(derive(seed, "reservoir"))
-        self._parts: list[Linearised] = []
-        self._keys: list[np.ndarray] = []
-        self._held = 0
+        self._slots: Linearised | None = None
+        self._keys = np.zeros(0)  # of the slots in use
+        self._arrivals = np.zeros(0, np.int64)  # their places in the stream
+        self._waiting: list[tuple[Linearised, np.ndarray, np.ndarray]] = []
+        self._seen = self._n_waiting = 0
+        self._bar = 1.0  # a key above this can no longer be among the smallest
 
     def add(self, rows: Linearised) -> None:
-        self._parts.append(rows)
-        self._keys.append(self._source.random(len(rows)))
-        self._held += len(rows)
-        if self._held > 2 * _capacity(rows):
-            self.rows()
+        keys, capacity = self._source.random(len(rows)), _capacity(rows)
+        chosen = np.flatnonzero(keys < self._bar)
+        chosen = chosen[np.argsort(keys[chosen])[:capacity]]
+        if len(chosen):
+            self._waiting.append((rows[torch.from_numpy(chosen)], keys[chosen], self._seen + chosen))
+        self._seen += len(rows)
+        self._n_waiting += len(chosen)
+        if self._n_waiting > capacity // 16 or len(self._waiting) > 256:
+            self._admit()
 
     def rows(self) -> Linearised:
-        rows, keys = join(self._parts), np.concatenate(self._keys)
-        kept = np.sort(np.argsort(keys)[: _capacity(rows)])
-        self._parts, self._keys, self._held = [rows[torch.from_numpy(kept)]], [keys[kept]], len(kept)
-        return self._parts[0]
+        """The sample, in the stream's order."""
+        self._admit()
+        assert self._slots is not None
+        return self._slots[torch.from_numpy(np.argsort(self._arrivals))]
+
+    def _admit(self) -> None:
+        """Write the waiting positions over those with larger keys."""
+        if not self._waiting:
+            return
+        parts, new_keys, new_arrivals = zip(*self._waiting, strict=True)
+        self._waiting, self._n_waiting = [], 0
+        new, held = join(parts), len(self._keys)
+        if self._slots is None:
+            self._slots = new.map(lambda field: field.new_empty(_capacity(new), *field.shape[1:]))
+        if self._slots.tail.ndim != new.tail.ndim:
+            self._slots, new = self._slots.with_dense_tail(), new.with_dense_tail()
+        keys, arrivals = np.concatenate([self._keys, *new_keys]), np.concatenate([self._arrivals, *new_arrivals])
+        size = min(len(keys), len(self._slots))
+        if len(keys) > size:
+            self._bar = float(np.partition(keys, size - 1)[size - 1])
+        entering = held + np.flatnonzero(keys[held:] <= self._bar)
+        free = np.concatenate([np.flatnonzero(keys[:held] > self._bar), np.arange(held, size)])
+        keys[free], arrivals[free] = keys[entering], arrivals[entering]
+        self._keys, self._arrivals = keys[:size], arrivals[:size]
+        for slots, field in zip(vars(self._slots).values(), vars(new).values(), strict=True):
+            if slots is not None:
+                slots[torch.from_numpy(free)] = field[torch.from_numpy(entering - held)]
 
 
 def _capacity(rows: Linearised) -> int:
-    return max(_FEWEST, _VALUES // rows.width)
+    return max(min(_FEWEST, _FEWEST_VALUES // rows.width), _FEWEST // 4, _VALUES // rows.width)

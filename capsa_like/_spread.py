@@ -26,6 +26,13 @@ class Spread(Protocol):
     def double(self) -> "Spread": ...
 
 
+class Sliceable(Spread, Protocol):
+    def at(self, positions: slice) -> "Sliceable":
+        """V at some of the positions."""
+
+    def scaled(self, scale: Tensor) -> "Sliceable": ...
+
+
 @dataclass(frozen=True)
 class EigenSpread:
     """V = diag(scale) U diag(std²) Uᵀ diag(scale), with one basis U (Z, Z) for all positions, or none.
@@ -62,8 +69,11 @@ class EigenSpread:
             return torch.diag_embed(self.scale * self.std)
         return self.scale[..., None] * ((self.basis * self.std[:, None]) @ self.basis.T)
 
-    def scaled(self, scale: Tensor) -> Spread:
+    def scaled(self, scale: Tensor) -> "EigenSpread":
         return EigenSpread(self.basis, self.std, self.scale * scale)
+
+    def at(self, positions: slice) -> "EigenSpread":
+        return EigenSpread(self.basis, self.std[positions], self.scale.expand_as(self.std)[positions])
 
     def double(self) -> Spread:
         basis = None if self.basis is None else self.basis.double()
@@ -88,8 +98,11 @@ class DenseSpread:
     def root(self) -> Tensor:
         return self.factor
 
-    def scaled(self, scale: Tensor) -> Spread:
+    def scaled(self, scale: Tensor) -> "DenseSpread":
         return DenseSpread(scale[..., None] * self.factor)
+
+    def at(self, positions: slice) -> "DenseSpread":
+        return DenseSpread(self.factor[positions])
 
     def double(self) -> Spread:
         return DenseSpread(self.factor.double())

@@ -1,5 +1,6 @@
 import copy
 import math
+from dataclasses import replace
 
 import dense
 import pytest
@@ -10,9 +11,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, CapsaError, LaplaceWrapper
+from capsa_like._wrappers.laplace_engine import Group, Settings
+from capsa_like._wrappers.laplace_last import LastLayerLaplace
 
 HEAD = ["head.weight", "head.bias"]
-CURVATURES = ["kfac", "diagonal", "full"]
+CURVATURES = ["kfac", "ekfac", "diagonal", "full"]
 
 
 def double_problem(task):
@@ -20,13 +23,20 @@ def double_problem(task):
     return model.double(), x.double(), y
 
 
-def kronecker(model, x, task, variance):
-    """mean Λ ⊗ Σ aaᵀ, in the order weight, bias."""
+def approximation(curvature, model, x, task, variance=None, diagonal_outputs=False):
+    """The matrix that stands in for H, in the order weight, bias."""
+    hessian = dense.gauss_newton(model, HEAD, x, task, variance)
+    if curvature in ("full", "diagonal"):
+        return hessian if curvature == "full" else hessian.diag().diag()
     features = F.pad(model.body(x), (0, 1), value=1.0).detach()
     g = dense.output_hessians(dense.jacobian(model, HEAD, x)[0], task, variance).mean(0)
-    index = torch.arange(len(g) * features.shape[1]).view(len(g), -1)
+    g, a = g.diag().diag() if diagonal_outputs else g, features.T @ features
+    index = torch.arange(len(g) * len(a)).view(len(g), -1)
     order = torch.cat([index[:, :-1].flatten(), index[:, -1]])
-    return torch.kron(g, features.T @ features)[order][:, order]
+    if curvature == "kfac":
+        return torch.kron(g, a)[order][:, order]
+    basis = torch.kron(*(torch.linalg.eigh(factor).eigenvectors.contiguous() for factor in (g, a)))[order]
+    return basis @ (basis.T @ hessian @ basis).diag().diag() @ basis.T
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -35,12 +45,80 @@ def test_covariance_matches_the_dense_one(task, curvature):
     model, x, y = double_problem(task)
     wrapped = LaplaceWrapper(model, curvature=curvature, prior_precision=2.0).fit(x, y, batch_size=40)
     variance = wrapped(x).aleatoric if task in ("regression", "heteroscedastic") else None
-    hessian = dense.gauss_newton(model, HEAD, x, task, variance)
-    hessian = {"full": hessian, "diagonal": hessian.diag().diag(), "kfac": kronecker(model, x, task, variance)}
-    expected = dense.covariance(model, HEAD, 2 * x[:9], hessian[curvature], 2.0)
+    expected = dense.covariance(model, HEAD, 2 * x[:9], approximation(curvature, model, x, task, variance), 2.0)
     assert_close(wrapped.covariance(2 * x[:9]), expected)
     if variance is not None:
         assert_close(wrapped(2 * x[:9]).epistemic, expected.diagonal(dim1=1, dim2=2))
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize("curvature", ["kfac", "ekfac"])
+def test_many_outputs_get_a_diagonal_factor(task, curvature, monkeypatch):
+    monkeypatch.setattr("capsa_like._curvature.kfac.DENSE_RESULTS", 1)
+    model, x, y = double_problem(task)
+    wrapped = LaplaceWrapper(model, curvature=curvature, prior_precision=2.0, n_samples=20000).fit(x, y)
+    variance = wrapped(x).aleatoric if task == "regression" else None
+    expected = dense.covariance(model, HEAD, x[:3], approximation(curvature, model, x, task, variance, True), 2.0)
+    assert_close(wrapped.covariance(x[:3]), expected)
+    assert_close(wrapped.sample(x[:3]).var(0), expected.diagonal(dim1=1, dim2=2), rtol=0.05, atol=0)
+    assert groups(wrapped)[0].structure == f"{curvature}, diagonal over outputs"
+
+
+def test_ekfac_is_exact_in_regression_under_an_automatic_prior():
+    model, x, y = double_problem("regression")
+    assert_same(*(LaplaceWrapper(model, curvature=name).fit(x, y)(x) for name in ("ekfac", "full")))
+
+
+def test_ekfac_refuses_a_generator_before_its_pass():
+    model, x, y = problem()
+    batches = ((x, y) for _ in range(9))
+    with pytest.raises(CapsaError, match="second pass"):
+        LaplaceWrapper(model, curvature="ekfac").fit(batches)
+    assert len(list(batches)) == 7
+
+
+@pytest.mark.parametrize("noise_std", [0.5, None])
+@pytest.mark.parametrize("curvature", ["kfac", "ekfac", "full"])
+def test_log_evidence_is_the_marginal_likelihood_of_linear_regression(curvature, noise_std):
+    x, y, model = torch.randn(30, 3).double(), torch.randn(30, 2).double() + 1, nn.Linear(3, 2).double()
+    design, std = F.pad(x, (0, 1), value=1.0), torch.full((2,), 0.5).double()
+    for _ in range(10):  # the weights are the mode under the noise, which depends on the weights
+        mode = torch.stack(
+            [
+                (design.T @ design + 3 * s**2 * torch.eye(4)).inverse() @ design.T @ t
+                for s, t in zip(std, y.T, strict=True)
+            ]
+        )
+        model.weight.data, model.bias.data = mode[:, :3], mode[:, 3]
+        wrapped = LaplaceWrapper(model, curvature=curvature, prior_precision=3, noise_std=noise_std).fit(x, y)
+        std = wrapped.noise_std_
+    covariances = design @ design.T / 3 + std[:, None, None] ** 2 * torch.eye(30)
+    expected = torch.distributions.MultivariateNormal(torch.zeros(30).double(), covariances).log_prob(y.T).sum()
+    assert wrapped._fit.facts["log_evidence"] == pytest.approx(expected.item(), abs=1e-6)
+
+
+def test_log_evidence_of_a_classifier():
+    model, x, y = double_problem("classification")
+    wrapped = LaplaceWrapper(model, curvature="full").fit(x, y, batch_size=40)
+    delta, hessian = wrapped.prior_precision_[0], dense.gauss_newton(model, HEAD, x)
+    penalty = delta * sum(p.square().sum() for p in model.head.parameters())
+    expected = (
+        -F.cross_entropy(model(x), y, reduction="sum") - (penalty + (torch.eye(39) + hessian / delta).logdet()) / 2
+    )
+    assert wrapped._fit.facts["log_evidence"] == pytest.approx(expected.item())
+
+
+def groups(wrapped, fit=None):
+    settings = Settings(wrapped.curvature, "last", None, "mc", 100, "native", 8.0, 0)
+    return LastLayerLaplace(wrapped.model, wrapped._runner, settings).groups(fit or wrapped._fit)
+
+
+def test_the_last_layer_is_one_group():
+    model, x, y = problem()
+    wrapped = LaplaceWrapper(model, prior_precision=2).fit(x, y)
+    expected = [Group("head.weight, head.bias", "kfac", 39, 4 * (39 + 13**2 + 3**2 + 3) + 8 * 3, 2.0)]
+    assert groups(wrapped) == expected
+    assert groups(wrapped, replace(wrapped._fit, facts={"heads": wrapped._fit.facts["heads"]})) == expected
 
 
 @pytest.mark.parametrize("curvature", ["kfac", "full"])
@@ -57,10 +135,9 @@ def test_linear_regression_has_its_closed_form(curvature):
 def test_samples_have_the_dense_covariance_between_rows(curvature):
     model, x, y = double_problem("classification")
     wrapped = LaplaceWrapper(model, curvature=curvature, prior_precision=2.0, n_samples=20000).fit(x, y)
-    hessian = dense.gauss_newton(model, HEAD, x)
-    hessian = {"full": hessian, "diagonal": hessian.diag().diag(), "kfac": kronecker(model, x, "classification", None)}
+    hessian = approximation(curvature, model, x, "classification")
     j = dense.jacobian(model, HEAD, x[:3])[1].flatten(0, 1)
-    expected = j @ torch.linalg.inv(hessian[curvature] + 2 * torch.eye(j.shape[1])) @ j.T
+    expected = j @ torch.linalg.inv(hessian + 2 * torch.eye(j.shape[1])) @ j.T
     assert_close(wrapped.sample(x[:3]).flatten(1).T.cov(), expected, atol=0.04 * expected.max().item(), rtol=0)
 
 
@@ -173,7 +250,7 @@ def test_a_curvature_too_large_is_refused_with_one_that_fits():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"curvature": "kron"}, "'kfac', 'diagonal', 'full'"),
+        ({"curvature": "kron"}, "'kfac', 'ekfac', 'diagonal', 'full'"),
         ({"layers": ["nowhere"]}, "'last'"),
         ({"link": "bridge"}, "'mc', 'probit'"),
         ({"prior_precision": "marglik"}, "'evidence'"),

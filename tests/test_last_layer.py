@@ -1,14 +1,25 @@
 """The last layer is found, and what follows it is differentiated, however the model is written."""
 
+import weakref
+
 import dense
 import pytest
 import torch
 import torch.nn.functional as F
+from problems import Then, assert_same
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from capsa_like import BootstrapWrapper, CapsaError, LaplaceWrapper
+from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrapper
+from capsa_like._errors import NoFastRule
+from capsa_like._model.batches import Inputs
+from capsa_like._model.ends import find_ends
+from capsa_like._model.outputs import Runner
+from capsa_like._resampling.weights import example_weights
+from capsa_like._seeds import generator
+from capsa_like._wrappers.last_layer import LastLayer
 
 
 class Model(nn.Module):
@@ -20,6 +31,9 @@ class Model(nn.Module):
         self.body, self.pixels, self.patches = nn.Linear(4, 4), nn.Conv1d(4, 3, 1), nn.Conv1d(4, 3, 3, padding=1)
         self.matrix, self.offset = nn.Parameter(torch.randn(4, 3)), nn.Parameter(torch.randn(3))
         self.temperature = nn.Parameter(torch.tensor(1.7))
+        self.down, self.up = nn.Linear(4, 2, bias=False), nn.Linear(2, 3, bias=False)
+        self.grouped, self.transposed = nn.Conv1d(4, 6, 2, groups=2), nn.ConvTranspose1d(4, 3, 2, 2)
+        self.register_buffer("blur", torch.rand(3, 3, 2))
         self.run = forward
 
     def forward(self, x):
@@ -40,7 +54,7 @@ def overwritten(m, a):
     return out
 
 
-HEAD = ["head.weight", "head.bias"]
+HEAD, PATCHES = ["head.weight", "head.bias"], ["patches.weight", "patches.bias"]
 CASES = {
     "unused head": (with_unused_head, HEAD),
     "in place": (overwritten, HEAD),
@@ -62,6 +76,26 @@ CASES = {
         lambda m, a: torch.cat([m.head(a[:, 0]), m.other(a[:, 0])], -1),
         [*HEAD, "other.weight", "other.bias"],
     ),
+    "patches": (lambda m, a: m.patches(a.mT).mT, PATCHES),
+    "pooled patches": (lambda m, a: m.patches(a.mT).mean(-1), PATCHES),
+    "pooled log-softmax": (lambda m, a: m.head(a).mean(1).log_softmax(-1), HEAD),
+    "upsampled": (lambda m, a: F.interpolate(m.patches(a.mT), size=7, mode="linear").mT, PATCHES),
+    "upsampled log-softmax": (lambda m, a: F.interpolate(m.head(a).mT, scale_factor=2).mT.log_softmax(-1), HEAD),
+    "running sum": (lambda m, a: m.head(a).cumsum(1), HEAD),
+    "time first": (lambda m, a: m.head(a.transpose(0, 1)).transpose(0, 1), HEAD),
+}
+SLOW = {  # with the parameters in the model's order
+    "different features": (lambda m, a: m.head(a[:, 0]) + m.other(a[:, 1]), [*HEAD, "other.weight", "other.bias"]),
+    "skip": (lambda m, a: m.head(a[:, 0]) + a[:, 1, :3], [*HEAD, "body.weight", "body.bias"]),
+    "adapter": (lambda m, a: m.head(a) + m.up(m.down(a)), [*HEAD, "down.weight", "up.weight"]),
+    "max pooling": (lambda m, a: m.head(a).amax(1), HEAD),
+    "fixed filter": (lambda m, a: F.conv1d(m.head(a).mT, m.blur).mT, HEAD),
+    "grouped": (lambda m, a: m.grouped(a.mT).mean(-1)[:, 1:4], ["grouped.weight", "grouped.bias"]),
+    "transposed": (lambda m, a: m.transposed(a.mT).mT, ["transposed.weight", "transposed.bias"]),
+    "einsum": (lambda m, a: (torch.einsum("btd,dc->bc", a, m.matrix) + m.offset) / m.temperature, ["matrix", "offset"]),
+    "masked": (lambda m, a: F.linear(a, m.head.weight * torch.ones(3, 4).triu().to(a), m.head.bias), HEAD),
+    "cosine": (lambda m, a: 3 * F.cosine_similarity(a[:, 0, :, None], m.matrix), ["matrix"]),
+    "distance": (lambda m, a: -(a[:, 0, :, None] - m.matrix).square().sum(1), ["matrix"]),
 }
 
 
@@ -82,7 +116,7 @@ def test_covariance_matches_a_dense_jacobian(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("curvature", ["kfac", "diagonal"])
+@pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal"])
 def test_the_call_agrees_with_the_covariance(case, curvature):
     model = Model(CASES[case][0]).double()
     x, y = data(model)
@@ -127,30 +161,183 @@ def test_mean_and_variance_from_one_layer():
     assert_close(wrapped.covariance(x), dense.covariance(model, names, x, hessian, 1))
 
 
-def test_noise_of_reordered_outputs_reaches_the_right_weights():
+@pytest.mark.parametrize("curvature", ["kfac", "ekfac"])
+def test_noise_of_reordered_outputs_reaches_the_right_weights(curvature):
     model, x = Model(lambda m, a: m.head(a[:, 0]).flip(-1)).double(), torch.randn(20, 1, 4, dtype=torch.float64)
-    wrapped = LaplaceWrapper(model, prior_precision=1).fit(x, torch.randn(20, 3) * torch.tensor([1, 3, 9]))
+    wrapped = LaplaceWrapper(model, curvature=curvature, prior_precision=1).fit(
+        x, torch.randn(20, 3) * torch.tensor([1, 3, 9])
+    )
     hessian = dense.gauss_newton(model, HEAD, x, variance=wrapped.noise_std_.square())
     assert_close(wrapped.covariance(x), dense.covariance(model, HEAD, x, hessian, 1))
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv1d(2, 3, 4, padding="same"), (6,)),
+        (lambda: nn.Conv1d(2, 3, 1, stride=2, padding=1), (5,)),
+        (lambda: nn.Conv2d(2, 3, (3, 2), stride=(2, 1), dilation=(1, 2), padding=(1, 2), bias=False), (5, 4)),
+        (lambda: nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), (3, 4)),
+        (lambda: nn.Conv3d(2, 3, 2, padding="valid"), (3, 2, 3)),
+        (lambda: nn.Sequential(nn.Conv2d(2, 3, 2), nn.Upsample((4, 5), mode="bicubic")), (3, 4)),
+    ],
+)
+def test_convolutions_as_the_head(layer, shape):
+    model, x = layer().double(), torch.randn(6, 2, *shape, dtype=torch.float64)
+    names = [name for name, _ in model.named_parameters()]
+    wrapped = LaplaceWrapper(model, curvature="full", prior_precision=0.7, class_dim=1).fit(x, model(x).argmax(1))
+    expected = dense.covariance(model, names, x[:2], dense.gauss_newton(model, names, x, class_dim=1), 0.7, 1)
+    assert_close(wrapped.covariance(x[:2]).flatten(0, -3), expected)
+
+
+@pytest.mark.parametrize(("wrapper", "case"), [(LaplaceWrapper, "upsampled"), (BootstrapWrapper, "transposed")])
+def test_gradients_reach_the_input_through_the_tail(wrapper, case):
+    model = Model((CASES | SLOW)[case][0]).double()
+    x, y = data(model)
+    wrapped = wrapper(model).fit(x[:4], y[:4])
+    assert torch.autograd.gradcheck(lambda rows: wrapped(rows).epistemic, x[:1].requires_grad_(), fast_mode=True)
+
+
+@pytest.mark.parametrize("case", SLOW)
+def test_a_last_layer_with_no_fast_rule_names_its_parameters(case, monkeypatch):
+    def refuse(self, task, data, validation):
+        with pytest.raises(NoFastRule) as caught:
+            LastLayer.find(self.model, self._runner, task, data)
+        assert caught.value.parameters == SLOW[case][1] and len(list(data)) == 3  # and the generator is whole
+        raise StopIteration
+
+    monkeypatch.setattr(BootstrapWrapper, "_learn", refuse)
+    model = Model(SLOW[case][0]).double()
+    with pytest.raises(StopIteration):
+        BootstrapWrapper(model).fit(data(model) for _ in range(3))
+
+
+@pytest.mark.parametrize("case", SLOW)
+def test_the_bootstrap_refits_such_a_layer_in_its_dense_jacobian(case):
+    forward, names = SLOW[case]
+    model = Model(forward).double()
+    x, y = data(model)
+    draws = BootstrapWrapper(model, n_members=2, prior_precision=2.0).fit(x, y, batch_size=5).sample(x)
+    outputs, j = dense.jacobian(model, names, x)
+    for member, draw in enumerate(draws):
+        w = example_weights("dirichlet", len(x), 0, member).repeat_interleave(len(outputs) // len(x))
+        centre = torch.randn(j.shape[-1], 1, generator=generator(0, "centre", member))[:, 0].double() / 2**0.5
+        change = torch.zeros_like(centre)
+        for _ in range(40):  # damped Newton
+            p = (outputs + j @ change).softmax(-1)
+            gradient = torch.einsum("p,pc,pck->k", w, p - F.one_hot(y.flatten(), 3), j) + 2 * (change - centre)
+            hessian = (w[:, None, None] * j.mT @ (p.diag_embed() - p[..., None] * p[:, None]) @ j).sum(0)
+            step = torch.linalg.solve(hessian + 2 * torch.eye(len(change)), gradient)
+            change = change - step / (1 + step.norm())
+        assert_close(draw.flatten(0, -2), outputs + j @ change, atol=1e-4, rtol=0)
+
+
+def test_the_dense_bootstrap_chooses_the_prior_of_the_fast_one_in_regression():
+    fast = Model(lambda m, a: a[:, 0] @ m.matrix + m.offset).double()
+    slow = Model(lambda m, a: torch.einsum("bd,dc->bc", a[:, 0], m.matrix) + m.offset).double()
+    fast.offset.data += 50
+    slow.load_state_dict(fast.state_dict())
+    x = torch.randn(40, 1, 4, dtype=torch.float64)
+    y = fast(x).detach() + 0.1 * torch.randn(40, 3)
+    expected, found = (BootstrapWrapper(m, n_members=2, noise_std=0.1).fit(x, y) for m in (fast, slow))
+    assert_close(found.prior_precision_, expected.prior_precision_.repeat(5))
+    assert_close(*(BootstrapWrapper(model).fit(x, y).noise_std_ for model in (slow, fast)), rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("tail", [lambda z: z.amax(1), lambda z: z.cumsum(1) * torch.tensor([1, 2])])
+def test_two_classes_that_are_not_mixed_alike_are_not_taken_to_be(tail):
+    model, x = Then(nn.Linear(4, 2), tail), torch.randn(12, 5, 4)
+    assert not BootstrapWrapper(model, n_members=2).fit(x, model(x).argmax(-1))._fit.facts["heads"]
+
+
+def test_a_dense_jacobian_too_large_is_refused():
+    model = Model(SLOW["transposed"][0]).double()
+    with pytest.raises(MemoryError, match="transposed.weight.*GiB.*LaplaceWrapper"):
+        BootstrapWrapper(model, max_memory_gib=1e-5).fit(*data(model))
+
+
+@pytest.mark.parametrize("case", ["patches", *list(SLOW)[3:]])
+def test_added_dropout_drops_the_last_layers_input(case):
+    model, x = Model((CASES | SLOW)[case][0]), torch.randn(2, 5, 4)
+    draws = DropoutWrapper(model, p=0.3, n_samples=3000, class_dim=-1).sample(x)
+    with torch.no_grad():
+        expected = model.run(model, F.dropout(model.body(x).tanh().repeat(3000, 1, 1), 0.3)).view(draws.shape)
+    assert_close(draws.std(0), expected.std(0), rtol=0.15, atol=0)
+
+
+def test_added_dropout_needs_features():
+    with pytest.raises(CapsaError, match="no features to drop"):
+        DropoutWrapper(nn.Embedding(5, 3), p=0.1)(torch.arange(4))
 
 
 @pytest.mark.parametrize("wrapper", [LaplaceWrapper, BootstrapWrapper])
 @pytest.mark.parametrize(
     ("forward", "message"),
     [
-        (lambda m, a: m.patches(a.mT).mean(-1), "patches.weight"),
-        (lambda m, a: m.head(a[:, 0]) + m.other(a[:, 1]), "several last layers"),
-        (lambda m, a: m.head(a).amax(1), "cannot be followed"),
-        (lambda m, a: m.head(a[:, 0]) - m.head(a[:, 0]).mean(0), "several last layers"),
-        (lambda m, a: (z := m.head(a[:, 0])) - z.mean(0), "cannot be followed"),
+        (lambda m, a: m.head(a[:, 0]) - m.head(a[:, 0]).mean(0), "other rows"),
+        (lambda m, a: (z := m.head(a[:, 0])) - z.mean(0), "other rows"),
         (lambda m, a: m.head(a[:, 0]).detach(), "no last layer"),
         (lambda m, a: m.head(F.dropout(a[:, 0])), "random in eval mode"),
+        (lambda m, a: m.head(F.dropout(a)).amax(1), "random in eval mode"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(wrapper, forward, message):
     model = Model(forward).double()
-    with pytest.raises(CapsaError, match=message):
+    with pytest.raises(CapsaError, match=message) as caught:
         wrapper(model).fit(*data(model))
+    assert not isinstance(caught.value, NoFastRule)
+
+
+class Waits(TorchDispatchMode):
+    """Notes each operation for which a GPU's caller would have to wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        masked = name.startswith("index") and isinstance(args[1], list | tuple)
+        masked = masked and any(index is not None and index.dtype == torch.bool for index in args[1])
+        if masked or name in ("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select"):
+            self.seen.append(name)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("case", [*CASES, "max pooling"])
+def test_a_call_never_waits_for_a_value(case):
+    model = Model((CASES | SLOW)[case][0]).double()
+    x, y = data(model)
+    wrapped = (BootstrapWrapper(model, n_members=2) if case in SLOW else LaplaceWrapper(model)).fit(x, y)
+    with Waits() as waits, torch.no_grad():  # less the check of the weights, which is on the host
+        for method in (wrapped._decompose, wrapped._sample):
+            method(Inputs((x,), {}), wrapped._fit)
+    assert not waits.seen
+
+
+def test_a_row_whose_tail_takes_a_form_that_fit_never_saw_is_nan():
+    model, x = Then(nn.Linear(1, 2, bias=False), lambda z: z.sort().values), torch.rand(20, 1) + 0.1
+    model.inner.weight.data = torch.tensor([[1.0], [2.0]])
+    wrapped = LaplaceWrapper(model, noise_std=1).fit(x, model(x).detach())
+    out = wrapped(torch.tensor([[1.0], [-1.0]]))
+    assert out.epistemic[1].isnan().all()
+    assert_same(out[:1], wrapped(torch.ones(1, 1)))
+
+
+def test_finding_the_last_layer_keeps_no_activations():
+    earlier = []
+
+    def forward(m, a):
+        hidden = a.exp()
+        earlier.append(weakref.ref(hidden))
+        features = m.body(hidden).tanh() + hidden.sin()
+        del hidden
+        assert earlier[-1]() is None
+        return m.head(features[:, 0])
+
+    ends = find_ends(Model(forward), Runner(None, True), Inputs((torch.randn(3, 5, 4),), {}))
+    assert ends.parameters == HEAD
 
 
 def test_a_call_that_takes_another_head_is_refused():

@@ -7,23 +7,28 @@ import torch
 from torch import Tensor
 
 from .._likelihoods import Hessian
-from .._spread import EigenSpread, Spread, safe_sqrt
+from .._spread import EigenSpread, Sliceable, safe_sqrt
 from .posterior import Basis, eigh
+
+DENSE_RESULTS = 2048
+"""With more results than this, G is diagonal."""
 
 
 @dataclass(frozen=True)
 class KroneckerBasis:
-    results: Tensor
-    """U, the eigenvectors of G: (Z, Z)."""
     features: Tensor
     """V, the eigenvectors of A: (D, D)."""
+    results: Tensor | None = None
+    """U, the eigenvectors of G: (Z, Z). `None` is the identity."""
 
-    def spread(self, features: Tensor, variances: Tensor) -> Spread:
+    def spread(self, features: Tensor, variances: Tensor) -> Sliceable:
         """U diag(v) Uᵀ, with v_c = Σ_d (Vᵀa)_d² / (γ_c α_d + δ)."""
         own = (features @ self.features).square() @ variances.T
         return EigenSpread(self.results, safe_sqrt(own), own.new_ones(()))
 
     def colour(self, normal: Tensor, variances: Tensor) -> Tensor:
+        if self.results is None:
+            return (variances.sqrt() * (normal @ self.features)) @ self.features.T
         return self.results @ (variances.sqrt() * (self.results.T @ normal @ self.features)) @ self.features.T
 
 
@@ -31,22 +36,28 @@ class KFAC:
     basis: ClassVar[type[Basis]] = KroneckerBasis
 
     def __init__(self, n_results: int, n_features: int, device: torch.device):
-        self._g = torch.zeros(n_results, n_results, dtype=torch.float64, device=device)
+        shape = (n_results, n_results) if n_results <= DENSE_RESULTS else (n_results,)
+        self._g = torch.zeros(shape, dtype=torch.float64, device=device)
         self._a = torch.zeros(n_features, n_features, dtype=torch.float64, device=device)
         self._a_eigen: tuple[Tensor, Tensor] | None = None
         self._count = 0
 
     @staticmethod
     def peak_values(n_results: int, n_features: int) -> int:
-        return 5 * (n_results**2 + n_features**2 + n_results * n_features)
+        g = n_results**2 if n_results <= DENSE_RESULTS else n_results
+        return 5 * (g + n_features**2 + n_results * n_features)
 
     def add(self, features: Tensor, hessian: Hessian) -> None:
-        self._g += hessian.sum()
+        self._g += hessian.sum() if self._g.ndim == 2 else hessian.diagonal().sum(0)
         self._a.addmm_(features.T, features)
         self._a_eigen = None
         self._count += len(features)
 
-    def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
-        gamma, u = eigh(scale[:, None] * self._g * scale / self._count)
+    def eigen(self, scale: Tensor) -> tuple[Tensor, KroneckerBasis]:
+        u: Tensor | None = None
+        if self._g.ndim == 2:
+            gamma, u = eigh(scale[:, None] * self._g * scale / self._count)
+        else:
+            gamma = scale.square() * self._g.clamp(min=0) / self._count
         alpha, v = self._a_eigen = self._a_eigen or eigh(self._a)
-        return torch.outer(gamma, alpha), KroneckerBasis(u, v)
+        return torch.outer(gamma, alpha), KroneckerBasis(v, u)

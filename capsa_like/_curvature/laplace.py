@@ -1,5 +1,7 @@
 """From linearised training rows to a posterior, choosing the prior and the noise where they are not given."""
 
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,16 +11,24 @@ from .._errors import ModelError
 from .._likelihoods import REGRESSION, TASKS
 from .._linearised import Linearised
 from .._noise import SMALLEST_SHARE, squared_residuals
+from .._output import chunks
+from .ekfac import EKFAC
 from .posterior import Curvature, Posterior
-from .prior import PriorSearch, maximise_evidence
+from .prior import PriorSearch
+from .spectrum import Spectrum
+
+_VALUES = 2**22  # converted to float64 at a time
 
 
 @dataclass(frozen=True)
 class Solution:
     posterior: Posterior
     eigenvalues: Tensor
+    spectrum: Spectrum
+    squared_norm: float
+    """‖θ‖², for the weights divided by `posterior.units`."""
     precision: float
-    """δ, for the weights divided by `posterior.units`."""
+    """δ, for the same."""
     noise: Tensor
     """The variance of a regression target, (C,). Ones in the other tasks."""
 
@@ -35,84 +45,132 @@ class LaplaceFit:
         self._curvature = structure(weights.shape[0], weights.shape[1], weights.device)
         self._weights, self._task = weights, task
         self._finds_noise = task == "regression" and noise is None
-        self._noise = weights.new_ones(n_outputs) if noise is None else noise.to(weights)
-        self._feature_sum, self._count = weights.new_zeros(weights.shape[1]), 0
+        zero = weights.new_zeros((), dtype=torch.float64)
+        self._noise = zero.new_ones(n_outputs) if noise is None else noise.to(zero)
+        self._feature_sum, self._count = zero.new_zeros(weights.shape[1]), 0
+        self._loss = zero.new_zeros(n_outputs if self._finds_noise else ())  # or, without the noise, Σ residual²
         self._used = torch.zeros(len(weights), dtype=torch.bool, device=weights.device)
         self._feeds: Tensor | None = None  # (C, Z): which outputs each result reaches, where the tail is dense
 
     def add(self, rows: Linearised) -> None:
-        rows = rows.map(Tensor.double)
-        hessian = TASKS[self._task].hessian(rows.outputs, rows.noise(self._noise))
-        self._curvature.add(rows.features, rows.pull_hessian(hessian))
-        self._feature_sum += rows.features.sum(0)
-        self._count += len(rows)
-        reaches = (rows.tail != 0).any(0)
-        self._used |= reaches if reaches.ndim == 1 else reaches.any(0)
-        if reaches.ndim == 2:
-            self._feeds = reaches if self._feeds is None else self._feeds | reaches
+        for part in self._added(rows):
+            assert part.targets is not None
+            if self._finds_noise:
+                self._loss += (part.outputs - part.targets).square().sum(0)
+            else:
+                self._loss += TASKS[self._task].loss(part.outputs, part.targets, part.noise(self._noise))[0].sum()
+            self._feature_sum += part.features.sum(0)
+            self._count += len(part)
+            reaches = (part.tail != 0).any(0)
+            self._used |= reaches if reaches.ndim == 1 else reaches.any(0)
+            if reaches.ndim == 2:
+                self._feeds = reaches if self._feeds is None else self._feeds | reaches
+
+    def _added(self, rows: Linearised) -> Iterator[Linearised]:
+        """The rows in float64, a few at a time, each after its curvature has been added."""
+        for some in chunks(len(rows), cost=rows.width, budget=_VALUES):
+            part = rows[some].map(Tensor.double)
+            hessian = TASKS[self._task].hessian(part.outputs, part.noise(self._noise))
+            self._curvature.add(part.features, part.pull_hessian(hessian))
+            yield part
 
     def solve(
-        self, prior: float | str | None, *, biased: bool, training: Linearised | None, held_out: Linearised | None
+        self,
+        prior: float | str | None,
+        *,
+        biased: bool,
+        training: Linearised | None,
+        held_out: Linearised | None,
+        again: Iterable[Linearised] = (),
+        units: tuple[Tensor, float] | None = None,
     ) -> Solution:
-        """`training` is a uniform sample of the rows that were added, if `wants_sample`."""
-        norms = self._row_norms(biased)
-        # An automatic prior is relative to each output's own weights, so that outputs may differ in their units.
-        relative = self._task in REGRESSION and not isinstance(prior, float)
-        units = torch.where(norms > 0, norms, 1) if relative else torch.ones_like(norms)
-        squared_norm = float((norms / units).square().sum())
-        training = training.map(Tensor.double) if training is not None and self.wants_sample(prior) else None
-        held_out = None if held_out is None else held_out.map(Tensor.double)
+        """`training` is a uniform sample of the rows that were added, if `wants_sample`.
+
+        `again` gives all those rows once more, and only EKFAC reads it. `units` replaces the unit of each row
+        of the weights, and their squared norm in those units.
+        """
+        unit, squared_norm = units or self._units(prior, biased)
         judged = training if held_out is None else held_out
-        solution = self._settle(prior if isinstance(prior, float) else None, units, squared_norm, judged)
+        judged = judged.map(Tensor.double) if self._finds_noise and judged is not None else None
+        if isinstance(self._curvature, EKFAC):
+            self._curvature.fix_basis(self._scale(unit, self._noise if judged is None else _squared(judged).mean(0)))
+            for rows in again:
+                for _ in self._added(rows):
+                    pass
+        solution = self._settle(prior if isinstance(prior, float) else None, unit, squared_norm, judged)
         if prior is not None:
             return solution
         search, delta = PriorSearch(solution.posterior, solution.eigenvalues, self._task), solution.precision
         if self._task not in REGRESSION:
             assert training is not None
-            delta = search.maximise_bound(delta, squared_norm, training, self._count)
+            delta = search.maximise_bound(delta, solution.spectrum, squared_norm, training, self._count)
         if held_out is not None:
             delta = search.validate(delta, held_out, solution.noise, refits_noise=self._finds_noise)
         if self._finds_noise and delta != solution.precision:
-            return self._settle(delta, units, squared_norm, judged)
+            return self._settle(delta, unit, squared_norm, judged)
         return replace(solution, posterior=search.under(delta), precision=delta)
 
     def wants_sample(self, prior: float | str | None) -> bool:
         return self._finds_noise or (prior is None and self._task not in REGRESSION)
 
-    def _row_norms(self, biased: bool) -> Tensor:
-        """In regression the bias counts as if the targets were centred, so that their zero point plays no part."""
-        weights = self._weights.clone()
-        if biased and self._task in REGRESSION:
-            weights[:, -1] = -weights[:, :-1] @ self._feature_sum[:-1] / self._count
-        return weights.norm(dim=1) * self._used
+    def log_evidence(self, solution: Solution) -> float:
+        """log p(D | θ̂) − ½δ‖θ‖² − ½ log det(I + H / δ)"""
+        noise, loss = solution.noise, self._loss
+        if self._finds_noise:
+            loss = (loss / noise + self._count * noise.log()).sum() / 2
+        constant = self._count * len(noise) * math.log(2 * math.pi) / 2 if self._task in REGRESSION else 0
+        return -float(loss) - constant - solution.spectrum.complexity(solution.precision, solution.squared_norm)
+
+    def _units(self, prior: float | str | None, biased: bool) -> tuple[Tensor, float]:
+        """An automatic prior in regression is relative to each output's own weights, so that outputs may differ
+        in their units. There the bias counts as if the targets were centred, so that their zero point plays no part.
+        """
+        relative = self._task in REGRESSION and not isinstance(prior, float)
+
+        def row_norms(weights: Tensor) -> Tensor:
+            weights = weights.to(torch.float64, copy=True)
+            if biased and relative:
+                weights[:, -1] = -weights[:, :-1] @ self._feature_sum[:-1] / self._count
+            return weights.norm(dim=1)
+
+        parts = self._weights.split(max(1, _VALUES // self._weights.shape[1]))
+        norms = torch.cat([row_norms(part) for part in parts]) * self._used
+        units = torch.where(norms > 0, norms, 1) if relative else torch.ones_like(norms)
+        return units, float((norms / units).square().sum())
 
     def _settle(self, precision: float | None, units: Tensor, squared_norm: float, rows: Linearised | None) -> Solution:
         """The posterior depends on the noise and the noise on the posterior: iterate until they agree."""
-        noise, squared = self._noise, None
-        if self._finds_noise:
-            assert rows is not None and rows.targets is not None
-            squared = squared_residuals(rows.outputs, rows.targets)
-            noise = squared.mean(0)
+        squared = None if rows is None else _squared(rows)
+        noise = self._noise if squared is None else squared.mean(0)
         for _ in range(50):
-            eigenvalues, basis = self._curvature.eigen(units if squared is None else units / self._result_std(noise))
-            delta = maximise_evidence(eigenvalues, squared_norm) if precision is None else precision
+            eigenvalues, basis = self._curvature.eigen(self._scale(units, noise))
+            spectrum = Spectrum.of(eigenvalues)
+            delta = spectrum.best_precision(squared_norm) if precision is None else precision
             floor = 0.0 if delta else 1e-12 * float(eigenvalues.max()) + 1e-30
-            solution = Solution(Posterior(basis, 1 / (eigenvalues + delta + floor), units), eigenvalues, delta, noise)
+            posterior = Posterior(basis, (eigenvalues + (delta + floor)).reciprocal_(), units)
+            solution = Solution(posterior, eigenvalues, spectrum, squared_norm, delta, noise)
             if squared is None or rows is None or not delta:
                 break
-            misfit = (squared / (noise + solution.posterior.spread(rows).variances())).mean(0)
+            misfit = (squared / (noise + posterior.output_variances(rows))).mean(0)
             if (misfit - 1).abs().max() < 1e-5:
                 break
             noise = (noise * misfit).maximum(SMALLEST_SHARE * squared.mean(0))
         return solution
 
-    def _result_std(self, noise: Tensor) -> Tensor:
-        """The noise of the one output that each of the layer's results feeds, (Z,)."""
+    def _scale(self, units: Tensor, noise: Tensor) -> Tensor:
+        """`units`, over the standard deviation of the one output that each result feeds if that was left out: (Z,)."""
+        if not self._finds_noise:
+            return units
         if self._feeds is None:
-            return noise.sqrt()
+            return units / noise.sqrt()
         if (self._feeds.sum(0) > 1).any():
             raise ModelError(
                 "The model mixes its outputs after the last layer, so their noise cannot be estimated together with "
                 "that layer's posterior. Pass noise_std, for instance the root mean square residual of each output."
             )
-        return noise.sqrt()[self._feeds.int().argmax(0)]
+        return units / noise.sqrt()[self._feeds.int().argmax(0)]
+
+
+def _squared(rows: Linearised) -> Tensor:
+    assert rows.targets is not None
+    return squared_residuals(rows.outputs, rows.targets)

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from .._likelihoods import Hessian
 from .._linearised import Linearised
-from .._spread import Spread
+from .._output import chunks
+from .._spread import Sliceable
 
 
 class Basis(Protocol):
     """The eigenvectors Q of H: a dataclass of tensors. `variances` has the shape of the eigenvalues."""
 
-    def spread(self, features: Tensor, variances: Tensor) -> Spread:
+    def spread(self, features: Tensor, variances: Tensor) -> Sliceable:
         """The covariance of W @ features when W has covariance Q diag(variances) Qᵀ."""
 
     def colour(self, normal: Tensor, variances: Tensor) -> Tensor:
@@ -48,9 +49,14 @@ class Posterior:
     units: Tensor
     """(Z,)"""
 
-    def spread(self, rows: Linearised) -> Spread:
+    def spread(self, rows: Linearised) -> Sliceable:
         """J Σ Jᵀ at each position."""
         return rows.push_spread(self.basis.spread(rows.features, self.variances).scaled(self.units))
+
+    def output_variances(self, rows: Linearised) -> Tensor:
+        """diag J Σ Jᵀ, (P, C)."""
+        parts = chunks(len(rows), cost=rows.cost(1), budget=2**22)
+        return torch.cat([self.spread(rows[part]).variances() for part in parts])
 
     def changes(self, normal: Tensor) -> Tensor:
         """Standard normal draws (S, Z, D) -> draws of W − Ŵ."""

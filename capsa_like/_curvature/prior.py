@@ -11,27 +11,19 @@ from .._kernel import from_draws
 from .._likelihoods import REGRESSION, TASKS
 from .._linearised import Linearised
 from .._noise import squared_residuals
+from .._output import chunks
 from .._seeds import generator
 from .._spread import matched_normal
 from .posterior import Posterior
+from .spectrum import Spectrum
 
 _STEP = 0.2  # between the priors that are tried, in powers of ten
 _STEPS = 30
 _DRAWS = 32
 _ROWS_PER_DRAW = 128
-_VALUES = 2**22  # logits drawn for one trial
-
-
-def maximise_evidence(eigenvalues: Tensor, squared_norm: float) -> float:
-    """MacKay's condition δ‖θ‖² = Σ λ / (λ + δ). It has one root, found here by bisection on log δ."""
-    low, high = 1e-12, 1e12
-    while high / low > 1 + 1e-9:
-        delta = math.sqrt(low * high)
-        if float((eigenvalues / (eigenvalues + delta)).sum()) > delta * squared_norm:
-            low = delta
-        else:
-            high = delta
-    return high
+_VALUES = 2**22  # logits drawn for one trial, unless that leaves fewer than two groups of rows
+_MOST_VALUES = 2**25  # the same with very many outputs, unless that leaves fewer than `_FEWEST_ROWS`
+_FEWEST_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -42,7 +34,9 @@ class PriorSearch:
     eigenvalues: Tensor
     task: str
 
-    def maximise_bound(self, start: float, squared_norm: float, rows: Linearised, count: int) -> float:
+    def maximise_bound(
+        self, start: float, spectrum: Spectrum, squared_norm: float, rows: Linearised, count: int
+    ) -> float:
         """The evidence lower bound, −E loss − KL(posterior ‖ prior), from a sample of `count` training positions.
 
         With a quadratic loss this is the evidence. But a confident classifier's loss is flat at the trained weights
@@ -53,8 +47,7 @@ class PriorSearch:
 
         def objective(delta: float) -> float:
             loss = sum(self._loss(draws, part) for part, draws in self._draws(delta, rows)) / _DRAWS
-            ratios = self.eigenvalues / delta
-            divergence = (delta * squared_norm + float((ratios.log1p() - ratios / (1 + ratios)).sum())) / 2
+            divergence = spectrum.complexity(delta, squared_norm) - spectrum.determined(delta) / 2
             return loss * count / len(rows) + divergence
 
         return _descend(objective, start)
@@ -65,14 +58,14 @@ class PriorSearch:
         That loss alone often falls all the way to δ = ∞, where `epistemic` is 0. The second term, a log-normal
         prior on δ, stops the descent where the gain is no more than noise.
         """
-        rows = rows if self.task in REGRESSION else self._thinned(rows)
+        rows = rows.map(Tensor.double) if self.task in REGRESSION else self._thinned(rows)
 
         def loss(delta: float) -> float:
             if self.task not in REGRESSION:
                 means = ((p, from_draws(d, ["posterior"], self.task, None).logits) for p, d in self._draws(delta, rows))
                 return sum(self._loss(logits, part) for part, logits in means)
             assert rows.targets is not None
-            total = rows.noise(noise) + self.under(delta).spread(rows).variances()
+            total = rows.noise(noise) + self.under(delta).output_variances(rows)
             if refits_noise:
                 total = total * (squared_residuals(rows.outputs, rows.targets) / total).mean(0)
             return self._loss(rows.outputs, replace(rows, variance=total))
@@ -80,19 +73,22 @@ class PriorSearch:
         return _descend(lambda delta: loss(delta) + math.log10(delta / start) ** 2 / 2, start)
 
     def under(self, delta: float) -> Posterior:
-        return replace(self.posterior, variances=1 / (self.eigenvalues + delta))
+        return replace(self.posterior, variances=(self.eigenvalues + delta).reciprocal_())
 
     def _thinned(self, rows: Linearised) -> Linearised:
-        most = max(2 * _ROWS_PER_DRAW, _VALUES // (_DRAWS * len(self.posterior.units)))
-        return rows[torch.randperm(len(rows), generator=generator(0, "thinning"))[:most]]
+        each = _DRAWS * len(self.posterior.units)
+        most = max(_VALUES // each, min(2 * _ROWS_PER_DRAW, _MOST_VALUES // each), _FEWEST_ROWS)
+        return rows[torch.randperm(len(rows), generator=generator(0, "thinning"))[:most]].map(Tensor.double)
 
     def _draws(self, delta: float, rows: Linearised) -> Iterator[tuple[Linearised, Tensor]]:
         """The same standard draws in every trial, and new ones for each group of rows."""
         posterior, source = self.under(delta), generator(0, "prior")
         for start in range(0, len(rows), _ROWS_PER_DRAW):
-            part = rows[start : start + _ROWS_PER_DRAW]
-            normal = matched_normal(_DRAWS, len(posterior.units), source).to(part.outputs)
-            yield part, posterior.spread(part).draw(part.outputs, normal)
+            group = rows[start : start + _ROWS_PER_DRAW]
+            normal = matched_normal(_DRAWS, len(posterior.units), source).to(group.outputs)
+            for some in chunks(len(group), cost=group.cost(_DRAWS), budget=_VALUES):
+                part = group[some]
+                yield part, posterior.spread(part).draw(part.outputs, normal)
 
     def _loss(self, outputs: Tensor, rows: Linearised) -> float:
         assert rows.targets is not None

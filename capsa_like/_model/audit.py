@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._errors import CapsaWarning, DataError
 from .._likelihoods import REGRESSION
+from .._output import chunks
 from .batches import Batch
 from .data import TRAINING
 from .task import IGNORED, Reading, Task
@@ -29,15 +30,19 @@ class Audit:
         self._count += int(keep.sum())
         if self._data_name != TRAINING:
             return targets, keep
-        y, outputs = targets[keep].double(), reading.outputs[keep].double()
+        for part in chunks(len(keep), cost=targets.shape[1]):
+            kept = keep[part]
+            second = 1.0 if reading.variance is None else reading.variance[part][kept]
+            self._note(targets[part][kept].double(), reading.outputs[part][kept].double(), second)
+        return targets, keep
+
+    def _note(self, y: Tensor, outputs: Tensor, second: Tensor | float) -> None:
         raw = (outputs - y).square()
-        second = 1 if reading.variance is None else reading.variance[keep]
         if self._task.name in REGRESSION:
             judged = raw / second
         else:
             judged = ((outputs.softmax(-1) if self._task.name == "classification" else outputs.sigmoid()) - y).square()
         self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged, judged / second)])
-        return targets, keep
 
     def finish(self) -> None:
         if not self._count:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -23,6 +23,8 @@ from torch.utils.data import (
 from .._errors import DataError, WrongTypeError
 from .._torch_private import tree_leaves, tree_map_only
 from .batches import Batch, BatchReader, is_array
+from .outputs import Runner
+from .row_groups import VALUES, Splitter
 
 TRAINING = "training data"
 _PREVIEW_ROWS = 128
@@ -64,23 +66,38 @@ class Data:
         self._source = _source(data, targets, reader, name, batch_size)
         self._resume: Iterator[Batch] | None = None
         self._passes = 0
+        self._splitter: Splitter | None = None
+
+    def split_for(self, model: nn.Module, runner: Runner, cost: float = 0.0) -> None:
+        """From now on, passes and the preview cut a batch into groups of rows if the model's output would be large.
+
+        `cost` is the number of values that the caller holds per value of the inputs, if that can exceed the output.
+        """
+        self._splitter = self._splitter or Splitter(model, runner)
+        self._splitter.cost = max(self._splitter.cost, cost)
 
     def preview(self) -> list[Batch]:
         """The first few batches. The next pass starts with them, so a generator loses nothing."""
-        batches, first, rows = self._resume or self._read(None), [], 0
+        batches, read, first, rows, values = self._resume or self._read(None), [], [], 0, 0.0
         for batch in batches:
-            first.append(batch)
+            read.append(batch)
+            first.append(self._split(batch)[0])
             rows += batch.inputs.rows or 1
-            if rows >= _PREVIEW_ROWS:
+            values += self._splitter.values(batch.inputs) if self._splitter else 0
+            if rows >= _PREVIEW_ROWS or values >= VALUES:
                 break
-        self._resume = itertools.chain(first, batches)
+        self._resume = itertools.chain(read, batches)
         return first
 
     def __iter__(self) -> Iterator[Batch]:
         batches, self._resume = self._resume or self._read(None), None
         source = self._source
         total = len(source.groups) if isinstance(source, _Indexed) else _length(source)
-        return iter(progress_bar(batches, self.progress, desc=self.name, total=total, unit="batch"))
+        counted = progress_bar(batches, self.progress, desc=self.name, total=total, unit="batch")
+        return itertools.chain.from_iterable(map(self._split, counted))
+
+    def _split(self, batch: Batch) -> list[Batch]:
+        return self._splitter.batches(batch) if self._splitter else [batch]
 
     def shuffled(self, generator: torch.Generator) -> Iterator[Batch]:
         """One epoch. A stream of batches keeps its own order."""

@@ -8,7 +8,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,10 @@ from .batches import Inputs
 from .dropout_plan import Plan
 from .outputs import Runner, alike
 from .task import Reading, Task, stack
-from .twin import twin
+from .twin import placement, twin
 
 _ACTIVATIONS = 2**23  # values in the largest tensor of one pass
+_OUTPUTS = 2**25  # values in the draws that are held together
 _BLOCK = 2**16  # mask values drawn from one seed
 
 
@@ -45,18 +46,22 @@ class DropoutDraws:
                 return False
 
     def by_rows(self, inputs: Inputs, count: int, *, vectorise: bool) -> Iterator[Reading]:
-        """All draws, for as many rows at a time as memory allows."""
-        rows, width = inputs.rows or 1, self.plan.width
-        per_row = count * (width if vectorise else self.task.n_outputs)
+        """All draws, for as many rows at a time as memory allows. If one row is too much, they come in parts."""
+        rows = inputs.rows or 1
+        per_row = count * (self.plan.width if vectorise else self.plan.outputs)
         groups = chunks(rows, cost=per_row, budget=_ACTIVATIONS) if self.plan.separable else [slice(0, rows)]
         for group in groups:
-            part = inputs.select(group) if len(groups) > 1 else inputs
-            try:
-                steps = chunks(count, cost=width * (group.stop - group.start), budget=_ACTIVATIONS)
-                readings = [self._draw(part, step, vectorise=vectorise) for step in steps]
-            except RuntimeError:  # these rows take a path that vmap cannot; a fault of another kind recurs
-                readings = [self._draw(part, slice(0, count), vectorise=False)]
-            yield stack(readings)
+            part, size = inputs.select(group) if len(groups) > 1 else inputs, group.stop - group.start
+            for draws in chunks(count, cost=self.plan.outputs * size, budget=_OUTPUTS):
+                yield replace(self._together(part, size, draws, vectorise), partial=draws.stop < count)
+
+    def _together(self, inputs: Inputs, rows: int, draws: slice, vectorise: bool) -> Reading:
+        steps = chunks(draws.stop - draws.start, cost=self.plan.width * rows, budget=_ACTIVATIONS)
+        spans = [slice(draws.start + step.start, draws.start + step.stop) for step in steps]
+        try:
+            return stack([self._draw(inputs, span, vectorise=vectorise) for span in spans])
+        except RuntimeError:  # these rows take a path that vmap cannot; a fault of another kind recurs
+            return self._draw(inputs, draws, vectorise=False)
 
     def _draw(self, inputs: Inputs, draws: slice, *, vectorise: bool) -> Reading:
         masks, layouts = _Masks(self.seed), []
@@ -70,7 +75,7 @@ class DropoutDraws:
                 return stack[0] if index is None else stack.index_select(0, index[None].to(x.device))[0]
 
             module = twin(self.model, awake=self.plan.awake)
-            with self.plan.running(module, keep, in_place=index is None):
+            with self.plan.running(module, inputs, keep, in_place=index is None):
                 returned = self.runner(module, inputs)
             if not next(sites):
                 raise ModelError("No dropout ran on these inputs, so every draw would be the same.")
@@ -80,7 +85,7 @@ class DropoutDraws:
 
         if vectorise:
             together = torch.func.vmap(lambda index: run(draws, index), randomness="same")
-            fields = together(torch.arange(draws.stop - draws.start))
+            fields = together(torch.arange(draws.stop - draws.start, device=placement(self.model)[0]))
         else:
             singles = [run(slice(draw, draw + 1), None) for draw in range(draws.start, draws.stop)]
             fields = tuple(torch.stack(field) for field in zip(*singles, strict=True))

@@ -15,10 +15,11 @@ from .._errors import ModelError
 from .._torch_private import NormWithStatistics
 from .batches import Inputs
 from .dropout_ops import DropoutOps, Keep
-from .last_layer import Head, find_heads
-from .linear_ops import LinearCall, LinearOps
+from .ends import Head, find_ends
+from .linear_ops import LinearCall
 from .outputs import Runner, alike, writes_in_place
 from .twin import named_tensors, twin
+from .weight_ops import OtherCall, WeightOps
 
 _ONLY_DROPOUT = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout),
@@ -43,30 +44,34 @@ class Plan:
     """For each dropout in turn, the axis of its mask that runs over rows, if there is one."""
     width: int = 1
     """The size, per row, of the largest tensor after the first dropout."""
+    outputs: int = 1
+    """The size, per row, of the output."""
 
     @contextmanager
-    def running(self, module: nn.Module, keep: Keep, *, in_place: bool) -> Iterator[None]:
+    def running(self, module: nn.Module, inputs: Inputs, keep: Keep, *, in_place: bool) -> Iterator[None]:
         with ExitStack() as modes:
             modes.enter_context(DropoutOps(keep, forced=self.forced, in_place=in_place))
             if self.added:
-                modes.enter_context(_added_dropout(module, *self.added))
+                modes.enter_context(_added_dropout(module, inputs, *self.added))
             yield
 
 
-def _added_dropout(module: nn.Module, p: float, heads: list[Head]) -> LinearOps:
+def _added_dropout(module: nn.Module, inputs: Inputs, p: float, heads: list[Head]) -> WeightOps:
     places = {(head.key, head.use) for head in heads}
     uses: Counter[str] = Counter()
     dropped: dict[Tensor, Tensor] = {}  # heads on the same features share a mask
 
-    def on_linear(call: LinearCall) -> Tensor:
-        uses[call.key] += 1
-        if (call.key, uses[call.key] - 1) not in places:
-            return call.run(call.input)
-        if call.input not in dropped:
-            dropped[call.input] = F.dropout(call.input, p, True)
-        return call.run(dropped[call.input])
+    def drop(features: Tensor) -> Tensor:
+        if features not in dropped:
+            dropped[features] = F.dropout(features, p, True)
+        return dropped[features]
 
-    return LinearOps(module, on_linear)
+    def run(call: LinearCall | OtherCall) -> Any:
+        change = drop if (call.key, uses[call.key]) in places else lambda features: features
+        uses[call.key] += 1
+        return call.run(change(call.input)) if isinstance(call, LinearCall) else call.run(change)
+
+    return WeightOps(module, inputs, run)
 
 
 class _DryRun(TorchFunctionMode):
@@ -78,7 +83,7 @@ class _DryRun(TorchFunctionMode):
         self.widest = self.side_effects = 0
         module = twin(model, awake=plan.awake)
         self._state = {t.untyped_storage().data_ptr() for _, t in named_tensors(module) if t.layout == torch.strided}
-        with self, plan.running(module, lambda x, shape, p: self.masks.append(shape), in_place=False):
+        with self, plan.running(module, inputs, lambda x, shape, p: self.masks.append(shape), in_place=False):
             self.output = runner(module, inputs).output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -121,12 +126,18 @@ def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None)
                 "The model runs no dropout with a rate above 0. Pass p=0.1 to add some before its last layer, "
                 "or use LaplaceWrapper."
             )
-        plan = replace(plan, added=(p, find_heads(model, runner, few)))
+        ends = find_ends(model, runner, few)
+        if not ends.heads and not ends.others:
+            raise ModelError(
+                f"The model ends in an operation on {ends.unusual[0]!r} that has no features to drop, so p has no "
+                "place. Put an nn.Dropout in the model, or use LaplaceWrapper."
+            )
+        plan = replace(plan, added=(p, ends.heads + ends.others))
         run = _DryRun(model, runner, plan, few)
     larger = _DryRun(model, runner, plan, three).masks if separable else []
     axes = tuple(map(_row_axis, run.masks, larger)) if len(larger) == len(run.masks) else ()
-    width = max(run.widest, run.output.numel()) // (few.rows or 1)
-    return replace(plan, separable=separable, row_axes=axes, width=width), few
+    outputs, widest = (values // (few.rows or 1) for values in (run.output.numel(), run.widest))
+    return replace(plan, separable=separable, row_axes=axes, width=max(widest, outputs), outputs=outputs), few
 
 
 def _wake_custom_modules(model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, classes: set[type]) -> Plan:

@@ -29,6 +29,7 @@ def with_task(
 
     Sorted data makes this necessary: a regression can open with a thousand zeros.
     """
+    data.split_for(models[0], runner)
     first = data.preview()
     seen = [pair for batch in first for pair in _look(models, runner, batch)]
     try:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._torch_private import tree_leaves
-from .twin import named_tensors
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
@@ -23,18 +22,30 @@ _ARGUMENTS: dict[Any, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class LinearCall:
-    """z = weight @ a + bias at each position of the input."""
+    """z = weight @ a + bias at each position of the result."""
 
     key: str
     """The names of the parameters that the weight is made from."""
+    parameters: frozenset[str]
+    """Those of the weight and the bias, less any buffers."""
     input: Tensor
     axis: int
-    """The axis of a in the input and of z in the result, counted from the end."""
+    """The axis of z in the result, counted from the end."""
     weight: Tensor
     """(Z, D)"""
     bias: Tensor | None
     run: Callable[[Tensor], Tensor]
     """The operation, on this input or another."""
+    patches: Callable[[Tensor], Tensor] | None
+    """For a convolution that reads more than one position: its input -> a, (Q, D)."""
+
+    def features(self) -> Tensor:
+        """a at each position, (Q, D), as a copy that later writes to the input do not reach."""
+        return by_position(self.input, self.axis).clone() if self.patches is None else self.patches(self.input.clone())
+
+
+def by_position(tensor: Tensor, axis: int) -> Tensor:
+    return tensor.movedim(axis, -1).reshape(-1, tensor.shape[axis])
 
 
 class LinearOps(TorchFunctionMode):
@@ -43,23 +54,30 @@ class LinearOps(TorchFunctionMode):
     def __init__(self, module: nn.Module, on_linear: Callable[[LinearCall], Tensor]):
         super().__init__()
         self._on_linear = on_linear
+        parameters = dict(module.named_parameters())
+        self._parameters = frozenset(parameters)
         # The tensor is kept beside its origins so that its id is not reused.
-        self._origins = {id(tensor): (tensor, {name}) for name, tensor in named_tensors(module)}
+        self._origins = {id(t): (t, {name}) for name, t in (*parameters.items(), *module.named_buffers())}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _ARGUMENTS and (call := self._linear_call(func, args, kwargs)):
             return self._on_linear(call)
+        return self._run(func, args, kwargs)
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         first = args[0] if args else None
-        if isinstance(result, Tensor) and (id(first) in self._origins or isinstance(first, tuple | list)):
-            operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if isinstance(result, Tensor) and (id(first) in self._origins or isinstance(first, tuple | list | str)):
+            operands = tensors_in((args, kwargs))
             if all(id(operand) in self._origins for operand in operands):
-                names = set().union(*(self._origins[id(operand)][1] for operand in operands))
-                self._origins[id(result)] = (result, names)
+                self._origins[id(result)] = (result, self._sources(*operands))
             else:
                 self._origins.pop(id(result), None)
         return result
+
+    def _sources(self, *values: Any) -> set[str]:
+        return set().union(*(self._origins[id(value)][1] for value in values if id(value) in self._origins))
 
     def _linear_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> LinearCall | None:
         names = _ARGUMENTS[func]
@@ -68,12 +86,13 @@ class LinearOps(TorchFunctionMode):
         position = names.index("input")
         if id(weight) not in self._origins or position >= len(args) or given.keys() - set(names):
             return None
-        key = "+".join(sorted(self._origins[id(weight)][1]))
-        if not key or id(args[position]) in self._origins:
+        sources = self._sources(weight)
+        if not sources or id(args[position]) in self._origins:
             return None
-        axis = -1
+        axis, patches = -1, None
         if names is _CONVOLUTION:
-            if not _pointwise(weight, given):
+            patches = _patches(weight.shape[2:], given)
+            if given.get("groups", 1) != 1 or (patches and sources.isdisjoint(self._parameters)):  # a fixed filter
                 return None
             axis, weight = 1 - weight.ndim, weight.flatten(1)
         elif weight.ndim != 2:
@@ -84,13 +103,36 @@ class LinearOps(TorchFunctionMode):
 
         matrix = weight.T if "transposed" in given else weight
         bias = given.get("bias") if id(given.get("bias")) in self._origins else None
-        return LinearCall(key, args[position], axis, matrix, bias, run)
+        parameters = self._parameters & (sources | self._sources(bias))
+        return LinearCall("+".join(sorted(sources)), parameters, args[position], axis, matrix, bias, run, patches)
 
 
-def _pointwise(weight: Tensor, given: dict[str, Any]) -> bool:
-    return (
-        set(weight.shape[2:]) == {1}
-        and given.get("groups", 1) == 1
-        and set(tree_leaves(given.get("stride", 1))) == {1}
-        and set(tree_leaves(given.get("padding", 0))) <= {0, "same", "valid"}
+def tensors_in(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _patches(kernel: torch.Size, given: dict[str, Any]) -> Callable[[Tensor], Tensor] | None:
+    """What a convolution reads at each position of its result, or `None` if that is the position itself."""
+    n = len(kernel)
+
+    def per_axis(value: Any) -> list[int]:
+        values = [value] if isinstance(value, int) else list(value)
+        return values * (n // len(values))
+
+    strides, dilations, padding = (
+        per_axis(given.get("stride", 1)),
+        per_axis(given.get("dilation", 1)),
+        given.get("padding", 0),
     )
+    spans = [dilation * (size - 1) for dilation, size in zip(dilations, kernel, strict=True)]
+    totals = spans if padding == "same" else [2 * each for each in per_axis(0 if padding == "valid" else padding)]
+    if not any(spans) and not any(totals) and set(strides) == {1}:
+        return None
+
+    def patches(x: Tensor) -> Tensor:
+        x = F.pad(x, [side for total in reversed(totals) for side in (total // 2, total - total // 2)])
+        for span, stride, dilation in zip(spans, strides, dilations, strict=True):
+            x = x.unfold(-n, span + 1, stride)[..., ::dilation]
+        return x.movedim(-2 * n - 1, -n - 1).flatten(-n - 1).flatten(0, -2)  # from (..., channels, *result, *kernel)
+
+    return patches

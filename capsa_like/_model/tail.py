@@ -1,62 +1,209 @@
-"""Differentiate whatever follows the last layer: a temperature, a reshape, a log-softmax, pooling.
+"""Differentiate whatever follows the last layer: a temperature, a reshape, a log-softmax, pooling, upsampling.
 
-Each form is guessed from vector-Jacobian products, cheapest first, and then tested on a random vector.
+Each form is built from products with the tail's Jacobian, and then tested on a random vector. `fit` tries the forms
+in turn and notes those that pass. A call takes a noted one, and never waits for the test: a row that fails gets NaN.
 """
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._errors import ModelError
+from .._errors import ModelError, NoFastRule
 from .._seeds import generator
 
 _DENSE_VALUES = 2**28
+_GOLDEN = 0.618034  # its multiples never repeat
+_FORMS = ("diagonal", "pooled", "mixed", "dense")  # cheapest first
+
+Followed = tuple[Tensor, Tensor, Tensor]
+"""Features (P, D) and a tail, as `Linearised` holds them, and where the test failed, in the order of the rows."""
 
 
-def follow_tail(
-    pull: Callable[[Tensor], Tensor],
-    outputs: Tensor,
-    features: Tensor,
-    dtype: torch.dtype,
-    *,
-    free_shift: bool,
-) -> tuple[Tensor, Tensor]:
-    """Features (P, D) and a tail, as `Linearised` holds them.
+@dataclass(frozen=True)
+class Trial:
+    """The forms, on one batch. With `free_shift` all outputs may move together, so a log-softmax is the identity."""
 
-    `pull` takes a cotangent of the outputs, (P, C), to the layer's results, (Q, Z), which the model holds
-    in `dtype`. With `free_shift` every cotangent sums to 0, so that a log-softmax counts as the identity.
-    """
-    (positions, n_outputs), places = outputs.shape, len(features)
-    signs = 1 - 2 * (torch.arange(n_outputs, device=outputs.device) % 2).to(outputs.dtype)
-    test = torch.randn(outputs.shape, generator=generator(0, "tail")).to(outputs)
-    if free_shift:
-        signs, test = signs - signs.mean(), test - test.mean(-1, keepdim=True)
-    expected = pull(test)
-    width = expected.shape[-1]
+    pull: Callable[[Tensor], Tensor]
+    """A cotangent of the outputs, (P, C), to the layer's results, (Q, Z). Differentiable if that cotangent is."""
+    outputs: Tensor
+    features: Tensor
+    """(Q, D)"""
+    width: int
+    """Z"""
+    dtype: torch.dtype
+    """The model's type for the results."""
+    rows: int
+    differentiable: bool
+    free_shift: bool
 
-    def agrees(guess: Tensor) -> bool:
+    def suits(self, form: str) -> bool:
+        """Whether the shapes allow it."""
+        (positions, n_outputs), places = self.outputs.shape, len(self.features)
+        if form == "dense":
+            return positions % places == 0 and self.outputs.numel() * self.width <= _DENSE_VALUES
+        fits = {"diagonal": places == positions, "pooled": places > positions and places % positions == 0}
+        return self.width == n_outputs and fits.get(form, True)
+
+    def follow(self, form: str) -> Followed:
+        return getattr(self, f"_{form}")()
+
+    def passed(self, form: str) -> tuple[Tensor, Tensor] | None:
+        try:
+            features, tail, failed = self.follow(form)
+        except RuntimeError:
+            if form != "mixed":  # which needs second derivatives, and some operations have none
+                raise
+            return None
+        return None if failed.any() else (features, tail)
+
+    def _diagonal(self) -> Followed:
+        """Each result moves one output."""
+        slopes = self._slopes()[:, 0]
+        return self.features, slopes, self._differs(slopes * self._test, self._pulled)
+
+    def _pooled(self) -> Followed:
+        """Pooling after the layer is pooling of its features."""
+        shares = self._slopes().mean(-1, keepdim=True)
+        features = (shares * self.features.unflatten(0, (len(shares), -1))).sum(1)
+        return features, self._ones(), self._differs(shares * self._test[:, None], self._pulled)
+
+    def _mixed(self) -> Followed:
+        """Any mixing of positions that treats all channels alike. The features go through it, Z at a time."""
+        cotangent = torch.zeros_like(self.outputs, requires_grad=True)
+        pulled = self.pull(cotangent)
+
+        def push(columns: Tensor) -> Tensor:
+            count = columns.shape[1]
+            tangent = F.pad(columns, (0, self.width - count))
+            (moved,) = torch.autograd.grad(
+                pulled, cotangent, tangent, retain_graph=True, create_graph=self.differentiable
+            )
+            return moved[:, :count] - moved[:, -1:] if self.free_shift else moved[:, :count]
+
+        step = self.width - self.free_shift  # a last channel that carries nothing measures the shift
+        features = torch.cat([push(columns) for columns in self.features.split(step, 1)], 1)
+        # One random column must come through the first channel as it does through all of them.
+        column = self._normal(len(self.features), 1)
+        gains = 1 - 1.5 * (torch.arange(self.width, dtype=column.dtype, device=column.device) * _GOLDEN % 1)
+        expected = push(column) * (gains - gains[-1] if self.free_shift else gains)
+        return features, self._ones(), self._differs(push(column * gains), expected)
+
+    def _dense(self) -> Followed:
+        """Any function of one place's results, which may be reshaped into several positions."""
+        outputs, places = self.outputs, len(self.features)
+        units = torch.eye(outputs.numel() // places, dtype=outputs.dtype, device=outputs.device)
+        dense = torch.stack([self.pull(unit.repeat(places).view(outputs.shape)) for unit in units], 1)
+        failed = self._differs(self._test.reshape(places, 1, -1) @ dense, self._pulled)
+        features = self.features[:, None].expand(-1, len(outputs) // places, -1).flatten(0, 1)
+        return features, dense.reshape(*outputs.shape, self.width), failed
+
+    def _slopes(self) -> Tensor:
+        """(P, places each, C)"""
+        outputs = self.outputs
+        signs = 1 - 2 * (torch.arange(outputs.shape[1], device=outputs.device) % 2).to(outputs.dtype)
+        signs = signs - signs.mean() if self.free_shift else signs
+        return (self.pull(signs.expand_as(outputs)) / signs).unflatten(0, (len(outputs), -1))
+
+    def _ones(self) -> Tensor:
+        return self.outputs.new_ones(()).expand(self.outputs.shape)
+
+    def _normal(self, *shape: int) -> Tensor:
+        device = self.outputs.device
+        return torch.randn(
+            shape, generator=generator(0, "tail", device=device), dtype=self.outputs.dtype, device=device
+        )
+
+    @cached_property
+    def _test(self) -> Tensor:
+        test = self._normal(*self.outputs.shape)
+        return test - test.mean(-1, keepdim=True) if self.free_shift else test
+
+    @cached_property
+    def _pulled(self) -> Tensor:
+        return self.pull(self._test)
+
+    @torch.no_grad()
+    def _differs(self, guess: Tensor, expected: Tensor) -> Tensor:
         error = (guess.reshape(expected.shape) - expected).abs()
         size = expected.nan_to_num().abs().amax(-1, keepdim=True) + 0.1 * expected.abs().nanmean()
-        return not (error > torch.finfo(dtype).eps ** 0.5 * size).any()
+        return (error > torch.finfo(self.dtype).eps ** 0.5 * size).any(-1)
 
-    if not positions:
-        return features[:0], outputs.new_zeros(0, n_outputs, width)
-    if width == n_outputs and places % positions == 0:
-        slopes = (pull(signs.expand_as(outputs)) / signs).unflatten(0, (positions, -1))  # (P, places each, C)
-        if places == positions and agrees(slopes[:, 0] * test):
-            return features, slopes[:, 0]
-        shares = slopes.mean(-1, keepdim=True)  # pooling after the layer is pooling of its features
-        if places > positions and agrees(shares * test[:, None]):
-            return (shares * features.unflatten(0, (positions, -1))).sum(1), torch.ones_like(outputs)
-    if positions % places == 0 and outputs.numel() * width <= _DENSE_VALUES:
-        group = positions // places  # one result can be reshaped into several positions
-        units = torch.eye(group * n_outputs, dtype=outputs.dtype, device=outputs.device)
-        dense = torch.stack([pull(unit.repeat(places).view(outputs.shape)) for unit in units], 1)
-        if agrees(test.reshape(places, 1, -1) @ dense):
-            return features.repeat_interleave(group, 0), dense.reshape(positions, n_outputs, width)
-    raise ModelError(
-        f"The last layer gives {width} values at each of {places} positions, and the operations after it mix them "
-        f"into {n_outputs} outputs at each of {positions}, in a way that cannot be followed. Check class_dim, pass "
-        "output_fn to pick an earlier output, or use EnsembleWrapper or DropoutWrapper."
-    )
+
+@dataclass
+class Tail:
+    """What `fit` has seen of the tail. Where that does not cover a call, the call searches as `fit` does."""
+
+    forms: list[str] = field(default_factory=list)
+    shift: str | None = None
+    """How class logits move together: "kept" if the forms hold for that too, or "normalised" by a log-softmax."""
+    learning: bool = False
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"forms": list(self.forms), "shift": self.shift}
+
+    def follow(self, trial: Trial, *, exact: bool, require_rows: Callable[[], None]) -> tuple[Tensor, Tensor]:
+        """Features and a tail. `exact` overrules a free shift. `require_rows` raises if the model mixes its rows."""
+        outputs = trial.outputs
+        if not len(outputs):
+            return trial.features[:0], outputs.new_zeros(*outputs.shape, trial.width)
+        if exact and trial.free_shift:
+            if self.shift == "normalised":
+                return _normalised(outputs, *self.follow(trial, exact=False, require_rows=require_rows))
+            trial = replace(trial, free_shift=False)
+            if self.shift is None:
+                return self._search(trial, [], require_rows)
+        known = [form for form in reversed(_FORMS) if form in self.forms and trial.suits(form)]
+        if self.learning or not known:
+            return self._search(trial, known, require_rows)
+        features, tail, failed = trial.follow(known[0])
+        return spoiled(features, failed, trial.rows), tail
+
+    def _search(self, trial: Trial, known: list[str], require_rows: Callable[[], None]) -> tuple[Tensor, Tensor]:
+        for form in (*known, *(form for form in _FORMS if form not in known and trial.suits(form))):
+            if (found := trial.passed(form)) is None:
+                continue
+            if form == "mixed" and form not in self.forms:
+                require_rows()
+            if self.learning and form not in self.forms:
+                shift = _shift(trial, form) if trial.free_shift else None
+                self.shift = shift if not self.forms or shift == self.shift else None
+                self.forms.append(form)
+            return found
+        raise NoFastRule(
+            f"The last layer gives {trial.width} values at each of {len(trial.features)} positions, and the operations "
+            f"after it mix them into {trial.outputs.shape[1]} outputs at each of {len(trial.outputs)}, in a way that "
+            "cannot be followed. Check class_dim, pass output_fn to pick an earlier output, or use EnsembleWrapper or "
+            "DropoutWrapper."
+        )
+
+
+def spoiled(features: Tensor, failed: Tensor, rows: int) -> Tensor:
+    """NaN in the features of each row that has a failure, or in all of them if rows cannot be told apart."""
+    rows = rows if rows and not len(features) % rows and not len(failed) % rows else 1
+    bad = failed.view(rows, len(failed) // rows).any(1)[:, None, None]
+    return features.unflatten(0, (rows, len(features) // rows)).masked_fill(bad, math.nan).flatten(0, 1)
+
+
+def _shift(trial: Trial, form: str) -> str | None:
+    if form == "dense" or replace(trial, free_shift=False).passed(form):
+        return "kept"
+    normalised = (trial.outputs.logsumexp(-1).abs() <= torch.finfo(trial.dtype).eps ** 0.5).all()
+    return "normalised" if normalised else None
+
+
+def _normalised(outputs: Tensor, features: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]:
+    """A log-softmax takes away the mean change: (I − 1pᵀ) tail."""
+    if outputs.numel() * tail.shape[-1] > _DENSE_VALUES:
+        raise ModelError(
+            f"The model ends in a log-softmax of {outputs.shape[1]} classes at {len(outputs)} positions, whose "
+            "Jacobian is too large. Pass fewer rows, or output_fn to pick the logits before it."
+        )
+    tail = torch.diag_embed(tail) if tail.ndim == 2 else tail
+    return features, tail - outputs.softmax(-1)[:, None] @ tail

@@ -12,6 +12,7 @@ from .._errors import DataError, ModelError
 from .._kernel import statistics_dtype
 from .._layout import Layout
 from .._likelihoods import REGRESSION, are_distributions, are_fractions, look_like_probabilities
+from .._output import chunks
 from .batches import Batch
 from .outputs import Returned
 
@@ -34,6 +35,8 @@ class Reading:
     outputs: Tensor
     variance: Tensor | None
     """The noise that a heteroscedastic model predicts, shaped as `outputs`."""
+    partial: bool = False
+    """These are only some of the draws: the next reading has more, of the same rows."""
 
 
 def stack(readings: Sequence[Reading]) -> Reading:
@@ -103,7 +106,8 @@ class Task:
         if self.name in REGRESSION:
             return
         values = self.layout(returned.output.shape).flatten(returned.output.detach())
-        values = values[~values.isnan().any(-1)]
+        missing = values.isnan().any(-1)
+        values = values[~missing] if missing.any() else values
         if self.from_logits:
             if returned.squash is not None or look_like_probabilities(values, self.name):
                 raise ModelError("The model returned probabilities, not logits. Pass from_logits=False.")
@@ -112,7 +116,9 @@ class Task:
                 f"from_logits=False needs probabilities, but the model's outputs span {values.min():.3g} to "
                 f"{values.max():.3g}. Leave from_logits=True for logits and for log-probabilities."
             )
-        elif self.name == "classification" and not are_distributions(values):
+        elif self.name == "classification" and not all(
+            are_distributions(values[part]) for part in chunks(len(values), cost=values.shape[1])
+        ):
             raise ModelError(
                 "With from_logits=False, class probabilities must sum to 1, and the model's do not. "
                 'For independent sigmoids pass task="multilabel"; otherwise check class_dim.'
@@ -186,7 +192,12 @@ def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
+def _is_finite(tensor: Tensor) -> bool:
+    """A finite sum settles it with no copy of a large tensor."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
 def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:
     for tensor in tensors:
-        if tensor is not None and tensor.is_floating_point() and not tensor.isfinite().all():
+        if tensor is not None and tensor.is_floating_point() and not _is_finite(tensor):
             raise DataError(f"The {what} in {batch.name} hold NaN or infinite values. Remove or repair those rows.")

@@ -35,6 +35,24 @@ def _solver_values(n_weights: int) -> int:
     return (2 * HISTORY + 10) * n_weights
 
 
+def column_units(weights: Tensor, jacobian: Tensor) -> tuple[Tensor, float]:
+    """Units for a regression's automatic prior on weights (K,) with a Jacobian (P, C, K), and ‖θ‖² in those units.
+
+    The weights that feed one output alone share a unit, as a row of a linear layer does, and the rest share another.
+    A weight with a constant slope is a bias, and counts as if the targets were centred.
+    """
+    low, high, slopes = (part.double() for part in (jacobian.amin(0), jacobian.amax(0), jacobian.mean(0)))
+    feeds, n_outputs = (low != 0) | (high != 0), len(slopes)
+    group = torch.where(feeds.sum(0) == 1, feeds.int().argmax(0), n_outputs)
+    members = group == torch.arange(n_outputs + 1, device=group.device)[:, None]  # (C + 1, K)
+    constant = (high - low <= 1e-4 * slopes.abs()).all(0)
+    varying = members * (weights.double() * ~constant)
+    gain = (slopes.abs() * members[:-1] * constant).amax(1)
+    squares = varying.square().sum(1)
+    squares[:-1] += torch.where(gain > 0, (slopes * varying[:-1]).sum(1) / gain, 0).square()
+    return torch.where(squares > 0, squares.sqrt(), 1)[group], float((squares > 0).sum())
+
+
 @dataclass(frozen=True)
 class HeadProblem:
     rows: Linearised

@@ -4,20 +4,21 @@ import torch
 from torch import Tensor, nn
 
 from .._curvature import KFAC
-from .._curvature.laplace import LaplaceFit
+from .._curvature.laplace import LaplaceFit, Solution
 from .._errors import TooLargeError, check_choice, check_integer, check_positive
 from .._kernel import from_draws
+from .._likelihoods import REGRESSION
 from .._linearised import Linearised, join
 from .._model.batches import Inputs
 from .._model.data import Data, progress_bar
 from .._model.task import Task
 from .._noise import fit_noise, squared_residuals
-from .._output import UncertaintyOutput, in_chunks
-from .._resampling.heads import MAX_STEPS, HeadProblem, peak_values
+from .._output import UncertaintyOutput, concatenate, in_chunks
+from .._resampling.heads import MAX_STEPS, HeadProblem, column_units, peak_values
 from .._resampling.weights import WEIGHTS
 from .base import Wrapper
 from .fit import Fit
-from .last_layer import LastLayer, gibibytes
+from .last_layer import LastLayer, Weights, gibibytes
 from .options import SharedOptions
 
 
@@ -71,15 +72,12 @@ class BootstrapWrapper(Wrapper):
         return self._required_fit().tensors["precision"].clone()
 
     def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        layer, first = LastLayer.find(self.model, self._runner, task, data)
-        weights, noise = first.weights(), self._given_noise(task)
-        spare = self._spare_memory(*weights.shape)
-        laplace = LaplaceFit(KFAC, weights, task.name, task.n_outputs, noise)
+        layer, weights = LastLayer.find(self.model, self._runner, task, data, dense_gib=self.max_memory_gib)
+        noise, spare = self._given_noise(task), self._spare_memory(*weights.matrix.shape)
         held_out = layer.held_out_rows(validation, self.seed)
-        rows, examples = self._cache(layer, data, laplace, spare)
+        rows, examples = self._cache(layer, data, spare)
         judged = rows if held_out is None else held_out
-        prior = "evidence" if self.prior_precision is None else self.prior_precision
-        solution = laplace.solve(prior, biased=first.biased, training=rows, held_out=held_out)
+        solution = self._laplace(layer, weights, rows, judged)
         problem = HeadProblem(rows, examples, task.name, solution, self.weights, self.seed)
         changes = problem.solve(
             self.n_members,
@@ -91,6 +89,19 @@ class BootstrapWrapper(Wrapper):
             noise = fit_noise(squared_residuals(out.prediction, judged.targets), out.epistemic)
         return Fit(task, noise, {"changes": changes, "precision": solution.row_precisions}, layer.facts)
 
+    def _laplace(self, layer: LastLayer, weights: Weights, rows: Linearised, judged: Linearised) -> Solution:
+        """It gives the prior, the noise that the refits assume, and their coordinates."""
+        task, noise, units = layer.task, self._given_noise(layer.task), None
+        if not layer.heads and task.name == "regression" and noise is None:  # here a weight may feed several outputs
+            assert judged.targets is not None
+            noise = squared_residuals(judged.outputs, judged.targets).mean(0)
+        if not layer.heads and task.name in REGRESSION and self.prior_precision is None:
+            units = column_units(weights.matrix[:, 0], rows.tail)
+        laplace = LaplaceFit(KFAC, weights.matrix, task.name, task.n_outputs, noise)
+        laplace.add(rows)
+        prior = "evidence" if self.prior_precision is None else self.prior_precision
+        return laplace.solve(prior, biased=weights.biased, training=judged, held_out=None, units=units)
+
     def _spare_memory(self, n_results: int, n_features: int) -> float:
         """The GiB left for cached features."""
         fixed = gibibytes(KFAC.peak_values(n_results, n_features) + peak_values(0, n_results * n_features))
@@ -98,14 +109,14 @@ class BootstrapWrapper(Wrapper):
         needed = fixed + self.n_members * each
         if needed > self.max_memory_gib:
             fitting = int(0.9 * (self.max_memory_gib - fixed) / each)
-            smaller = f"n_members={fitting}" if fitting >= 2 else 'LaplaceWrapper with curvature="diagonal"'
+            smaller = f"n_members={fitting}" if fitting >= 2 else "LaplaceWrapper"
             raise TooLargeError(
                 f"Fitting {self.n_members} heads of {n_results} × {n_features} weights needs {needed:,.2f} GiB, and "
                 f"the limit is {self.max_memory_gib:g}. Use {smaller}, or a larger max_memory_gib."
             )
         return self.max_memory_gib - needed
 
-    def _cache(self, layer: LastLayer, data: Data, laplace: LaplaceFit, spare: float) -> tuple[Linearised, Tensor]:
+    def _cache(self, layer: LastLayer, data: Data, spare: float) -> tuple[Linearised, Tensor]:
         """Every labelled position, and the number of the example that it belongs to."""
         parts, owners, seen, held = [], [], 0, 0.0
         for rows, keep, batch in layer.labelled_rows(data):
@@ -119,7 +130,6 @@ class BootstrapWrapper(Wrapper):
             owners.append(examples.to(keep.device)[:, None].expand_as(keep)[keep])
             seen += len(keep)
             parts.append(rows)
-            laplace.add(rows)
         return join(parts), torch.cat(owners).unique(return_inverse=True)[1]
 
     def _split(self, rows: Linearised, changes: Tensor, fit: Fit) -> UncertaintyOutput:
@@ -131,10 +141,12 @@ class BootstrapWrapper(Wrapper):
         return in_chunks(decompose, len(rows), cost=changes.shape[0] * changes.shape[1])
 
     def _decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        captured = LastLayer.of(self.model, self._runner, fit).capture(inputs)
-        changes = fit.tensors["changes"].to(captured.rows.outputs.dtype)
-        return captured.layout.restore_output(self._split(captured.rows, changes, fit))
+        outputs = []
+        for captured in LastLayer.of(self.model, self._runner, fit).captures(inputs):
+            changes = fit.tensors["changes"].to(captured.rows.outputs.dtype)
+            outputs.append(captured.layout.restore_output(self._split(captured.rows, changes, fit)))
+        return concatenate(outputs)
 
     def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        captured = LastLayer.of(self.model, self._runner, fit).capture(inputs)
-        return captured.layout.restore(captured.rows.shifted(fit.tensors["changes"].to(captured.rows.outputs.dtype)))
+        captures, changes = LastLayer.of(self.model, self._runner, fit).captures(inputs), fit.tensors["changes"]
+        return torch.cat([c.layout.restore(c.rows.shifted(changes.to(c.rows.outputs.dtype))) for c in captures], 1)

@@ -1,22 +1,27 @@
 """Laplace on a last layer, which needs only that layer's features: one forward pass, whatever the outputs."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from .._curvature import CURVATURES
+from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import LaplaceFit
 from .._curvature.posterior import Posterior
 from .._errors import TooLargeError
 from .._kernel import QUADRATURE_NODES, from_draws, from_gaussian
 from .._likelihoods import REGRESSION
+from .._linearised import Linearised
 from .._model.batches import Inputs
 from .._model.data import Data
+from .._model.last_layer import Capture
 from .._model.task import Task
-from .._output import UncertaintyOutput, chunks, in_chunks
+from .._output import UncertaintyOutput, chunks, concatenate, in_chunks
 from .._reservoir import Reservoir
 from .._seeds import generator
 from .fit import Fit
-from .laplace_engine import Engine
+from .laplace_engine import Engine, Group
 from .last_layer import LastLayer, gibibytes
 
 
@@ -24,24 +29,31 @@ class LastLayerLaplace(Engine):
     def learn(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> Fit:
         settings, prior = self.settings, self.settings.prior_precision
         assert not isinstance(prior, dict)
-        layer, first = LastLayer.find(self.model, self.runner, task, data)
-        weights = first.weights()
-        self._check_size(*weights.shape)
-        laplace = LaplaceFit(CURVATURES[settings.curvature], weights, task.name, task.n_outputs, noise)
+        if settings.curvature == "ekfac":
+            data.require_passes()
+        layer, weights = LastLayer.find(self.model, self.runner, task, data)
+        self._check_size(*weights.matrix.shape)
+        laplace = LaplaceFit(CURVATURES[settings.curvature], weights.matrix, task.name, task.n_outputs, noise)
         held_out = layer.held_out_rows(validation, settings.seed)
-        reservoir = Reservoir(settings.seed) if laplace.wants_sample(prior) else None
+        sample = self._add(layer, data, laplace, sample=laplace.wants_sample(prior))
+        again = (rows for rows, _, _ in layer.labelled_rows(data, judge=False))
+        solution = laplace.solve(prior, biased=weights.biased, training=sample, held_out=held_out, again=again)
+        posterior = solution.posterior
+        tensors = {f"basis/{name}": tensor for name, tensor in vars(posterior.basis).items() if tensor is not None}
+        tensors |= {"variances": posterior.variances, "units": posterior.units}
+        tensors = {name: tensor.to(weights.matrix.dtype) for name, tensor in tensors.items()}
+        tensors["precision"] = solution.row_precisions
+        facts = layer.facts | {"log_evidence": laplace.log_evidence(solution)}
+        return Fit(task, solution.noise if task.name == "regression" else None, tensors, facts)
+
+    def _add(self, layer: LastLayer, data: Data, laplace: LaplaceFit, *, sample: bool) -> Linearised | None:
+        """One pass. Gives a sample of its positions, if asked for one."""
+        reservoir = Reservoir(self.settings.seed) if sample else None
         for rows, _, _ in layer.labelled_rows(data):
             laplace.add(rows)
             if reservoir:
                 reservoir.add(rows)
-        sample = reservoir.rows() if reservoir else None
-        solution = laplace.solve(prior, biased=first.biased, training=sample, held_out=held_out)
-        posterior = solution.posterior
-        tensors = {f"basis/{name}": tensor for name, tensor in vars(posterior.basis).items()}
-        tensors |= {"variances": posterior.variances, "units": posterior.units}
-        tensors = {name: tensor.to(first.rows.outputs.dtype) for name, tensor in tensors.items()}
-        tensors["precision"] = solution.row_precisions
-        return Fit(task, solution.noise if task.name == "regression" else None, tensors, layer.facts)
+        return reservoir.rows() if reservoir else None
 
     def _check_size(self, n_results: int, n_features: int) -> None:
         curvature, limit = self.settings.curvature, self.settings.max_memory_gib
@@ -59,36 +71,63 @@ class LastLayerLaplace(Engine):
         basis = {name.removeprefix("basis/"): t for name, t in tensors.items() if name.startswith("basis/")}
         return Posterior(CURVATURES[self.settings.curvature].basis(**basis), tensors["variances"], tensors["units"])
 
+    def _captures(self, inputs: Inputs, fit: Fit, *, exact: bool) -> Iterator[Capture]:
+        return LastLayer.of(self.model, self.runner, fit).captures(inputs, exact=exact)
+
     def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        captured, task = LastLayer.of(self.model, self.runner, fit).capture(inputs), fit.task.name
-        posterior = self._posterior(fit, captured.rows.outputs)
-        size = len(posterior.units)
+        return concatenate([self._decompose(captured, fit) for captured in self._captures(inputs, fit, exact=False)])
+
+    def _decompose(self, captured: Capture, fit: Fit) -> UncertaintyOutput:
+        rows, task = captured.rows, fit.task.name
+        posterior = self._posterior(fit, rows.outputs)
         draws = self.settings.link == "mc" and task not in REGRESSION
+        normal = self.shared_normal(len(posterior.units), rows.outputs) if draws else None
+        cost = rows.cost(self.settings.n_samples if draws else QUADRATURE_NODES)
 
-        def decompose(part: slice) -> UncertaintyOutput:
-            rows = captured.rows[part]
-            spread = posterior.spread(rows)
-            if not draws:
-                noise = fit.noise_for(rows.outputs, rows.variance)
-                return from_gaussian(rows.outputs, spread, "posterior", task, noise)
-            normal = self.shared_normal(size, rows.outputs)
-            return from_draws(spread.draw(rows.outputs, normal), ["posterior"], task, None)
+        def decompose(block: slice) -> UncertaintyOutput:
+            """A spread reads all the weights' variances, so it is taken for more positions at once than draws are."""
+            some = rows[block]
+            spread = posterior.spread(some)
 
-        cost = size * (self.settings.n_samples if draws else QUADRATURE_NODES)
-        return captured.layout.restore_output(in_chunks(decompose, len(captured.rows), cost=cost))
+            def link(part: slice) -> UncertaintyOutput:
+                outputs = some.outputs[part]
+                if normal is not None:
+                    return from_draws(spread.at(part).draw(outputs, normal), ["posterior"], task, None)
+                noise = fit.noise_for(outputs, None if some.variance is None else some.variance[part])
+                return from_gaussian(outputs, spread.at(part), "posterior", task, noise)
+
+            return in_chunks(link, len(some), cost=cost)
+
+        blocks = chunks(len(rows), cost=rows.cost(1), budget=2**22)
+        return captured.layout.restore_output(concatenate([decompose(block) for block in blocks]))
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
-        captured = LastLayer.of(self.model, self.runner, fit).capture(inputs, exact=True)
-        root = self._posterior(fit, captured.rows.outputs).spread(captured.rows).root()
-        return captured.layout.restore_covariance(root @ root.mT)
+        def covariance(captured: Capture) -> Tensor:
+            root = self._posterior(fit, captured.rows.outputs).spread(captured.rows).root()
+            return captured.layout.restore_covariance(root @ root.mT)
+
+        return torch.cat([covariance(captured) for captured in self._captures(inputs, fit, exact=True)])
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         """Draws weights, where the call draws each row's logits: slower, but right between rows."""
-        captured = LastLayer.of(self.model, self.runner, fit).capture(inputs, exact=True)
+        return torch.cat([self._sample(captured, fit) for captured in self._captures(inputs, fit, exact=True)], 1)
+
+    def _sample(self, captured: Capture, fit: Fit) -> Tensor:
         rows, posterior = captured.rows, self._posterior(fit, captured.rows.outputs)
-        shape = (len(posterior.units), rows.features.shape[1])
-        source, draws = generator(self.settings.seed, "weights"), []
+        shape, device = (len(posterior.units), rows.features.shape[1]), rows.outputs.device
+        source, draws = generator(self.settings.seed, "weights", device=device), []
         for part in chunks(self.settings.n_samples, cost=shape[0] * shape[1], budget=2**24):
-            normal = torch.randn((part.stop - part.start, *shape), generator=source, dtype=torch.float32)
+            normal = torch.randn((part.stop - part.start, *shape), generator=source, dtype=torch.float32, device=device)
             draws.append(rows.shifted(posterior.changes(normal.to(rows.outputs))))
         return captured.layout.restore(torch.cat(draws))
+
+    def groups(self, fit: Fit) -> list[Group]:
+        tensors, structure = fit.tensors, self.settings.curvature
+        if CURVATURES[structure].basis is KroneckerBasis and "basis/results" not in tensors:
+            structure += ", diagonal over outputs"
+        name = ", ".join(LastLayer.of(self.model, self.runner, fit).names())
+        precisions = tensors["precision"].unique().tolist()
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        return [
+            Group(name, structure, tensors["variances"].numel(), size, precisions[0] if len(precisions) == 1 else None)
+        ]

@@ -7,16 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import ModelError
+from .._errors import ModelError, NoFastRule, TooLargeError
 from .._linearised import Linearised
 from .._model.audit import Audit
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
-from .._model.last_layer import Capture, Head, capture, find_heads
+from .._model.dense_last import capture_dense
+from .._model.ends import Ends, Head, find_ends
+from .._model.last_layer import Capture, capture, require_independent_rows
 from .._model.outputs import Runner, alike
+from .._model.row_groups import batched, independent_rows, row_groups, size
+from .._model.tail import Tail
 from .._model.task import Reading, Task
+from .._model.twin import twin
 from .._reservoir import Reservoir
 from .fit import Fit
+
+_REPEATED_ROWS = 32
+_FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
+
+
+@dataclass(frozen=True)
+class Weights:
+    matrix: Tensor
+    """(Z, D), in the type of the statistics."""
+    biased: bool
 
 
 @dataclass(frozen=True)
@@ -25,42 +40,100 @@ class LastLayer:
     runner: Runner
     task: Task
     heads: list[Head]
+    """Empty if there is no fast rule, and `parameters` are differentiated as they are."""
+    parameters: list[str]
+    tail: Tail
+    grouping: dict[str, Any] | None = None
+    """Where features are large and rows independent: `row_groups`'s "cost", and which inputs are "batched"."""
 
     @classmethod
-    def find(cls, model: nn.Module, runner: Runner, task: Task, data: Data) -> tuple["LastLayer", Capture]:
-        """The layer, and its capture on the first batch."""
+    def find(
+        cls, model: nn.Module, runner: Runner, task: Task, data: Data, *, dense_gib: float | None = None
+    ) -> tuple["LastLayer", Weights]:
+        """Reads only the preview. With no fast rule it raises `NoFastRule`, unless a Jacobian may take `dense_gib`."""
         inputs = data.preview()[0].inputs
-        layer = cls(model, runner, task, find_heads(model, runner, inputs))
-        first = layer.capture(inputs)
-        if not alike(first.rows.outputs, layer.capture(inputs).rows.outputs):
-            raise ModelError(
-                "The model is random in eval mode, so it has no fixed features. If it calls F.dropout, pass that "
-                "training=self.training, or use DropoutWrapper."
-            )
-        return layer, first
+        ends = find_ends(model, runner, inputs)
+        _require_repeatable(model, runner, inputs)
+        layer = cls(model, runner, task, ends.heads, ends.parameters, Tail(learning=True))
+        try:
+            ends.linear_heads()
+            return layer._tried(data, inputs, ends.feature_values / _FEATURES_PER_OUTPUT)
+        except NoFastRule as error:
+            require_independent_rows(model, runner, inputs)
+            if not ends.parameters:
+                raise ModelError(str(error)) from None
+            if dense_gib is None:
+                raise NoFastRule(str(error), ends.parameters) from None
+        values = _jacobian_values(model, ends, inputs, dense_gib)
+        return replace(layer, heads=[], tail=Tail())._tried(data, inputs, values)
+
+    def _tried(self, data: Data, inputs: Inputs, values: float) -> tuple["LastLayer", Weights]:
+        """`values`: how many a capture of `inputs` holds, if that is many more than the model does."""
+        layer = self
+        if values and independent_rows(self.model, self.runner, inputs):
+            layer = replace(self, grouping={"cost": values / size(inputs), "batched": batched(inputs)})
+            layer._split(data)
+        first, *others = data.preview()
+        captured = layer.capture(first.inputs)
+        for batch in others if layer.tail.forms else []:  # a form can suit a few rows by chance
+            layer.capture(batch.inputs)
+        return layer, Weights(captured.weights(), captured.biased)
 
     @classmethod
     def of(cls, model: nn.Module, runner: Runner, fit: Fit) -> "LastLayer":
-        return cls(model, runner, fit.task, [Head(**head) for head in fit.facts["heads"]])
+        facts = fit.facts
+        heads, tail = [Head(**head) for head in facts["heads"]], Tail(**facts.get("tail", {}))
+        return cls(model, runner, fit.task, heads, facts.get("parameters", []), tail, facts.get("grouping"))
 
     @property
     def facts(self) -> dict[str, Any]:
-        return {"heads": [asdict(head) for head in self.heads]}
+        heads = [asdict(head) for head in self.heads]
+        return {"heads": heads, "parameters": self.parameters, "tail": self.tail.facts, "grouping": self.grouping}
+
+    def names(self) -> list[str]:
+        """`parameters`, or for a fit that did not store them, each head's weight and the bias beside it."""
+        if self.parameters:
+            return self.parameters
+        wanted = {name for head in self.heads for name in head.key.split("+")}
+        wanted |= {name.removesuffix("weight") + "bias" for name in wanted}
+        wanted |= {head.added_bias for head in self.heads if head.added_bias}
+        return [name for name, _ in twin(self.model).named_parameters() if name in wanted]
 
     def capture(self, inputs: Inputs, *, exact: bool = False) -> Capture:
-        return capture(self.model, self.runner, self.task, self.heads, inputs, exact=exact)
+        if not self.heads:
+            return capture_dense(self.model, self.runner, self.task, self.parameters, inputs)
+        return capture(self.model, self.runner, self.task, self.heads, self.tail, inputs, exact=exact)
 
-    def labelled_rows(self, data: Data) -> Iterator[tuple[Linearised, Tensor, Batch]]:
+    def captures(self, inputs: Inputs, *, exact: bool = False) -> Iterator[Capture]:
+        """For one group of rows after another."""
+        known = self.grouping
+        groups = row_groups(inputs, known["cost"]) if known and known["batched"] == batched(inputs) else []
+        for part in map(inputs.select, groups) if len(groups) > 1 else [inputs]:
+            yield self.capture(part, exact=exact)
+
+    def labelled_rows(self, data: Data, *, judge: bool = True) -> Iterator[tuple[Linearised, Tensor, Batch]]:
         """For each batch: its positions that have a target, and the mask that picked them, (rows, positions each)."""
         audit = Audit(self.task, data.name)
+        self._split(data)
         for batch in data:
+            rows, keep = self._labelled(batch, audit if judge else self.task)
+            if len(rows):
+                yield rows, keep, batch
+        if judge:
+            audit.finish()
+
+    def _labelled(self, batch: Batch, reader: Audit | Task) -> tuple[Linearised, Tensor]:
+        try:
             captured = self.capture(batch.inputs)
-            rows = captured.rows
-            targets, keep = audit.targets(batch, Reading(captured.layout, rows.outputs, rows.variance))
-            if keep.any():
-                n_rows = captured.layout.shape[0] if batch.examples is None else len(batch.examples)
-                yield replace(rows, targets=targets)[keep], keep.view(n_rows, -1), batch
-        audit.finish()
+        except NoFastRule as error:
+            raise ModelError(f"The last layer acts differently on {batch.name} than on the first. {error}") from None
+        rows = captured.rows
+        targets, keep = reader.targets(batch, Reading(captured.layout, rows.outputs, rows.variance))
+        n_rows = captured.layout.shape[0] if batch.examples is None else len(batch.examples)
+        return replace(rows, targets=targets)[keep], keep.view(n_rows, -1) if keep.any() else keep
+
+    def _split(self, data: Data) -> None:
+        data.split_for(self.model, self.runner, self.grouping["cost"] if self.grouping else 0.0)
 
     def held_out_rows(self, validation: Data | None, seed: int) -> Linearised | None:
         if validation is None:
@@ -69,6 +142,32 @@ class LastLayer:
         for rows, _, _ in self.labelled_rows(validation):
             reservoir.add(rows)
         return reservoir.rows()
+
+
+def _require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None:
+    def repeats(rows: Inputs) -> bool:
+        return alike(runner(twin(model), rows).output, runner(twin(model), rows).output)
+
+    try:
+        fixed = repeats(inputs.select(slice(0, _REPEATED_ROWS)))
+    except Exception:  # these rows do not make a batch; any other fault comes up again on the whole one
+        fixed = repeats(inputs)
+    if not fixed:
+        raise ModelError(
+            "The model is random in eval mode, so it has no fixed features. If it calls F.dropout, pass that "
+            "training=self.training, or use DropoutWrapper."
+        )
+
+
+def _jacobian_values(model: nn.Module, ends: Ends, inputs: Inputs, limit: float) -> int:
+    count = sum(tensor.numel() for name, tensor in twin(model).named_parameters() if name in ends.parameters)
+    values = ends.output_values * count
+    if (each := gibibytes(values // (inputs.rows or 1))) > limit / 4:
+        raise TooLargeError(
+            f"The last layer ({', '.join(ends.parameters[:5])}) needs its whole Jacobian, which takes {4 * each:,.2f} "
+            f"GiB to compute for one row, and the limit is {limit:g}. Use LaplaceWrapper, or a larger max_memory_gib."
+        )
+    return values
 
 
 def gibibytes(float64_values: int) -> float:

@@ -8,14 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from .._kernel import from_draws
+from .._layout import Layout
 from .._likelihoods import ROWS_TO_TELL
 from .._model.audit import Audit
 from .._model.batches import Inputs
 from .._model.data import Data
-from .._model.task import Reading, Task, require_finite
+from .._model.row_groups import Splitter
+from .._model.task import Reading, Task, require_finite, stack
 from .._model.twin import twin
 from .._noise import fit_noise, squared_residuals
 from .._output import UncertaintyOutput, concatenate
+from .._pooling import pool
 from .base import Wrapper
 from .fit import Fit
 from .options import SharedOptions
@@ -38,23 +41,40 @@ class WholeModelWrapper(Wrapper):
         known, rows = self._first_call, min(inputs.rows or 0, ROWS_TO_TELL)
         if known is None or rows > known[1]:
             with torch.no_grad():
-                seen = [(self._runner(twin(model), inputs, watch=True), None) for model in self._models()]
+                groups = Splitter(self._first_model, self._runner).groups(inputs)
+                some = inputs.select(groups[0]) if groups else inputs
+                seen = [(self._runner(twin(model), some, watch=True), None) for model in self._models()]
             known = self._first_call = self._infer_task(list(seen)), rows
         return Fit(known[0], self._given_noise(known[0]))
 
     def _decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        return concatenate([draws.layout.restore_output(self._split(draws, fit)) for draws in self._draws(inputs, fit)])
+        return concatenate([layout.restore_output(out) for layout, out in self._splits(inputs, fit, fit)])
 
-    def _split(self, draws: Reading, fit: Fit) -> UncertaintyOutput:
-        noise = fit.noise_for(draws.outputs, draws.variance)
-        return from_draws(draws.outputs, [self._source], fit.task.name, noise)
+    def _splits(self, inputs: Inputs, fit: Fit, noise: Fit) -> Iterator[tuple[Layout, UncertaintyOutput]]:
+        """The flat decomposition of each group of rows, under the noise of `noise`."""
+        out, count = None, 0
+        for draws in self._draws(inputs, fit):
+            variance = noise.noise_for(draws.outputs, draws.variance)
+            new = from_draws(draws.outputs, [self._source], fit.task.name, variance)
+            count += len(draws.outputs)
+            out = new if out is None else pool(out, new, len(draws.outputs) / count)
+            if not draws.partial:
+                yield draws.layout, out
+                out, count = None, 0
 
     def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        return torch.cat([draws.layout.restore(draws.outputs) for draws in self._draws(inputs, fit)], 1)
+        groups, parts = [], []
+        for draws in self._draws(inputs, fit):
+            parts.append(draws)
+            if not draws.partial:
+                groups.append(draws.layout.restore(stack(parts).outputs))
+                parts = []
+        return torch.cat(groups, 1)
 
     def _check(self, task: Task, data: Data) -> None:
         """A pass that only looks for mistakes."""
         audit = Audit(task, data.name)
+        data.split_for(self._first_model, self._runner)
         for batch in data:
             for returned in self._runner.each(map(twin, self._models()), batch.inputs):
                 audit.targets(batch, task.read(returned))
@@ -65,9 +85,10 @@ class WholeModelWrapper(Wrapper):
         task, noiseless = fit.task, replace(fit, noise=torch.zeros(()))
         predictions, targets, epistemic = [], [], []
         plain, audit = twin(self._first_model), Audit(task, data.name)
+        data.split_for(self._first_model, self._runner)
         for batch in data:
             targets.append(audit.targets(batch, task.read(self._runner(plain, batch.inputs)))[0])
-            out = concatenate([self._split(draws, noiseless) for draws in self._draws(batch.inputs, fit)])
+            out = concatenate([part for _, part in self._splits(batch.inputs, fit, noiseless)])
             require_finite("model's outputs", batch, out.prediction)
             predictions.append(out.prediction)
             epistemic.append(out.epistemic)

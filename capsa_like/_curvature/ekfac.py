@@ -1,0 +1,35 @@
+"""KFAC's eigenvectors U ⊗ V, with the diagonal of the true H in that basis as eigenvalues. It takes two passes."""
+
+import torch
+from torch import Tensor
+
+from .._likelihoods import Hessian
+from .._linearised import hessian_along
+from .kfac import KFAC, KroneckerBasis
+
+
+class EKFAC(KFAC):
+    """Add every position, call `fix_basis`, and add them again."""
+
+    _fixed: tuple[KroneckerBasis, Tensor, Tensor] | None = None
+
+    def fix_basis(self, scale: Tensor) -> None:
+        values, basis = super().eigen(scale)
+        self._fixed = basis, scale, values.zero_()
+
+    def add(self, features: Tensor, hessian: Hessian) -> None:
+        """In the second pass, λ_cd = Σₚ (u_cᵀ Λₚ u_c) (v_dᵀ aₚ)²."""
+        if self._fixed is None:
+            return super().add(features, hessian)
+        basis, scale, values = self._fixed
+        u = basis.results
+        along = scale.square() * hessian.diagonal() if u is None else hessian_along(hessian, scale[:, None] * u)
+        values.addmm_(along.T, (features @ basis.features).square())
+
+    def eigen(self, scale: Tensor) -> tuple[Tensor, KroneckerBasis]:
+        """`scale` may differ from the basis's by one factor for each block of G, as a regression's noise does."""
+        assert self._fixed is not None
+        basis, fixed, values = self._fixed
+        gain = (scale / fixed).square()
+        gain = gain if basis.results is None else gain @ basis.results.square()
+        return torch.mul(gain[:, None], values).clamp_(min=0), basis

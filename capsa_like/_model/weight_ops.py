@@ -1,0 +1,84 @@
+"""See every operation that applies parameters to features, whether or not it is a linear map on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .._torch_private import tree_map_only
+from .batches import Inputs
+from .linear_ops import LinearCall, LinearOps, tensors_in
+
+_CONTRACTIONS = {
+    *("linear", "bilinear", "einsum", "tensordot", "inner", "dot", "matmul", "rmatmul", "mm", "bmm", "mv"),
+    *("addmm", "baddbmm", "addmv", "cosine_similarity", "cdist", "pairwise_distance", "multi_head_attention_forward"),
+    *(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)),
+    *(f"{kind}{end}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
+}
+_BROADCASTS = {"mul", "rmul", "sub", "rsub"}  # as in a product or a distance that is written out
+_SUMS = {"add", "radd", "iadd"}
+_LIKE_OTHERS = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # only their first operand gives values
+
+
+@dataclass(frozen=True)
+class OtherCall:
+    """An operation with weights that is not a `LinearCall`."""
+
+    key: str
+    parameters: frozenset[str]
+    run: Callable[[Callable[[Tensor], Tensor]], Any]
+    """The operation, on a function of each of its features."""
+
+
+class WeightOps(LinearOps):
+    """Features are what depends on the inputs. All else is a weight, such as a parameter times a constant mask."""
+
+    def __init__(self, module: nn.Module, inputs: Inputs, on_call: Callable[[LinearCall | OtherCall], Any]):
+        super().__init__(module, lambda call: self._marked(on_call(call), None))
+        self._on_call = on_call
+        self._made_from = WeakTensorKeyDictionary()  # a weight's parameters, or `None` for features
+        self._marked(inputs.tensors, None)
+        for name, tensor in module.named_parameters():
+            self._made_from[tensor] = frozenset([name])
+        self.added: set[str] = set()
+        """The parameters that were added to features."""
+
+    def _marked(self, result: Any, parameters: frozenset[str] | None) -> Any:
+        for tensor in tensors_in(result):
+            self._made_from[tensor] = parameters
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "").strip("_")
+        operands = tensors_in(args[:1] if name in _LIKE_OTHERS else (args, kwargs))
+        sources = [self._made_from.get(operand, frozenset()) for operand in operands]
+        parameters = frozenset().union(*filter(None, sources))
+        if None not in sources:
+            return self._marked(super()._run(func, args, kwargs), parameters)
+        if name in _SUMS:
+            self.added |= parameters
+        features = [t for t in tensors_in(args) if self._made_from.get(t, ()) is None and t.is_floating_point()]
+        weights = [operand for operand, source in zip(operands, sources, strict=True) if source]
+        if not (features and weights and _applies(name, features, weights)):
+            self._marked(args[0] if name == "setitem" else (), None)
+            return self._marked(super()._run(func, args, kwargs), None)
+
+        def run(change: Callable[[Tensor], Tensor]) -> Any:
+            changed = {id(tensor): change(tensor) for tensor in features}
+            return func(*tree_map_only(Tensor, lambda tensor: changed.get(id(tensor), tensor), args), **kwargs)
+
+        return self._marked(self._on_call(OtherCall("+".join(sorted(parameters)), parameters, run)), None)
+
+
+def _applies(name: str, features: list[Tensor], weights: list[Tensor]) -> bool:
+    matrix = any(map(is_matrix, weights))
+    if name in _BROADCASTS:
+        return matrix and torch.broadcast_shapes(features[0].shape, weights[0].shape) != features[0].shape
+    return name in _CONTRACTIONS and (matrix or len(features) == 1)
+
+
+def is_matrix(tensor: Tensor) -> bool:
+    return sum(size > 1 for size in tensor.shape) > 1

@@ -1,0 +1,37 @@
+"""Join the decompositions of two sets of draws of the same positions, so that all draws need never be held at once.
+
+The spread of the whole is the mean spread within the sets, plus the spread between their means.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._kernel import _divergence, _labels, _log_probabilities, _regression
+from ._likelihoods import REGRESSION
+from ._output import UncertaintyOutput, in_chunks
+from ._spread import safe_sqrt
+
+
+def pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float) -> UncertaintyOutput:
+    """Both are flat, (P, C), with one source. `share` is the part of the draws that `second` stands for."""
+    return in_chunks(lambda rows: _pool(first[rows], second[rows], share), len(first), cost=4 * first.logits.shape[1])
+
+
+def _pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float) -> UncertaintyOutput:
+    def mean(one: Tensor, other: Tensor) -> Tensor:
+        return torch.lerp(one, other, share)
+
+    (source,), task = first.components, first.task
+    aleatoric, within = mean(first.aleatoric, second.aleatoric), mean(first.epistemic, second.epistemic)
+    between = share * (1 - share) * (first.prediction - second.prediction).square()
+    if task in REGRESSION:
+        return _regression(mean(first.prediction, second.prediction), aleatoric, {source: within + between}, task)
+    one, other = (_log_probabilities(out.logits, task) for out in (first, second))
+    log_mean = torch.logaddexp(one + math.log(1 - share), other + math.log(share))
+    divergence = mean(_divergence(one - log_mean)[0], _divergence(other - log_mean)[0]).clamp(min=0)
+    epistemic = within.flatten() + (log_mean.exp() * divergence).sum(0)
+    std = safe_sqrt(mean(first.prediction_std.square(), second.prediction_std.square()) + between)
+    std = std.T if task == "classification" else std.flatten()[None]
+    return _labels(log_mean, std, aleatoric.flatten(), {source: epistemic}, task, first.logits.shape)
