@@ -171,6 +171,19 @@ def _mean_over_draws(values: Tensor) -> Tensor:
     return values.mean(tuple(range(values.ndim - 2))) if values.ndim > 2 else values
 
 
+def distortion(outputs: Tensor, out: UncertaintyOutput, task: str) -> tuple[Tensor, Tensor]:
+    """If the model's own outputs (P, C) are right: the loss that `out` adds, and the loss itself. Both are (P,).
+
+    For labels they are KL(p ‖ p̄) and H(p). In regression, the loss less its constant is ½ for each output.
+    """
+    if task in REGRESSION:
+        ratio = out.epistemic / out.aleatoric
+        return (ratio.log1p() - ratio / (1 + ratio)).sum(1) / 2, torch.full_like(ratio, 0.5).sum(1)
+    own, averaged = (_log_probabilities(logits.double(), task) for logits in (outputs, out.logits))
+    added = averaged.exp() * _divergence((own - averaged).clamp(max=500))[0]
+    return added.sum(0).view(len(outputs), -1).sum(1), (own.exp() * -own).sum(0).view(len(outputs), -1).sum(1)
+
+
 def from_gaussian(mean: Tensor, spread: Spread, source: str, task: str, noise: Tensor | None) -> UncertaintyOutput:
     """The decomposition of outputs distributed as N(mean, V), without drawing.
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map, tree_map_only
 
-__all__ = ["GetAttrKey", "register_pytree_node", "tree_leaves", "tree_map_only"]
+__all__ = ["GetAttrKey", "register_pytree_node", "tree_leaves", "tree_map", "tree_map_only"]
 
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
 CHILD_REGISTRY = "_modules"
@@ -72,6 +72,16 @@ def saved_tensors(module: nn.Module) -> list[Tensor]:
 def was_written(tensor: Tensor) -> bool:
     """Whether a tensor has been changed in place since it was made."""
     return tensor._version > 0
+
+
+def version(tensor: Tensor) -> int:
+    """Counts writes to the tensor and to all its views. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def viewed(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -41,6 +41,19 @@ class Inputs:
     def wants_gradient(self) -> bool:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """What a dry run may depend on: everything about the inputs but their values and their number of rows."""
+        rows = self.rows
+
+        def describe(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                batched = leaf.shape[:1] == (rows,)
+                return batched, leaf.shape[batched:], leaf.dtype, leaf.device
+            return leaf if isinstance(leaf, int | str) else type(leaf)
+
+        return (*self.kwargs, *map(describe, tree_leaves((self.args, self.kwargs))))
+
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
         def apply(value: Any) -> Any:
             return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
@@ -59,6 +72,15 @@ class Batch:
     examples: Tensor | None
     """Each row's index in its dataset, where there is one."""
     name: str
+
+    def select(self, index: slice | list[int]) -> "Batch":
+        """Some of its rows. Targets that do not have as many stay whole, for their reader to refuse."""
+        rows, targets = self.inputs.rows, self.targets
+        if targets is not None and targets.ndim:
+            targets = targets if len(targets) == rows else targets.squeeze()
+            targets = targets[index] if targets.shape[:1] == (rows,) else self.targets
+        examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
+        return Batch(self.inputs.select(index), targets, examples, self.name)
 
     def required_targets(self) -> Tensor:
         if self.targets is None:

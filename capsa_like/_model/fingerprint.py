@@ -4,6 +4,7 @@ It samples values, because fused optimisers and `.data` edits leave version coun
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +19,31 @@ def fingerprint(model: nn.Module) -> Tensor:
     return _join(_samples(model))
 
 
-def matches(model: nn.Module, recorded: Tensor) -> bool:
+def comparing(model: nn.Module, recorded: Tensor | None) -> Callable[[], bool]:
+    """Starts to copy the samples to the host, and returns a function that says whether they match.
+
+    Asked after the call's own work is queued, it waits only for that copy, so an accelerator never runs dry.
+    """
     samples = _samples(model)
-    current, recorded = _join(samples), recorded.cpu()
-    if current.shape != recorded.shape or torch.equal(current, recorded):
-        return current.shape == recorded.shape
-    # Casting the model rounds its weights, and is not a change.
-    parts = recorded.split([len(sample) for sample in samples])
-    return torch.equal(current, _join([part.to(s.dtype) for part, s in zip(parts, samples, strict=True)]))
+    if not samples or recorded is None:
+        return lambda: recorded is not None and not len(recorded)
+    device = samples[0].device
+    copy, done = (
+        torch.cat([s.to(device) for s in samples]).to("cpu", non_blocking=True),
+        torch.get_device_module(device).Event(),
+    )
+    done.record(torch.get_device_module(device).current_stream(device))
+
+    def matches() -> bool:
+        done.synchronize()
+        current = copy.double().nan_to_num()
+        if current.shape != recorded.shape or torch.equal(current, recorded):
+            return current.shape == recorded.shape
+        # Casting the model rounds its weights, and is not a change.
+        parts = recorded.split([len(sample) for sample in samples])
+        return torch.equal(current, _join([part.to(s.dtype) for part, s in zip(parts, samples, strict=True)]))
+
+    return matches
 
 
 @torch.no_grad()
@@ -35,7 +53,9 @@ def _samples(model: nn.Module) -> list[Tensor]:
 
 
 def _join(samples: list[Tensor]) -> Tensor:
-    return torch.cat(samples).to("cpu", torch.float64).nan_to_num_() if samples else torch.zeros(0, dtype=torch.float64)
+    return torch.cat(
+        [torch.zeros(0, dtype=torch.float64, device="cpu"), *(s.cpu().double() for s in samples)]
+    ).nan_to_num()
 
 
 @functools.lru_cache(maxsize=1024)

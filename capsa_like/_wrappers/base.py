@@ -86,8 +86,8 @@ class Wrapper(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
         """The prediction and its uncertainty. Takes whatever the model takes."""
         inputs = Inputs(args, kwargs)
-        with self._calling(inputs):
-            return self._decompose(inputs, self._current_fit(inputs))
+        with self._calling(inputs) as fit:
+            return self._decompose(inputs, fit)
 
     def sample(self, *args: Any, **kwargs: Any) -> Tensor:
         """The draws as logits or regression means, shaped (draws, *the model's output).
@@ -95,8 +95,8 @@ class Wrapper(nn.Module):
         Each draw is one function over all rows, and the same function in every call.
         """
         inputs = Inputs(args, kwargs)
-        with self._calling(inputs):
-            return self._sample(inputs, self._current_fit(inputs))
+        with self._calling(inputs) as fit:
+            return self._sample(inputs, fit)
 
     def predict(self, data: Any, *, batch_size: int = 128) -> UncertaintyOutput:
         """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored."""
@@ -147,17 +147,6 @@ class Wrapper(nn.Module):
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit(training_data) first.")
         return self._fit
 
-    def _current_fit(self, inputs: Inputs) -> Fit:
-        fit = self._fit
-        if fit is None:
-            return self._without_fit(inputs)
-        if fit.fingerprint is None or not fingerprint.matches(self.model, fit.fingerprint):
-            raise NotFittedError("The model's weights have changed since the wrapper was fitted. Call .fit again.")
-        moved = fit.to(self._device)
-        if moved is not fit:
-            self._fit = moved
-        return moved
-
     def _infer_task(self, seen: Seen) -> Task:
         options = self._options
         name = options["task"] or (None if options["noise_std"] is None else "regression")
@@ -193,9 +182,23 @@ class Wrapper(nn.Module):
         return placement(self._first_model)[0]
 
     @contextmanager
-    def _calling(self, inputs: Inputs) -> Iterator[None]:
-        with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(self._device):
-            yield
+    def _calling(self, inputs: Inputs) -> Iterator[Fit]:
+        """The fit that a call is to use, on the model's device."""
+        fit, device = self._fit, self._device
+        with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
+            if fit is None:
+                yield self._without_fit(inputs)
+                return
+            unchanged = fingerprint.comparing(self.model, fit.fingerprint)
+            if (moved := fit.to(device)) is not fit:
+                self._fit = moved
+            try:
+                yield moved
+            finally:
+                if not unchanged():
+                    raise NotFittedError(
+                        "The model's weights have changed since the wrapper was fitted. Call .fit again."
+                    )
 
     def _fenced(self) -> AbstractContextManager[None]:
         return seeded_globals(derive(self._options["seed"], "data"), self._device)

@@ -38,10 +38,12 @@ class Fit:
         return self.noise.to(outputs)
 
     def to(self, device: torch.device) -> "Fit":
-        if not self.tensors or next(iter(self.tensors.values())).device == device:
+        first = next(iter(self.tensors.values()), self.noise)
+        if first is None or first.device == device:
             return self
         with torch.inference_mode(False):
-            return replace(self, tensors={name: tensor.to(device) for name, tensor in self.tensors.items()})
+            tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
+            return replace(self, tensors=tensors, noise=None if self.noise is None else self.noise.to(device))
 
 
 def encode(fit: Fit, options: dict[str, Any]) -> Tensor:

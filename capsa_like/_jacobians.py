@@ -1,0 +1,170 @@
+"""The Jacobian of K outputs of each of B examples in one block of weights, (G, Z, D), in three forms.
+
+G counts a grouped convolution's groups, and T the positions at which an example meets the weights.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ._output import chunks
+
+_DENSE_VALUES = 2**21
+
+
+@dataclass(frozen=True)
+class Basis:
+    """W = units · left W̃ rightᵀ. A part that is `None` is the identity."""
+
+    units: Tensor | None = None
+    """(G, Z, 1)"""
+    left: Tensor | None = None
+    """(G, Z, Z)"""
+    right: Tensor | None = None
+    """(G, D, D)"""
+
+    def results(self, gradients: Tensor) -> Tensor:
+        """(B, G, K, T, Z), as gradients of W̃'s results."""
+        if self.units is not None:
+            gradients = gradients * self.units.mT[:, None]
+        return _times(gradients, self.left)
+
+    def features(self, features: Tensor) -> Tensor:
+        return _times(features, self.right)
+
+    def matrices(self, gradients: Tensor) -> Tensor:
+        """Gradients in W, (B, G, K, Z, D), as gradients in W̃."""
+        return self.results(self.features(gradients).mT).mT
+
+    def colour(self, normal: Tensor, std: Tensor) -> Tensor:
+        """Standard draws (S, G, Z, D) -> draws of W, when the elements of W̃ are independent.
+
+        This is the symmetric root, which does not depend on the signs of the eigenvectors or on the basis chosen
+        for a repeated eigenvalue.
+        """
+        own = std * _times(_times(normal, self.right).mT, self.left).mT
+        left, right = (None if side is None else side.mT for side in (self.left, self.right))
+        draws = _times(_times(own, right).mT, left).mT
+        return draws if self.units is None else self.units * draws
+
+
+def _times(vectors: Tensor, matrices: Tensor | None) -> Tensor:
+    """(B, G, ..., N) @ (G, N, M)"""
+    if matrices is None:
+        return vectors
+    if len(matrices) == 1:
+        return vectors @ matrices[0]
+    return torch.einsum("bg...n,gnm->bg...m", vectors, matrices)
+
+
+class Jacobian(Protocol):
+    def dense(self) -> Tensor:
+        """(B, G, K, Z, D)"""
+
+    def squares(self, basis: Basis) -> Tensor:
+        """The diagonal of JᵀJ in the basis, summed over examples: (G, Z, D)."""
+
+    def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
+        """J Σ Jᵀ within each run of `size` outputs: (B, K / size, size, size)."""
+
+
+@dataclass(frozen=True)
+class Dense:
+    matrices: Tensor
+    """(B, G, K, Z, D)"""
+
+    def dense(self) -> Tensor:
+        return self.matrices
+
+    def squares(self, basis: Basis) -> Tensor:
+        return basis.matrices(self.matrices).square().sum((0, 2))
+
+    def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
+        rotated = basis.matrices(self.matrices)
+        return _inner(rotated, rotated * variances[:, None], size)
+
+
+@dataclass(frozen=True)
+class Factored:
+    """J = Σₜ resultsₜ ⊗ featuresₜ"""
+
+    results: Tensor
+    """(B, G, K, T, Z)"""
+    features: Tensor
+    """(B, G, T, D)"""
+
+    def dense(self) -> Tensor:
+        outputs, width = self.results.shape[2], self.results.shape[4]
+        return (self.results.mT.flatten(2, 3) @ self.features).unflatten(2, (outputs, width))
+
+    def squares(self, basis: Basis) -> Tensor:
+        if self.features.shape[2] > 1:
+            return functools.reduce(Tensor.add_, (part.square().sum((0, 2)) for part in self._rotated(basis)))
+        results, features = basis.results(self.results).square().sum((2, 3)), basis.features(self.features)
+        return torch.einsum("bgz,bgd->gzd", results, features[:, :, 0].square())
+
+    def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
+        _, _, outputs, places, _ = self.results.shape
+        if places > 1 and places**2 > outputs * min(places, size):
+            return torch.cat([_inner(part, part * variances[:, None], size) for part in self._rotated(basis)])
+        # Few positions: Σ over pairs (t, u) and z of g_tz g_uz Σ_d a_td a_ud v_zd, with no Jacobian at all.
+        results, features = basis.results(self.results), basis.features(self.features)
+        terms = (
+            _times(features * features[:, :, u, None], variances.mT)[:, :, None] * results[:, :, :, u, None]
+            for u in range(places)
+        )
+        return _inner(results, functools.reduce(torch.add, terms), size)
+
+    def _rotated(self, basis: Basis) -> Iterator[Tensor]:
+        """The dense Jacobian in the basis, for a few examples at a time."""
+        examples, groups, outputs, places, n_results = self.results.shape
+        n_features = self.features.shape[-1]
+        size = outputs * n_results * n_features
+        multiply_first = size * (n_results + n_features) < places * (n_features**2 + outputs * n_results**2)
+        for rows in chunks(examples, cost=groups * size, budget=_DENSE_VALUES):
+            results, features = self.results[rows], self.features[rows]
+            if multiply_first:
+                yield basis.matrices(Factored(results, features).dense())
+            else:
+                yield Factored(basis.results(results), basis.features(features)).dense()
+
+
+@dataclass(frozen=True)
+class Looked:
+    """An embedding's: `Factored` with one-hot features, held as indices. The basis has no `right`."""
+
+    results: Tensor
+    """(B, 1, K, T, Z)"""
+    indices: Tensor
+    """(B, T)"""
+    n_features: int
+
+    def dense(self) -> Tensor:
+        table = self.results.new_zeros(*self.results.shape[:3], self.n_features, self.results.shape[-1])
+        return table.scatter_add_(3, self.indices[:, None, None, :, None].expand_as(self.results), self.results).mT
+
+    def squares(self, basis: Basis) -> Tensor:
+        results, totals = self._with_totals(basis)
+        table = results.new_zeros(self.n_features, results.shape[-1])
+        table.index_add_(0, self.indices.flatten(), (results * totals).sum((1, 2)).flatten(0, 1))
+        return table.clamp_(min=0).T[None]
+
+    def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
+        results, totals = self._with_totals(basis)
+        return _inner(results, totals * variances[0].T[self.indices][:, None, None], size)
+
+    def _with_totals(self, basis: Basis) -> tuple[Tensor, Tensor]:
+        """Each position's gradient, and the sum over all positions of its example that hold the same index."""
+        results = basis.results(self.results)
+        same = (self.indices[:, :, None] == self.indices[:, None]).to(results.dtype)
+        return results, torch.einsum("btu,bgkuz->bgktz", same, results)
+
+
+def _inner(first: Tensor, second: Tensor, size: int) -> Tensor:
+    """Both (B, G, K, ...). The inner products within each run of `size` along K, summed over G."""
+    first, second = (tensor.flatten(3).unflatten(2, (-1, size)) for tensor in (first, second))
+    return (first @ second.mT).sum(1)

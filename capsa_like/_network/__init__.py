@@ -1,0 +1,1 @@
+"""Laplace over any set of a model's parameters, block by block."""

@@ -1,0 +1,94 @@
+"""The automatic prior over many layers: the evidence's, raised until the posterior leaves the training fit alone.
+
+The evidence trusts a quadratic loss, and a curvature that ignores how layers interact. In a large network it then
+allows draws that wash out predictions which the model gets right. So that harm is measured, and bounded.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._kernel import distortion
+from .._likelihoods import REGRESSION, TASKS
+from .._model.batches import Batch
+from .._model.task import Reading
+from .._noise import squared_residuals
+from .._output import UncertaintyOutput
+from .._seeds import generator
+from .._spread import matched_normal
+from .._tracing.tracer import Tracer
+from .posterior import Posterior
+from .predict import MOST_CLASSES, Link, Predictor
+
+TOLERANCE = 0.02  # of the model's expected loss
+_MOST_STEPS = 24
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Tries posteriors on a sample of examples, with the same draws each time."""
+
+    tracer: Tracer
+    batches: list[Batch]
+    count: int
+    """The labelled positions of the data that the sample is from."""
+
+    def harm(self, posterior: Posterior, noise: Tensor | None) -> float:
+        """The loss that averaging adds if the model's own predictions are right, over the loss that is allowed.
+
+        That is `TOLERANCE` of the loss which the model expects, and one nat for the whole data set.
+        """
+        task, added, expected, seen = self.tracer.network.task.name, 0.0, 0.0, 0
+        for reading, _, keep, out in self._run(posterior, noise):
+            own_added, own_expected = distortion(reading.outputs, out, task)
+            added, expected = added + float(own_added[keep].sum()), expected + float(own_expected[keep].sum())
+            seen += int(keep.sum())
+        return added / (TOLERANCE * expected + seen / self.count)
+
+    def loss(self, posterior: Posterior, noise: Tensor | None, *, refits_noise: bool) -> float:
+        """Of the predictions, summed over the sample."""
+        task = self.tracer.network.task.name
+        if task not in REGRESSION:
+            parts = self._run(posterior, noise)
+            return sum(float(TASKS[task].loss(out.logits, y, y)[0][keep].sum()) for _, y, keep, out in parts)
+        squared, total = self.residuals(posterior, noise)
+        total = total * (squared / total).mean(0) if refits_noise else total
+        return float((squared / total + total.log()).sum()) / 2
+
+    def residuals(self, posterior: Posterior, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Squared residuals and predicted variances, both (P, C)."""
+        pairs = [(squared_residuals(r.outputs, y), out.total) for r, y, _, out in self._run(posterior, noise)]
+        squared, total = (torch.cat(column).double() for column in zip(*pairs, strict=True))
+        return squared, total
+
+    def _run(
+        self, posterior: Posterior, noise: Tensor | None
+    ) -> Iterator[tuple[Reading, Tensor, Tensor, UncertaintyOutput]]:
+        task = self.tracer.network.task
+        link = Link(matched_normal(64, min(task.n_outputs, MOST_CLASSES), generator(0, "prior")), 16, 0)
+        for batch in self.batches:
+            for rows, reading, out in Predictor(self.tracer, posterior).decompose(batch.inputs, link, noise):
+                yield reading, *task.targets(batch if rows is None else batch.select(rows), reading), out
+
+
+def least_harmless(harm: Callable[[float], float], floor: float, guess: float) -> float:
+    """The least δ ≥ `floor` whose harm is at most 1. Log harm is nearly linear in log δ, so few trials find it."""
+    tried: list[tuple[float, float]] = []
+    x = math.log(max(floor, guess))
+    for _ in range(_MOST_STEPS):
+        y = math.log(max(harm(math.exp(x)), 1e-30))
+        tried.append((x, y))
+        if y <= 0 and x <= math.log(floor):
+            return floor
+        below = max((point for point in tried if point[1] > 0), default=None)
+        above = min((point for point in tried if point[1] <= 0), default=None)
+        if below is None or above is None:  # harm falls as 1/δ² at most, so this step overshoots if anything
+            x = max(math.log(floor), x + math.copysign(min(max(abs(y), 0.3), 5), y))
+            continue
+        x = below[0] + (above[0] - below[0]) * below[1] / (below[1] - above[1])
+        if abs(y) < 0.3 or above[0] - below[0] < 1:
+            break
+    return math.exp(x)

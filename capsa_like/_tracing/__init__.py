@@ -1,0 +1,1 @@
+"""Derivatives of a model's outputs in any of its parameters, for each example on its own."""

@@ -1,0 +1,201 @@
+"""Cut a batch into traces whose gradients can be told apart by example, and that fit in memory.
+
+One backward pass serves all examples if each site's result has an axis for them. Which axis is learnt from a dry
+run on three rows, once for each form of input. If there is none, or a parameter has no rule, the rows run one at a
+time. If they interact, the batch is one example.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._model.batches import Inputs
+from .._model.outputs import alike
+from .._model.twin import twin
+from .._output import chunks
+from .._seeds import generator
+from .tangents import Tangents
+from .trace import Network, RowAxis, Trace
+from .uses import Product, Site
+
+BUDGET = 2**26  # values that one trace holds with its gradients
+_PLANS_KEPT = 256
+
+
+@dataclass(frozen=True)
+class Plan:
+    few: Inputs
+    """The rows of the dry run."""
+    separable: bool
+    """Rows are independent, and on axis 0 of the inputs and of the output."""
+    by_row: bool
+    """Separable, and with no sign that the data decides the shapes."""
+    axes: list[RowAxis] | None
+    shapes: list[tuple[int, ...]]
+    """Each site's result for one example."""
+    width: int
+    """The values of one gradient of one example."""
+    activations: int
+    """The values that the graph and the features hold for one example."""
+    positions: int
+    """For each row of the output."""
+    tolerance: float
+    pushes: bool | None = None
+    """Whether the backward pass is differentiable, once that has been tried."""
+
+
+class Tracer:
+    def __init__(self, network: Network):
+        self.network = network
+        self._plans: dict[Any, Plan] = {}
+
+    def plan(self, inputs: Inputs) -> Plan:
+        loose = (inputs.form, min(inputs.rows or 0, 2))
+        plan = self._plans.get(loose) or self._plans.get((inputs.form, inputs.rows, "whole"))
+        if plan is None:
+            with torch.inference_mode(False), torch.no_grad():
+                plan = self._dry_run(inputs.map(lambda t: t.detach().nan_to_num() if t.is_floating_point() else t))
+            self._remember(inputs, plan)
+        return plan
+
+    def _remember(self, inputs: Inputs, plan: Plan) -> None:
+        key = (inputs.form, min(inputs.rows or 0, 2)) if plan.separable else (inputs.form, inputs.rows, "whole")
+        self._plans = dict([*self._plans.items(), (key, plan)][-_PLANS_KEPT:])
+
+    def traces(self, inputs: Inputs, gradients: int, *, gated: bool = False) -> Iterator[tuple[slice | None, Trace]]:
+        """Each with its rows, or `None` for all. `gradients` is how many the caller will hold at once."""
+        plan, rows = self.plan(inputs), inputs.rows or 1
+        record = functools.partial(Trace, self.network, keeps_graph=inputs.wants_gradient, gated=gated)
+        whole = plan.axes is None or not plan.separable
+        groups = (
+            [slice(0, rows)] if whole else chunks(rows, cost=plan.activations + gradients * plan.width, budget=BUDGET)
+        )
+        for group in groups:
+            part = inputs if len(groups) == 1 else inputs.select(group)
+            if plan.axes is not None and _follows(trace := record(part), plan):
+                trace.separate(plan.axes)
+                yield (group if plan.separable else None), trace
+            elif self._splits(part, plan):
+                for row in range(group.start, group.stop):
+                    yield slice(row, row + 1), record(inputs.select(slice(row, row + 1)))
+            else:
+                yield (None if whole else group), record(part)
+
+    def tangents(self, inputs: Inputs, draws: int) -> Iterator[tuple[slice | None, Tangents]]:
+        plan, rows = self.plan(inputs), inputs.rows or 1
+        if plan.pushes is None:
+            try:
+                plan = replace(plan, pushes=Tangents(self.network, plan.few).error() < plan.tolerance)
+            except RuntimeError:
+                plan = replace(plan, pushes=False)
+            self._remember(inputs, plan)
+        cost = 3 * plan.activations + draws * plan.positions * self.network.task.n_outputs
+        groups = chunks(rows, cost=cost if plan.pushes else BUDGET, budget=BUDGET)
+        if len(groups) > 1 and (plan.separable if plan.axes is not None else self._splits(inputs, plan)):
+            for group in groups:
+                yield group, Tangents(self.network, inputs.select(group), by_rows=not plan.pushes)
+        else:
+            yield None, Tangents(self.network, inputs, by_rows=not plan.pushes)
+
+    def _output(self, inputs: Inputs) -> Tensor:
+        with torch.no_grad():
+            return self.network.runner(twin(self.network.model), inputs).output
+
+    def _splits(self, inputs: Inputs, plan: Plan) -> bool:
+        """Whether these very rows give the same outputs one at a time."""
+        rows = inputs.rows or 0
+        if rows < 2:
+            return plan.separable
+        try:
+            singles = torch.cat([self._output(inputs.select(slice(row, row + 1))) for row in range(rows)])
+        except Exception:  # one row does not make a batch; any other fault comes up again on the whole one
+            return False
+        groups = chunks(rows, cost=plan.activations, budget=16 * BUDGET) if plan.separable else [slice(0, rows)]
+        together = [self._output(inputs.select(group)) for group in groups]
+        return len(singles) == rows and all(map(_agree, together, [singles[group] for group in groups]))
+
+    def _dry_run(self, inputs: Inputs) -> Plan:
+        last = (inputs.rows or 1) - 1
+        try:
+            few, rows = inputs.select([0, last // 2, last]), [inputs.select([row]) for row in (0, last // 2, last)]
+            output = self._output(few)
+            separable = len(output) == 3 and _agree(output, torch.cat([self._output(row) for row in rows]))
+        except Exception:  # as in `_splits`
+            separable = False
+        few = few if separable else inputs
+        trace = Trace(self.network, few)
+        examples = trace.reading.layout.shape[0]
+        tolerance = max(_tolerance(t.dtype) for t in (*trace.leaves.values(), *(s.probe for s in trace.sites)))
+        axes = None if trace.unruled or trace.shuffled or not examples else _row_axes(trace, tolerance)
+        results = sum(site.probe.numel() for site in trace.sites) + trace.reading.outputs.numel()
+        uses = [use for site in trace.sites for use in site.uses]
+        products = [use for use in uses if isinstance(use, Product) and not use.lookup]
+        features = sum(use.input.numel() * (1 + math.prod(use.window.kernel if use.window else ())) for use in products)
+        examples = max(1, examples)
+        return Plan(
+            few,
+            separable,
+            separable and not trace.shuffled,
+            axes,
+            [] if axes is None else _shapes(trace, axes),
+            results // examples + sum(trace.leaves[name].numel() for name in self.network.flat),
+            (4 * results + features) // examples,
+            math.prod(trace.reading.layout.positions[1:]),
+            tolerance,
+        )
+
+
+def _row_axes(trace: Trace, tolerance: float) -> list[RowAxis] | None:
+    """Scaling one example's outputs must scale the gradient in that example's part of each result, and no other."""
+    outputs, examples = trace.reading.outputs, trace.reading.layout.shape[0]
+    source = generator(0, "rows")
+    cotangent = torch.randn(outputs.shape, generator=source, device="cpu").to(outputs)
+    scales = torch.linspace(-2, 1.5, examples, device="cpu")[torch.randperm(examples, generator=source, device="cpu")]
+    scales = scales.to(outputs)
+    scaled = (scales[:, None] * cotangent.view(examples, -1)).view_as(outputs)
+
+    def find(site: Site, plain: Tensor, other: Tensor) -> RowAxis | None:
+        for axis in sorted(site.axes, key=lambda axis: plain.shape[axis] != examples):
+            for interleaved in (False, True) if plain.shape[axis] % examples == 0 else ():
+                guess = RowAxis(axis, interleaved)
+                first, second = (guess.split(examples, t).reshape(examples, -1) for t in (plain, other))
+                if (scales[:, None] * first - second).abs().max() <= tolerance * first.abs().max():
+                    return guess
+        return None
+
+    found = list(map(find, trace.sites, trace.backward(cotangent), trace.backward(scaled)))
+    return None if None in found else [axis for axis in found if axis is not None]
+
+
+def _shapes(trace: Trace, axes: list[RowAxis]) -> list[tuple[Any, ...]]:
+    examples = trace.reading.layout.shape[0]
+    return [
+        tuple(size / examples if index == axis.axis else size for index, size in enumerate(site.probe.shape))
+        for site, axis in zip(trace.sites, axes, strict=True)
+    ]
+
+
+def _follows(trace: Trace, plan: Plan) -> bool:
+    """Whether the pass took the dry run's path."""
+    assert plan.axes is not None
+    ruled = not trace.unruled and not trace.shuffled and len(trace.sites) == len(plan.axes)
+    return ruled and _shapes(trace, plan.axes) == plan.shapes
+
+
+def _tolerance(dtype: torch.dtype) -> float:
+    """Wide enough for TF32, and for kernels that differ by batch size."""
+    return min(0.05, 20 * torch.finfo(dtype).eps ** 0.5)
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
+    return alike(first, second) or bool(
+        (first - second).abs().max() <= _tolerance(first.dtype) * (first.max() - first.min())
+    )

@@ -1,0 +1,196 @@
+"""Laplace on any set of parameters, which needs the gradients of the outputs."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import CapsaWarning, ModelError, NoFastRule, OptionError, TooLargeError
+from .._likelihoods import REGRESSION
+from .._model.batches import Inputs
+from .._model.data import Data
+from .._model.outputs import Runner, alike
+from .._model.task import Task
+from .._model.twin import alias, twin
+from .._network.backpack import BackpackPasses
+from .._network.blocks import Block, find_blocks
+from .._network.learn import learn
+from .._network.passes import Passes
+from .._network.posterior import Posterior
+from .._network.predict import MOST_CLASSES, Link, Predictor
+from .._network.sums import dense_factors, peak_bytes
+from .._network.units import head_units, squared_norm
+from .._output import UncertaintyOutput, concatenate
+from .._tracing.selection import last_layer_parameters, members, parameters_of, select
+from .._tracing.trace import Network, Trace
+from .._tracing.tracer import Tracer
+from .fit import Fit
+from .laplace_engine import Engine, Group, Settings
+
+
+class NetworkLaplace(Engine):
+    def __init__(self, model: nn.Module, runner: Runner, settings: Settings):
+        super().__init__(model, runner, settings)
+        self._ready: tuple[Fit, Predictor] | None = None
+
+    def learn(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> Fit:
+        layers = self.settings.layers
+        return self.learn_on(select(self.model, [""] if layers == "all" else layers), task, data, validation, noise)
+
+    def learn_on(
+        self, names: Sequence[str], task: Task, data: Data, validation: Data | None, noise: Tensor | None
+    ) -> Fit:
+        settings, network = self.settings, Network(self.model, self.runner, task, frozenset(names))
+        if settings.curvature == "ekfac":
+            data.require_passes()
+        inputs = data.preview()[0].inputs
+        if not alike(*(self.runner(twin(self.model), inputs).output for _ in range(2))):
+            raise ModelError(
+                "The model is random in eval mode, so it has no fixed gradients. If it calls F.dropout, pass that "
+                "training=self.training, or use DropoutWrapper."
+            )
+        few = Tracer(network).plan(inputs).few
+        trace = Trace(network, few)
+        blocks, like = find_blocks(trace), trace.reading.outputs.new_zeros(())
+        self._check_size(blocks, like.element_size())
+        self._check_gradients(network, few, trace.reached())
+        weights = {name: leaf.detach().flatten().to(like.dtype) for name, leaf in trace.leaves.items()}
+        prior = settings.prior_precision
+        relative = task.name in REGRESSION and not isinstance(prior, float | dict)
+        units = head_units(blocks, weights, self._head(few) if relative else ())
+        kind = BackpackPasses if settings.backend == "backpack" else Passes
+        passes = kind(self._tracer(task, blocks), blocks, units, settings.curvature, settings.seed, like)
+
+        def squared_norms() -> list[float]:
+            pairs = zip(blocks, units, strict=True)
+            return [squared_norm(block, weights, own) * (block.name in passes.reached) for block, own in pairs]
+
+        given = self._given_precisions(blocks, prior) if isinstance(prior, float | dict) else prior
+        solution = learn(passes, data, validation, given, noise, squared_norms)
+        tensors, factors = solution.posterior.stored()
+        sizes = [1.0 if own is None else float(own.log().mean().exp()) for own in units]
+        precisions = [delta / size**2 for delta, size in zip(solution.deltas, sizes, strict=True)]
+        tensors["precision"] = like.new_tensor(precisions, dtype=torch.float64)
+        facts = {"factors": factors, "unreached": sorted(set(names) - passes.reached)}
+        facts["log_evidence"] = solution.log_evidence  # type: ignore[assignment]
+        return Fit(task, solution.noise if task.name == "regression" else None, tensors, facts)
+
+    def _tracer(self, task: Task, blocks: list[Block]) -> Tracer:
+        dense = [block for block in blocks if block.kind == "flat" or self.settings.curvature == "full"]
+        names, flat = ({name for block in some for name in block.names} for some in (blocks, dense))
+        return Tracer(Network(self.model, self.runner, task, names, flat))
+
+    def _head(self, inputs: Inputs) -> list[str]:
+        try:
+            return last_layer_parameters(self.model, self.runner, inputs)
+        except NoFastRule as error:
+            return error.parameters
+        except ModelError:
+            return []
+
+    def _check_size(self, blocks: list[Block], itemsize: int) -> None:
+        curvature, limit = self.settings.curvature, self.settings.max_memory_gib
+        sizes = {name: peak_bytes(blocks, name, itemsize) / 2**30 for name in (curvature, "kfac", "diagonal")}
+        if sizes[curvature] > limit:
+            fitting = [f"curvature={name!r}" for name, size in sizes.items() if size <= limit]
+            raise TooLargeError(
+                f"curvature={curvature!r} over {sum(block.size for block in blocks):,} parameters needs "
+                f"{sizes[curvature]:,.2f} GiB, and the limit is {limit:g}. "
+                f"Pass {' or '.join([*fitting, 'fewer layers', 'a larger max_memory_gib'])}."
+            )
+
+    def _check_gradients(self, network: Network, inputs: Inputs, reached: set[str]) -> None:
+        """A parameter without a gradient is harmless if it is unused. Changing it tells."""
+        if not reached:
+            raise ModelError(
+                f"The model's output has no gradient in the parameters of layers={self.settings.layers!r}. "
+                "They are unused, or no_grad, detach or TorchScript hides them. Name other layers."
+            )
+        hidden = sorted(set(network.names) - reached)
+        if not hidden:
+            return
+
+        def changed(name: str, tensor: Tensor) -> Tensor:
+            return 1.5 * tensor.detach() + 0.1 if name in hidden else alias(name, tensor)
+
+        modules = twin(self.model), twin(self.model, substitute=changed)
+        if not alike(*(self.runner(module, inputs).output for module in modules)):
+            warnings.warn(
+                f"The output has no gradient in {hidden[:5]}{' and others' * (len(hidden) > 5)}, though it depends on "
+                "some of them, so they count as certain. Remove the no_grad or detach that hides them, or freeze them.",
+                CapsaWarning,
+                stacklevel=7,
+            )
+
+    def _given_precisions(self, blocks: list[Block], prior: float | dict[str, float]) -> list[float]:
+        """Where the names of a dict overlap, the smallest layer wins."""
+        if not isinstance(prior, dict):
+            return [prior] * len(blocks)
+        layers = sorted(zip(members(self.model, prior), prior.values(), strict=True), key=lambda pair: -len(pair[0]))
+        own = {name: delta for names, delta in layers for name in names}
+        if missing := [name for block in blocks for name in block.names if name not in own]:
+            raise OptionError(
+                f'prior_precision has no value for {missing[:5]}. Add their layers, or "" for all others.'
+            )
+        if split := next((block for block in blocks if len({own[name] for name in block.names}) > 1), None):
+            raise OptionError(f"{split.name} and {split.bias} share one prior, but prior_precision gives them two.")
+        return [own[block.name] for block in blocks]
+
+    def _predictor(self, fit: Fit) -> Predictor:
+        dtype = torch.promote_types(next(iter(self.model.parameters())).dtype, torch.float32)
+        ready = self._ready
+        if ready is None or ready[0] is not fit or ready[1].posterior.factors[0].variances.dtype != dtype:
+            with torch.inference_mode(False):
+                posterior = Posterior.load(fit.tensors, fit.facts["factors"], dtype)
+            ready = self._ready = fit, Predictor(self._tracer(fit.task, posterior.blocks), posterior)
+        return ready[1]
+
+    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        predictor, settings = self._predictor(fit), self.settings
+        link = Link(None, settings.n_samples, settings.seed)
+        if settings.link == "mc":
+            size = min(fit.task.n_outputs, MOST_CLASSES)
+            link = replace(link, normal=self.shared_normal(size, predictor.posterior.factors[0].variances))
+        parts = predictor.decompose(inputs, link, fit.noise)
+        return concatenate([reading.layout.restore_output(out) for _, reading, out in parts])
+
+    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        parts = self._predictor(fit).moves(inputs, self.settings.n_samples, self.settings.seed)
+        return torch.cat([reading.layout.restore(reading.outputs + moves) for _, reading, moves in parts], 1)
+
+    def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
+        parts = self._predictor(fit).covariances(inputs)
+        return torch.cat([reading.layout.restore_covariance(matrices) for reading, matrices in parts])
+
+    def groups(self, fit: Fit) -> list[Group]:
+        posterior, sizes = self._predictor(fit).posterior, {n: p.numel() for n, p in parameters_of(self.model).items()}
+        precisions, found = fit.tensors["precision"].tolist(), []
+        for factor in posterior.factors:
+            held = sum(t.nbytes for t in (*vars(factor.basis).values(), factor.variances) if t is not None)
+            for block in factor.blocks:
+                whole = block.runs[0][1] == slice(0, sizes[block.name])
+                rows = "" if whole else f" from element {block.start}"
+                bias = "" if block.bias is None else f", {block.bias}"
+                unreached = "; no gradient in fit" * (block.name in fit.facts["unreached"])
+                share = held * block.size // factor.variances.numel()
+                found.append(
+                    Group(
+                        block.name + rows + bias,
+                        self._structure(block) + unreached,
+                        block.size,
+                        share,
+                        precisions[len(found)],
+                    )
+                )
+        return found
+
+    def _structure(self, block: Block) -> str:
+        curvature = self.settings.curvature
+        if curvature in ("diagonal", "full"):
+            return curvature
+        if block.kind == "flat":
+            return "diagonal"
+        sides = [side for side, dense in zip(("outputs", "inputs"), dense_factors(block), strict=True) if not dense]
+        return curvature + (f", diagonal over {' and '.join(sides)}" if sides else "")
