@@ -1,0 +1,164 @@
+"""Peak memory and time on a wide head, on pretrained models, and on ten times the rows. Each case has its own process.
+
+The data is random, which changes neither. The pretrained models need `transformers`, and are downloaded by name.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+
+import torch
+from shared import print_table
+from torch import nn
+
+from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrapper
+
+TOKENS = 64
+PRETRAINED = {  # the class that loads it, the rows of the fit, and those of the call
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("AutoModelForSequenceClassification", 128, 4),
+    "dslim/bert-base-NER": ("AutoModelForTokenClassification", 128, 4),
+    "microsoft/resnet-50": ("AutoModelForImageClassification", 128, 4),
+    "distilbert/distilgpt2": ("AutoModelForCausalLM", 128, 1),
+}
+
+
+def timed(function):
+    start = time.perf_counter()
+    result = function()
+    return result, time.perf_counter() - start
+
+
+def measure(wrapped, data, call):
+    """Seconds for `fit`, unless there is no data, and for one call."""
+    fit = None if data is None else timed(lambda: wrapped.fit(data, progress=False))[1]
+    out, seconds = timed(lambda: call(wrapped))
+    if not (out.total.isfinite().all() and out.epistemic.mean() > 0):
+        raise RuntimeError(f"The result is not usable: {out}")
+    return {"fit": fit, "call": seconds}
+
+
+def head(curvature):
+    model, x = nn.Linear(512, 1000), torch.randn(2048 + 256, 512)
+    y = torch.multinomial(model(x[:2048]).softmax(-1), 1)[:, 0]
+    return measure(LaplaceWrapper(model, curvature=curvature), (x[:2048], y), lambda wrapped: wrapped(x[2048:]))
+
+
+def pretrained(name, wrapper):
+    import transformers
+
+    kind, rows, called = PRETRAINED[name]
+    model = getattr(transformers, kind).from_pretrained(name)
+    config, images = model.config, "Image" in kind
+    if images:
+        inputs = {"pixel_values": torch.randn(rows, 3, 224, 224)}
+    else:
+        inputs = {"input_ids": torch.randint(1000, config.vocab_size, (rows, TOKENS))}
+    shape = (rows, TOKENS) if "Token" in kind else (rows,)
+    labels = inputs["input_ids"] if "Causal" in kind else torch.randint(config.num_labels, shape)
+    few = {key: value[:called] for key, value in inputs.items()}
+    if wrapper == "dropout":
+        return measure(DropoutWrapper(model, p=0.1 if images else None), None, lambda wrapped: wrapped(**few))
+    wrapped = {"Laplace": LaplaceWrapper, "bootstrap": BootstrapWrapper}[wrapper](model)
+    return measure(wrapped, {**inputs, "labels": labels}, lambda wrapped: wrapped(**few))
+
+
+class Stream:
+    """Batches that are made as they are read, and are the same in every pass."""
+
+    def __init__(self, model, rows):
+        self.model, self.rows = model, rows
+
+    def __iter__(self):
+        source = torch.Generator().manual_seed(0)
+        for _ in range(self.rows // 250):
+            x = torch.randn(250, 784, generator=source)
+            yield x, torch.multinomial(self.model(x).softmax(-1), 1, generator=source)[:, 0]
+
+
+def stream(layers, rows):
+    model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+    x = torch.randn(32, 784)
+    return measure(LaplaceWrapper(model, layers=layers), Stream(model, rows), lambda wrapped: wrapped(x))
+
+
+CASES = {"head": head, "pretrained": pretrained, "stream": stream}
+
+
+def run_here(kind, *arguments):
+    torch.manual_seed(0)
+    try:
+        result = CASES[kind](*arguments)
+    except CapsaError as error:
+        result = {"refusal": str(error)}
+    unit = 1 if sys.platform == "darwin" else 1024
+    print(json.dumps(result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}))
+
+
+def run_apart(*case):
+    done = subprocess.run([sys.executable, __file__, "--case", json.dumps(case)], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"The case {case} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def cells(result):
+    seconds = {f"{step}, s": "–" if result.get(step) is None else f"{result[step]:.2f}" for step in ("fit", "call")}
+    return seconds | {"peak, GiB": f"{result['peak']:.2f}"}
+
+
+def head_table(_):
+    print("A 512→1000 head, fitted on 2,048 rows and called on 256. The target is under 2 GiB.\n")
+    print_table([{"curvature": name, **cells(run_apart("head", name))} for name in ("kfac", "diagonal")])
+
+
+def pretrained_table(options):
+    print(f"Rows are {TOKENS} tokens or 224×224 pixels. The target is under 4 GiB.\n")
+    table = []
+    for name, (_, rows, called) in PRETRAINED.items():
+        for wrapper in options.wrappers if name in options.models else []:
+            result = run_apart("pretrained", name, wrapper)
+            sizes = {"rows fitted": "–" if wrapper == "dropout" else rows, "rows called": called}
+            table.append({"model": name, "wrapper": wrapper, **sizes, **cells(result), "": result.get("refusal", "")})
+    print_table(table)
+
+
+def stream_table(options):
+    print("A 784-256-256-10 MLP. The target for ten times the rows is the same peak, and at most 11 times the time.\n")
+    table = []
+    for layers in options.layers:
+        results = {rows: run_apart("stream", layers, rows) for rows in (options.rows, 10 * options.rows)}
+        for rows, result in results.items():
+            ratios = {
+                f"{label}, relative": f"{result[key] / results[options.rows][key]:.2f}" if key in result else "–"
+                for label, key in (("fit", "fit"), ("peak", "peak"))
+            }
+            table.append({"layers": layers, "rows": f"{rows:,}", **cells(result), **ratios})
+    print_table(table)
+
+
+TABLES = {"head": head_table, "pretrained": pretrained_table, "stream": stream_table}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=TABLES, nargs="+", default=list(TABLES))
+    parser.add_argument("--models", choices=PRETRAINED, nargs="+", default=list(PRETRAINED), metavar="NAME")
+    wrappers = ["Laplace", "dropout", "bootstrap"]
+    parser.add_argument("--wrappers", choices=wrappers, nargs="+", default=wrappers[:2])
+    parser.add_argument("--layers", choices=["last", "all"], nargs="+", default=["last", "all"])
+    parser.add_argument("--rows", type=int, default=50_000, help="the shorter stream's")
+    parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.case:
+        return run_here(*options.case)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
+    for name in options.only:
+        print(f"## {name}\n")
+        TABLES[name](options)
+
+
+if __name__ == "__main__":
+    main()
