@@ -122,8 +122,9 @@ def matched_normal(count: int, size: int, generator: torch.Generator) -> Tensor:
     All rows share these draws, so their sampling error would be a bias that no averaging over rows removes.
     Each column is a shuffle of the normal's quantiles. Given enough draws, columns are also uncorrelated.
     """
-    quantiles = torch.special.ndtri((torch.arange(count, dtype=torch.float64) + 0.5) / count)
-    draws = quantiles[torch.rand(count, size, generator=generator).argsort(0)] / quantiles.square().mean().sqrt()
+    quantiles = torch.special.ndtri((torch.arange(count, dtype=torch.float64, device=generator.device) + 0.5) / count)
+    order = torch.rand(count, size, generator=generator, device=generator.device).argsort(0)
+    draws = quantiles[order] / quantiles.square().mean().sqrt()
     if count < 2 * size + 2:
         return draws
     left, _, right = torch.linalg.svd(draws, full_matrices=False)

@@ -43,6 +43,15 @@ def test_each_member_minimises_its_own_objective(task, weights):
         assert_close(draw, features @ flat.view_as(trained).T, atol=1e-4, rtol=0)
 
 
+def test_a_member_does_not_depend_on_how_many_there_are_or_on_the_solvers_coordinates(monkeypatch):
+    model, x, y = problem()
+    expected = BootstrapWrapper(model, n_members=2, prior_precision=2).fit(x, y).sample(x)
+    for dense_results in (3, 1):
+        monkeypatch.setattr("capsa_like._curvature.kfac.DENSE_RESULTS", dense_results)
+        draws = BootstrapWrapper(model, n_members=40, prior_precision=2).fit(x, y).sample(x)
+        assert_close(draws[:2], expected, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize(("kind", "share_left_out"), [("dirichlet", 0), ("multinomial", 0.368)])
 def test_weights_have_mean_and_variance_one(kind, share_left_out):
     weights = example_weights(kind, 20000, 0, 0)
@@ -128,6 +137,8 @@ def test_heads_that_have_not_converged_are_refused(monkeypatch):
 def test_too_much_memory_is_refused():
     with pytest.raises(CapsaError, match=r"GiB.*n_members=\d+"):
         BootstrapWrapper(nn.Linear(512, 1000), n_members=10**5).fit(torch.randn(4, 512), torch.arange(4))
+    with pytest.raises(CapsaError, match="GiB.*Use LaplaceWrapper"):
+        BootstrapWrapper(nn.Linear(8, 5000), max_memory_gib=0.5).fit(torch.randn(4, 8), torch.arange(4))
     with pytest.raises(CapsaError, match="cached features"):
         BootstrapWrapper(nn.Linear(100, 2), max_memory_gib=0.501).fit(torch.randn(3000, 100), torch.arange(3000) % 2)
 

@@ -1,5 +1,6 @@
 """The last layer is found, and what follows it is differentiated, however the model is written."""
 
+import functools
 import weakref
 
 import dense
@@ -314,6 +315,18 @@ def test_a_call_never_waits_for_a_value(case):
         for method in (wrapped._decompose, wrapped._sample):
             method(Inputs((x,), {}), wrapped._fit)
     assert not waits.seen
+
+
+@pytest.mark.parametrize("wrapper", [LaplaceWrapper, BootstrapWrapper, functools.partial(DropoutWrapper, p=0.1)])
+@pytest.mark.parametrize("case", ["matrix product", "mixed", "pooled", "upsampled log-softmax", "transposed"])
+def test_no_tensor_is_made_on_the_default_device(wrapper, case):
+    if wrapper is LaplaceWrapper and case in SLOW:
+        wrapper, case = functools.partial(LaplaceWrapper, curvature="ekfac"), "tokens"
+    model = Model((CASES | SLOW)[case][0]).double()
+    x, y = data(model)
+    with torch.device("meta"):
+        wrapped = wrapper(model).fit([(x, y)], validation=[(x, y)])
+        assert wrapped(x).epistemic.isfinite().all() and wrapped.sample(x).isfinite().all()
 
 
 def test_a_row_whose_tail_takes_a_form_that_fit_never_saw_is_nan():

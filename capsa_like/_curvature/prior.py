@@ -78,7 +78,8 @@ class PriorSearch:
     def _thinned(self, rows: Linearised) -> Linearised:
         each = _DRAWS * len(self.posterior.units)
         most = max(_VALUES // each, min(2 * _ROWS_PER_DRAW, _MOST_VALUES // each), _FEWEST_ROWS)
-        return rows[torch.randperm(len(rows), generator=generator(0, "thinning"))[:most]].map(Tensor.double)
+        order = torch.randperm(len(rows), generator=generator(0, "thinning"), device="cpu")
+        return rows[order[:most]].map(Tensor.double)
 
     def _draws(self, delta: float, rows: Linearised) -> Iterator[tuple[Linearised, Tensor]]:
         """The same standard draws in every trial, and new ones for each group of rows."""
@@ -86,9 +87,11 @@ class PriorSearch:
         for start in range(0, len(rows), _ROWS_PER_DRAW):
             group = rows[start : start + _ROWS_PER_DRAW]
             normal = matched_normal(_DRAWS, len(posterior.units), source).to(group.outputs)
-            for some in chunks(len(group), cost=group.cost(_DRAWS), budget=_VALUES):
-                part = group[some]
-                yield part, posterior.spread(part).draw(part.outputs, normal)
+            for block in chunks(len(group), cost=group.cost(1), budget=_VALUES):
+                some = group[block]
+                spread = posterior.spread(some)
+                for part in chunks(len(some), cost=some.cost(_DRAWS), budget=_VALUES // 2):
+                    yield some[part], spread.at(part).draw(some.outputs[part], normal)
 
     def _loss(self, outputs: Tensor, rows: Linearised) -> float:
         assert rows.targets is not None

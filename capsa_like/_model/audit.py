@@ -32,17 +32,20 @@ class Audit:
             return targets, keep
         for part in chunks(len(keep), cost=targets.shape[1]):
             kept = keep[part]
-            second = 1.0 if reading.variance is None else reading.variance[part][kept]
-            self._note(targets[part][kept].double(), reading.outputs[part][kept].double(), second)
+            second = None if reading.variance is None else reading.variance[part][kept]
+            self._note(targets[part][kept], reading.outputs[part][kept], second)
         return targets, keep
 
-    def _note(self, y: Tensor, outputs: Tensor, second: Tensor | float) -> None:
+    def _note(self, y: Tensor, outputs: Tensor, second: Tensor | None) -> None:
+        if self._task.name in REGRESSION:
+            y, outputs = y.double(), outputs.double()
         raw = (outputs - y).square()
         if self._task.name in REGRESSION:
-            judged = raw / second
+            judged = raw if second is None else raw / second
         else:
             judged = ((outputs.softmax(-1) if self._task.name == "classification" else outputs.sigmoid()) - y).square()
-        self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged, judged / second)])
+        as_std = judged if second is None else judged / second
+        self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged, as_std)]).double()
 
     def finish(self) -> None:
         if not self._count:

@@ -123,7 +123,7 @@ class Data:
         raws: Iterable[tuple[Any, Tensor | None]]
         if isinstance(source, _Indexed):
             groups = source.groups if generator is None else source.shuffled(generator)
-            raws = zip(source.fetch(groups), map(torch.tensor, groups), strict=True)
+            raws = zip(source.fetch(groups), (torch.tensor(group, device="cpu") for group in groups), strict=True)
         else:
             if self._passes:
                 self.require_passes()
@@ -269,4 +269,4 @@ def _grouped(indices: Sequence[int], size: int) -> list[list[int]]:
 
 
 def _shuffled(items: Sequence[Any], generator: torch.Generator) -> list[Any]:
-    return [items[index] for index in torch.randperm(len(items), generator=generator).tolist()]
+    return [items[index] for index in torch.randperm(len(items), generator=generator, device="cpu").tolist()]

@@ -1,16 +1,18 @@
 """Refit the last layer on cached features, for all bootstrap members together.
 
 A member's change Δ = W − Ŵ minimises Σᵢ wᵢ loss(outputsᵢ + Δ aᵢ) + ½δ‖Δ − ε‖², with its own ε ~ N(0, I/δ).
-The search runs in coordinates where the KFAC Hessian is the identity. There a gradient's norm is about the
-distance to the minimum in posterior standard deviations, whatever the scale of the features.
+The search runs along KFAC's eigenvectors U ⊗ V, scaled so that its Hessian is the identity.
+There a gradient's norm is about the distance to the minimum in posterior standard deviations, whatever the scale of
+the features.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import Solution
 from .._errors import DataError
 from .._likelihoods import REGRESSION, TASKS
@@ -71,27 +73,34 @@ class HeadProblem:
 
     def _solve(self, members: range, steps: Iterable[int]) -> Tensor:
         posterior, delta, likelihood = self.solution.posterior, self.solution.precision, TASKS[self.task]
-        variances, units, n_examples = (
-            posterior.variances,
-            posterior.units[:, None],
-            int(self.examples.max()) + 1,
-        )
+        variances, units, basis = posterior.variances, posterior.units[:, None], posterior.basis
+        assert isinstance(basis, KroneckerBasis)
+        u, v, std, n_examples = basis.results, basis.features, variances.sqrt(), int(self.examples.max()) + 1
         weights = torch.stack([example_weights(self.weights, n_examples, self.seed, m) for m in members])
         weights = weights.to(variances.device)[:, self.examples]
-        normal = [torch.randn(variances.shape, generator=generator(self.seed, "centre", m)) for m in members]
-        centres = torch.stack(normal).to(variances) * (delta**-0.5 if delta else 0)
+        normal = [torch.randn(std.shape, generator=generator(self.seed, "centre", m), device="cpu") for m in members]
+        centres = torch.stack(normal).to(variances) * (delta**-0.5 if delta else 0) @ v
+        centres = centres if u is None else u.T @ centres
+        few_rows = len(self.rows) < len(members) * len(units)  # then V costs less on the features than on the weights
+
+        def rotated_change(points: Tensor) -> Tensor:
+            """Δ V"""
+            change = std * points.unflatten(1, std.shape)
+            return units * (change if u is None else u @ change)
 
         def objective(points: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
-            change = posterior.basis.colour(points.unflatten(1, variances.shape), variances)
-            offset, scaled = change - centres[which], units * change
+            offset = std * points.unflatten(1, std.shape) - centres[which]
+            change = rotated_change(points) if few_rows else rotated_change(points) @ v.T
             value, gradient = delta / 2 * offset.square().sum((1, 2)), torch.zeros_like(change)
             for part in chunks(len(self.rows), cost=len(which) * len(units), budget=2**18):
                 rows, weight = self.rows[part].map(Tensor.double), weights[which, part]
+                rows = replace(rows, features=rows.features @ v) if few_rows else rows
                 assert rows.targets is not None
-                loss, slope = likelihood.loss(rows.shifted(scaled), rows.targets, rows.noise(self.solution.noise))
+                loss, slope = likelihood.loss(rows.shifted(change), rows.targets, rows.noise(self.solution.noise))
                 value += (weight * loss).sum(1)
                 gradient += rows.pull(slope * weight[..., None]).mT @ rows.features
-            return value, posterior.basis.colour(units * gradient + delta * offset, variances).flatten(1)
+            gradient = units * (gradient if few_rows else gradient @ v)
+            return value, (std * ((gradient if u is None else u.T @ gradient) + delta * offset)).flatten(1)
 
         start = variances.new_zeros(len(members), variances.numel())
         points, remaining = minimise(objective, start, tolerance=_TOLERANCE, steps=steps)
@@ -108,4 +117,4 @@ class HeadProblem:
                 f"The bootstrap heads did not converge in {MAX_STEPS} steps with a prior precision of {delta:.3g}. "
                 "Pass a larger prior_precision."
             )
-        return posterior.changes(points.unflatten(1, variances.shape))
+        return rotated_change(points) @ v.T

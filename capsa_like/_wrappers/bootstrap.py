@@ -126,7 +126,7 @@ class BootstrapWrapper(Wrapper):
                     f"The cached features pass {spare:,.2f} GiB at {batch.name}, which is all that max_memory_gib="
                     f"{self.max_memory_gib:g} leaves. Raise that, or use LaplaceWrapper, which caches nothing."
                 )
-            examples = torch.arange(seen, seen + len(keep)) if batch.examples is None else batch.examples
+            examples = torch.arange(seen, seen + len(keep), device="cpu") if batch.examples is None else batch.examples
             owners.append(examples.to(keep.device)[:, None].expand_as(keep)[keep])
             seen += len(keep)
             parts.append(rows)

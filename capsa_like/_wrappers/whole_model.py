@@ -82,7 +82,7 @@ class WholeModelWrapper(Wrapper):
 
     def _with_noise(self, fit: Fit, data: Data) -> Fit:
         """One pass, which checks the data too."""
-        task, noiseless = fit.task, replace(fit, noise=torch.zeros(()))
+        task, noiseless = fit.task, replace(fit, noise=torch.zeros((), device=self._device))
         predictions, targets, epistemic = [], [], []
         plain, audit = twin(self._first_model), Audit(task, data.name)
         data.split_for(self._first_model, self._runner)
