@@ -43,7 +43,7 @@ def flat(x, *layers, **facts):
 
 def after_head(function, outputs=3, task="classification", **parts):
     def forward(net, x):
-        return function(net, net.head(net.body(x).tanh()))
+        return function(net, net.head(net.tanh(net.body(x))))
 
     return case(Net(forward, body=nn.Linear(4, 6), head=nn.Linear(6, outputs), **parts), randn(4), task=task)
 
@@ -91,15 +91,12 @@ def self_attention():
 
 
 def embedding():
-    def forward(net, ids):
-        return net.head(net.embed(ids).mean(1).tanh())
-
-    return case(Net(forward, embed=nn.Embedding(7, 4, padding_idx=0), head=nn.Linear(4, 3)), tokens())
+    return flat(tokens(), nn.Embedding(7, 4, padding_idx=0), nn.Tanh())
 
 
 def tied_head():
     def forward(net, ids):
-        return net.head(net.mix(net.embed(ids)).tanh())
+        return net.head(net.tanh(net.mix(net.embed(ids))))
 
     model = Net(forward, embed=nn.Embedding(7, 4), mix=nn.Linear(4, 4), head=nn.Linear(4, 7, bias=False))
     model.head.weight = model.embed.weight
@@ -108,7 +105,7 @@ def tied_head():
 
 def called_twice():
     def forward(net, x):
-        return net.head(net.shared(net.shared(x).tanh()).tanh())
+        return net.head(net.tanh(net.shared(net.tanh(net.shared(x)))))
 
     return case(Net(forward, shared=nn.Linear(4, 4), head=nn.Linear(4, 3)), randn(4))
 
@@ -126,14 +123,14 @@ def lora(merged):
 
 def head_first():
     def forward(net, x):
-        return net.head(net.body(x).tanh())
+        return net.head(net.tanh(net.body(x)))
 
     return case(Net(forward, head=nn.Linear(6, 3), body=nn.Linear(4, 6)), randn(4))
 
 
 def auxiliary_head():
     def forward(net, x):
-        features = net.body(x).tanh()
+        features = net.tanh(net.body(x))
         output = net.head(features)
         net.discarded(features)
         return output
@@ -149,7 +146,7 @@ def segmentation():
 
 def functional_dropout():
     def forward(net, x):
-        return net.head(F.dropout(net.norm(net.body(x)).tanh(), net.rate, net.training))
+        return net.head(F.dropout(net.tanh(net.norm(net.body(x))), net.rate, net.training))
 
     model = Net(forward, body=nn.Linear(4, 6), norm=nn.BatchNorm1d(6), head=nn.Linear(6, 3), rate=0.3)
     return case(model, randn(4), dropout=True)
@@ -157,13 +154,13 @@ def functional_dropout():
 
 def channel_dropout(convolution, dropout, *size):
     """Pooling after the dropout makes the spread depend on whole channels being dropped."""
-    pool = Net(lambda _, x: x.flatten(2).mean(2))
-    return flat(randn(2, *size), convolution(2, 5, 2), nn.Softplus(), dropout(0.3), pool, dropout=True)
+    pool = getattr(nn, f"AdaptiveAvgPool{len(size)}d")(1)
+    return flat(randn(2, *size), convolution(2, 5, 2), nn.Sigmoid(), dropout(0.3), pool, dropout=True)
 
 
 def heteroscedastic():
     def forward(net, x):
-        features = net.body(x).tanh()
+        features = net.tanh(net.body(x))
         return net.head(features), F.softplus(net.variance(features)) + 0.05
 
     model = Net(forward, body=nn.Linear(4, 6), head=nn.Linear(6, 2), variance=nn.Linear(6, 2))

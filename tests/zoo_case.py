@@ -53,6 +53,8 @@ class Case:
 
 
 def main_output(output):
+    if isinstance(output, dict):
+        return output["logits"]
     return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
 
 

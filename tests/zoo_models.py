@@ -7,11 +7,14 @@ from torch.nn.utils import rnn
 
 
 class Net(nn.Module):
-    """Named layers and parameters, and a `forward(net, *inputs)` that joins them."""
+    """Named layers and parameters, and a `forward(net, *inputs)` that joins them.
+
+    `net.tanh` is a module, so that a library that follows modules meets only the trap that a row is about.
+    """
 
     def __init__(self, function, **parts):
         super().__init__()
-        self.function = function
+        self.function, self.tanh = function, nn.Tanh()
         for name, part in parts.items():
             setattr(self, name, part)
 
