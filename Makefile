@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-.PHONY: demo test lint install-check
+.PHONY: demo test lint install-check peers
 
 demo: .venv/bench.ready
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev.ready
+test: .venv/dev.ready .venv/backpack.installed
 	$(BIN)/python -m pytest -q
 
 lint: .venv/dev.ready
@@ -16,6 +17,15 @@ lint: .venv/dev.ready
 
 install-check: .venv/dev.ready
 	$(BIN)/python scripts/check_install.py
+
+# BackPACK and the peers list torchvision, which they do not need and which would replace a CPU build of torch.
+.venv/backpack.installed: .venv/dev.ready
+	$(PIP) --no-deps backpack-for-pytorch unfoldNd
+	@touch $@
+
+peers: .venv/backpack.installed
+	$(PIP) scipy torchmetrics structlog opt_einsum
+	$(PIP) --no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 baal==2.1.0 asdfghjkl==0.1a5 einconv linear_operator
 
 .PRECIOUS: .venv/%.ready
 .venv/%.ready: pyproject.toml

@@ -35,16 +35,30 @@ class Regressor(nn.Module):
         return self.net((x - self.x_mean) / self.x_std).squeeze(-1) * self.y_std + self.y_mean
 
 
+def schedule(rows):
+    return {"epochs": math.ceil(STEPS / math.ceil(rows / BATCH)), "lr": LR}
+
+
+def trained_regressor(x, y, seed, cache, dropout):
+    loader = DataLoader(TensorDataset(x, y), BATCH, shuffle=True)
+    return trained(lambda: Regressor(x, y, dropout), loader, F.mse_loss, seed=seed, cache=cache, **schedule(len(x)))
+
+
+def split(table, seed):
+    """Training, validation and test rows, each as (x, y)."""
+    shuffled = table[torch.randperm(len(table), generator=torch.Generator().manual_seed(seed))]
+    parts = shuffled.tensor_split([int(0.7 * len(table)), int(0.85 * len(table))])
+    return [(part[:, :-1], part[:, -1]) for part in parts]
+
+
 def fit_all(x, y, validation, seed, cache, dropout):
     """The model, and each wrapper with whether it warned. Ensemble members get the model's own schedule."""
-    loader = DataLoader(TensorDataset(x, y), BATCH, shuffle=True)
-    schedule = {"epochs": math.ceil(STEPS / len(loader)), "lr": LR}
-    model = trained(lambda: Regressor(x, y, dropout), loader, F.mse_loss, seed=seed, cache=cache, **schedule)
+    model = trained_regressor(x, y, seed, cache, dropout)
     fitted = {}
     for name, wrapper in WRAPPERS.items():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", CapsaWarning)
-            wrapped = wrapper(model, seed=seed, **(schedule if name == "ensemble" else {}))
+            wrapped = wrapper(model, seed=seed, **(schedule(len(x)) if name == "ensemble" else {}))
             fitted[name] = wrapped.fit(x, y, validation=validation, batch_size=BATCH), bool(caught)
     return model, fitted
 
@@ -70,10 +84,8 @@ def run_uci(data, cache, out):
         table = torch.from_numpy(np.loadtxt(data / "uci" / f"{name}.csv", delimiter=",", dtype=np.float32))
         splits = results[name] = defaultdict(list)
         for seed in range(5):
-            shuffled = table[torch.randperm(len(table), generator=torch.Generator().manual_seed(seed))]
-            parts = shuffled.tensor_split([int(0.7 * len(table)), int(0.85 * len(table))])
-            train, validation, test = ((part[:, :-1], part[:, -1]) for part in parts)
-            model, fitted = fit_all(*train, validation, seed, cache / f"{name}_{seed}.pt", dropout=0.05)
+            training, validation, test = split(table, seed)
+            model, fitted = fit_all(*training, validation, seed, cache / f"{name}_{seed}.pt", dropout=0.05)
             splits["bare model"].append(bare_scores(model, validation, test) | {"warned": False})
             for method, (wrapped, warned) in fitted.items():
                 result = wrapped.predict(test[0])

@@ -1,5 +1,7 @@
-"""What the benchmarks share: a plain training loop, a cache of trained models, and the four wrappers."""
+"""What the benchmarks share: a command line, a plain training loop, a cache of trained models, and the four wrappers."""
 
+import argparse
+import json
 from pathlib import Path
 
 import torch
@@ -38,3 +40,20 @@ def print_table(rows):
     for row in rows:
         print("| " + " | ".join(map(str, row.values())) + " |")
     print(flush=True)
+
+
+def run_parts(description, parts):
+    """A benchmark's command line. Each part takes the data folder, the cache of models and the output folder."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="for figures, JSON and trained models")
+    parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
+    arguments = parser.parse_args()
+    if not arguments.data.is_dir():
+        parser.error(f"{arguments.data} is not a folder. docs/benchmarks.md says what belongs in it.")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
+    for part in arguments.only:
+        print(f"## {part}\n", flush=True)
+        results = parts[part](arguments.data, arguments.out / "models", arguments.out)
+        (arguments.out / f"{part}.json").write_text(json.dumps(results, indent=1))

@@ -84,6 +84,11 @@ def viewed(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def saving_is_hooked() -> bool:
+    """Whether `saved_tensors_hooks` are in force, as they are inside `torch.utils.checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether Python can branch on the tensor, which it cannot while torch traces or transforms the code."""
     return not (torch.compiler.is_compiling() or tensor.is_meta or torch._C._functorch.is_batchedtensor(tensor))

@@ -4,6 +4,21 @@ import torch
 torch.set_num_threads(1)  # the tensors here are tiny
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def device(request):
+    """Where every test makes its models and data."""
+    chosen = torch.device(request.config.getoption("--device"))
+    if chosen.type != "cpu":
+        torch.set_default_device(chosen)
+        torch.backends.cudnn.allow_tf32 = False  # the references are compared at float32's precision
+        torch.backends.cudnn.deterministic = True
+    return chosen
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

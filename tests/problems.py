@@ -70,7 +70,7 @@ def problem(task="classification"):
 
 def listed(model, **options):
     other = copy.deepcopy(model)
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     with torch.no_grad():
         for parameter in other.parameters():
             parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
@@ -80,6 +80,7 @@ def listed(model, **options):
 WRAPPERS = {
     "laplace": LaplaceWrapper,
     "probit": functools.partial(LaplaceWrapper, link="probit", curvature="full"),
+    "network": functools.partial(LaplaceWrapper, layers="all"),
     "bootstrap": functools.partial(BootstrapWrapper, n_members=6),
     "dropout": functools.partial(DropoutWrapper, n_samples=12),
     "trained": functools.partial(EnsembleWrapper, n_members=2, epochs=2, init="trained"),
@@ -92,7 +93,11 @@ def assert_same(first, second, tolerance=1e-4):
     for name in FIELDS:
         a, b = getattr(first, name), getattr(second, name)
         torch.testing.assert_close(
-            a, b.reshape(a.shape), rtol=10 * tolerance, atol=tolerance / 10, msg=lambda m, n=name: f"{n}: {m}"
+            a,
+            b.reshape(a.shape).to(a.device),
+            rtol=10 * tolerance,
+            atol=tolerance / 10,
+            msg=lambda m, n=name: f"{n}: {m}",
         )
 
 

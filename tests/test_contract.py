@@ -16,7 +16,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from capsa_like import CapsaError, LaplaceWrapper, NotFittedError, UncertaintyOutput, decompose
 
-SOURCES = {"laplace": "posterior", "probit": "posterior", "bootstrap": "bootstrap", "dropout": "dropout"}
+SOURCES = dict.fromkeys(["laplace", "probit", "network"], "posterior") | {
+    "bootstrap": "bootstrap",
+    "dropout": "dropout",
+}
 every_task = pytest.mark.parametrize("task", TASKS)
 
 
@@ -133,7 +136,7 @@ class Indirect(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("kind", ["laplace", "bootstrap", "dropout", "trained"])
+@pytest.mark.parametrize("kind", ["laplace", "network", "bootstrap", "dropout", "trained"])
 def test_indirect_references_and_side_effects_do_not_reach_the_model_or_the_input(kind):
     net, x, y = problem()
     expected = WRAPPERS[kind](net).fit(x, y)(x)
@@ -219,11 +222,11 @@ def test_precision(wrap, dtype, cast_first):
     assert_close(out.prediction.float(), expected.prediction, atol=0.05, rtol=0)
 
 
-def test_autocast_reaches_the_model_but_not_the_statistics(wrap):
+def test_autocast_reaches_the_model_but_not_the_statistics(wrap, device):
     model, x, y = problem()
     wrapped, seen = wrap(model).fit(x, y), []
     model.body[0].register_forward_hook(lambda module, args, output: seen.append(output.dtype))
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device.type, torch.bfloat16):
         out = wrapped(x)
     assert set(seen) == {torch.bfloat16} and out.epistemic.dtype == torch.float32
     assert_close(out.prediction, wrapped(x).prediction, atol=0.03, rtol=0)

@@ -59,9 +59,9 @@ def refilled(x, y):
 
 
 INDEXED = {
-    "numpy": lambda x, y: (x.double().numpy(), y.numpy()),
-    "reversed strides": lambda x, y: (x.flip(0).numpy()[::-1], y.tolist()),
-    "objects": lambda x, y: (x.numpy().astype(object), y),
+    "numpy": lambda x, y: (x.double().numpy(force=True), y.numpy(force=True)),
+    "reversed strides": lambda x, y: (x.flip(0).numpy(force=True)[::-1], y.tolist()),
+    "objects": lambda x, y: (x.numpy(force=True).astype(object), y),
     "lists": lambda x, y: (x.tolist(), y.tolist()),
     "long epochs": lambda x, y: (DataLoader(TensorDataset(x, y), 32, sampler=RandomSampler(x, True, 1000)),),
     "pair": lambda x, y: ((x, y),),
@@ -95,11 +95,11 @@ def test_forms_with_indices(wrap, form, task):
 def test_streams(kind, wrap, form, task):
     model, x, y = problem(task)
     data = STREAMED[form](x, y)
-    if kind != "trained":
-        assert_same(wrap(model).fit(data)(x), wrap(model).fit(x, y)(x))
-    elif form in ("generator", "refilled buffer"):
+    if form in ("generator", "refilled buffer") and (kind == "trained" or (kind, task) == ("network", "regression")):
         with pytest.raises(CapsaError, match="second pass"):
             wrap(model).fit(data)
+    elif kind != "trained":
+        assert_same(wrap(model).fit(data)(x), wrap(model).fit(x, y)(x))
     else:  # the batches are part of the training recipe
         torch.testing.assert_close(wrap(model).fit(data)(x).logits, model(x), atol=0.8, rtol=0)
 
@@ -111,7 +111,7 @@ def test_streams(kind, wrap, form, task):
         lambda a, b, y: ((a, b), y),
         lambda a, b, y: ({"left": a, "right": b}, y),
         lambda a, b, y: UserDict(left=a, right=b, labels=y),
-        lambda a, b, y: namedtuple("Batch", "a b y")(a.double().numpy(), b, y.tolist()),
+        lambda a, b, y: namedtuple("Batch", "a b y")(a.double().numpy(force=True), b, y.tolist()),
         *(lambda a, b, y, key=key: {"right": b, "left": a, key: y} for key in ("label", "target", "y")),
     ],
 )
@@ -160,7 +160,7 @@ def test_one_column_is_never_broadcast(wrap, task, flat_output, flat_targets):
     [
         *(("classification", f) for f in (torch.Tensor.int, torch.Tensor.byte, torch.Tensor.double, F.one_hot)),
         ("classification", lambda y: y[:, None]),
-        ("classification", lambda y: y.numpy().astype(np.uint16)),
+        ("classification", lambda y: y.numpy(force=True).astype(np.uint16)),
         ("classification", lambda y: F.one_hot(y).float()),
         ("binary", torch.Tensor.bool),
         ("binary", torch.Tensor.long),
@@ -183,7 +183,7 @@ def test_ignored_labels_at_the_end_count_for_nothing(kind):
     "form",
     [
         lambda x, y: x,
-        lambda x, y: x.double().numpy(),
+        lambda x, y: x.double().numpy(force=True),
         lambda x, y: list(x.split(10)),
         lambda x, y: x.split(10),
         lambda x, y: DataLoader(TensorDataset(x, y), 10, sampler=WeightedRandomSampler(1 + y, 50)),

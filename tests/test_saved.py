@@ -13,15 +13,24 @@ from capsa_like._wrappers import fit
 
 SAVED = Path(__file__).parent / "saved"
 TASKS = {"classification": 3, "regression": 2}
+FIRST_FORMAT = {"network": 2}
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    """Where the files were made. Another device has other random masks."""
+    with torch.device("cpu"):
+        yield
 
 
 def network(task):
     return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Dropout(0.1), nn.Linear(3, TASKS[task]))
 
 
-@pytest.mark.parametrize("version", range(1, fit.FORMAT + 1))
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize(
+    ("kind", "version"), [(kind, v) for kind in WRAPPERS for v in range(FIRST_FORMAT.get(kind, 1), fit.FORMAT + 1)]
+)
 def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
     saved = torch.load(SAVED / f"format_{version}.pt", weights_only=False)[task, kind]
     rebuilt = WRAPPERS[kind](network(task))

@@ -52,6 +52,19 @@ def test_a_factored_curvature_is_near_the_full_one(name, case, curvature):
     assert size[2] - size[0] > (size[2] - size[1]) / 4
 
 
+@on_every_case
+def test_plain_matrices_are_factored_and_a_batch_is_one_pass(name, case):
+    wrapped, passes = fitted(case, "kfac", PRIOR), []
+    parameters = dict(case.inner.named_parameters())
+    lines = [line.split() for line in wrapped.summary().splitlines() if "no gradient" not in line]
+    diagonal = [line[0] for line in lines if line[1] == "diagonal" and parameters[line[0]].squeeze().ndim > 1]
+    assert len(diagonal) == UNFACTORED.get(name, 0), diagonal
+    case.on_new(wrapped.covariance)
+    with case.inner.register_forward_pre_hook(lambda *_: passes.append(1)):
+        case.on_new(wrapped.covariance)
+    assert len(passes) == 1 or name == "lstm_packed"
+
+
 def informed_variance(covariance, task):
     """The total variance, less the part that all logits share, about which data says nothing."""
     if task == "classification":

@@ -171,7 +171,7 @@ def _source(data: Any, targets: Any, reader: BatchReader, name: str, batch_size:
     if isinstance(data, DataLoader):
         return _loader(data, reader.labelled)
     if isinstance(data, IterableDataset):
-        return DataLoader(data, batch_size, generator=torch.Generator())
+        return DataLoader(data, batch_size, generator=torch.Generator(torch.get_default_device()))
     if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping):
         return _loader(DataLoader(data, batch_size), reader.labelled)  # type: ignore[arg-type]
     if isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
@@ -241,7 +241,7 @@ def _loader(loader: DataLoader[Any], fitting: bool) -> _Indexed | Iterable[Any]:
             multiprocessing_context=loader.multiprocessing_context,
             pin_memory=loader.pin_memory,
             # Seeds the workers anew for each order, and leaves the global stream to the model's dropout.
-            generator=torch.Generator().manual_seed(hash(tuple(map(tuple, groups)))),
+            generator=torch.Generator(torch.get_default_device()).manual_seed(hash(tuple(map(tuple, groups)))),
         )
 
     batches = loader.batch_sampler

@@ -1,6 +1,5 @@
 """Take over every dropout that a model runs, whichever function it hides in."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._torch_private import without_dispatch
+from . import written_out
 
 Keep = Callable[[Tensor, tuple[int, ...], float], Tensor | None]
 """(input, mask shape, rate) -> a mask of 0s and 1s that broadcasts against the input, or `None` to drop nothing."""
@@ -26,8 +25,6 @@ _DROPOUTS = {
     )
     for name in names
 }
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-_attention_body = without_dispatch(F.multi_head_attention_forward)
 
 
 class DropoutOps(TorchFunctionMode):
@@ -51,10 +48,10 @@ class DropoutOps(TorchFunctionMode):
             return given["input"].copy_(result) if in_place else result
         if func is F.multi_head_attention_forward:
             with self:
-                return _attention_body(*args, **kwargs)
+                return written_out.multi_head_attention(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
-            return self._attend(*args, **kwargs)
-        if func in _RECURRENT:
+            return written_out.attention(self._drop, *args, **kwargs)
+        if func in written_out.RECURRENT:
             return self._recur(func, args)
         return func(*args, **kwargs)
 
@@ -72,32 +69,9 @@ class DropoutOps(TorchFunctionMode):
         gain = ((_SELU_SATURATION**2 * p + 1) * (1 - p)) ** -0.5
         return gain * (x * mask + _SELU_SATURATION * (mask - 1 + p))
 
-    def _attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
-        """softmax(QKᵀ·scale + mask) V written out, since the fused kernel keeps its weights to itself."""
-        if enable_gqa:
-            key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-        if is_causal:
-            attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        if attn_mask is not None:
-            scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-        blind = scores.amax(-1, keepdim=True) == -math.inf
-        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        return self._drop(weights.to(value.dtype), dropout_p) @ value
-
     def _recur(self, func: Any, args: tuple[Any, ...]) -> Any:
         """A stacked recurrent network, one layer at a time, with its dropout between them."""
-        packed = not isinstance(args[3], bool)
+        packed = written_out.is_packed(args)
         sizes, rest = (args[1:2], args[2:]) if packed else ((), args[1:])
         state, weights, biased, layers, p, active, both_ways, *batch_first = rest
         if not ((active or self._forced) and p > 0 and layers > 1):

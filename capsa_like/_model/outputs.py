@@ -13,7 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import ModelError
 from .._torch_private import was_written
-from . import autocast
+from . import autocast, written_out
 from .batches import Inputs
 
 OutputFn = Callable[[Any], Any]
@@ -66,7 +66,8 @@ class Runner:
 
     def _run(self, module: nn.Module, inputs: Inputs, watch: bool) -> Returned:
         tap = _SquashTap() if watch or not self.from_logits else None
-        with autocast.given_back(), tap or nullcontext():
+        backward = _RecurrentBackward() if inputs.wants_gradient else None
+        with autocast.given_back(), tap or nullcontext(), backward or nullcontext():
             result = module(*inputs.args, **inputs.kwargs)
             output, second = _tensors(result if self.output_fn is None else self.output_fn(result))
             if output.shape[:1] != (1,) and inputs.rows == 1:  # the model squeezed its batch of one
@@ -90,6 +91,15 @@ def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:
     if not found.is_floating_point():
         raise ModelError(f"The model returned {found.dtype} values. Use output_fn to pick its logits, not its labels.")
     return found, second
+
+
+class _RecurrentBackward(TorchFunctionMode):
+    """cuDNN refuses the backward pass of an RNN in eval mode. Train mode without dropout is the same function."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in written_out.RECURRENT and not args[(rate := 5 + written_out.is_packed(args)) + 1]:
+            args = (*args[:rate], 0.0, True, *args[rate + 2 :])
+        return func(*args, **(kwargs or {}))
 
 
 class _SquashTap(TorchFunctionMode):

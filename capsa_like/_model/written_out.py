@@ -101,7 +101,7 @@ def recurrent(step: Step, args: Sequence[Any]) -> tuple[Tensor, ...]:
 
 
 def _scan(
-    step: Step, steps: Sequence[Tensor], state: State, weight: Tensor, bias: Tensor | None, projection: list[Tensor]
+    step: Step, steps: Sequence[Tensor], state: State, weight: Tensor, bias: Tensor | None, projection: list[Any]
 ) -> tuple[list[Tensor], State]:
     """A packed step has only the longest sequences. The others keep their state."""
     hidden = []

@@ -149,7 +149,7 @@ class Jacobians:
         if block.kind == "lookup":
             return Looked(results, _join([p.indices for p in parts if isinstance(p, Looked)], 1), block.features)
         features = _join([part.features for part in parts if isinstance(part, Factored)], 2)
-        return Factored(results, F.pad(features, (0, 1), value=1.0) if biases else features)
+        return Factored(results, _with_ones(features) if biases else features)
 
     def _within(self, name: str, run: slice) -> list[Pulled]:
         return [
@@ -183,3 +183,10 @@ def _placed(gradients: Tensor, weight: Tensor, place: Place | None, size: int) -
 
 def _join(parts: list[Tensor], axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _with_ones(features: Tensor) -> Tensor:
+    """In the same order in memory."""
+    if features.stride(-1) == 1:
+        return F.pad(features, (0, 1), value=1.0)
+    return F.pad(features.mT, (0, 0, 0, 1), value=1.0).mT

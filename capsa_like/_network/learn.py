@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._curvature.prior import _descend
+from .._errors import DataError
 from .._likelihoods import REGRESSION
 from .._model.data import Data
 from .._noise import SMALLEST_SHARE
@@ -42,7 +43,11 @@ def learn(
     finds_noise = task.name == "regression" and noise is None
     held_out = None if validation is None else passes.survey(validation)
     if finds_noise and task.n_outputs > 1:  # how much each output counts in the curvature depends on its noise
-        data.require_passes()
+        if not data.repeats:
+            raise DataError(
+                "A second pass over the training data is needed to find the noise of several outputs, but it can be "
+                "read only once. Pass noise_std, or a DataLoader, a Dataset or a list of batches."
+            )
         noise = (held_out or passes.survey(data)).mean_squared
     summed_at = passes.like.new_ones(task.n_outputs, dtype=torch.float64) if noise is None else noise
     for _ in range(_NOISE_ROUNDS):
@@ -103,7 +108,7 @@ class _Solver:
 
         judge, evidence = self._judge(self.training), spectrum.best_precision(sum(self.squared_norms))
         delta = least_harmless(
-            lambda d: judge.harm(under(d), fitted), evidence, evidence * (1 if task in REGRESSION else 10)
+            lambda d: judge.harm(under(d), fitted), evidence, evidence * (1 if task in REGRESSION else 30)
         )
         if self.held_out is None:
             return delta

@@ -68,7 +68,7 @@ class Posterior:
     def stored(self) -> tuple[dict[str, Tensor], list[dict[str, Any]]]:
         """Its tensors, and the rest as JSON."""
         tensors = {
-            f"{number}/{name}": tensor
+            f"{number}/{name}": tensor.contiguous()
             for number, factor in enumerate(self.factors)
             for name, tensor in (vars(factor.basis) | {"variances": factor.variances}).items()
             if tensor is not None

@@ -95,7 +95,8 @@ class Predictor:
     def _covariance(self, trace: Trace, directions: Tensor, *, together: bool) -> Tensor:
         """Of each position's outputs along the directions (R, C): (P, R, R), or only its diagonal, (P·R, 1, 1)."""
         outputs, size = trace.reading.outputs, len(directions) if together else 1
-        positions = len(outputs) // trace.examples
+        if not (positions := len(outputs) // trace.examples):
+            return outputs.new_zeros(0, size, size)
         numbers = torch.arange(positions * len(directions), device=outputs.device)
         places, parts = torch.arange(positions, device=outputs.device), []
         for part in chunks(len(numbers) // size, cost=size * trace.width, budget=BUDGET):

@@ -23,7 +23,10 @@ from .._tracing.tracer import Tracer
 from .posterior import Posterior
 from .predict import MOST_CLASSES, Link, Predictor
 
-TOLERANCE = 0.02  # of the model's expected loss
+_TOLERANCE = 0.02  # of the model's expected loss
+# A regression's mean does not move, so this only stops a variance above the noise at the training rows. That would
+# be an artefact of the curvature: no exact posterior has one.
+_REGRESSION_TOLERANCE = 0.2
 _MOST_STEPS = 24
 
 
@@ -39,14 +42,14 @@ class Judge:
     def harm(self, posterior: Posterior, noise: Tensor | None) -> float:
         """The loss that averaging adds if the model's own predictions are right, over the loss that is allowed.
 
-        That is `TOLERANCE` of the loss which the model expects, and one nat for the whole data set.
+        That is a share of the loss which the model expects, and one nat for the whole data set.
         """
         task, added, expected, seen = self.tracer.network.task.name, 0.0, 0.0, 0
         for reading, _, keep, out in self._run(posterior, noise):
             own_added, own_expected = distortion(reading.outputs, out, task)
             added, expected = added + float(own_added[keep].sum()), expected + float(own_expected[keep].sum())
             seen += int(keep.sum())
-        return added / (TOLERANCE * expected + seen / self.count)
+        return added / ((_REGRESSION_TOLERANCE if task in REGRESSION else _TOLERANCE) * expected + seen / self.count)
 
     def loss(self, posterior: Posterior, noise: Tensor | None, *, refits_noise: bool) -> float:
         """Of the predictions, summed over the sample."""

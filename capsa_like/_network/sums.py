@@ -57,14 +57,14 @@ class Kronecker:
         active = (own.results != 0).any((1, 2, 4))
         self.count += active.sum()
         if isinstance(own, Factored):
-            _add_outer(self.features, own.features.transpose(0, 1).flatten(1, 2), active.flatten())
+            _add_outer(self.features, own.features, active)
         else:
             self.features[0].index_add_(0, own.indices.flatten(), active.flatten().double())
 
     def add(self, jacobians: Source) -> None:
         if (own := jacobians.of(self.block)) is not None:
             assert not isinstance(own, Dense)
-            _add_outer(self.total, own.results.transpose(0, 1).flatten(1, 3), None)
+            _add_outer(self.total, own.results)
 
     def eigen(self) -> tuple[Basis, Tensor]:
         results, dtype = self.total, self._like.dtype
@@ -84,11 +84,15 @@ def dense_factors(block: Block) -> tuple[bool, bool]:
     return results <= WIDEST_FACTOR, features <= WIDEST_FACTOR and block.kind != "lookup"
 
 
-def _add_outer(total: Tensor, vectors: Tensor, weights: Tensor | None) -> None:
-    """Adds Σ vvᵀ over vectors (G, N, width), or its diagonal. Float64 keeps small eigenvalues, and is never TF32."""
-    for part in chunks(vectors.shape[1], cost=vectors.shape[0] * vectors.shape[2], budget=2**21):
-        some = vectors[:, part].double()
-        some = some if weights is None else some * weights[part, None]
+def _add_outer(total: Tensor, vectors: Tensor, active: Tensor | None = None) -> None:
+    """Adds Σ vvᵀ over vectors (B, G, ..., width), or its diagonal. Float64 keeps small eigenvalues, and is not TF32."""
+    for part in chunks(len(vectors), cost=vectors[0].numel(), budget=max(2**18, total.numel())):
+        some = vectors[part].transpose(0, 1)
+        if some.stride(-1) != 1:  # a convolution's channels come first, and copying is fastest in that order
+            some = some.movedim(-1, 1).to(torch.float64, memory_format=torch.contiguous_format).flatten(2).mT
+        else:
+            some = some.to(torch.float64, memory_format=torch.contiguous_format).flatten(1, -2)
+        some = some if active is None else some * active[part].reshape(-1, 1)
         if total.ndim == 3:
             total.baddbmm_(some.mT, some)
         else:
@@ -104,7 +108,7 @@ class Whole:
 
     def add(self, jacobians: Source) -> None:
         if (own := joined(self._blocks, jacobians)) is not None:
-            _add_outer(self.total, own.matrices.reshape(1, -1, len(self.total[0])), None)
+            _add_outer(self.total, own.matrices.squeeze(-1))
 
 
 def peak_bytes(blocks: Sequence[Block], curvature: str, itemsize: int) -> int:

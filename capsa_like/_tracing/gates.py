@@ -24,15 +24,16 @@ class Gates:
         arrived: list[Tensor] = []
 
         def leak(gradient: Tensor) -> Tensor:
-            if not arrived:
+            if not arrived or arrived[0] is None:
                 return gradient
             spread = arrived[0] if arrived[0].shape == gradient.shape else F.interpolate(arrived[0], gradient.shape[2:])
             return gradient + spread
 
         self._handles.append(args[0].register_hook(leak))
         result = func(*args, **kwargs)
-        if (first := result if isinstance(result, Tensor) else result[0]).requires_grad:
-            self._handles.append(first.register_hook(arrived.append))
+        if node := (result if isinstance(result, Tensor) else result[0]).grad_fn:
+            # A node's hook runs after its tensor's, so this one sees what the next gate has leaked.
+            self._handles.append(node.register_prehook(lambda gradients: arrived.append(gradients[0])))
         return result
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .._model import written_out
 from .._model.outputs import writes_in_place
 from .._model.twin import named_tensors
-from .._torch_private import version
+from .._torch_private import saving_is_hooked, version
 from .gates import Gates
 from .rules import RULES, Call, Found, copies
 from .uses import Site
@@ -39,7 +39,13 @@ class Opened(TorchFunctionMode):
         self.twice = twice
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if not saving_is_hooked():
+            return self._open(func, args, kwargs or {})
+        # Activation checkpointing would run this operation again, outside the mode. So its tensors are kept.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+            return self._open(func, args, kwargs or {})
+
+    def _open(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             with self:
                 return written_out.multi_head_attention(*args, **kwargs)
@@ -84,10 +90,13 @@ class Recorder(Opened):
             result = func(args[0].detach(), *args[1:], **kwargs)
             if result.numel() >= args[0].numel() and (found := copies(args[0], result)):
                 return self._note(result, found)
-        if all(map(self._is_fixed, operands)):
+        # A linear layer on constants, such as the first state of an RNN, is a layer still.
+        layer = func is F.linear and bool(args) and not args[0].requires_grad
+        if not layer and all(map(self._is_fixed, operands)):
             result = func(*args, **kwargs)
             lookup = self._call(func, args, kwargs) if func is F.embedding else None
-            self._made.update({id(t): _Fixed(t, version(t), lookup) for t in _tensors([result])})
+            new = [tensor for tensor in _tensors([result]) if not self._is_fixed(tensor)]
+            self._made.update({id(tensor): _Fixed(tensor, version(tensor), lookup) for tensor in new})
             return result
         if func in RULES and torch.is_grad_enabled() and (result := self._by_rule(func, args, kwargs)) is not None:
             return result

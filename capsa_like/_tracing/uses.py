@@ -49,7 +49,10 @@ class Window:
         for size, stride, dilation, count in zip(self.kernel, self.stride, self.dilation, self.counts, strict=True):
             axis = images.ndim - rank
             images = images.unfold(axis, (size - 1) * dilation + 1, stride).narrow(axis, 0, count)[..., ::dilation]
-        return images.movedim(-2 * rank - 1, -rank - 1).flatten(-rank - 1)
+        # Copying is several times faster with the positions innermost, so only the view has them outside.
+        counts = tuple(range(-2 * rank, -rank))
+        images = images.movedim(counts, tuple(range(-rank, 0))).flatten(-2 * rank - 1, -rank - 1)
+        return images.contiguous().movedim(-rank - 1, -1)
 
 
 @dataclass(frozen=True)

@@ -233,7 +233,7 @@ class Wrapper(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         fit = self._fit
-        return torch.zeros(0, dtype=torch.uint8) if fit is None else encode(fit, self._options_of_fit())
+        return torch.zeros(0, dtype=torch.uint8, device="cpu") if fit is None else encode(fit, self._options_of_fit())
 
     def set_extra_state(self, state: Tensor) -> None:
         fit, saved = decode(state) if state.numel() else (None, {})

@@ -3,14 +3,13 @@ from collections.abc import Iterator
 from typing import Any, Unpack
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .._errors import CapsaWarning, OptionError, check_integer, check_positive
 from .._model.batches import Inputs
 from .._model.dropout_draws import DropoutDraws
 from .._model.dropout_plan import Plan, make_plan
 from .._model.task import Reading
-from .._torch_private import tree_leaves
 from .fit import Fit
 from .options import SharedOptions
 from .whole_model import WholeModelWrapper
@@ -44,7 +43,7 @@ class DropoutWrapper(WholeModelWrapper):
         self._plans: dict[Any, tuple[Plan, bool]] = {}
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[Reading]:
-        form = _form(inputs)
+        form = inputs.form
         known = self._plans.get(form)
         if known is None:
             with torch.no_grad():
@@ -59,16 +58,3 @@ class DropoutWrapper(WholeModelWrapper):
             self._plans = dict([*self._plans.items(), (form, known)][-_PLANS_KEPT:])
         draws = DropoutDraws(self.model, self._runner, fit.task, known[0], self.seed)
         return draws.by_rows(inputs, self.n_samples, vectorise=known[1])
-
-
-def _form(inputs: Inputs) -> tuple[Any, ...]:
-    """What a plan may depend on: everything about the inputs but their values and their number of rows."""
-    rows = inputs.rows
-
-    def describe(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            batched = leaf.shape[:1] == (rows,)
-            return batched, leaf.shape[batched:], leaf.dtype, leaf.device
-        return leaf if isinstance(leaf, int | str) else type(leaf)
-
-    return (*inputs.kwargs, *map(describe, tree_leaves((inputs.args, inputs.kwargs))))

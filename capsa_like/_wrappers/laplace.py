@@ -66,7 +66,8 @@ class LaplaceWrapper(Wrapper):
             if isinstance(names, list | dict):
                 members(model, names)
         settings = Settings(**own, seed=self.seed)
-        self._last, self._network = (kind(model, self._runner, settings) for kind in (LastLayerLaplace, NetworkLaplace))
+        self._last = LastLayerLaplace(model, self._runner, settings)
+        self._network = NetworkLaplace(model, self._runner, settings)
 
     @property
     def prior_precision_(self) -> Tensor:

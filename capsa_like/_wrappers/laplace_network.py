@@ -166,7 +166,8 @@ class NetworkLaplace(Engine):
 
     def groups(self, fit: Fit) -> list[Group]:
         posterior, sizes = self._predictor(fit).posterior, {n: p.numel() for n, p in parameters_of(self.model).items()}
-        precisions, found = fit.tensors["precision"].tolist(), []
+        precisions = fit.tensors["precision"].tolist()
+        found: list[Group] = []
         for factor in posterior.factors:
             held = sum(t.nbytes for t in (*vars(factor.basis).values(), factor.variances) if t is not None)
             for block in factor.blocks:

@@ -1,0 +1,147 @@
+"""Laplace over all layers: the quality of its default prior on four kinds of model, and its speed."""
+
+import time
+import warnings
+from statistics import mean, median
+
+import numpy as np
+import regression
+import torch
+import torch.nn.functional as F
+from images import auroc, lenet, load
+from shared import print_table, run_parts, trained
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from capsa_like import EnsembleWrapper, LaplaceWrapper
+
+MEMBERS, SEEDS = 5, 3
+PRIORS = {"evidence": ("evidence", False), "default": (None, False), "with validation": (None, True)}
+
+
+def mlp():
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
+    )
+
+
+class Transformer(nn.Module):
+    """Two layers over 16 patches of 7×7 pixels."""
+
+    def __init__(self, width=48):
+        super().__init__()
+        self.patches, self.positions = nn.Conv2d(1, width, 7, 7), nn.Parameter(0.1 * torch.randn(16, width))
+        options = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+        self.layers = nn.Sequential(*(nn.TransformerEncoderLayer(width, 4, 2 * width, **options) for _ in range(2)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 10)
+
+    def forward(self, x):
+        return self.head(self.norm(self.layers(self.patches(x).flatten(2).mT + self.positions)).mean(1))
+
+
+def classifiers(data, cache, out):
+    x, y = load(data / "mnist_train.npz", 8000)
+    train, validation = (x[:6000], y[:6000]), (x[6000:], y[6000:])
+    (x, y), (strange, _) = load(data / "mnist_test.npz"), load(data / "fashion_test.npz")
+    loader, rows = DataLoader(TensorDataset(*train), batch_size=32, shuffle=True), []
+    for name, build in {"lenet": lenet, "mlp": mlp, "transformer": Transformer}.items():
+        recipe = {"epochs": 10, "lr": 1e-3, "weight_decay": 1e-4}
+        models = [
+            trained(build, loader, F.cross_entropy, seed=seed, cache=cache / f"{name}_{seed}.pt", **recipe)
+            for seed in range(MEMBERS)
+        ]
+        ensemble = EnsembleWrapper(models).predict(x).epistemic.mean()
+
+        def measure(model, prior, validated, ensemble=ensemble):
+            wrapped = LaplaceWrapper(model, layers="all", prior_precision=prior)
+            known = wrapped.fit(*train, validation=validation if validated else None).predict(x)
+            with torch.no_grad():
+                ratio = F.cross_entropy(known.logits, y) / F.cross_entropy(model(x), y)
+            return {
+                "NLL ÷ bare": float(ratio),
+                "AUROC of epistemic": auroc(known.epistemic, wrapped.predict(strange).epistemic),
+                "epistemic ÷ ensemble's": float(known.epistemic.mean() / ensemble),
+            }
+
+        for label, options in PRIORS.items():
+            runs = [measure(model, *options) for model in models[:SEEDS]]
+            rows.append({"model": name, "prior": label} | {key: spread([run[key] for run in runs]) for key in runs[0]})
+    print_table(rows)
+    return rows
+
+
+def spread(values):
+    return f"{mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
+
+
+def regressions(data, cache, out):
+    """Every prior gets the same noise rule, so the bare model's variance comes from the same residuals."""
+    rows = []
+    for name in regression.SETS:
+        table = torch.from_numpy(np.loadtxt(data / "uci" / f"{name}.csv", delimiter=",", dtype=np.float32))
+        scores = {}
+        for seed in range(5):
+            train, validation, test = regression.split(table, seed)
+            model = regression.trained_regressor(*train, seed, cache / f"{name}_{seed}.pt", dropout=0.05)
+            for label, judged in {"bare": train, "bare, with validation": validation}.items():
+                scores.setdefault(label, []).append(regression.bare_scores(model, judged, test))
+            for label, (prior, validated) in PRIORS.items():
+                wrapped = LaplaceWrapper(model, layers="all", prior_precision=prior)
+                out = wrapped.fit(*train, validation=validation if validated else None).predict(test[0])
+                scores.setdefault(label, []).append(regression.interval_scores(out.prediction, out.total, test[1]))
+        cells = {
+            label: f"{mean(run['coverage'] for run in runs):.1%} · {mean(run['nll'] for run in runs):.2f}"
+            for label, runs in scores.items()
+        }
+        rows.append({"set": name} | cells)
+    print("Coverage of the 95% interval · NLL\n")
+    print_table(rows)
+    return rows
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def speed(data, cache, out):
+    """Calls on 32 rows with 100 draws. laplace-torch gets the faster of its two ways to build a Jacobian."""
+    from laplace import Laplace
+    from laplace.curvature import BackPackGGN, CurvlinopsGGN
+
+    x, y = load(data / "mnist_train.npz", 6000)
+    loader, rows = DataLoader(TensorDataset(x, y), batch_size=32, shuffle=True), []
+    batches, new = DataLoader(TensorDataset(x[:2048], y[:2048]), batch_size=128), x[-32:]
+    for name, build in {"lenet": lenet, "mlp": mlp}.items():
+
+        def model(name=name, build=build):
+            recipe = {"seed": 0, "epochs": 10, "lr": 1e-3, "weight_decay": 1e-4}
+            return trained(build, loader, F.cross_entropy, cache=cache / f"{name}_0.pt", **recipe)
+
+        ours = LaplaceWrapper(model(), layers="all", prior_precision=1000).fit(batches)
+        peers = [
+            Laplace(model(), "classification", "all", "kron", prior_precision=1000.0, backend=backend)
+            for backend in (CurvlinopsGGN, BackPackGGN)
+        ]
+        with warnings.catch_warnings(action="ignore"):
+            for peer in peers:
+                peer.fit(batches)
+            calls = [lambda peer=peer: peer(new, pred_type="glm", link_approx="mc", n_samples=100) for peer in peers]
+            gap = (calls[0]() - ours(new).prediction).abs().max().item()
+            rounds = [
+                (median(seconds(lambda ours=ours: ours(new)) for _ in range(20)), *map(seconds, calls))
+                for _ in range(3)
+            ]
+        own, *theirs = map(median, zip(*rounds, strict=True))
+        cells = {"ours, ms": 1000 * own, "laplace-torch, ms": 1000 * min(theirs), "ratio": min(theirs) / own}
+        cells = {key: f"{value:,.1f}" for key, value in cells.items()}
+        rows.append({"model": name} | cells | {"largest gap in a probability": f"{gap:.3f}"})
+    print_table(rows)
+    return rows
+
+
+PARTS = {"classifiers": classifiers, "regressions": regressions, "speed": speed}
+
+if __name__ == "__main__":
+    run_parts(__doc__, PARTS)
