@@ -18,9 +18,9 @@ from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrap
 
 TOKENS = 64
 PRETRAINED = {  # the class that loads it, the rows of the fit, and those of the call
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("AutoModelForSequenceClassification", 128, 4),
-    "dslim/bert-base-NER": ("AutoModelForTokenClassification", 128, 4),
-    "microsoft/resnet-50": ("AutoModelForImageClassification", 128, 4),
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("AutoModelForSequenceClassification", 128, 2),
+    "dslim/bert-base-NER": ("AutoModelForTokenClassification", 128, 2),
+    "microsoft/resnet-50": ("AutoModelForImageClassification", 128, 2),
     "distilbert/distilgpt2": ("AutoModelForCausalLM", 128, 1),
 }
 

@@ -9,6 +9,9 @@ from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, DropoutWrapper, LaplaceWrapper
 from capsa_like._linearised import Linearised
+from capsa_like._model.batches import Inputs
+from capsa_like._model.ends import find_ends
+from capsa_like._model.outputs import Runner
 from capsa_like._reservoir import Reservoir
 from capsa_like._seeds import derive
 
@@ -34,6 +37,13 @@ def test_a_batch_with_a_large_output_is_read_in_groups_of_rows(kind, streamed, m
     wrapped = WRAPPERS[kind](model).fit(iter([(x, y)]) if streamed else (x, y), validation=(x[:50], y[:50]))
     assert max(sizes) == 10
     assert_same(wrapped(x), expected)
+
+
+def test_the_last_layer_of_a_large_batch_is_found_from_its_first_rows(monkeypatch):
+    model, inputs = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Conv1d(8, 2, 5)), Inputs((torch.randn(12, 4, 9),), {})
+    expected, sizes = find_ends(model, Runner(None, True), inputs), batch_sizes(model)
+    monkeypatch.setattr("capsa_like._model.ends._VALUES", 5 * 8 * 9)
+    assert find_ends(model, Runner(None, True), inputs) == expected and max(sizes) == 5
 
 
 def test_rows_that_depend_on_each_other_stay_together(monkeypatch):

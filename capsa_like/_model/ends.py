@@ -1,6 +1,7 @@
 """Find the last layer: the operations with weights that reach the output without passing through another."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from .outputs import Runner
 from .twin import alias, twin
 from .weight_ops import OtherCall, WeightOps, is_matrix
 
+_VALUES = 2**20  # in one operation's result
 OTHER_WRAPPERS = "EnsembleWrapper, and DropoutWrapper on a model with dropout, need no last layer."
 
 
@@ -83,7 +85,20 @@ def find_heads(model: nn.Module, runner: Runner, inputs: Inputs) -> list[Head]:
 
 
 def find_ends(model: nn.Module, runner: Runner, inputs: Inputs) -> Ends:
-    """One forward pass, whose graph is read but never run, so that it need keep no activations."""
+    """Of a batch with large activations it takes the first rows, as a graph among those fragments the heap."""
+    rows = inputs.rows or 1
+    with suppress(Exception):  # these rows do not make a batch; any other fault comes up again on the whole one
+        if rows > 2:
+            ends, widest = _trace(model, runner, inputs.select(slice(0, 2)))
+            if (some := max(2, 2 * _VALUES // widest)) < rows:
+                ends = ends if some == 2 else _trace(model, runner, inputs.select(slice(0, some)))[0]
+                outputs, features = (values * rows // some for values in (ends.output_values, ends.feature_values))
+                return replace(ends, output_values=outputs, feature_values=features)
+    return _trace(model, runner, inputs)[0]
+
+
+def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[Ends, int]:
+    """Also gives the size of the largest result. The graph is read but never run, so it keeps no activations."""
     found: list[_Use] = []
     uses: Counter[str] = Counter()
     parameters: dict[str, Tensor] = {}
@@ -139,7 +154,8 @@ def find_ends(model: nn.Module, runner: Runner, inputs: Inputs) -> Ends:
         names |= ops.added & after.keys()
     ordered = [name for name in parameters if name in names or any(name == head.added_bias for head in heads)]
     feature_values = max((_feature_values(use, output) for use in last), default=0)
-    return Ends(heads, others, ordered, [name for name in ordered if name in unusual], output.numel(), feature_values)
+    ends = Ends(heads, others, ordered, [name for name in ordered if name in unusual], output.numel(), feature_values)
+    return ends, max((leaf.numel() for use in found for leaf in use.probes), default=1)
 
 
 def probe(result: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from .._model.twin import twin
 from .._reservoir import Reservoir
 from .fit import Fit
 
-_REPEATED_ROWS = 32
+_REPEATED_ROWS = 16
 _FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
 
 
