@@ -1,4 +1,4 @@
-"""What the benchmarks share: a command line, a plain training loop, a cache of trained models, and the four wrappers."""
+"""What the benchmarks share: a command line, a training loop, a cache of trained models, and the four wrappers."""
 
 import argparse
 import json

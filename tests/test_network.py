@@ -269,6 +269,17 @@ def test_any_use_of_a_parameter_is_exact(case):
     assert_close(1e9 * laplace(model, prior=1e9).fit(x, y).covariance(x[:4]), j @ j.mT, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.parametrize("layers", [["body.1.bias"], "all"])
+def test_a_singular_covariance_and_outputs_of_another_type(layers):
+    """Ten logits that depend on three numbers."""
+    inner, x, y = problem()
+    mixing = torch.randn(3, 10)
+    model = Then(inner, lambda z: (z @ mixing).double())
+    wrapped = laplace(model, prior=1e5, layers=layers if layers == "all" else [f"inner.{layers[0]}"]).fit(x, y)
+    hessians = dense.output_hessians(model(x).detach(), "classification")
+    assert_close(wrapped(x).epistemic, (hessians * wrapped.covariance(x)).sum((1, 2)) / 2, rtol=0.02, atol=0)
+
+
 def test_rows_on_another_axis_of_the_input():
     model = Net(lambda net, x: net.head(net.rnn(x)[0][-1]), rnn=nn.RNN(2, 3), head=nn.Linear(3, 2)).double()
     x, y = torch.randn(4, 4, 2, dtype=torch.float64), torch.randint(2, (4,))
@@ -321,6 +332,7 @@ def test_refusals():
         (lambda: laplace(model, layers=["body.2"]).fit(x, y), "no floating-point parameters"),
         (lambda: laplace(model, "ekfac").fit(iter([(x, y)])), "second pass"),
         (lambda: laplace(model, "full", max_memory_gib=1e-4).fit(x, y), r"123 parameters .* GiB.* curvature='kfac'"),
+        (lambda: laplace(model, n_samples=10**9).fit(x, y).sample(x), "GiB.* smaller n_samples"),
         (lambda: laplace(Then(model, F.dropout)).fit(x, y), "random in eval mode"),
     ]:
         with pytest.raises(CapsaError, match=message):

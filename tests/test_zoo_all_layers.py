@@ -8,6 +8,10 @@ from zoo_runner import on_every_case
 from capsa_like import LaplaceWrapper
 
 PRIOR, DRAWS = 2.0, 400
+# Position tables, tied embeddings and the parts of a computed weight have no Kronecker form.
+UNFACTORED = dict.fromkeys(["bare_parameters", "timm_vit", "tied_head", "hf_gpt2"], 1) | dict.fromkeys(
+    ["weight_norm", "weight_norm_hook", "spectral_norm", "spectral_norm_hook", "lora_merged"], 2
+)
 
 
 def fitted(case, curvature, prior, **options):

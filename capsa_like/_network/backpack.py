@@ -1,7 +1,7 @@
 """The same curvature, with BackPACK's backward passes in place of our own.
 
 BackPACK knows a model as a chain of the modules that it has rules for, and can be wrong without notice on anything
-else. So the first rows of each pass are checked against the native sums.
+else. So its first rows are checked against the native sums.
 """
 
 import copy

@@ -76,10 +76,10 @@ class Posterior:
         return tensors, [{"blocks": list(map(asdict, f.blocks)), "joint": f.joint} for f in self.factors]
 
     @classmethod
-    def load(cls, tensors: dict[str, Tensor], facts: list[dict[str, Any]], dtype: torch.dtype) -> "Posterior":
+    def load(cls, tensors: dict[str, Tensor], facts: list[dict[str, Any]]) -> "Posterior":
         def factor(number: int, blocks: list[dict[str, Any]], joint: bool) -> Factor:
             keys = {name: f"{number}/{name}" for name in ("units", "left", "right", "variances")}
-            own = {name: tensors[key].to(dtype) for name, key in keys.items() if key in tensors}
+            own = {name: tensors[key] for name, key in keys.items() if key in tensors}
             variances = own.pop("variances")
             return Factor([Block(**block) for block in blocks], joint, Basis(**own), variances)
 

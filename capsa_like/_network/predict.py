@@ -4,12 +4,14 @@ Backwards: one backward pass for each output gives each position's exact covaria
 draw of the weights, which is cheaper when a row has many outputs.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .._errors import TooLargeError
 from .._kernel import from_draws, from_gaussian
 from .._likelihoods import REGRESSION
 from .._model.batches import Inputs
@@ -42,6 +44,7 @@ class Link:
 class Predictor:
     tracer: Tracer
     posterior: Posterior
+    max_memory_gib: float = math.inf
 
     def decompose(
         self, inputs: Inputs, link: Link, noise: Tensor | None
@@ -68,6 +71,13 @@ class Predictor:
 
     def moves(self, inputs: Inputs, count: int, seed: int) -> Iterator[tuple[slice | None, Reading, Tensor]]:
         """How the outputs move under `count` draws of the weights, (S, P, C). The draws ignore the inputs."""
+        plan = self.tracer.plan(inputs)
+        outputs = plan.positions * self.tracer.network.task.n_outputs
+        if (needed := 2 * count * outputs * plan.dtype.itemsize / 2**30) > self.max_memory_gib:
+            raise TooLargeError(
+                f"{count} draws of a row's {outputs:,} outputs need {needed:,.2f} GiB, and the limit is "
+                f"{self.max_memory_gib:g}. Pass a smaller n_samples, layers='last', or a larger max_memory_gib."
+            )
         for rows, tangents in self.tracer.tangents(inputs, count):
             source = generator(seed, "weights", device=tangents.reading.outputs.device)
             parts = chunks(count, cost=self.posterior.size, budget=2**23)
@@ -86,11 +96,7 @@ class Predictor:
             return EigenSpread(None, safe_sqrt(variances), outputs.new_ones(()))
         # Only differences of logits matter. Leaving their mean out saves a pass, and the rounding of its variance.
         contrasts = orthogonal_to(outputs.new_full(outputs.shape[1:], outputs.shape[1] ** -0.5), _identity(outputs, 1))
-        matrices = self._covariance(trace, contrasts, together=True).double()
-        rounding = torch.finfo(outputs.dtype).eps * (32 + 4 * len(contrasts))
-        jitter = torch.diag_embed(rounding * matrices.diagonal(dim1=1, dim2=2).detach() + 1e-300)
-        root, failed = torch.linalg.cholesky_ex(matrices + jitter)
-        return DenseSpread(contrasts.T @ root.masked_fill(failed[:, None, None] != 0, torch.nan).to(outputs.dtype))
+        return DenseSpread(contrasts.T @ _root(self._covariance(trace, contrasts, together=True)))
 
     def _covariance(self, trace: Trace, directions: Tensor, *, together: bool) -> Tensor:
         """Of each position's outputs along the directions (R, C): (P, R, R), or only its diagonal, (P·R, 1, 1)."""
@@ -106,6 +112,16 @@ class Predictor:
             zero = outputs.new_zeros(trace.examples, len(some) // size, size, size)
             parts.append(zero + self.posterior.covariance(Jacobians(trace, cotangents), size))
         return torch.cat(parts, 1).flatten(0, 1)
+
+
+def _root(matrices: Tensor) -> Tensor:
+    """Cholesky factors. Rounding can make a singular covariance indefinite, by up to 1% if products are in TF32."""
+    exact = matrices.double()
+    diagonal = torch.diag_embed(exact.diagonal(dim1=1, dim2=2).detach() + 1e-280)
+    rounding = torch.finfo(matrices.dtype).eps * (32 + 4 * matrices.shape[-1])
+    failed = torch.linalg.cholesky_ex(exact.detach() + rounding * diagonal).info[:, None, None] != 0
+    root, info = torch.linalg.cholesky_ex(exact + (rounding + 0.01 * failed.double()) * diagonal)
+    return root.masked_fill(info[:, None, None] != 0, torch.nan).to(matrices.dtype)
 
 
 def _identity(outputs: Tensor, less: int) -> Tensor:

@@ -82,7 +82,8 @@ def least_harmless(harm: Callable[[float], float], floor: float, guess: float) -
     tried: list[tuple[float, float]] = []
     x = math.log(max(floor, guess))
     for _ in range(_MOST_STEPS):
-        y = math.log(max(harm(math.exp(x)), 1e-30))
+        found = harm(math.exp(x))
+        y = math.log(max(found, 1e-30) if found < 1e30 else 1e30)  # an overflow counts as great harm
         tried.append((x, y))
         if y <= 0 and x <= math.log(floor):
             return floor

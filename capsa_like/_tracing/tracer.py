@@ -29,8 +29,6 @@ _PLANS_KEPT = 256
 
 @dataclass(frozen=True)
 class Plan:
-    few: Inputs
-    """The rows of the dry run."""
     separable: bool
     """Rows are independent, and on axis 0 of the inputs and of the output."""
     by_row: bool
@@ -44,6 +42,8 @@ class Plan:
     """The values that the graph and the features hold for one example."""
     positions: int
     """For each row of the output."""
+    dtype: torch.dtype
+    """Of the statistics."""
     tolerance: float
     pushes: bool | None = None
     """Whether the backward pass is differentiable, once that has been tried."""
@@ -59,9 +59,13 @@ class Tracer:
         plan = self._plans.get(loose) or self._plans.get((inputs.form, inputs.rows, "whole"))
         if plan is None:
             with torch.inference_mode(False), torch.no_grad():
-                plan = self._dry_run(inputs.map(lambda t: t.detach().nan_to_num() if t.is_floating_point() else t))
+                plan = self._dry_run(inputs)
             self._remember(inputs, plan)
         return plan
+
+    def few(self, inputs: Inputs) -> Inputs:
+        """The rows that a dry run takes."""
+        return _cleaned(inputs, _three(inputs) if self.plan(inputs).separable else None)
 
     def _remember(self, inputs: Inputs, plan: Plan) -> None:
         key = (inputs.form, min(inputs.rows or 0, 2)) if plan.separable else (inputs.form, inputs.rows, "whole")
@@ -90,7 +94,7 @@ class Tracer:
         plan, rows = self.plan(inputs), inputs.rows or 1
         if plan.pushes is None:
             try:
-                plan = replace(plan, pushes=Tangents(self.network, plan.few).error() < plan.tolerance)
+                plan = replace(plan, pushes=Tangents(self.network, self.few(inputs)).error() < plan.tolerance)
             except RuntimeError:
                 plan = replace(plan, pushes=False)
             self._remember(inputs, plan)
@@ -120,15 +124,13 @@ class Tracer:
         return len(singles) == rows and all(map(_agree, together, [singles[group] for group in groups]))
 
     def _dry_run(self, inputs: Inputs) -> Plan:
-        last = (inputs.rows or 1) - 1
+        three = _three(inputs)
         try:
-            few, rows = inputs.select([0, last // 2, last]), [inputs.select([row]) for row in (0, last // 2, last)]
-            output = self._output(few)
-            separable = len(output) == 3 and _agree(output, torch.cat([self._output(row) for row in rows]))
+            output, *singles = (self._output(_cleaned(inputs, rows)) for rows in (three, *([row] for row in three)))
+            separable = len(output) == 3 and _agree(output, torch.cat(singles))
         except Exception:  # as in `_splits`
             separable = False
-        few = few if separable else inputs
-        trace = Trace(self.network, few)
+        trace = Trace(self.network, _cleaned(inputs, three if separable else None))
         examples = trace.reading.layout.shape[0]
         tolerance = max(_tolerance(t.dtype) for t in (*trace.leaves.values(), *(s.probe for s in trace.sites)))
         axes = None if trace.unruled or trace.shuffled or not examples else _row_axes(trace, tolerance)
@@ -138,7 +140,6 @@ class Tracer:
         features = sum(use.input.numel() * (1 + math.prod(use.window.kernel if use.window else ())) for use in products)
         examples = max(1, examples)
         return Plan(
-            few,
             separable,
             separable and not trace.shuffled,
             axes,
@@ -146,8 +147,20 @@ class Tracer:
             results // examples + sum(trace.leaves[name].numel() for name in self.network.flat),
             (4 * results + features) // examples,
             math.prod(trace.reading.layout.positions[1:]),
+            trace.reading.outputs.dtype,
             tolerance,
         )
+
+
+def _three(inputs: Inputs) -> list[int]:
+    last = (inputs.rows or 1) - 1
+    return [0, last // 2, last]
+
+
+def _cleaned(inputs: Inputs, rows: list[int] | None) -> Inputs:
+    """A NaN in the inputs must not spoil a plan that later calls share."""
+    some = inputs if rows is None else inputs.select(rows)
+    return some.map(lambda tensor: tensor.detach().nan_to_num() if tensor.is_floating_point() else tensor)
 
 
 def _row_axes(trace: Trace, tolerance: float) -> list[RowAxis] | None:

@@ -51,7 +51,7 @@ class NetworkLaplace(Engine):
                 "The model is random in eval mode, so it has no fixed gradients. If it calls F.dropout, pass that "
                 "training=self.training, or use DropoutWrapper."
             )
-        few = Tracer(network).plan(inputs).few
+        few = Tracer(network).few(inputs)
         trace = Trace(network, few)
         blocks, like = find_blocks(trace), trace.reading.outputs.new_zeros(())
         self._check_size(blocks, like.element_size())
@@ -73,8 +73,8 @@ class NetworkLaplace(Engine):
         sizes = [1.0 if own is None else float(own.log().mean().exp()) for own in units]
         precisions = [delta / size**2 for delta, size in zip(solution.deltas, sizes, strict=True)]
         tensors["precision"] = like.new_tensor(precisions, dtype=torch.float64)
-        facts = {"factors": factors, "unreached": sorted(set(names) - passes.reached)}
-        facts["log_evidence"] = solution.log_evidence  # type: ignore[assignment]
+        unreached = sorted(set(names) - passes.reached)
+        facts = {"factors": factors, "unreached": unreached, "log_evidence": solution.log_evidence}
         return Fit(task, solution.noise if task.name == "regression" else None, tensors, facts)
 
     def _tracer(self, task: Task, blocks: list[Block]) -> Tracer:
@@ -138,17 +138,21 @@ class NetworkLaplace(Engine):
             raise OptionError(f"{split.name} and {split.bias} share one prior, but prior_precision gives them two.")
         return [own[block.name] for block in blocks]
 
-    def _predictor(self, fit: Fit) -> Predictor:
-        dtype = torch.promote_types(next(iter(self.model.parameters())).dtype, torch.float32)
+    def _predictor(self, fit: Fit, inputs: Inputs) -> Predictor:
+        """Kept between calls, with the plans that its tracer has made."""
         ready = self._ready
-        if ready is None or ready[0] is not fit or ready[1].posterior.factors[0].variances.dtype != dtype:
+        if ready is None or ready[0] is not fit:
+            posterior = Posterior.load(fit.tensors, fit.facts["factors"])
+            ready = fit, Predictor(self._tracer(fit.task, posterior.blocks), posterior, self.settings.max_memory_gib)
+        if (dtype := ready[1].tracer.plan(inputs).dtype) != ready[1].posterior.factors[0].variances.dtype:
             with torch.inference_mode(False):
-                posterior = Posterior.load(fit.tensors, fit.facts["factors"], dtype)
-            ready = self._ready = fit, Predictor(self._tracer(fit.task, posterior.blocks), posterior)
+                tensors = {name: tensor.to(dtype) for name, tensor in fit.tensors.items()}
+            ready = fit, replace(ready[1], posterior=Posterior.load(tensors, fit.facts["factors"]))
+        self._ready = ready
         return ready[1]
 
     def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        predictor, settings = self._predictor(fit), self.settings
+        predictor, settings = self._predictor(fit, inputs), self.settings
         link = Link(None, settings.n_samples, settings.seed)
         if settings.link == "mc":
             size = min(fit.task.n_outputs, MOST_CLASSES)
@@ -157,15 +161,18 @@ class NetworkLaplace(Engine):
         return concatenate([reading.layout.restore_output(out) for _, reading, out in parts])
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        parts = self._predictor(fit).moves(inputs, self.settings.n_samples, self.settings.seed)
+        parts = self._predictor(fit, inputs).moves(inputs, self.settings.n_samples, self.settings.seed)
         return torch.cat([reading.layout.restore(reading.outputs + moves) for _, reading, moves in parts], 1)
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
-        parts = self._predictor(fit).covariances(inputs)
+        parts = self._predictor(fit, inputs).covariances(inputs)
         return torch.cat([reading.layout.restore_covariance(matrices) for reading, matrices in parts])
 
     def groups(self, fit: Fit) -> list[Group]:
-        posterior, sizes = self._predictor(fit).posterior, {n: p.numel() for n, p in parameters_of(self.model).items()}
+        posterior, sizes = (
+            Posterior.load(fit.tensors, fit.facts["factors"]),
+            {n: p.numel() for n, p in parameters_of(self.model).items()},
+        )
         precisions = fit.tensors["precision"].tolist()
         found: list[Group] = []
         for factor in posterior.factors:
