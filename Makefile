@@ -8,7 +8,7 @@ demo: .venv/bench.ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.ready .venv/backpack.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
 lint: .venv/dev.ready
 	$(BIN)/python -m ruff check .

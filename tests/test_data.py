@@ -335,3 +335,12 @@ def test_predict_does_not_cut_a_sequence_into_batches():
     model = Then(nn.Sequential(nn.Dropout(), nn.RNN(2, 3)), lambda out: out[0][-1])
     with pytest.raises(CapsaError, match="not on axis 0"):
         DropoutWrapper(model).predict(torch.randn(200, 6, 2))
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_padding_does_not_change_a_regression_on_tokens(kind, wrap, outputs):
+    model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Dropout1d(1e-9), nn.Linear(6, outputs)).eval()
+    x = torch.randn(20, 4, 3)
+    y = model(x).detach() + torch.randn(20, 4, outputs)
+    padded = nn.functional.pad(x, (0, 0, 0, 3)), nn.functional.pad(y, (0, 0, 0, 3), value=-100)
+    assert_same(wrap(model, class_dim=-1).fit(*padded)(x), wrap(model, class_dim=-1).fit(x, y)(x))

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from problems import TASKS, WRAPPERS, Then, assert_same, problem, quietly
+from test_last_layer import CASES, SLOW, Model, data
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -88,12 +89,13 @@ def waits(function):
 
 
 @pytest.fixture
-def _without_the_stale_check(monkeypatch):
-    """It reads a copy that was queued before the call's own work, which leaves the device busy."""
+def _as_on_an_accelerator(monkeypatch):
+    """The stale check reads a copy that was queued before the call's own work, which leaves the device busy."""
     monkeypatch.setattr("capsa_like._model.fingerprint.comparing", lambda *_: lambda: True)
+    monkeypatch.setattr("capsa_like._model.tail.waiting_is_free", lambda _: False)
 
 
-@pytest.mark.usefixtures("_without_the_stale_check")
+@pytest.mark.usefixtures("_as_on_an_accelerator")
 @every_kind
 @pytest.mark.parametrize("task", TASKS)
 def test_a_repeated_call_never_waits_for_the_device(kind, task):
@@ -103,13 +105,25 @@ def test_a_repeated_call_never_waits_for_the_device(kind, task):
     assert waits(lambda: float(x.sum())) == ["_local_scalar_dense"]
 
 
-@pytest.mark.usefixtures("_without_the_stale_check")
+@pytest.mark.usefixtures("_as_on_an_accelerator")
 @pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize("name", MODELS)
 def test_nor_on_other_kinds_of_model(kind, name):
     case, fit = fitted(kind, name)
     wrapped = fit()
     assert set(waits(lambda: case.on_new(wrapped))) <= set(waits(lambda: case.on_new(case.model.eval())))
+
+
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+@pytest.mark.parametrize("wrapper", ["laplace", "bootstrap"])
+@pytest.mark.parametrize("case", [*CASES, "max pooling", "transposed"])
+def test_any_last_layer_follows_the_device_and_never_waits(wrapper, case):
+    model = Model((CASES | SLOW)[case][0]).double()
+    x, y = data(model)
+    with torch.device("meta"):
+        wrapped = WRAPPERS[wrapper](model).fit([(x, y)], validation=[(x, y)])
+        assert wrapped(x).epistemic.isfinite().all() and wrapped.sample(x).isfinite().all()
+    assert waits(lambda: (wrapped(x), wrapped.sample(x))) == []
 
 
 class LikeCudnn(TorchFunctionMode):

@@ -1,6 +1,5 @@
 import copy
 import math
-from dataclasses import replace
 
 import dense
 import pytest
@@ -11,8 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, CapsaError, LaplaceWrapper
-from capsa_like._wrappers.laplace_engine import Group, Settings
-from capsa_like._wrappers.laplace_last import LastLayerLaplace
 
 HEAD = ["head.weight", "head.bias"]
 CURVATURES = ["kfac", "ekfac", "diagonal", "full"]
@@ -94,7 +91,7 @@ def test_log_evidence_is_the_marginal_likelihood_of_linear_regression(curvature,
         std = wrapped.noise_std_
     covariances = design @ design.T / 3 + std[:, None, None] ** 2 * torch.eye(30)
     expected = torch.distributions.MultivariateNormal(torch.zeros(30).double(), covariances).log_prob(y.T).sum()
-    assert wrapped._fit.facts["log_evidence"] == pytest.approx(expected.item(), abs=1e-6)
+    assert wrapped.log_evidence_ == pytest.approx(expected.item(), abs=1e-6)
 
 
 def test_log_evidence_of_a_classifier():
@@ -105,20 +102,13 @@ def test_log_evidence_of_a_classifier():
     expected = (
         -F.cross_entropy(model(x), y, reduction="sum") - (penalty + (torch.eye(39) + hessian / delta).logdet()) / 2
     )
-    assert wrapped._fit.facts["log_evidence"] == pytest.approx(expected.item())
-
-
-def groups(wrapped, fit=None):
-    settings = Settings(wrapped.curvature, "last", None, "mc", 100, "native", 8.0, 0)
-    return LastLayerLaplace(wrapped.model, wrapped._runner, settings).groups(fit or wrapped._fit)
+    assert wrapped.log_evidence_ == pytest.approx(expected.item())
 
 
 def test_the_last_layer_is_one_group():
     model, x, y = problem()
-    wrapped = LaplaceWrapper(model, prior_precision=2).fit(x, y)
-    expected = [Group("head.weight, head.bias", "kfac", 39, 4 * (39 + 13**2 + 3**2 + 3) + 8 * 3, 2.0)]
-    assert groups(wrapped) == expected
-    assert groups(wrapped, replace(wrapped._fit, facts={"heads": wrapped._fit.facts["heads"]})) == expected
+    line = LaplaceWrapper(model, prior_precision=2).fit(x, y).summary().splitlines()[1]
+    assert line.split() == ["head.weight,", "head.bias", "kfac", "39", "0.9", "KiB", "2"]
 
 
 @pytest.mark.parametrize("curvature", ["kfac", "full"])

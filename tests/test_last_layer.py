@@ -1,6 +1,5 @@
 """The last layer is found, and what follows it is differentiated, however the model is written."""
 
-import functools
 import weakref
 
 import dense
@@ -11,7 +10,6 @@ from problems import Then, assert_same
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrapper
 from capsa_like._errors import NoFastRule
@@ -20,7 +18,6 @@ from capsa_like._model.ends import find_ends
 from capsa_like._model.outputs import Runner
 from capsa_like._resampling.weights import example_weights
 from capsa_like._seeds import generator
-from capsa_like._wrappers.last_layer import LastLayer
 
 
 class Model(nn.Module):
@@ -201,17 +198,14 @@ def test_gradients_reach_the_input_through_the_tail(wrapper, case):
 
 
 @pytest.mark.parametrize("case", SLOW)
-def test_a_last_layer_with_no_fast_rule_names_its_parameters(case, monkeypatch):
-    def refuse(self, task, data, validation):
-        with pytest.raises(NoFastRule) as caught:
-            LastLayer.find(self.model, self._runner, task, data)
-        assert caught.value.parameters == SLOW[case][1] and len(list(data)) == 3  # and the generator is whole
-        raise StopIteration
-
-    monkeypatch.setattr(BootstrapWrapper, "_learn", refuse)
-    model = Model(SLOW[case][0]).double()
-    with pytest.raises(StopIteration):
-        BootstrapWrapper(model).fit(data(model) for _ in range(3))
+def test_laplace_is_exact_on_a_last_layer_with_no_fast_rule(case):
+    forward, names = SLOW[case]
+    model = Model(forward).double()
+    x, y = data(model)
+    wrapped = LaplaceWrapper(model, curvature="full", prior_precision=0.7).fit(zip(x.split(5), y.split(5), strict=True))
+    expected = dense.covariance(model, names, x[:4], dense.gauss_newton(model, names, x), 0.7)
+    assert_close(wrapped.covariance(x[:4]).flatten(0, -3), expected)
+    assert (LaplaceWrapper(model).fit(x, y)(x).epistemic > 0).all()
 
 
 @pytest.mark.parametrize("case", SLOW)
@@ -290,49 +284,13 @@ def test_what_cannot_be_followed_is_refused(wrapper, forward, message):
     assert not isinstance(caught.value, NoFastRule)
 
 
-class Waits(TorchDispatchMode):
-    """Notes each operation for which a GPU's caller would have to wait."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        name = func.overloadpacket.__name__
-        masked = name.startswith("index") and isinstance(args[1], list | tuple)
-        masked = masked and any(index is not None and index.dtype == torch.bool for index in args[1])
-        if masked or name in ("_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select"):
-            self.seen.append(name)
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("case", [*CASES, "max pooling"])
-def test_a_call_never_waits_for_a_value(case):
-    model = Model((CASES | SLOW)[case][0]).double()
-    x, y = data(model)
-    wrapped = (BootstrapWrapper(model, n_members=2) if case in SLOW else LaplaceWrapper(model)).fit(x, y)
-    with Waits() as waits, torch.no_grad():  # less the check of the weights, which is on the host
-        for method in (wrapped._decompose, wrapped._sample):
-            method(Inputs((x,), {}), wrapped._fit)
-    assert not waits.seen
-
-
-@pytest.mark.parametrize("wrapper", [LaplaceWrapper, BootstrapWrapper, functools.partial(DropoutWrapper, p=0.1)])
-@pytest.mark.parametrize("case", ["matrix product", "mixed", "pooled", "upsampled log-softmax", "transposed"])
-def test_no_tensor_is_made_on_the_default_device(wrapper, case):
-    if wrapper is LaplaceWrapper and case in SLOW:
-        wrapper, case = functools.partial(LaplaceWrapper, curvature="ekfac"), "tokens"
-    model = Model((CASES | SLOW)[case][0]).double()
-    x, y = data(model)
-    with torch.device("meta"):
-        wrapped = wrapper(model).fit([(x, y)], validation=[(x, y)])
-        assert wrapped(x).epistemic.isfinite().all() and wrapped.sample(x).isfinite().all()
-
-
-def test_a_row_whose_tail_takes_a_form_that_fit_never_saw_is_nan():
+def test_a_row_whose_tail_takes_a_form_that_fit_never_saw(monkeypatch):
     model, x = Then(nn.Linear(1, 2, bias=False), lambda z: z.sort().values), torch.rand(20, 1) + 0.1
     model.inner.weight.data = torch.tensor([[1.0], [2.0]])
     wrapped = LaplaceWrapper(model, noise_std=1).fit(x, model(x).detach())
+    monkeypatch.setattr("capsa_like._model.tail.waiting_is_free", lambda _: True)
+    assert_close(wrapped(-torch.ones(1, 1)).epistemic, wrapped(torch.ones(1, 1)).epistemic.flip(1))
+    monkeypatch.setattr("capsa_like._model.tail.waiting_is_free", lambda _: False)
     out = wrapped(torch.tensor([[1.0], [-1.0]]))
     assert out.epistemic[1].isnan().all()
     assert_same(out[:1], wrapped(torch.ones(1, 1)))

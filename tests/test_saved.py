@@ -1,5 +1,6 @@
 """Files saved by earlier releases keep opening. `python tests/test_saved.py` adds those of a new format."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,12 @@ from capsa_like._wrappers import fit
 
 SAVED = Path(__file__).parent / "saved"
 TASKS = {"classification": 3, "regression": 2}
-FIRST_FORMAT = {"network": 2}
+KINDS = WRAPPERS | {
+    "ekfac": functools.partial(LaplaceWrapper, curvature="ekfac"),
+    "named": functools.partial(LaplaceWrapper, layers=["0", "3.bias"], prior_precision={"0": 2, "3": 0.5}),
+    "joint": functools.partial(LaplaceWrapper, layers="all", curvature="full", prior_precision="evidence_per_layer"),
+}
+FIRST_FORMAT = dict.fromkeys(["network", "ekfac", "named", "joint"], 2)
 
 
 @pytest.fixture(autouse=True)
@@ -29,15 +35,22 @@ def network(task):
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
-    ("kind", "version"), [(kind, v) for kind in WRAPPERS for v in range(FIRST_FORMAT.get(kind, 1), fit.FORMAT + 1)]
+    ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), fit.FORMAT + 1)]
 )
 def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
     saved = torch.load(SAVED / f"format_{version}.pt", weights_only=False)[task, kind]
-    rebuilt = WRAPPERS[kind](network(task))
+    rebuilt = KINDS[kind](network(task))
     rebuilt.load_state_dict(saved["state_dict"])
     for wrapped in (saved["pickle"], rebuilt):
         out = wrapped(saved["x"])
         assert_close({name: getattr(out, name) for name in FIELDS}, saved["out"], rtol=1e-3, atol=1e-6)
+
+
+def test_a_fit_of_format_1_has_a_summary_but_no_evidence():
+    wrapped = torch.load(SAVED / "format_1.pt", weights_only=False)["classification", "laplace"]["pickle"]
+    assert wrapped.summary().splitlines()[1].startswith("3.weight, 3.bias  ")
+    with pytest.raises(CapsaError, match="fit again"):
+        _ = wrapped.log_evidence_
 
 
 def test_damaged_and_newer_states_are_refused(monkeypatch):
@@ -55,7 +68,7 @@ if __name__ == "__main__":
     entries = {}
     for task in TASKS:
         _, x, y = problem(task)
-        for kind, wrap in WRAPPERS.items():
+        for kind, wrap in KINDS.items():
             wrapped = wrap(network(task)).fit(x, y)
             out = {name: getattr(wrapped(x[:3]), name) for name in FIELDS}
             entries[task, kind] = {

@@ -53,11 +53,6 @@ class PriorSearch:
         return _descend(objective, start)
 
     def validate(self, start: float, rows: Linearised, noise: Tensor, *, refits_noise: bool) -> float:
-        """Minimises the loss of the predictions on held-out rows + ½ log₁₀²(δ / start).
-
-        That loss alone often falls all the way to δ = ∞, where `epistemic` is 0. The second term, a log-normal
-        prior on δ, stops the descent where the gain is no more than noise.
-        """
         rows = rows.map(Tensor.double) if self.task in REGRESSION else self._thinned(rows)
 
         def loss(delta: float) -> float:
@@ -70,7 +65,7 @@ class PriorSearch:
                 total = total * (squared_residuals(rows.outputs, rows.targets) / total).mean(0)
             return self._loss(rows.outputs, replace(rows, variance=total))
 
-        return _descend(lambda delta: loss(delta) + math.log10(delta / start) ** 2 / 2, start)
+        return best_on_held_out(loss, start)
 
     def under(self, delta: float) -> Posterior:
         return replace(self.posterior, variances=(self.eigenvalues + delta).reciprocal_())
@@ -98,10 +93,19 @@ class PriorSearch:
         return float(TASKS[self.task].loss(outputs, rows.targets, rows.noise(outputs.new_ones(())))[0].sum())
 
 
-def _descend(objective: Callable[[float], float], start: float) -> float:
+def best_on_held_out(loss: Callable[[float], float], start: float, step: float = _STEP) -> float:
+    """Minimises the loss of the predictions on held-out rows + ½ log₁₀²(δ / start).
+
+    That loss alone often falls all the way to δ = ∞, where `epistemic` is 0. The second term, a log-normal
+    prior on δ, stops the descent where the gain is no more than noise.
+    """
+    return _descend(lambda delta: loss(delta) + math.log10(delta / start) ** 2 / 2, start, step)
+
+
+def _descend(objective: Callable[[float], float], start: float, step: float = _STEP) -> float:
     """Steps up, or else down, a geometric grid while the objective falls."""
     best, lowest = start, objective(start)
-    for factor in (10**_STEP, 10**-_STEP):
+    for factor in (10**step, 10**-step):
         for _ in range(_STEPS):
             if not (value := objective(best * factor)) < lowest:
                 break

@@ -13,6 +13,7 @@ from .._errors import ModelError, NoFastRule
 from .._seeds import generator
 from .._torch_private import tree_map_only
 from .batches import Inputs
+from .graph import leaves_behind, probe
 from .linear_ops import LinearCall, LinearOps, by_position
 from .outputs import Runner
 from .twin import alias, twin
@@ -121,7 +122,7 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[Ends, int]
         else:
             result = probed(call.run(call.input))
             source, own = (tags.setdefault(tensor, object()) for tensor in (call.input, result))
-            linear = _Linear(call.weight.shape, call.bias is not None, call.patches is not None, source, own)
+            linear = _Linear(call.weight.shape, call.bias is not None, call.window is not None, source, own)
         found.append(_Use(call.key, uses[call.key], call.parameters, probes, linear))
         uses[call.key] += 1
         return result
@@ -131,7 +132,7 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[Ends, int]
         module = twin(model, substitute=differentiable)
         with WeightOps(module, inputs, cut) as ops:
             output = runner(module, inputs.map(Tensor.detach)).output
-    reached = _leaves(output)
+    reached = {id(leaf) for leaf in leaves_behind(output)}
     last = [use for use in found if any(id(leaf) in reached for leaf in use.probes)]
     after = {name: tensor for name, tensor in parameters.items() if id(tensor) in reached}
     unusual = {name for name, tensor in after.items() if is_matrix(tensor)}
@@ -156,22 +157,6 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[Ends, int]
     feature_values = max((_feature_values(use, output) for use in last), default=0)
     ends = Ends(heads, others, ordered, [name for name in ordered if name in unusual], output.numel(), feature_values)
     return ends, max((leaf.numel() for use in found for leaf in use.probes), default=1)
-
-
-def probe(result: Tensor) -> Tensor:
-    """Zeros to add to `result`, whose gradient is the result's and survives later in-place operations."""
-    return result.new_zeros(()).expand(result.shape).requires_grad_()
-
-
-def _leaves(output: Tensor) -> set[int]:
-    """The ids of the leaves of the output's graph."""
-    seen: set[Any] = set()
-    waiting: list[Any] = [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 def _adapters(found: list[_Use], heads: list[_Linear]) -> list[_Use]:

@@ -6,13 +6,15 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._errors import DataError
-from .batches import Batch
+from .._errors import DataError, ModelError
+from .batches import Batch, Inputs
 from .data import Data
 from .infer import TwoValues
-from .outputs import Returned, Runner
+from .outputs import Returned, Runner, alike
 from .task import Task, WrongGuess, require_finite
 from .twin import twin
+
+_REPEATED_ROWS = 16
 
 Seen = list[tuple[Returned, Tensor | None]]
 Result = TypeVar("Result")
@@ -86,3 +88,18 @@ def require_batch(model: nn.Module, runner: Runner, batch: Batch) -> None:
                 f"The inputs of {batch.name} have no batch axis, so it looks like a single example. "
                 "Stack a list of examples, or put it in a DataLoader."
             ) from None
+
+
+def require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None:
+    def repeats(rows: Inputs) -> bool:
+        return alike(runner(twin(model), rows).output, runner(twin(model), rows).output)
+
+    try:
+        fixed = repeats(inputs.select(slice(0, _REPEATED_ROWS)))
+    except Exception:  # these rows do not make a batch; any other fault comes up again on the whole one
+        fixed = repeats(inputs)
+    if not fixed:
+        raise ModelError(
+            "The model is random in eval mode, so it has no fixed outputs. If it calls F.dropout, pass that "
+            "training=self.training, or use DropoutWrapper."
+        )

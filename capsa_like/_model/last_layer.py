@@ -11,7 +11,8 @@ from .._errors import ModelError, NoFastRule
 from .._layout import Layout
 from .._linearised import Linearised
 from .batches import Inputs
-from .ends import OTHER_WRAPPERS, Head, find_heads, probe
+from .ends import OTHER_WRAPPERS, Head, find_heads
+from .graph import probe
 from .linear_ops import LinearCall, LinearOps, by_position
 from .outputs import Runner
 from .row_groups import independent_rows

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._torch_private import tree_leaves
+from .window import Window
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
@@ -36,12 +37,14 @@ class LinearCall:
     bias: Tensor | None
     run: Callable[[Tensor], Tensor]
     """The operation, on this input or another."""
-    patches: Callable[[Tensor], Tensor] | None
-    """For a convolution that reads more than one position: its input -> a, (Q, D)."""
+    window: Window | None
+    """For a convolution that reads more than one position."""
 
     def features(self) -> Tensor:
         """a at each position, (Q, D), as a copy that later writes to the input do not reach."""
-        return by_position(self.input, self.axis).clone() if self.patches is None else self.patches(self.input.clone())
+        if self.window is None:
+            return by_position(self.input, self.axis).clone()
+        return by_position(self.window.patches(self.input.clone()), -1)
 
 
 def by_position(tensor: Tensor, axis: int) -> Tensor:
@@ -89,10 +92,10 @@ class LinearOps(TorchFunctionMode):
         sources = self._sources(weight)
         if not sources or id(args[position]) in self._origins:
             return None
-        axis, patches = -1, None
+        axis, window = -1, None
         if names is _CONVOLUTION:
-            patches = _patches(weight.shape[2:], given)
-            if given.get("groups", 1) != 1 or (patches and sources.isdisjoint(self._parameters)):  # a fixed filter
+            window = None if (whole := Window.of(weight, given)).is_pointwise else whole
+            if given.get("groups", 1) != 1 or (window and sources.isdisjoint(self._parameters)):  # a fixed filter
                 return None
             axis, weight = 1 - weight.ndim, weight.flatten(1)
         elif weight.ndim != 2:
@@ -104,35 +107,8 @@ class LinearOps(TorchFunctionMode):
         matrix = weight.T if "transposed" in given else weight
         bias = given.get("bias") if id(given.get("bias")) in self._origins else None
         parameters = self._parameters & (sources | self._sources(bias))
-        return LinearCall("+".join(sorted(sources)), parameters, args[position], axis, matrix, bias, run, patches)
+        return LinearCall("+".join(sorted(sources)), parameters, args[position], axis, matrix, bias, run, window)
 
 
 def tensors_in(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
-def _patches(kernel: torch.Size, given: dict[str, Any]) -> Callable[[Tensor], Tensor] | None:
-    """What a convolution reads at each position of its result, or `None` if that is the position itself."""
-    n = len(kernel)
-
-    def per_axis(value: Any) -> list[int]:
-        values = [value] if isinstance(value, int) else list(value)
-        return values * (n // len(values))
-
-    strides, dilations, padding = (
-        per_axis(given.get("stride", 1)),
-        per_axis(given.get("dilation", 1)),
-        given.get("padding", 0),
-    )
-    spans = [dilation * (size - 1) for dilation, size in zip(dilations, kernel, strict=True)]
-    totals = spans if padding == "same" else [2 * each for each in per_axis(0 if padding == "valid" else padding)]
-    if not any(spans) and not any(totals) and set(strides) == {1}:
-        return None
-
-    def patches(x: Tensor) -> Tensor:
-        x = F.pad(x, [side for total in reversed(totals) for side in (total // 2, total - total // 2)])
-        for span, stride, dilation in zip(spans, strides, dilations, strict=True):
-            x = x.unfold(-n, span + 1, stride)[..., ::dilation]
-        return x.movedim(-2 * n - 1, -n - 1).flatten(-n - 1).flatten(0, -2)  # from (..., channels, *result, *kernel)
-
-    return patches

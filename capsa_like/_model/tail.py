@@ -1,7 +1,8 @@
 """Differentiate whatever follows the last layer: a temperature, a reshape, a log-softmax, pooling, upsampling.
 
 Each form is built from products with the tail's Jacobian, and then tested on a random vector. `fit` tries the forms
-in turn and notes those that pass. A call takes a noted one, and never waits for the test: a row that fails gets NaN.
+in turn and notes those that pass. A call takes a noted one. On the CPU it searches again if the test fails.
+Elsewhere it does not wait for the test, and a row that fails gets NaN.
 """
 
 import math
@@ -163,6 +164,8 @@ class Tail:
         if self.learning or not known:
             return self._search(trial, known, require_rows)
         features, tail, failed = trial.follow(known[0])
+        if waiting_is_free(failed) and failed.any():
+            return self._search(trial, [], require_rows)
         return spoiled(features, failed, trial.rows), tail
 
     def _search(self, trial: Trial, known: list[str], require_rows: Callable[[], None]) -> tuple[Tensor, Tensor]:
@@ -182,6 +185,10 @@ class Tail:
             "cannot be followed. Check class_dim, pass output_fn to pick an earlier output, or use EnsembleWrapper or "
             "DropoutWrapper."
         )
+
+
+def waiting_is_free(tensor: Tensor) -> bool:
+    return tensor.is_cpu
 
 
 def spoiled(features: Tensor, failed: Tensor, rows: int) -> Tensor:

@@ -140,7 +140,8 @@ class Task:
             )
         flat = layout.flatten(targets.reshape(layout.shape)).to(outputs.dtype)
         if self.name in REGRESSION:
-            return flat, flat.new_ones(len(flat), dtype=torch.bool)
+            padded = math.prod(layout.positions[1:]) > 1  # where a row is one position, −100 is a value like any other
+            return flat, (flat != IGNORED).any(-1) | (not padded)
         keep = (flat != IGNORED).any(-1)
         used = flat[keep]
         if self.guessed and not explains(self.name, used):

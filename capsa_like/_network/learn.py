@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._curvature.prior import _descend
+from .._curvature.prior import best_on_held_out
 from .._errors import DataError
 from .._likelihoods import REGRESSION
 from .._model.data import Data
@@ -19,6 +19,7 @@ from .prior import Judge, least_harmless
 from .survey import Survey
 
 _NOISE_ROUNDS = 4
+_STEP = 0.3  # between the priors that are tried on validation data, in powers of ten
 
 
 @dataclass(frozen=True)
@@ -113,10 +114,7 @@ class _Solver:
         if self.held_out is None:
             return delta
         referee = self._judge(self.held_out)
-        return _descend(
-            lambda d: referee.loss(under(d), fitted, refits_noise=self.finds_noise) + math.log10(d / delta) ** 2 / 2,
-            delta,
-        )
+        return best_on_held_out(lambda d: referee.loss(under(d), fitted, refits_noise=self.finds_noise), delta, _STEP)
 
     def _settle(self, rule: Callable[[float], list[float]], judged: Survey) -> Tensor:
         """The posterior depends on the noise and the noise on the posterior: iterate until they agree."""

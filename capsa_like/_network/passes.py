@@ -42,6 +42,7 @@ class Passes:
     def survey(self, data: Data) -> Survey:
         """A pass without gradients."""
         network, survey = self.tracer.network, self._new_survey(data)
+        data.split_for(network.model, network.runner)
         for batch in data:
             by_row = self.tracer.plan(batch.inputs).by_row
             survey.note(batch, network.read(twin(network.model), batch.inputs), by_row=by_row)

@@ -63,7 +63,8 @@ class Judge:
 
     def residuals(self, posterior: Posterior, noise: Tensor | None) -> tuple[Tensor, Tensor]:
         """Squared residuals and predicted variances, both (P, C)."""
-        pairs = [(squared_residuals(r.outputs, y), out.total) for r, y, _, out in self._run(posterior, noise)]
+        parts = self._run(posterior, noise)
+        pairs = [(squared_residuals(r.outputs[keep], y[keep]), out.total[keep]) for r, y, keep, out in parts]
         squared, total = (torch.cat(column).double() for column in zip(*pairs, strict=True))
         return squared, total
 

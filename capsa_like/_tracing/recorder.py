@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._model import written_out
+from .._model.graph import probe
 from .._model.outputs import writes_in_place
 from .._model.twin import named_tensors
 from .._torch_private import saving_is_hooked, version
@@ -126,9 +127,8 @@ class Recorder(Opened):
 
     def _note(self, result: Tensor, found: Found) -> Tensor:
         assert found is not None
-        probe = result.new_zeros(()).expand(result.shape).requires_grad_()
-        self.sites.append(Site(probe, *found))
-        return result + probe
+        self.sites.append(Site(probe(result), *found))
+        return result + self.sites[-1].probe
 
     def _is_fixed(self, tensor: Tensor) -> bool:
         made = self._made.get(id(tensor))

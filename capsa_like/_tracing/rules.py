@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch_private import tree_leaves
-from .uses import Elementwise, Product, Use, Window
+from .._model.window import Window
+from .uses import Elementwise, Product, Use
 
 Found = tuple[list[Use], list[int]] | None
 
@@ -52,20 +52,9 @@ def _convolution(transposed: bool, call: Call, result: Tensor) -> Found:
     x, weight, groups = call.given["input"], call.given["weight"], call.given.get("groups", 1)
     if "input" in call.weights:
         return None
-    kernel = tuple(weight.shape[2:])
-
-    def per_axis(name: str, default: int) -> tuple[Any, ...]:
-        values = tuple(tree_leaves(call.given.get(name, default)))
-        return values * (len(kernel) // len(values))
-
-    stride, dilation, padding = per_axis("stride", 1), per_axis("dilation", 1), per_axis("padding", 0)
-    totals = [
-        {"same": step * (size - 1), "valid": 0}.get(side, 2 * side)
-        for side, size, step in zip(padding, kernel, dilation, strict=True)
-    ]
-    sides = tuple(side for total in reversed(totals) for side in (total // 2, total - total // 2))
-    window = Window(kernel, stride, sides, dilation, tuple((x if transposed else result).shape[-len(kernel) :]))
-    bias = call.offset((result.shape[-len(kernel) - 1], *[1] * len(kernel)))
+    rank = weight.ndim - 2
+    window = Window.of(weight, call.given, tuple(x.shape[-rank:]) if transposed else None)
+    bias = call.offset((result.shape[-rank - 1], *[1] * rank))
     uses: list[Use] = [bias] if bias else []
     if "weight" in call.weights:
         outer, inner = len(weight) // groups, weight.shape[1:].numel()

@@ -5,9 +5,6 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from .._errors import ModelError, OptionError
-from .._model.batches import Inputs
-from .._model.last_layer import find_heads
-from .._model.outputs import Runner
 from .._model.twin import twin
 
 _LISTED = 40
@@ -27,14 +24,6 @@ def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
             raise ModelError(f"{repr(layer) if layer else 'The model'} has no floating-point parameters to vary.")
         chosen.update([name for name in real if parameters[name].requires_grad] or real)
     return [name for name in parameters if name in chosen]
-
-
-def last_layer_parameters(model: nn.Module, runner: Runner, inputs: Inputs) -> list[str]:
-    """The weights of the last layer, and the biases beside them."""
-    heads, known = find_heads(model, runner, inputs), parameters_of(model)
-    weights = [name for head in heads for name in head.key.split("+")]
-    biases = [*(name.removesuffix("weight") + "bias" for name in weights), *(head.added_bias for head in heads)]
-    return [name for name in known if name in weights or name in biases]
 
 
 def members(model: nn.Module, layers: Iterable[str]) -> list[list[str]]:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._model.batches import Inputs
+from .._model.graph import leaves_behind
 from .._seeds import generator
 from .recorder import Opened
-from .trace import Network, detached, leaves_behind
+from .trace import Network, detached
 
 
 class Tangents:

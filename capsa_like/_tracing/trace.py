@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._errors import ModelError
 from .._model.batches import Inputs
+from .._model.graph import leaves_behind
 from .._model.outputs import Runner
 from .._model.task import Reading, Task
 from .._model.twin import alias, twin
@@ -164,16 +165,3 @@ class Trace:
 def detached(reading: Reading) -> Reading:
     variance = None if reading.variance is None else reading.variance.detach()
     return replace(reading, outputs=reading.outputs.detach(), variance=variance)
-
-
-def leaves_behind(tensor: Tensor) -> list[Tensor]:
-    """The leaves of its graph."""
-    if tensor.grad_fn is None:
-        return [tensor] if tensor.requires_grad else []
-    nodes, seen = [tensor.grad_fn], {tensor.grad_fn}
-    for node in nodes:
-        for parent, _ in node.next_functions:
-            if parent is not None and parent not in seen:
-                seen.add(parent)
-                nodes.append(parent)
-    return [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]

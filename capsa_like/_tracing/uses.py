@@ -6,10 +6,10 @@ Such a gradient arrives as (B, K, *the result's shape for one example): K output
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._jacobians import Factored, Looked
+from .._model.window import Window
 
 Split = Callable[[Tensor], Tensor]
 """Takes a tensor whose leading axes are the result's, and gives it a first axis over examples."""
@@ -29,30 +29,6 @@ class Elementwise:
             gradient = gradient * split(self.slope)[:, None]
         ones = [1] * (gradient.ndim - 2 - len(self.shape))
         return gradient.sum_to_size(*gradient.shape[:2], *ones, *self.shape).reshape(*gradient.shape[:2], -1)
-
-
-@dataclass(frozen=True)
-class Window:
-    """Where a convolution reads its input."""
-
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    """As `F.pad` takes it."""
-    dilation: tuple[int, ...]
-    counts: tuple[int, ...]
-
-    def patches(self, images: Tensor) -> Tensor:
-        """(..., channels, *space) -> (..., *counts, channels × kernel)"""
-        rank = len(self.kernel)
-        images = F.pad(images, self.padding) if any(self.padding) else images
-        for size, stride, dilation, count in zip(self.kernel, self.stride, self.dilation, self.counts, strict=True):
-            axis = images.ndim - rank
-            images = images.unfold(axis, (size - 1) * dilation + 1, stride).narrow(axis, 0, count)[..., ::dilation]
-        # Copying is several times faster with the positions innermost, so only the view has them outside.
-        counts = tuple(range(-2 * rank, -rank))
-        images = images.movedim(counts, tuple(range(-rank, 0))).flatten(-2 * rank - 1, -rank - 1)
-        return images.contiguous().movedim(-rank - 1, -1)
 
 
 @dataclass(frozen=True)

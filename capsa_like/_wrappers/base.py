@@ -105,6 +105,7 @@ class Wrapper(nn.Module):
         batch_size = check_integer("batch_size", batch_size, minimum=1)
         with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
             batches = Data(data, None, reader, name="data", batch_size=batch_size, progress=False)
+            batches.split_for(self._first_model, self._runner)
             require_batch(self._first_model, self._runner, batches.preview()[0])
             outputs = [self._predict_batch(batch) for batch in batches]
         if len(shapes := {tuple(out.prediction.shape[1:]) for out in outputs}) > 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import DataError, NotFittedError
 from .._model.task import Task
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from .._curvature import CURVATURES
 from .._errors import NoFastRule, NotFittedError, OptionError, check_choice, check_integer, check_positive
 from .._model.batches import Inputs
 from .._model.data import Data
+from .._model.ends import find_ends
 from .._model.task import Task
 from .._output import UncertaintyOutput
-from .._tracing.selection import last_layer_parameters, members, parameters_of
+from .._tracing.selection import members, parameters_of
 from .base import Wrapper
 from .fit import Fit
 from .laplace_engine import Engine, Prior, Settings, table
@@ -103,7 +104,7 @@ class LaplaceWrapper(Wrapper):
         try:
             if self.backend == "native":
                 return self._last.learn(*arguments)
-            names = last_layer_parameters(self.model, self._runner, data.preview()[0].inputs)
+            names = find_ends(self.model, self._runner, data.preview()[0].inputs).parameters
         except NoFastRule as error:
             names = error.parameters
         return self._network.learn_on(names, *arguments)

@@ -1,9 +1,12 @@
 """What the two forms of Laplace share: the one for a last layer, and the one for any parameters."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
+from .._errors import TooLargeError
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.outputs import Runner
@@ -61,6 +64,24 @@ class Engine:
 
     def groups(self, fit: Fit) -> list[Group]:
         raise NotImplementedError
+
+    def require_room(self, what: str, peak_bytes: Callable[[str], int], *other_ways: str) -> None:
+        """`peak_bytes` gives what `fit` needs for each curvature."""
+        curvature, limit = self.settings.curvature, self.settings.max_memory_gib
+        if (needed := peak_bytes(curvature) / 2**30) > limit:
+            ways = [f"curvature={name!r}" for name in ("kfac", "diagonal") if peak_bytes(name) / 2**30 <= limit]
+            raise TooLargeError(
+                f"curvature={curvature!r} {what} needs {needed:,.2f} GiB, and the limit is {limit:g}. "
+                f"Pass {' or '.join([*ways, *other_ways, 'a larger max_memory_gib'])}."
+            )
+
+    def require_covariances(self, positions: int, outputs: int, dtype: torch.dtype) -> None:
+        limit = self.settings.max_memory_gib
+        if (needed := 3 * positions * outputs**2 * dtype.itemsize / 2**30) > limit:
+            raise TooLargeError(
+                f"{positions:,} covariances of {outputs:,} outputs need {needed:,.2f} GiB, and the limit is {limit:g}. "
+                "Pass fewer rows or a larger max_memory_gib, or use sample."
+            )
 
     def shared_normal(self, size: int, like: Tensor) -> Tensor:
         """The standard draws of the "mc" link, (n_samples, size)."""

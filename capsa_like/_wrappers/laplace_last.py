@@ -9,7 +9,6 @@ from .._curvature import CURVATURES
 from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import LaplaceFit
 from .._curvature.posterior import Posterior
-from .._errors import TooLargeError
 from .._kernel import QUADRATURE_NODES, from_draws, from_gaussian
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised
@@ -22,7 +21,7 @@ from .._reservoir import Reservoir
 from .._seeds import generator
 from .fit import Fit
 from .laplace_engine import Engine, Group
-from .last_layer import LastLayer, gibibytes
+from .last_layer import LastLayer
 
 
 class LastLayerLaplace(Engine):
@@ -32,7 +31,11 @@ class LastLayerLaplace(Engine):
         if settings.curvature == "ekfac":
             data.require_passes()
         layer, weights = LastLayer.find(self.model, self.runner, task, data)
-        self._check_size(*weights.matrix.shape)
+        n_results, n_features = weights.matrix.shape
+        self.require_room(
+            f"for a last layer of {n_results} × {n_features} weights",
+            lambda curvature: torch.float64.itemsize * CURVATURES[curvature].peak_values(n_results, n_features),
+        )
         laplace = LaplaceFit(CURVATURES[settings.curvature], weights.matrix, task.name, task.n_outputs, noise)
         held_out = layer.held_out_rows(validation, settings.seed)
         sample = self._add(layer, data, laplace, sample=laplace.wants_sample(prior))
@@ -54,17 +57,6 @@ class LastLayerLaplace(Engine):
             if reservoir:
                 reservoir.add(rows)
         return reservoir.rows() if reservoir else None
-
-    def _check_size(self, n_results: int, n_features: int) -> None:
-        curvature, limit = self.settings.curvature, self.settings.max_memory_gib
-        sizes = {name: gibibytes(kind.peak_values(n_results, n_features)) for name, kind in CURVATURES.items()}
-        if sizes[curvature] > limit:
-            fitting = [f"curvature={name!r}" for name, size in sizes.items() if size <= limit]
-            raise TooLargeError(
-                f"curvature={curvature!r} for a last layer of {n_results} × {n_features} weights needs "
-                f"{sizes[curvature]:,.2f} GiB, and the limit is {limit:g}. "
-                f"Pass {' or '.join([*fitting, 'a larger max_memory_gib'])}."
-            )
 
     def _posterior(self, fit: Fit, like: Tensor) -> Posterior:
         tensors = {name: tensor.to(like.dtype) for name, tensor in fit.tensors.items()}
@@ -103,7 +95,9 @@ class LastLayerLaplace(Engine):
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
         def covariance(captured: Capture) -> Tensor:
-            root = self._posterior(fit, captured.rows.outputs).spread(captured.rows).root()
+            outputs = captured.rows.outputs
+            self.require_covariances(len(outputs), outputs.shape[1], outputs.dtype)
+            root = self._posterior(fit, outputs).spread(captured.rows).root()
             return captured.layout.restore_covariance(root @ root.mT)
 
         return torch.cat([covariance(captured) for captured in self._captures(inputs, fit, exact=True)])

@@ -7,10 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from .._errors import CapsaWarning, ModelError, NoFastRule, OptionError, TooLargeError
+from .._errors import CapsaWarning, ModelError, OptionError
 from .._likelihoods import REGRESSION
 from .._model.batches import Inputs
 from .._model.data import Data
+from .._model.ends import find_ends
+from .._model.first_look import require_repeatable
 from .._model.outputs import Runner, alike
 from .._model.task import Task
 from .._model.twin import alias, twin
@@ -23,7 +25,7 @@ from .._network.predict import MOST_CLASSES, Link, Predictor
 from .._network.sums import dense_factors, peak_bytes
 from .._network.units import head_units, squared_norm
 from .._output import UncertaintyOutput, concatenate
-from .._tracing.selection import last_layer_parameters, members, parameters_of, select
+from .._tracing.selection import members, parameters_of, select
 from .._tracing.trace import Network, Trace
 from .._tracing.tracer import Tracer
 from .fit import Fit
@@ -46,15 +48,15 @@ class NetworkLaplace(Engine):
         if settings.curvature == "ekfac":
             data.require_passes()
         inputs = data.preview()[0].inputs
-        if not alike(*(self.runner(twin(self.model), inputs).output for _ in range(2))):
-            raise ModelError(
-                "The model is random in eval mode, so it has no fixed gradients. If it calls F.dropout, pass that "
-                "training=self.training, or use DropoutWrapper."
-            )
+        require_repeatable(self.model, self.runner, inputs)
         few = Tracer(network).few(inputs)
         trace = Trace(network, few)
         blocks, like = find_blocks(trace), trace.reading.outputs.new_zeros(())
-        self._check_size(blocks, like.element_size())
+        self.require_room(
+            f"over {sum(block.size for block in blocks):,} parameters",
+            lambda curvature: peak_bytes(blocks, curvature, like.element_size()),
+            "fewer layers",
+        )
         self._check_gradients(network, few, trace.reached())
         weights = {name: leaf.detach().flatten().to(like.dtype) for name, leaf in trace.leaves.items()}
         prior = settings.prior_precision
@@ -84,22 +86,9 @@ class NetworkLaplace(Engine):
 
     def _head(self, inputs: Inputs) -> list[str]:
         try:
-            return last_layer_parameters(self.model, self.runner, inputs)
-        except NoFastRule as error:
-            return error.parameters
-        except ModelError:
+            return find_ends(self.model, self.runner, inputs).parameters
+        except ModelError:  # it has no linear layer
             return []
-
-    def _check_size(self, blocks: list[Block], itemsize: int) -> None:
-        curvature, limit = self.settings.curvature, self.settings.max_memory_gib
-        sizes = {name: peak_bytes(blocks, name, itemsize) / 2**30 for name in (curvature, "kfac", "diagonal")}
-        if sizes[curvature] > limit:
-            fitting = [f"curvature={name!r}" for name, size in sizes.items() if size <= limit]
-            raise TooLargeError(
-                f"curvature={curvature!r} over {sum(block.size for block in blocks):,} parameters needs "
-                f"{sizes[curvature]:,.2f} GiB, and the limit is {limit:g}. "
-                f"Pass {' or '.join([*fitting, 'fewer layers', 'a larger max_memory_gib'])}."
-            )
 
     def _check_gradients(self, network: Network, inputs: Inputs, reached: set[str]) -> None:
         """A parameter without a gradient is harmless if it is unused. Changing it tells."""
@@ -165,7 +154,10 @@ class NetworkLaplace(Engine):
         return torch.cat([reading.layout.restore(reading.outputs + moves) for _, reading, moves in parts], 1)
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
-        parts = self._predictor(fit, inputs).covariances(inputs)
+        predictor = self._predictor(fit, inputs)
+        plan = predictor.tracer.plan(inputs)
+        self.require_covariances(plan.positions * (inputs.rows or 1), fit.task.n_outputs, plan.dtype)
+        parts = predictor.covariances(inputs)
         return torch.cat([reading.layout.restore_covariance(matrices) for reading, matrices in parts])
 
     def groups(self, fit: Fit) -> list[Group]:

@@ -14,8 +14,9 @@ from .._model.batches import Batch, Inputs
 from .._model.data import Data
 from .._model.dense_last import capture_dense
 from .._model.ends import Ends, Head, find_ends
+from .._model.first_look import require_repeatable
 from .._model.last_layer import Capture, capture, require_independent_rows
-from .._model.outputs import Runner, alike
+from .._model.outputs import Runner
 from .._model.row_groups import batched, independent_rows, row_groups, size
 from .._model.tail import Tail
 from .._model.task import Reading, Task
@@ -23,7 +24,6 @@ from .._model.twin import twin
 from .._reservoir import Reservoir
 from .fit import Fit
 
-_REPEATED_ROWS = 16
 _FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
 
 
@@ -53,7 +53,7 @@ class LastLayer:
         """Reads only the preview. With no fast rule it raises `NoFastRule`, unless a Jacobian may take `dense_gib`."""
         inputs = data.preview()[0].inputs
         ends = find_ends(model, runner, inputs)
-        _require_repeatable(model, runner, inputs)
+        require_repeatable(model, runner, inputs)
         layer = cls(model, runner, task, ends.heads, ends.parameters, Tail(learning=True))
         try:
             ends.linear_heads()
@@ -142,21 +142,6 @@ class LastLayer:
         for rows, _, _ in self.labelled_rows(validation):
             reservoir.add(rows)
         return reservoir.rows()
-
-
-def _require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None:
-    def repeats(rows: Inputs) -> bool:
-        return alike(runner(twin(model), rows).output, runner(twin(model), rows).output)
-
-    try:
-        fixed = repeats(inputs.select(slice(0, _REPEATED_ROWS)))
-    except Exception:  # these rows do not make a batch; any other fault comes up again on the whole one
-        fixed = repeats(inputs)
-    if not fixed:
-        raise ModelError(
-            "The model is random in eval mode, so it has no fixed features. If it calls F.dropout, pass that "
-            "training=self.training, or use DropoutWrapper."
-        )
 
 
 def _jacobian_values(model: nn.Module, ends: Ends, inputs: Inputs, limit: float) -> int:
