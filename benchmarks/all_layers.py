@@ -106,7 +106,7 @@ def seconds(function):
 
 
 def speed(data, cache, out):
-    """Calls on 32 rows with 100 draws. laplace-torch gets the faster of its two ways to build a Jacobian."""
+    """Calls on 32 rows with 100 draws. The gap is between the two libraries' probabilities."""
     from laplace import Laplace
     from laplace.curvature import BackPackGGN, CurvlinopsGGN
 
@@ -131,12 +131,14 @@ def speed(data, cache, out):
             gap = (calls[0]() - ours(new).prediction).abs().max().item()
             rounds = [
                 (median(seconds(lambda ours=ours: ours(new)) for _ in range(20)), *map(seconds, calls))
-                for _ in range(3)
+                for _ in range(5)
             ]
         own, *theirs = map(median, zip(*rounds, strict=True))
-        cells = {"ours, ms": 1000 * own, "laplace-torch, ms": 1000 * min(theirs), "ratio": min(theirs) / own}
-        cells = {key: f"{value:,.1f}" for key, value in cells.items()}
-        rows.append({"model": name} | cells | {"largest gap in a probability": f"{gap:.3f}"})
+        cells = {
+            f"laplace-torch, {backend}": f"{1000 * taken:,.0f} ms, {taken / own:.0f}×"
+            for backend, taken in zip(("default back end", "BackPACK"), theirs, strict=True)
+        }
+        rows.append({"model": name, "ours": f"{1000 * own:.1f} ms"} | cells | {"largest gap": f"{gap:.3f}"})
     print_table(rows)
     return rows
 

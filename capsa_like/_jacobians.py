@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ._output import chunks
 
-_DENSE_VALUES = 2**21
+_DENSE_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,11 @@ def _times(vectors: Tensor, matrices: Tensor | None) -> Tensor:
     """(B, G, ..., N) @ (G, N, M)"""
     if matrices is None:
         return vectors
-    if len(matrices) == 1:
-        return vectors @ matrices[0]
-    return torch.einsum("bg...n,gnm->bg...m", vectors, matrices)
+    if len(matrices) > 1:
+        return torch.einsum("bg...n,gnm->bg...m", vectors, matrices)
+    if vectors.stride(-2) == 1 and vectors.shape[-2] > 1:  # as a convolution has them, which needs no copy
+        return (matrices[0].T.expand(*vectors.shape[:-2], -1, -1) @ vectors.mT).mT
+    return (vectors.reshape(-1, vectors.shape[-1]) @ matrices[0]).view(*vectors.shape[:-1], matrices.shape[-1])
 
 
 class Jacobian(Protocol):
@@ -110,7 +112,8 @@ class Factored:
     def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
         _, _, outputs, places, _ = self.results.shape
         if places > 1 and places**2 > outputs * min(places, size):
-            return torch.cat([_inner(part, part * variances[:, None], size) for part in self._rotated(basis)])
+            std = variances.sqrt()[:, None]
+            return torch.cat([_inner(part.mul_(std), part, size) for part in self._rotated(basis)])
         # Few positions: Σ over pairs (t, u) and z of g_tz g_uz Σ_d a_td a_ud v_zd, with no Jacobian at all.
         results, features = basis.results(self.results), basis.features(self.features)
         terms = (

@@ -58,7 +58,7 @@ def test_many_outputs_get_a_diagonal_factor(task, curvature, monkeypatch):
     expected = dense.covariance(model, HEAD, x[:3], approximation(curvature, model, x, task, variance, True), 2.0)
     assert_close(wrapped.covariance(x[:3]), expected)
     assert_close(wrapped.sample(x[:3]).var(0), expected.diagonal(dim1=1, dim2=2), rtol=0.05, atol=0)
-    assert groups(wrapped)[0].structure == f"{curvature}, diagonal over outputs"
+    assert f"{curvature}, diagonal over outputs" in wrapped.summary()
 
 
 def test_ekfac_is_exact_in_regression_under_an_automatic_prior():

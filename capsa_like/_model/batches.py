@@ -41,7 +41,7 @@ class Inputs:
     def wants_gradient(self) -> bool:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
-    @property
+    @cached_property
     def form(self) -> tuple[Any, ...]:
         """What a dry run may depend on: everything about the inputs but their values and their number of rows."""
         rows = self.rows

@@ -104,17 +104,14 @@ def find_blocks(trace: Trace) -> list[Block]:
     return found
 
 
-def _block(trace: Trace, use: Product) -> Block | None:
+def _block(trace: Trace, use: Product, *, biased: bool = True) -> Block | None:
     place = trace.place(use.weight)
     if place is None:
         return None
-    block = Block(
-        place.name, "lookup" if use.lookup else "product", *use.shape, place.start, use.transposed != place.flipped
-    )
-    bias = None if use.bias is None else trace.place(use.bias.weight)
-    if bias is None or use.bias is None or use.bias.weight.numel() != block.groups * block.results:
-        return block
-    return replace(block, bias=bias.name, bias_start=bias.start)
+    bias = trace.place(use.bias.weight) if use.bias and use.bias.weight.numel() == math.prod(use.shape[:2]) else None
+    joined = (bias.name, bias.start) if bias and biased else (None, 0)
+    kind = "lookup" if use.lookup else "product"
+    return Block(place.name, kind, *use.shape, place.start, use.transposed != place.flipped, *joined)
 
 
 class Source(Protocol):
@@ -160,8 +157,7 @@ class Jacobians:
 
     def _is_factored(self, block: Block, weights: list[Pulled], biases: list[list[Pulled]]) -> bool:
         def fits(use: Use) -> bool:
-            own = _block(self._trace, use) if isinstance(use, Product) else None
-            return own is not None and block == (own if biases else replace(own, bias=None, bias_start=0))
+            return isinstance(use, Product) and block == _block(self._trace, use, biased=bool(biases))
 
         return all(fits(one.use) for one in weights) and all(len(uses) == len(weights) for uses in biases)
 

@@ -4,6 +4,7 @@ Backwards: one backward pass for each output gives each position's exact covaria
 draw of the weights, which is cheaper when a row has many outputs.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,15 +88,15 @@ class Predictor:
     def covariances(self, inputs: Inputs) -> Iterator[tuple[Reading, Tensor]]:
         """(P, C, C) for each group of rows."""
         for _, trace in self.tracer.traces(inputs, self.tracer.network.task.n_outputs):
-            yield trace.reading, self._covariance(trace, _identity(trace.reading.outputs, 0), together=True)
+            yield trace.reading, self._covariance(trace, _identity(trace.reading.outputs), together=True)
 
     def _spread(self, trace: Trace) -> Spread:
         outputs = trace.reading.outputs
         if self.tracer.network.task.name != "classification":
-            variances = self._covariance(trace, _identity(outputs, 0), together=False).view_as(outputs)
+            variances = self._covariance(trace, _identity(outputs), together=False).view_as(outputs)
             return EigenSpread(None, safe_sqrt(variances), outputs.new_ones(()))
         # Only differences of logits matter. Leaving their mean out saves a pass, and the rounding of its variance.
-        contrasts = orthogonal_to(outputs.new_full(outputs.shape[1:], outputs.shape[1] ** -0.5), _identity(outputs, 1))
+        contrasts = _contrasts(outputs.shape[1], outputs.dtype, outputs.device)
         return DenseSpread(contrasts.T @ _root(self._covariance(trace, contrasts, together=True)))
 
     def _covariance(self, trace: Trace, directions: Tensor, *, together: bool) -> Tensor:
@@ -103,15 +104,31 @@ class Predictor:
         outputs, size = trace.reading.outputs, len(directions) if together else 1
         if not (positions := len(outputs) // trace.examples):
             return outputs.new_zeros(0, size, size)
-        numbers = torch.arange(positions * len(directions), device=outputs.device)
-        places, parts = torch.arange(positions, device=outputs.device), []
-        for part in chunks(len(numbers) // size, cost=size * trace.width, budget=BUDGET):
-            some = numbers[part.start * size : part.stop * size]
-            here = (places == some[:, None] // len(directions))[..., None] * directions[some % len(directions), None]
-            cotangents = here.repeat(1, trace.examples, 1)
-            zero = outputs.new_zeros(trace.examples, len(some) // size, size, size)
-            parts.append(zero + self.posterior.covariance(Jacobians(trace, cotangents), size))
+        parts = []
+        for part in chunks(positions * len(directions) // size, cost=size * trace.width, budget=BUDGET):
+            cotangents = _one_at_a_time(directions, positions, slice(part.start * size, part.stop * size))
+            jacobians = Jacobians(trace, cotangents.repeat(1, trace.examples, 1))
+            zero = outputs.new_zeros(trace.examples, part.stop - part.start, size, size)
+            parts.append(zero + self.posterior.covariance(jacobians, size))
         return torch.cat(parts, 1).flatten(0, 1)
+
+
+def _one_at_a_time(directions: Tensor, positions: int, part: slice) -> Tensor:
+    """A part of the cotangents (positions·R, positions, C) that put one direction at one position."""
+    if positions == 1:
+        return directions[part, None]
+    numbers, places = (
+        torch.arange(*ends, device=directions.device) for ends in ((part.start, part.stop), (positions,))
+    )
+    return (places == numbers[:, None] // len(directions))[..., None] * directions[numbers % len(directions), None]
+
+
+@functools.lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _contrasts(classes: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(C − 1, C): orthonormal, and each sums to 0."""
+    uniform = torch.full((classes,), classes**-0.5, dtype=dtype, device=device)
+    return orthogonal_to(uniform, torch.eye(classes - 1, dtype=dtype, device=device))
 
 
 def _root(matrices: Tensor) -> Tensor:
@@ -124,8 +141,8 @@ def _root(matrices: Tensor) -> Tensor:
     return root.masked_fill(info[:, None, None] != 0, torch.nan).to(matrices.dtype)
 
 
-def _identity(outputs: Tensor, less: int) -> Tensor:
-    return torch.eye(outputs.shape[1] - less, dtype=outputs.dtype, device=outputs.device)
+def _identity(outputs: Tensor) -> Tensor:
+    return torch.eye(outputs.shape[1], dtype=outputs.dtype, device=outputs.device)
 
 
 def _from_spread(outputs: Tensor, spread: Spread, task: str, noise: Tensor | None, link: Link) -> UncertaintyOutput:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._curvature.posterior import eigh
@@ -74,7 +75,8 @@ class Kronecker:
             eigh(factor) if factor.ndim == 3 else (factor, None)
             for factor in (results, self.features / self.count.clamp(min=1))
         )
-        left, right = (None if side is None else side.to(dtype) for side in (left, right))
+        # Dead units leave entries whose products are subnormal, which a CPU is slow to multiply.
+        left, right = (None if side is None else F.hardshrink(side, 1e-14).to(dtype) for side in (left, right))
         return Basis(self._units, left, right), gamma.to(dtype)[:, :, None] * alpha.to(dtype)[:, None]
 
 

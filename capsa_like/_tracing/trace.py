@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -116,25 +117,28 @@ class Trace:
     def separate(self, axes: list[RowAxis]) -> None:
         self.examples, self._axes = self.reading.layout.shape[0], list(axes)
 
-    def backward(self, cotangent: Tensor) -> tuple[Tensor, ...]:
-        """(P, C) -> the gradient at each site, and then in each unruled parameter."""
+    def backward(self, cotangents: Tensor) -> list[Tensor]:
+        """(K, P, C) -> K gradients at each site, and then in each unruled parameter."""
         targets = [site.probe for site in self.sites] + [self.leaves[name] for name in self.unruled]
         if not targets:
-            return ()
-        options = {"retain_graph": True, "create_graph": self.keeps_graph, "materialize_grads": True}
-        return torch.autograd.grad(self._outputs, targets, cotangent, **options)
+            return []
+        pull = functools.partial(
+            torch.autograd.grad, self._outputs, targets, retain_graph=True, create_graph=self.keeps_graph
+        )
+        if len(cotangents) > 1:
+            with suppress(RuntimeError):  # an operation that cannot be batched; a fault of another kind recurs
+                return list(pull(cotangents, is_grads_batched=True))
+        passes = [pull(cotangent, materialize_grads=True) for cotangent in cotangents]
+        return [torch.stack(column) for column in zip(*passes, strict=True)]
 
     def pull(self, cotangents: Tensor) -> tuple[list[Pulled], dict[str, Tensor]]:
-        """For K cotangents (K, P, C): each use with its gradient, and the rest as (1, K, elements) by parameter."""
-        columns = list(zip(*map(self.backward, cotangents), strict=True))
-        pulled, rest = [], {}
-        for site, axis in zip(self.sites, self._axes, strict=True):
-            split: Split = (lambda t: t[None]) if axis is None else functools.partial(axis.split, self.examples)
-            gradient = torch.stack([split(g) for g in columns.pop(0)], 1).to(cotangents.dtype)
-            pulled += [Pulled(use, self.place(use.weight), gradient, split) for use in site.uses]
-        for name, column in zip(self.unruled, columns, strict=True):
-            rest[name] = torch.stack(column).reshape(1, len(column), -1).to(cotangents.dtype)
-        return pulled, rest
+        """Each use with its gradient, and the rest as (1, K, elements) by parameter."""
+        gradients, pulled = [gradient.to(cotangents.dtype) for gradient in self.backward(cotangents)], []
+        for site, axis, gradient in zip(self.sites, self._axes, gradients, strict=False):
+            split = _whole if axis is None else functools.partial(axis.split, self.examples)
+            pulled += [Pulled(use, self.place(use.weight), split(gradient, 1), split) for use in site.uses]
+        rest = zip(self.unruled, gradients[len(self.sites) :], strict=True)
+        return pulled, {name: gradient.reshape(1, len(cotangents), -1) for name, gradient in rest}
 
     def place(self, weight: Tensor) -> Place | None:
         name = self._names.get(id(weight)) or self._names.get(id(viewed(weight)))
@@ -160,6 +164,10 @@ class Trace:
             )
             for name, part in zip(names, parts, strict=True):
                 yield name, part.reshape(*gradients.shape[:2], -1).to(gradients.dtype)
+
+
+def _whole(tensor: Tensor, leading: int = 0) -> Tensor:
+    return tensor[None]
 
 
 def detached(reading: Reading) -> Reading:

@@ -172,7 +172,8 @@ def _row_axes(trace: Trace, tolerance: float) -> list[RowAxis] | None:
     scales = scales.to(outputs)
     scaled = (scales[:, None] * cotangent.view(examples, -1)).view_as(outputs)
 
-    def find(site: Site, plain: Tensor, other: Tensor) -> RowAxis | None:
+    def find(site: Site, gradients: Tensor) -> RowAxis | None:
+        plain, other = gradients
         for axis in sorted(site.axes, key=lambda axis: plain.shape[axis] != examples):
             for interleaved in (False, True) if plain.shape[axis] % examples == 0 else ():
                 guess = RowAxis(axis, interleaved)
@@ -181,7 +182,7 @@ def _row_axes(trace: Trace, tolerance: float) -> list[RowAxis] | None:
                     return guess
         return None
 
-    found = list(map(find, trace.sites, trace.backward(cotangent), trace.backward(scaled)))
+    found = list(map(find, trace.sites, trace.backward(torch.stack([cotangent, scaled]))))
     return None if None in found else [axis for axis in found if axis is not None]
 
 
