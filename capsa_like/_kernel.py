@@ -172,13 +172,10 @@ def _mean_over_draws(values: Tensor) -> Tensor:
 
 
 def distortion(outputs: Tensor, out: UncertaintyOutput, task: str) -> tuple[Tensor, Tensor]:
-    """If the model's own outputs (P, C) are right: the loss that `out` adds, and the loss itself. Both are (P,).
+    """KL(p ‖ p̄) and H(p), both (P,), for a model's own logits (P, C) and their average over draws.
 
-    For labels they are KL(p ‖ p̄) and H(p). In regression, the loss less its constant is ½ for each output.
+    If p is right, they are the loss that averaging adds, and the loss itself.
     """
-    if task in REGRESSION:
-        ratio = out.epistemic / out.aleatoric
-        return (ratio.log1p() - ratio / (1 + ratio)).sum(1) / 2, torch.full_like(ratio, 0.5).sum(1)
     own, averaged = (_log_probabilities(logits.double(), task) for logits in (outputs, out.logits))
     added = averaged.exp() * _divergence((own - averaged).clamp(max=500))[0]
     return added.sum(0).view(len(outputs), -1).sum(1), (own.exp() * -own).sum(0).view(len(outputs), -1).sum(1)

@@ -59,3 +59,14 @@ def test_a_causal_model_is_fitted_to_the_next_token():
     wrapped = BootstrapWrapper(transformers.GPT2LMHeadModel(config), n_members=4, prior_precision=1)
     out = wrapped.fit({"input_ids": ids, "labels": ids})(input_ids=ids)
     assert torch.equal(out.prediction.argmax(-1)[:, :-1], ids[:, 1:])
+
+
+def test_an_encoder_decoder_gets_its_decoders_inputs_from_the_labels():
+    sizes = {"d_model": 4, "d_kv": 2, "d_ff": 4, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=11, **sizes, decoder_start_token_id=0)
+    )
+    batch = {**encoding(), "labels": torch.randint(11, (20, 3))}
+    inputs = {**encoding(), "decoder_input_ids": F.pad(batch["labels"][:, :-1], (1, 0))}
+    spelt_out = batch | {"decoder_input_ids": inputs["decoder_input_ids"]}
+    assert_same(*(LaplaceWrapper(model).fit([one])(**inputs) for one in (batch, spelt_out)))

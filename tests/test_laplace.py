@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 
 import dense
@@ -251,3 +252,18 @@ def test_a_curvature_too_large_is_refused_with_one_that_fits():
 def test_bad_options(options, message):
     with pytest.raises(CapsaError, match=message):
         LaplaceWrapper(nn.Linear(2, 2), **options)
+
+
+def test_dead_features_and_a_failing_eigensolver_change_nothing(monkeypatch):
+    model, x = nn.Linear(6, 2).double(), torch.randn(4, 6, dtype=torch.float64) * torch.tensor([1, 0, 1, 1, 0, 1])
+    solver, calls = torch.linalg.eigh, itertools.count()
+
+    def unreliable(matrix):
+        if next(calls) % 2 == 0:
+            raise torch.linalg.LinAlgError
+        return solver(matrix)
+
+    monkeypatch.setattr(torch.linalg, "eigh", unreliable)
+    wrapped = LaplaceWrapper(model, prior_precision=0.1, noise_std=1).fit(x, torch.randn(4, 2))
+    hessian = dense.gauss_newton(model, ["weight", "bias"], x, variance=torch.ones(2, dtype=torch.float64))
+    assert_close(wrapped.covariance(x + 1), dense.covariance(model, ["weight", "bias"], x + 1, hessian, 0.1))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 from zoo_models import Net
 
-from capsa_like import CapsaError, CapsaWarning, LaplaceWrapper
+from capsa_like import CapsaError, CapsaWarning, DropoutWrapper, LaplaceWrapper
 
 CURVATURES = ["kfac", "ekfac", "diagonal", "full"]
 
@@ -337,3 +337,68 @@ def test_refusals():
     ]:
         with pytest.raises(CapsaError, match=message):
             attempt()
+
+
+def grouped(net, x, group):
+    h, same = net.drop(net.first(x).tanh()), (group[:, None] == group).to(x)
+    return net.head(h + 3 * same @ h / same.sum(1, keepdim=True))
+
+
+@pytest.mark.parametrize("group", [torch.arange(12) // 3, torch.arange(12) % 4 + 4 * (torch.arange(12) == 11)])
+def test_rows_that_meet_only_within_groups(group):
+    model = Net(grouped, first=nn.Linear(3, 4), drop=nn.Dropout(0.5), head=nn.Linear(4, 2)).double().eval()
+    x, group = torch.randn(12, 3, dtype=torch.float64), group.to(torch.get_default_device())
+    plain = Net(lambda net, x: net.inner(x, group), inner=model)
+    expected = dense.covariance(plain, names(plain), x, dense.gauss_newton(plain, names(plain), x), 2)
+    assert_close(laplace(model, "full").fit([(x, group, group % 2)]).covariance(x, group), expected)
+    draws = DropoutWrapper(model, n_samples=2000).sample(x, group)
+    assert_close(draws.std(0), torch.stack([model.train()(x, group) for _ in range(2000)]).std(0), rtol=0.12, atol=0)
+
+
+def experts(net, x):
+    out = torch.zeros_like(x)
+    for side, expert in zip((x[:, 0] > 0, x[:, 0] <= 0), net.experts, strict=True):
+        out[side] = expert(x[side])
+    return net.head(out.tanh())
+
+
+def spectral(net, x):
+    return net.head(torch.fft.irfft(torch.fft.rfft(x) * torch.view_as_complex(net.filter)))
+
+
+@pytest.mark.parametrize("forward", [experts, spectral, lambda net, x: net.head(x)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_idle_experts_complex_weights_and_models_made_for_inference(forward, mode):
+    def build():
+        torch.manual_seed(1)
+        parts = {"experts": nn.ModuleList(nn.Linear(4, 4) for _ in range(2)), "head": nn.Linear(4, 3)}
+        return Net(forward, **parts, filter=nn.Parameter(torch.randn(3, 2))).double()
+
+    with mode():
+        model = build()
+    x, y = torch.randn(9, 4, dtype=torch.float64), torch.randint(3, (9,))
+    j = dense.jacobian(build(), names(model), x)[1]
+    assert_close(1e9 * laplace(model, prior=1e9).fit(x, y).covariance(x), j @ j.mT, rtol=1e-5, atol=1e-6)
+    assert_same(LaplaceWrapper(model).fit(x, y)(x), LaplaceWrapper(build()).fit(x, y)(x))
+
+
+@pytest.mark.parametrize("layers", ["last", "all"])
+@pytest.mark.parametrize("kind", ["offsets", "sparse"])
+def test_bags_with_offsets_and_sparse_inputs(kind, layers):
+    parts = {"bag": nn.EmbeddingBag(6, 3), "first": nn.Linear(3, 3), "head": nn.Linear(3, 2)}
+    if kind == "offsets":
+        ids = torch.randint(6, (5, 2))
+        model, plain, odd = (
+            Net(lambda net, *a: net.head(net.bag(*a)), **parts),
+            (ids,),
+            (ids.flatten(), 2 * torch.arange(5)),
+        )
+    else:
+        x, links = torch.randn(5, 3), torch.rand(5, 5).round()
+        model, plain, odd = (
+            Net(lambda net, x, a: net.head(a @ net.first(x)), **parts),
+            (x, links),
+            (x, links.to_sparse()),
+        )
+    y = torch.randint(2, (5,))
+    assert_close(*(laplace(model, "full", layers=layers).fit([(*a, y)]).covariance(*a) for a in (odd, plain)))

@@ -93,6 +93,18 @@ def test_the_automatic_prior_keeps_the_loss_where_the_evidence_does_not(confiden
     assert min(automatic.epistemic.mean(), validated.epistemic.mean()) > 2e-3
 
 
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_the_automatic_prior_does_not_take_noise_for_ignorance(task):
+    """Predictions near chance survive any variance, so their loss cannot be what limits it."""
+    model, x = nn.Sequential(nn.Linear(30, 200), nn.ReLU(), nn.Linear(200, 2)), torch.randn(40, 30)
+    model[2].weight.data *= 0.1
+    model[0].bias.data[:20] = -300  # dead units, whose size makes the evidence's prior weak
+    y = torch.randint(2, (40,)) if task == "classification" else torch.randn(40, 2)
+    evidence, automatic = (laplace(model, prior=rule).fit(x, y)(x) for rule in ("evidence", None))
+    assert (evidence.epistemic / evidence.total).mean(0).max() > 0.6
+    assert 0.45 < (automatic.epistemic / automatic.total).mean(0).max() < 0.6
+
+
 def test_the_automatic_prior_is_the_evidence_where_the_data_settles_the_weights():
     model, x = nn.Linear(2, 3), torch.randn(2000, 2)
     y = torch.multinomial(model(x).softmax(-1), 1)

@@ -64,6 +64,20 @@ class Posterior:
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """For a positive semi-definite matrix, whose zero eigenvalues rounding can make negative."""
-    values, vectors = torch.linalg.eigh(matrix)
+    """For positive semi-definite matrices (..., N, N), whose zero eigenvalues rounding can make negative.
+
+    Dead units and a convolution's padding leave rows of zeros. They are set aside: LAPACK can fail on them.
+    """
+    size = matrix.shape[-1]
+    (live,) = matrix.diagonal(dim1=-2, dim2=-1).reshape(-1, size).any(0).nonzero(as_tuple=True)
+    if len(live) < size:
+        values, vectors = matrix.new_zeros(matrix.shape[:-1]), torch.diag_embed(matrix.new_ones(matrix.shape[:-1]))
+        if len(live):
+            values[..., live], vectors[..., live[:, None], live] = eigh(matrix[..., live[:, None], live])
+        return values, vectors
+    try:
+        values, vectors = torch.linalg.eigh(matrix)
+    except torch.linalg.LinAlgError:  # too many repeated eigenvalues, which a change at rounding level parts
+        nudge = torch.linspace(1e-13, 2e-13, size, dtype=matrix.dtype, device=matrix.device)
+        values, vectors = torch.linalg.eigh(matrix + torch.diag_embed(nudge * matrix.diagonal(dim1=-2, dim2=-1)))
     return values.clamp(min=0), vectors

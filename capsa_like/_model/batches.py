@@ -60,6 +60,12 @@ class Inputs:
 
         return Inputs(tuple(map(apply, self.args)), {name: apply(value) for name, value in self.kwargs.items()})
 
+    @property
+    def trial_rows(self) -> list[int]:
+        """Rows that would interact if any do. A row and its copy share every group and neighbourhood."""
+        last = (self.rows or 1) - 1
+        return [0, 0, min(1, last), last]
+
     def select(self, index: slice | list[int]) -> "Inputs":
         rows = self.rows
         return self.map(lambda tensor: tensor[index] if tensor.shape[:1] == (rows,) else tensor)
@@ -104,6 +110,8 @@ class BatchReader:
         self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
         self._device, self._dtype = placement(model)
         model = unwrap(model)
+        # A Hugging Face encoder-decoder makes its decoder's inputs from the labels, which are not passed on to it.
+        self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         scripted = isinstance(model, torch.jit.ScriptModule)
         self._signature = inspect.signature((lambda *args, **kwargs: None) if scripted else model.forward)
         named = self._signature.parameters.values()
@@ -118,6 +126,8 @@ class BatchReader:
         args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
         inputs = Inputs(self._convert(tuple(args), name), self._convert(dict(kwargs), name))
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
+        if self._shift and targets is not None and not {"decoder_input_ids", "decoder_inputs_embeds"} & set(kwargs):
+            inputs.kwargs["decoder_input_ids"] = self._shift(targets)
         return Batch(inputs, targets, examples, name)
 
     def _custom(self, raw: Any) -> tuple[Any, Any, Any]:

@@ -75,15 +75,15 @@ def _added_dropout(module: nn.Module, inputs: Inputs, p: float, heads: list[Head
 
 
 class _DryRun(TorchFunctionMode):
-    """A pass that drops nothing. It notes each dropout, and fences off side effects."""
+    """A pass that drops nothing, unless given `keep`. It notes each dropout, and fences off side effects."""
 
-    def __init__(self, model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs):
+    def __init__(self, model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, keep: Keep | None = None):
         super().__init__()
         self.masks: list[tuple[int, ...]] = []
         self.widest = self.side_effects = 0
         module = twin(model, awake=plan.awake)
         self._state = {t.untyped_storage().data_ptr() for _, t in named_tensors(module) if t.layout == torch.strided}
-        with self, plan.running(module, inputs, lambda x, shape, p: self.masks.append(shape), in_place=False):
+        with self, plan.running(module, inputs, keep or (lambda x, shape, p: self.masks.append(shape)), in_place=False):
             self.output = runner(module, inputs).output
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -136,8 +136,32 @@ def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None)
         run = _DryRun(model, runner, plan, few)
     larger = _DryRun(model, runner, plan, three).masks if separable else []
     axes = tuple(map(_row_axis, run.masks, larger)) if len(larger) == len(run.masks) else ()
+    if separable and _rows_meet(model, runner, plan, inputs, axes):
+        separable, axes = False, ()
     outputs, widest = (values // (few.rows or 1) for values in (run.output.numel(), run.widest))
     return replace(plan, separable=separable, row_axes=axes, width=max(widest, outputs), outputs=outputs), few
+
+
+def _rows_meet(model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, axes: tuple[int | None, ...]) -> bool:
+    """Whether a row feels its neighbour, or what is dropped from its own copy, as in a model of groups or graphs."""
+    trial = inputs.trial_rows
+
+    def output(rows: list[int], first: float) -> Tensor:
+        sites = iter(axes)
+
+        def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+            mask, axis = x.new_ones(shape), next(sites, None)
+            if axis is not None:
+                mask.narrow(axis, 0, 1).fill_(first)
+            return mask
+
+        return _DryRun(model, runner, plan, inputs.select(rows), keep).output
+
+    try:
+        whole, dropped, apart = output(trial, 1), output(trial, 0), output([trial[0], trial[-1]], 1)
+    except Exception:  # these rows do not make a batch, so nothing speaks against the first test
+        return False
+    return not (alike(whole[1:], dropped[1:]) and alike(whole[[0, -1]], apart))
 
 
 def _wake_custom_modules(model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, classes: set[type]) -> Plan:

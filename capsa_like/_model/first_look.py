@@ -79,7 +79,7 @@ def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
 def require_batch(model: nn.Module, runner: Runner, batch: Batch) -> None:
     """A vector could be one example's features, or a batch of single values. Only the second can be cut short."""
     vectors = batch.inputs.tensors
-    if vectors and all(tensor.ndim == 1 for tensor in vectors) and batch.inputs.rows != 1:
+    if vectors and all(tensor.shape == (batch.inputs.rows,) for tensor in vectors) and batch.inputs.rows != 1:
         runner(twin(model), batch.inputs)
         try:
             runner(twin(model), batch.inputs.select(slice(0, 1)))

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from .._output import chunks
@@ -31,14 +32,14 @@ def row_groups(inputs: Inputs, cost: float) -> list[slice]:
 
 def independent_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool | None:
     """Whether a row's output ignores the other rows, and is on axis 0. `None` if rows cannot be picked out."""
-    last = (inputs.rows or 1) - 1
+    trial = inputs.trial_rows
     try:
-        both, first, second = (_output(model, runner, inputs.select(r)) for r in ([0, last], [0, 0], [last, last]))
+        together, *apart = (_output(model, runner, inputs.select(r)) for r in (trial, *([r, r] for r in trial[1:])))
     except Exception:  # these rows do not make a batch; any other fault comes up again on the whole one
         return None
-    if not len(both) == len(first) == len(second) == 2:
+    if len(together) != len(trial) or any(len(pair) != 2 for pair in apart):
         return None
-    return alike(both[0], first[0]) and alike(both[1], second[1])
+    return alike(together[1:], torch.stack([pair[0] for pair in apart]))
 
 
 def _output(model: nn.Module, runner: Runner, inputs: Inputs) -> Tensor:
@@ -57,8 +58,9 @@ class Splitter:
     def values(self, inputs: Inputs) -> float:
         """An estimate of the values that these inputs lead to."""
         if not self._measured:
-            self._measured, row = True, inputs.select(slice(0, 1))
+            self._measured = True
             try:
+                row = inputs.select(slice(0, 1))
                 self.cost = max(self.cost, _output(self._model, self._runner, row).numel() / size(row))
             except Exception:  # as in `independent_rows`
                 return 0.0

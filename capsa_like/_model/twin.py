@@ -78,7 +78,7 @@ class _Copier:
             tensors = state[registry] = state[registry].copy()
             for name, tensor in tensors.items():
                 if id(tensor) not in copies:
-                    stand_in = self._substitute(prefix + name, tensor)
+                    stand_in = self._substitute(prefix + name, _ordinary(tensor) if tensor.is_inference() else tensor)
                     shared = state.get("max_norm") is None or stand_in.requires_grad  # such embeddings rescale rows
                     copies[id(tensor)] = stand_in if shared else stand_in.clone()
                 tensors[name] = copies[id(tensor)]
@@ -88,6 +88,14 @@ class _Copier:
         for name, child in children.items():
             children[name] = self.copy(child, f"{prefix}{name}.")
         return clone
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    """A tensor that was made under `inference_mode` can take no part in a graph, but a copy of it can."""
+    if not torch.is_grad_enabled():
+        return tensor
+    copy = tensor.detach().clone()
+    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
 
 def _scripted(module: nn.Module) -> nn.Module:

@@ -7,6 +7,7 @@ allows draws that wash out predictions which the model gets right. So that harm 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +25,6 @@ from .posterior import Posterior
 from .predict import MOST_CLASSES, Link, Predictor
 
 _TOLERANCE = 0.02  # of the model's expected loss
-# A regression's mean does not move, so this only stops a variance above the noise at the training rows. That would
-# be an artefact of the curvature: no exact posterior has one.
-_REGRESSION_TOLERANCE = 0.2
 _MOST_STEPS = 24
 
 
@@ -40,16 +38,24 @@ class Judge:
     """The labelled positions of the data that the sample is from."""
 
     def harm(self, posterior: Posterior, noise: Tensor | None) -> float:
-        """The loss that averaging adds if the model's own predictions are right, over the loss that is allowed.
+        """At most 1 if the posterior passes two tests on the training rows.
 
-        That is a share of the loss which the model expects, and one nat for the whole data set.
+        `epistemic` is at most half of `total`: in an exact posterior, no row is left less certain than its own label
+        makes it. And if the model's own predictions are right, averaging adds at most `_TOLERANCE` of its loss, plus
+        one nat for the whole data set. In regression, averaging leaves the mean alone.
         """
-        task, added, expected, seen = self.tracer.network.task.name, 0.0, 0.0, 0
+        task, seen = self.tracer.network.task.name, 0
+        sums: Any = 0.0
         for reading, _, keep, out in self._run(posterior, noise):
-            own_added, own_expected = distortion(reading.outputs, out, task)
-            added, expected = added + float(own_added[keep].sum()), expected + float(own_expected[keep].sum())
+            if task in REGRESSION:  # for each output on its own
+                parts = [out.epistemic / out.total, out.aleatoric / out.total, 0 * out.total, out.total]
+            else:
+                parts = [out.epistemic, out.aleatoric, *distortion(reading.outputs, out, task)]
+                parts = [part.reshape(len(keep), -1).sum(1) for part in parts]
+            sums = sums + torch.stack([part[keep].double().sum(0) for part in parts])
             seen += int(keep.sum())
-        return added / ((_REGRESSION_TOLERANCE if task in REGRESSION else _TOLERANCE) * expected + seen / self.count)
+        (epistemic, aleatoric, added, expected), nat = sums, seen / self.count
+        return float((epistemic / (aleatoric + nat)).square().maximum(added / (_TOLERANCE * expected + nat)).max())
 
     def loss(self, posterior: Posterior, noise: Tensor | None, *, refits_noise: bool) -> float:
         """Of the predictions, summed over the sample."""

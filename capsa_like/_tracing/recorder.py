@@ -87,7 +87,7 @@ class Recorder(Opened):
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operands = list(_tensors([*args, *kwargs.values()]))
-        if func in _COPYING and self._is_weight(args[0]):
+        if func in _COPYING and self._is_weight(args[0]) and not args[0].is_complex():
             result = func(args[0].detach(), *args[1:], **kwargs)
             if result.numel() >= args[0].numel() and (found := copies(args[0], result)):
                 return self._note(result, found)
@@ -113,7 +113,9 @@ class Recorder(Opened):
             return None
         args, kwargs = list(map(self._detached, args)), {name: self._detached(v) for name, v in kwargs.items()}
         result = (getattr(torch, func.__name__[:-1]) if in_place else func)(*args, **kwargs)
-        if not result.numel() or (found := rule(call, result)) is None:
+        if not result.numel():  # such as an expert that no row chose
+            return args[0] if in_place else result
+        if result.is_complex() or (found := rule(call, result)) is None:
             return None
         result = self._note(result, found)
         return args[0].copy_(result) if in_place else result

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError, OptionError
@@ -19,6 +20,11 @@ def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
     chosen: set[str] = set()
     parameters = parameters_of(model)
     for layer, names in zip(layers, members(model, layers), strict=True):
+        if odd := [name for name in names if parameters[name].is_complex() and parameters[name].requires_grad]:
+            raise ModelError(
+                f"{odd[0]!r} is complex, and Laplace varies real parameters. Freeze it, name other layers, or store "
+                "it as real and use torch.view_as_complex."
+            )
         real = [name for name in names if parameters[name].is_floating_point()]
         if not real:
             raise ModelError(f"{repr(layer) if layer else 'The model'} has no floating-point parameters to vary.")
@@ -45,5 +51,6 @@ def members(model: nn.Module, layers: Iterable[str]) -> list[list[str]]:
     return found
 
 
+@torch.no_grad()
 def _tree(model: nn.Module) -> nn.Module:
     return twin(model, substitute=lambda name, tensor: tensor)

@@ -1,7 +1,7 @@
 """Cut a batch into traces whose gradients can be told apart by example, and that fit in memory.
 
 One backward pass serves all examples if each site's result has an axis for them. Which axis is learnt from a dry
-run on three rows, once for each form of input. If there is none, or a parameter has no rule, the rows run one at a
+run on four rows, once for each form of input. If there is none, or a parameter has no rule, the rows run one at a
 time. If they interact, the batch is one example.
 """
 
@@ -32,7 +32,7 @@ class Plan:
     separable: bool
     """Rows are independent, and on axis 0 of the inputs and of the output."""
     by_row: bool
-    """Separable, and with no sign that the data decides the shapes."""
+    """Separable, and with no sign that the data decides the shapes or joins the rows."""
     axes: list[RowAxis] | None
     shapes: list[tuple[int, ...]]
     """Each site's result for one example."""
@@ -65,7 +65,7 @@ class Tracer:
 
     def few(self, inputs: Inputs) -> Inputs:
         """The rows that a dry run takes."""
-        return _cleaned(inputs, _three(inputs) if self.plan(inputs).separable else None)
+        return _cleaned(inputs, inputs.trial_rows if self.plan(inputs).separable else None)
 
     def _remember(self, inputs: Inputs, plan: Plan) -> None:
         key = (inputs.form, min(inputs.rows or 0, 2)) if plan.separable else (inputs.form, inputs.rows, "whole")
@@ -124,13 +124,13 @@ class Tracer:
         return len(singles) == rows and all(map(_agree, together, [singles[group] for group in groups]))
 
     def _dry_run(self, inputs: Inputs) -> Plan:
-        three = _three(inputs)
+        trial = inputs.trial_rows
         try:
-            output, *singles = (self._output(_cleaned(inputs, rows)) for rows in (three, *([row] for row in three)))
-            separable = len(output) == 3 and _agree(output, torch.cat(singles))
+            output, *singles = (self._output(_cleaned(inputs, rows)) for rows in (trial, *([row] for row in trial)))
+            separable = len(output) == len(trial) and _agree(output, torch.cat(singles))
         except Exception:  # as in `_splits`
             separable = False
-        trace = Trace(self.network, _cleaned(inputs, three if separable else None))
+        trace = Trace(self.network, _cleaned(inputs, trial if separable else None))
         examples = trace.reading.layout.shape[0]
         tolerance = max(_tolerance(t.dtype) for t in (*trace.leaves.values(), *(s.probe for s in trace.sites)))
         axes = None if trace.unruled or trace.shuffled or not examples else _row_axes(trace, tolerance)
@@ -141,7 +141,7 @@ class Tracer:
         examples = max(1, examples)
         return Plan(
             separable,
-            separable and not trace.shuffled,
+            separable and not trace.shuffled and bool(axes or trace.unruled),
             axes,
             [] if axes is None else _shapes(trace, axes),
             results // examples + sum(trace.leaves[name].numel() for name in self.network.flat),
@@ -150,11 +150,6 @@ class Tracer:
             trace.reading.outputs.dtype,
             tolerance,
         )
-
-
-def _three(inputs: Inputs) -> list[int]:
-    last = (inputs.rows or 1) - 1
-    return [0, last // 2, last]
 
 
 def _cleaned(inputs: Inputs, rows: list[int] | None) -> Inputs:
