@@ -45,20 +45,6 @@ class RankOneHessian:
         return RankOneHessian(self.base * scale.square(), self.outer * scale)
 
 
-@dataclass(frozen=True)
-class DenseHessian:
-    matrices: Tensor
-
-    def dense(self) -> Tensor:
-        return self.matrices
-
-    def diagonal(self) -> Tensor:
-        return self.matrices.diagonal(dim1=1, dim2=2)
-
-    def sum(self) -> Tensor:
-        return self.matrices.sum(0)
-
-
 class Likelihood(Protocol):
     def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The negative log likelihood less a constant, (..., P), and its gradient, (..., P, C)."""

@@ -27,12 +27,10 @@ def comparing(model: nn.Module, recorded: Tensor | None) -> Callable[[], bool]:
     samples = _samples(model)
     if not samples or recorded is None:
         return lambda: recorded is not None and not len(recorded)
-    device = samples[0].device
-    copy, done = (
-        torch.cat([s.to(device) for s in samples]).to("cpu", non_blocking=True),
-        torch.get_device_module(device).Event(),
-    )
-    done.record(torch.get_device_module(device).current_stream(device))
+    joined = torch.cat(samples)
+    copy, backend = joined.to("cpu", non_blocking=True), torch.get_device_module(joined.device)
+    done = backend.Event()
+    done.record(backend.current_stream(joined.device))
 
     def matches() -> bool:
         done.synchronize()

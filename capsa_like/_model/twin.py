@@ -54,7 +54,7 @@ def twin(model: nn.Module, *, awake: Collection[type] = (), substitute: Substitu
 
 class _Copier:
     def __init__(self, awake: Collection[type], substitute: Substitute):
-        self._awake, self._substitute = awake, substitute
+        self._awake, self._substitute, self._graph = awake, substitute, torch.is_grad_enabled()
         self.copies: dict[int, Any] = {id(None): None}
         self.states: list[dict[str, Any]] = []
 
@@ -78,7 +78,8 @@ class _Copier:
             tensors = state[registry] = state[registry].copy()
             for name, tensor in tensors.items():
                 if id(tensor) not in copies:
-                    stand_in = self._substitute(prefix + name, _ordinary(tensor) if tensor.is_inference() else tensor)
+                    usable = _ordinary(tensor) if self._graph and tensor.is_inference() else tensor
+                    stand_in = self._substitute(prefix + name, usable)
                     shared = state.get("max_norm") is None or stand_in.requires_grad  # such embeddings rescale rows
                     copies[id(tensor)] = stand_in if shared else stand_in.clone()
                 tensors[name] = copies[id(tensor)]
@@ -92,8 +93,6 @@ class _Copier:
 
 def _ordinary(tensor: Tensor) -> Tensor:
     """A tensor that was made under `inference_mode` can take no part in a graph, but a copy of it can."""
-    if not torch.is_grad_enabled():
-        return tensor
     copy = tensor.detach().clone()
     return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
