@@ -29,6 +29,12 @@ def fitted(kind, name):
     return case, functools.partial(quietly, KINDS[kind](case.model, **options).fit, case.batches())
 
 
+def meta_by_default(kind):
+    if kind == "trained" and torch.__version__ < "2.13":
+        pytest.skip("this Adam counts its steps on the default device")
+    return torch.device("meta")
+
+
 @every_kind
 @pytest.mark.parametrize("task", TASKS)
 def test_no_tensor_is_made_on_the_default_device(kind, task):
@@ -36,7 +42,7 @@ def test_no_tensor_is_made_on_the_default_device(kind, task):
     model, x, y = problem(task)
     first, second = KINDS[kind](model), KINDS[kind](model)
     expected = first.fit(x, y, validation=(x, y))(x)
-    with torch.device("meta"):
+    with meta_by_default(kind):
         out, draws = second.fit(x, y, validation=(x, y))(x), second.sample(x)
     assert_same(out, expected, tolerance=0)
     assert torch.equal(draws, first.sample(x))
@@ -47,7 +53,7 @@ def test_no_tensor_is_made_on_the_default_device(kind, task):
 def test_nor_for_other_kinds_of_model(kind, name):
     case, fit = fitted(kind, name)
     expected = case.on_new(fit())
-    with torch.device("meta"):
+    with meta_by_default(kind):
         out = case.on_new(fit())
     assert_same(out, expected)
 
