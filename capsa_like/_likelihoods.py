@@ -4,6 +4,7 @@ Outputs and targets are (..., P, C), and class targets are distributions over C.
 regression target, broadcast against the outputs; the other tasks ignore it.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -89,6 +90,12 @@ TASKS: dict[str, Likelihood] = {
 REGRESSION = ("regression", "heteroscedastic")
 
 ROWS_TO_TELL = 32
+
+
+def log_likelihood(task: str, summed: Tensor, count: int, noise: Tensor, *, of_residuals: bool) -> float:
+    """Of `count` positions, with its constant. `summed` is their loss, or each output's squared residuals, (C,)."""
+    loss = (summed / noise + count * noise.log()).sum() / 2 if of_residuals else summed
+    return -float(loss) - (count * len(noise) * math.log(2 * math.pi) / 2 if task in REGRESSION else 0)
 
 
 def are_fractions(values: Tensor) -> bool:

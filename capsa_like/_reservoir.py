@@ -21,7 +21,7 @@ class Reservoir:
         self._arrivals = np.zeros(0, np.int64)  # their places in the stream
         self._waiting: list[tuple[Linearised, np.ndarray, np.ndarray]] = []
         self._seen = self._n_waiting = 0
-        self._bar = 1.0  # a key above this can no longer be among the smallest
+        self._bar = 1.0  # no key in the sample is above this
 
     def add(self, rows: Linearised) -> None:
         keys, capacity = self._source.random(len(rows)), _capacity(rows)

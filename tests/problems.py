@@ -68,6 +68,22 @@ def problem(task="classification"):
     return copy.deepcopy(_problem(task))
 
 
+def double_problem(task="classification"):
+    model, x, y = problem(task)
+    return model.double(), x.double(), y
+
+
+def in_other_units(model, in_weights):
+    """The regression model with its outputs rescaled and shifted, in its head or after it, and by how much."""
+    scale, shift = torch.tensor([1e3, 1e-2], dtype=torch.float64), torch.tensor([-5e4, 273], dtype=torch.float64)
+    other = Then(model, lambda z: z * scale + shift)
+    if in_weights:
+        other = copy.deepcopy(model)
+        other.head.weight.data *= scale[:, None]
+        other.head.bias.data = other.head.bias.data * scale + shift
+    return other, scale, shift
+
+
 def listed(model, **options):
     other = copy.deepcopy(model)
     generator = torch.Generator(torch.get_default_device()).manual_seed(0)

@@ -1,4 +1,3 @@
-import copy
 import itertools
 import math
 
@@ -6,7 +5,7 @@ import dense
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import TASKS, Then, assert_same, problem
+from problems import TASKS, assert_same, double_problem, in_other_units, problem
 from torch import nn
 from torch.testing import assert_close
 
@@ -14,11 +13,6 @@ from capsa_like import BootstrapWrapper, CapsaError, LaplaceWrapper
 
 HEAD = ["head.weight", "head.bias"]
 CURVATURES = ["kfac", "ekfac", "diagonal", "full"]
-
-
-def double_problem(task):
-    model, x, y = problem(task)
-    return model.double(), x.double(), y
 
 
 def approximation(curvature, model, x, task, variance=None, diagonal_outputs=False):
@@ -203,12 +197,7 @@ def test_the_automatic_prior_does_not_wash_out_a_model_that_fits_its_data(overfi
 @pytest.mark.parametrize("in_weights", [True, False])
 def test_automatic_choices_ignore_the_units_and_zero_point_of_each_target(wrapper, validated, in_weights):
     model, x, y = double_problem("regression")
-    scale, shift = torch.tensor([1e3, 1e-2], dtype=torch.float64), torch.tensor([-5e4, 273], dtype=torch.float64)
-    other = Then(model, lambda z: z * scale + shift)
-    if in_weights:
-        other = copy.deepcopy(model)
-        other.head.weight.data *= scale[:, None]
-        other.head.bias.data = other.head.bias.data * scale + shift
+    other, scale, shift = in_other_units(model, in_weights)
     first, second = (
         wrapper(m).fit(x[:60], t[:60], validation=(x[60:], t[60:]) if validated else None)(2 * x)
         for m, t in ((model, y), (other, y * scale + shift))

@@ -1,23 +1,17 @@
 """The prior, the evidence and the regression noise of Laplace over many layers."""
 
-import copy
 import math
 
 import dense
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import Then, problem
+from problems import Then, double_problem, in_other_units, problem
 from test_network import CURVATURES, laplace, names
 from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import CapsaError
-
-
-def double_problem(task="classification"):
-    model, x, y = problem(task)
-    return model.double(), x.double(), y
 
 
 def per_parameter(model, by_name):
@@ -130,12 +124,7 @@ def test_the_curvature_uses_the_noise_that_is_reported(outputs, prior):
 @pytest.mark.parametrize("in_weights", [True, False])
 def test_automatic_choices_ignore_the_units_and_zero_point_of_each_target(prior, curvature, in_weights):
     model, x, y = double_problem("regression")
-    scale, shift = torch.tensor([1e3, 1e-2], dtype=torch.float64), torch.tensor([-5e4, 273], dtype=torch.float64)
-    other = Then(model, lambda z: z * scale + shift)
-    if in_weights:
-        other = copy.deepcopy(model)
-        other.head.weight.data *= scale[:, None]
-        other.head.bias.data = other.head.bias.data * scale + shift
+    other, scale, shift = in_other_units(model, in_weights)
     first, second = (
         laplace(m, curvature, prior).fit(x[:60], t[:60], validation=(x[60:], t[60:]) if prior is None else None)
         for m, t in ((model, y), (other, y * scale + shift))

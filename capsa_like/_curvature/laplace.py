@@ -1,6 +1,5 @@
 """From linearised training rows to a posterior, choosing the prior and the noise where they are not given."""
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ModelError
-from .._likelihoods import REGRESSION, TASKS
+from .._likelihoods import REGRESSION, TASKS, log_likelihood
 from .._linearised import Linearised
 from .._noise import SMALLEST_SHARE, squared_residuals
 from .._output import chunks
@@ -115,11 +114,8 @@ class LaplaceFit:
 
     def log_evidence(self, solution: Solution) -> float:
         """log p(D | θ̂) − ½δ‖θ‖² − ½ log det(I + H / δ)"""
-        noise, loss = solution.noise, self._loss
-        if self._finds_noise:
-            loss = (loss / noise + self._count * noise.log()).sum() / 2
-        constant = self._count * len(noise) * math.log(2 * math.pi) / 2 if self._task in REGRESSION else 0
-        return -float(loss) - constant - solution.spectrum.complexity(solution.precision, solution.squared_norm)
+        fitted = log_likelihood(self._task, self._loss, self._count, solution.noise, of_residuals=self._finds_noise)
+        return fitted - solution.spectrum.complexity(solution.precision, solution.squared_norm)
 
     def _units(self, prior: float | str | None, biased: bool) -> tuple[Tensor, float]:
         """An automatic prior in regression is relative to each output's own weights, so that outputs may differ

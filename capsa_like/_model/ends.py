@@ -80,11 +80,6 @@ class _Linear:
     result: object
 
 
-def find_heads(model: nn.Module, runner: Runner, inputs: Inputs) -> list[Head]:
-    """The linear maps that reach the output without passing through another."""
-    return find_ends(model, runner, inputs).linear_heads()
-
-
 def find_ends(model: nn.Module, runner: Runner, inputs: Inputs) -> Ends:
     """Of a batch with large activations it takes the first rows, as a graph among those fragments the heap."""
     rows = inputs.rows or 1

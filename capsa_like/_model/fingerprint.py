@@ -51,9 +51,9 @@ def _samples(model: nn.Module) -> list[Tensor]:
 
 
 def _join(samples: list[Tensor]) -> Tensor:
-    return torch.cat(
-        [torch.zeros(0, dtype=torch.float64, device="cpu"), *(s.cpu().double() for s in samples)]
-    ).nan_to_num()
+    if not samples:
+        return torch.zeros(0, dtype=torch.float64, device="cpu")
+    return torch.cat(samples).cpu().double().nan_to_num()
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,7 +11,7 @@ from .._errors import ModelError, NoFastRule
 from .._layout import Layout
 from .._linearised import Linearised
 from .batches import Inputs
-from .ends import OTHER_WRAPPERS, Head, find_heads
+from .ends import OTHER_WRAPPERS, Head
 from .graph import probe
 from .linear_ops import LinearCall, LinearOps, by_position
 from .outputs import Runner
@@ -19,8 +19,6 @@ from .row_groups import independent_rows
 from .tail import Tail, Trial, spoiled
 from .task import Task
 from .twin import named_tensors, twin
-
-__all__ = ["Capture", "Head", "capture", "find_heads", "require_independent_rows"]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Cut a batch into groups of rows, where the whole of it would take too much memory."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
@@ -76,10 +74,7 @@ class Splitter:
         return groups if self._independent[form] else []
 
     def batches(self, batch: Batch) -> list[Batch]:
-        beside = {name: getattr(batch, name) for name in ("targets", "examples") if getattr(batch, name) is not None}
-        if any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in beside.values()):
+        beside = (tensor for tensor in (batch.targets, batch.examples) if tensor is not None)
+        if any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in beside):
             return [batch]
-        return [
-            replace(batch, inputs=batch.inputs.select(rows), **{name: tensor[rows] for name, tensor in beside.items()})
-            for rows in self.groups(batch.inputs)
-        ] or [batch]
+        return [batch.select(rows) for rows in self.groups(batch.inputs)] or [batch]

@@ -1,7 +1,6 @@
 """What a pass over labelled data learns besides curvature: its loss, its residuals, and a sample of its examples."""
 
 import heapq
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._likelihoods import REGRESSION, TASKS
+from .._likelihoods import TASKS, log_likelihood
 from .._model.audit import Audit
 from .._model.batches import Batch, Inputs
 from .._model.task import Reading, Task
@@ -31,8 +30,7 @@ class Survey:
         self._held = np.zeros(2)
         self._threshold = 0.0
         self.count = 0
-        self._loss: Any = 0.0
-        self._squared: Any = 0.0
+        self._summed: Any = 0.0  # the loss, or in regression each output's squared residuals
 
     def note(self, batch: Batch, reading: Reading, *, by_row: bool) -> Tensor:
         """Checks a batch, and gives the mask of its labelled positions. `by_row`: its rows can stand alone."""
@@ -40,10 +38,10 @@ class Survey:
         outputs, targets = reading.outputs[keep], targets[keep]
         self.count += len(outputs)
         if self._task.name == "regression":
-            self._squared = self._squared + squared_residuals(outputs, targets).sum(0)
+            self._summed = self._summed + squared_residuals(outputs, targets).sum(0)
         else:
             noise = outputs.new_ones(()) if reading.variance is None else reading.variance[keep]
-            self._loss = self._loss + TASKS[self._task.name].loss(outputs, targets, noise)[0].double().sum()
+            self._summed = self._summed + TASKS[self._task.name].loss(outputs, targets, noise)[0].double().sum()
         counts = keep.view(reading.layout.shape[0] if by_row else 1, -1).sum(1).tolist()
         for row, count in enumerate(counts):
             if count and (key := self._source.random()) > self._threshold:
@@ -63,16 +61,11 @@ class Survey:
     @property
     def mean_squared(self) -> Tensor:
         """The mean squared residual of each output in regression, (C,)."""
-        return self._squared / self.count
+        return self._summed / self.count
 
     def log_likelihood(self, noise: Tensor) -> float:
-        loss = (
-            self._loss
-            if self._task.name != "regression"
-            else (self._squared / noise + self.count * noise.log()).sum() / 2
-        )
-        constant = self.count * self._task.n_outputs * math.log(2 * math.pi) / 2 * (self._task.name in REGRESSION)
-        return -float(loss) - constant
+        task = self._task.name
+        return log_likelihood(task, self._summed, self.count, noise, of_residuals=task == "regression")
 
     def sample(self) -> list[Batch]:
         """Uniform over examples, whatever their batches were. Single rows of one shape are stacked again."""

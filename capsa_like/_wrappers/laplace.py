@@ -99,6 +99,8 @@ class LaplaceWrapper(Wrapper):
 
     def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         arguments = task, data, validation, self._given_noise(task)
+        if self.curvature == "ekfac":
+            data.require_passes()
         if self.layers != "last":
             return self._network.learn(*arguments)
         try:

@@ -28,8 +28,6 @@ class LastLayerLaplace(Engine):
     def learn(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> Fit:
         settings, prior = self.settings, self.settings.prior_precision
         assert not isinstance(prior, dict)
-        if settings.curvature == "ekfac":
-            data.require_passes()
         layer, weights = LastLayer.find(self.model, self.runner, task, data)
         n_results, n_features = weights.matrix.shape
         self.require_room(

@@ -45,8 +45,6 @@ class NetworkLaplace(Engine):
         self, names: Sequence[str], task: Task, data: Data, validation: Data | None, noise: Tensor | None
     ) -> Fit:
         settings, network = self.settings, Network(self.model, self.runner, task, frozenset(names))
-        if settings.curvature == "ekfac":
-            data.require_passes()
         inputs = data.preview()[0].inputs
         require_repeatable(self.model, self.runner, inputs)
         few = Tracer(network).few(inputs)
@@ -61,7 +59,7 @@ class NetworkLaplace(Engine):
         weights = {name: leaf.detach().flatten().to(like.dtype) for name, leaf in trace.leaves.items()}
         prior = settings.prior_precision
         relative = task.name in REGRESSION and not isinstance(prior, float | dict)
-        units = head_units(blocks, weights, self._head(few) if relative else ())
+        units: list[Tensor | None] = head_units(blocks, weights, self._head(few)) if relative else [None] * len(blocks)
         kind = BackpackPasses if settings.backend == "backpack" else Passes
         passes = kind(self._tracer(task, blocks), blocks, units, settings.curvature, settings.seed, like)
 
