@@ -73,6 +73,12 @@ class Jacobian(Protocol):
     def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
         """J Σ Jᵀ within each run of `size` outputs: (B, K / size, size, size)."""
 
+    def add_to(self, totals: Tensor, weights: Tensor) -> None:
+        """Adds its rows to (M, G, Z, D), under M sets of weights (M, B, K)."""
+
+    def dots(self, vectors: Tensor) -> Tensor:
+        """Its product with each of (R, G, Z, D): (R, B, K)."""
+
 
 @dataclass(frozen=True)
 class Dense:
@@ -88,6 +94,15 @@ class Dense:
     def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
         rotated = basis.matrices(self.matrices)
         return _inner(rotated, rotated * variances[:, None], size)
+
+    def add_to(self, totals: Tensor, weights: Tensor) -> None:
+        totals.view(len(totals), -1).addmm_(weights.flatten(1), self._rows())
+
+    def dots(self, vectors: Tensor) -> Tensor:
+        return (vectors.flatten(1) @ self._rows().T).unflatten(1, (len(self.matrices), -1))
+
+    def _rows(self) -> Tensor:
+        return self.matrices.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
 @dataclass(frozen=True)
@@ -121,6 +136,31 @@ class Factored:
             for u in range(places)
         )
         return _inner(results, functools.reduce(torch.add, terms), size)
+
+    def add_to(self, totals: Tensor, weights: Tensor) -> None:
+        if self._is_thin:
+            weighted = torch.einsum("mbk,bkz->mzb", weights, self.results[:, 0, :, 0])
+            totals.view(-1, totals.shape[-1]).addmm_(weighted.flatten(0, 1), self.features[:, 0, 0])
+            return
+        for rows, part in self._parts():
+            part.add_to(totals, weights[:, rows])
+
+    def dots(self, vectors: Tensor) -> Tensor:
+        if self._is_thin:
+            return torch.einsum("rzb,bkz->rbk", vectors[:, 0] @ self.features[:, 0, 0].T, self.results[:, 0, :, 0])
+        return torch.cat([part.dots(vectors) for _, part in self._parts()], 1)
+
+    @property
+    def _is_thin(self) -> bool:
+        """Whether it is one outer product for each example, with more features than there are examples."""
+        examples, groups, places, n_features = self.features.shape
+        return groups == places == 1 and examples <= n_features
+
+    def _parts(self) -> Iterator[tuple[slice, Dense]]:
+        _, groups, outputs, _, n_results = self.results.shape
+        cost = groups * outputs * n_results * self.features.shape[-1]
+        for rows in chunks(len(self.results), cost=cost, budget=16 * _DENSE_VALUES):
+            yield rows, Dense(Factored(self.results[rows], self.features[rows]).dense())
 
     def _rotated(self, basis: Basis) -> Iterator[Tensor]:
         """The dense Jacobian in the basis, for a few examples at a time."""
@@ -159,6 +199,17 @@ class Looked:
     def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
         results, totals = self._with_totals(basis)
         return _inner(results, totals * variances[0].T[self.indices][:, None, None], size)
+
+    def add_to(self, totals: Tensor, weights: Tensor) -> None:
+        for total, own in zip(totals, weights, strict=True):
+            total[0].index_add_(
+                1, self.indices.flatten(), torch.einsum("bk,bktz->zbt", own, self.results[:, 0]).flatten(1)
+            )
+
+    def dots(self, vectors: Tensor) -> Tensor:
+        return torch.stack(
+            [torch.einsum("zbt,bktz->bk", own[0][:, self.indices], self.results[:, 0]) for own in vectors]
+        )
 
     def _with_totals(self, basis: Basis) -> tuple[Tensor, Tensor]:
         """Each position's gradient, and the sum over all positions of its example that hold the same index."""

@@ -7,6 +7,7 @@ Probabilities are worked on as logs with the class axis at -2, since reductions 
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -107,7 +108,20 @@ def from_draws(draws: Tensor, sources: Sequence[str], task: str, noise: Tensor |
             return _total_variance(part, noise.expand_as(draws)[..., rows, :], sources, task)
         return _chain_rule(_log_probabilities(part, task), sources, task, part.shape[-2:])
 
-    return in_chunks(split, draws.shape[-2], cost=math.prod(draws.shape[:-2]) * draws.shape[-1])
+    out = in_chunks(split, draws.shape[-2], cost=math.prod(draws.shape[:-2]) * draws.shape[-1])
+    if tuple(sources[:2]) != ("resampling", "seeds") or min(draws.shape[:2]) < 2:
+        return out
+    return replace(out, corrected_components=_corrected(out.components, *draws.shape[:2]))
+
+
+def _corrected(components: dict[str, Tensor], resamplings: int, seeds: int) -> dict[str, Tensor]:
+    """The analysis of variance of a B × S grid, which holds for the mutual information to second order.
+
+    With true parts r and s, the plain estimates average (B − 1)/B · (r + s/S) and (S − 1)/S · s.
+    """
+    within = components["seeds"] * (seeds / (seeds - 1))
+    between = components["resampling"] * (resamplings / (resamplings - 1))
+    return {"resampling": between - within / seeds, "seeds": within}
 
 
 def _total_variance(draws: Tensor, noise: Tensor, sources: Sequence[str], task: str) -> UncertaintyOutput:

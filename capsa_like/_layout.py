@@ -53,6 +53,12 @@ class Layout:
         lone = self.axis is None and len(self.shape) > 1 and self.shape[-1] == 1
         return matrices.reshape(*(self.shape[:-1] if lone else self.positions), *matrices.shape[1:])
 
+    def flatten_output(self, out: UncertaintyOutput) -> UncertaintyOutput:
+        def flatten(field: Tensor) -> Tensor:
+            return self.flatten(field) if field.ndim == len(self.shape) else field.flatten()
+
+        return map_fields(flatten, out)
+
     def restore_output(self, out: UncertaintyOutput) -> UncertaintyOutput:
         if self.is_flat:
             return map_fields(Tensor.contiguous, out)

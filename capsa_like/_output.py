@@ -1,7 +1,7 @@
 """The result that every wrapper returns."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +11,8 @@ from ._errors import MissingAttributeError, WrongTypeError
 from ._torch_private import GetAttrKey, register_pytree_node
 
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
+_CHILDREN = (*_FIELDS, "corrected_components")
+_BY_SOURCE = ("components", "corrected_components")
 _NOT_A_TENSOR = (
     "An UncertaintyOutput is not a tensor. Use its .logits where you used the model's output, "
     "or .prediction for probabilities and regression means. To move or cast it, use .to()."
@@ -33,6 +35,8 @@ class UncertaintyOutput:
         components: `epistemic` by source. The values sum to it.
         prediction_std: the standard deviation of `prediction` over draws.
         task: the task that the numbers were computed for.
+        corrected_components: unbiased estimates of "resampling" and "seeds", where there are both. One row's can be
+            negative, and they need not sum to `epistemic`.
     """
 
     prediction: Tensor
@@ -43,17 +47,21 @@ class UncertaintyOutput:
     components: dict[str, Tensor]
     prediction_std: Tensor
     task: str
+    corrected_components: dict[str, Tensor] = field(default_factory=dict)
 
     def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
         """Move or cast every field, as `Tensor.to` does."""
-        return map_fields(lambda field: field.to(*args, **kwargs), self)
+        return map_fields(lambda tensor: tensor.to(*args, **kwargs), self)
 
     def __getitem__(self, rows: Any) -> "UncertaintyOutput":
         if isinstance(rows, str):
             raise WrongTypeError(f"An UncertaintyOutput is indexed by row. Read a field as in out.{rows}.")
         if isinstance(rows, tuple) and len(rows) != 1:
             raise WrongTypeError(f"Only rows can be indexed, but the index has {len(rows)} axes. {_NOT_A_TENSOR}")
-        return map_fields(lambda field: field[rows], self)
+        return map_fields(lambda tensor: tensor[rows], self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"corrected_components": {}} | state)  # older pickles lack it
 
     def __len__(self) -> int:
         return len(self.total)
@@ -71,7 +79,7 @@ class UncertaintyOutput:
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        hint = _NOT_A_TENSOR if hasattr(Tensor, name) else f"Its fields are {', '.join(_FIELDS)} and task."
+        hint = _NOT_A_TENSOR if hasattr(Tensor, name) else f"Its fields are {', '.join(_CHILDREN)} and task."
         raise MissingAttributeError(f"UncertaintyOutput has no attribute {name!r}. {hint}")
 
     @classmethod
@@ -85,21 +93,29 @@ class UncertaintyOutput:
     __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
 
 
+def _children(out: UncertaintyOutput) -> tuple[str, ...]:
+    return _CHILDREN if out.corrected_components else _FIELDS
+
+
 register_pytree_node(
     UncertaintyOutput,
-    lambda out: ([getattr(out, name) for name in _FIELDS], out.task),
-    lambda fields, task: UncertaintyOutput(**dict(zip(_FIELDS, fields, strict=True)), task=task),
+    lambda out: ([getattr(out, name) for name in _children(out)], out.task),
+    lambda fields, task: UncertaintyOutput(**dict(zip(_CHILDREN, fields, strict=False)), task=task),
     serialized_type_name="capsa_like.UncertaintyOutput",
-    flatten_with_keys_fn=lambda out: ([(GetAttrKey(name), getattr(out, name)) for name in _FIELDS], out.task),
+    flatten_with_keys_fn=lambda out: ([(GetAttrKey(name), getattr(out, name)) for name in _children(out)], out.task),
 )
 
 
 def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> UncertaintyOutput:
     """`function` of the same tensor of each output, for every tensor."""
-    first = outputs[0]
-    fields = {name: function(*(vars(out)[name] for out in outputs)) for name in _FIELDS if name != "components"}
-    components = {source: function(*(out.components[source] for out in outputs)) for source in first.components}
-    return UncertaintyOutput(**fields, components=components, task=first.task)
+
+    def mapped(name: str) -> Any:
+        values = [vars(out)[name] for out in outputs]
+        if name in _BY_SOURCE:
+            return {source: function(*(parts[source] for parts in values)) for source in values[0]}
+        return function(*values)
+
+    return UncertaintyOutput(**{name: mapped(name) for name in _CHILDREN}, task=outputs[0].task)
 
 
 def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:

@@ -1,17 +1,41 @@
-"""Join the decompositions of two sets of draws of the same positions, so that all draws need never be held at once.
+"""Join the decompositions of sets of draws of the same positions, so that all draws need never be held at once.
 
 The spread of the whole is the mean spread within the sets, plus the spread between their means.
 """
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ._kernel import _divergence, _labels, _log_probabilities, _regression
+from ._kernel import _divergence, _labels, _log_probabilities, _regression, from_draws
 from ._likelihoods import REGRESSION
 from ._output import UncertaintyOutput, in_chunks
 from ._spread import safe_sqrt
+
+
+def nest(members: Sequence[UncertaintyOutput], levels: dict[str, int]) -> UncertaintyOutput:
+    """The chain rule, for flat results with one source each, from a grid of members that has these axes."""
+
+    def mean(parts: list[Tensor]) -> Tensor:
+        return torch.stack(parts).mean(0)
+
+    (source,), task = members[0].components, members[0].task
+    means = torch.stack([out.logits for out in members]).unflatten(0, list(levels.values()))
+    between = from_draws(means, list(levels), task, means.new_zeros(()) if task in REGRESSION else None)
+    aleatoric, within = mean([out.aleatoric for out in members]), mean([out.epistemic for out in members])
+    variance = between.prediction_std.square() + mean([out.prediction_std.square() for out in members])
+    epistemic = between.epistemic + within
+    return replace(
+        between,
+        total=aleatoric + epistemic,
+        aleatoric=aleatoric,
+        epistemic=epistemic,
+        components=between.components | {source: within},
+        prediction_std=safe_sqrt(variance),
+    )
 
 
 def pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float) -> UncertaintyOutput:

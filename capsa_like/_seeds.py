@@ -22,6 +22,11 @@ def generator(seed: int, *path: int | str, device: torch.device | str = "cpu") -
     return torch.Generator(device).manual_seed(derive(seed, *path))
 
 
+def global_state() -> object:
+    """Changes whenever Python's or NumPy's global generator is drawn from."""
+    return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
+
+
 @contextmanager
 def seeded_globals(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the generators that samplers, augmentation and initialisers use, and put them back afterwards."""

@@ -1,5 +1,6 @@
 """Every use of a name that torch does not make public, so that a torch upgrade is checked in one place."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from types import FunctionType
@@ -44,6 +45,16 @@ def separate_state(state: dict[str, Any]) -> list[str]:
         return [*(state.keys() - _HANDLED), *(state.keys() & _HOOK_REGISTRIES)]
     state.update(zip(_HOOK_REGISTRIES, iter(OrderedDict, None), strict=False))
     return list(state.keys() - _HANDLED)
+
+
+def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
+    """Calling the module then runs `around(call, *args, **kwargs)`, where `call` is its hooks and its `forward`."""
+    vars(module)["_compiled_call_impl"] = functools.partial(around, functools.partial(type(module)._call_impl, module))
+
+
+def release(module: nn.Module) -> None:
+    """Undoes `intercept`, whose cycle would keep the module's attributes alive."""
+    vars(module).pop("_compiled_call_impl", None)
 
 
 def initialiser(module: nn.Module) -> Callable[[], None] | None:

@@ -93,6 +93,12 @@ def listed(model, **options):
     return EnsembleWrapper([model, other], **options)
 
 
+def nested(model, **options):
+    """All three levels."""
+    seeds = EnsembleWrapper(model, n_members=2, epochs=2, init="trained")
+    return LaplaceWrapper(BootstrapWrapper(seeds, method="retrain", n_members=2), **options)
+
+
 WRAPPERS = {
     "laplace": LaplaceWrapper,
     "probit": functools.partial(LaplaceWrapper, link="probit", curvature="full"),
@@ -101,7 +107,13 @@ WRAPPERS = {
     "dropout": functools.partial(DropoutWrapper, n_samples=12),
     "trained": functools.partial(EnsembleWrapper, n_members=2, epochs=2, init="trained"),
     "listed": listed,
+    "retrained": functools.partial(BootstrapWrapper, method="retrain", n_members=2, epochs=2, init="trained"),
+    "influence": functools.partial(BootstrapWrapper, method="influence", n_members=6),
+    "influence in all": functools.partial(BootstrapWrapper, method="influence", n_members=3, layers="all"),
+    "nested": nested,
 }
+TRAINING = ("trained", "retrained", "nested")
+TWO_PASSES = (*TRAINING, "influence", "influence in all")
 
 
 def assert_same(first, second, tolerance=1e-4):

@@ -128,7 +128,7 @@ def test_separable_classes_need_a_prior():
 
 
 def test_heads_that_have_not_converged_are_refused(monkeypatch):
-    monkeypatch.setattr("capsa_like._wrappers.bootstrap.MAX_STEPS", 2)
+    monkeypatch.setattr("capsa_like._methods.head.MAX_STEPS", 2)
     model, x, y = problem()
     with pytest.raises(CapsaError, match="converge"):
         BootstrapWrapper(model).fit(x, y)

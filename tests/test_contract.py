@@ -16,9 +16,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from capsa_like import CapsaError, LaplaceWrapper, NotFittedError, UncertaintyOutput, decompose
 
-SOURCES = dict.fromkeys(["laplace", "probit", "network"], "posterior") | {
-    "bootstrap": "bootstrap",
-    "dropout": "dropout",
+SOURCES = {
+    **dict.fromkeys(["laplace", "probit", "network"], ["posterior"]),
+    **dict.fromkeys(["bootstrap", "retrained", "influence", "influence in all"], ["bootstrap"]),
+    **dict.fromkeys(["trained", "listed"], ["seeds"]),
+    "dropout": ["dropout"],
+    "nested": ["resampling", "seeds", "posterior"],
 }
 every_task = pytest.mark.parametrize("task", TASKS)
 
@@ -42,7 +45,7 @@ def test_fields(kind, wrap, task):
     assert isinstance(out, UncertaintyOutput) and out.task == task
     assert out.prediction.shape == out.logits.shape == out.prediction_std.shape == shape
     assert out.total.shape == out.aleatoric.shape == out.epistemic.shape == shape[: 1 + (task != "classification")]
-    assert list(out.components) == [SOURCES.get(kind, "seeds")]
+    assert list(out.components) == SOURCES[kind]
     assert_close(sum(out.components.values()), out.epistemic)
     assert_close(out.aleatoric + out.epistemic, out.total)
     assert (out.aleatoric > 0).all() and (out.epistemic >= 0).all() and out.epistemic.mean() > 0
@@ -54,7 +57,7 @@ def test_fields(kind, wrap, task):
 @every_task
 def test_decomposing_the_samples_gives_the_call(kind, wrap, task):
     model, x, y = problem(task)
-    laplace = SOURCES.get(kind) == "posterior"
+    laplace = "posterior" in SOURCES[kind]
     wrapped = wrap(model, **({"n_samples": 5000} if laplace else {})).fit(x, y)
     out = wrapped(x)
     noise = {"variance": out.aleatoric} if task in ("regression", "heteroscedastic") else {}
@@ -71,7 +74,7 @@ def test_a_call_repeats_and_a_row_ignores_its_batch(wrap, task):
     assert_same(wrapped(x), out, tolerance=0)
     for rows in ([5], [9, 3], list(range(12))):
         assert_same(wrapped(x[rows]), out[rows])
-    assert_close(wrapped.sample(x[3:5]), wrapped.sample(x)[:, 3:5], rtol=1e-4, atol=1e-4)
+    assert_close(wrapped.sample(x[3:5]), wrapped.sample(x)[..., 3:5, :], rtol=1e-4, atol=1e-4)
 
 
 def test_the_seed_is_the_only_randomness(kind, wrap):
@@ -136,7 +139,9 @@ class Indirect(nn.Module):
         return x
 
 
-@pytest.mark.parametrize("kind", ["laplace", "network", "bootstrap", "dropout", "trained"])
+@pytest.mark.parametrize(
+    "kind", ["laplace", "network", "bootstrap", "dropout", "trained", "influence in all", "nested"]
+)
 def test_indirect_references_and_side_effects_do_not_reach_the_model_or_the_input(kind):
     net, x, y = problem()
     expected = WRAPPERS[kind](net).fit(x, y)(x)
@@ -313,9 +318,9 @@ def test_options_can_be_read_but_not_set(wrap):
         wrapped.seed = 4
 
 
-def test_nesting_is_refused(wrap):
-    with pytest.raises(CapsaError, match="nested"):
-        wrap(LaplaceWrapper(problem()[0]))
+def test_a_wrapper_inside_another_module_is_refused(wrap):
+    with pytest.raises(CapsaError, match="nested only directly"):
+        wrap(nn.Sequential(LaplaceWrapper(problem()[0])))
 
 
 def test_progress_shows_on_request_and_not_in_a_log(wrap, capsys):

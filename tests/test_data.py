@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import WRAPPERS, Then, assert_same, problem, quietly
+from problems import TRAINING, TWO_PASSES, WRAPPERS, Then, assert_same, problem, quietly
 from torch import nn
 from torch.utils.data import (
     DataLoader,
@@ -95,10 +95,10 @@ def test_forms_with_indices(wrap, form, task):
 def test_streams(kind, wrap, form, task):
     model, x, y = problem(task)
     data = STREAMED[form](x, y)
-    if form in ("generator", "refilled buffer") and (kind == "trained" or (kind, task) == ("network", "regression")):
+    if form in ("generator", "refilled buffer") and (kind in TWO_PASSES or (kind, task) == ("network", "regression")):
         with pytest.raises(CapsaError, match="second pass"):
             wrap(model).fit(data)
-    elif kind != "trained":
+    elif kind not in TRAINING:
         assert_same(wrap(model).fit(data)(x), wrap(model).fit(x, y)(x))
     else:  # the batches are part of the training recipe
         torch.testing.assert_close(wrap(model).fit(data)(x).logits, model(x), atol=0.8, rtol=0)

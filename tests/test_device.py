@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from problems import TASKS, WRAPPERS, Then, assert_same, problem, quietly
+from problems import TASKS, TRAINING, WRAPPERS, Then, assert_same, problem, quietly
 from test_last_layer import CASES, SLOW, Model, data
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -30,7 +30,7 @@ def fitted(kind, name):
 
 
 def meta_by_default(kind):
-    if kind == "trained" and torch.__version__ < "2.13":
+    if kind in TRAINING and torch.__version__ < "2.13":
         pytest.skip("this Adam counts its steps on the default device")
     return torch.device("meta")
 

@@ -85,7 +85,7 @@ COMPUTED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:The members are clearly worse")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*clearly worse")
 @pytest.mark.parametrize("kind", COMPUTED)
 def test_a_computed_weight_starts_as_the_plain_one_would(kind):
     x, y = torch.randn(20, 4), torch.randint(3, (20,))

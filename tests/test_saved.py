@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import CapsaError, LaplaceWrapper
-from capsa_like._wrappers import fit
+from capsa_like._methods import fit
 
 SAVED = Path(__file__).parent / "saved"
 TASKS = {"classification": 3, "regression": 2}
@@ -20,6 +20,7 @@ KINDS = WRAPPERS | {
     "joint": functools.partial(LaplaceWrapper, layers="all", curvature="full", prior_precision="evidence_per_layer"),
 }
 FIRST_FORMAT = dict.fromkeys(["network", "ekfac", "named", "joint"], 2)
+FIRST_FORMAT |= dict.fromkeys(["retrained", "influence", "influence in all", "nested"], 3)
 
 
 @pytest.fixture(autouse=True)

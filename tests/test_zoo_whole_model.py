@@ -45,11 +45,11 @@ def trained(case, batches, **options):
     """Two members. One epoch on twelve rows leaves them worse than the model, and `fit` may say so."""
     wrapped = EnsembleWrapper(case.model, n_members=2, epochs=1, **options, **case.options)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The members are clearly worse", CapsaWarning)
+        warnings.filterwarnings("ignore", ".*clearly worse", CapsaWarning)
         return wrapped.fit(batches)
 
 
-WITH_BARE_PARAMETERS = {"bare_parameters": "token", "temperature": "heat", "timm_vit": "cls_token"}
+WITH_BARE_SCALARS = {"bare_parameters": "gain", "temperature": "heat"}
 
 
 @on_every_case
@@ -58,8 +58,8 @@ def test_fresh_members_differ_and_keep_frozen_parameters(name, case):
         with pytest.raises(CapsaError, match="requires_grad_"):
             trained(case, case.batches())
         return
-    if name in WITH_BARE_PARAMETERS:
-        with pytest.warns(CapsaWarning, match=f"No reset_parameters.*{WITH_BARE_PARAMETERS[name]}"):
+    if name in WITH_BARE_SCALARS:
+        with pytest.warns(CapsaWarning, match=f"No reset_parameters.*{WITH_BARE_SCALARS[name]}"):
             wrapped = trained(case, case.batches())
     else:
         wrapped = trained(case, case.batches())
@@ -68,7 +68,7 @@ def test_fresh_members_differ_and_keep_frozen_parameters(name, case):
     for key, parameter in case.inner.named_parameters():
         own = [wrapped._fit.tensors.get(f"{member}/{key}") for member in range(2)]
         assert [tensor is not None for tensor in own] == [parameter.requires_grad] * 2
-        if parameter.requires_grad and name not in WITH_BARE_PARAMETERS:
+        if parameter.requires_grad and key != WITH_BARE_SCALARS.get(name):
             assert all((tensor - parameter).abs().max() > 0.01 for tensor in own), f"{key} was not drawn again"
 
 

@@ -62,6 +62,10 @@ class Posterior:
         """Standard normal draws (S, Z, D) -> draws of W − Ŵ."""
         return self.units[:, None] * self.basis.colour(normal, self.variances)
 
+    def solve(self, gradients: Tensor) -> Tensor:
+        """The covariance times each of S weight matrices, (S, Z, D)."""
+        return self.units[:, None] * self.basis.colour(self.units[:, None] * gradients, self.variances.square())
+
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """For positive semi-definite matrices (..., N, N), whose zero eigenvalues rounding can make negative.

@@ -24,6 +24,10 @@ def held_back(device: torch.device) -> Iterator[None]:
         _held.reset(token)
 
 
+def is_held() -> bool:
+    return _held.get() is not None
+
+
 def given_back() -> AbstractContextManager[Any]:
     held = _held.get()
     return nullcontext() if held is None else torch.autocast(*held, cache_enabled=False)

@@ -88,6 +88,16 @@ class Batch:
         examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
         return Batch(self.inputs.select(index), targets, examples, self.name)
 
+    def owners(self, positions: int) -> Tensor:
+        """The example that each position of the model's output belongs to."""
+        assert self.examples is not None
+        if positions % len(self.examples):
+            raise DataError(
+                f"The model returned {positions} predictions for the {len(self.examples)} examples of {self.name}, so "
+                "they cannot be matched with their examples' weights. Pass a list of batches."
+            )
+        return self.examples.repeat_interleave(positions // len(self.examples))
+
     def required_targets(self) -> Tensor:
         if self.targets is None:
             raise DataError(
@@ -124,7 +134,7 @@ class BatchReader:
 
     def read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
         args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
-        inputs = Inputs(self._convert(tuple(args), name), self._convert(dict(kwargs), name))
+        inputs = Inputs(self.convert(tuple(args), name), self.convert(dict(kwargs), name))
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
         if self._shift and targets is not None and not {"decoder_input_ids", "decoder_inputs_embeds"} & set(kwargs):
             inputs.kwargs["decoder_input_ids"] = self._shift(targets)
@@ -198,7 +208,7 @@ class BatchReader:
             return False
         return True
 
-    def _convert(self, values: Any, name: str) -> Any:
+    def convert(self, values: Any, name: str) -> Any:
         def convert(value: Any) -> Tensor:
             tensor = to_tensor(value, f"The inputs of {name}")
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)

@@ -1,54 +1,22 @@
-"""A whole data set, in any of the forms that users hold, as passes over batches."""
+"""Passes over a data set."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
-from functools import cached_property
-from numbers import Real
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    IterableDataset,
-    RandomSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
 
-from .._errors import DataError, WrongTypeError
-from .._torch_private import tree_leaves, tree_map_only
-from .batches import Batch, BatchReader, is_array
+from .._errors import DataError, check_integer
+from .batches import Batch, BatchReader
+from .digest import digest
 from .outputs import Runner
 from .row_groups import VALUES, Splitter
+from .sources import Indexed, shuffled, source_of
 
 TRAINING = "training data"
 _PREVIEW_ROWS = 128
-
-
-@dataclass(frozen=True)
-class _Indexed:
-    """Data whose examples have indices, so that they keep their identity in any order."""
-
-    fetch: Callable[[list[list[int]]], Iterable[Any]]
-    epoch: Callable[[], list[list[int]]]
-    """The indices of each batch. A custom sampler may give others each time."""
-    batch_size: int | None
-    """`None` if the user chose which examples share a batch."""
-
-    @cached_property
-    def groups(self) -> list[list[int]]:
-        """The one epoch that every pass outside training reads."""
-        return self.epoch()
-
-    def shuffled(self, generator: torch.Generator) -> list[list[int]]:
-        if self.batch_size is None:
-            return _shuffled(self.epoch(), generator)
-        return _grouped(_shuffled(list(itertools.chain(*self.epoch())), generator), self.batch_size)
 
 
 class Data:
@@ -62,11 +30,13 @@ class Data:
         batch_size: int,
         progress: bool | None,
     ):
-        self.name, self.progress, self._reader = name, progress, reader
-        self._source = _source(data, targets, reader, name, batch_size)
+        self.name, self.progress, self.reader = name, progress, reader
+        self._batch_size = check_integer("batch_size", batch_size, minimum=1)
+        self.source = source_of(data, targets, reader, name, self._batch_size)
         self._resume: Iterator[Batch] | None = None
         self._passes = 0
         self._splitter: Splitter | None = None
+        self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest
 
     def split_for(self, model: nn.Module, runner: Runner, cost: float = 0.0) -> None:
         """From now on, passes and the preview cut a batch into groups of rows if the model's output would be large.
@@ -91,8 +61,8 @@ class Data:
 
     def __iter__(self) -> Iterator[Batch]:
         batches, self._resume = self._resume or self._read(None), None
-        source = self._source
-        total = len(source.groups) if isinstance(source, _Indexed) else _length(source)
+        source = self.source
+        total = len(source.groups) if isinstance(source, Indexed) else _length(source)
         counted = progress_bar(batches, self.progress, desc=self.name, total=total, unit="batch")
         return itertools.chain.from_iterable(map(self._split, counted))
 
@@ -104,9 +74,20 @@ class Data:
         self._resume = None
         return self._read(generator)
 
+    def instead(self, data: Any, name: str | None = None) -> "Data":
+        """Other data, read in the same way."""
+        return Data(
+            data, None, self.reader, name=name or self.name, batch_size=self._batch_size, progress=self.progress
+        )
+
+    @property
+    def size(self) -> int | None:
+        """How many examples a pass reads, if that is known beforehand."""
+        return sum(map(len, self.source.groups)) if isinstance(self.source, Indexed) else None
+
     @property
     def repeats(self) -> bool:
-        return not isinstance(self._source, Iterator)
+        return not isinstance(self.source, Iterator)
 
     def require_passes(self) -> None:
         if not self.repeats:
@@ -118,21 +99,73 @@ class Data:
             "Pass a DataLoader, a Dataset or a list of batches."
         )
 
+    def examples(self, *, every_epoch: bool = False) -> Tensor:
+        """Which of the dataset's indices a pass reads, or any epoch might: a mask on the CPU.
+
+        A stream's examples are numbered by their place. That takes a pass, and later passes must keep its order.
+        """
+        source = self.source
+        if isinstance(source, Indexed):
+            read = set(itertools.chain(*source.groups))
+            size = max(len(source.dataset) if isinstance(source.dataset, Sized) else 0, max(read) + 1)
+            mask = torch.zeros(size, dtype=torch.bool, device="cpu")
+            mask[list(read)] = True
+            return mask | (every_epoch and read != set(itertools.chain(*source.epoch())))
+        if self._places is None:
+            self.require_passes()
+            self._resume, places, count = None, {}, 0
+            for place, _, batch in self.stream(None):
+                places[place] = torch.arange(count, count := count + _n_examples(batch), device="cpu"), _mark(batch)
+            self._places = places
+        return torch.ones(sum(len(own) for own, _ in self._places.values()), dtype=torch.bool, device="cpu")
+
+    def drop_repeats(self) -> Tensor:
+        """From now on, a pass reads each example once. Returns how often it was read before, by index."""
+        source, examples = self.source, self.examples()
+        if not isinstance(source, Indexed):
+            return examples.long()
+        counts = torch.tensor(list(itertools.chain(*source.groups)), device="cpu").bincount(minlength=len(examples))
+        home = {index: number for number, group in enumerate(source.groups) for index in group}
+        groups = [[i for i in dict.fromkeys(group) if home[i] == number] for number, group in enumerate(source.groups)]
+        self.source, self._resume = replace(source, epoch=lambda: list(filter(None, groups))), None
+        return counts
+
+    def picked(self, groups: list[list[int]]) -> Iterator[Batch]:
+        """These batches of indexed data."""
+        assert isinstance(self.source, Indexed)
+        for number, (raw, group) in enumerate(zip(self.source.fetch(groups), groups, strict=True)):
+            yield self.reader.read(raw, torch.tensor(group, device="cpu"), f"batch {number} of the {self.name}")
+
+    def stream(self, generator: torch.Generator | None) -> Iterator[tuple[int, Any, Batch]]:
+        """Each batch of a stream with its place, as the user holds it, and as read. Only a list can be shuffled."""
+        source = self.source
+        assert not isinstance(source, Indexed)
+        raws: Iterable[tuple[int, Any]] = enumerate(source)
+        if generator is not None and isinstance(source, Sequence):
+            raws = ((place, source[place]) for place in shuffled(range(len(source)), generator))
+        for place, raw in raws:
+            batch = self.reader.read(raw, None, f"batch {place} of the {self.name}")
+            if self._places is not None:
+                examples, mark = self._places.get(place, (None, None))
+                if mark != _mark(batch):
+                    raise DataError(
+                        f"The targets of {batch.name} change from pass to pass, and a stream's examples are known only "
+                        "by their place, so no weight could stay with its example. Pass a Dataset with __getitem__, "
+                        "a DataLoader over one, or a list of batches."
+                    )
+                batch = replace(batch, examples=examples)
+            yield place, raw, batch
+
     def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:
-        source, empty = self._source, True
-        raws: Iterable[tuple[Any, Tensor | None]]
-        if isinstance(source, _Indexed):
-            groups = source.groups if generator is None else source.shuffled(generator)
-            raws = zip(source.fetch(groups), (torch.tensor(group, device="cpu") for group in groups), strict=True)
+        source, empty = self.source, True
+        if isinstance(source, Indexed):
+            batches = self.picked(source.groups if generator is None else source.shuffled(generator))
         else:
             if self._passes:
                 self.require_passes()
-            if generator is not None and isinstance(source, Sequence):
-                source = _shuffled(source, generator)
-            raws = zip(source, itertools.repeat(None))
+            batches = (batch for _, _, batch in self.stream(generator))
         self._passes += 1
-        for number, (raw, examples) in enumerate(raws):
-            batch = self._reader.read(raw, examples, f"batch {number} of the {self.name}")
+        for batch in batches:
             if batch.inputs.rows != 0:
                 empty = False
                 yield batch
@@ -155,118 +188,11 @@ def _length(source: Iterable[Any]) -> int | None:
     return len(source) if isinstance(source, Sequence) else None
 
 
-def _source(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> _Indexed | Iterable[Any]:
-    if isinstance(data, list) and data and _is_numbers(data[0]):
-        data = np.asarray(data)
-    if _are_columns(data, reader):
-        if targets is not None:
-            column = targets if is_array(targets) else np.asarray(targets)
-            data = (*data, column) if isinstance(data, tuple | list) else (data, column)
-        return _columns(data, name, batch_size)
-    if targets is not None:
-        raise DataError(
-            f"targets goes with tensors or arrays, but the {name} is a {type(data).__name__}, which holds its own. "
-            "For a second data set, pass validation= by name."
-        )
-    if isinstance(data, DataLoader):
-        return _loader(data, reader.labelled)
-    if isinstance(data, IterableDataset):
-        return DataLoader(data, batch_size, generator=torch.Generator(torch.get_default_device()))
-    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping):
-        return _loader(DataLoader(data, batch_size), reader.labelled)  # type: ignore[arg-type]
-    if isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
-        return data
-    raise WrongTypeError(
-        f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, an iterable of batches, "
-        "or tensors or arrays."
-    )
+def _n_examples(batch: Batch) -> int:
+    """The targets' rows, unless each row of the inputs has several."""
+    targets, rows = len(torch.atleast_1d(batch.required_targets())), batch.inputs.rows
+    return rows if rows and targets % rows == 0 else targets
 
 
-def _is_numbers(row: Any) -> bool:
-    return isinstance(row, Real) or (isinstance(row, list) and bool(row) and all(map(_is_numbers, row)))
-
-
-def _are_columns(data: Any, reader: BatchReader) -> bool:
-    """Whether `data` is one big batch, such as x, (x, y) or a dict of arrays, and not a sequence of batches."""
-    if isinstance(data, Mapping):
-        return bool(data) and all(map(is_array, data.values()))
-    if not isinstance(data, tuple | list):
-        return is_array(data)
-    if not data or not all(map(is_array, data)):
-        return isinstance(data, tuple) and any(map(is_array, data))
-    if reader.labelled or len(data) == 1:
-        return True
-    if len({len(array) for array in data}) > 1:
-        return False
-    if len({(array.shape[1:], array.dtype) for array in data}) > 1 or len(data) == reader.n_inputs:
-        return len(data) <= reader.n_inputs + 1 or isinstance(data, tuple)
-    if isinstance(data, tuple) and len(data) == reader.n_inputs + 1:
-        raise DataError(
-            "The data is a tuple of arrays of one shape, which could be batches or inputs and their targets. "
-            "Pass batches as a list, or the inputs alone."
-        )
-    return False
-
-
-def _columns(data: Any, name: str, batch_size: int) -> _Indexed:
-    def column(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: column(item) for key, item in value.items()}
-        return value if isinstance(value, Tensor) else np.asarray(value)
-
-    data = tuple(map(column, data)) if isinstance(data, tuple | list) else column(data)
-    shapes = [tuple(leaf.shape) for leaf in tree_leaves(data)]
-    if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:
-        raise DataError(f"The arrays of the {name} need the same number of rows, but their shapes are {shapes}.")
-
-    def fetch(groups: list[list[int]]) -> Iterator[Any]:
-        return (tree_map_only(is_array, operator.itemgetter(group), data) for group in groups)
-
-    return _Indexed(fetch, lambda: _grouped(range(shapes[0][0]), batch_size), batch_size)
-
-
-def _loader(loader: DataLoader[Any], fitting: bool) -> _Indexed | Iterable[Any]:
-    """The examples that a loader stands for, with shuffling and `drop_last` undone."""
-    custom = type(loader).__iter__ is not DataLoader.__iter__
-    if custom or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
-        return loader
-
-    def fetch(groups: list[list[int]]) -> Iterable[Any]:
-        return DataLoader(
-            loader.dataset,
-            batch_sampler=groups,
-            collate_fn=loader.collate_fn,
-            num_workers=loader.num_workers,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            pin_memory=loader.pin_memory,
-            # Seeds the workers anew for each order, and leaves the global stream to the model's dropout.
-            generator=torch.Generator(torch.get_default_device()).manual_seed(hash(tuple(map(tuple, groups)))),
-        )
-
-    batches = loader.batch_sampler
-    if type(batches) is not BatchSampler:
-        return _Indexed(fetch, lambda: [[int(index) for index in group] for group in batches], None)
-    size = batches.batch_size
-    return _Indexed(fetch, lambda: _grouped(list(map(int, _population(batches.sampler, fitting))), size), size)
-
-
-def _population(sampler: Any, fitting: bool) -> Iterable[int]:
-    """The examples that a sampler stands for. How many it draws in an epoch says nothing of how much data there is."""
-    if type(sampler) is SubsetRandomSampler:
-        return sampler.indices
-    if type(sampler) is RandomSampler:
-        return range(len(sampler.data_source))
-    if type(sampler) is WeightedRandomSampler and not fitting:
-        return range(len(sampler.weights))
-    if type(sampler) is WeightedRandomSampler and sampler.replacement:
-        return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
-    return sampler
-
-
-def _grouped(indices: Sequence[int], size: int) -> list[list[int]]:
-    return [list(indices[start : start + size]) for start in range(0, len(indices), size)]
-
-
-def _shuffled(items: Sequence[Any], generator: torch.Generator) -> list[Any]:
-    return [items[index] for index in torch.randperm(len(items), generator=generator, device="cpu").tolist()]
+def _mark(batch: Batch) -> str:
+    return digest([batch.required_targets()])

@@ -6,7 +6,6 @@ A mask depends on the seed, the dropout and the draw, and is shared by all rows.
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -19,6 +18,7 @@ from .._seeds import generator
 from .batches import Inputs
 from .dropout_plan import Plan
 from .outputs import Runner, alike
+from .stacking import read_together, vectorises
 from .task import Reading, Task, stack
 from .twin import placement, twin
 
@@ -38,12 +38,7 @@ class DropoutDraws:
     def vectorises(self, inputs: Inputs) -> bool:
         """Whether `vmap` runs this model, and agrees with a loop."""
         looped = self._draw(inputs, slice(0, 2), vectorise=False).outputs
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "There is a performance drop")
-            try:
-                return alike(looped, self._draw(inputs, slice(0, 2), vectorise=True).outputs)
-            except (RuntimeError, UserWarning):
-                return False
+        return vectorises(lambda: alike(looped, self._draw(inputs, slice(0, 2), vectorise=True).outputs))
 
     def by_rows(self, inputs: Inputs, count: int, *, vectorise: bool) -> Iterator[Reading]:
         """All draws, for as many rows at a time as memory allows. If one row is too much, they come in parts."""
@@ -64,9 +59,9 @@ class DropoutDraws:
             return self._draw(inputs, draws, vectorise=False)
 
     def _draw(self, inputs: Inputs, draws: slice, *, vectorise: bool) -> Reading:
-        masks, layouts = _Masks(self.seed), []
+        masks = _Masks(self.seed)
 
-        def run(span: slice, index: Tensor | None) -> tuple[Tensor, ...]:
+        def run(span: slice, index: Tensor | None) -> Reading:
             sites = itertools.count()
 
             def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
@@ -79,17 +74,12 @@ class DropoutDraws:
                 returned = self.runner(module, inputs)
             if not next(sites):
                 raise ModelError("No dropout ran on these inputs, so every draw would be the same.")
-            reading = self.task.read(returned)
-            layouts.append(reading.layout)
-            return (reading.outputs,) if reading.variance is None else (reading.outputs, reading.variance)
+            return self.task.read(returned)
 
-        if vectorise:
-            together = torch.func.vmap(lambda index: run(draws, index), randomness="same")
-            fields = together(torch.arange(draws.stop - draws.start, device=placement(self.model)[0]))
-        else:
-            singles = [run(slice(draw, draw + 1), None) for draw in range(draws.start, draws.stop)]
-            fields = tuple(torch.stack(field) for field in zip(*singles, strict=True))
-        return Reading(layouts[0], fields[0], fields[1] if len(fields) > 1 else None)
+        if not vectorise:
+            return stack([run(slice(draw, draw + 1), None) for draw in range(draws.start, draws.stop)])
+        numbers = torch.arange(draws.stop - draws.start, device=placement(self.model)[0])
+        return read_together(lambda index: run(draws, index), numbers, randomness="same")
 
     def _shared(self, site: int, shape: tuple[int, ...], rows: int | None) -> tuple[int, ...]:
         """`shape` with its row axis cut to 1. Where rows cannot be told apart, each element keeps its own mask."""

@@ -1,13 +1,13 @@
 """Run a model, and find the tensor in what it returns."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -50,21 +50,20 @@ class Runner:
     output_fn: OutputFn | None
     from_logits: bool
 
-    def __call__(self, module: nn.Module, inputs: Inputs, *, watch: bool = False) -> Returned:
+    def __call__(self, module: Callable[..., Any], inputs: Inputs, *, watch: bool = False) -> Returned:
         """`watch` looks for a final softmax or sigmoid even in a model that should have none."""
         return self._run(module, inputs.map(Tensor.clone), watch)  # a model may write to its input
 
-    def each(self, modules: Iterable[nn.Module], inputs: Inputs) -> list[Returned]:
+    def each(self, modules: Iterable[Callable[..., Any]], inputs: Inputs) -> Iterator[Returned]:
         """Several modules on the same inputs, which are copied again only after one has written to them."""
-        results, own = [], None
+        own = None
         for module in modules:
             if own is None or any(map(was_written, own.tensors)):
                 with torch.inference_mode(False):  # inference tensors do not count writes
                     own = inputs.map(Tensor.clone)
-            results.append(self._run(module, own, False))
-        return results
+            yield self._run(module, own, False)
 
-    def _run(self, module: nn.Module, inputs: Inputs, watch: bool) -> Returned:
+    def _run(self, module: Callable[..., Any], inputs: Inputs, watch: bool) -> Returned:
         tap = _SquashTap() if watch or not self.from_logits else None
         backward = _RecurrentBackward() if inputs.wants_gradient else None
         with autocast.given_back(), tap or nullcontext(), backward or nullcontext():

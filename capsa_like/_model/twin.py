@@ -7,7 +7,7 @@ threads never share one.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -37,24 +37,29 @@ def alias(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach() if shared else tensor.detach().clone()
 
 
-def twin(model: nn.Module, *, awake: Collection[type] = (), substitute: Substitute = alias) -> nn.Module:
+def twin(
+    model: nn.Module, *, awake: Collection[type] = (), substitute: Substitute = alias, apart: bool = False
+) -> nn.Module:
     """A twin in eval mode, but for modules whose class is in `awake`.
 
     `substitute(name, tensor)` supplies each parameter and buffer. Tied ones are asked for once.
+    `apart` is for a twin that the user's code will handle: it shares no layer, hook registry or tensor attribute.
     """
-    copier = _Copier(awake, substitute)
+    copier = _Copier(awake, substitute, () if apart else _STOCK)
     root = copier.copy(model, "")
     for state in copier.states:
         for name in separate_state(state):
             value = state[name]
+            if apart and isinstance(value, Tensor) and id(value) not in copier.copies:
+                copier.copies[id(value)] = value.detach().clone()
             if type(value) not in _PLAIN and not (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
                 state[name] = _repoint(value, copier.copies)
     return root
 
 
 class _Copier:
-    def __init__(self, awake: Collection[type], substitute: Substitute):
-        self._awake, self._substitute, self._graph = awake, substitute, torch.is_grad_enabled()
+    def __init__(self, awake: Collection[type], substitute: Substitute, stock: Collection[Any]):
+        self._awake, self._substitute, self._stock, self._graph = awake, substitute, stock, torch.is_grad_enabled()
         self.copies: dict[int, Any] = {id(None): None}
         self.states: list[dict[str, Any]] = []
 
@@ -62,7 +67,7 @@ class _Copier:
         copies = self.copies
         if id(module) in copies:
             return copies[id(module)]
-        stock = type(module) in _STOCK and is_bare(module)
+        stock = type(module) in self._stock and is_bare(module)
         if stock and type(module) in _STATELESS:
             return module
         if not stock and (inner := unwrap(module)) is not module:
@@ -147,6 +152,31 @@ def _repoint_function(function: FunctionType, copies: dict[int, Any], depth: int
     result.__kwdefaults__ = function.__kwdefaults__
     vars(result).update(vars(function))
     return result
+
+
+def with_tensors(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
+    """A twin for one call, with a member's tensors in place of the model's."""
+
+    def substitute(name: str, tensor: Tensor) -> Tensor:
+        if name not in own:
+            return alias(name, tensor)
+        mine = own[name] if own[name].dtype == tensor.dtype else own[name].to(tensor.dtype)
+        return mine if type(tensor) is nn.Parameter else mine.clone()
+
+    return twin(model, substitute=substitute)
+
+
+def standing_alone(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
+    """The same as a model in its own right, whose parameters say whether they are frozen."""
+
+    def substitute(name: str, tensor: Tensor) -> Tensor:
+        if name not in own:
+            return tensor
+        mine = own[name].to(tensor.dtype)
+        return nn.Parameter(mine, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else mine
+
+    with torch.inference_mode(False), torch.no_grad():
+        return twin(model, substitute=substitute)
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

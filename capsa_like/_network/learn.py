@@ -92,7 +92,11 @@ class _Solver:
         """Each block's δ, given the scale of the curvature."""
         blocks, curvature, norms = len(self.squared_norms), self.curvature, self.squared_norms
         if isinstance(prior, list):
-            return lambda scale: prior
+            # In place of δ = 0: the least that hides the rounding in directions without curvature.
+            floor = (1e-12 if self.passes.like.dtype == torch.float64 else 1e-6) * float(
+                curvature.spectrum.values.max()
+            )
+            return lambda scale: [delta or floor * scale + 1e-30 for delta in prior]
         if prior == "evidence_per_layer":
             return lambda scale: curvature.best_precisions(norms, scale)
         if prior == "evidence":

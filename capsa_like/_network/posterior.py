@@ -1,6 +1,7 @@
 """A Gaussian over the chosen parameters, as independent factors."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -22,6 +23,11 @@ class Factor:
 
     def jacobian(self, jacobians: Jacobians) -> Jacobian | None:
         return joined(self.blocks, jacobians) if self.joint else jacobians.of(self.blocks[0])
+
+    def solve(self, gradients: Tensor) -> Tensor:
+        """The covariance times each of (S, G, Z, D)."""
+        units = self.basis.units
+        return self.basis.colour(gradients if units is None else units * gradients, self.variances)
 
 
 def joined(blocks: list[Block], jacobians: Source) -> Dense | None:
@@ -52,16 +58,25 @@ class Posterior:
 
     def changes(self, count: int, source: torch.Generator) -> dict[str, Tensor]:
         """Draws of θ − θ̂: (count, elements) by parameter."""
+
+        def draw(factor: Factor) -> Tensor:
+            std = factor.variances.sqrt()
+            normal = torch.randn((count, *std.shape), generator=source, dtype=torch.float32, device=std.device)
+            return factor.basis.colour(normal.to(std.dtype), std)
+
+        return self.by_parameter(map(draw, self.factors))
+
+    def by_parameter(self, vectors: Iterable[Tensor]) -> dict[str, Tensor]:
+        """(S, G, Z, D) for each factor -> (S, elements) for each parameter."""
         sizes: dict[str, int] = defaultdict(int)
         for name, run in (run for block in self.blocks for run in block.runs):
             sizes[name] = max(sizes[name], run.stop)
-        like = self.factors[0].variances
-        flat = {name: like.new_empty(count, size) for name, size in sizes.items()}
-        for factor in self.factors:
-            shape = (count, *factor.variances.shape)
-            normal = torch.randn(shape, generator=source, dtype=torch.float32, device=like.device).to(like.dtype)
-            draws = factor.basis.colour(normal, factor.variances.sqrt()).flatten(1)
-            for block, part in zip(factor.blocks, draws.split([b.size for b in factor.blocks], 1), strict=True):
+        flat: dict[str, Tensor] = {}
+        for factor, own in zip(self.factors, vectors, strict=True):
+            flat = flat or {name: own.new_empty(len(own), size) for name, size in sizes.items()}
+            for block, part in zip(
+                factor.blocks, own.flatten(1).split([b.size for b in factor.blocks], 1), strict=True
+            ):
                 block.scatter(part.unflatten(1, block.shape), flat)
         return flat
 

@@ -1,1 +1,1 @@
-"""Members made by refitting or retraining."""
+"""Bootstrap weights, and the refit of a last layer under them."""

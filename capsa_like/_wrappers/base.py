@@ -1,9 +1,10 @@
 """What every wrapper has: `fit`, the call, `sample`, `predict`, and their promises."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,37 +15,37 @@ from .._errors import (
     NotFittedError,
     OptionError,
     WrongTypeError,
-    check_integer,
 )
+from .._methods.fit import Fit, decode, encode
+from .._methods.nested import Lent, Nested
 from .._model import autocast, fingerprint
 from .._model.batches import Batch, BatchReader, Inputs, is_array
 from .._model.data import TRAINING, Data
-from .._model.first_look import Seen, require_batch, with_task
-from .._model.infer import infer_task
-from .._model.outputs import Runner
-from .._model.task import Task
-from .._model.twin import placement
+from .._model.first_look import require_batch, with_task
 from .._output import UncertaintyOutput, concatenate
 from .._seeds import derive, seeded_globals
-from .fit import Fit, decode, encode
-from .options import SharedOptions, checked_options
+from .nest import SEEDS, Level, Nest
+from .options import DEFAULTS, SharedOptions, given_options
+
+_FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "link", "max_memory_gib")
+"""Options that a saved fit need not share with the wrapper that loads it."""
 
 
 class Wrapper(nn.Module):
-    """A subclass supplies `_learn`, `_decompose` and `_sample`."""
+    """A subclass checks its own options, and says which level it adds."""
 
-    _free_options: ClassVar[tuple[str, ...]] = ()
-    """Its options that play no part in `fit`."""
-
-    def __init__(self, model: nn.Module, own: dict[str, Any], shared: SharedOptions):
+    def __init__(self, model: nn.Module, level: Level, shared: SharedOptions, training: dict[str, Any] | None = None):
         super().__init__()
         if not isinstance(model, nn.Module):
             raise WrongTypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
-        if any(isinstance(module, Wrapper) for module in model.modules()):
-            raise OptionError("Wrappers cannot be nested. Pass the model itself, which a wrapper holds as .model.")
-        self.model = model
-        self._options = checked_options(own, shared)
-        self._runner = Runner(self._options["output_fn"], self._options["from_logits"])
+        self.model, self._level = model, level
+        self._given = given_options(level.options, training or {}, shared)
+        listed = level.stage == SEEDS and type(model) is nn.ModuleList
+        inner = Nest.of_members(list(map(_nest_of, model))) if listed else _nest_of(model)  # type: ignore[call-overload]
+        self._nest: Nest = inner.within(level, self._given)
+        self._options = self._nest.options_of(level)
+        trains = functools.partial(_trained_inside, model, self._nest)
+        self._method = self._nest.method(Lent(trains, functools.partial(_fitted_members, model)))
         self._fit: Fit | None = None
 
     def fit(
@@ -65,48 +66,38 @@ class Wrapper(nn.Module):
             batch_size: for data that is not in batches yet.
             progress: whether to show a bar. `None` shows one on a terminal or in a notebook.
         """
-        reader = BatchReader(self._first_model, self._options["batch_fn"], labelled=True)
-        reading: Any = {
-            "batch_size": check_integer("batch_size", batch_size, minimum=1),
-            "progress": progress,
-        }
-        with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._device):
-            training = Data(data, targets, reader, name=TRAINING, **reading)
-            held_out = None if validation is None else Data(validation, None, reader, name="validation data", **reading)
+        with self._working():
+            training = self._labelled(data, targets, batch_size, progress)
+            held_out = None if validation is None else training.instead(validation, "validation data")
             fit = with_task(
-                self._models(),
-                self._runner,
+                self._method.models,
+                self._method.runner,
                 training,
-                self._infer_task,
-                lambda task: self._learn(task, training, held_out),
+                self._method.infer_task,
+                lambda task: self._method.learn(task, training, held_out),
             )
-            self._fit = replace(fit, n_items=reader.n_items, fingerprint=fingerprint.fingerprint(self.model))
+            self._fit = replace(fit, n_items=training.reader.n_items, fingerprint=fingerprint.fingerprint(self.model))
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
         """The prediction and its uncertainty. Takes whatever the model takes."""
         inputs = Inputs(args, kwargs)
         with self._calling(inputs) as fit:
-            return self._decompose(inputs, fit)
+            return self._method.decompose(inputs, fit)
 
     def sample(self, *args: Any, **kwargs: Any) -> Tensor:
-        """The draws as logits or regression means, shaped (draws, *the model's output).
+        """The draws as logits or regression means, shaped (*levels, *the model's output): one level for each component.
 
         Each draw is one function over all rows, and the same function in every call.
         """
         inputs = Inputs(args, kwargs)
         with self._calling(inputs) as fit:
-            return self._sample(inputs, fit)
+            return self._method.sample(inputs, fit)
 
     def predict(self, data: Any, *, batch_size: int = 128) -> UncertaintyOutput:
         """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored."""
-        n_items = self._fit.n_items if self._fit else None
-        reader = BatchReader(self._first_model, self._options["batch_fn"], labelled=False, n_items=n_items)
-        batch_size = check_integer("batch_size", batch_size, minimum=1)
         with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
-            batches = Data(data, None, reader, name="data", batch_size=batch_size, progress=False)
-            batches.split_for(self._first_model, self._runner)
-            require_batch(self._first_model, self._runner, batches.preview()[0])
+            batches = self._unlabelled(data, "data", batch_size)
             outputs = [self._predict_batch(batch) for batch in batches]
         if len(shapes := {tuple(out.prediction.shape[1:]) for out in outputs}) > 1:
             raise DataError(
@@ -121,6 +112,25 @@ class Wrapper(nn.Module):
         noise = self._required_fit().noise
         return None if noise is None else noise.sqrt()
 
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """For passes over labelled data, whatever modes the caller is in."""
+        with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._method.device):
+            yield
+
+    def _labelled(self, data: Any, targets: Any, batch_size: int, progress: bool | None) -> Data:
+        reader = BatchReader(self._method.models[0], self._options["batch_fn"], labelled=True)
+        return Data(data, targets, reader, name=TRAINING, batch_size=batch_size, progress=progress)
+
+    def _unlabelled(self, data: Any, name: str, batch_size: int) -> Data:
+        fits = (module._fit for module in self.modules() if isinstance(module, Wrapper))
+        model, n_items = self._method.models[0], next((fit.n_items for fit in fits if fit), None)
+        reader = BatchReader(model, self._options["batch_fn"], labelled=False, n_items=n_items)
+        batches = Data(data, None, reader, name=name, batch_size=batch_size, progress=False)
+        batches.split_for(model, self._method.runner)
+        require_batch(model, self._method.runner, batches.preview()[0])
+        return batches
+
     def _predict_batch(self, batch: Batch) -> UncertaintyOutput:
         out = self.forward(*batch.inputs.args, **batch.inputs.kwargs).to("cpu")
         if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
@@ -130,65 +140,18 @@ class Wrapper(nn.Module):
             )
         return out
 
-    def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        raise NotImplementedError
-
-    def _decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        raise NotImplementedError
-
-    def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        raise NotImplementedError
-
-    def _without_fit(self, inputs: Inputs) -> Fit:
-        """What to use before any `fit`."""
-        return self._required_fit()
-
     def _required_fit(self) -> Fit:
         if self._fit is None:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit(training_data) first.")
         return self._fit
 
-    def _infer_task(self, seen: Seen) -> Task:
-        options = self._options
-        name = options["task"] or (None if options["noise_std"] is None else "regression")
-        return infer_task(
-            self._first_model,
-            seen,
-            name=name,
-            class_dim=options["class_dim"],
-            from_logits=options["from_logits"],
-        )
-
-    def _given_noise(self, task: Task) -> Tensor | None:
-        if self._options["noise_std"] is None:
-            return None
-        std = torch.tensor(self._options["noise_std"], dtype=torch.float64, device=self._device)
-        if std.numel() not in (1, task.n_outputs):
-            raise OptionError(
-                f"noise_std has {std.numel()} values, but the model has {task.n_outputs} outputs. "
-                "Pass one value, or one for each output."
-            )
-        return std.square().expand(task.n_outputs)
-
-    def _models(self) -> list[nn.Module]:
-        """The user's models."""
-        return [self.model]
-
-    @property
-    def _first_model(self) -> nn.Module:
-        return self._models()[0]
-
-    @property
-    def _device(self) -> torch.device:
-        return placement(self._first_model)[0]
-
     @contextmanager
     def _calling(self, inputs: Inputs) -> Iterator[Fit]:
         """The fit that a call is to use, on the model's device."""
-        fit, device = self._fit, self._device
+        fit, device = self._fit, self._method.device
         with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
             if fit is None:
-                yield self._without_fit(inputs)
+                yield self._method.without_fit(inputs) or self._required_fit()
                 return
             unchanged = fingerprint.comparing(self.model, fit.fingerprint)
             if (moved := fit.to(device)) is not fit:
@@ -197,12 +160,28 @@ class Wrapper(nn.Module):
                 yield moved
             finally:
                 if not unchanged():
-                    raise NotFittedError(
-                        "The model's weights have changed since the wrapper was fitted. Call .fit again."
-                    )
+                    raise self._stale()
+
+    def _stale(self) -> NotFittedError:
+        return NotFittedError(
+            f"The model's weights have changed since the {type(self).__name__} was fitted. Call .fit again."
+        )
+
+    def _current_fit(self) -> Fit | None:
+        """For use outside a call: checked against the weights, and on the model's device."""
+        if (fit := self._fit) is not None:
+            if not fingerprint.comparing(self.model, fit.fingerprint)():
+                raise self._stale()
+            fit = self._fit = fit.to(self._method.device)
+        return fit
+
+    def _for_each_member(self, fit: Fit, function: Callable[[Any, Fit], Tensor]) -> Tensor:
+        """`function` of the post-hoc method and its fit, with a leading axis for each level of members."""
+        method = self._method
+        return method.stacked(fit, function) if isinstance(method, Nested) else function(method, fit)
 
     def _fenced(self) -> AbstractContextManager[None]:
-        return seeded_globals(derive(self._options["seed"], "data"), self._device)
+        return seeded_globals(derive(self._options["seed"], "data"), self._method.device)
 
     def train(self, mode: bool = True) -> Self:
         """Sets the wrapper's own flag, and leaves the model's alone."""
@@ -222,10 +201,14 @@ class Wrapper(nn.Module):
         super().__setattr__(name, value)
 
     def _options_of_fit(self) -> dict[str, Any]:
-        free = ("output_fn", "batch_fn", *self._free_options)
-        return {"wrapper": self._public_class.__name__} | {
-            name: value for name, value in self._options.items() if name not in free
+        own = {"wrapper": self._public_class.__name__} | _binding(self._options)
+        if len(self._nest.levels) == 1:
+            return own
+        levels = {stage: _binding(self._nest.options_of(level)) for stage, level in self._nest.levels.items()}
+        inside = {
+            f"{name} (of the {stage} level)": v for stage, options in levels.items() for name, v in options.items()
         }
+        return own | {"levels": sorted(level.name for level in self._nest.levels.values())} | inside
 
     @property
     def _public_class(self) -> Any:
@@ -239,7 +222,7 @@ class Wrapper(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         fit, saved = decode(state) if state.numel() else (None, {})
         own = self._options_of_fit()
-        for name, value in saved.items():
+        for name, value in ({"levels": None} | saved).items() if saved else ():
             if own.get(name) != value:
                 raise OptionError(
                     f"The saved fit was made with {name}={value!r}, but this wrapper has {name}={own.get(name)!r}. "
@@ -249,8 +232,39 @@ class Wrapper(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the constructor's arguments and the stored fit, so that a pickle names nothing private."""
-        return {"model": self.model, "options": self._options, "fit": self.get_extra_state()}
+        return {"model": self.model, "given": self._level.options | self._given, "fit": self.get_extra_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._public_class.__init__(self, state["model"], **state["options"])
+        # Pickles of formats 1 and 2 hold every option, set or not.
+        older = {name: value for name, value in state.get("options", {}).items() if value != DEFAULTS.get(name)}
+        self._public_class.__init__(self, state["model"], **state.get("given", older))
         self.set_extra_state(state["fit"])
+
+
+def _binding(options: dict[str, Any]) -> dict[str, Any]:
+    free = (*_FREE, "n_samples") if "link" in options else _FREE  # only Laplace's noise ignores the number of draws
+    return {name: value for name, value in options.items() if name not in free}
+
+
+def _nest_of(model: nn.Module) -> Nest:
+    if isinstance(model, Wrapper):
+        return model._nest
+    if any(isinstance(module, Wrapper) for module in model.modules()):
+        raise OptionError(
+            f"The {type(model).__name__} holds a wrapper, and wrappers can be nested only directly. Pass that wrapper, "
+            "or the model itself, which it holds as .model."
+        )
+    return Nest(model)
+
+
+def _trained_inside(model: nn.Module, nest: Nest) -> Fit | None:
+    while isinstance(model, Wrapper) and nest.trained_levels and model._nest.trained_levels == nest.trained_levels:
+        if model._fit is not None:
+            return model._current_fit()
+        model = model.model
+    return None
+
+
+def _fitted_members(model: nn.Module) -> list[Fit] | None:
+    fits = [member._current_fit() if isinstance(member, Wrapper) else None for member in model.children()]
+    return list(filter(None, fits)) if type(model) is nn.ModuleList and all(fits) else None

@@ -1,43 +1,47 @@
-from typing import Unpack
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from .._curvature import KFAC
-from .._curvature.laplace import LaplaceFit, Solution
-from .._errors import TooLargeError, check_choice, check_integer, check_positive
-from .._kernel import from_draws
-from .._likelihoods import REGRESSION
-from .._linearised import Linearised, join
-from .._model.batches import Inputs
-from .._model.data import Data, progress_bar
-from .._model.task import Task
-from .._noise import fit_noise, squared_residuals
-from .._output import UncertaintyOutput, concatenate, in_chunks
-from .._resampling.heads import MAX_STEPS, HeadProblem, column_units, peak_values
-from .._resampling.weights import WEIGHTS
+from .._curvature import CURVATURES
+from .._errors import NotFittedError, OptionError, check_choice, check_integer, check_positive
+from .._methods.fit import Fit
+from .._methods.head import HeadBootstrap
+from .._methods.influence import Influence
+from .._methods.method import Method
+from .._resampling.weights import WEIGHTS, dataset_weights
+from .._tracing.selection import members
+from .._training.job import TrainFn
 from .base import Wrapper
-from .fit import Fit
-from .last_layer import LastLayer, Weights, gibibytes
-from .options import SharedOptions
+from .nest import POST_HOC, RESAMPLING, Level
+from .options import SharedOptions, checked_layers
+
+_MEMBERS = {"head": 32, "retrain": 5, "influence": 100}
+_POST_HOC: dict[str, type[Method]] = {"head": HeadBootstrap, "influence": Influence}
 
 
 class BootstrapWrapper(Wrapper):
-    """Copies of the last layer, each refitted to the training data under its own random example weights.
+    """Members that each fit the training data under their own random example weights.
 
     Args:
-        model: a trained module. It is never changed.
-        method: "head".
-        n_members: the number of refits. `None` means 32.
+        model: a trained module, which is never changed, or another wrapper.
+        method: "head" refits the last layer, "retrain" trains the whole model again, and "influence" takes one
+            Newton step in `layers`.
+        n_members: `None` means 32, 5 or 100, by method.
         weights: "dirichlet", or "multinomial" for resampling counts.
-        layers: "last".
-        prior_precision: δ, which holds each refit near its own random perturbation of the trained weights.
-            `None` is automatic, and 0 is plain maximum likelihood.
-        max_memory_gib: `fit` refuses heads and cached features that need more.
+        layers: for "influence": "last", "all", or a list of module names.
+        prior_precision: δ, for "head" and "influence". `None` is automatic, and 0 is plain maximum likelihood.
+        curvature: for "influence": "full", "ekfac", "kfac" or "diagonal". `None` chooses by size.
+        max_memory_gib: "head" and "influence" refuse a `fit` that needs more.
+        init: "fresh" (the default) draws new initial weights, and "trained" starts from the model's.
+        epochs: passes over the data for each member, 10 by default.
+        lr: Adam's learning rate, 0.001 by default.
+        checkpoint_dir: a folder that keeps each finished member, so that a later `fit` trains only the missing ones.
+        train_fn: `train_fn(member, loader)` trains one member in place, instead of the built-in trainer.
         options: `task`, `class_dim`, `from_logits`, `noise_std`, `output_fn`, `batch_fn` and `seed`.
     """
-
-    _free_options = ("max_memory_gib",)
 
     def __init__(
         self,
@@ -46,107 +50,66 @@ class BootstrapWrapper(Wrapper):
         method: str = "head",
         n_members: int | None = None,
         weights: str = "dirichlet",
-        layers: str = "last",
+        layers: str | Sequence[str] = "last",
         prior_precision: float | None = None,
+        curvature: str | None = None,
         max_memory_gib: float = 8.0,
+        init: str | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        checkpoint_dir: str | PathLike[str] | None = None,
+        train_fn: TrainFn | None = None,
         **options: Unpack[SharedOptions],
     ):
-        check_choice("method", method, ["head"])
+        check_choice("method", method, _MEMBERS)
         check_choice("weights", weights, WEIGHTS)
-        check_choice("layers", layers, ["last"])
+        if curvature is not None:
+            check_choice("curvature", curvature, CURVATURES)
         if prior_precision is not None:
             prior_precision = check_positive("prior_precision", prior_precision, or_zero=True)
-        own = {
+        own: dict[str, Any] = {
             "method": method,
-            "n_members": 32 if n_members is None else check_integer("n_members", n_members, minimum=2),
+            "n_members": _MEMBERS[method] if n_members is None else check_integer("n_members", n_members, minimum=2),
             "weights": weights,
-            "layers": layers,
+            "layers": checked_layers(layers),
             "prior_precision": prior_precision,
+            "curvature": curvature,
             "max_memory_gib": check_positive("max_memory_gib", max_memory_gib),
         }
-        super().__init__(model, own, options)
+        training = {"init": init, "epochs": epochs, "lr": lr, "checkpoint_dir": checkpoint_dir, "train_fn": train_fn}
+        _require_method(method, ["influence"], layers=None if layers == "last" else layers, curvature=curvature)
+        _require_method(method, ["head", "influence"], prior_precision=prior_precision)
+        _require_method(method, ["retrain"], **training)
+        stage, name = RESAMPLING if method == "retrain" else POST_HOC, f'BootstrapWrapper(method="{method}")'
+        super().__init__(model, Level(stage, name, own, _POST_HOC.get(method)), options, training)
+        for member in self._method.models if isinstance(self.layers, list) else ():
+            members(member, self.layers)
 
     @property
     def prior_precision_(self) -> Tensor:
-        """The δ that `fit` used for each row of the last layer's weight. Rows differ only in regression."""
-        return self._required_fit().tensors["precision"].clone()
+        """The δ that `fit` used for each row of the last layer's weight, or for each block of other `layers`."""
+        if self.method == "retrain":
+            raise OptionError('method="retrain" has no prior. Use weight decay in train_fn for one.')
+        return self._for_each_member(self._required_fit(), lambda _, fit: fit.tensors["precision"].clone())
 
-    def _learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        layer, weights = LastLayer.find(self.model, self._runner, task, data, dense_gib=self.max_memory_gib)
-        noise, spare = self._given_noise(task), self._spare_memory(*weights.matrix.shape)
-        held_out = layer.held_out_rows(validation, self.seed)
-        rows, examples = self._cache(layer, data, spare)
-        judged = rows if held_out is None else held_out
-        solution = self._laplace(layer, weights, rows, judged)
-        problem = HeadProblem(rows, examples, task.name, solution, self.weights, self.seed)
-        changes = problem.solve(
-            self.n_members,
-            lambda: progress_bar(iter(range(MAX_STEPS)), data.progress, desc="heads", unit="step"),
-        ).to(rows.outputs.dtype)
-        if task.name == "regression" and noise is None:
-            assert judged.targets is not None
-            out = self._split(judged, changes, Fit(task, solution.noise))
-            noise = fit_noise(squared_residuals(out.prediction, judged.targets), out.epistemic)
-        return Fit(task, noise, {"changes": changes, "precision": solution.row_precisions}, layer.facts)
+    @property
+    def example_weights_(self) -> Tensor:
+        """Each member's weight for each index of the training set, (members, examples), on the CPU."""
 
-    def _laplace(self, layer: LastLayer, weights: Weights, rows: Linearised, judged: Linearised) -> Solution:
-        """It gives the prior, the noise that the refits assume, and their coordinates."""
-        task, noise, units = layer.task, self._given_noise(layer.task), None
-        if not layer.heads and task.name == "regression" and noise is None:  # here a weight may feed several outputs
-            assert judged.targets is not None
-            noise = squared_residuals(judged.outputs, judged.targets).mean(0)
-        if not layer.heads and task.name in REGRESSION and self.prior_precision is None:
-            units = column_units(weights.matrix[:, 0], rows.tail)
-        laplace = LaplaceFit(KFAC, weights.matrix, task.name, task.n_outputs, noise)
-        laplace.add(rows)
-        prior = "evidence" if self.prior_precision is None else self.prior_precision
-        return laplace.solve(prior, biased=weights.biased, training=judged, held_out=None, units=units)
+        def weights(seed: int, fit: Fit) -> Tensor:
+            if "examples" not in fit.tensors:
+                raise NotFittedError("This fit was saved without its examples. Call .fit again.")
+            examples = fit.tensors["examples"]
+            return torch.stack([dataset_weights(self.weights, examples, seed, m) for m in range(self.n_members)])
 
-    def _spare_memory(self, n_results: int, n_features: int) -> float:
-        """The GiB left for cached features."""
-        fixed = gibibytes(KFAC.peak_values(n_results, n_features) + peak_values(0, n_results * n_features))
-        each = gibibytes(n_results * n_features)
-        needed = fixed + self.n_members * each
-        if needed > self.max_memory_gib:
-            fitting = int(0.9 * (self.max_memory_gib - fixed) / each)
-            smaller = f"n_members={fitting}" if fitting >= 2 else "LaplaceWrapper"
-            raise TooLargeError(
-                f"Fitting {self.n_members} heads of {n_results} × {n_features} weights needs {needed:,.2f} GiB, and "
-                f"the limit is {self.max_memory_gib:g}. Use {smaller}, or a larger max_memory_gib."
-            )
-        return self.max_memory_gib - needed
+        whole = self._required_fit()
+        if self.method == "retrain":
+            return weights(whole.facts["seed"], whole)
+        return self._for_each_member(whole, lambda method, fit: weights(method.seed, fit))
 
-    def _cache(self, layer: LastLayer, data: Data, spare: float) -> tuple[Linearised, Tensor]:
-        """Every labelled position, and the number of the example that it belongs to."""
-        parts, owners, seen, held = [], [], 0, 0.0
-        for rows, keep, batch in layer.labelled_rows(data):
-            held += 2 * len(rows) * rows.width * rows.outputs.element_size() / 2**30  # joining copies them once
-            if held > spare:
-                raise TooLargeError(
-                    f"The cached features pass {spare:,.2f} GiB at {batch.name}, which is all that max_memory_gib="
-                    f"{self.max_memory_gib:g} leaves. Raise that, or use LaplaceWrapper, which caches nothing."
-                )
-            examples = torch.arange(seen, seen + len(keep), device="cpu") if batch.examples is None else batch.examples
-            owners.append(examples.to(keep.device)[:, None].expand_as(keep)[keep])
-            seen += len(keep)
-            parts.append(rows)
-        return join(parts), torch.cat(owners).unique(return_inverse=True)[1]
 
-    def _split(self, rows: Linearised, changes: Tensor, fit: Fit) -> UncertaintyOutput:
-        def decompose(part: slice) -> UncertaintyOutput:
-            some = rows[part]
-            noise = fit.noise_for(some.outputs, some.variance)
-            return from_draws(some.shifted(changes), ["bootstrap"], fit.task.name, noise)
-
-        return in_chunks(decompose, len(rows), cost=changes.shape[0] * changes.shape[1])
-
-    def _decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        outputs = []
-        for captured in LastLayer.of(self.model, self._runner, fit).captures(inputs):
-            changes = fit.tensors["changes"].to(captured.rows.outputs.dtype)
-            outputs.append(captured.layout.restore_output(self._split(captured.rows, changes, fit)))
-        return concatenate(outputs)
-
-    def _sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        captures, changes = LastLayer.of(self.model, self._runner, fit).captures(inputs), fit.tensors["changes"]
-        return torch.cat([c.layout.restore(c.rows.shifted(changes.to(c.rows.outputs.dtype))) for c in captures], 1)
+def _require_method(method: str, methods: list[str], **given: Any) -> None:
+    for name, value in given.items():
+        if value is not None and method not in methods:
+            wanted = " or ".join(map(repr, methods))
+            raise OptionError(f"{name}={value!r} is for method={wanted}, but method={method!r}. Change one of them.")

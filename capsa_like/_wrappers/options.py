@@ -1,5 +1,6 @@
-"""The options that every wrapper takes."""
+"""The options that every wrapper takes, and those of the wrappers that train. Both are shared within a nest."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
@@ -22,28 +23,66 @@ class SharedOptions(TypedDict, total=False):
     seed: int
 
 
-_DEFAULTS: dict[str, Any] = dict.fromkeys(SharedOptions.__annotations__) | {"from_logits": True, "seed": 0}
+SHARED: dict[str, Any] = dict.fromkeys(SharedOptions.__annotations__) | {"from_logits": True, "seed": 0}
+TRAINING: dict[str, Any] = {"init": "fresh", "epochs": 10, "lr": 1e-3, "checkpoint_dir": None, "train_fn": None}
+DEFAULTS = TRAINING | SHARED
 
 
-def checked_options(own: dict[str, Any], shared: SharedOptions) -> dict[str, Any]:
-    """A wrapper's own options and the shared ones, as plain values."""
-    if unknown := sorted(shared.keys() - _DEFAULTS.keys()):
-        raise WrongTypeError(f"There is no option {unknown[0]!r}. The options are {', '.join([*own, *_DEFAULTS])}.")
-    options: dict[str, Any] = own | _DEFAULTS | dict(shared)
-    options["seed"] = check_integer("seed", options["seed"], minimum=0)
-    if options["task"] is not None:
-        check_choice("task", options["task"], TASKS)
-    if options["class_dim"] is not None:
-        options["class_dim"] = check_integer("class_dim", options["class_dim"])
-    if not isinstance(options["from_logits"], bool):
-        raise OptionError(f"from_logits must be True or False, but it is {options['from_logits']!r}.")
-    for name in ("output_fn", "batch_fn"):
-        if options[name] is not None and not callable(options[name]):
-            raise WrongTypeError(f"{name} must be a function, but it is {options[name]!r}.")
-    if (given := options["noise_std"]) is not None:
-        if options["task"] not in (None, "regression"):
-            raise OptionError(f'noise_std is for task="regression", but task={options["task"]!r}. Leave it out.')
-        values = np.ravel(given.tolist() if isinstance(given, Tensor) else given).tolist()
-        stds = [check_positive("noise_std", value) for value in values]
-        options["noise_std"] = stds[0] if len(stds) == 1 else stds
-    return options
+def given_options(own: dict[str, Any], training: dict[str, Any], shared: SharedOptions) -> dict[str, Any]:
+    """Those that were set, as plain values."""
+    if unknown := sorted(shared.keys() - SHARED.keys()):
+        names = ", ".join([*own, *training, *SHARED])
+        raise WrongTypeError(f"There is no option {unknown[0]!r}. The options are {names}.")
+    given = (training | shared).items()
+    return {name: _checked(name, value) for name, value in given if value is not None or SHARED.get(name) is not None}
+
+
+def _checked(name: str, value: Any) -> Any:
+    match name:
+        case "task":
+            check_choice(name, value, TASKS)
+        case "init":
+            check_choice(name, value, ["fresh", "trained"])
+        case "seed" | "class_dim" | "epochs":
+            return check_integer(name, value, minimum={"seed": 0, "epochs": 1}.get(name))
+        case "lr":
+            return check_positive(name, value)
+        case "from_logits" if not isinstance(value, bool):
+            raise OptionError(f"from_logits must be True or False, but it is {value!r}.")
+        case "output_fn" | "batch_fn" | "train_fn" if not callable(value):
+            raise WrongTypeError(f"{name} must be a function, but it is {value!r}.")
+        case "checkpoint_dir":
+            if not isinstance(value, str | os.PathLike):
+                raise WrongTypeError(f"checkpoint_dir must be a path, but it is {value!r}.")
+            return os.path.expanduser(value)
+        case "noise_std":
+            values = np.ravel(value.tolist() if isinstance(value, Tensor) else value).tolist()
+            stds = [check_positive(name, std) for std in values]
+            return stds[0] if len(stds) == 1 else stds
+    return value
+
+
+def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """The options that two wrappers of one nest have set."""
+    for name in first.keys() & second.keys():
+        if first[name] != second[name]:
+            raise OptionError(
+                f"One wrapper has {name}={first[name]!r} and another has {name}={second[name]!r}, but nested wrappers "
+                "share it. Set it on one of them."
+            )
+    return first | second
+
+
+def require_consistent(given: dict[str, Any]) -> None:
+    if "noise_std" in given and given.get("task", "regression") != "regression":
+        raise OptionError(f'noise_std is for task="regression", but task={given["task"]!r}. Leave it out.')
+    if "train_fn" in given and (unused := [name for name in ("epochs", "lr") if name in given]):
+        raise OptionError(f"{unused[0]} is for the built-in trainer, which train_fn replaces. Set it inside train_fn.")
+
+
+def checked_layers(layers: Any) -> str | list[str]:
+    if isinstance(layers, str) and layers in ("last", "all"):
+        return layers
+    if not isinstance(layers, list | tuple) or not layers or not all(isinstance(name, str) for name in layers):
+        raise OptionError(f"layers={layers!r} is not valid. Use 'last', 'all', or a list of module names.")
+    return list(layers)

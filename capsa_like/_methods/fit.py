@@ -1,6 +1,8 @@
 """Everything that `fit` learns, and its stored form in `state_dict` and pickles."""
 
 import json
+import operator
+from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -12,7 +14,7 @@ from torch import Tensor
 from .._errors import DataError, NotFittedError
 from .._model.task import Task
 
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Fit:
     n_items: int | None = None
     """How many items came before the target in a training batch, if that was a tuple."""
     fingerprint: Tensor | None = None
+    parts: tuple["Fit", ...] = ()
+    """Those of other methods that this one is built on."""
 
     def noise_for(self, outputs: Tensor, predicted: Tensor | None) -> Tensor | None:
         """The noise variance that the kernel needs for this task, if any."""
@@ -39,30 +43,32 @@ class Fit:
 
     def to(self, device: torch.device) -> "Fit":
         first = next(iter(self.tensors.values()), self.noise)
-        if first is None or first.device == device:
+        parts = tuple(part.to(device) for part in self.parts)
+        if (first is None or first.device == device) and all(map(operator.is_, parts, self.parts)):
             return self
         with torch.inference_mode(False):
             tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
-            return replace(self, tensors=tensors, noise=None if self.noise is None else self.noise.to(device))
+            noise = None if self.noise is None else self.noise.to(device)
+        return replace(self, tensors=tensors, noise=noise, parts=parts)
 
 
 def encode(fit: Fit, options: dict[str, Any]) -> Tensor:
     """A safetensors file as bytes. Its "header" entry is JSON with the format, the options and the facts."""
-    header = {
-        "format": FORMAT,
-        "options": options,
-        "task": asdict(fit.task),
-        "facts": fit.facts,
-        "n_items": fit.n_items,
-    }
-    tensors = {
-        "header": _from_bytes(json.dumps(header).encode()),
-        "noise": fit.noise,
-        "fingerprint": fit.fingerprint,
-    }
-    tensors |= {f"tensors/{name}": tensor for name, tensor in fit.tensors.items()}
+    header = {"format": FORMAT, "options": options, "task": asdict(fit.task), "n_items": fit.n_items} | _facts(fit)
+    tensors = {"header": _from_bytes(json.dumps(header).encode()), "fingerprint": fit.fingerprint} | _tensors(fit, "")
     stored = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items() if tensor is not None}
     return _from_bytes(safetensors.torch.save(stored))
+
+
+def _facts(fit: Fit) -> dict[str, Any]:
+    return {"facts": fit.facts, "parts": list(map(_facts, fit.parts))}
+
+
+def _tensors(fit: Fit, prefix: str) -> dict[str, Tensor | None]:
+    found = {f"{prefix}noise": fit.noise} | {f"{prefix}tensors/{name}": t for name, t in fit.tensors.items()}
+    for number, part in enumerate(fit.parts):
+        found |= _tensors(part, f"{prefix}parts/{number}/")
+    return found
 
 
 def decode(state: Tensor) -> tuple[Fit, dict[str, Any]]:
@@ -74,10 +80,24 @@ def decode(state: Tensor) -> tuple[Fit, dict[str, Any]]:
     header = json.loads(stored["header"].numpy().tobytes())
     if header["format"] > FORMAT:
         raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
-    tensors = {name.removeprefix("tensors/"): t for name, t in stored.items() if name.startswith("tensors/")}
-    task = Task(**header["task"])
-    fit = Fit(task, stored.get("noise"), tensors, header["facts"], header["n_items"], stored["fingerprint"])
-    return fit, header["options"]
+    fit = _restored(Task(**header["task"]), header, stored)
+    return replace(fit, n_items=header["n_items"], fingerprint=stored["fingerprint"]), header["options"]
+
+
+def _restored(task: Task, header: dict[str, Any], stored: dict[str, Tensor]) -> Fit:
+    folders = by_folder(stored)
+    each = by_folder(folders["parts"])
+    parts = tuple(_restored(task, part, each[str(number)]) for number, part in enumerate(header.get("parts", ())))
+    return Fit(task, stored.get("noise"), folders["tensors"], header["facts"], parts=parts)
+
+
+def by_folder(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """{"a/b": t} -> {"a": {"b": t}}. A folder that is not there is empty."""
+    folders: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        folder, _, name = key.partition("/")
+        folders[folder][name] = tensor
+    return folders
 
 
 def _from_bytes(data: bytes) -> Tensor:

@@ -1,6 +1,7 @@
 """Laplace on a last layer, which needs only that layer's features: one forward pass, whatever the outputs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +9,10 @@ from torch import Tensor
 from .._curvature import CURVATURES
 from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import LaplaceFit
+from .._curvature.layer import LastLayer
 from .._curvature.posterior import Posterior
+from .._influence.gradients import Gradients
+from .._influence.last import LastLayerGradients
 from .._kernel import QUADRATURE_NODES, from_draws, from_gaussian
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised
@@ -21,7 +25,6 @@ from .._reservoir import Reservoir
 from .._seeds import generator
 from .fit import Fit
 from .laplace_engine import Engine, Group
-from .last_layer import LastLayer
 
 
 class LastLayerLaplace(Engine):
@@ -62,7 +65,7 @@ class LastLayerLaplace(Engine):
         return Posterior(CURVATURES[self.settings.curvature].basis(**basis), tensors["variances"], tensors["units"])
 
     def _captures(self, inputs: Inputs, fit: Fit, *, exact: bool) -> Iterator[Capture]:
-        return LastLayer.of(self.model, self.runner, fit).captures(inputs, exact=exact)
+        return LastLayer.of(self.model, self.runner, fit.task, fit.facts).captures(inputs, exact=exact)
 
     def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         return concatenate([self._decompose(captured, fit) for captured in self._captures(inputs, fit, exact=False)])
@@ -113,11 +116,19 @@ class LastLayerLaplace(Engine):
             draws.append(rows.shifted(posterior.changes(normal.to(rows.outputs))))
         return captured.layout.restore(torch.cat(draws))
 
+    def gradients(self, fit: Fit, data: Data) -> Gradients:
+        layer = LastLayer.of(self.model, self.runner, fit.task, fit.facts)
+        posterior = self._posterior(fit, fit.tensors["precision"])
+        if not fit.tensors["precision"].any():  # the pseudo-inverse: what has no curvature has no gradient either
+            variances = posterior.variances
+            posterior = replace(posterior, variances=variances * (variances < 1e11 * variances.min()))
+        return LastLayerGradients(layer, posterior, fit.noise)
+
     def groups(self, fit: Fit) -> list[Group]:
         tensors, structure = fit.tensors, self.settings.curvature
         if CURVATURES[structure].basis is KroneckerBasis and "basis/results" not in tensors:
             structure += ", diagonal over outputs"
-        name = ", ".join(LastLayer.of(self.model, self.runner, fit).names())
+        name = ", ".join(LastLayer.of(self.model, self.runner, fit.task, fit.facts).names())
         precisions = tensors["precision"].unique().tolist()
         size = sum(tensor.nbytes for tensor in tensors.values())
         return [

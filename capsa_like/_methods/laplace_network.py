@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import CapsaWarning, ModelError, OptionError
+from .._influence.gradients import Gradients
+from .._influence.network import NetworkGradients
 from .._likelihoods import REGRESSION
 from .._model.batches import Inputs
 from .._model.data import Data
@@ -157,6 +159,10 @@ class NetworkLaplace(Engine):
         self.require_covariances(plan.positions * (inputs.rows or 1), fit.task.n_outputs, plan.dtype)
         parts = predictor.covariances(inputs)
         return torch.cat([reading.layout.restore_covariance(matrices) for reading, matrices in parts])
+
+    def gradients(self, fit: Fit, data: Data) -> Gradients:
+        predictor = self._predictor(fit, data.preview()[0].inputs)
+        return NetworkGradients(predictor.tracer, predictor.posterior, fit.noise)
 
     def groups(self, fit: Fit) -> list[Group]:
         posterior, sizes = (

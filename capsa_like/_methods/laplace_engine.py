@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import TooLargeError
+from .._influence.gradients import Gradients
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.outputs import Runner
@@ -60,6 +61,9 @@ class Engine:
         raise NotImplementedError
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
+        raise NotImplementedError
+
+    def gradients(self, fit: Fit, data: Data) -> Gradients:
         raise NotImplementedError
 
     def groups(self, fit: Fit) -> list[Group]:

@@ -1,4 +1,4 @@
-"""What the wrappers that vary the last layer's weights share: one pass over the data, and one per call."""
+"""What the methods that vary the last layer's weights share: one pass over the data, and one per call."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -22,7 +22,6 @@ from .._model.tail import Tail
 from .._model.task import Reading, Task
 from .._model.twin import twin
 from .._reservoir import Reservoir
-from .fit import Fit
 
 _FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
 
@@ -80,10 +79,9 @@ class LastLayer:
         return layer, Weights(captured.weights(), captured.biased)
 
     @classmethod
-    def of(cls, model: nn.Module, runner: Runner, fit: Fit) -> "LastLayer":
-        facts = fit.facts
+    def of(cls, model: nn.Module, runner: Runner, task: Task, facts: dict[str, Any]) -> "LastLayer":
         heads, tail = [Head(**head) for head in facts["heads"]], Tail(**facts.get("tail", {}))
-        return cls(model, runner, fit.task, heads, facts.get("parameters", []), tail, facts.get("grouping"))
+        return cls(model, runner, task, heads, facts.get("parameters", []), tail, facts.get("grouping"))
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Public tools that act on a fitted wrapper, or on its results."""

@@ -1,0 +1,101 @@
+"""Which training examples make a prediction uncertain."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import DataError, OptionError, WrongTypeError, check_integer
+from .._influence.shares import Attribution
+from .._kernel import statistics_dtype
+from .._methods.head import HeadBootstrap
+from .._methods.influence import Influence
+from .._methods.laplace import Laplace
+from .._model.twin import placement
+from .._wrappers.base import Wrapper
+
+Squares = Iterator[tuple[Tensor, Tensor]]
+
+
+def attribute(wrapped: Wrapper, x: Any, data: Any, *, batch_size: int = 128, progress: bool | None = None) -> Tensor:
+    """Each training example's share of each row's first-order bootstrap `epistemic`, summed over the row's outputs.
+
+    Args:
+        wrapped: a fitted head or influence bootstrap, or a fitted `LaplaceWrapper`.
+        x: the rows to explain, in any form that `predict` takes.
+        data: the training data, in any form that `fit` takes, such as a loader or `(x, y)`.
+        batch_size: for data that is not in batches yet.
+        progress: whether to show a bar. `None` shows one on a terminal or in a notebook.
+
+    Returns:
+        (rows of x, examples), on the CPU. Column i is the dataset's example i, and a row sums to 1.
+    """
+
+    def table(squares: Squares, rows: int, size: int) -> list[Tensor]:
+        shares = torch.zeros(rows, size, dtype=torch.float64, device="cpu")
+        for examples, own in squares:
+            shares[:, examples] = own.cpu()
+        return [shares.div_(shares.sum(1, keepdim=True))]
+
+    return _reduced(wrapped, x, data, table, batch_size, progress, None)[0]
+
+
+def top_attributions(
+    wrapped: Wrapper, x: Any, data: Any, k: int, *, batch_size: int = 128, progress: bool | None = None
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest of each row of `attribute`, and their examples' indices, in memory that ignores the data's size.
+
+    Returns:
+        (shares, indices), both (rows of x, k) on the CPU, with the largest share first.
+    """
+
+    def largest(squares: Squares, rows: int, size: int) -> list[Tensor]:
+        best, indices = (torch.zeros(rows, 0, dtype=dtype, device="cpu") for dtype in (torch.float64, torch.long))
+        total = best.new_zeros(rows, 1)
+        for examples, own in squares:
+            best, indices = torch.cat([best, own.cpu()], 1), torch.cat([indices, examples.expand(rows, -1)], 1)
+            total += best[:, -len(examples) :].sum(1, keepdim=True)
+            best, places = best.topk(min(k, best.shape[1]))
+            indices = indices.gather(1, places)
+        if best.shape[1] < k:
+            raise DataError(f"k={k}, but only {best.shape[1]} examples of the training data have a label.")
+        return [best / total, indices]
+
+    shares, indices = _reduced(wrapped, x, data, largest, batch_size, progress, check_integer("k", k, minimum=1))
+    return shares, indices
+
+
+def _reduced(
+    wrapped: Wrapper,
+    x: Any,
+    data: Any,
+    reduce: Callable[[Squares, int, int], list[Tensor]],
+    batch_size: int,
+    progress: bool | None,
+    k: int | None,
+) -> list[Tensor]:
+    """`reduce(squares, rows, examples)` for each group of rows, joined. Its first result is the shares."""
+    if not isinstance(wrapped, Wrapper):
+        raise WrongTypeError(f"wrapped must be a fitted wrapper, but it is a {type(wrapped).__name__}.")
+    method, results = wrapped._method, []
+    if not isinstance(method, Laplace | Influence | HeadBootstrap):
+        raise OptionError(
+            'Attribution needs the curvature of one model. Use BootstrapWrapper(model, method="influence"), '
+            "the head bootstrap or LaplaceWrapper, with no other wrapper inside."
+        )
+    fit = wrapped._current_fit() or wrapped._required_fit()
+    with wrapped._working():
+        rows = wrapped._unlabelled(x, "rows to explain", batch_size)
+        training = wrapped._labelled(data, None, batch_size, progress)
+        count = int(training.examples().sum())
+        if k is not None and k > count:
+            raise DataError(f"k={k}, but the training data has {count} examples.")
+        gradients = method.gradients(fit, training)
+        attribution = Attribution(method.model, method.runner, fit.task, gradients, wrapped.max_memory_gib)
+        repeats, dtype = training.drop_repeats(), statistics_dtype(placement(method.model)[1])
+        for group in attribution.groups(rows):
+            with wrapped._fenced():  # every group meets the same augmentation
+                shares, *others = reduce(attribution.squares(group, training, repeats), group.count, len(repeats))
+            results.append([shares.to(dtype), *others])
+    return list(map(torch.cat, zip(*results, strict=True)))

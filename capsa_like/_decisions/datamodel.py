@@ -1,0 +1,87 @@
+"""A linear stand-in for training, which makes a bootstrap of fixed rows cost one matrix product."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .._errors import DataError, check_choice, check_integer, check_positive
+from .._kernel import from_draws, statistics_dtype
+from .._layout import Layout
+from .._model.batches import to_tensor
+from .._output import UncertaintyOutput, chunks
+from .._resampling.ridge import ridge
+from .._resampling.weights import WEIGHTS, example_weights
+
+
+class Datamodel:
+    """margins = weights @ coefficients + bias, for the weights that a model's training examples are given.
+
+    A row's margin is its true class's logit less the best other.
+
+    Args:
+        coefficients: (training examples, rows).
+        bias: (rows,).
+    """
+
+    def __init__(self, coefficients: Any, bias: Any):
+        coefficients, bias = _numbers("coefficients", coefficients), _numbers("bias", bias)
+        if coefficients.ndim != 2 or bias.shape != coefficients.shape[1:] or not len(coefficients):
+            raise DataError(
+                f"coefficients must be (training examples, rows) and bias (rows,), but they have shapes "
+                f"{tuple(coefficients.shape)} and {tuple(bias.shape)}."
+            )
+        self.coefficients, self.bias = coefficients, bias.to(coefficients)
+
+    @classmethod
+    def fit(cls, weights: Any, margins: Any, *, penalty: float | None = None) -> Self:
+        """Ridge regression on many training runs.
+
+        Args:
+            weights: (runs, training examples), such as a bootstrap's `example_weights_`, or masks of subsets.
+            margins: (runs, rows), from the model of each run.
+            penalty: on the squared coefficients. `None` chooses each row's by leave-one-out error; 0 is least squares.
+        """
+        weights, margins = _numbers("weights", weights), _numbers("margins", margins)
+        if weights.ndim != 2 or margins.ndim != 2 or len(weights) != len(margins) or len(weights) < 3:
+            raise DataError(
+                "weights must be (runs, training examples) and margins (runs, rows), for three or more runs, but they "
+                f"have shapes {tuple(weights.shape)} and {tuple(margins.shape)}."
+            )
+        if (weights == weights[0]).all():
+            raise DataError("Every run has the same weights, so they say nothing of any example's effect.")
+        penalty = None if penalty is None else check_positive("penalty", penalty, or_zero=True)
+        coefficients, bias = ridge(weights.to(margins.device, torch.float64), margins.double(), penalty)
+        return cls(coefficients.to(margins.dtype), bias.to(margins.dtype))
+
+    def __call__(self, weights: Any) -> Tensor:
+        """The margins, (..., rows), of models trained under weights (..., training examples)."""
+        weights = _numbers("weights", weights)
+        if weights.shape[-1:] != self.coefficients.shape[:1]:
+            raise DataError(
+                f"weights needs a last axis of {len(self.coefficients)} examples, but has shape {tuple(weights.shape)}."
+            )
+        return weights.to(self.coefficients) @ self.coefficients + self.bias
+
+    def uncertainty(self, n_draws: int = 100, *, weights: str = "dirichlet", seed: int = 0) -> UncertaintyOutput:
+        """A binary result of shape (rows,), whose probability is that of the true class against the best other.
+
+        The draws are the example weights that a `BootstrapWrapper` with these options has. They average 1.
+        """
+        check_choice("weights", weights, WEIGHTS)
+        draws, size = range(check_integer("n_draws", n_draws, minimum=2)), len(self.coefficients)
+        seed = check_integer("seed", seed, minimum=0)
+        parts = (draws[part] for part in chunks(len(draws), cost=size, budget=2**24))
+        margins = [self(torch.stack([example_weights(weights, size, seed, draw) for draw in part])) for part in parts]
+        layout = Layout(tuple(self.bias.shape), None)
+        return layout.restore_output(from_draws(layout.flatten(torch.cat(margins)), ["bootstrap"], "binary", None))
+
+    def __repr__(self) -> str:
+        return "Datamodel({:,} training examples, {:,} rows)".format(*self.coefficients.shape)
+
+
+def _numbers(name: str, values: Any) -> Tensor:
+    tensor = values.detach() if isinstance(values, Tensor) else to_tensor(values, f"The {name}")
+    if not tensor.isfinite().all():
+        raise DataError(f"The {name} hold NaN or infinite values. Leave out the runs or rows that have them.")
+    return tensor.to(statistics_dtype(tensor.dtype))

@@ -1,0 +1,73 @@
+"""What the two kinds of Laplace fit provide, and the Newton steps that are built on it.
+
+A vector in the weights is a list with one tensor (..., G, Z, D) for each independent factor of the posterior.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._jacobians import Jacobian
+from .._likelihoods import REGRESSION, TASKS
+from .._model.batches import Batch, Inputs
+from .._model.data import Data
+from .._network.probes import orthogonal_to
+from .._output import chunks
+
+Piece = tuple[Tensor, Iterable[Jacobian | None]]
+"""B × K gradients of the loss in each factor, and the example that each is a part of, (B, K), on the CPU."""
+
+
+class Gradients(Protocol):
+    def zeros(self, count: int) -> list[Tensor]:
+        """That many vectors."""
+
+    def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
+        """A pass over data whose examples are numbered."""
+
+    def of_outputs(self, inputs: Inputs) -> list[Tensor]:
+        """The gradients of the outputs along their `directions`, position by position."""
+
+    def solve(self, vectors: list[Tensor]) -> list[Tensor]:
+        """(H + δI)⁻¹ times each."""
+
+
+def newton_steps(gradients: Gradients, data: Data, excess: Tensor) -> list[Tensor]:
+    """(H + δI)⁻¹ Σᵢ (wᵢ − 1) ∇ log pᵢ for each member, from w − 1 as (examples, M). No gradient outlives its batch."""
+    totals = gradients.zeros(excess.shape[1])
+    for _, pieces in gradients.of_examples(data):
+        for owners, jacobians in pieces:
+            weights = -excess[owners].movedim(-1, 0).to(totals[0])
+            for total, jacobian in zip(totals, jacobians, strict=True):
+                if jacobian is not None:
+                    jacobian.add_to(total, weights)
+    return solve_in_place(gradients, totals)
+
+
+def solve_in_place(gradients: Gradients, vectors: list[Tensor]) -> list[Tensor]:
+    for part in chunks(len(vectors[0]), cost=sum(one[:1].numel() for one in vectors), budget=2**22):
+        for one, solved in zip(vectors, gradients.solve([one[part] for one in vectors]), strict=True):
+            one[part] = solved
+    return vectors
+
+
+def slopes(task: str, outputs: Tensor, targets: Tensor, noise: Tensor | None) -> Tensor:
+    """The loss's gradient in the outputs. In float64, since p − 1 is all that a confident example has to give."""
+    own = outputs.new_ones(()) if noise is None else noise
+    return TASKS[task].loss(outputs.double(), targets.double(), own.double())[1]
+
+
+def directions(task: str, outputs: Tensor, rows: int) -> Tensor:
+    """(P, R, C): vectors u such that a change d in the outputs adds Σ (u·d)² to `epistemic`, up to a factor per row.
+
+    For labels that is ½ dᵀΛd, by Theorem 1 of Jain and Bates.
+    """
+    eye = torch.eye(outputs.shape[1], dtype=torch.float64, device=outputs.device)
+    if task in REGRESSION:
+        return eye.expand(len(outputs), -1, -1)
+    root = TASKS[task].hessian(outputs.double(), eye[0]).base.sqrt()[:, None]
+    found = root * (orthogonal_to(root, eye[1:, 1:]) if task == "classification" else eye)
+    by_row = found.view(rows, -1)
+    return (by_row / by_row.abs().amax(1, keepdim=True)).view_as(found)

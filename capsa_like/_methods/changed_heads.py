@@ -1,0 +1,39 @@
+"""Members that differ in their last layer alone. A fit holds their "changes" to it, (M, Z, D)."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._curvature.layer import LastLayer
+from .._kernel import from_draws
+from .._layout import Layout
+from .._linearised import Linearised
+from .._model.batches import Inputs
+from .._model.last_layer import Capture
+from .._output import UncertaintyOutput, in_chunks
+from .drawn import Drawn
+from .fit import Fit
+
+
+class ChangedHeads(Drawn):
+    def splits(self, inputs: Inputs, fit: Fit, noise: Fit) -> Iterator[tuple[Layout, UncertaintyOutput]]:
+        for captured in self._captures(inputs, fit):
+            yield captured.layout, split(captured.rows, fit.tensors["changes"], noise)
+
+    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        captures, changes = self._captures(inputs, fit), fit.tensors["changes"]
+        return torch.cat([c.layout.restore(c.rows.shifted(changes.to(c.rows.outputs.dtype))) for c in captures], 1)
+
+    def _captures(self, inputs: Inputs, fit: Fit) -> Iterator[Capture]:
+        return LastLayer.of(self.model, self.runner, fit.task, fit.facts).captures(inputs)
+
+
+def split(rows: Linearised, changes: Tensor, noise: Fit) -> UncertaintyOutput:
+    def decompose(part: slice) -> UncertaintyOutput:
+        some = rows[part]
+        variance = noise.noise_for(some.outputs, some.variance)
+        return from_draws(some.shifted(changes), ["bootstrap"], noise.task.name, variance)
+
+    changes = changes.to(rows.outputs.dtype)
+    return in_chunks(decompose, len(rows), cost=changes.shape[0] * changes.shape[1])

@@ -1,0 +1,121 @@
+"""The bootstrap in which one Newton step stands in for each refit. A Laplace fit supplies (H + δI)⁻¹, as a part."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import TooLargeError
+from .._influence.gradients import Gradients, newton_steps
+from .._influence.network import NetworkGradients
+from .._kernel import statistics_dtype
+from .._layout import Layout
+from .._model.batches import Inputs
+from .._model.data import Data
+from .._model.ends import find_ends
+from .._model.task import Task
+from .._model.twin import placement
+from .._output import UncertaintyOutput
+from .._resampling.weights import dataset_weights
+from .._tracing.selection import parameters_of, select
+from .changed_heads import ChangedHeads
+from .copies import Copies
+from .drawn import Drawn
+from .fit import Fit
+from .laplace import Laplace
+
+_MOST_FULL = 1024  # parameters whose curvature is kept whole, unless the user chooses
+
+
+class Influence(Drawn):
+    def __init__(self, model: nn.Module, options: Mapping[str, Any]):
+        super().__init__(model, options)
+        self._heads = ChangedHeads(model, options)
+        self._copies = Copies(model, options, {"bootstrap": options["n_members"]})
+
+    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+        data.require_passes()
+        size, examples = _n_parameters(self, data), data.examples()
+        dtype = statistics_dtype(placement(self.model)[1])
+        self._require_room(size, len(examples), dtype)
+        finds_noise = task.name == "regression" and self.options["noise_std"] is None
+        if validation is not None and not finds_noise:
+            self._check(task, validation)
+        laplace = laplace_for(self, _curvature(self, size), self.options["prior_precision"])
+        part = laplace.learn(task, data, None)
+        excess = torch.empty(len(examples), self.options["n_members"], dtype=dtype, device="cpu")
+        for member in range(excess.shape[1]):
+            excess[:, member] = dataset_weights(self.options["weights"], examples, self.seed, member) - 1
+        gradients = laplace.gradients(part, data)
+        steps = newton_steps(gradients, data, excess)
+        if isinstance(gradients, NetworkGradients):
+            fit = self._copies.fit_of(self._members(gradients.posterior.by_parameter(steps)), task, data)
+        else:
+            fit = Fit(task, self.given_noise(task), {"changes": steps[0][:, 0].to(dtype)}, part.facts)
+        tensors = fit.tensors | {"precision": part.tensors["precision"], "examples": examples.to(self.device)}
+        facts = fit.facts | {"curvature": laplace.options["curvature"]}
+        fit = replace(fit, tensors=tensors, facts=facts, parts=(part,))
+        return self._with_noise(fit, validation or data) if finds_noise else fit
+
+    def gradients(self, fit: Fit, data: Data) -> Gradients:
+        return laplace_for(self, fit.facts["curvature"], self.options["prior_precision"]).gradients(fit.parts[0], data)
+
+    def splits(self, inputs: Inputs, fit: Fit, noise: Fit) -> Iterator[tuple[Layout, UncertaintyOutput]]:
+        return self._drawn(fit).splits(inputs, fit, noise)
+
+    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        return self._drawn(fit).sample(inputs, fit)
+
+    def _drawn(self, fit: Fit) -> Drawn:
+        return self._heads if "changes" in fit.tensors else self._copies
+
+    def _members(self, steps: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        trained = parameters_of(self.model)
+        moved = {name: step.view(-1, *trained[name].shape).add_(trained[name]) for name, step in steps.items()}
+        return [{name: each[member] for name, each in moved.items()} for member in range(self.options["n_members"])]
+
+    def _require_room(self, size: int, examples: int, dtype: torch.dtype) -> None:
+        """A member holds a weight for each example, and its step twice, or once in float64 and once more."""
+        count, limit = self.options["n_members"], self.options["max_memory_gib"]
+        each = (dtype.itemsize * examples + (dtype.itemsize + 8) * size) / 2**30
+        if count * each > limit:
+            ways = [f"n_members={int(limit / each)}"] * (limit / each >= 2)
+            ways += ["fewer layers"] * (self.options["layers"] != "last")
+            ways += ["a larger max_memory_gib"]
+            raise TooLargeError(
+                f"{count:,} members of {size:,} parameters, with weights for {examples:,} examples, need "
+                f"{count * each:,.2f} GiB, and the limit is {limit:g}. Use {' or '.join(ways)}."
+            )
+
+
+def _n_parameters(method: Drawn, data: Data) -> int:
+    layers = method.options["layers"]
+    if layers == "last":
+        names = find_ends(method.model, method.runner, data.preview()[0].inputs).parameters
+    else:
+        names = select(method.model, [""] if layers == "all" else layers)
+    return sum(parameter.numel() for name, parameter in parameters_of(method.model).items() if name in names)
+
+
+def _curvature(method: Drawn, size: int) -> str:
+    return method.options["curvature"] or ("full" if size <= _MOST_FULL else "ekfac")
+
+
+def laplace_for(method: Drawn, curvature: str, prior: float | None, **more: Any) -> Laplace:
+    fixed = {"link": "probit", "n_samples": 2, "backend": "native", "curvature": curvature}
+    prior_precision = "evidence" if prior is None else prior
+    return Laplace(method.model, {**method.options, **fixed, "prior_precision": prior_precision, **more})
+
+
+def head_gradients(method: Drawn, fit: Fit, data: Data) -> Gradients:
+    """The head bootstrap keeps no curvature, so this sums it again, under the prior and the noise of its fit."""
+    precision, noise = fit.tensors["precision"].unique().tolist(), fit.noise
+    laplace = laplace_for(
+        method,
+        _curvature(method, _n_parameters(method, data)),
+        precision[0] if len(precision) == 1 else None,
+        noise_std=None if noise is None else noise.sqrt().tolist(),
+    )
+    return laplace.gradients(laplace.learn(fit.task, data, None), data)

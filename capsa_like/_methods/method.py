@@ -1,0 +1,72 @@
+"""What a wrapper asks of the method behind it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import OptionError
+from .._model.batches import Inputs
+from .._model.data import Data
+from .._model.first_look import Seen
+from .._model.infer import infer_task
+from .._model.outputs import Runner
+from .._model.task import Task
+from .._model.twin import placement
+from .._output import UncertaintyOutput
+from .fit import Fit
+
+
+class Method:
+    """A subclass supplies `learn`, `decompose` and `sample`. All that it learns is in the `Fit`."""
+
+    learns = True
+    """Whether `learn` finds anything besides the task and the regression noise."""
+
+    def __init__(self, model: nn.Module, options: Mapping[str, Any]):
+        """`options` are a wrapper's own and the shared ones, checked."""
+        self.model, self.options = model, options
+        self.runner = Runner(options["output_fn"], options["from_logits"])
+        self.seed: int = options["seed"]
+
+    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+        raise NotImplementedError
+
+    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        raise NotImplementedError
+
+    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        raise NotImplementedError
+
+    def without_fit(self, inputs: Inputs) -> Fit | None:
+        """What to use before any `fit`, if the method can do without one."""
+        return None
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """The user's models."""
+        return [self.model]
+
+    @property
+    def device(self) -> torch.device:
+        return placement(self.models[0])[0]
+
+    def infer_task(self, seen: Seen) -> Task:
+        options = self.options
+        name = options["task"] or (None if options["noise_std"] is None else "regression")
+        return infer_task(
+            self.models[0], seen, name=name, class_dim=options["class_dim"], from_logits=options["from_logits"]
+        )
+
+    def given_noise(self, task: Task) -> Tensor | None:
+        """The variance of each output that `noise_std` states."""
+        if self.options["noise_std"] is None:
+            return None
+        std = torch.tensor(self.options["noise_std"], dtype=torch.float64, device=self.device)
+        if std.numel() not in (1, task.n_outputs):
+            raise OptionError(
+                f"noise_std has {std.numel()} values, but the model has {task.n_outputs} outputs. "
+                "Pass one value, or one for each output."
+            )
+        return std.square().expand(task.n_outputs)

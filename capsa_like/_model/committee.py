@@ -1,0 +1,89 @@
+"""Run members that are one model with tensors of their own: together if they are small, and otherwise in turn."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from .._output import chunks
+from .batches import Inputs
+from .outputs import Runner, alike
+from .row_groups import size
+from .stacking import activations, is_small, read_together, stack_size, vectorises
+from .task import Reading, Task, stack
+from .trunk import Trunk, shared_modules
+from .twin import placement, twin, with_tensors
+
+_OUTPUTS = 2**25  # values in the draws that are held together
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What a trial found to give the results of a plain loop."""
+
+    cost: float | None = None
+    """The activations per value of the inputs, if `vmap` runs the members."""
+    trunk: list[str] = field(default_factory=list)
+    """The modules that need to run for one member only."""
+
+
+@dataclass(frozen=True)
+class Committee:
+    model: nn.Module
+    runner: Runner
+    task: Task
+    members: Sequence[dict[str, Tensor]]
+    shortcuts: Shortcuts = Shortcuts()
+
+    def find_shortcuts(self, inputs: Inputs) -> Shortcuts:
+        pair = replace(self, members=self.members[:2])
+        plain = stack(list(pair._in_turn(inputs, Trunk([])))).outputs
+        trunk = Trunk(shared_modules(twin(self.model), {name for own in self.members for name in own}))
+        try:
+            shares = alike(plain, stack(list(pair._in_turn(inputs, trunk))).outputs)
+        except Exception:  # the model needs a side effect of a module that was skipped
+            shares = False
+        stacks = all(own.keys() == self.members[0].keys() for own in self.members)
+        stacks = stacks and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs))
+        cost = activations(self.model, self.runner, inputs) / size(inputs) if stacks else None
+        return Shortcuts(cost, sorted(trunk.reused) if shares else [])
+
+    def read(self, inputs: Inputs, *, in_parts: bool = False) -> Iterator[Reading]:
+        """Every member's outputs, (M, P, C). With `in_parts`, a few members at a time if all would be too much."""
+        held, done = [], 0
+        for reading in self._readings(inputs):
+            held.append(reading)
+            done += 1 if reading.outputs.ndim == 2 else len(reading.outputs)
+            more = done < len(self.members)
+            if not more or (in_parts and len(held) * reading.outputs.numel() > _OUTPUTS):
+                yield replace(stack(held), partial=more)
+                held = []
+
+    def _readings(self, inputs: Inputs) -> Iterator[Reading]:
+        cost, device = self.shortcuts.cost, placement(self.model)[0]
+        values = None if cost is None else cost * size(inputs)
+        if values is not None and is_small(values, device):
+            parts = chunks(len(self.members), cost=1, budget=stack_size(values, device))
+            try:
+                return iter([self._together(inputs, part) for part in parts])
+            except RuntimeError:  # these rows take a path that vmap cannot; a fault of another kind recurs
+                pass
+        return self._in_turn(inputs, Trunk(self.shortcuts.trunk))
+
+    def _in_turn(self, inputs: Inputs, trunk: Trunk) -> Iterator[Reading]:
+        members = (trunk.serve(with_tensors(self.model, own), first=not n) for n, own in enumerate(self.members))
+        return map(self.task.read, self.runner.each(members, inputs))
+
+    def _together(self, inputs: Inputs, part: slice) -> Reading:
+        """The inputs and the shared tensors are not batched, so the work that involves only them is done once."""
+        return read_together(
+            lambda own: self.task.read(self.runner(with_tensors(self.model, own), inputs)),
+            {name: tensor[part] for name, tensor in self._stacked.items()},
+        )
+
+    @cached_property
+    def _stacked(self) -> dict[str, Tensor]:
+        with torch.inference_mode(False):
+            return {name: torch.stack([own[name] for own in self.members]) for name in self.members[0]}

@@ -1,0 +1,98 @@
+"""Run the layers that members share once per call.
+
+The first member records what goes into and comes out of each shared module. A later member that passes equal inputs
+gets a copy of the result, and any other runs the module itself.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch_private import intercept, release, tree_leaves, tree_map_only, version
+
+_PLAIN = (int, float, bool, str, type(None))
+
+
+def shared_modules(module: nn.Module, own: Collection[str]) -> list[str]:
+    """Those that hold tensors, but none with these names."""
+    tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    mine = {id(tensors[name]) for name in own if name in tensors}
+    held = ((name, {id(t) for t in (*part.parameters(), *part.buffers())}) for name, part in module.named_modules())
+    return [name for name, ids in held if ids and not ids & mine]
+
+
+@dataclass(frozen=True)
+class _Call:
+    arguments: list[Any]
+    versions: list[int]
+    result: Any
+
+    def suits(self, arguments: list[Any]) -> bool:
+        untouched = self.versions == _versions(self.arguments)
+        return untouched and len(arguments) == len(self.arguments) and all(map(_same, arguments, self.arguments))
+
+
+class Trunk:
+    """For one call of the wrapper."""
+
+    def __init__(self, names: Collection[str]):
+        self._names, self._inside = names, False
+        self._calls: dict[tuple[str, int], _Call] = {}
+        self.reused: set[str] = set()
+
+    def serve(self, member: nn.Module, *, first: bool) -> Callable[..., Any]:
+        """A twin, to be called once, with its shared modules taken over."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            modules = {name: member.get_submodule(name) for name in self._names}
+            for name, module in modules.items():
+                intercept(module, functools.partial(self._run, name, [0], first))
+            graph = torch.is_grad_enabled()
+            try:
+                with torch.inference_mode(False), torch.set_grad_enabled(graph):  # inference tensors count no writes
+                    return member(*args, **kwargs)
+            finally:
+                for module in modules.values():
+                    release(module)
+
+        return run if self._names else member
+
+    def _run(self, name: str, count: list[int], first: bool, call: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+        if self._inside:
+            return call(*args, **kw)
+        count[0] += 1
+        arguments, known = [*kw, *tree_leaves((args, kw))], self._calls.get((name, count[0]))
+        if known is not None and known.suits(arguments):
+            self.reused.add(name)
+            return _copy(known.result)
+        versions, self._inside = _versions(arguments), True
+        try:
+            result = call(*args, **kw)
+        finally:
+            self._inside = False
+        if first:
+            self._calls[name, count[0]] = _Call(arguments, versions, _copy(result))
+        return result
+
+
+def _versions(arguments: list[Any]) -> list[int]:
+    return [version(value) for value in arguments if isinstance(value, Tensor)]
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Other objects, such as a cache, may hold state. Equal tensors with gradients may have other histories."""
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return isinstance(first, _PLAIN) and type(first) is type(second) and first == second
+    if first is second:
+        return True
+    history = first.requires_grad or second.requires_grad
+    return not history and first.dtype == second.dtype and torch.equal(first, second)
+
+
+def _copy(result: Any) -> Any:
+    """A member may write to what it is given."""
+    return tree_map_only(Tensor, Tensor.clone, result)

@@ -1,0 +1,1 @@
+"""Train members: copies of the model, each with its own seed and, under a bootstrap, its own example weights."""

@@ -1,0 +1,90 @@
+"""The built-in trainer, for one member at a time: Adam on the task's negative log likelihood."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._errors import ModelError
+from .._likelihoods import TASKS
+from .._model.data import progress_bar
+from .._model.dropout_ops import DropoutOps
+from .._model.task import Reading
+from .._model.twin import named_tensors
+from .._seeds import derive, seeded_globals
+from .._torch_private import NormWithStatistics
+from .initial import initial, is_frozen, own_tensors, widened
+from .job import Job, Member
+
+
+def train(job: Job, member: Member, *, own_masks: bool) -> dict[str, Tensor]:
+    """`own_masks` draws dropout's masks as a stack of members does, at a cost that suits only small models."""
+    weights, order, masks = job.weights_of(member), member.order(), Masks(member)
+    with seeded_globals(member.seed, job.device), torch.enable_grad():
+        module = initial(job.model, job.init)
+        norms = trained_norms(module)
+        optimiser = torch.optim.Adam([p for p in module.parameters() if p.requires_grad], job.lr, foreach=True)
+        for epoch in progress_bar(range(job.epochs), job.data.progress, desc=f"member {member}", unit="epoch"):
+            for batch in job.data.shuffled(order):
+                set_norms(norms, batch.inputs.rows)
+                with masks.in_force() if own_masks else nullcontext():
+                    reading = job.task.read(job.runner(module, batch.inputs.map(widened)))
+                if not (reading.outputs.isfinite() & (noise_of(reading) > 0)).all():
+                    raise diverged(job, member, epoch)
+                targets, keep = job.task.targets(batch, reading)
+                weight = 1.0 if weights is None else weights[batch.owners(len(keep))].to(targets)
+                optimiser.zero_grad()
+                weighted_loss(job.task.name, reading, targets, keep, weight).backward()
+                optimiser.step()
+    return own_tensors(dict(named_tensors(module)), job.model)
+
+
+def weighted_loss(task: str, reading: Reading, targets: Tensor, keep: Tensor, weight: Tensor | float) -> Tensor:
+    """Σ wᵢ lossᵢ over the labelled positions, (..., P), divided by their count.
+
+    Dividing by Σ wᵢ would make an example's weight depend on its batch, and cancel it in a batch of one.
+    """
+    losses = weight * TASKS[task].loss(reading.outputs, targets, noise_of(reading))[0]
+    return torch.where(keep, losses, 0).sum(-1) / keep.sum(-1).clamp(min=1)
+
+
+def noise_of(reading: Reading) -> Tensor:
+    return reading.outputs.new_ones(()) if reading.variance is None else reading.variance
+
+
+def diverged(job: Job, member: Member, epoch: int) -> ModelError:
+    return member.diverged(f"in epoch {epoch}", f"Pass an lr below {job.lr:g}.")
+
+
+def trained_norms(module: nn.Module) -> list[nn.Module]:
+    """The normalisation layers outside any frozen part. The others are put in eval mode, to keep their statistics."""
+
+    def walk(part: nn.Module, frozen: bool) -> Iterator[nn.Module]:
+        frozen = frozen or is_frozen(part)
+        if isinstance(part, NormWithStatistics):
+            part.training = not frozen
+            yield from [] if frozen else [part]
+        for child in part.children():
+            yield from walk(child, frozen)
+
+    return list(walk(module, False))
+
+
+def set_norms(norms: list[nn.Module], rows: int | None) -> None:
+    for norm in norms:
+        norm.training = rows != 1  # one row has no batch statistics
+
+
+class Masks:
+    """A member's dropout masks. They come from NumPy, so `vmap` can go on refusing any other randomness."""
+
+    def __init__(self, member: Member):
+        self._source = np.random.default_rng(derive(member.seed, "masks"))
+
+    def draw(self, shape: tuple[int, ...], p: float) -> np.ndarray:
+        return self._source.random(shape, dtype=np.float32) >= p
+
+    def in_force(self) -> DropoutOps:
+        return DropoutOps(lambda x, shape, p: torch.from_numpy(self.draw(shape, p)).to(x), forced=False, in_place=True)

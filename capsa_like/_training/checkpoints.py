@@ -1,0 +1,160 @@
+"""A folder with one safetensors file for each finished member. Each file says what its member was made from."""
+
+import contextlib
+import functools
+import inspect
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .._errors import CapsaWarning, DataError, OptionError
+from .._model.digest import digest, text_digest
+from .._model.sources import Indexed, grouped
+from .._model.twin import named_tensors, twin
+from .._seeds import derive, seeded_globals
+from .job import Job, Member
+
+FORMAT = 1
+
+
+class Checkpoints:
+    """Making one checks every file in the folder, so a fit is refused before it trains anything."""
+
+    def __init__(self, folder: str, job: Job, levels: list[str]):
+        self._folder, self._job = Path(folder), job
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise OptionError(f"checkpoint_dir={folder!r} cannot be written to: {error.strerror}.") from error
+        self._options, self._data, self._source = _options(job, levels), _data(job), _source(job.train_fn)
+        self._model = functools.cache(functools.partial(_model, job))
+        edited = [path.name for path in sorted(self._folder.glob("member_*.safetensors")) if not self._check(path)]
+        if edited:
+            warnings.warn(
+                f"The source of train_fn has changed since {edited[0]} was saved in {folder}. The saved members are "
+                "used as they are. If it now trains differently, pass another checkpoint_dir.",
+                CapsaWarning,
+                stacklevel=2,
+            )
+
+    def load(self, member: Member) -> dict[str, Tensor] | None:
+        path = self._path(member)
+        if not path.exists():
+            return None
+        return {name: t.to(self._job.device) for name, t in safetensors.torch.load(path.read_bytes()).items()}
+
+    def save(self, member: Member, own: dict[str, Tensor]) -> None:
+        """The file appears whole or not at all."""
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in own.items()}
+        header = {"format": FORMAT, "options": self._options, "data": self._data, "source": self._source}
+        header["model"] = self._model(frozenset(own))
+        partial = self._path(member).with_suffix(f".{os.getpid()}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(safetensors.torch.save(tensors, {"capsa_like": json.dumps(header)}))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self._path(member))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _path(self, member: Member) -> Path:
+        return self._folder / f"member_{'_'.join(map(str, member.index))}.safetensors"
+
+    def _check(self, path: Path) -> bool:
+        """Refuses a file from another fit. Returns whether `train_fn` still has the source that it had."""
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                saved, names = json.loads((file.metadata() or {})["capsa_like"]), frozenset(file.keys())
+        except (safetensors.SafetensorError, KeyError, ValueError) as error:
+            raise DataError(f"{path} is damaged, or is not a member. Delete it to train that member again.") from error
+        if saved["format"] > FORMAT:
+            raise DataError(f"{path} has format {saved['format']}, and this release reads {FORMAT}. Upgrade it.")
+        advice = "Fit as you did then, or pass another checkpoint_dir."
+        for name, value in saved["options"].items():
+            if (now := self._options.get(name)) != value:
+                raise OptionError(
+                    f"{path} was trained with {name}={value!r}, but this fit has {name}={now!r}. {advice}"
+                )
+        for part, value in saved["data"].items():
+            if value != self._data[part] == self._data_again[part]:  # a part that never repeats tells nothing
+                raise DataError(f"{path} was trained on other data: the {part} differ. {advice}")
+        if saved["model"] != self._model(names):
+            raise OptionError(
+                f"{path} is from another model: its layers differ, or the weights that members share or start from. "
+                + advice
+            )
+        return None in (saved["source"], self._source) or saved["source"] == self._source
+
+    @functools.cached_property
+    def _data_again(self) -> dict[str, Any]:
+        """Differs from `_data` where an augmentation has a generator of its own."""
+        return _data(self._job)
+
+
+def _options(job: Job, levels: list[str]) -> dict[str, Any]:
+    source, task, function = job.data.source, job.task, job.train_fn
+    name = None if function is None else getattr(_inner(function), "__name__", type(_inner(function)).__name__)
+    if isinstance(function, functools.partial):
+        plain = {key: value for key, value in function.keywords.items() if isinstance(value, int | float | str)}
+        name = f"{name}({', '.join(f'{key}={value!r}' for key, value in sorted(plain.items()))})"
+    return {
+        "components": levels,
+        "train_fn": name,
+        **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "seed")},
+        "task": task.name,
+        "class_dim": task.class_dim,
+        "from_logits": task.from_logits,
+        "batch_size": source.batch_size if isinstance(source, Indexed) else None,
+    }
+
+
+def _inner(function: Any) -> Any:
+    return function.func if isinstance(function, functools.partial) else function
+
+
+def _source(function: Any) -> str | None:
+    with contextlib.suppress(OSError, TypeError):  # it was typed at a prompt, or is not a function
+        return text_digest(inspect.getsource(_inner(function)).split())
+    return None
+
+
+def _data(job: Job) -> dict[str, Any]:
+    """One pass in the order of the indices, whatever the sampler, with augmentation under a seed of its own."""
+    data, inputs, targets = job.data, [], []
+    with seeded_globals(derive(job.seed, "digest"), job.device):
+        if isinstance(data.source, Indexed):
+            batches = data.picked(grouped(job.examples.nonzero()[:, 0].tolist(), data.source.batch_size or 1))
+        else:
+            batches = (batch for _, _, batch in data.stream(None))
+        for batch in batches:
+            inputs.append(digest(batch.inputs.tensors))
+            targets.append(digest([batch.required_targets().to("cpu", torch.float64).flatten()]))
+    return {"lengths": len(inputs), "targets": text_digest(targets), "inputs": text_digest(inputs)}
+
+
+def _model(job: Job, own: frozenset[str]) -> str:
+    """The layers, and the values that a member with these tensors of its own depends on.
+
+    A fresh member does not depend on the model's trainable weights, so an untrained model may be built anew.
+    """
+    module = twin(job.model)
+    tensors = dict(named_tensors(module))
+    layers = [type(part).__name__ + _rate(part) for _, part in module.named_modules(remove_duplicate=False)]
+    shapes = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
+    values = digest(tensor for name, tensor in tensors.items() if job.init == "trained" or name not in own)
+    return text_digest([*layers, *shapes, values])
+
+
+def _rate(layer: Any) -> str:
+    """A dropout's, which no tensor shows."""
+    return str(rate) if isinstance(rate := vars(layer).get("p"), float) else ""

@@ -1,0 +1,160 @@
+"""Where a member starts, and what is kept of it once it is trained."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .._errors import CapsaWarning, ModelError
+from .._model.twin import named_tensors, twin
+from .._torch_private import initialiser
+
+
+def require_trainable(model: nn.Module) -> None:
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise ModelError("A TorchScript model cannot be retrained. Pass the model that was scripted.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ModelError(
+            "No parameter of the model requires a gradient, so its members would all be the same. "
+            "Call requires_grad_(True) on those to train."
+        )
+
+
+def initial(model: nn.Module, init: str, *, for_user: bool = False) -> nn.Module:
+    """A member in train mode, drawn from the global generators.
+
+    The built-in trainer's shares the frozen weights, and is in float32 or better. The user's training function might
+    write to anything, so it gets a whole copy.
+    """
+    fresh = _fresh(model) if init == "fresh" else {}
+
+    def substitute(name: str, tensor: Tensor) -> Tensor:
+        start = fresh.get(name, tensor).detach()
+        start = start if for_user else widened(start)
+        if not isinstance(tensor, nn.Parameter):
+            return start.clone()
+        return nn.Parameter(start.clone() if for_user or tensor.requires_grad else start, tensor.requires_grad)
+
+    return twin(model, awake=set(map(type, model.modules())), substitute=substitute, apart=for_user)
+
+
+def own_tensors(member: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Those of a member's tensors that were trained or differ from the model's, in the model's types."""
+    return {
+        name: mine.detach().to(shared)
+        for name, shared in named_tensors(twin(model))
+        if (mine := member.get(name)) is not None and (mine.requires_grad or not torch.equal(mine, shared.to(mine)))
+    }
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Adam's steps vanish in half precision."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+
+
+def is_frozen(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+def _fresh(model: nn.Module) -> dict[str, Tensor]:
+    """New initial values. Trainable ones are first set to NaN, which shows up any that no module resets.
+
+    Those are drawn from their own trained values, which keeps their scale and range but not what they learnt.
+    """
+    originals: dict[str, Tensor] = {}
+
+    def blank(name: str, tensor: Tensor) -> Tensor:
+        originals[name] = tensor
+        if not isinstance(tensor, nn.Parameter):
+            return tensor.detach().clone()
+        values = torch.full_like(tensor, torch.nan) if tensor.requires_grad else tensor.detach().clone()
+        return nn.Parameter(values, tensor.requires_grad)
+
+    scratch, drawn, missed = twin(model, substitute=blank), {}, []
+    with torch.no_grad():
+        _reset(scratch)
+        for name, tensor in named_tensors(scratch):
+            original = originals.get(name)
+            if original is None or (isinstance(original, nn.Parameter) and not original.requires_grad):
+                continue
+            if (blanks := tensor.isnan()).any() and original.requires_grad:
+                trained = original[blanks]
+                tensor[blanks] = trained[torch.randint(len(trained), trained.shape, device=trained.device)]
+                missed += [name] if (trained == trained[0]).all() else []
+            drawn[name] = original if tensor.isnan().any() else tensor
+    if missed:
+        warnings.warn(
+            f"No reset_parameters() covers {missed}, and they hold one value each, so every member starts from it. "
+            "Give their modules that method.",
+            CapsaWarning,
+            stacklevel=2,
+        )
+    return drawn
+
+
+def _reset(module: nn.Module, fallback: Callable[[nn.Module], None] | None = None) -> None:
+    """Children first, as when the model was built. `fallback` is an enclosing model's rule for its layers."""
+    if is_frozen(module):
+        return
+    fallback = _layer_initialiser(module) or fallback
+    for child in module.children():
+        _reset(child, fallback)
+    plain, computed = _with_plain_weights(module)
+    if reset := initialiser(plain):
+        reset()
+    if fallback and any(t.isnan().any() for t in (*module.parameters(recurse=False), *computed.values())):
+        fallback(plain)
+    for name, weight in computed.items():
+        if not weight.isnan().any():
+            _store(module, name, weight)
+
+
+def _layer_initialiser(module: nn.Module) -> Callable[[nn.Module], None] | None:
+    """`_init_weights(layer)`, with which Hugging Face and timm models set up layers that do not do so themselves."""
+    method = getattr(module, "_init_weights", None)
+    return method if callable(method) and len(inspect.signature(method).parameters) == 1 else None
+
+
+def _with_plain_weights(module: nn.Module) -> tuple[nn.Module, dict[str, Tensor]]:
+    """A stand-in with the module's own parameters, and blank tensors for the weights that it computes from them.
+
+    Its other tensor attributes are copies, since they still belong to the user's model.
+    """
+    held = {name: value.detach().clone() for name, value in vars(module).items() if isinstance(value, Tensor)}
+    own = dict(module.named_parameters(recurse=False))
+    names = [name for name in held if f"{name}_orig" in own or {f"{name}_g", f"{name}_v"} <= own.keys()]
+    if parametrize.is_parametrized(module):
+        names += list(_parametrizations(module))
+    computed = {name: torch.full_like(getattr(module, name), torch.nan) for name in names}
+    if not held and not computed:
+        return module, {}
+    plain: nn.Module = object.__new__(parametrize.type_before_parametrizations(module))
+    vars(plain).update(vars(module) | held | computed)
+    return plain, computed
+
+
+def _store(module: nn.Module, name: str, weight: Tensor) -> None:
+    """Sets the parameters behind a computed weight, as torch does when it wraps a new layer."""
+    own = dict(module.named_parameters(recurse=False))
+    if parametrize.is_parametrized(module, name):
+        steps, value = _parametrizations(module)[name], weight
+        for step in reversed(steps):
+            with contextlib.suppress(NotImplementedError):
+                value = step.right_inverse(value) if hasattr(step, "right_inverse") else value
+        parts = [value] if isinstance(value, Tensor) else value
+        for original, part in zip(steps.parameters(recurse=False), parts, strict=False):
+            original.copy_(part)
+    elif f"{name}_orig" in own:  # the hook forms of spectral_norm and pruning
+        own[f"{name}_orig"].copy_(weight)
+    else:  # the hook form of weight_norm
+        own[f"{name}_v"].copy_(weight)
+        own[f"{name}_g"].copy_(weight.square().sum_to_size(own[f"{name}_g"].shape).sqrt())
+
+
+def _parametrizations(module: nn.Module) -> Any:
+    return module.parametrizations

@@ -1,0 +1,151 @@
+"""The loader that a member's training function gets. It gives each example its weight by repeating it."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import is_dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from .._errors import DataError
+from .._model.batches import Batch, is_array
+from .._model.data import Data
+from .._model.sources import Columns, Indexed, shuffled, worker_seeds
+from .._seeds import derive, generator
+
+
+class MemberLoader(DataLoader[Any]):
+    epochs: "_Epochs"
+
+    @property
+    def weights(self) -> Tensor | None:
+        """Each example's weight, by its index in the dataset. `None` outside a bootstrap."""
+        self.epochs.used = True
+        return None if self.epochs.weights is None else self.epochs.weights.clone()
+
+
+def member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Callable[[], Any]) -> MemberLoader:
+    source, epochs = data.source, _Epochs(data, weights, generator(seed, "order"), on_epoch)
+    if not isinstance(source, Indexed):
+        stream = _Listed(epochs) if isinstance(source, Sequence) else _Stream(epochs)
+        loader = MemberLoader(stream, batch_size=None, collate_fn=lambda batch: batch)
+    elif source.batch_size is None:
+        sampler = _Repeatable(epochs.groups, len(source.groups))
+        loader = MemberLoader(source.dataset, batch_sampler=sampler, **source.loading)
+    else:
+        dataset = source.dataset
+        if isinstance(dataset, Columns):
+            dataset = Columns(data.reader.convert(dataset.arrays, f"the {data.name}"))
+        sampler = _Repeatable(epochs.indices, sum(map(len, source.groups)))
+        loader = MemberLoader(dataset, source.batch_size, sampler=sampler, drop_last=source.drop_last, **source.loading)
+    loader.epochs, loader.generator = epochs, worker_seeds(derive(seed, "workers"))
+    return loader
+
+
+def resampled(data: Data, weights: Tensor | None, seed: int) -> Data:
+    """One such epoch, the same in every pass."""
+
+    def epochs() -> _Epochs:
+        return _Epochs(data, weights, generator(seed, "order"), lambda: None)
+
+    if isinstance(data.source, Indexed):
+        return data.instead(replace(data.source, epoch=lambda: list(epochs().groups())))
+    return data.instead(_Repeatable(lambda: epochs().batches(), 0))
+
+
+def counts(weights: Tensor, order: torch.Generator) -> Tensor:
+    """⌊w⌋ or ⌈w⌉, and w on average. Systematic sampling rounds them so that they keep their sum."""
+    whole, shuffle = weights.floor(), torch.randperm(len(weights), generator=order, device="cpu")
+    edges = (weights - whole)[shuffle].cumsum(0) + torch.rand((), generator=order, dtype=torch.float64, device="cpu")
+    return whole.index_add(0, shuffle, edges.floor().diff(prepend=edges.new_zeros(1))).long()
+
+
+class _Epochs:
+    def __init__(self, data: Data, weights: Tensor | None, order: torch.Generator, on_epoch: Callable[[], Any]):
+        self.data, self.weights, self._order, self._on_epoch = data, weights, order, on_epoch
+        self.used = False
+
+    def groups(self) -> Iterator[list[int]]:
+        """Batches that the user's sampler chose, each with its own examples repeated."""
+        assert isinstance(self.data.source, Indexed)
+        self._begin()
+        groups = self.data.source.epoch()
+        if self.weights is not None:
+            drawn = self.weights[list(itertools.chain(*groups))]
+            times = iter(counts(drawn * (len(drawn) / drawn.sum()), self._order).tolist())  # epochs keep their length
+            groups = [[index for index in group for _ in range(next(times))] for group in groups]
+        return filter(None, shuffled(groups, self._order) if self.data.source.batch_size is None else groups)
+
+    def indices(self) -> Iterator[int]:
+        return iter(shuffled(list(itertools.chain(*self.groups())), self._order))
+
+    def batches(self) -> Iterator[Any]:
+        """A stream's batches, each with its own rows repeated."""
+        self._begin()
+        times = None if self.weights is None else counts(self.weights, self._order)
+        for _, raw, batch in self.data.stream(self._order):
+            if times is None:
+                yield raw
+            elif rows := torch.repeat_interleave(times[batch.examples]).tolist():
+                yield self._checked(_repeated(raw, rows, batch.inputs.rows), len(rows), batch)
+
+    def _checked(self, raw: Any, count: int, original: Batch) -> Any:
+        batch, examples = self.data.reader.read(raw, None, original.name), original.examples
+        assert examples is not None
+        targets = len(batch.required_targets()) == count and len(examples) == original.inputs.rows
+        if not (targets and batch.inputs.rows == count):
+            raise DataError(
+                f"The examples of {batch.name} cannot be repeated by their weights: they are not on axis 0 of its "
+                "inputs and targets. Pass a DataLoader over a Dataset, with a collate_fn that makes such batches."
+            )
+        return raw
+
+    def _begin(self) -> None:
+        self.used = True
+        self._on_epoch()
+
+
+class _Repeatable:
+    def __init__(self, epoch: Callable[[], Iterator[Any]], length: int):
+        self._epoch, self._length = epoch, length
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._epoch()
+
+    def __len__(self) -> int:
+        return self._length
+
+
+class _Stream(IterableDataset[Any]):
+    def __init__(self, epochs: _Epochs):
+        self._epochs = epochs
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._epochs.batches()
+
+
+class _Listed(_Stream):
+    def __len__(self) -> int:
+        assert isinstance(self._epochs.data.source, Sequence)
+        return len(self._epochs.data.source)
+
+
+def _repeated(raw: Any, rows: list[int], count: int | None) -> Any:
+    """These rows of a batch of `count`, in the batch's own form."""
+    if is_array(raw):
+        return getattr(raw, "iloc", raw)[rows] if raw.shape[:1] == (count,) else raw
+    if isinstance(raw, Mapping):
+        return type(raw)({key: _repeated(value, rows, count) for key, value in raw.items()})  # type: ignore[call-arg]
+    if isinstance(raw, SimpleNamespace) or is_dataclass(raw):
+        other = copy.copy(raw)
+        vars(other).update(_repeated(vars(raw), rows, count))
+        return other
+    if not isinstance(raw, tuple | list):
+        return raw
+    column = len(raw) == count and not any(is_array(item) or isinstance(item, Mapping) for item in raw)
+    items = [raw[row] for row in rows] if column else [_repeated(item, rows, count) for item in raw]
+    return type(raw)(*items) if hasattr(raw, "_fields") else type(raw)(items)

@@ -1,0 +1,70 @@
+"""A data set held on the model's device, so that one gather gives every member of a stack its own batch."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._model.batches import Batch, Inputs
+from .._model.sources import Columns, Indexed, grouped, shuffled
+from .._model.twin import twin
+from .._seeds import generator
+from .._torch_private import tree_leaves, tree_map
+from .initial import widened
+from .job import Job
+
+_VALUES = 2**27
+
+
+@dataclass(frozen=True)
+class Table:
+    inputs: Inputs
+    targets: Tensor
+    """(n, positions each, C)"""
+    keep: Tensor
+    """(n, positions each)"""
+    row_of: Tensor
+    """For each index of the dataset, on the CPU."""
+
+
+def tabulate(job: Job) -> Table | None:
+    """`None` unless the examples have one shape, fit in memory, and are the same whenever and however they are read."""
+    source = job.data.source
+    if not isinstance(source, Indexed) or source.batch_size is None:
+        return None
+    indices, epoch = job.examples.nonzero()[:, 0], list(itertools.chain(*source.groups))
+    if len(set(epoch)) < len(indices):  # the sampler chooses other examples in each epoch
+        return None
+    module, parts, form = twin(job.model), [], None
+    for batch in job.data.picked(grouped(indices.tolist(), source.batch_size)):
+        rows, own = _rows(batch), (batch.inputs.form, batch.required_targets().shape[1:])
+        if rows is None or own != (form := form or own):
+            return None
+        targets, keep = job.task.targets(batch, job.task.read(job.runner(module, batch.inputs)))
+        if len(keep) % rows or sum(map(Tensor.numel, (targets, *batch.inputs.tensors))) / rows * len(indices) > _VALUES:
+            return None
+        flat = targets.unflatten(0, (rows, -1)), keep.view(rows, -1)
+        parts.append((batch.inputs.args, batch.inputs.kwargs, batch.targets, *flat))
+    args, kwargs, given, targets, keep = tree_map(_joined, *parts)
+    table = Table(Inputs(args, kwargs).map(widened), targets, keep, job.examples.cumsum(0) - 1)
+    if not isinstance(source.dataset, Columns):
+        for batch in job.data.picked(grouped(shuffled(indices.tolist(), generator(0, "table")), source.batch_size)):
+            held = table.row_of[batch.examples].tolist()
+            again = (*batch.inputs.map(widened).tensors, batch.required_targets())
+            if not all(map(torch.equal, (*table.inputs.select(held).tensors, given[held]), again)):
+                return None
+    return table
+
+
+def _rows(batch: Batch) -> int | None:
+    """Its number of examples, if it holds only dense tensors with a row for each."""
+    assert batch.examples is not None
+    rows, leaves = len(batch.examples), tree_leaves((batch.inputs.args, batch.inputs.kwargs, batch.targets))
+    dense = all(isinstance(leaf, Tensor) and leaf.layout == torch.strided for leaf in leaves)
+    return rows if dense and all(leaf.shape[:1] == (rows,) for leaf in leaves) else None
+
+
+def _joined(*leaves: Any) -> Tensor:
+    return torch.cat(leaves)
