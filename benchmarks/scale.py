@@ -13,6 +13,7 @@ import time
 import torch
 from shared import print_table
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrapper
 
@@ -84,15 +85,39 @@ def stream(layers, rows):
     return measure(LaplaceWrapper(model, layers=layers), Stream(model, rows), lambda wrapped: wrapped(x))
 
 
-CASES = {"head": head, "pretrained": pretrained, "stream": stream}
+class Made(Dataset):
+    """Examples that are made as they are read, so that the data takes no memory."""
+
+    def __init__(self, model, rows):
+        self.model, self.rows = model, rows
+
+    def __len__(self):
+        return self.rows
+
+    def __getitems__(self, indices):
+        source = torch.Generator().manual_seed(indices[0])
+        x = torch.randn(len(indices), 784, generator=source)
+        with torch.no_grad():
+            return x, torch.multinomial(self.model(x).softmax(-1), 1, generator=source)[:, 0]
+
+
+def bootstrap(options, rows):
+    model = nn.Sequential(nn.Linear(784, 84), nn.ReLU(), nn.Linear(84, 10))
+    model[2].weight.data *= 20  # as confident as a trained classifier
+    x, data = torch.randn(32, 784), DataLoader(Made(model, rows), 250, collate_fn=lambda batch: batch)
+    return measure(BootstrapWrapper(model, **options), data, lambda wrapped: wrapped(x))
+
+
+CASES = {"head": head, "pretrained": pretrained, "stream": stream, "bootstrap": bootstrap}
 
 
 def run_here(kind, *arguments):
     torch.manual_seed(0)
+    start = time.perf_counter()
     try:
         result = CASES[kind](*arguments)
     except CapsaError as error:
-        result = {"refusal": str(error)}
+        result = {"refusal": str(error), "fit": time.perf_counter() - start}
     unit = 1 if sys.platform == "darwin" else 1024
     print(json.dumps(result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30}))
 
@@ -127,19 +152,30 @@ def pretrained_table(options):
 
 def stream_table(options):
     print("A 784-256-256-10 MLP. The target for ten times the rows is the same peak, and at most 11 times the time.\n")
+    growth_table("stream", {layers: layers for layers in options.layers}, options.rows)
+
+
+def bootstrap_table(_):
+    print("A 784-84-10 MLP, with the default number of members.\n")
+    influence = {"method": "influence"}
+    methods = {"head": {}, "influence": influence, "influence, all layers": influence | {"layers": "all"}}
+    growth_table("bootstrap", methods, 60_000)
+    for name, options in list(methods.items())[:2]:
+        result = run_apart("bootstrap", options | {"max_memory_gib": 0.75 if name == "head" else 0.2}, 600_000)
+        print(f"{name}, after {result['fit']:.2f} s and at {result['peak']:.2f} GiB: {result['refusal']}\n")
+
+
+def growth_table(kind, cases, fewer):
     table = []
-    for layers in options.layers:
-        results = {rows: run_apart("stream", layers, rows) for rows in (options.rows, 10 * options.rows)}
+    for name, case in cases.items():
+        results = {rows: run_apart(kind, case, rows) for rows in (fewer, 10 * fewer)}
         for rows, result in results.items():
-            ratios = {
-                f"{label}, relative": f"{result[key] / results[options.rows][key]:.2f}" if key in result else "–"
-                for label, key in (("fit", "fit"), ("peak", "peak"))
-            }
-            table.append({"layers": layers, "rows": f"{rows:,}", **cells(result), **ratios})
+            ratios = {f"{key}, relative": f"{result[key] / results[fewer][key]:.2f}" for key in ("fit", "peak")}
+            table.append({"case": name, "rows": f"{rows:,}", **cells(result), **ratios})
     print_table(table)
 
 
-TABLES = {"head": head_table, "pretrained": pretrained_table, "stream": stream_table}
+TABLES = {"head": head_table, "pretrained": pretrained_table, "stream": stream_table, "bootstrap": bootstrap_table}
 
 
 def main():

@@ -20,7 +20,7 @@ class Reservoir:
         self._keys = np.zeros(0)  # of the slots in use
         self._arrivals = np.zeros(0, np.int64)  # their places in the stream
         self._waiting: list[tuple[Linearised, np.ndarray, np.ndarray]] = []
-        self._seen = self._n_waiting = 0
+        self.seen = self._n_waiting = 0
         self._bar = 1.0  # no key in the sample is above this
 
     def add(self, rows: Linearised) -> None:
@@ -28,8 +28,8 @@ class Reservoir:
         chosen = np.flatnonzero(keys < self._bar)
         chosen = chosen[np.argsort(keys[chosen])[:capacity]]
         if len(chosen):
-            self._waiting.append((rows[torch.from_numpy(chosen)], keys[chosen], self._seen + chosen))
-        self._seen += len(rows)
+            self._waiting.append((rows[torch.from_numpy(chosen)], keys[chosen], self.seen + chosen))
+        self.seen += len(rows)
         self._n_waiting += len(chosen)
         if self._n_waiting > capacity // 16 or len(self._waiting) > 256:
             self._admit()

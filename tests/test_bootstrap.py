@@ -46,6 +46,7 @@ def test_each_member_minimises_its_own_objective(task, weights):
 def test_a_member_does_not_depend_on_how_many_there_are_or_on_the_solvers_coordinates(monkeypatch):
     model, x, y = problem()
     expected = BootstrapWrapper(model, n_members=2, prior_precision=2).fit(x, y).sample(x)
+    monkeypatch.setattr("capsa_like._resampling.heads._MOST_WHOLE", 0)
     for dense_results in (3, 1):
         monkeypatch.setattr("capsa_like._curvature.kfac.DENSE_RESULTS", dense_results)
         draws = BootstrapWrapper(model, n_members=40, prior_precision=2).fit(x, y).sample(x)
@@ -78,6 +79,15 @@ def test_logistic_regression_has_the_information_of_theorem_1():
     y = torch.multinomial((x @ torch.randn(2, 3)).softmax(-1), 1)
     out = BootstrapWrapper(nn.Linear(2, 3), n_members=200, prior_precision=0).fit(x, y)(x)
     assert out.epistemic.mean().item() == pytest.approx(6 / 2 / 2000, rel=0.15)  # free parameters / 2n
+
+
+def test_integer_weights_give_the_head_of_repeated_rows():
+    x, y = torch.randn(40, 3).double(), torch.randn(40, 2).double()
+    wrapped = BootstrapWrapper(nn.Linear(3, 2).double(), weights="multinomial", prior_precision=0).fit(x, y)
+    design = F.pad(x, (0, 1), value=1.0)
+    for draw, weights in zip(wrapped.sample(x), wrapped.example_weights_, strict=True):
+        rows = torch.repeat_interleave(weights.long())
+        assert_close(draw, design @ torch.linalg.lstsq(design[rows], y[rows]).solution, atol=1e-5, rtol=0)
 
 
 def test_badly_scaled_features_converge_to_the_same_heads():
@@ -139,7 +149,7 @@ def test_too_much_memory_is_refused():
         BootstrapWrapper(nn.Linear(512, 1000), n_members=10**5).fit(torch.randn(4, 512), torch.arange(4))
     with pytest.raises(CapsaError, match="GiB.*Use LaplaceWrapper"):
         BootstrapWrapper(nn.Linear(8, 5000), max_memory_gib=0.5).fit(torch.randn(4, 8), torch.arange(4))
-    with pytest.raises(CapsaError, match="cached features"):
+    with pytest.raises(CapsaError, match='features of 3,000 examples.*method="influence"'):
         BootstrapWrapper(nn.Linear(100, 2), max_memory_gib=0.501).fit(torch.randn(3000, 100), torch.arange(3000) % 2)
 
 

@@ -45,9 +45,9 @@ class Full:
 
     def add(self, features: Tensor, hessian: Hessian) -> None:
         dense, flat = hessian.dense(), self._h.view(-1, features.shape[1])
-        for rows in chunks(len(features), cost=len(flat), budget=2**24):
-            weighted = einsum(dense[rows], features[rows], "p y z, p d -> y z d p")
-            flat.addmm_(weighted.reshape(len(flat), -1), features[rows])
+        for rows in chunks(len(features), cost=len(flat), budget=max(2**21, min(2**24, 4 * flat.numel()))):
+            weighted = dense[rows].flatten(1)[:, :, None] * features[rows, None]  # (P, Z·Z, D)
+            flat.addmm_(weighted.flatten(1).T, features[rows])
 
     def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
         scaled = torch.outer(scale, scale)[:, :, None, None] * self._h

@@ -33,9 +33,15 @@ class Gradients(Protocol):
     def solve(self, vectors: list[Tensor]) -> list[Tensor]:
         """(H + δI)⁻¹ times each."""
 
+    def sampling(self, seed: int) -> "Gradients":
+        """The same, but `of_examples` keeps a uniform sample of the data."""
 
-def newton_steps(gradients: Gradients, data: Data, excess: Tensor) -> list[Tensor]:
-    """(H + δI)⁻¹ Σᵢ (wᵢ − 1) ∇ log pᵢ for each member, from w − 1 as (examples, M). No gradient outlives its batch."""
+    def harm(self, steps: list[Tensor]) -> float:
+        """What members with these steps do to the predictions for that sample: at most 1 if it is acceptable."""
+
+
+def weighted_sums(gradients: Gradients, data: Data, excess: Tensor) -> list[Tensor]:
+    """Σᵢ (wᵢ − 1) ∇ log pᵢ for each member, from w − 1 as (examples, M). No gradient outlives its batch."""
     totals = gradients.zeros(excess.shape[1])
     for _, pieces in gradients.of_examples(data):
         for owners, jacobians in pieces:
@@ -43,7 +49,7 @@ def newton_steps(gradients: Gradients, data: Data, excess: Tensor) -> list[Tenso
             for total, jacobian in zip(totals, jacobians, strict=True):
                 if jacobian is not None:
                     jacobian.add_to(total, weights)
-    return solve_in_place(gradients, totals)
+    return totals
 
 
 def solve_in_place(gradients: Gradients, vectors: list[Tensor]) -> list[Tensor]:

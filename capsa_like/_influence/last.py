@@ -1,7 +1,7 @@
 """Gradients in a last layer's weights, which are outer products with its features."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,9 +9,15 @@ from torch import Tensor
 from .._curvature.layer import LastLayer
 from .._curvature.posterior import Posterior
 from .._jacobians import Factored
+from .._kernel import from_draws
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
+from .._network.prior import harm
+from .._output import UncertaintyOutput, chunks
+from .._reservoir import Reservoir
 from .gradients import Piece, directions, slopes
+
+_JUDGED = 4096  # positions
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,23 @@ class LastLayerGradients:
     posterior: Posterior
     """In float64."""
     noise: Tensor | None
+    reservoir: Reservoir | None = None
+
+    def sampling(self, seed: int) -> "LastLayerGradients":
+        return replace(self, reservoir=Reservoir(seed))
+
+    def harm(self, steps: list[Tensor]) -> float:
+        assert self.reservoir is not None
+        sample, task = self.reservoir.rows(), self.layer.task.name
+        spread = sample[:: max(1, len(sample) // _JUDGED)]
+
+        def judged(part: slice) -> tuple[Tensor, Tensor, UncertaintyOutput]:
+            rows = spread[part].map(Tensor.double)
+            noise = self.noise if rows.variance is None else rows.variance
+            out = from_draws(rows.shifted(steps[0][:, 0]), ["bootstrap"], task, noise)
+            return rows.outputs, rows.outputs.new_ones(len(rows), dtype=torch.bool), out
+
+        return harm(map(judged, chunks(len(spread), cost=spread.cost(len(steps[0])))), self.reservoir.seen)
 
     def zeros(self, count: int) -> list[Tensor]:
         return [self.posterior.variances.new_zeros(count, 1, len(self.posterior.units), self._n_features)]
@@ -30,6 +53,8 @@ class LastLayerGradients:
 
     def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
         for labelled, keep, batch in self.layer.labelled_rows(data, judge=False):
+            if self.reservoir:
+                self.reservoir.add(labelled)
             rows = labelled.map(Tensor.double)
             assert rows.targets is not None
             noise = self.noise if rows.variance is None else rows.variance

@@ -1,19 +1,28 @@
 """Gradients in any parameters, from the traces that Laplace takes."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from .._jacobians import Jacobian
+from .._kernel import from_draws
 from .._model.batches import Batch, Inputs
+from .._model.committee import Committee
 from .._model.data import Data
+from .._model.twin import twin
 from .._network.blocks import Jacobians
 from .._network.posterior import Posterior
-from .._output import chunks
+from .._network.prior import harm
+from .._network.survey import Survey
+from .._output import UncertaintyOutput, chunks
+from .._tracing.selection import parameters_of
 from .._tracing.trace import Trace
 from .._tracing.tracer import BUDGET, Tracer
 from .gradients import Piece, directions, slopes
+
+_JUDGED = 1024  # positions
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,28 @@ class NetworkGradients:
     tracer: Tracer
     posterior: Posterior
     noise: Tensor | None
+    survey: Survey | None = None
+
+    def sampling(self, seed: int) -> "NetworkGradients":
+        return replace(self, survey=Survey(self.tracer.network.task, "sample", seed, _JUDGED))
+
+    def harm(self, steps: list[Tensor]) -> float:
+        assert self.survey is not None
+        network, task = self.tracer.network, self.tracer.network.task
+        committee = Committee(network.model, network.runner, task, self.members(steps))
+
+        def judged(batch: Batch) -> tuple[Tensor, Tensor, UncertaintyOutput]:
+            own, (draws,) = network.read(twin(network.model), batch.inputs), committee.read(batch.inputs)
+            noise = own.variance if self.noise is None else self.noise.to(own.outputs)
+            return own.outputs, task.targets(batch, own)[1], from_draws(draws.outputs, ["bootstrap"], task.name, noise)
+
+        return harm(map(judged, self.survey.sample()), self.survey.count)
+
+    def members(self, steps: list[Tensor]) -> list[dict[str, Tensor]]:
+        """θ̂ + each step."""
+        trained, flat = parameters_of(self.tracer.network.model), self.posterior.by_parameter(steps)
+        moved = {name: step.view(-1, *trained[name].shape).add_(trained[name]) for name, step in flat.items()}
+        return [{name: each[member] for name, each in moved.items()} for member in range(len(steps[0]))]
 
     def zeros(self, count: int) -> list[Tensor]:
         return [factor.variances.new_zeros(count, *factor.variances.shape) for factor in self.posterior.factors]
@@ -35,6 +66,8 @@ class NetworkGradients:
         for rows, trace in self.tracer.traces(batch.inputs, 1):
             part, reading = batch if rows is None else batch.select(rows), trace.reading
             targets, keep = task.targets(part, reading)
+            if self.survey:
+                self.survey.note(part, reading, by_row=rows is not None and self.tracer.plan(batch.inputs).by_row)
             noise = self.noise if reading.variance is None else reading.variance
             slope = (keep[:, None] * slopes(task.name, reading.outputs, targets, noise)).to(reading.outputs.dtype)
             owners = part.owners(len(keep)).view(trace.examples, -1)
@@ -46,7 +79,7 @@ class NetworkGradients:
                 own = (each[some, None] == owners.flatten()).to(slope)
                 yield each[some].expand(trace.examples, -1), self._jacobians(trace, own[..., None] * slope)
 
-    def _jacobians(self, trace: Trace, cotangents: Tensor) -> Iterator:
+    def _jacobians(self, trace: Trace, cotangents: Tensor) -> Iterator[Jacobian | None]:
         jacobians = Jacobians(trace, cotangents)
         return (factor.jacobian(jacobians) for factor in self.posterior.factors)
 

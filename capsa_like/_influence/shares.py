@@ -56,7 +56,8 @@ class Attribution:
         """As many rows at a time as one pass over the training data can serve."""
         zeros = self.gradients.zeros(1)
         like, size = zeros[0], sum(map(Tensor.numel, zeros))
-        most = min(_MOST_VECTORS, max(1, _VALUES // size))
+        room = min(_VALUES, int(self.max_memory_gib * 2**29 / like.element_size()))
+        most = min(_MOST_VECTORS, max(1, room // size))
         held: list[Rows] = []
         for batch in batches:
             for inputs, count, vectors in self._parts(batch.inputs, most, size * like.element_size()):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import TooLargeError
-from .._influence.gradients import Gradients, newton_steps
+from .._influence.gradients import Gradients, solve_in_place, weighted_sums
 from .._influence.network import NetworkGradients
 from .._kernel import statistics_dtype
 from .._layout import Layout
@@ -17,6 +17,7 @@ from .._model.data import Data
 from .._model.ends import find_ends
 from .._model.task import Task
 from .._model.twin import placement
+from .._network.prior import least_harmless
 from .._output import UncertaintyOutput
 from .._resampling.weights import dataset_weights
 from .._tracing.selection import parameters_of, select
@@ -26,6 +27,7 @@ from .drawn import Drawn
 from .fit import Fit
 from .laplace import Laplace
 
+_TRIED = 8
 _MOST_FULL = 1024  # parameters whose curvature is kept whole, unless the user chooses
 
 
@@ -48,10 +50,14 @@ class Influence(Drawn):
         excess = torch.empty(len(examples), self.options["n_members"], dtype=dtype, device="cpu")
         for member in range(excess.shape[1]):
             excess[:, member] = dataset_weights(self.options["weights"], examples, self.seed, member) - 1
-        gradients = laplace.gradients(part, data)
-        steps = newton_steps(gradients, data, excess)
+        gradients, automatic = laplace.gradients(part, data), self.options["prior_precision"] is None
+        gradients = gradients.sampling(self.seed) if automatic else gradients
+        sums = weighted_sums(gradients, data, excess)
+        if automatic:
+            part = _trusted(laplace, part, gradients, sums, data)
+        steps = solve_in_place(laplace.gradients(part, data), sums)
         if isinstance(gradients, NetworkGradients):
-            fit = self._copies.fit_of(self._members(gradients.posterior.by_parameter(steps)), task, data)
+            fit = self._copies.fit_of(gradients.members(steps), task, data)
         else:
             fit = Fit(task, self.given_noise(task), {"changes": steps[0][:, 0].to(dtype)}, part.facts)
         tensors = fit.tensors | {"precision": part.tensors["precision"], "examples": examples.to(self.device)}
@@ -71,11 +77,6 @@ class Influence(Drawn):
     def _drawn(self, fit: Fit) -> Drawn:
         return self._heads if "changes" in fit.tensors else self._copies
 
-    def _members(self, steps: dict[str, Tensor]) -> list[dict[str, Tensor]]:
-        trained = parameters_of(self.model)
-        moved = {name: step.view(-1, *trained[name].shape).add_(trained[name]) for name, step in steps.items()}
-        return [{name: each[member] for name, each in moved.items()} for member in range(self.options["n_members"])]
-
     def _require_room(self, size: int, examples: int, dtype: torch.dtype) -> None:
         """A member holds a weight for each example, and its step twice, or once in float64 and once more."""
         count, limit = self.options["n_members"], self.options["max_memory_gib"]
@@ -90,6 +91,21 @@ class Influence(Drawn):
             )
 
 
+def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor], data: Data) -> Fit:
+    """The evidence's prior, raised until the steps leave the training fit alone.
+
+    An example that the model gets confidently wrong has a full gradient and almost no curvature, so a Newton step
+    overshoots. A few steps are tried, each with its mirror image, so that their mean is 0.
+    """
+    engine = laplace.engine(fit)
+
+    def harm(factor: float) -> float:
+        steps = laplace.gradients(engine.stiffened(fit, factor), data).solve([one[:_TRIED] for one in sums])
+        return sampled.harm([torch.cat([step, -step]) for step in steps])
+
+    return engine.stiffened(fit, least_harmless(harm, 1.0, 1.0))
+
+
 def _n_parameters(method: Drawn, data: Data) -> int:
     layers = method.options["layers"]
     if layers == "last":
@@ -100,7 +116,7 @@ def _n_parameters(method: Drawn, data: Data) -> int:
 
 
 def _curvature(method: Drawn, size: int) -> str:
-    return method.options["curvature"] or ("full" if size <= _MOST_FULL else "ekfac")
+    return method.options["curvature"] or ("full" if size <= _MOST_FULL else "kfac")
 
 
 def laplace_for(method: Drawn, curvature: str, prior: float | None, **more: Any) -> Laplace:

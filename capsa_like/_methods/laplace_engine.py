@@ -66,6 +66,10 @@ class Engine:
     def gradients(self, fit: Fit, data: Data) -> Gradients:
         raise NotImplementedError
 
+    def stiffened(self, fit: Fit, factor: float) -> Fit:
+        """The posterior under `factor` times the prior precision. It has the same eigenvectors."""
+        raise NotImplementedError
+
     def groups(self, fit: Fit) -> list[Group]:
         raise NotImplementedError
 

@@ -124,6 +124,13 @@ class LastLayerLaplace(Engine):
             posterior = replace(posterior, variances=variances * (variances < 1e11 * variances.min()))
         return LastLayerGradients(layer, posterior, fit.noise)
 
+    def stiffened(self, fit: Fit, factor: float) -> Fit:
+        variances, precision, units = (fit.tensors[name] for name in ("variances", "precision", "units"))
+        added = (factor - 1) * float(precision[0] * units[0].square())
+        return replace(
+            fit, tensors=fit.tensors | {"variances": 1 / (1 / variances + added), "precision": factor * precision}
+        )
+
     def groups(self, fit: Fit) -> list[Group]:
         tensors, structure = fit.tensors, self.settings.curvature
         if CURVATURES[structure].basis is KroneckerBasis and "basis/results" not in tensors:

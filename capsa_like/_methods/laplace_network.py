@@ -22,7 +22,7 @@ from .._network.backpack import BackpackPasses
 from .._network.blocks import Block, find_blocks
 from .._network.learn import learn
 from .._network.passes import Passes
-from .._network.posterior import Posterior
+from .._network.posterior import Factor, Posterior
 from .._network.predict import MOST_CLASSES, Link, Predictor
 from .._network.sums import dense_factors, peak_bytes
 from .._network.units import head_units, squared_norm
@@ -72,8 +72,7 @@ class NetworkLaplace(Engine):
         given = self._given_precisions(blocks, prior) if isinstance(prior, float | dict) else prior
         solution = learn(passes, data, validation, given, noise, squared_norms)
         tensors, factors = solution.posterior.stored()
-        sizes = [1.0 if own is None else float(own.log().mean().exp()) for own in units]
-        precisions = [delta / size**2 for delta, size in zip(solution.deltas, sizes, strict=True)]
+        precisions = [delta / _size(own) ** 2 for delta, own in zip(solution.deltas, units, strict=True)]
         tensors["precision"] = like.new_tensor(precisions, dtype=torch.float64)
         unreached = sorted(set(names) - passes.reached)
         facts = {"factors": factors, "unreached": unreached, "log_evidence": solution.log_evidence}
@@ -164,6 +163,17 @@ class NetworkLaplace(Engine):
         predictor = self._predictor(fit, data.preview()[0].inputs)
         return NetworkGradients(predictor.tracer, predictor.posterior, fit.noise)
 
+    def stiffened(self, fit: Fit, factor: float) -> Fit:
+        def stiffer(own: Factor, precision: float) -> Factor:
+            delta = (
+                1.0 if own.joint else precision * _size(own.basis.units) ** 2
+            )  # a joint basis is in the prior's units
+            return replace(own, variances=1 / (1 / own.variances + (factor - 1) * delta))
+
+        precision, factors = fit.tensors["precision"], Posterior.load(fit.tensors, fit.facts["factors"]).factors
+        tensors = Posterior(list(map(stiffer, factors, precision.tolist()))).stored()[0]
+        return replace(fit, tensors=tensors | {"precision": factor * precision})
+
     def groups(self, fit: Fit) -> list[Group]:
         posterior, sizes = (
             Posterior.load(fit.tensors, fit.facts["factors"]),
@@ -198,3 +208,7 @@ class NetworkLaplace(Engine):
             return "diagonal"
         sides = [side for side, dense in zip(("outputs", "inputs"), dense_factors(block), strict=True) if not dense]
         return curvature + (f", diagonal over {' and '.join(sides)}" if sides else "")
+
+
+def _size(units: Tensor | None) -> float:
+    return 1.0 if units is None else float(units.log().mean().exp())

@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from .._output import chunks
+from . import autocast
 from .batches import Inputs
 from .outputs import Runner, alike
 from .row_groups import size
-from .stacking import activations, is_small, read_together, stack_size, vectorises
+from .stacking import Activations, is_small, read_together, stack_size, vectorises
 from .task import Reading, Task, stack
 from .trunk import Trunk, shared_modules
 from .twin import placement, twin, with_tensors
 
 _OUTPUTS = 2**25  # values in the draws that are held together
+_BEHIND_TRUNK = 2**25  # activations of a stack whose purpose is to share a trunk
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class Shortcuts:
     """What a trial found to give the results of a plain loop."""
 
     cost: float | None = None
-    """The activations per value of the inputs, if `vmap` runs the members."""
+    """One member's own activations per value of the inputs, if `vmap` runs the members."""
+    mostly_shared: bool = False
+    """Those are fewer than the activations that all members have in common."""
     trunk: list[str] = field(default_factory=list)
     """The modules that need to run for one member only."""
 
@@ -46,9 +50,12 @@ class Committee:
         except Exception:  # the model needs a side effect of a module that was skipped
             shares = False
         stacks = all(own.keys() == self.members[0].keys() for own in self.members)
-        stacks = stacks and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs))
-        cost = activations(self.model, self.runner, inputs) / size(inputs) if stacks else None
-        return Shortcuts(cost, sorted(trunk.reused) if shares else [])
+        names = sorted(trunk.reused) if shares else []
+        if not (stacks and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs))):
+            return Shortcuts(trunk=names)
+        with Activations() as counted:
+            pair._together(inputs, slice(0, 2))
+        return Shortcuts(counted.own / size(inputs), counted.own < counted.shared, names)
 
     def read(self, inputs: Inputs, *, in_parts: bool = False) -> Iterator[Reading]:
         """Every member's outputs, (M, P, C). With `in_parts`, a few members at a time if all would be too much."""
@@ -64,16 +71,25 @@ class Committee:
     def _readings(self, inputs: Inputs) -> Iterator[Reading]:
         cost, device = self.shortcuts.cost, placement(self.model)[0]
         values = None if cost is None else cost * size(inputs)
-        if values is not None and is_small(values, device):
-            parts = chunks(len(self.members), cost=1, budget=stack_size(values, device))
+        if values is not None and (together := self._how_many(values, device)):
+            parts = chunks(len(self.members), cost=1, budget=together)
             try:
                 return iter([self._together(inputs, part) for part in parts])
             except RuntimeError:  # these rows take a path that vmap cannot; a fault of another kind recurs
                 pass
         return self._in_turn(inputs, Trunk(self.shortcuts.trunk))
 
+    def _how_many(self, values: float, device: torch.device) -> int:
+        """How many members `vmap` should take at once, or 0. It runs what they share once for each stack."""
+        if autocast.is_held():  # which `vmap` ignores for some operations
+            return 0
+        if self.shortcuts.mostly_shared and len(self.members) * values <= _BEHIND_TRUNK:
+            return len(self.members)
+        most = stack_size(values, device) if is_small(values, device) else 0
+        return most if most >= len(self.members) or not self.shortcuts.trunk else 0
+
     def _in_turn(self, inputs: Inputs, trunk: Trunk) -> Iterator[Reading]:
-        members = (trunk.serve(with_tensors(self.model, own), first=not n) for n, own in enumerate(self.members))
+        members = (trunk.member(self.model, own, first=not n) for n, own in enumerate(self.members))
         return map(self.task.read, self.runner.each(members, inputs))
 
     def _together(self, inputs: Inputs, part: slice) -> Reading:

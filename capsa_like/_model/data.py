@@ -110,7 +110,7 @@ class Data:
             size = max(len(source.dataset) if isinstance(source.dataset, Sized) else 0, max(read) + 1)
             mask = torch.zeros(size, dtype=torch.bool, device="cpu")
             mask[list(read)] = True
-            return mask | (every_epoch and read != set(itertools.chain(*source.epoch())))
+            return mask | (every_epoch and source.varies)
         if self._places is None:
             self.require_passes()
             self._resume, places, count = None, {}, 0

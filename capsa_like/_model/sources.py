@@ -59,10 +59,15 @@ class Indexed:
         """The one epoch that every pass outside training reads."""
         return self.epoch()
 
+    @cached_property
+    def varies(self) -> bool:
+        """Whether epochs differ in their examples, and not just in their order."""
+        return sorted(itertools.chain(*self.groups)) != sorted(itertools.chain(*self.epoch()))
+
     def shuffled(self, generator: torch.Generator) -> list[list[int]]:
         if self.batch_size is None:
             return shuffled(self.epoch(), generator)
-        return grouped(shuffled(list(itertools.chain(*self.epoch())), generator), self.batch_size)
+        return grouped(shuffled(sorted(itertools.chain(*self.epoch())), generator), self.batch_size)
 
     def fetch(self, groups: list[list[int]]) -> Iterable[Any]:
         if isinstance(self.dataset, Columns):

@@ -5,15 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._errors import CapsaError
-from . import autocast
-from .batches import Inputs
-from .outputs import Runner
+from .._torch_private import has_values
 from .task import Reading
-from .twin import twin
 
 SMALL = 2**18  # values in one member's pass, above which a CPU is as fast in a loop
 _STACKED = 2**21  # values in the pass of a whole stack
@@ -22,8 +19,7 @@ _ACCELERATED = 32  # how much larger both may be on another device
 
 
 def is_small(values: float, device: torch.device) -> bool:
-    """Never under autocast, which `vmap` ignores for some operations."""
-    return values <= SMALL * _gain(device) and not autocast.is_held()
+    return values <= SMALL * _gain(device)
 
 
 def stack_size(values: float, device: torch.device) -> int:
@@ -32,14 +28,6 @@ def stack_size(values: float, device: torch.device) -> int:
 
 def _gain(device: torch.device) -> int:
     return 1 if device.type == "cpu" else _ACCELERATED
-
-
-def activations(model: nn.Module, runner: Runner, inputs: Inputs) -> int:
-    """How many values the operations of one pass return."""
-    module = twin(model)
-    with _Counter() as counter:
-        runner(module, inputs)
-    return counter.values
 
 
 def vectorises(trial: Callable[[], bool]) -> bool:
@@ -65,11 +53,17 @@ def read_together(read: Callable[..., Reading], *batched: Any, randomness: str =
     return Reading(layouts[0], outputs, variance[0] if variance else None)
 
 
-class _Counter(TorchFunctionMode):
-    values = 0
+class Activations(TorchFunctionMode):
+    """Counts the values that operations compute: each member's `own` under `vmap`, and the others."""
+
+    own = shared = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) and result else result
-        self.values += first.numel() if isinstance(first, Tensor) else 0
+        if isinstance(first, Tensor) and getattr(func, "__name__", "") not in ("detach", "clone", "__getitem__"):
+            if has_values(first):
+                self.shared += first.numel()
+            else:
+                self.own += first.numel()
         return result

@@ -5,7 +5,7 @@ gets a copy of the result, and any other runs the module itself.
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,16 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from .._torch_private import intercept, release, tree_leaves, tree_map_only, version
+from .twin import with_tensors
 
 _PLAIN = (int, float, bool, str, type(None))
 
 
 def shared_modules(module: nn.Module, own: Collection[str]) -> list[str]:
-    """Those that hold tensors, but none with these names."""
+    """Those that hold no tensor with these names, if any of them has parameters."""
     tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
     mine = {id(tensors[name]) for name in own if name in tensors}
     held = ((name, {id(t) for t in (*part.parameters(), *part.buffers())}) for name, part in module.named_modules())
-    return [name for name, ids in held if ids and not ids & mine]
+    shared = [name for name, ids in held if not ids & mine]
+    return shared if any(list(module.get_submodule(name).parameters()) for name in shared) else []
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,9 @@ class Trunk:
         self._calls: dict[tuple[str, int], _Call] = {}
         self.reused: set[str] = set()
 
-    def serve(self, member: nn.Module, *, first: bool) -> Callable[..., Any]:
+    def member(self, model: nn.Module, own: Mapping[str, Tensor], *, first: bool) -> Callable[..., Any]:
         """A twin, to be called once, with its shared modules taken over."""
+        member = with_tensors(model, own, apart=bool(self._names))
 
         def run(*args: Any, **kwargs: Any) -> Any:
             modules = {name: member.get_submodule(name) for name in self._names}

@@ -43,7 +43,7 @@ def twin(
     """A twin in eval mode, but for modules whose class is in `awake`.
 
     `substitute(name, tensor)` supplies each parameter and buffer. Tied ones are asked for once.
-    `apart` is for a twin that the user's code will handle: it shares no layer, hook registry or tensor attribute.
+    `apart` is for a twin that will be written to: it shares no layer, hook registry or tensor attribute.
     """
     copier = _Copier(awake, substitute, () if apart else _STOCK)
     root = copier.copy(model, "")
@@ -154,7 +154,7 @@ def _repoint_function(function: FunctionType, copies: dict[int, Any], depth: int
     return result
 
 
-def with_tensors(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
+def with_tensors(model: nn.Module, own: Mapping[str, Tensor], *, apart: bool = False) -> nn.Module:
     """A twin for one call, with a member's tensors in place of the model's."""
 
     def substitute(name: str, tensor: Tensor) -> Tensor:
@@ -163,7 +163,7 @@ def with_tensors(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
         mine = own[name] if own[name].dtype == tensor.dtype else own[name].to(tensor.dtype)
         return mine if type(tensor) is nn.Parameter else mine.clone()
 
-    return twin(model, substitute=substitute)
+    return twin(model, substitute=substitute, apart=apart)
 
 
 def standing_alone(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:

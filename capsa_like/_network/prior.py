@@ -5,7 +5,7 @@ allows draws that wash out predictions which the model gets right. So that harm 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,28 @@ _TOLERANCE = 0.02  # of the model's expected loss
 _MOST_STEPS = 24
 
 
+def harm(sample: Iterable[tuple[Tensor, Tensor, UncertaintyOutput]], count: int) -> float:
+    """At most 1 if draws pass two tests on a sample of `count` training positions.
+
+    `epistemic` is at most half of `total`: in an exact posterior, no row is left less certain than its own label
+    makes it. And if the model's own predictions are right, averaging adds at most `_TOLERANCE` of its loss, plus
+    one nat for the whole data set. The sample holds the model's outputs, which are labelled, and the draws' result.
+    """
+    seen = 0
+    sums: Any = 0.0
+    for outputs, keep, out in sample:
+        if out.task in REGRESSION:  # for each output on its own
+            added = (out.prediction - outputs).square() / out.aleatoric / 2
+            parts = [out.epistemic / out.total, out.aleatoric / out.total, added, torch.full_like(added, 0.5)]
+        else:
+            parts = [out.epistemic, out.aleatoric, *distortion(outputs, out, out.task)]
+            parts = [part.reshape(len(keep), -1).sum(1) for part in parts]
+        sums = sums + torch.stack([part[keep].double().sum(0) for part in parts])
+        seen += int(keep.sum())
+    (epistemic, aleatoric, added, expected), nat = sums, seen / count
+    return float((epistemic / (aleatoric + nat)).square().maximum(added / (_TOLERANCE * expected + nat)).max())
+
+
 @dataclass(frozen=True)
 class Judge:
     """Tries posteriors on a sample of examples, with the same draws each time."""
@@ -38,24 +60,8 @@ class Judge:
     """The labelled positions of the data that the sample is from."""
 
     def harm(self, posterior: Posterior, noise: Tensor | None) -> float:
-        """At most 1 if the posterior passes two tests on the training rows.
-
-        `epistemic` is at most half of `total`: in an exact posterior, no row is left less certain than its own label
-        makes it. And if the model's own predictions are right, averaging adds at most `_TOLERANCE` of its loss, plus
-        one nat for the whole data set. In regression, averaging leaves the mean alone.
-        """
-        task, seen = self.tracer.network.task.name, 0
-        sums: Any = 0.0
-        for reading, _, keep, out in self._run(posterior, noise):
-            if task in REGRESSION:  # for each output on its own
-                parts = [out.epistemic / out.total, out.aleatoric / out.total, 0 * out.total, out.total]
-            else:
-                parts = [out.epistemic, out.aleatoric, *distortion(reading.outputs, out, task)]
-                parts = [part.reshape(len(keep), -1).sum(1) for part in parts]
-            sums = sums + torch.stack([part[keep].double().sum(0) for part in parts])
-            seen += int(keep.sum())
-        (epistemic, aleatoric, added, expected), nat = sums, seen / self.count
-        return float((epistemic / (aleatoric + nat)).square().maximum(added / (_TOLERANCE * expected + nat)).max())
+        parts = ((reading.outputs, keep, out) for reading, _, keep, out in self._run(posterior, noise))
+        return harm(parts, self.count)
 
     def loss(self, posterior: Posterior, noise: Tensor | None, *, refits_noise: bool) -> float:
         """Of the predictions, summed over the sample."""

@@ -1,9 +1,9 @@
 """Refit the last layer on cached features, for all bootstrap members together.
 
 A member's change Δ = W − Ŵ minimises Σᵢ wᵢ loss(outputsᵢ + Δ aᵢ) + ½δ‖Δ − ε‖², with its own ε ~ N(0, I/δ).
-The search runs along KFAC's eigenvectors U ⊗ V, scaled so that its Hessian is the identity.
-There a gradient's norm is about the distance to the minimum in posterior standard deviations, whatever the scale of
-the features.
+The search runs along the curvature's eigenvectors, scaled so that it is the identity: those of the whole Hessian if
+that is small, and otherwise KFAC's. There a gradient's norm is about the distance to the minimum in posterior standard
+deviations, whatever the scale of the features.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._curvature.full import DenseBasis, Full
 from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import Solution
+from .._curvature.posterior import Posterior
 from .._errors import DataError
 from .._likelihoods import REGRESSION, TASKS
 from .._linearised import Linearised
@@ -26,6 +28,8 @@ MAX_STEPS = 3000
 _TOLERANCE = 1e-5
 _GOOD_ENOUGH = 1e-2  # if the steps run out
 _SOLVER_VALUES = 2**26
+_MOST_WHOLE = 2048
+_STEPS_SAVED = 50
 
 
 def peak_values(n_members: int, n_weights: int) -> int:
@@ -55,6 +59,38 @@ def column_units(weights: Tensor, jacobian: Tensor) -> tuple[Tensor, float]:
     return torch.where(squares > 0, squares.sqrt(), 1)[group], float((squares > 0).sum())
 
 
+def _by_column(field: Tensor) -> Tensor:
+    """In float64, with the positions last in memory, as the members' outputs have them."""
+    return field.movedim(0, -1).to(torch.float64, memory_format=torch.contiguous_format).contiguous().movedim(-1, 0)
+
+
+class _Rotation:
+    """Between weights (m, Z, D) and their coordinates along the eigenvectors."""
+
+    def __init__(self, basis: DenseBasis | KroneckerBasis, *, on_features: bool):
+        """With `on_features`, KFAC's V goes on the features, and what is called the weights is W V."""
+        self._basis, self._on_features = basis, on_features
+
+    def features(self, features: Tensor) -> Tensor:
+        basis = self._basis
+        return features @ basis.features if self._on_features and isinstance(basis, KroneckerBasis) else features
+
+    def coordinates(self, weights: Tensor) -> Tensor:
+        basis = self._basis
+        if isinstance(basis, DenseBasis):
+            return weights.flatten(1) @ basis.vectors.flatten(0, 1)
+        rotated = weights if self._on_features else weights @ basis.features
+        return (rotated if basis.results is None else basis.results.T @ rotated).flatten(1)
+
+    def weights(self, coordinates: Tensor) -> Tensor:
+        basis = self._basis
+        if isinstance(basis, DenseBasis):
+            return torch.einsum("mk,zdk->mzd", coordinates, basis.vectors)
+        rotated = coordinates.unflatten(1, (-1, len(basis.features)))
+        rotated = rotated if basis.results is None else basis.results @ rotated
+        return rotated if self._on_features else rotated @ basis.features.T
+
+
 @dataclass(frozen=True)
 class HeadProblem:
     rows: Linearised
@@ -67,42 +103,54 @@ class HeadProblem:
 
     def solve(self, n_members: int, steps: Callable[[], Iterable[int]]) -> Tensor:
         """Each member's Δ, (M, Z, D)."""
-        cost = _solver_values(self.solution.posterior.variances.numel()) + len(self.rows)
+        posterior = self._whole_posterior(n_members) or self.solution.posterior
+        cost = _solver_values(posterior.variances.numel()) + len(self.rows)
         groups = chunks(n_members, cost=cost, budget=_SOLVER_VALUES)
-        return torch.cat([self._solve(range(n_members)[group], steps()) for group in groups])
+        return torch.cat([self._solve(range(n_members)[group], posterior, steps()) for group in groups])
 
-    def _solve(self, members: range, steps: Iterable[int]) -> Tensor:
-        posterior, delta, likelihood = self.solution.posterior, self.solution.precision, TASKS[self.task]
-        variances, units, basis = posterior.variances, posterior.units[:, None], posterior.basis
-        assert isinstance(basis, KroneckerBasis)
-        u, v, std, n_examples = basis.results, basis.features, variances.sqrt(), int(self.examples.max()) + 1
-        weights = torch.stack([example_weights(self.weights, n_examples, self.seed, m) for m in members])
-        weights = weights.to(variances.device)[:, self.examples]
-        normal = [torch.randn(std.shape, generator=generator(self.seed, "centre", m), device="cpu") for m in members]
-        centres = torch.stack(normal).to(variances) * (delta**-0.5 if delta else 0) @ v
-        centres = centres if u is None else u.T @ centres
-        few_rows = len(self.rows) < len(members) * len(units)  # then V costs less on the features than on the weights
+    def _whole_posterior(self, n_members: int) -> Posterior | None:
+        """Its sum costs as much as Z·D / 2M steps, and it saves most of them."""
+        solution, units, n_features = self.solution, self.solution.posterior.units, self.rows.features.shape[1]
+        if n_features == 1 or len(units) * n_features > min(_MOST_WHOLE, _STEPS_SAVED * 2 * n_members):
+            return None
+        curvature = Full(len(units), n_features, units.device)
+        for part in chunks(len(self.rows), cost=self.rows.width):
+            rows = self.rows[part].map(Tensor.double)
+            curvature.add(
+                rows.features, rows.pull_hessian(TASKS[self.task].hessian(rows.outputs, rows.noise(solution.noise)))
+            )
+        values, basis = curvature.eigen(units)
+        return Posterior(basis, 1 / (values + (solution.precision or 1e-12 * float(values.max()) + 1e-30)), units)
 
-        def rotated_change(points: Tensor) -> Tensor:
-            """Δ V"""
-            change = std * points.unflatten(1, std.shape)
-            return units * (change if u is None else u @ change)
+    def _solve(self, members: range, posterior: Posterior, steps: Iterable[int]) -> Tensor:
+        delta, likelihood, basis = self.solution.precision, TASKS[self.task], posterior.basis
+        assert isinstance(basis, DenseBasis | KroneckerBasis)
+        std, units, n_examples = (
+            posterior.variances.sqrt().flatten(),
+            posterior.units[:, None],
+            int(self.examples.max()) + 1,
+        )
+        weights = std.new_empty(len(members), len(self.rows))
+        for row, member in zip(weights, members, strict=True):
+            row.copy_(example_weights(self.weights, n_examples, self.seed, member).to(row)[self.examples])
+        shape, plain = (len(units), self.rows.features.shape[1]), _Rotation(basis, on_features=False)
+        normal = [torch.randn(shape, generator=generator(self.seed, "centre", m), device="cpu") for m in members]
+        centres = plain.coordinates(torch.stack(normal).to(std) * (delta**-0.5 if delta else 0))
+        rotation = _Rotation(basis, on_features=len(self.rows) < len(members) * len(units))
 
         def objective(points: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
-            offset = std * points.unflatten(1, std.shape) - centres[which]
-            change = rotated_change(points) if few_rows else rotated_change(points) @ v.T
-            value, gradient = delta / 2 * offset.square().sum((1, 2)), torch.zeros_like(change)
+            offset, change = std * points - centres[which], units * rotation.weights(std * points)
+            value, gradient = delta / 2 * offset.square().sum(1), change.new_zeros(change.shape)
             for part in chunks(len(self.rows), cost=len(which) * len(units), budget=2**18):
-                rows, weight = self.rows[part].map(Tensor.double), weights[which, part]
-                rows = replace(rows, features=rows.features @ v) if few_rows else rows
+                rows, weight = self.rows[part].map(_by_column), weights[which, part]
+                rows = replace(rows, features=rotation.features(rows.features))
                 assert rows.targets is not None
                 loss, slope = likelihood.loss(rows.shifted(change), rows.targets, rows.noise(self.solution.noise))
                 value += (weight * loss).sum(1)
                 gradient += rows.pull(slope * weight[..., None]).mT @ rows.features
-            gradient = units * (gradient if few_rows else gradient @ v)
-            return value, (std * ((gradient if u is None else u.T @ gradient) + delta * offset)).flatten(1)
+            return value, std * (rotation.coordinates(units * gradient) + delta * offset)
 
-        start = variances.new_zeros(len(members), variances.numel())
+        start = std.new_zeros(len(members), len(std))
         points, remaining = minimise(objective, start, tolerance=_TOLERANCE, steps=steps)
         if not delta and self.task not in REGRESSION:
             # With no prior, a loss that does not rise when the step is doubled has its minimum at infinity.
@@ -117,4 +165,4 @@ class HeadProblem:
                 f"The bootstrap heads did not converge in {MAX_STEPS} steps with a prior precision of {delta:.3g}. "
                 "Pass a larger prior_precision."
             )
-        return rotated_change(points) @ v.T
+        return units * plain.weights(std * points)

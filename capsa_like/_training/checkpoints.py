@@ -7,6 +7,7 @@ import json
 import os
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class Checkpoints:
             raise OptionError(f"checkpoint_dir={folder!r} cannot be written to: {error.strerror}.") from error
         self._options, self._data, self._source = _options(job, levels), _data(job), _source(job.train_fn)
         self._model = functools.cache(functools.partial(_model, job))
+        self._stacks: dict[Path, list[str]] = {}
         edited = [path.name for path in sorted(self._folder.glob("member_*.safetensors")) if not self._check(path)]
         if edited:
             warnings.warn(
@@ -52,11 +54,15 @@ class Checkpoints:
             return None
         return {name: t.to(self._job.device) for name, t in safetensors.torch.load(path.read_bytes()).items()}
 
-    def save(self, member: Member, own: dict[str, Tensor]) -> None:
+    def stack_of(self, member: Member) -> list[str]:
+        """The members that a saved one was trained together with."""
+        return self._stacks.get(self._path(member), [])
+
+    def save(self, member: Member, own: dict[str, Tensor], stack: Sequence[Member]) -> None:
         """The file appears whole or not at all."""
         tensors = {name: tensor.cpu().contiguous() for name, tensor in own.items()}
         header = {"format": FORMAT, "options": self._options, "data": self._data, "source": self._source}
-        header["model"] = self._model(frozenset(own))
+        header |= {"model": self._model(frozenset(own)), "stack": list(map(str, stack))}
         partial = self._path(member).with_suffix(f".{os.getpid()}.partial")
         try:
             with partial.open("wb") as file:
@@ -79,6 +85,7 @@ class Checkpoints:
             raise DataError(f"{path} is damaged, or is not a member. Delete it to train that member again.") from error
         if saved["format"] > FORMAT:
             raise DataError(f"{path} has format {saved['format']}, and this release reads {FORMAT}. Upgrade it.")
+        self._stacks[path] = saved["stack"]
         advice = "Fit as you did then, or pass another checkpoint_dir."
         for name, value in saved["options"].items():
             if (now := self._options.get(name)) != value:

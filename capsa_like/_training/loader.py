@@ -91,18 +91,19 @@ class _Epochs:
             if times is None:
                 yield raw
             elif rows := torch.repeat_interleave(times[batch.examples]).tolist():
-                yield self._checked(_repeated(raw, rows, batch.inputs.rows), len(rows), batch)
+                yield self._repeated(raw, rows, batch)
 
-    def _checked(self, raw: Any, count: int, original: Batch) -> Any:
-        batch, examples = self.data.reader.read(raw, None, original.name), original.examples
-        assert examples is not None
-        targets = len(batch.required_targets()) == count and len(examples) == original.inputs.rows
-        if not (targets and batch.inputs.rows == count):
-            raise DataError(
-                f"The examples of {batch.name} cannot be repeated by their weights: they are not on axis 0 of its "
-                "inputs and targets. Pass a DataLoader over a Dataset, with a collate_fn that makes such batches."
-            )
-        return raw
+    def _repeated(self, raw: Any, rows: list[int], batch: Batch) -> Any:
+        assert batch.examples is not None
+        if batch.inputs.rows == len(batch.examples):
+            raw = _rows_of(raw, rows, len(batch.examples))
+            read = self.data.reader.read(raw, None, batch.name)
+            if read.inputs.rows == len(read.required_targets()) == len(rows):
+                return raw
+        raise DataError(
+            f"The examples of {batch.name} cannot be repeated by their weights: they are not on axis 0 of its inputs "
+            "and targets. Pass a DataLoader over a Dataset, with a collate_fn that makes such batches."
+        )
 
     def _begin(self) -> None:
         self.used = True
@@ -134,18 +135,18 @@ class _Listed(_Stream):
         return len(self._epochs.data.source)
 
 
-def _repeated(raw: Any, rows: list[int], count: int | None) -> Any:
+def _rows_of(raw: Any, rows: list[int], count: int) -> Any:
     """These rows of a batch of `count`, in the batch's own form."""
     if is_array(raw):
         return getattr(raw, "iloc", raw)[rows] if raw.shape[:1] == (count,) else raw
     if isinstance(raw, Mapping):
-        return type(raw)({key: _repeated(value, rows, count) for key, value in raw.items()})  # type: ignore[call-arg]
+        return type(raw)({key: _rows_of(value, rows, count) for key, value in raw.items()})  # type: ignore[call-arg]
     if isinstance(raw, SimpleNamespace) or is_dataclass(raw):
         other = copy.copy(raw)
-        vars(other).update(_repeated(vars(raw), rows, count))
+        vars(other).update(_rows_of(vars(raw), rows, count))
         return other
     if not isinstance(raw, tuple | list):
         return raw
     column = len(raw) == count and not any(is_array(item) or isinstance(item, Mapping) for item in raw)
-    items = [raw[row] for row in rows] if column else [_repeated(item, rows, count) for item in raw]
+    items = [raw[row] for row in rows] if column else [_rows_of(item, rows, count) for item in raw]
     return type(raw)(*items) if hasattr(raw, "_fields") else type(raw)(items)

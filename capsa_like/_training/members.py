@@ -17,29 +17,35 @@ Own = dict[str, Tensor]
 
 def train_members(job: Job, members: Sequence[Member], checkpoints: Checkpoints | None) -> list[Own]:
     done = {member: own for member in members if checkpoints and (own := checkpoints.load(member))}
-    for member, own in _trained(job, members, set(members) - set(done)):
-        inputs = job.data.preview()[0].inputs
-        if not job.runner(with_tensors(job.model, own), inputs).output.isfinite().all():
-            raise member.diverged("in training: its outputs are not finite", "Lower the learning rate.")
-        if checkpoints:
-            checkpoints.save(member, own)
-        done[member] = own
+    missing = {str(member) for member in members if member not in done}
+    # A stack's size changes its rounding, so one that was saved in part runs again whole.
+    due = {m for m in members if m not in done or (checkpoints and missing.intersection(checkpoints.stack_of(m)))}
+    for finished in _trained(job, members, due) if due else ():
+        for member, own in finished.items():
+            if member not in done:
+                done[member] = _require_finite(job, member, own)
+                if checkpoints:
+                    checkpoints.save(member, own, list(finished))
     return [done[member] for member in members]
 
 
-def _trained(job: Job, members: Sequence[Member], missing: set[Member]) -> Iterator[tuple[Member, Own]]:
-    """The missing members, as they finish."""
-    if not missing:
-        return
+def _trained(job: Job, members: Sequence[Member], due: set[Member]) -> Iterator[dict[Member, Own]]:
+    """The members that are due, as they finish: alone, or a stack at a time."""
     if job.train_fn is not None:
-        yield from ((member, custom.train(job, member)) for member in members if member in missing)
+        yield from ({member: custom.train(job, member)} for member in members if member in due)
         return
     values = step_values(job)
     stacker = Stacker.suited(job, members, values)
     size = stacker.size if stacker else 1
     for start in range(0, len(members), size):
-        group = [member for member in members[start : start + size] if member in missing]
+        group = [member for member in members[start : start + size] if member in due]
         if group and stacker and (stacked := stacker.train(group)):
-            yield from zip(group, stacked, strict=True)
+            yield dict(zip(group, stacked, strict=True))
         else:
-            yield from ((one, adam.train(job, one, own_masks=is_small(values, job.device))) for one in group)
+            yield from ({one: adam.train(job, one, own_masks=is_small(values, job.device))} for one in group)
+
+
+def _require_finite(job: Job, member: Member, own: Own) -> Own:
+    if not job.runner(with_tensors(job.model, own), job.data.preview()[0].inputs).output.isfinite().all():
+        raise member.diverged("in training: its outputs are not finite", "Lower the learning rate.")
+    return own

@@ -4,7 +4,6 @@
 have alone, so the results are those of a loop, up to rounding.
 """
 
-import itertools
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,14 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._model import autocast
 from .._model.batches import Inputs
 from .._model.data import progress_bar
 from .._model.dropout_ops import DropoutOps
 from .._model.outputs import alike
 from .._model.sources import Indexed
-from .._model.stacking import activations, is_small, read_together, stack_size, vectorises
+from .._model.stacking import Activations, is_small, read_together, stack_size, vectorises
 from .._model.task import Reading
-from .._model.twin import named_tensors
+from .._model.twin import named_tensors, twin
 from .._seeds import global_state, seeded_globals
 from .adam import Masks, diverged, noise_of, set_norms, trained_norms, weighted_loss
 from .initial import initial, own_tensors, widened
@@ -35,7 +35,9 @@ def step_values(job: Job) -> int:
     """The size of one member's training step."""
     inputs = job.data.preview()[0].inputs
     weights = sum(parameter.numel() for parameter in job.model.parameters() if parameter.requires_grad)
-    return activations(job.model, job.runner, inputs) + _PER_WEIGHT * weights
+    with Activations() as counted:
+        job.runner(twin(job.model), inputs)
+    return counted.shared + _PER_WEIGHT * weights
 
 
 class _Stack:
@@ -90,7 +92,7 @@ class Stacker:
     @classmethod
     def suited(cls, job: Job, members: Sequence[Member], values: int) -> "Stacker | None":
         """Decided from sizes and one trial step, never from timings, so that a fit repeats."""
-        if not is_small(values, job.device):
+        if not is_small(values, job.device) or autocast.is_held():
             return None
         pair, inputs = members[:2], job.data.preview()[0].inputs.map(widened)
         stack = _Stack(job, pair, dropout=True)
@@ -129,9 +131,9 @@ class Stacker:
         weights = None if weights is None else weights[:, job.examples].to(table.targets)
         label = f"members {members[0]} to {members[-1]}"
         for epoch in progress_bar(range(job.epochs), job.data.progress, desc=label, unit="epoch"):
-            indices = np.array([list(itertools.chain(*source.shuffled(order))) for order in orders])
+            shuffled = [table.epoch[torch.randperm(len(table.epoch), generator=one, device="cpu")] for one in orders]
             check = table.targets.new_zeros(len(members))
-            for rows in table.row_of[torch.from_numpy(indices)].to(job.device).split(source.batch_size, 1):
+            for rows in torch.stack(shuffled).to(job.device).split(source.batch_size, 1):
                 with torch.enable_grad():
                     reading, keep = stack.read(table.inputs, rows), table.keep[rows]
                     weight = 1.0 if weights is None else weights.gather(1, rows)[..., None].expand_as(keep).flatten(1)

@@ -25,18 +25,16 @@ class Table:
     """(n, positions each, C)"""
     keep: Tensor
     """(n, positions each)"""
-    row_of: Tensor
-    """For each index of the dataset, on the CPU."""
+    epoch: Tensor
+    """The rows that an epoch reads, in order, on the CPU."""
 
 
 def tabulate(job: Job) -> Table | None:
     """`None` unless the examples have one shape, fit in memory, and are the same whenever and however they are read."""
     source = job.data.source
-    if not isinstance(source, Indexed) or source.batch_size is None:
+    if not isinstance(source, Indexed) or source.batch_size is None or source.varies:
         return None
-    indices, epoch = job.examples.nonzero()[:, 0], list(itertools.chain(*source.groups))
-    if len(set(epoch)) < len(indices):  # the sampler chooses other examples in each epoch
-        return None
+    indices, row_of = job.examples.nonzero()[:, 0], job.examples.cumsum(0) - 1
     module, parts, form = twin(job.model), [], None
     for batch in job.data.picked(grouped(indices.tolist(), source.batch_size)):
         rows, own = _rows(batch), (batch.inputs.form, batch.required_targets().shape[1:])
@@ -48,10 +46,10 @@ def tabulate(job: Job) -> Table | None:
         flat = targets.unflatten(0, (rows, -1)), keep.view(rows, -1)
         parts.append((batch.inputs.args, batch.inputs.kwargs, batch.targets, *flat))
     args, kwargs, given, targets, keep = tree_map(_joined, *parts)
-    table = Table(Inputs(args, kwargs).map(widened), targets, keep, job.examples.cumsum(0) - 1)
+    table = Table(Inputs(args, kwargs).map(widened), targets, keep, row_of[sorted(itertools.chain(*source.groups))])
     if not isinstance(source.dataset, Columns):
         for batch in job.data.picked(grouped(shuffled(indices.tolist(), generator(0, "table")), source.batch_size)):
-            held = table.row_of[batch.examples].tolist()
+            held = row_of[batch.examples].tolist()
             again = (*batch.inputs.map(widened).tensors, batch.required_targets())
             if not all(map(torch.equal, (*table.inputs.select(held).tensors, given[held]), again)):
                 return None
