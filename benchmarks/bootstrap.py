@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from capsa_like import BootstrapWrapper, EnsembleWrapper, attribute, top_attributions
 
 RECIPE = {"epochs": 10, "lr": 1e-3, "weight_decay": 1e-4}
+MLPS = {(16, 32, 32, 4): 32, (16, 64, 64, 4): 32, (64, 64, 64, 10): 128, (784, 64, 10): 32}  # and their batch sizes
 METHODS = {
     "head (the default)": {},
     "head, multinomial weights": {"weights": "multinomial"},
@@ -43,7 +44,7 @@ def methods(data, cache, out):
                 nll = float(F.cross_entropy(known.logits, y) / F.cross_entropy(model(x), y))
             scores = {"nll": nll, "auroc": auroc(known.epistemic, wrapped.predict(strange).epistemic), "fit": seconds}
             results.setdefault(name, []).append(scores | {"passes": passes(wrapped, model, x[:128], 15)})
-    ensemble = [run["fit"] for run in results["ensemble of 5"]]
+    ensemble = sum(run["fit"] for run in results["ensemble of 5"])
     print_table(
         [
             {
@@ -51,7 +52,7 @@ def methods(data, cache, out):
                 "NLL ÷ bare": cell([run["nll"] for run in runs], ".2f"),
                 "AUROC of epistemic": cell([run["auroc"] for run in runs], ".3f"),
                 "fit, s": f"{mean(run['fit'] for run in runs):.1f}",
-                "fit ÷ the ensemble's": f"{mean(run['fit'] / own for run, own in zip(runs, ensemble, strict=True)):.3f}",
+                "fit ÷ the ensemble's": f"{sum(run['fit'] for run in runs) / ensemble:.3f}",
                 "call, in passes": f"{mean(run['passes'] for run in runs):.1f}",
             }
             for name, runs in results.items()
@@ -82,12 +83,7 @@ def plain_loop(widths, x, y, batch_size, members, epochs):
 
 def stacking(data, cache, out, members=20, epochs=10, rows=2000):
     table = []
-    for widths, batch_size in [
-        ((16, 32, 32, 4), 32),
-        ((16, 64, 64, 4), 32),
-        ((64, 64, 64, 10), 128),
-        ((784, 64, 10), 32),
-    ]:
+    for widths, batch_size in MLPS.items():
         torch.manual_seed(0)
         model, x = mlp(widths), torch.randn(rows, widths[0])
         y = x[:, : widths[-1]].argmax(1)

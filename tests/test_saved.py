@@ -1,16 +1,20 @@
 """Files saved by earlier releases keep opening. `python tests/test_saved.py` adds those of a new format."""
 
 import functools
+import pickle
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from problems import FIELDS, WRAPPERS, problem
+from problems import FIELDS, WRAPPERS, problem, quietly
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from capsa_like import CapsaError, LaplaceWrapper
+from capsa_like import BootstrapWrapper, CapsaError, LaplaceWrapper, decompose
 from capsa_like._methods import fit
+from capsa_like._training import checkpoints
 
 SAVED = Path(__file__).parent / "saved"
 TASKS = {"classification": 3, "regression": 2}
@@ -34,6 +38,12 @@ def network(task):
     return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Dropout(0.1), nn.Linear(3, TASKS[task]))
 
 
+def checkpointed(folder, members):
+    x = (torch.arange(80.0).view(20, 4) % 7 - 3) / 2
+    wrapped = BootstrapWrapper(network("classification"), method="retrain", n_members=members, checkpoint_dir=folder)
+    return wrapped, x, x[:, :3].argmax(1)
+
+
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
     ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), fit.FORMAT + 1)]
@@ -52,6 +62,21 @@ def test_a_fit_of_format_1_has_a_summary_but_no_evidence():
     assert wrapped.summary().splitlines()[1].startswith("3.weight, 3.bias  ")
     with pytest.raises(CapsaError, match="fit again"):
         _ = wrapped.log_evidence_
+
+
+def test_saved_checkpoints_resume(tmp_path):
+    folder = shutil.copytree(SAVED / "checkpoints_1", tmp_path / "members")
+    wrapped, x, y = checkpointed(folder, 3)
+    for number, draw in enumerate(quietly(wrapped.fit, x, y).sample(x)[:2]):
+        member = network("classification").eval()
+        member.load_state_dict(load_file(SAVED / "checkpoints_1" / f"member_{number}.safetensors"))
+        assert_close(draw, member(x))
+
+
+def test_a_pickled_output_without_corrected_components_opens():
+    out = decompose(torch.randn(3, 4, 2))
+    del vars(out)["corrected_components"]
+    assert pickle.loads(pickle.dumps(out))[:2].corrected_components == {}
 
 
 def test_damaged_and_newer_states_are_refused(monkeypatch):
@@ -78,6 +103,7 @@ if __name__ == "__main__":
                 "x": x[:3].clone(),
                 "out": out,
             }
-    SAVED.mkdir(exist_ok=True)
+    wrapped, x, y = checkpointed(SAVED / f"checkpoints_{checkpoints.FORMAT}", 2)
+    wrapped.fit(x, y)
     with open(SAVED / f"format_{fit.FORMAT}.pt", "xb") as file:
         torch.save(entries, file)

@@ -34,20 +34,23 @@ def train(job: Job, member: Member, *, own_masks: bool) -> dict[str, Tensor]:
                 if not (reading.outputs.isfinite() & (noise_of(reading) > 0)).all():
                     raise diverged(job, member, epoch)
                 targets, keep = job.task.targets(batch, reading)
-                weight = 1.0 if weights is None else weights[batch.owners(len(keep))].to(targets)
+                own = keep.to(targets) if weights is None else keep * weights[batch.owners(len(keep))].to(targets)
                 optimiser.zero_grad()
-                weighted_loss(job.task.name, reading, targets, keep, weight).backward()
+                weighted_loss(job.task.name, reading, targets, shares(own, keep)).backward()
                 optimiser.step()
     return own_tensors(dict(named_tensors(module)), job.model)
 
 
-def weighted_loss(task: str, reading: Reading, targets: Tensor, keep: Tensor, weight: Tensor | float) -> Tensor:
-    """Σ wᵢ lossᵢ over the labelled positions, (..., P), divided by their count.
+def shares(weights: Tensor, keep: Tensor) -> Tensor:
+    """Each position's part in its batch's loss, (..., P): its weight over the number of labelled positions.
 
     Dividing by Σ wᵢ would make an example's weight depend on its batch, and cancel it in a batch of one.
     """
-    losses = weight * TASKS[task].loss(reading.outputs, targets, noise_of(reading))[0]
-    return torch.where(keep, losses, 0).sum(-1) / keep.sum(-1).clamp(min=1)
+    return weights / keep.sum(-1, keepdim=True).clamp(min=1)
+
+
+def weighted_loss(task: str, reading: Reading, targets: Tensor, shares: Tensor) -> Tensor:
+    return (shares * TASKS[task].loss(reading.outputs, targets, noise_of(reading))[0]).sum(-1)
 
 
 def noise_of(reading: Reading) -> Tensor:

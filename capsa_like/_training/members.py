@@ -9,7 +9,7 @@ from .._model.twin import with_tensors
 from . import adam, custom
 from .checkpoints import Checkpoints
 from .job import Job, Member
-from .stack import Stacker, step_values
+from .stack import Stacker, has_dropout, step_values
 
 Own = dict[str, Tensor]
 """A member's tensors that differ from the model's. Frozen parameters are not among them."""
@@ -35,14 +35,16 @@ def _trained(job: Job, members: Sequence[Member], due: set[Member]) -> Iterator[
         yield from ({member: custom.train(job, member)} for member in members if member in due)
         return
     values = step_values(job)
-    stacker = Stacker.suited(job, members, values)
+    small = is_small(values, job.device)
+    own_masks = small and has_dropout(job)
+    stacker = Stacker.suited(job, members, values, own_masks) if small else None
     size = stacker.size if stacker else 1
     for start in range(0, len(members), size):
         group = [member for member in members[start : start + size] if member in due]
         if group and stacker and (stacked := stacker.train(group)):
             yield dict(zip(group, stacked, strict=True))
         else:
-            yield from ({one: adam.train(job, one, own_masks=is_small(values, job.device))} for one in group)
+            yield from ({one: adam.train(job, one, own_masks=own_masks)} for one in group)
 
 
 def _require_finite(job: Job, member: Member, own: Own) -> Own:

@@ -4,10 +4,10 @@
 have alone, so the results are those of a loop, up to rounding.
 """
 
+import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,11 +19,11 @@ from .._model.data import progress_bar
 from .._model.dropout_ops import DropoutOps
 from .._model.outputs import alike
 from .._model.sources import Indexed
-from .._model.stacking import Activations, is_small, read_together, stack_size, vectorises
+from .._model.stacking import Activations, read_together, stack_size, vectorises
 from .._model.task import Reading
 from .._model.twin import named_tensors, twin
 from .._seeds import global_state, seeded_globals
-from .adam import Masks, diverged, noise_of, set_norms, trained_norms, weighted_loss
+from .adam import Masks, diverged, set_norms, trained_norms, weighted_loss
 from .initial import initial, own_tensors, widened
 from .job import Job, Member
 from .table import Table, tabulate
@@ -40,6 +40,19 @@ def step_values(job: Job) -> int:
     return counted.shared + _PER_WEIGHT * weights
 
 
+def has_dropout(job: Job) -> bool:
+    sites: list[float] = []
+    module = twin(job.model, awake=set(map(type, job.model.modules())))
+    inputs = job.data.preview()[0].inputs
+    set_norms(trained_norms(module), 1)
+    with (
+        seeded_globals(job.seed, job.device),
+        DropoutOps(lambda _, __, p: sites.append(p), forced=False, in_place=True),
+    ):
+        job.runner(module, inputs)
+    return bool(sites)
+
+
 class _Stack:
     def __init__(self, job: Job, members: Sequence[Member], *, dropout: bool):
         self._job, self._dropout, self._masks = job, dropout, list(map(Masks, members))
@@ -49,36 +62,46 @@ class _Stack:
                 self._module = initial(job.model, job.init)
             starts.append(dict(named_tensors(self._module)))
         self._norms = trained_norms(self._module)
-        self.tensors = {
-            name: torch.stack([start[name].detach() for start in starts]).requires_grad_(tensor.requires_grad)
-            for name, tensor in starts[0].items()
-            if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+        self.held = {
+            name: torch.stack([_turned(start[name].detach(), 2) for start in starts]).requires_grad_(own.requires_grad)
+            for name, own in starts[0].items()
+            if own.requires_grad or not isinstance(own, nn.Parameter)
         }
+        """Matrices are transposed, as a linear layer's gradient is, which saves a copy in each step."""
         self._numbers = torch.arange(len(members), device=job.device)
-        self.drew_masks = False
 
-    def read(self, inputs: Inputs, rows: Tensor) -> Reading:
-        """Each member on its own `rows` of the inputs, (M, B)."""
+    def read(self, inputs: Inputs) -> Reading:
+        """Each member on its own batch: the tensors of `inputs` are (M, B, ...)."""
 
-        def run(tensors: dict[str, Tensor], own: Any, number: Tensor) -> Reading:
+        def run(number: Tensor, *flat: Tensor) -> Reading:  # flat, since vmap is slow to take containers apart
             def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
-                self.drew_masks = True
                 masks = torch.from_numpy(np.stack([masks.draw(shape, p) for masks in self._masks]))
                 return masks.to(x.device, x.dtype).index_select(0, number[None])[0]
 
             def call(*args: Tensor, **kwargs: Tensor) -> object:
-                return torch.func.functional_call(self._module, given, args, kwargs)
+                return torch.func.functional_call(self._module, tensors, args, kwargs)
 
-            given = dict(tensors)
+            rest = iter(flat)
+            tensors, own = {name: next(rest) for name in self.held}, inputs.map(lambda _: next(rest))
             with DropoutOps(keep, forced=False, in_place=True) if self._dropout else nullcontext():
-                reading = self._job.task.read(self._job.runner(call, Inputs(*own)))
-            if any(given[name] is not tensor for name, tensor in tensors.items()):
+                reading = self._job.task.read(self._job.runner(call, own))
+            if not all(map(operator.is_, tensors.values(), flat)):
                 raise RuntimeError("The model replaces a buffer, which a stack cannot follow.")
             return reading
 
-        set_norms(self._norms, rows.shape[1])
-        batches = inputs.map(lambda tensor: tensor[rows])
-        return read_together(run, self.tensors, (batches.args, batches.kwargs), self._numbers)
+        set_norms(self._norms, inputs.tensors[0].shape[1])
+        return read_together(run, self._numbers, *(_turned(t, 3) for t in self.held.values()), *inputs.tensors)
+
+    def tensors_of(self, number: int) -> dict[str, Tensor]:
+        def own(stacked: Tensor) -> Tensor:
+            copy = _turned(stacked.detach()[number], 2).clone(memory_format=torch.contiguous_format)
+            return copy.requires_grad_(stacked.requires_grad)
+
+        return {name: own(stacked) for name, stacked in self.held.items()}
+
+
+def _turned(tensor: Tensor, ndim: int) -> Tensor:
+    return tensor.mT if tensor.ndim == ndim else tensor
 
 
 @dataclass(frozen=True)
@@ -90,16 +113,16 @@ class Stacker:
     dropout: bool
 
     @classmethod
-    def suited(cls, job: Job, members: Sequence[Member], values: int) -> "Stacker | None":
+    def suited(cls, job: Job, members: Sequence[Member], values: int, dropout: bool) -> "Stacker | None":
         """Decided from sizes and one trial step, never from timings, so that a fit repeats."""
-        if not is_small(values, job.device) or autocast.is_held():
+        if autocast.is_held():  # which `vmap` ignores for some operations
             return None
         pair, inputs = members[:2], job.data.preview()[0].inputs.map(widened)
-        stack = _Stack(job, pair, dropout=True)
+        stack = _Stack(job, pair, dropout=dropout)
 
         def agrees() -> bool:
-            rows = torch.arange(inputs.rows or 1, device=job.device).expand(len(pair), -1)
-            for member, outputs in zip(pair, stack.read(inputs, rows).outputs, strict=True):
+            both = inputs.map(lambda tensor: torch.stack([tensor] * len(pair)))
+            for member, outputs in zip(pair, stack.read(both).outputs, strict=True):
                 with seeded_globals(member.seed, job.device):
                     module = initial(job.model, job.init)
                     set_norms(trained_norms(module), inputs.rows)
@@ -113,7 +136,7 @@ class Stacker:
         with torch.enable_grad():
             works = vectorises(agrees)
         table = tabulate(job) if works else None
-        return None if table is None else cls(job, table, stack_size(values, job.device), stack.drew_masks)
+        return None if table is None else cls(job, table, stack_size(values, job.device), dropout)
 
     def train(self, members: Sequence[Member]) -> list[dict[str, Tensor]] | None:
         """`None` if some batch takes a path that `vmap` cannot. A fault of another kind recurs in the loop."""
@@ -126,27 +149,20 @@ class Stacker:
         job, table, source = self.job, self.table, self.job.data.source
         assert isinstance(source, Indexed) and source.batch_size
         stack, orders = _Stack(job, members, dropout=self.dropout), [member.order() for member in members]
-        optimiser = torch.optim.Adam([t for t in stack.tensors.values() if t.requires_grad], job.lr, foreach=True)
+        optimiser = torch.optim.Adam([t for t in stack.held.values() if t.requires_grad], job.lr, fused=True)
         weights = job.stacked_weights(members)
         weights = None if weights is None else weights[:, job.examples].to(table.targets)
         label = f"members {members[0]} to {members[-1]}"
         for epoch in progress_bar(range(job.epochs), job.data.progress, desc=label, unit="epoch"):
-            shuffled = [table.epoch[torch.randperm(len(table.epoch), generator=one, device="cpu")] for one in orders]
-            check = table.targets.new_zeros(len(members))
-            for rows in torch.stack(shuffled).to(job.device).split(source.batch_size, 1):
+            order = [table.epoch[torch.randperm(len(table.epoch), generator=one, device="cpu")] for one in orders]
+            summed = table.targets.new_zeros(len(members))
+            for inputs, targets, shares in table.batches(torch.stack(order), source.batch_size, weights):
                 with torch.enable_grad():
-                    reading, keep = stack.read(table.inputs, rows), table.keep[rows]
-                    weight = 1.0 if weights is None else weights.gather(1, rows)[..., None].expand_as(keep).flatten(1)
-                    targets = table.targets[rows].flatten(1, 2)
+                    losses = weighted_loss(job.task.name, stack.read(inputs), targets, shares)
                     optimiser.zero_grad()
-                    weighted_loss(job.task.name, reading, targets, keep.flatten(1), weight).sum().backward()
+                    losses.backward(torch.ones_like(losses))
                 optimiser.step()
-                check += (0 * reading.outputs.detach() / noise_of(reading).detach()).sum((1, 2))  # 0, or NaN
-            if broken := check.isnan().nonzero()[:, 0].tolist():
+                summed += losses.detach()
+            if broken := summed.isfinite().logical_not().nonzero()[:, 0].tolist():
                 raise diverged(job, members[broken[0]], epoch)
-        each_own = ({name: _slice(t, number) for name, t in stack.tensors.items()} for number in range(len(members)))
-        return [own_tensors(own, job.model) for own in each_own]
-
-
-def _slice(stacked: Tensor, number: int) -> Tensor:
-    return stacked.detach()[number].clone().requires_grad_(stacked.requires_grad)
+        return [own_tensors(stack.tensors_of(number), job.model) for number in range(len(members))]

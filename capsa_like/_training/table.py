@@ -1,6 +1,8 @@
 """A data set held on the model's device, so that one gather gives every member of a stack its own batch."""
 
 import itertools
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,12 @@ from .._model.sources import Columns, Indexed, grouped, shuffled
 from .._model.twin import twin
 from .._seeds import generator
 from .._torch_private import tree_leaves, tree_map
+from .adam import shares
 from .initial import widened
 from .job import Job
 
 _VALUES = 2**27
+_GATHERED = 2**19  # values, for several steps at once
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,27 @@ class Table:
     """(n, positions each)"""
     epoch: Tensor
     """The rows that an epoch reads, in order, on the CPU."""
+
+    def batches(self, rows: Tensor, size: int, weights: Tensor | None) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+        """Each step's inputs (M, B, ...), targets (M, P, C) and shares (M, P), when M members read these `rows`."""
+        width = sum(tensor[0].numel() for tensor in (self.targets, *self.inputs.tensors))
+        for some in rows.to(self.targets.device).split(size * max(1, _GATHERED // (len(rows) * size * width)), 1):
+            whole = some.shape[1] // size * size
+            yield from self._steps(some[:, :whole].unflatten(1, (-1, size)), weights) if whole else ()
+            yield from self._steps(some[:, None, whole:], weights) if whole < some.shape[1] else ()
+
+    def _steps(self, rows: Tensor, weights: Tensor | None) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
+        """`rows` is (M, steps, B)."""
+
+        def gathered(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, by_step.flatten()).unflatten(0, by_step.shape)
+
+        by_step = rows.transpose(0, 1)
+        inputs, targets, keep = self.inputs.map(gathered), gathered(self.targets), gathered(self.keep)
+        own = 1.0 if weights is None else weights.gather(1, rows.flatten(1)).view_as(rows).transpose(0, 1)[..., None]
+        all_shares = shares((keep * own).to(targets).flatten(2), keep.flatten(2))
+        for step, both in enumerate(zip(targets.flatten(2, 3), all_shares, strict=True)):
+            yield inputs.map(operator.itemgetter(step)), *both
 
 
 def tabulate(job: Job) -> Table | None:
