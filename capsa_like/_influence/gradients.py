@@ -76,4 +76,6 @@ def directions(task: str, outputs: Tensor, rows: int) -> Tensor:
     root = TASKS[task].hessian(outputs.double(), eye[0]).base.sqrt()[:, None]
     found = root * (orthogonal_to(root, eye[1:, 1:]) if task == "classification" else eye)
     by_row = found.view(rows, -1)
-    return (by_row / by_row.abs().amax(1, keepdim=True)).view_as(found)
+    # What is left out is lost in rounding, and would make subnormal products, which a CPU is slow to multiply.
+    scaled = (by_row / by_row.abs().amax(1, keepdim=True)).view_as(found)
+    return scaled * (scaled.abs() > 1e-12)

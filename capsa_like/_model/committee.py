@@ -18,6 +18,7 @@ from .trunk import Trunk, shared_modules
 from .twin import placement, twin, with_tensors
 
 _OUTPUTS = 2**25  # values in the draws that are held together
+_STACKED_WEIGHTS = 2**26  # stacking copies them
 _BEHIND_TRUNK = 2**25  # activations of a stack whose purpose is to share a trunk
 
 
@@ -50,6 +51,7 @@ class Committee:
         except Exception:  # the model needs a side effect of a module that was skipped
             shares = False
         stacks = all(own.keys() == self.members[0].keys() for own in self.members)
+        stacks &= len(self.members) * sum(map(Tensor.numel, self.members[0].values())) <= _STACKED_WEIGHTS
         names = sorted(trunk.reused) if shares else []
         if not (stacks and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs))):
             return Shortcuts(trunk=names)
