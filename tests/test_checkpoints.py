@@ -22,13 +22,13 @@ class Counted:
     """A training function that is interrupted after `limit` members."""
 
     def __init__(self, limit=None):
-        self.limit, self.calls = limit, 0
+        self._limit, self._calls = limit, 0
 
     def __call__(self, member, loader):
         one_epoch(member, loader)
-        if self.calls == self.limit:
+        if self._calls == self._limit:
             raise KeyboardInterrupt
-        self.calls += 1
+        self._calls += 1
 
 
 WRAPS = {
@@ -48,7 +48,7 @@ def test_an_interrupted_fit_resumes_to_the_unbroken_result(kind, tmp_path):
     assert len(files(tmp_path / "new")) == 3
     rebuilt = type(model)(3)  # as a new process would, with other random weights
     wrapped = WRAPS[kind](rebuilt, train_fn=resumed, checkpoint_dir=str(tmp_path / "new")).fit(data)
-    assert torch.equal(wrapped.sample(x), expected) and resumed.calls == 1
+    assert torch.equal(wrapped.sample(x), expected) and resumed._calls == 1
 
 
 @pytest.mark.parametrize("stacked", [True, False])
@@ -128,8 +128,39 @@ def test_an_augmentation_with_its_own_generator_does_not_prevent_resuming(tmp_pa
 def test_an_edited_train_fn_is_reported(tmp_path):
     model, x, y = problem()
     retrained(model, train_fn=lambda member, loader: one_epoch(member, loader), checkpoint_dir=tmp_path).fit(x, y)
-    with pytest.warns(CapsaWarning, match="source of train_fn has changed"):
+    with pytest.warns(CapsaWarning, match="changed: the source of train_fn"):
         retrained(model, train_fn=lambda member, loader: None, checkpoint_dir=tmp_path).fit(x, y)
+
+
+class Recipe:
+    def __init__(self, lr):
+        self.lr = lr
+
+    def __call__(self, member, loader, **settings):
+        one_epoch(member, loader)
+
+
+HOLDERS = {
+    "train_fn.lr": Recipe,
+    "train_fn.self.lr": lambda lr: Recipe(lr).__call__,
+    "train_fn.rate": lambda rate: lambda member, loader: Recipe(rate)(member, loader),
+    "train_fn.config.lr": lambda lr: functools.partial(Recipe(0), config={"lr": lr}),
+    "train_fn.loss.label_smoothing": lambda v: functools.partial(
+        Recipe(0), loss=nn.CrossEntropyLoss(label_smoothing=v)
+    ),
+}
+
+
+@pytest.mark.parametrize("path", HOLDERS)
+def test_a_setting_that_train_fn_holds_is_named_when_it_changes(path, tmp_path):
+    model, x, y = problem()
+    for _ in range(2):
+        retrained(model, train_fn=HOLDERS[path](0.1), checkpoint_dir=tmp_path).fit(x, y)
+    model.hparams = {"decay": 1}
+    retrained(model, train_fn=HOLDERS[path](0.1), checkpoint_dir=tmp_path, n_members=3).fit(x, y)
+    model.hparams = {"decay": 2}
+    with pytest.warns(CapsaWarning, match=f"changed: hparams.decay.*{path}"):
+        retrained(model, train_fn=HOLDERS[path](0.2), checkpoint_dir=tmp_path).fit(x, y)
 
 
 @pytest.mark.parametrize("length", [0, 20, -1])

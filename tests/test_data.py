@@ -338,6 +338,7 @@ def test_predict_does_not_cut_a_sequence_into_batches():
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
+@pytest.mark.filterwarnings("ignore:.*came out the same")
 def test_padding_does_not_change_a_regression_on_tokens(kind, wrap, outputs):
     model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Dropout1d(1e-9), nn.Linear(6, outputs)).eval()
     x = torch.randn(20, 4, 3)

@@ -30,6 +30,7 @@ def test_heteroscedastic_members_average_their_variances():
 
 
 @pytest.mark.parametrize(("classes", "loss"), [(True, F.cross_entropy), (False, F.mse_loss)])
+@pytest.mark.filterwarnings("ignore:.*came out the same")
 def test_the_trainer_is_adam_on_the_likelihood(classes, loss):
     model, x = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)), torch.randn(30, 4)
     y = torch.randint(3, (30,)) if classes else torch.randn(30, 3)

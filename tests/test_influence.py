@@ -8,7 +8,7 @@ from problems import WRAPPERS, Then, assert_same, double_problem, in_other_units
 from torch import nn
 from torch.func import functional_call
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 from zoo_case import TRAINING_ROWS, main_output
 from zoo_reference import clone, labels, positions, relative_error, tolerance, uncertain_names
 from zoo_reference import dense as linearised
@@ -247,6 +247,19 @@ def test_columns_are_indices_of_the_dataset_and_repeats_count_together():
     expected = attribute(wrapped, x[:3], (x, y)) * times.square()
     assert_close(attribute(wrapped, x[:3], loader), expected / expected.sum(1, keepdim=True))
     assert top_attributions(wrapped, x[:3], loader, 4)[1].sort().values.tolist() == [[5, 7, 30, 90]] * 3
+
+
+@pytest.mark.parametrize("method", ["head", "influence"])
+@pytest.mark.parametrize("rare", [1, 10])
+def test_a_weighted_sampler_counts_each_example_by_its_average_and_adds_no_noise(method, rare):
+    x, y, model = torch.ones(1000, 1).double(), torch.randn(1000).double(), nn.Linear(1, 1, bias=False).double()
+    weights = torch.where(torch.arange(1000) < 100, rare, 1).double()
+    model.weight.data.fill_(mean := weights @ y / weights.sum())
+    loader = DataLoader(TensorDataset(x, y), 100, sampler=WeightedRandomSampler(weights, 1000))
+    wrapped = BootstrapWrapper(model, method=method, n_members=1000, prior_precision=0).fit(loader)
+    parts = (weights * (y - mean) / weights.sum()).square()
+    assert wrapped(x[:1]).epistemic.item() == pytest.approx(parts.sum().item(), rel=0.12)
+    assert_close(attribute(wrapped, x[:1], loader)[0], (parts / parts.sum()).cpu())
 
 
 def test_a_share_is_the_effect_of_refitting_with_more_weight_on_that_example():

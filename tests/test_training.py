@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from problems import TASKS, Then, assert_same, problem
 from torch import nn
 from torch.testing import assert_close
@@ -23,10 +24,10 @@ from torch.utils.data import (
 from zoo_models import Net
 
 from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning, EnsembleWrapper
+from capsa_like._model.sources import rounded
 from capsa_like._training import adam, stack
-from capsa_like._training.loader import counts
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse")
+pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse", "ignore:.*came out the same")
 
 
 def retrained(model, **options):
@@ -145,7 +146,7 @@ def test_the_loader_repeats_each_example_by_its_weight(form):
 
 def test_rounded_weights_keep_their_sum_and_their_mean():
     weights, order = torch.tensor([0, 0.05, 0.5, 1, 1.7, 2.75], dtype=torch.float64, device="cpu"), torch.Generator()
-    times = torch.stack([counts(weights, order) for _ in range(2000)])
+    times = torch.stack([rounded(weights, order) for _ in range(2000)])
     assert (times.sum(1) == 6).all()
     assert_close(times.double().mean(0), weights, atol=0.04, rtol=0)
 
@@ -250,6 +251,58 @@ def test_a_train_fn_that_breaks_its_contract_is_refused():
             retrained(model, train_fn=train).fit(x, y)
     with pytest.raises(ZeroDivisionError, match="on member 0"):
         retrained(model, train_fn=lambda member, loader: 1 / 0).fit(x, y)
+
+
+def test_a_train_fn_that_may_spoil_the_result_is_reported():
+    model, x, y = problem()
+
+    def seeded(member, loader):
+        torch.manual_seed(42)
+        member.load_state_dict(model.state_dict())
+        one_epoch(member, [(x, y)])
+
+    with pytest.warns(CapsaWarning, match="Member 0 and member 1 came out the same"):
+        EnsembleWrapper(model, train_fn=seeded).fit(x, y)
+    with pytest.warns(CapsaWarning, match="under half an epoch"):
+        retrained(model, train_fn=lambda m, loader: (next(iter(loader)), one_epoch(m, [(x, y)]))).fit(
+            x, y, batch_size=9
+        )
+    with pytest.warns(CapsaWarning, match="froze 'body.0.weight'"):
+        retrained(model, train_fn=lambda m, loader: (m.body.requires_grad_(False), one_epoch(m, loader))).fit(x, y)
+
+
+def test_a_copy_that_train_fn_returns_is_the_member():
+    (model, x, y), best = problem(), []
+
+    def train(member, loader):
+        one_epoch(member, loader)
+        best.append(copy.deepcopy(member).eval())
+        one_epoch(member, loader)
+        return best[-1]
+
+    assert_close(retrained(model, train_fn=train).fit(x, y).sample(x), torch.stack([member(x) for member in best]))
+
+
+def test_weights_never_leave_batch_statistics_one_row():
+    model, x, y = problem()
+    groups = [list(range(start, start + 2)) for start in range(0, 96, 2)]
+    for data in ([(x[rows], y[rows]) for rows in groups], DataLoader(TensorDataset(x, y), batch_sampler=groups)):
+        assert retrained(model, train_fn=one_epoch).fit(data)(x).epistemic.isfinite().all()
+
+
+def test_a_hugging_face_member_starts_as_a_new_model_does():
+    config = transformers.GPT2Config(
+        vocab_size=200, n_positions=64, n_embd=32, n_layer=2, n_head=2, eos_token_id=0, bos_token_id=0
+    )
+    model, tokens, starts = transformers.GPT2LMHeadModel(config), torch.randint(200, (4, 5)), []
+
+    def train(member, loader):
+        starts.append({name: (p.mean().item(), p.std().item()) for name, p in member.named_parameters()})
+        member.lm_head.weight.data *= 1.01
+
+    EnsembleWrapper(model, n_members=2, train_fn=train).fit([{"input_ids": tokens, "labels": tokens}])
+    for name, parameter in model.named_parameters():
+        assert starts[0][name] == pytest.approx((parameter.mean().item(), parameter.std().item()), abs=3e-3), name
 
 
 def test_a_member_far_worse_than_the_others_is_named():

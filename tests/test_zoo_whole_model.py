@@ -45,7 +45,7 @@ def trained(case, batches, **options):
     """Two members. One epoch on twelve rows leaves them worse than the model, and `fit` may say so."""
     wrapped = EnsembleWrapper(case.model, n_members=2, epochs=1, **options, **case.options)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*clearly worse", CapsaWarning)
+        warnings.filterwarnings("ignore", ".*(clearly worse|came out the same)", CapsaWarning)
         return wrapped.fit(batches)
 
 

@@ -88,14 +88,15 @@ def _reduced(
     with wrapped._working():
         rows = wrapped._unlabelled(x, "rows to explain", batch_size)
         training = wrapped._labelled(data, None, batch_size, progress)
-        count = int(training.examples().sum())
-        if k is not None and k > count:
+        once, times = training.each_once()
+        examples = once.examples()
+        if k is not None and k > (count := int(examples.sum())):
             raise DataError(f"k={k}, but the training data has {count} examples.")
         gradients = method.gradients(fit, training)
         attribution = Attribution(method.model, method.runner, fit.task, gradients, wrapped.max_memory_gib)
-        repeats, dtype = training.drop_repeats(), statistics_dtype(placement(method.model)[1])
+        dtype = statistics_dtype(placement(method.model)[1])
         for group in attribution.groups(rows):
             with wrapped._fenced():  # every group meets the same augmentation
-                shares, *others = reduce(attribution.squares(group, training, repeats), group.count, len(repeats))
+                shares, *others = reduce(attribution.squares(group, once, times), group.count, len(examples))
             results.append([shares.to(dtype), *others])
     return list(map(torch.cat, zip(*results, strict=True)))

@@ -85,7 +85,7 @@ class Attribution:
             rows = part.stop - part.start
             yield inputs.select(part) if splits else inputs, rows, rows * (vectors // count)
 
-    def squares(self, rows: Rows, data: Data, repeats: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def squares(self, rows: Rows, data: Data, times: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
         """For each batch, its examples and their parts in each row, (rows, examples), in float64."""
         for batch, pieces in self.gradients.of_examples(data):
             assert batch.examples is not None
@@ -96,5 +96,5 @@ class Attribution:
                 for vectors, jacobian in zip(rows.vectors, jacobians, strict=True):
                     if jacobian is not None:
                         effects.index_add_(1, places, jacobian.dots(vectors).flatten(1).double())
-            squared = (effects * repeats[examples].to(effects)).square()
+            squared = (effects if times is None else effects * times[examples].to(effects)).square()
             yield examples, squared.new_zeros(rows.count, len(examples)).index_add_(0, rows.owners, squared)

@@ -11,7 +11,7 @@ from .._influence.gradients import Gradients
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised, join
 from .._model.data import Data, progress_bar
-from .._model.sources import Indexed
+from .._model.sources import Indexed, rounded
 from .._model.task import Task
 from .._noise import fit_noise, squared_residuals
 from .._resampling.heads import MAX_STEPS, HeadProblem, column_units, peak_values
@@ -25,11 +25,14 @@ class HeadBootstrap(ChangedHeads):
         layer, weights = LastLayer.find(self.model, self.runner, task, data, dense_gib=self.options["max_memory_gib"])
         noise, spare = self.given_noise(task), self._spare_memory(*weights.matrix.shape)
         held_out = layer.held_out_rows(validation, self.seed)
-        rows, owners, size = self._cache(layer, data, spare)
+        once, times = data.each_once()
+        rows, owners, size = self._cache(layer, once, spare)
         indices, examples = owners.unique(return_inverse=True)
-        judged = rows if held_out is None else held_out
-        solution = self._laplace(layer, weights, rows, judged)
-        problem = HeadProblem(rows, examples, task.name, solution, self.options["weights"], self.seed)
+        mass = None if times is None else times.to(owners.device)[owners]
+        epoch = rows if mass is None else rows[torch.repeat_interleave(rounded(mass.cpu(), None))]
+        judged = epoch if held_out is None else held_out
+        solution = self._laplace(layer, weights, epoch, judged)
+        problem = HeadProblem(rows, examples, task.name, solution, self.options["weights"], self.seed, mass)
         changes = problem.solve(
             self.options["n_members"],
             lambda: progress_bar(iter(range(MAX_STEPS)), data.progress, desc="heads", unit="step"),

@@ -39,7 +39,8 @@ class Influence(Drawn):
 
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         data.require_passes()
-        size, examples = _n_parameters(self, data), data.examples()
+        once, times = data.each_once()
+        size, examples = _n_parameters(self, data), once.examples()
         dtype = statistics_dtype(placement(self.model)[1])
         self._require_room(size, len(examples), dtype)
         finds_noise = task.name == "regression" and self.options["noise_std"] is None
@@ -50,9 +51,11 @@ class Influence(Drawn):
         excess = torch.empty(len(examples), self.options["n_members"], dtype=dtype, device="cpu")
         for member in range(excess.shape[1]):
             excess[:, member] = dataset_weights(self.options["weights"], examples, self.seed, member) - 1
+        if times is not None:
+            excess[: len(times)] *= times[:, None]
         gradients, automatic = laplace.gradients(part, data), self.options["prior_precision"] is None
         gradients = gradients.sampling(self.seed) if automatic else gradients
-        sums = weighted_sums(gradients, data, excess)
+        sums = weighted_sums(gradients, once, excess)
         if automatic:
             part = _trusted(laplace, part, gradients, sums, data)
         steps = solve_in_place(laplace.gradients(part, data), sums)

@@ -10,6 +10,7 @@ from .._errors import CapsaWarning
 from .._kernel import from_draws
 from .._likelihoods import REGRESSION
 from .._model.data import Data
+from .._model.outputs import alike
 from .._model.task import Task
 from .._model.twin import twin
 from .._training.checkpoints import Checkpoints
@@ -37,6 +38,7 @@ class Trained(Copies):
         fit = self.fit_of(train_members(job, self.members, checkpoints), task, data)
         fit = replace(fit, tensors=fit.tensors | examples, facts=fit.facts | {"seed": self.seed})
         self._compare_with_model(fit, job, validation or data)
+        self._compare_with_each_other(fit, data)
         return fit
 
     @property
@@ -63,6 +65,18 @@ class Trained(Copies):
             CapsaWarning,
             stacklevel=4,
         )
+
+    def _compare_with_each_other(self, fit: Fit, data: Data) -> None:
+        """The first two, which differ on the last level only."""
+        committee = self.committee(fit)
+        (pair,) = replace(committee, members=committee.members[:2]).read(data.preview()[0].inputs)
+        if alike(*pair.outputs):
+            warnings.warn(
+                f"Member {self.members[0]} and member {self.members[1]} came out the same, so `epistemic` is too "
+                "small. Their training has no randomness that matters, or train_fn sets a seed of its own.",
+                CapsaWarning,
+                stacklevel=4,
+            )
 
     def _errors(self, fit: Fit, job: Job, data: Data) -> tuple[float, Tensor]:
         """Squared errors (of probabilities, for labels) in units of the targets' variance: the model's, and (M,).

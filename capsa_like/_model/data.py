@@ -119,16 +119,12 @@ class Data:
             self._places = places
         return torch.ones(sum(len(own) for own, _ in self._places.values()), dtype=torch.bool, device="cpu")
 
-    def drop_repeats(self) -> Tensor:
-        """From now on, a pass reads each example once. Returns how often it was read before, by index."""
-        source, examples = self.source, self.examples()
-        if not isinstance(source, Indexed):
-            return examples.long()
-        counts = torch.tensor(list(itertools.chain(*source.groups)), device="cpu").bincount(minlength=len(examples))
-        home = {index: number for number, group in enumerate(source.groups) for index in group}
-        groups = [[i for i in dict.fromkeys(group) if home[i] == number] for number, group in enumerate(source.groups)]
-        self.source, self._resume = replace(source, epoch=lambda: list(filter(None, groups))), None
-        return counts
+    def each_once(self) -> tuple["Data", Tensor | None]:
+        """Data that holds each example once, and how often this does, by index. `None` if that is always once."""
+        if not isinstance(self.source, Indexed):
+            return self, None
+        source, times = self.source.each_once()
+        return (self, None) if source.groups is self.source.groups else (self.instead(source), times)
 
     def picked(self, groups: list[list[int]]) -> Iterator[Batch]:
         """These batches of indexed data."""

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -53,11 +53,24 @@ class Indexed:
     """The arguments of the user's `DataLoader` that say how a batch is made."""
     drop_last: bool = False
     """What the user's loader did. Only their own training function sees it."""
+    expected: Tensor | None = None
+    """How often a weighted sampler draws each index in an epoch, on average."""
 
     @cached_property
     def groups(self) -> list[list[int]]:
-        """The one epoch that every pass outside training reads."""
-        return self.epoch()
+        """The one epoch that every pass outside training reads. A weighted sampler's is its average, rounded."""
+        if self.expected is None or self.batch_size is None:
+            return self.epoch()
+        return grouped(torch.repeat_interleave(rounded(self.expected, None)).tolist(), self.batch_size)
+
+    def each_once(self) -> tuple["Indexed", Tensor]:
+        """The same examples without repeats, and how often an epoch holds each index."""
+        if self.expected is not None and self.batch_size is not None:
+            times, groups = self.expected, grouped(self.expected.nonzero()[:, 0].tolist(), self.batch_size)
+        else:
+            times = torch.tensor(list(itertools.chain(*self.groups)), device="cpu").bincount().double()
+            groups = self.groups if times.max() == 1 else _without_repeats(self.groups)
+        return replace(self, epoch=lambda: groups, expected=None), times
 
     @cached_property
     def varies(self) -> bool:
@@ -160,10 +173,14 @@ def _loader(loader: DataLoader[Any], fitting: bool) -> Indexed | Iterable[Any]:
     if type(batches) is not BatchSampler:
         return Indexed(loader.dataset, lambda: [[int(index) for index in group] for group in batches], None, loading)
 
-    def epoch() -> list[list[int]]:
-        return grouped(list(map(int, _population(batches.sampler, fitting))), batches.batch_size)
+    sampler, size, expected = batches.sampler, batches.batch_size, None
+    if fitting and type(sampler) is WeightedRandomSampler and sampler.replacement:
+        expected = (sampler.weights * (sampler.weights.count_nonzero() / sampler.weights.sum())).cpu()
 
-    return Indexed(loader.dataset, epoch, batches.batch_size, loading, batches.drop_last)
+    def epoch() -> list[list[int]]:
+        return grouped(list(map(int, _population(sampler, fitting))), size)
+
+    return Indexed(loader.dataset, epoch, size, loading, batches.drop_last, expected)
 
 
 def _population(sampler: Any, fitting: bool) -> Iterable[int]:
@@ -177,6 +194,19 @@ def _population(sampler: Any, fitting: bool) -> Iterable[int]:
     if type(sampler) is WeightedRandomSampler and sampler.replacement:
         return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
     return sampler
+
+
+def rounded(weights: Tensor, order: torch.Generator | None) -> Tensor:
+    """⌊w⌋ or ⌈w⌉, and w on average. Systematic sampling rounds them so that they keep their sum."""
+    whole, shuffle = weights.floor(), torch.randperm(len(weights), generator=order, device="cpu")
+    edges = (weights - whole)[shuffle].cumsum(0) + torch.rand((), generator=order, dtype=torch.float64, device="cpu")
+    return whole.index_add(0, shuffle, edges.floor().diff(prepend=edges.new_zeros(1))).long()
+
+
+def _without_repeats(groups: list[list[int]]) -> list[list[int]]:
+    home = {index: number for number, group in enumerate(groups) for index in group}
+    kept = ([index for index in dict.fromkeys(group) if home[index] == number] for number, group in enumerate(groups))
+    return list(filter(None, kept))
 
 
 def grouped(indices: Sequence[int], size: int) -> list[list[int]]:

@@ -100,6 +100,8 @@ class HeadProblem:
     solution: Solution
     weights: str
     seed: int
+    mass: Tensor | None
+    """How often each position counts before any resampling, if not once."""
 
     def solve(self, n_members: int, steps: Callable[[], Iterable[int]]) -> Tensor:
         """Each member's Δ, (M, Z, D)."""
@@ -133,6 +135,7 @@ class HeadProblem:
         weights = std.new_empty(len(members), len(self.rows))
         for row, member in zip(weights, members, strict=True):
             row.copy_(example_weights(self.weights, n_examples, self.seed, member).to(row)[self.examples])
+        weights *= 1 if self.mass is None else self.mass
         shape, plain = (len(units), self.rows.features.shape[1]), _Rotation(basis, on_features=False)
         normal = [torch.randn(shape, generator=generator(self.seed, "centre", m), device="cpu") for m in members]
         centres = plain.coordinates(torch.stack(normal).to(std) * (delta**-0.5 if delta else 0))

@@ -1,8 +1,6 @@
 """A folder with one safetensors file for each finished member. Each file says what its member was made from."""
 
-import contextlib
 import functools
-import inspect
 import json
 import os
 import tempfile
@@ -22,6 +20,7 @@ from .._model.sources import Indexed, grouped
 from .._model.twin import named_tensors, twin
 from .._seeds import derive, seeded_globals
 from .job import Job, Member
+from .settings import settings
 
 FORMAT = 1
 
@@ -36,14 +35,14 @@ class Checkpoints:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise OptionError(f"checkpoint_dir={folder!r} cannot be written to: {error.strerror}.") from error
-        self._options, self._data, self._source = _options(job, levels), _data(job), _source(job.train_fn)
+        self._options, self._data, self._settings = _options(job, levels), _data(job), _settings(job)
         self._model = functools.cache(functools.partial(_model, job))
         self._stacks: dict[Path, list[str]] = {}
-        edited = [path.name for path in sorted(self._folder.glob("member_*.safetensors")) if not self._check(path)]
-        if edited:
+        changed = {name for path in sorted(self._folder.glob("member_*.safetensors")) for name in self._check(path)}
+        if changed:
             warnings.warn(
-                f"The source of train_fn has changed since {edited[0]} was saved in {folder}. The saved members are "
-                "used as they are. If it now trains differently, pass another checkpoint_dir.",
+                f"Since the members in {folder} were saved, these have changed: {', '.join(sorted(changed)[:5])}. The "
+                "saved members are used as they are. If that changes their training, pass another checkpoint_dir.",
                 CapsaWarning,
                 stacklevel=2,
             )
@@ -61,7 +60,7 @@ class Checkpoints:
     def save(self, member: Member, own: dict[str, Tensor], stack: Sequence[Member]) -> None:
         """The file appears whole or not at all."""
         tensors = {name: tensor.cpu().contiguous() for name, tensor in own.items()}
-        header = {"format": FORMAT, "options": self._options, "data": self._data, "source": self._source}
+        header = {"format": FORMAT, "options": self._options, "data": self._data, "settings": self._settings}
         header |= {"model": self._model(frozenset(own)), "stack": list(map(str, stack))}
         partial = self._path(member).with_suffix(f".{os.getpid()}.partial")
         try:
@@ -76,8 +75,8 @@ class Checkpoints:
     def _path(self, member: Member) -> Path:
         return self._folder / f"member_{'_'.join(map(str, member.index))}.safetensors"
 
-    def _check(self, path: Path) -> bool:
-        """Refuses a file from another fit. Returns whether `train_fn` still has the source that it had."""
+    def _check(self, path: Path) -> list[str]:
+        """Refuses a file from another fit. Returns the settings that differ, which may be harmless."""
         try:
             with safetensors.safe_open(path, "pt") as file:
                 saved, names = json.loads((file.metadata() or {})["capsa_like"]), frozenset(file.keys())
@@ -100,7 +99,7 @@ class Checkpoints:
                 f"{path} is from another model: its layers differ, or the weights that members share or start from. "
                 + advice
             )
-        return None in (saved["source"], self._source) or saved["source"] == self._source
+        return [name for name, value in saved["settings"].items() if self._settings.get(name, value) != value]
 
     @functools.cached_property
     def _data_again(self) -> dict[str, Any]:
@@ -117,6 +116,7 @@ def _options(job: Job, levels: list[str]) -> dict[str, Any]:
     return {
         "components": levels,
         "train_fn": name,
+        "output_fn": None if job.runner.output_fn is None else "a function",
         **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "seed")},
         "task": task.name,
         "class_dim": task.class_dim,
@@ -129,10 +129,9 @@ def _inner(function: Any) -> Any:
     return function.func if isinstance(function, functools.partial) else function
 
 
-def _source(function: Any) -> str | None:
-    with contextlib.suppress(OSError, TypeError):  # it was typed at a prompt, or is not a function
-        return text_digest(inspect.getsource(_inner(function)).split())
-    return None
+def _settings(job: Job) -> dict[str, str]:
+    hparams = getattr(job.model, "hparams", None)  # Lightning's
+    return settings(train_fn=job.train_fn, output_fn=job.runner.output_fn, model=job.model, hparams=hparams)
 
 
 def _data(job: Job) -> dict[str, Any]:

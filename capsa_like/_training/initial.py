@@ -97,25 +97,25 @@ def _fresh(model: nn.Module) -> dict[str, Tensor]:
     return drawn
 
 
-def _reset(module: nn.Module, fallback: Callable[[nn.Module], None] | None = None) -> None:
-    """Children first, as when the model was built. `fallback` is an enclosing model's rule for its layers."""
+def _reset(module: nn.Module, enclosing: Callable[[nn.Module], None] | None = None) -> None:
+    """As when the model was built: children first, each by its own rule and then by that of an enclosing model."""
     if is_frozen(module):
         return
-    fallback = _layer_initialiser(module) or fallback
+    enclosing = _layer_initialiser(module) or enclosing
     for child in module.children():
-        _reset(child, fallback)
+        _reset(child, enclosing)
     plain, computed = _with_plain_weights(module)
     if reset := initialiser(plain):
         reset()
-    if fallback and any(t.isnan().any() for t in (*module.parameters(recurse=False), *computed.values())):
-        fallback(plain)
+    if enclosing:
+        enclosing(plain)
     for name, weight in computed.items():
         if not weight.isnan().any():
             _store(module, name, weight)
 
 
 def _layer_initialiser(module: nn.Module) -> Callable[[nn.Module], None] | None:
-    """`_init_weights(layer)`, with which Hugging Face and timm models set up layers that do not do so themselves."""
+    """`_init_weights(layer)`, with which Hugging Face and timm models set up their layers."""
     method = getattr(module, "_init_weights", None)
     return method if callable(method) and len(inspect.signature(method).parameters) == 1 else None
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass, replace
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .._errors import DataError
 from .._model.batches import Batch, is_array
 from .._model.data import Data
-from .._model.sources import Columns, Indexed, shuffled, worker_seeds
+from .._model.sources import Columns, Indexed, rounded, shuffled, worker_seeds
 from .._seeds import derive, generator
 
 
@@ -24,7 +25,7 @@ class MemberLoader(DataLoader[Any]):
     @property
     def weights(self) -> Tensor | None:
         """Each example's weight, by its index in the dataset. `None` outside a bootstrap."""
-        self.epochs.used = True
+        self.epochs.read = math.inf
         return None if self.epochs.weights is None else self.epochs.weights.clone()
 
 
@@ -34,7 +35,7 @@ def member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Calla
         stream = _Listed(epochs) if isinstance(source, Sequence) else _Stream(epochs)
         loader = MemberLoader(stream, batch_size=None, collate_fn=lambda batch: batch)
     elif source.batch_size is None:
-        sampler = _Repeatable(epochs.groups, len(source.groups))
+        sampler = _Repeatable(epochs.chosen, len(source.groups))
         loader = MemberLoader(source.dataset, batch_sampler=sampler, **source.loading)
     else:
         dataset = source.dataset
@@ -53,44 +54,51 @@ def resampled(data: Data, weights: Tensor | None, seed: int) -> Data:
         return _Epochs(data, weights, generator(seed, "order"), lambda: None)
 
     if isinstance(data.source, Indexed):
-        return data.instead(replace(data.source, epoch=lambda: list(epochs().groups())))
+        return data.instead(replace(data.source, epoch=lambda: list(epochs().groups()), expected=None))
     return data.instead(_Repeatable(lambda: epochs().batches(), 0))
-
-
-def counts(weights: Tensor, order: torch.Generator) -> Tensor:
-    """⌊w⌋ or ⌈w⌉, and w on average. Systematic sampling rounds them so that they keep their sum."""
-    whole, shuffle = weights.floor(), torch.randperm(len(weights), generator=order, device="cpu")
-    edges = (weights - whole)[shuffle].cumsum(0) + torch.rand((), generator=order, dtype=torch.float64, device="cpu")
-    return whole.index_add(0, shuffle, edges.floor().diff(prepend=edges.new_zeros(1))).long()
 
 
 class _Epochs:
     def __init__(self, data: Data, weights: Tensor | None, order: torch.Generator, on_epoch: Callable[[], Any]):
         self.data, self.weights, self._order, self._on_epoch = data, weights, order, on_epoch
-        self.used = False
+        self.read = 0.0
+        """The examples handed out, or ∞ once the weights themselves have been."""
+        self.least = 1
 
     def groups(self) -> Iterator[list[int]]:
-        """Batches that the user's sampler chose, each with its own examples repeated."""
+        """The batches that the user's sampler chose, each with its own examples repeated."""
         assert isinstance(self.data.source, Indexed)
-        self._begin()
+        self._on_epoch()
         groups = self.data.source.epoch()
         if self.weights is not None:
             drawn = self.weights[list(itertools.chain(*groups))]
-            times = iter(counts(drawn * (len(drawn) / drawn.sum()), self._order).tolist())  # epochs keep their length
+            times = iter(rounded(drawn * (len(drawn) / drawn.sum()), self._order).tolist())  # epochs keep their length
             groups = [[index for index in group for _ in range(next(times))] for group in groups]
-        return filter(None, shuffled(groups, self._order) if self.data.source.batch_size is None else groups)
+        return filter(None, groups)
+
+    def chosen(self) -> Iterator[list[int]]:
+        return filter(None, map(self._handed_out, shuffled(list(self.groups()), self._order)))
 
     def indices(self) -> Iterator[int]:
-        return iter(shuffled(list(itertools.chain(*self.groups())), self._order))
+        for index in shuffled(list(itertools.chain(*self.groups())), self._order):
+            self.read += 1
+            yield index
+
+    def _handed_out(self, rows: list[int]) -> list[int]:
+        """A batch that the weights have cut to one row is left out or doubled, if the model needs two."""
+        if len(rows) < self.least and self.weights is not None:
+            rows = rows * 2 * int(torch.randint(2, (), generator=self._order, device="cpu"))
+        self.read += len(rows)
+        return rows
 
     def batches(self) -> Iterator[Any]:
         """A stream's batches, each with its own rows repeated."""
-        self._begin()
-        times = None if self.weights is None else counts(self.weights, self._order)
+        self._on_epoch()
+        times = None if self.weights is None else rounded(self.weights, self._order)
         for _, raw, batch in self.data.stream(self._order):
             if times is None:
                 yield raw
-            elif rows := torch.repeat_interleave(times[batch.examples]).tolist():
+            elif rows := self._handed_out(torch.repeat_interleave(times[batch.examples]).tolist()):
                 yield self._repeated(raw, rows, batch)
 
     def _repeated(self, raw: Any, rows: list[int], batch: Batch) -> Any:
@@ -104,10 +112,6 @@ class _Epochs:
             f"The examples of {batch.name} cannot be repeated by their weights: they are not on axis 0 of its inputs "
             "and targets. Pass a DataLoader over a Dataset, with a collate_fn that makes such batches."
         )
-
-    def _begin(self) -> None:
-        self.used = True
-        self._on_epoch()
 
 
 class _Repeatable:
