@@ -44,16 +44,16 @@ def methods(data, cache, out):
                 nll = float(F.cross_entropy(known.logits, y) / F.cross_entropy(model(x), y))
             scores = {"nll": nll, "auroc": auroc(known.epistemic, wrapped.predict(strange).epistemic), "fit": seconds}
             results.setdefault(name, []).append(scores | {"passes": passes(wrapped, model, x[:128], 15)})
-    ensemble = sum(run["fit"] for run in results["ensemble of 5"])
+    ensemble = results["ensemble of 5"][0]["fit"]
     print_table(
         [
             {
                 "method": name,
                 "NLL ÷ bare": cell([run["nll"] for run in runs], ".2f"),
                 "AUROC of epistemic": cell([run["auroc"] for run in runs], ".3f"),
-                "fit, s": f"{mean(run['fit'] for run in runs):.1f}",
-                "fit ÷ the ensemble's": f"{sum(run['fit'] for run in runs) / ensemble:.3f}",
-                "call, in passes": f"{mean(run['passes'] for run in runs):.1f}",
+                "fit, s": f"{runs[0]['fit']:.1f}",
+                "fit ÷ the ensemble's": f"{runs[0]['fit'] / ensemble:.3f}",
+                "call, in passes": f"{runs[0]['passes']:.1f}",
             }
             for name, runs in results.items()
         ]
