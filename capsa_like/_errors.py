@@ -1,5 +1,6 @@
 """Errors and warnings. Each error is a `CapsaError` and the built-in type that fits it."""
 
+import importlib
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
@@ -49,6 +50,17 @@ class TooLargeError(CapsaError, MemoryError):
     """The work would need more memory than the wrapper may use."""
 
 
+class MissingExtraError(CapsaError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def optional(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(f'This needs {error.name}, which the extra "{extra}" installs.') from error
+
+
 def check_choice(name: str, value: Any, valid: Collection[str]) -> None:
     if not isinstance(value, str) or value not in valid:
         raise OptionError(f"{name}={value!r} is not valid. Use one of: {', '.join(map(repr, valid))}.")
@@ -67,3 +79,9 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
         bound = "of at least 0" if or_zero else "above 0"
         raise OptionError(f"{name} must be a finite number {bound}, but it is {value!r}.")
     return number
+
+
+def check_share(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise OptionError(f"{name} must be a share between 0 and 1, such as 0.05 or 0.95, but it is {value!r}.")
+    return float(value)

@@ -98,7 +98,7 @@ class Wrapper(nn.Module):
         """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored."""
         with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
             batches = self._unlabelled(data, "data", batch_size)
-            outputs = [self._predict_batch(batch) for batch in batches]
+            outputs = [self._call_on(batch).to("cpu") for batch in batches]
         if len(shapes := {tuple(out.prediction.shape[1:]) for out in outputs}) > 1:
             raise DataError(
                 f"The rows of the output have shapes {sorted(shapes)[:3]} in different batches, so they cannot be "
@@ -118,9 +118,9 @@ class Wrapper(nn.Module):
         with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._method.device):
             yield
 
-    def _labelled(self, data: Any, targets: Any, batch_size: int, progress: bool | None) -> Data:
+    def _labelled(self, data: Any, targets: Any, batch_size: int, progress: bool | None, name: str = TRAINING) -> Data:
         reader = BatchReader(self._method.models[0], self._options["batch_fn"], labelled=True)
-        return Data(data, targets, reader, name=TRAINING, batch_size=batch_size, progress=progress)
+        return Data(data, targets, reader, name=name, batch_size=batch_size, progress=progress)
 
     def _unlabelled(self, data: Any, name: str, batch_size: int) -> Data:
         fits = (module._fit for module in self.modules() if isinstance(module, Wrapper))
@@ -131,8 +131,8 @@ class Wrapper(nn.Module):
         require_batch(model, self._method.runner, batches.preview()[0])
         return batches
 
-    def _predict_batch(self, batch: Batch) -> UncertaintyOutput:
-        out = self.forward(*batch.inputs.args, **batch.inputs.kwargs).to("cpu")
+    def _call_on(self, batch: Batch) -> UncertaintyOutput:
+        out = self.forward(*batch.inputs.args, **batch.inputs.kwargs)
         if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
             raise DataError(
                 f"The model returned {len(out)} rows for the {len(batch.examples)} of {batch.name}, so its rows are "

@@ -1,0 +1,132 @@
+"""Laplace on a model that is fine-tuned on SNLI and tested on MNLI. Priors and the temperature see SNLI dev only."""
+
+import csv
+
+import torch
+import torch.nn.functional as F
+import transformers
+from common import cache, cached, data_folder, finish, options_for, panels
+
+from capsa_like import LaplaceWrapper, decompose, evaluate, plot_reliability, plot_risk_coverage
+
+LABELS = ["entailment", "neutral", "contradiction"]
+SETS = ["snli_train", "snli_dev", "snli_test", "mnli_matched_dev"]
+
+
+def model_and_examples(options):
+    """Each example is a dict of the model's inputs, unpadded, and its label. Each set is in a fixed random order."""
+    if data_folder(options) is None:
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        config = transformers.BertConfig(vocab_size=12, max_position_embeddings=8, num_labels=3, **sizes)
+        rows = {name: torch.randint(1, 12, (24, 6)) for name in SETS}
+        sets = {
+            name: [{"input_ids": ids, "attention_mask": [1] * 6, "labels": ids[0] % 3} for ids in own.tolist()]
+            for name, own in rows.items()
+        }
+        return transformers.BertForSequenceClassification(config), sets
+    tokenizer, sets = transformers.AutoTokenizer.from_pretrained(options.model), {}
+    for name in SETS:
+        with open(options.data / f"{name}.tsv", encoding="utf-8", newline="") as file:
+            rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+        rows = [rows[i] for i in torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+        sets[name] = [
+            {
+                **tokenizer(row["premise"], row["hypothesis"], truncation=True, max_length=128),
+                "labels": LABELS.index(row["label"]),
+            }
+            for row in rows[: 24 if options.quick else None]
+        ]
+    return transformers.AutoModelForSequenceClassification.from_pretrained(options.model, num_labels=3), sets
+
+
+def batches(examples, device):
+    """Of 32 examples of about one length, padded to a multiple of 4."""
+    ordered, found = sorted(examples, key=lambda example: len(example["input_ids"])), []
+    for start in range(0, len(ordered), 32):
+        some = ordered[start : start + 32]
+        width = -(-len(some[-1]["input_ids"]) // 4) * 4
+        columns = {
+            key: [own[key] + [0] * (width - len(own[key])) for own in some] for key in some[0] if key != "labels"
+        }
+        columns["labels"] = [own["labels"] for own in some]
+        found.append({key: torch.tensor(values, device=device) for key, values in columns.items()})
+    return found
+
+
+def fine_tune(model, examples, options):
+    """AdamW, with a tenth of the steps to warm up and a linear decay."""
+    steps, optimiser = (
+        options.epochs * -(-len(examples) // 32),
+        torch.optim.AdamW(model.parameters(), options.lr, fused=True),
+    )
+    schedule = transformers.get_linear_schedule_with_warmup(optimiser, steps // 10, steps)
+    for epoch in range(options.epochs):
+        grouped = batches([examples[i] for i in torch.randperm(len(examples))], options.device)
+        for number in torch.randperm(len(grouped)):
+            model.train()(**grouped[number]).loss.backward()
+            optimiser.step()
+            schedule.step()
+            optimiser.zero_grad()
+        print(f"epoch {epoch} is done", flush=True)
+
+
+@torch.no_grad()
+def logits_of(model, data):
+    return torch.cat([model(**batch).logits.cpu() for batch in data])
+
+
+def labels_of(data):
+    return torch.cat([batch["labels"].cpu() for batch in data])
+
+
+def measures(out, y):
+    """`std` is the median over rows of how much the predicted class's probability varies across draws."""
+    answered = out.logits.amax(1).argsort(descending=True)[: len(y) // 5]
+    std = out.prediction_std.gather(1, out.logits.argmax(1, keepdim=True)).median()
+    return evaluate(out, y) | {
+        "std": std,
+        "error_at_80_abstention": 1 - evaluate(out[answered], y[answered])["accuracy"],
+    }
+
+
+def main():
+    models = ("sentence-transformers/all-MiniLM-L6-v2",) * 2 + ("google-bert/bert-base-uncased",)
+    scale = {"model": models, "epochs": (4, 1, 4), "lr": (1e-4, 1e-4, 2e-5), "rows": (1500, 24, 10_000)}
+    options = options_for(__file__, __doc__, **scale, fitted=(3000, 24, 600_000), dev=(200, 24, 10_000))
+    model, sets = model_and_examples(options)
+    path = cache(options, "nli", options.model.replace("/", "_"), options.epochs, options.lr)
+    model = cached(model.to(options.device), path, lambda model: fine_tune(model, sets["snli_train"], options))
+    tests = {
+        name: batches(sets[key][: options.rows], options.device) for name, key in (("SNLI", SETS[2]), ("MNLI", SETS[3]))
+    }
+    dev = batches(sets["snli_dev"][: max(options.rows, options.dev)], options.device)
+    logits, temperatures = logits_of(model, dev), torch.logspace(-1, 1, 201)
+    temperature = min(temperatures, key=lambda t: F.cross_entropy(logits / t, labels_of(dev)))
+    bare = {name: logits_of(model, data)[None] for name, data in tests.items()}
+    outs = {
+        "bare model": {name: decompose(own) for name, own in bare.items()},
+        "temperature scaling": {name: decompose(own / temperature) for name, own in bare.items()},
+    }
+    results = {"temperature": temperature, "priors": {}}
+    for layers, rows, held_out in (
+        ("last", None, dev),
+        ("all", options.fitted, batches(sets["snli_dev"][: options.dev], options.device)),
+    ):
+        wrapped = LaplaceWrapper(model, layers=layers).fit(
+            batches(sets["snli_train"][:rows], options.device), validation=held_out
+        )
+        outs[f"Laplace, {layers}"] = {name: wrapped.predict(data) for name, data in tests.items()}
+        results["priors"][layers] = wrapped.prior_precision_[0]
+    figure, (left, right) = panels(2)
+    for method, own in outs.items():
+        results[method] = found = {name: measures(out, labels_of(tests[name])) for name, out in own.items()}
+        if method.startswith("Laplace"):
+            found["std_ratio"] = found["MNLI"]["std"] / found["SNLI"]["std"]
+        plot_reliability(own["MNLI"], labels_of(tests["MNLI"]), ax=left, label=method)
+        plot_risk_coverage(own["MNLI"], labels_of(tests["MNLI"]), ax=right, label=method)
+    figure.suptitle("MNLI")
+    finish(options, results, figure)
+
+
+if __name__ == "__main__":
+    main()

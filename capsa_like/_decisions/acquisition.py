@@ -1,0 +1,163 @@
+"""Which rows of an unlabelled pool are most worth labelling."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
+from .._information import no_labels, own_information, predictive_information, standardised
+from .._model.data import Data
+from .._seeds import generator
+from .._wrappers.base import Wrapper
+
+_HELD_VALUES = 2**27  # in the draws of BatchBALD's candidates
+_TARGETS = 100
+_BLOCK = 256
+
+
+def acquire(
+    wrapped: Wrapper,
+    pool: Any,
+    k: int,
+    strategy: str = "bald",
+    *,
+    target: Any = None,
+    batch_size: int = 128,
+    seed: int | None = None,
+) -> Tensor:
+    """The indices of the `k` rows most worth labelling, best first, on the CPU.
+
+    Args:
+        wrapped: any wrapper that can be called.
+        pool: unlabelled rows, in any form that `predict` takes. A loader's indices are those of its dataset.
+        k: how many to choose.
+        strategy: "bald" takes the rows whose labels tell most about the draws. "power" samples in proportion to that,
+            and "batchbald" takes rows that do so together. "epig" takes those that tell most about the `target` rows.
+        target: for "epig", rows like those that the model will be used on. `None` takes 100 from the pool.
+        batch_size: for data that is not in batches yet.
+        seed: for the strategy's own randomness. `None` is the wrapper's.
+    """
+    if not isinstance(wrapped, Wrapper):
+        raise WrongTypeError(f"wrapped must be a wrapper, but it is a {type(wrapped).__name__}.")
+    check_choice("strategy", strategy, ["bald", "batchbald", "epig", "power"])
+    if target is not None and strategy != "epig":
+        raise OptionError(f'target is for strategy="epig", but strategy={strategy!r}. Leave it out.')
+    k = check_integer("k", k, minimum=1)
+    source = generator(wrapped.seed if seed is None else check_integer("seed", seed, minimum=0), "acquire")
+    with torch.no_grad(), wrapped._fenced():
+        data = wrapped._unlabelled(pool, "pool", batch_size)
+        data = data.each_once()[0]
+        if data.size is not None:
+            _require_rows(k, data.size)
+        if strategy == "batchbald":
+            return _batch(_best(_read(wrapped, data, draws=True), k, spare=_HELD_VALUES), k, source)
+        if strategy == "epig":
+            targets = _targets(wrapped, data, target, batch_size, source)
+            parts = _read(wrapped, data, draws=True)
+            parts = (part.scored(predictive_information(part.draws, targets, part.task)) for part in parts)
+        else:
+            parts = _read(wrapped, data, draws=False)
+        if strategy == "power":  # the largest scores over exponential noise are a sample without replacement
+            parts = (part.scored(part.scores / -_uniform(part, source).log()) for part in parts)
+        return _best(parts, k).indices
+
+
+@dataclass(frozen=True)
+class _Rows:
+    indices: Tensor
+    scores: Tensor
+    """Both (N,), on the CPU."""
+    draws: Tensor
+    """(N, L, S, K) as `standardised` gives them, or (N, 0)."""
+    task: str
+
+    def scored(self, scores: Tensor) -> "_Rows":
+        return _Rows(self.indices, scores.cpu(), self.draws[:, :0], self.task)
+
+
+def _read(wrapped: Wrapper, data: Data, *, draws: bool) -> Iterator[_Rows]:
+    """Each batch, scored by the information of its own labels."""
+    seen = 0
+    for batch in data:
+        args, kwargs, out = batch.inputs.args, batch.inputs.kwargs, wrapped._call_on(batch)
+        indices = (
+            torch.arange(seen, seen := seen + len(out), device="cpu") if batch.examples is None else batch.examples
+        )
+        if draws and (out.prediction.ndim > 2 or len(out) != len(indices)):
+            raise OptionError(
+                f"This strategy needs one prediction for each row, but the output has shape {tuple(out.logits.shape)}"
+                f' for {len(indices)} rows. Use strategy="bald" or "power".'
+            )
+        scores = own_information(out.epistemic, out.aleatoric, out.task).reshape(len(indices), -1).sum(1).cpu().double()
+        if broken := indices[scores.isnan()].tolist():
+            raise DataError(f"Row {broken[0]} of the {data.name} gives NaN. Remove or repair it.")
+        own = out.logits.new_zeros(len(indices), 0)
+        if draws:
+            shape = len(out), out.logits[0].numel()
+            own = standardised(
+                wrapped.sample(*args, **kwargs).reshape(-1, *shape), out.task, out.aleatoric.reshape(len(out), -1)
+            )
+        yield _Rows(indices, scores, own, out.task)
+
+
+def _best(parts: Iterable[_Rows], k: int, *, spare: int = 0, exactly: bool = True) -> _Rows:
+    """The rows with the highest scores, in order: `k`, or as many as have `spare` values in their draws."""
+
+    def trimmed() -> _Rows:
+        scores = torch.cat([part.scores for part in held])
+        order = scores.argsort(descending=True, stable=True)[:most]
+        indices, draws = (torch.cat([getattr(part, name) for part in held]) for name in ("indices", "draws"))
+        return _Rows(indices[order], scores[order], draws[order], held[0].task)
+
+    held: list[_Rows] = []
+    count = 0
+    for part in parts:
+        most, count = max(k, spare // max(1, part.draws[0].numel())), count + len(part.scores)
+        held.append(part)
+        if count > most + max(most // 2, 4096):
+            held, count = [trimmed()], most
+    if exactly:
+        _require_rows(k, count)
+    return trimmed()
+
+
+def _targets(wrapped: Wrapper, pool: Data, target: Any, batch_size: int, source: torch.Generator) -> Tensor:
+    if target is not None:
+        rows = wrapped._unlabelled(target, "target rows", batch_size)
+        return torch.cat([part.draws for part in _read(wrapped, rows, draws=True)])
+    if not pool.repeats:
+        raise DataError("EPIG takes its target rows from the pool, which can be read only once. Pass target.")
+    parts = (_Rows(p.indices, _uniform(p, source), p.draws, p.task) for p in _read(wrapped, pool, draws=True))
+    return _best(parts, _TARGETS, exactly=False).draws
+
+
+def _batch(rows: _Rows, k: int, source: torch.Generator) -> Tensor:
+    """Greedy BatchBALD. A row's gain only falls as others are chosen, so its last one says if it is worth another look.
+
+    Once the chosen labels identify the draw, every gain is 0, and a trace of a row's own information breaks the tie.
+    """
+    belief, own = no_labels(rows.draws[0], rows.task, source), 1e-6 * rows.scores
+    bounds, chosen = belief.gains(rows.draws).cpu() + own, []
+    for left in range(len(own), len(own) - k, -1):
+        best, highest = 0, -torch.inf
+        for block in bounds.argsort(descending=True, stable=True)[:left].split(_BLOCK):
+            if bounds[block[0]] <= highest:
+                break
+            bounds[block] = gains = belief.gains(rows.draws[block]).cpu() + own[block]
+            if gains.max() > highest:
+                best, highest = int(block[gains.argmax()]), float(gains.max())
+        belief, bounds[best] = belief.given(rows.draws[best]), -torch.inf
+        chosen.append(best)
+    return rows.indices[chosen]
+
+
+def _uniform(rows: _Rows, source: torch.Generator) -> Tensor:
+    return torch.rand(len(rows.scores), generator=source, dtype=torch.float64, device="cpu")
+
+
+def _require_rows(k: int, count: int) -> None:
+    if k > count:
+        raise DataError(f"k={k}, but the pool has {count} rows.")

@@ -1,0 +1,177 @@
+"""Rules that turn a result into a decision, with a guarantee for rows that are exchangeable with the held-out ones."""
+
+import math
+import warnings
+from fractions import Fraction
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .._errors import CapsaWarning, DataError, NotFittedError, OptionError, check_choice, check_positive, check_share
+from .._evaluation.labelled import Labelled, layout_of, log_probabilities, on_host, require_known, row_scores
+from .._likelihoods import REGRESSION
+from .._output import UncertaintyOutput
+from .thresholds import conformal_quantile, rows_for_quantile, rows_for_risk, selective_threshold
+
+
+class _Rule:
+    _fitted: tuple[str, float] | None = None
+    """The task and the threshold."""
+
+    @property
+    def threshold_(self) -> float:
+        """On the rule's score."""
+        if self._fitted is None:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit on held-out rows first.")
+        return self._fitted[1]
+
+    def _read(self, out: UncertaintyOutput) -> tuple[UncertaintyOutput, float]:
+        threshold, own = self.threshold_, on_host(out)
+        if self._fitted and own.task != self._fitted[0]:
+            raise DataError(f"The rule was fitted for task={self._fitted[0]!r}, but out has task={own.task!r}.")
+        return own, threshold
+
+    def _require_rows(self, rows: int, needed: int) -> None:
+        if rows < needed:
+            raise DataError(
+                f"{self!r} needs at least {needed:,} held-out rows to keep its promise, but there are {rows:,}. "
+                "Pass more rows, or ask for less."
+            )
+
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and value is not None)
+        return f"{type(self).__name__}({', '.join(options)})"
+
+
+class AbstentionRule(_Rule):
+    """Which rows to answer. With a chance of `confidence`, the answered ones err at most `max_error` of the time.
+
+    That chance is over the held-out rows, which must be drawn independently from the distribution of later ones, and
+    be unseen by the model and the wrapper. A row with several outputs is an error if any of them is.
+
+    Args:
+        max_error: the share of answered rows that may be wrong.
+        confidence: the chance that the promise holds.
+        tolerance: in regression, the largest miss that is not an error.
+        score: "total" or "epistemic", to rank the rows by. `None` ranks by the top probability, or by the variance.
+    """
+
+    def __init__(
+        self, max_error: float, confidence: float = 0.95, *, tolerance: float | None = None, score: str | None = None
+    ):
+        if score is not None:
+            check_choice("score", score, ["epistemic", "total"])
+        self.max_error, self.confidence = check_share("max_error", max_error), check_share("confidence", confidence)
+        self.tolerance, self.score = None if tolerance is None else check_positive("tolerance", tolerance), score
+
+    def fit(self, out: UncertaintyOutput, targets: Any) -> Self:
+        labelled = Labelled.of(out, targets)
+        counted = labelled.keep.view(len(out), -1).any(1)
+        scores, wrong = self._scores(labelled.out)[counted], self._wrong(labelled)[counted]
+        self._require_rows(len(scores), rows_for_risk(self.max_error, 1 - self.confidence))
+        self._fitted = out.task, selective_threshold(scores, wrong, self.max_error, 1 - self.confidence)
+        if self.threshold_ == -math.inf:
+            warnings.warn(
+                f"{self!r} will answer nothing: {wrong.double().mean():.1%} of the {len(wrong):,} held-out rows are "
+                "errors, and no part of them could be shown to be safe. Raise max_error, or pass more rows.",
+                CapsaWarning,
+                stacklevel=2,
+            )
+        return self
+
+    def __call__(self, out: UncertaintyOutput) -> Tensor:
+        """(rows,), `True` for those to answer. A NaN row is never answered."""
+        own, threshold = self._read(out)
+        return (self._scores(own) < threshold).to(out.total.device)
+
+    def _scores(self, out: UncertaintyOutput) -> Tensor:
+        if self.score is not None:
+            return row_scores(out, self.score)
+        doubts = out.total if out.task in REGRESSION else -log_probabilities(out, layout_of(out)).amax(-1)
+        return doubts.reshape(len(out), doubts.numel() // max(1, len(out)) or 1).amax(1)
+
+    def _wrong(self, labelled: Labelled) -> Tensor:
+        if labelled.regression != (self.tolerance is not None):
+            raise OptionError(
+                "In regression, an error is a miss by more than tolerance. Pass it, in the targets' units."
+                if labelled.regression
+                else f"tolerance is for regression, but out has task={labelled.out.task!r}. Leave it out."
+            )
+        if self.tolerance is not None:
+            wrong = labelled.residuals.abs() > self.tolerance
+        else:
+            guesses, y = log_probabilities(labelled.out, labelled.layout).argmax(-1, True), labelled.distributions
+            wrong = y.gather(-1, guesses)[..., 0] < y.amax(-1)
+        return (wrong.any(1) & labelled.keep).view(len(labelled.out), -1).any(1)
+
+
+class NoveltyRule(_Rule):
+    """Which rows are unfamiliar. A familiar row is flagged with a chance of at most `false_alarms`.
+
+    That chance is over the held-out rows and the new one, which must be exchangeable. It promises nothing about how
+    many unfamiliar rows are caught.
+
+    Args:
+        false_alarms: the share of familiar rows that may be flagged.
+        score: "epistemic" or "total", averaged over a row's outputs.
+    """
+
+    def __init__(self, false_alarms: float = 0.05, *, score: str = "epistemic"):
+        check_choice("score", score, ["epistemic", "total"])
+        self.false_alarms, self.score = check_share("false_alarms", false_alarms), score
+
+    def fit(self, out: UncertaintyOutput) -> Self:
+        require_known(own := on_host(out))
+        scores, miss = row_scores(own, self.score), _exact(self.false_alarms)
+        self._require_rows(len(scores), rows_for_quantile(miss))
+        self._fitted = out.task, conformal_quantile(scores, torch.ones_like(scores), len(scores), miss)
+        return self
+
+    def __call__(self, out: UncertaintyOutput) -> Tensor:
+        """(rows,), `True` for unfamiliar ones, and for NaN."""
+        own, threshold = self._read(out)
+        return ~(row_scores(own, self.score) <= threshold).to(out.total.device)
+
+
+class ConformalRule(_Rule):
+    """Sets of classes, or intervals, that hold the target with a chance of at least `coverage`.
+
+    That chance is over the held-out rows and the new one, which must be exchangeable. It is not a promise for each
+    input or class. Where a row has several outputs, it is the expected share of them that is covered.
+    """
+
+    def __init__(self, coverage: float = 0.9):
+        self.coverage = check_share("coverage", coverage)
+
+    def fit(self, out: UncertaintyOutput, targets: Any) -> Self:
+        labelled, miss = Labelled.of(out, targets), 1 - _exact(self.coverage)
+        if labelled.regression:
+            scores = (labelled.residuals.abs() / labelled.variances.sqrt()).nan_to_num(0, math.inf)[..., None]
+            weights = torch.ones_like(scores)
+        else:
+            scores, weights = -log_probabilities(labelled.out, labelled.layout), labelled.distributions
+        weights = (weights * labelled.keep[:, None, None]).reshape(len(out), -1)
+        totals, used = weights.sum(1, keepdim=True), weights > 0
+        self._require_rows(rows := int(totals.count_nonzero()), rows_for_quantile(miss))
+        self._fitted = out.task, conformal_quantile(scores.reshape_as(used)[used], (weights / totals)[used], rows, miss)
+        return self
+
+    def __call__(self, out: UncertaintyOutput) -> Tensor | tuple[Tensor, Tensor]:
+        """In regression, `(lower, upper)`. Otherwise a mask, which can be empty, and is full for a NaN row.
+
+        It is shaped as `prediction` in classification. For binary labels it has one more axis, for 0 and for 1.
+        """
+        own, threshold = self._read(out)
+        if own.task in REGRESSION:
+            half = threshold * out.total.sqrt()
+            return out.prediction - half, out.prediction + half
+        if own.task == "classification":
+            return ~(-own.logits > threshold).to(out.total.device)
+        scores = -log_probabilities(own, layout_of(own))
+        return ~(scores > threshold).reshape(*own.logits.shape, 2).to(out.total.device)
+
+
+def _exact(share: float) -> Fraction:
+    """As it was typed, so that 1 − 0.9 is a tenth."""
+    return Fraction(str(share))

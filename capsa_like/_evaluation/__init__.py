@@ -1,0 +1,1 @@
+"""Metrics and plots of results on held-out data."""

@@ -1,0 +1,145 @@
+"""Each guarantee is checked over repeated draws of the held-out rows, against the rate on a known population."""
+
+import pickle
+
+import pytest
+import torch
+from problems import quietly
+from scipy import stats
+
+from capsa_like import AbstentionRule, CapsaError, CapsaWarning, ConformalRule, NotFittedError, NoveltyRule, decompose
+from capsa_like._decisions.thresholds import _binomial_cdf
+
+SIZE = 20000
+
+
+def population(task, shape=(), *, ties=False):
+    """An overconfident model, and its targets."""
+    if task == "regression":
+        std = torch.rand(SIZE, *shape) + 0.1
+        out = decompose(0.1 * torch.randn(3, SIZE, *shape), task=task, variance=std.square() / 4)
+        return out, std * torch.randn_like(std) ** 3 / 2
+    logits = 3 * torch.randn(SIZE, *shape, *[3] * (task == "classification"))
+    logits = logits.round() + 0.01 * torch.arange(logits.shape[-1]) if ties else logits
+    out = decompose(2 * logits + (not ties) * torch.randn(3, *logits.shape), task=task)
+    if task == "classification":
+        return out, torch.distributions.Categorical(logits=logits).sample()
+    return out, logits.sigmoid().bernoulli()
+
+
+def errors(out, y):
+    if out.task == "regression":
+        wrong = (out.prediction - y).abs() > 1
+    else:
+        wrong = (out.logits.argmax(-1) if out.task == "classification" else out.logits > 0) != y
+    return wrong.reshape(len(y), -1).any(1)
+
+
+CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("multilabel", (2,)), ("regression", (2,))]
+
+
+@pytest.mark.parametrize(("task", "shape"), CASES)
+@pytest.mark.parametrize("rows", [100, 1500])
+def test_answered_rows_keep_their_error_rate(task, shape, rows):
+    (out, y), broken, answered = population(task, shape), 0, 0.0
+    wrong, rule = errors(out, y), AbstentionRule(0.1, 0.8, tolerance=1 if task == "regression" else None)
+    scores = rule._scores(out)
+    for held_out in torch.randint(SIZE, (150, rows)):
+        answer = scores < quietly(rule.fit, out[held_out], y[held_out]).threshold_
+        broken += wrong[answer].float().mean() > 0.1
+        answered += answer.float().mean() / 150
+    assert torch.equal(rule(out), answer) and broken <= stats.binom.ppf(0.99, 150, 0.2)
+    risks = wrong[scores.argsort()].cumsum(0) / torch.arange(1, SIZE + 1)
+    assert answered > (rows == 1500) * (risks <= 0.03).float().mean()  # what is clearly safe gets answered
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_a_model_that_is_never_safe_is_rarely_answered_for(ties):
+    """The hardest case: every threshold has an error rate just above the limit."""
+    out, answered = population("classification", ties=ties)[0][:600], 0
+    for _ in range(400):
+        y = (out.logits.argmax(1) + (torch.rand(600) < 0.101)) % 3
+        answered += quietly(AbstentionRule(0.1, 0.9).fit, out, y)(out).any()
+    assert 0 < answered <= stats.binom.ppf(0.99, 400, 0.1)
+
+
+def test_the_binomial_tail():
+    for count, trials in [(0, 0), (0, 59), (7, 200), (4900, 100000)]:
+        assert _binomial_cdf(count, trials, 0.05) == pytest.approx(stats.binom.cdf(count, trials, 0.05))
+
+
+def test_abstention_at_its_extremes():
+    out = population("classification")[0][:59]
+    right = out.logits.argmax(1)
+    assert AbstentionRule(0.05).fit(out, right)(out).all()
+    with pytest.warns(CapsaWarning, match="answer nothing: 100.0%"):
+        assert not AbstentionRule(0.05).fit(out, (right + 1) % 3)(out).any()
+    with pytest.raises(CapsaError, match="at least 59 held-out rows.*there are 58"):
+        AbstentionRule(0.05).fit(out[1:], right[1:])
+
+
+@pytest.mark.parametrize("score", ["epistemic", "total"])
+@pytest.mark.parametrize(("rows", "rate"), [(9, 1 / 10), (25, 2 / 26), (199, 1 / 10)])
+def test_false_alarms_have_the_rate_of_their_order_statistic(rows, rate, score):
+    out, rule = population("classification", (2,))[0][:4000], NoveltyRule(0.1, score=score)
+    rates = torch.stack([rule.fit(out[held_out])(out).float().mean() for held_out in torch.randint(4000, (300, rows))])
+    assert abs(rates.mean() - rate) < 3.5 * rates.std() / 300**0.5
+
+
+def test_ties_raise_no_alarm_and_larger_scores_do():
+    same = decompose(torch.zeros(2, 50, 3))
+    rule = NoveltyRule().fit(same)
+    assert not rule(same).any() and rule(decompose(torch.randn(2, 50, 3))).all()
+
+
+def covered(result, y):
+    if isinstance(result, tuple):
+        return (result[0] <= y) & (y <= result[1])
+    return result.gather(-1, y.long()[..., None])
+
+
+@pytest.mark.parametrize(("task", "shape"), CASES)
+@pytest.mark.parametrize("rows", [9, 200])
+def test_sets_and_intervals_cover(task, shape, rows):
+    out, y = (part[:3000] for part in population(task, shape))
+    rule, trials = ConformalRule(0.9), torch.randint(3000, (250, rows))
+    rates = torch.stack([covered(rule.fit(out[some], y[some])(out), y).float().mean() for some in trials])
+    slack = 3.5 * rates.std() / 250**0.5
+    assert 0.9 - slack < rates.mean() < 0.9 + 1 / (rows + 1) + slack
+
+
+def test_tokens_of_one_row_count_as_one_row():
+    out, y = (part[:30] for part in population("classification"))
+    tokens = decompose(out.logits[None, :, :, None].expand(1, 30, 3, 50), class_dim=1)
+    labels = y[:, None].repeat(1, 50).masked_fill(torch.arange(50) > torch.arange(30)[:, None], -100)
+    rule = ConformalRule().fit(tokens, labels)
+    assert rule.threshold_ == pytest.approx(ConformalRule().fit(out, y).threshold_, rel=1e-4)
+    assert rule(tokens).shape == (30, 3, 50)
+
+
+@pytest.mark.parametrize("task", ["classification", "binary", "regression"])
+def test_a_nan_row_gets_the_cautious_decision_and_rules_pickle(task):
+    out, y = population(task, () if task == "classification" else (1,))
+    spoiled = decompose(torch.full((2, 1, out.logits.shape[1]), torch.nan), task=task)
+    abstention = AbstentionRule(0.3, tolerance=1 if task == "regression" else None).fit(out, y)
+    rules = pickle.loads(pickle.dumps([abstention, NoveltyRule().fit(out), ConformalRule().fit(out, y)]))
+    answer, flag, sets = (rule(spoiled) for rule in rules)
+    assert not answer and flag and (sets[0].isnan() if task == "regression" else sets).all()
+    assert all(len(rule(out[:0])) == 0 for rule in rules[:2])
+
+
+def test_mistakes():
+    (out, y), (real, values) = population("classification"), population("regression", (1,))
+    with pytest.raises(NotFittedError):
+        NoveltyRule()(out)
+    for message, call in {
+        "at least 19 held-out": lambda: NoveltyRule().fit(out[:18]),
+        "at least 9 held-out": lambda: ConformalRule().fit(out[:8], y[:8]),
+        "between 0 and 1": lambda: ConformalRule(90),
+        "more than tolerance": lambda: AbstentionRule(0.1).fit(real, values),
+        "tolerance is for regression": lambda: AbstentionRule(0.1, tolerance=1).fit(out, y),
+        "fitted for task='classification'": lambda: NoveltyRule().fit(out)(real),
+        "'epistemic', 'total'": lambda: NoveltyRule(score="entropy"),
+    }.items():
+        with pytest.raises(CapsaError, match=message):
+            call()

@@ -1,0 +1,60 @@
+"""The examples run, and so does each reproduction on generated data."""
+
+import json
+import math
+import runpy
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+import torch
+import transformers
+from torch.utils._pytree import tree_leaves
+
+matplotlib.use("agg")
+ROOT = Path(__file__).parents[1]
+PAPERS = sorted({path.stem for path in ROOT.glob("benchmarks/papers/*.py")} - {"common"})
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(script, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.syspath_prepend((ROOT / script).parent)
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        with torch.device("cpu"):
+            return runpy.run_path(str(ROOT / script), run_name="__main__")
+
+    return run
+
+
+@pytest.mark.parametrize("name", PAPERS)
+def test_a_reproduction_writes_its_numbers_and_its_figure(name, run, tmp_path):
+    run(f"benchmarks/papers/{name}.py", "--quick")
+    results = json.loads((tmp_path / "results" / f"{name}_quick.json").read_text())
+    numbers = [leaf for leaf in tree_leaves(results) if isinstance(leaf, float)]
+    assert len(numbers) > 5 and all(map(math.isfinite, numbers))
+    assert (tmp_path / "results" / f"{name}_quick.png").stat().st_size > 5000
+
+
+def test_image_classification(run):
+    scope = run("examples/image_classification.py")
+    assert scope["report"]["bootstrap"]["auroc_epistemic"] > 0.8 and scope["answer"].float().mean() > 0.5
+
+
+def test_tabular_regression(run):
+    assert 0.8 < run("examples/tabular_regression.py")["inside"].float().mean() < 1
+
+
+def test_active_learning(run):
+    accuracies = run("examples/active_learning.py")["accuracies"]
+    assert accuracies["batchbald"] > accuracies["random"]
+
+
+def test_hugging_face(run, tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "film", "of"]
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    config = transformers.DistilBertConfig(vocab_size=len(words), dim=8, n_layers=1, n_heads=2, hidden_dim=8)
+    transformers.DistilBertForSequenceClassification(config).save_pretrained(tmp_path)
+    assert (run("examples/hugging_face.py", "--model", str(tmp_path))["out"].epistemic > 0).all()
