@@ -13,7 +13,7 @@ torch.manual_seed(0)
 images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
 images = images.float().view(-1, 1, 8, 8) / 16
 train, held_out, test = torch.randperm(len(labels)).split([600, 700, 497])
-unfamiliar = images[test].mT  # digits on their side
+unfamiliar = images[test].flatten(1)[:, torch.randperm(64)].view(-1, 1, 8, 8)  # scrambled digits
 
 model = nn.Sequential(
     nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Flatten(), nn.Dropout(0.3), nn.Linear(576, 32), nn.ReLU(), nn.Linear(32, 10)
@@ -35,7 +35,7 @@ known, out, strange = (wrapped.predict(rows) for rows in (images[held_out], imag
 answer = cl.AbstentionRule(max_error=0.02).fit(known, labels[held_out])(out)
 print(f"Answered {answer.float().mean():.0%} of the digits, with {(out.logits.argmax(1) != y)[answer].sum()} errors.")
 flag = cl.NoveltyRule(false_alarms=0.05).fit(known)
-print(f"Flagged {flag(out).float().mean():.0%} of them, and {flag(strange).float().mean():.0%} of those on their side.")
+print(f"Flagged {flag(out).float().mean():.0%} of them, and {flag(strange).float().mean():.0%} of the scrambled ones.")
 sets = cl.ConformalRule(coverage=0.99).fit(known, labels[held_out])(out)
 hits = sets.gather(1, y[:, None])
 print(f"Sets of {sets.sum(1).float().mean():.2f} classes hold {hits.float().mean():.1%} of the labels.")

@@ -40,9 +40,10 @@ class Report(Mapping[str, dict[str, float]]):
         """One metric against the time per row."""
         check_choice("metric", metric, self._columns)
         ax = axes(ax)
-        for name, row in self.items():
+        for number, (name, row) in enumerate(self.items()):
             if metric in row:
-                ax.scatter(row["seconds_per_row"], row[metric], s=60, label=name)
-        ax.set(xscale="log", xlabel="seconds per row", ylabel=metric)
+                ax.scatter(row["seconds_per_row"], row[metric], s=60, color=f"C{number}", label=name)
+        times = [row["seconds_per_row"] for row in self.values()]
+        ax.set(xscale="log", xlim=(min(times) / 4, max(times) * 4), xlabel="seconds per row", ylabel=metric)
         ax.legend()
         return ax
