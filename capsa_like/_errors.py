@@ -5,6 +5,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 class CapsaError(Exception):
     """Base of every error that this library raises."""
@@ -79,6 +81,12 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
         bound = "of at least 0" if or_zero else "above 0"
         raise OptionError(f"{name} must be a finite number {bound}, but it is {value!r}.")
     return number
+
+
+def check_each_positive(name: str, value: Any) -> float | list[float]:
+    """One number, or one for each output."""
+    values = [check_positive(name, one) for one in np.ravel(getattr(value, "tolist", lambda: value)()).tolist()]
+    return values[0] if len(values) == 1 else values
 
 
 def check_share(name: str, value: Any) -> float:

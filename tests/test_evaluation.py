@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from problems import TASKS, listed, problem
 from sklearn import metrics
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import capsa_like as cl
 from capsa_like import CapsaError, compare, decompose, evaluate
@@ -127,7 +127,8 @@ def test_mistakes_in_evaluate(monkeypatch):
 def test_compare_is_evaluate_for_each_wrapper_and_the_model(task):
     model, x, y = problem(task)
     wrappers = {"Laplace": cl.LaplaceWrapper(model).fit(x, y), "pair": listed(model).fit(x, y)}
-    for data in ((x, y), iter(DataLoader(TensorDataset(x, y), 10, shuffle=True))):
+    weighted = DataLoader(TensorDataset(x, y), 10, sampler=WeightedRandomSampler(torch.rand(97), 97))
+    for data in ((x, y), weighted, iter(DataLoader(TensorDataset(x, y), 10, shuffle=True))):
         report = compare(wrappers, data, 3 * x)
         assert list(report) == ["bare model", "Laplace", "pair"]
         rows = pickle.loads(pickle.dumps(report))
@@ -159,6 +160,23 @@ def test_compare_shifts_a_language_models_labels_and_takes_batches_of_any_length
     assert report["bare model"]["nll"] == pytest.approx((3 * first + 6 * second) / 9)
 
 
+def test_compare_and_acquire_leave_out_padding():
+    class Tagger(torch.nn.Embedding):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids)
+
+    wrapped, tokens = cl.EnsembleWrapper([Tagger(9, 3), Tagger(9, 3)], class_dim=-1), torch.randint(9, (40, 4))
+    plain = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    padded = {
+        "input_ids": torch.cat([tokens, torch.randint(9, (40, 6))], 1),
+        "attention_mask": F.pad(1 + 0 * tokens, (0, 6)),
+    }
+    assert compare({"pair": wrapped}, plain | {"labels": tokens % 3}, padded)["pair"][
+        "auroc_epistemic"
+    ] == pytest.approx(0.5, abs=0.01)
+    assert torch.equal(cl.acquire(wrapped, padded, 3), cl.acquire(wrapped, plain, 3))
+
+
 def test_mistakes_in_compare():
     model, x, y = problem()
     dropout, labels = cl.DropoutWrapper(model), cl.DropoutWrapper(model, task="multilabel")
@@ -166,7 +184,7 @@ def test_mistakes_in_compare():
         "dict of wrappers": ([dropout], (x, y)),
         "LaplaceWrapper is not fitted": ({"a": dropout, "b": cl.LaplaceWrapper(model)}, (x, y)),
         "different tasks": ({"a": dropout, "b": labels}, (x, y)),
-        "no targets": ({"a": dropout}, x),
+        "no targets": ({"a": dropout}, x, y),
     }.items():
         with pytest.raises(CapsaError, match=message):
             compare(*arguments)

@@ -43,7 +43,7 @@ CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("m
 def test_answered_rows_keep_their_error_rate(task, shape, rows):
     (out, y), broken, answered = population(task, shape), 0, 0.0
     wrong, rule = errors(out, y), AbstentionRule(0.1, 0.8, tolerance=1 if task == "regression" else None)
-    scores = rule._scores(out)
+    scores = rule._scores(out.to(torch.float64), None) if task != "regression" else out.total.double().amax(1)
     for held_out in torch.randint(SIZE, (150, rows)):
         answer = scores < quietly(rule.fit, out[held_out], y[held_out]).threshold_
         broken += wrong[answer].float().mean() > 0.1
@@ -128,6 +128,28 @@ def test_a_nan_row_gets_the_cautious_decision_and_rules_pickle(task):
     assert all(len(rule(out[:0])) == 0 for rule in rules[:2])
 
 
+@pytest.mark.parametrize("score", [None, "total"])
+def test_masked_padding_changes_no_decision(score):
+    out, y = (part[:2000] for part in population("classification", (2,)))
+    draws = out.logits + torch.randn(3, *out.logits.shape)
+    out, padded = decompose(draws), decompose(torch.cat([draws, 0.5 * torch.randn_like(draws)], 2))
+    labels, abstention, novelty = torch.cat([y, 0 * y - 100], 1), AbstentionRule(0.2, score=score), NoveltyRule()
+    answer, flag, mask = abstention.fit(out, y)(out), novelty.fit(out)(out), labels != -100
+    assert answer.any() and torch.equal(abstention.fit(padded, labels, mask=mask)(padded, mask=mask), answer)
+    assert torch.equal(novelty.fit(padded, mask=mask.long())(padded, mask=mask), flag)
+    with pytest.raises(CapsaError, match="fitted for.*a mask, but is called with.*no mask"):
+        novelty(padded)
+    with pytest.warns(CapsaWarning, match="pass mask"):
+        AbstentionRule(0.9).fit(padded, labels)
+
+
+def test_a_tolerance_for_each_output_ignores_their_units():
+    draws, variance, y, units = torch.randn(3, 900, 2), torch.rand(900, 2), torch.randn(900, 2), torch.tensor([1, 64])
+    plain, scaled = (decompose(draws * u, task="regression", variance=variance * u**2) for u in (1, units))
+    answer = AbstentionRule(0.2, tolerance=2).fit(plain, y)(plain)
+    assert torch.equal(AbstentionRule(0.2, tolerance=2 * units).fit(scaled, y * units)(scaled), answer) and answer.any()
+
+
 def test_mistakes():
     (out, y), (real, values) = population("classification"), population("regression", (1,))
     with pytest.raises(NotFittedError):
@@ -139,6 +161,8 @@ def test_mistakes():
         "more than tolerance": lambda: AbstentionRule(0.1).fit(real, values),
         "tolerance is for regression": lambda: AbstentionRule(0.1, tolerance=1).fit(out, y),
         "fitted for task='classification'": lambda: NoveltyRule().fit(out)(real),
+        "2 axes.*called with.*1 axes": lambda: NoveltyRule().fit(real)(real[0]),
+        "row axis": lambda: NoveltyRule().fit(decompose(torch.randn(2, 30, 3), task="multilabel")[0]),
         "'epistemic', 'total'": lambda: NoveltyRule(score="entropy"),
     }.items():
         with pytest.raises(CapsaError, match=message):

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
+from .._evaluation.labelled import counted, padding_mask
 from .._information import no_labels, own_information, predictive_information, standardised
 from .._model.data import Data
+from .._output import UncertaintyOutput
 from .._seeds import generator
 from .._wrappers.base import Wrapper
 
@@ -42,6 +44,8 @@ def acquire(
     """
     if not isinstance(wrapped, Wrapper):
         raise WrongTypeError(f"wrapped must be a wrapper, but it is a {type(wrapped).__name__}.")
+    if isinstance(pool, UncertaintyOutput):
+        raise WrongTypeError("pool must be the rows themselves, but it is a wrapper's result.")
     check_choice("strategy", strategy, ["bald", "batchbald", "epig", "power"])
     if target is not None and strategy != "epig":
         raise OptionError(f'target is for strategy="epig", but strategy={strategy!r}. Leave it out.')
@@ -91,7 +95,9 @@ def _read(wrapped: Wrapper, data: Data, *, draws: bool) -> Iterator[_Rows]:
                 f"This strategy needs one prediction for each row, but the output has shape {tuple(out.logits.shape)}"
                 f' for {len(indices)} rows. Use strategy="bald" or "power".'
             )
-        scores = own_information(out.epistemic, out.aleatoric, out.task).reshape(len(indices), -1).sum(1).cpu().double()
+        each = own_information(out.epistemic, out.aleatoric, out.task)
+        each = each.where(counted(out, padding_mask(out, batch.inputs)), 0)
+        scores = each.reshape(len(indices), -1).sum(1).cpu().double()
         if broken := indices[scores.isnan()].tolist():
             raise DataError(f"Row {broken[0]} of the {data.name} gives NaN. Remove or repair it.")
         own = out.logits.new_zeros(len(indices), 0)

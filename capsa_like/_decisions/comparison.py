@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import CapsaError, DataError, WrongTypeError, optional
-from .._evaluation.labelled import Labelled, on_host, require_known, row_scores
+from .._evaluation.labelled import Labelled, on_host, padding_mask, require_known, row_scores
 from .._evaluation.metrics import auroc, metrics
 from .._evaluation.report import Report
 from .._evaluation.scores import Scores
@@ -50,11 +50,13 @@ def compare(
     optional("torchmetrics", "eval")
     first = next(iter(wrappers.values()))
     with torch.no_grad(), first._fenced():
-        held_out = first._labelled(data, None, batch_size, progress, name="held-out data")
-        strange = None if unfamiliar is None else first._unlabelled(unfamiliar, "unfamiliar data", batch_size)
+        held_out = first._labelled(data, None, batch_size, progress, name="held-out data").each_once()[0]
         held_out.split_for(first._method.models[0], first._method.runner)
-        inputs = held_out.preview()[0].inputs
-        tasks = {name: _task(wrapped, inputs) for name, wrapped in wrappers.items()}
+        if (batch := held_out.preview()[0]).targets is None:
+            raise DataError("The held-out data has no targets. Pass them with it, as in compare(wrappers, (x, y)).")
+        batch.required_targets()
+        strange = None if unfamiliar is None else first._unlabelled(unfamiliar, "unfamiliar data", batch_size)
+        tasks = {name: _task(wrapped, batch.inputs) for name, wrapped in wrappers.items()}
         if len({task.name for task in tasks.values()}) > 1:
             raise DataError(f"The wrappers have different tasks: { {name: t.name for name, t in tasks.items()} }.")
         entrants: dict[str, _Entrant] = {BARE: _Bare(first, next(iter(tasks.values())))}
@@ -93,8 +95,9 @@ class _Entrant:
     def note(self, batch: Batch, familiar: bool) -> None:
         out, seconds = self._call(batch.inputs)
         require_known(out := on_host(out), "The result")
+        mask = padding_mask(out, batch.inputs)
         for kind in self.kinds:
-            self._uncertainty[kind, familiar].append(row_scores(out, kind))
+            self._uncertainty[kind, familiar].append(row_scores(out, kind, mask))
         if familiar:
             self._scores.append(Scores.of(Labelled.of(out, batch.required_targets(), next_token=self._task.next_token)))
             self._seconds, self._rows = self._seconds + seconds, self._rows + len(out)

@@ -2,14 +2,32 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from .._errors import CapsaWarning, DataError, NotFittedError, OptionError, check_choice, check_positive, check_share
-from .._evaluation.labelled import Labelled, layout_of, log_probabilities, on_host, require_known, row_scores
+from .._errors import (
+    CapsaWarning,
+    DataError,
+    NotFittedError,
+    OptionError,
+    check_choice,
+    check_each_positive,
+    check_share,
+)
+from .._evaluation.labelled import (
+    Labelled,
+    by_row,
+    counted,
+    layout_of,
+    log_probabilities,
+    on_host,
+    require_known,
+    row_scores,
+)
 from .._likelihoods import REGRESSION
 from .._output import UncertaintyOutput
 from .thresholds import conformal_quantile, rows_for_quantile, rows_for_risk, selective_threshold
@@ -17,7 +35,7 @@ from .thresholds import conformal_quantile, rows_for_quantile, rows_for_risk, se
 
 class _Rule:
     _fitted: tuple[str, float] | None = None
-    """The task and the threshold."""
+    """The `_kind` of result, and the threshold."""
 
     @property
     def threshold_(self) -> float:
@@ -26,10 +44,10 @@ class _Rule:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit on held-out rows first.")
         return self._fitted[1]
 
-    def _read(self, out: UncertaintyOutput) -> tuple[UncertaintyOutput, float]:
+    def _read(self, out: UncertaintyOutput, mask: Any = None) -> tuple[UncertaintyOutput, float]:
         threshold, own = self.threshold_, on_host(out)
-        if self._fitted and own.task != self._fitted[0]:
-            raise DataError(f"The rule was fitted for task={self._fitted[0]!r}, but out has task={own.task!r}.")
+        if self._fitted and (kind := _kind(own, mask)) != self._fitted[0]:
+            raise DataError(f"The rule was fitted for {self._fitted[0]}, but is called with {kind}.")
         return own, threshold
 
     def _require_rows(self, rows: int, needed: int) -> None:
@@ -53,24 +71,36 @@ class AbstentionRule(_Rule):
     Args:
         max_error: the share of answered rows that may be wrong.
         confidence: the chance that the promise holds.
-        tolerance: in regression, the largest miss that is not an error.
+        tolerance: in regression, the largest miss that is not an error, or one for each output.
         score: "total" or "epistemic", to rank the rows by. `None` ranks by the top probability, or by the variance.
     """
 
     def __init__(
-        self, max_error: float, confidence: float = 0.95, *, tolerance: float | None = None, score: str | None = None
+        self,
+        max_error: float,
+        confidence: float = 0.95,
+        *,
+        tolerance: float | Sequence[float] | None = None,
+        score: str | None = None,
     ):
         if score is not None:
             check_choice("score", score, ["epistemic", "total"])
         self.max_error, self.confidence = check_share("max_error", max_error), check_share("confidence", confidence)
-        self.tolerance, self.score = None if tolerance is None else check_positive("tolerance", tolerance), score
+        self.tolerance, self.score = None if tolerance is None else check_each_positive("tolerance", tolerance), score
 
-    def fit(self, out: UncertaintyOutput, targets: Any) -> Self:
+    def fit(self, out: UncertaintyOutput, targets: Any, *, mask: Any = None) -> Self:
+        """`mask` marks the real tokens of padded rows. The call then needs one too."""
         labelled = Labelled.of(out, targets)
-        counted = labelled.keep.view(len(out), -1).any(1)
-        scores, wrong = self._scores(labelled.out)[counted], self._wrong(labelled)[counted]
+        keep = labelled.keep.view(len(out), -1)
+        if mask is None and (keep.any(1) & ~keep.all(1)).any():
+            message = "Some targets are -100, but those positions count in their rows' scores. For padding, pass mask."
+            warnings.warn(message, CapsaWarning, stacklevel=2)
+        scores, wrong = self._scores(labelled.out, mask)[keep.any(1)], self._wrong(labelled)[keep.any(1)]
         self._require_rows(len(scores), rows_for_risk(self.max_error, 1 - self.confidence))
-        self._fitted = out.task, selective_threshold(scores, wrong, self.max_error, 1 - self.confidence)
+        self._fitted = (
+            _kind(labelled.out, mask),
+            selective_threshold(scores, wrong, self.max_error, 1 - self.confidence),
+        )
         if self.threshold_ == -math.inf:
             warnings.warn(
                 f"{self!r} will answer nothing: {wrong.double().mean():.1%} of the {len(wrong):,} held-out rows are "
@@ -80,16 +110,26 @@ class AbstentionRule(_Rule):
             )
         return self
 
-    def __call__(self, out: UncertaintyOutput) -> Tensor:
+    def __call__(self, out: UncertaintyOutput, *, mask: Any = None) -> Tensor:
         """(rows,), `True` for those to answer. A NaN row is never answered."""
-        own, threshold = self._read(out)
-        return (self._scores(own) < threshold).to(out.total.device)
+        own, threshold = self._read(out, mask)
+        return (self._scores(own, mask) < threshold).to(out.total.device)
 
-    def _scores(self, out: UncertaintyOutput) -> Tensor:
+    def _scores(self, out: UncertaintyOutput, mask: Any) -> Tensor:
         if self.score is not None:
-            return row_scores(out, self.score)
-        doubts = out.total if out.task in REGRESSION else -log_probabilities(out, layout_of(out)).amax(-1)
-        return doubts.reshape(len(out), doubts.numel() // max(1, len(out)) or 1).amax(1)
+            return row_scores(out, self.score, mask)
+        doubts = out.total
+        if out.task not in REGRESSION:
+            doubts = -log_probabilities(out, layout_of(out)).amax(-1).view_as(doubts)
+        elif self.tolerance is not None:  # against the tolerance of each output
+            doubts = layout_of(out).restore(layout_of(out).flatten(doubts) / self._tolerances(out).square())
+        return by_row(doubts.where(counted(out, mask), 0)).amax(1)
+
+    def _tolerances(self, out: UncertaintyOutput) -> Tensor:
+        values, outputs = out.total.new_tensor(self.tolerance), layout_of(out).n_outputs
+        if values.numel() not in (1, outputs):
+            raise OptionError(f"tolerance has {values.numel()} values, for {outputs} outputs. Pass one, or one each.")
+        return values
 
     def _wrong(self, labelled: Labelled) -> Tensor:
         if labelled.regression != (self.tolerance is not None):
@@ -99,7 +139,7 @@ class AbstentionRule(_Rule):
                 else f"tolerance is for regression, but out has task={labelled.out.task!r}. Leave it out."
             )
         if self.tolerance is not None:
-            wrong = labelled.residuals.abs() > self.tolerance
+            wrong = labelled.residuals.abs() > self._tolerances(labelled.out)
         else:
             guesses, y = log_probabilities(labelled.out, labelled.layout).argmax(-1, True), labelled.distributions
             wrong = y.gather(-1, guesses)[..., 0] < y.amax(-1)
@@ -121,17 +161,18 @@ class NoveltyRule(_Rule):
         check_choice("score", score, ["epistemic", "total"])
         self.false_alarms, self.score = check_share("false_alarms", false_alarms), score
 
-    def fit(self, out: UncertaintyOutput) -> Self:
+    def fit(self, out: UncertaintyOutput, *, mask: Any = None) -> Self:
+        """`mask` marks the real tokens of padded rows. The call then needs one too."""
         require_known(own := on_host(out))
-        scores, miss = row_scores(own, self.score), _exact(self.false_alarms)
+        scores, miss = row_scores(own, self.score, mask), _exact(self.false_alarms)
         self._require_rows(len(scores), rows_for_quantile(miss))
-        self._fitted = out.task, conformal_quantile(scores, torch.ones_like(scores), len(scores), miss)
+        self._fitted = _kind(own, mask), conformal_quantile(scores, torch.ones_like(scores), len(scores), miss)
         return self
 
-    def __call__(self, out: UncertaintyOutput) -> Tensor:
+    def __call__(self, out: UncertaintyOutput, *, mask: Any = None) -> Tensor:
         """(rows,), `True` for unfamiliar ones, and for NaN."""
-        own, threshold = self._read(out)
-        return ~(row_scores(own, self.score) <= threshold).to(out.total.device)
+        own, threshold = self._read(out, mask)
+        return ~(row_scores(own, self.score, mask) <= threshold).to(out.total.device)
 
 
 class ConformalRule(_Rule):
@@ -154,7 +195,8 @@ class ConformalRule(_Rule):
         weights = (weights * labelled.keep[:, None, None]).reshape(len(out), -1)
         totals, used = weights.sum(1, keepdim=True), weights > 0
         self._require_rows(rows := int(totals.count_nonzero()), rows_for_quantile(miss))
-        self._fitted = out.task, conformal_quantile(scores.reshape_as(used)[used], (weights / totals)[used], rows, miss)
+        threshold = conformal_quantile(scores.reshape_as(used)[used], (weights / totals)[used], rows, miss)
+        self._fitted = _kind(labelled.out, None), threshold
         return self
 
     def __call__(self, out: UncertaintyOutput) -> Tensor | tuple[Tensor, Tensor]:
@@ -170,6 +212,12 @@ class ConformalRule(_Rule):
             return ~(-own.logits > threshold).to(out.total.device)
         scores = -log_probabilities(own, layout_of(own))
         return ~(scores > threshold).reshape(*own.logits.shape, 2).to(out.total.device)
+
+
+def _kind(out: UncertaintyOutput, mask: Any) -> str:
+    """What a threshold's meaning depends on. The numbers of tokens or pixels may vary."""
+    outputs = f"{layout_of(out).n_outputs} outputs on {out.logits.ndim} axes"
+    return f"task={out.task!r}, {outputs} and {'no' if mask is None else 'a'} mask"
 
 
 def _exact(share: float) -> Fraction:

@@ -18,7 +18,7 @@ from .._output import UncertaintyOutput, map_fields
 def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
     if not isinstance(out, UncertaintyOutput):
         raise WrongTypeError(f"{name} must be a wrapper's result, but it is a {type(out).__name__}. Use its predict.")
-    if not out.total.ndim:
+    if out.total.ndim < 1 + (out.task == "multilabel"):
         raise DataError(f"{name} is one row without its row axis. Index it with a slice, as in out[:1].")
     return map_fields(lambda field: field.detach().cpu().double(), out)
 
@@ -33,11 +33,31 @@ def layout_of(out: UncertaintyOutput) -> Layout:
     return min(fitting, key=lambda layout: float((out.prediction.sum(layout.axis) - 1).abs().nansum()))
 
 
-def row_scores(out: UncertaintyOutput, score: str) -> Tensor:
+def counted(out: UncertaintyOutput, mask: Any) -> Tensor:
+    """A mask of each row's real tokens or pixels, shaped as `total`. `None` counts them all."""
+    if mask is None:
+        return torch.ones_like(out.total, dtype=torch.bool)
+    own, shape = to_tensor(mask, "The values of mask").to(out.total.device).bool(), out.total.shape
+    if own.ndim < 2 or own.shape != shape[: own.ndim]:
+        raise DataError(f"mask needs a value for each token or pixel of {tuple(shape)}, but is {tuple(own.shape)}.")
+    return own[(..., *[None] * (len(shape) - own.ndim))].expand(shape)
+
+
+def padding_mask(out: UncertaintyOutput, inputs: Inputs) -> Tensor | None:
+    """The `attention_mask` of a call, if the output has a prediction for each of its tokens."""
+    mask = inputs.kwargs.get("decoder_" * ("decoder_input_ids" in inputs.kwargs) + "attention_mask")
+    return mask if isinstance(mask, Tensor) and out.logits.ndim > 2 and mask.shape == out.total.shape[:2] else None
+
+
+def by_row(values: Tensor) -> Tensor:
+    return values.flatten(1) if values.ndim > 1 else values[:, None]
+
+
+def row_scores(out: UncertaintyOutput, score: str, mask: Any = None) -> Tensor:
     """The mean of "total" or "epistemic" over each row's outputs, (rows,)."""
     check_choice("score", score, ["epistemic", "total"])
-    values = getattr(out, score)
-    return values.flatten(1).mean(1) if values.ndim > 1 else values
+    used = by_row(counted(out, mask))
+    return by_row(getattr(out, score)).where(used, 0).sum(1) / used.sum(1).clamp(min=1)
 
 
 def log_probabilities(out: UncertaintyOutput, layout: Layout) -> Tensor:

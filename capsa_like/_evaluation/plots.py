@@ -58,6 +58,7 @@ def plot_histograms(
         weights = torch.full_like(values, 1 / len(values)).numpy()
         ax.hist(values.maximum(floor).numpy(), edges, weights=weights, alpha=0.55, label=name)
     ax.set_xscale("log")
+    ax.tick_params("x", which="minor", labelbottom=bool(ends[1] - ends[0] < 1), labelrotation=45)
     return _finished(ax, f"{score}, {_unit(out)}", "share of rows")
 
 
@@ -98,7 +99,9 @@ def plot_bands(
     def column(values: Tensor) -> Any:
         return values.reshape(len(out), -1)[order, output or 0].numpy()
 
-    observed = None if targets is None else column(Labelled.of(out, targets).targets)
+    observed = None if targets is None else to_tensor(targets, "The targets").cpu().double()
+    if observed is not None and observed.numel() not in (len(out), len(out) * count):
+        raise DataError(f"The targets have shape {tuple(observed.shape)}, for {len(out)} rows of {count} outputs.")
     along, mean, ax = places[order].double().numpy(), column(out.prediction), axes(ax)
     colour = ax.plot(along, mean, label="prediction")[0].get_color()
     for name, alpha in (("total", 0.15), ("epistemic", 0.35)):
@@ -106,7 +109,7 @@ def plot_bands(
         style: Any = {"color": colour, "alpha": alpha, "linewidth": 0, "label": f"{100 * level:g}% of {name}"}
         ax.fill_between(along, mean - half, mean + half, **style)
     if observed is not None:
-        ax.scatter(along, observed, s=6, color="black", label="targets")
+        ax.scatter(along, column(observed.reshape(len(out), -1).expand(-1, count)), s=6, color="black", label="targets")
     return _finished(ax, "x", "target")
 
 

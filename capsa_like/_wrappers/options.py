@@ -4,10 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
-import numpy as np
 from torch import Tensor
 
-from .._errors import OptionError, WrongTypeError, check_choice, check_integer, check_positive
+from .._errors import OptionError, WrongTypeError, check_choice, check_each_positive, check_integer, check_positive
 from .._likelihoods import TASKS
 from .._model.batches import BatchFn
 from .._model.outputs import OutputFn
@@ -56,9 +55,7 @@ def _checked(name: str, value: Any) -> Any:
                 raise WrongTypeError(f"checkpoint_dir must be a path, but it is {value!r}.")
             return os.path.expanduser(value)
         case "noise_std":
-            values = np.ravel(value.tolist() if isinstance(value, Tensor) else value).tolist()
-            stds = [check_positive(name, std) for std in values]
-            return stds[0] if len(stds) == 1 else stds
+            return check_each_positive(name, value)
     return value
 
 
