@@ -4,7 +4,7 @@ import dense
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import WRAPPERS, Then, assert_same, double_problem, in_other_units, problem
+from problems import WRAPPERS, Then, assert_same, double_problem, in_other_units, problem, quietly
 from torch import nn
 from torch.func import functional_call
 from torch.testing import assert_close
@@ -14,7 +14,15 @@ from zoo_reference import clone, labels, positions, relative_error, tolerance, u
 from zoo_reference import dense as linearised
 from zoo_runner import on_every_case
 
-from capsa_like import BootstrapWrapper, CapsaError, LaplaceWrapper, NotFittedError, attribute, top_attributions
+from capsa_like import (
+    BootstrapWrapper,
+    CapsaError,
+    CapsaWarning,
+    LaplaceWrapper,
+    NotFittedError,
+    attribute,
+    top_attributions,
+)
 
 PRIOR = 20.0
 
@@ -187,8 +195,17 @@ def test_the_automatic_prior_holds_back_steps_that_would_overshoot(layers, curva
         influence(model, prior_precision=w.prior_precision_[0].item(), **options) for w in (evidence, wrapped)
     )
     own = model(x).softmax(-1)
-    assert (wrapped(x).prediction - own).abs().mean() < 0.01 < (weak.fit(x, y)(x).prediction - own).abs().mean()
+    quietly(weak.fit, x, y)
+    assert (wrapped(x).prediction - own).abs().mean() < 0.01 < (weak(x).prediction - own).abs().mean()
     assert_close(same.fit(x, y).sample(x), wrapped.sample(x), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("layers", ["last", "all"])
+def test_a_given_prior_that_ruins_the_predictions_is_reported(layers):
+    model, x = nn.Linear(20, 2), torch.randn(600, 20)
+    model.weight.data *= 100
+    with pytest.warns(CapsaWarning, match="prior_precision=1e-06.*overshoot"):
+        influence(model, prior_precision=1e-6, layers=layers).fit(x, model(x).argmax(1) ^ (torch.arange(600) < 200))
 
 
 @pytest.mark.parametrize("layers", ["last", "all"])

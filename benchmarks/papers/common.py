@@ -34,7 +34,7 @@ def options_for(script, description, **scale):
     options.scale = {name: getattr(options, name) for name in scale}
     options.out.mkdir(parents=True, exist_ok=True)
     if options.quick:
-        warnings.filterwarnings("ignore", ".*clearly worse")
+        warnings.filterwarnings("ignore", ".*(clearly worse|overshoot)")
     torch.manual_seed(0)
     return options
 

@@ -1,5 +1,6 @@
 """The bootstrap in which one Newton step stands in for each refit. A Laplace fit supplies (H + δI)⁻¹, as a part."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import TooLargeError
+from .._errors import CapsaWarning, TooLargeError
 from .._influence.gradients import Gradients, solve_in_place, weighted_sums
 from .._influence.network import NetworkGradients
 from .._kernel import statistics_dtype
@@ -28,6 +29,7 @@ from .fit import Fit
 from .laplace import Laplace
 
 _TRIED = 8
+_RUINOUS = 50  # times the harm that the automatic prior allows, which about doubles the model's loss
 _MOST_FULL = 1024  # parameters whose curvature is kept whole, unless the user chooses
 
 
@@ -53,11 +55,9 @@ class Influence(Drawn):
             excess[:, member] = dataset_weights(self.options["weights"], examples, self.seed, member) - 1
         if times is not None:
             excess[: len(times)] *= times[:, None]
-        gradients, automatic = laplace.gradients(part, data), self.options["prior_precision"] is None
-        gradients = gradients.sampling(self.seed) if automatic else gradients
+        gradients = laplace.gradients(part, data).sampling(self.seed)
         sums = weighted_sums(gradients, once, excess)
-        if automatic:
-            part = _trusted(laplace, part, gradients, sums, data)
+        part = _trusted(laplace, part, gradients, sums, data, automatic=self.options["prior_precision"] is None)
         steps = solve_in_place(laplace.gradients(part, data), sums)
         if isinstance(gradients, NetworkGradients):
             fit = self._copies.fit_of(gradients.members(steps), task, data)
@@ -94,8 +94,8 @@ class Influence(Drawn):
             )
 
 
-def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor], data: Data) -> Fit:
-    """The evidence's prior, raised until the steps leave the training fit alone.
+def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor], data: Data, *, automatic: bool) -> Fit:
+    """The evidence's prior, raised until the steps leave the training fit alone. The user's own is only checked.
 
     An example that the model gets confidently wrong has a full gradient and almost no curvature, so a Newton step
     overshoots. A few steps are tried, each with its mirror image, so that their mean is 0.
@@ -106,7 +106,16 @@ def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor],
         steps = laplace.gradients(engine.stiffened(fit, factor), data).solve([one[:_TRIED] for one in sums])
         return sampled.harm([torch.cat([step, -step]) for step in steps])
 
-    return engine.stiffened(fit, least_harmless(harm, 1.0, 1.0))
+    if automatic:
+        return engine.stiffened(fit, least_harmless(harm, 1.0, 1.0))
+    if not harm(1.0) <= _RUINOUS:
+        warnings.warn(
+            f"With prior_precision={laplace.options['prior_precision']:g} the Newton steps overshoot, and the members "
+            "lose the model's fit to its training data. Pass a larger one, or leave it automatic.",
+            CapsaWarning,
+            stacklevel=6,
+        )
+    return fit
 
 
 def _n_parameters(method: Drawn, data: Data) -> int:
