@@ -2,18 +2,31 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-.PHONY: demo test lint install-check peers
+.PHONY: demo test lint docs install-check test-torch peers
 
 demo: .venv/bench.ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.ready .venv/backpack.installed
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
 
 lint: .venv/dev.ready
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+
+docs: .venv/dev.ready
+	$(BIN)/python -m mkdocs build --strict
+
+# The suite on the oldest supported torch and on the newest release, each in an environment of its own.
+test-torch: test-torch-oldest test-torch-newest
+test-torch-oldest: TORCH = torch==2.11.*
+test-torch-newest: TORCH = torch
+test-torch-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --upgrade "$(TORCH)" --editable ".[dev]"
+	.venv-$*/bin/python -m pip install --quiet --no-deps backpack-for-pytorch unfoldNd
+	.venv-$*/bin/python -m pytest -q -n 2 --dist loadgroup
 
 install-check: .venv/dev.ready
 	$(BIN)/python scripts/check_install.py

@@ -10,6 +10,7 @@ from ._evaluation.metrics import evaluate
 from ._evaluation.plots import plot_bands, plot_decomposition, plot_histograms, plot_reliability, plot_risk_coverage
 from ._evaluation.report import Report
 from ._kernel import decompose
+from ._loading import load
 from ._output import UncertaintyOutput
 from ._wrappers.bootstrap import BootstrapWrapper
 from ._wrappers.dropout import DropoutWrapper
@@ -35,6 +36,7 @@ __all__ = [
     "compare",
     "decompose",
     "evaluate",
+    "load",
     "plot_bands",
     "plot_decomposition",
     "plot_histograms",

@@ -1,11 +1,15 @@
 """Errors and warnings. Each error is a `CapsaError` and the built-in type that fits it."""
 
 import importlib
+import threading
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+
+WARNING_FILTERS = threading.RLock()
+"""To hold around `catch_warnings`: threads that overlapped would each restore the other's filters."""
 
 
 class CapsaError(Exception):
@@ -50,6 +54,10 @@ class MissingAttributeError(CapsaError, AttributeError):
 
 class TooLargeError(CapsaError, MemoryError):
     """The work would need more memory than the wrapper may use."""
+
+
+class RankError(CapsaError, RuntimeError):
+    """Another process of a distributed `fit` has failed, or does not match this one."""
 
 
 class MissingExtraError(CapsaError, ImportError):

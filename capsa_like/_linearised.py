@@ -27,14 +27,21 @@ class Linearised:
     def __len__(self) -> int:
         return len(self.outputs)
 
+    @property
+    def positions(self) -> int:
+        """As `len`, which would fix the number in a trace."""
+        return self.outputs.shape[0]
+
     def __getitem__(self, index: Any) -> "Linearised":
         outputs = self.outputs[index]
 
         def take(field: Tensor) -> Tensor:
             if field is self.outputs:
                 return outputs
-            repeated = len(field) and not field.stride(0)  # as a tail of ones is, which stays one value in memory
-            return field[:1].expand(len(outputs), *field.shape[1:]) if repeated else field[index]
+            repeated = field.shape[0] > 0 and not field.stride(
+                0
+            )  # as a tail of ones is, which stays one value in memory
+            return field[:1].expand(outputs.shape[0], *field.shape[1:]) if repeated else field[index]
 
         return self.map(take)
 
@@ -111,6 +118,8 @@ def hessian_along(hessian: Hessian, directions: Tensor) -> Tensor:
 
 
 def join(parts: Sequence[Linearised]) -> Linearised:
+    if len(parts) == 1:
+        return parts[0]
     if any(part.tail.ndim == 3 for part in parts):
         parts = [part.with_dense_tail() for part in parts]
     fields: Any = {name: [getattr(part, name) for part in parts] for name in vars(parts[0])}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._errors import MissingAttributeError, WrongTypeError
-from ._torch_private import GetAttrKey, register_pytree_node
+from ._torch_private import GetAttrKey, is_symbolic, register_pytree_node
 
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
 _CHILDREN = (*_FIELDS, "corrected_components")
@@ -132,5 +132,7 @@ def in_chunks(compute: Callable[[slice], UncertaintyOutput], rows: int, *, cost:
 
 def chunks(count: int, *, cost: int, budget: int = 2**20) -> list[slice]:
     """Slices of `count` items that hold about `budget` values each. No items give one empty slice."""
+    if is_symbolic(count) or is_symbolic(cost):  # an exported program takes its rows at once
+        return [slice(0, count)]
     step = max(1, budget // max(1, cost))
     return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]

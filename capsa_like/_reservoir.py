@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from ._linearised import Linearised, join
-from ._seeds import derive
+from ._ranks import Ranks
+from ._seeds import stream
 
 _VALUES = 2**23
 _FEWEST = 512
@@ -14,8 +15,9 @@ _FEWEST_VALUES = 2**24  # what those fewest may hold, down to a quarter of them
 class Reservoir:
     """Gives each position a random key and keeps the smallest, so the sample does not depend on batch sizes."""
 
-    def __init__(self, seed: int):
-        self._source = np.random.default_rng(derive(seed, "reservoir"))
+    def __init__(self, seed: int, start: int = 0):
+        """`start` is how many positions other ranks hold before these."""
+        self._source = stream(seed, "reservoir", start)
         self._slots: Linearised | None = None
         self._keys = np.zeros(0)  # of the slots in use
         self._arrivals = np.zeros(0, np.int64)  # their places in the stream
@@ -33,6 +35,25 @@ class Reservoir:
         self._n_waiting += len(chosen)
         if self._n_waiting > capacity // 16 or len(self._waiting) > 256:
             self._admit()
+
+    def merge(self, ranks: Ranks) -> None:
+        """Makes it a sample of all ranks' positions. No more can be added."""
+        if ranks.size == 1:
+            return
+        self._admit()
+        seen, own = ranks.gather("the sample's size", self.seen), []
+        if self._slots is not None:
+            own = [
+                (
+                    self._slots[torch.arange(len(self._keys), device="cpu")],
+                    self._keys,
+                    self._arrivals + sum(seen[: ranks.rank]),
+                )
+            ]
+        parts, keys, arrivals = zip(*ranks.joined("the sample", own), strict=True)
+        rows, self.seen = join(parts), sum(seen)
+        kept = np.argsort(np.concatenate(keys), kind="stable")[: _capacity(rows)]
+        self._slots, self._arrivals = rows[torch.from_numpy(kept)], np.concatenate(arrivals)[kept]
 
     def rows(self) -> Linearised:
         """The sample, in the stream's order."""

@@ -22,6 +22,11 @@ def generator(seed: int, *path: int | str, device: torch.device | str = "cpu") -
     return torch.Generator(device).manual_seed(derive(seed, *path))
 
 
+def stream(seed: int, name: str, start: int) -> np.random.Generator:
+    """One whose first `start` uniform numbers have been drawn."""
+    return np.random.Generator(np.random.PCG64(derive(seed, name)).advance(start))
+
+
 def global_state() -> object:
     """Changes whenever Python's or NumPy's global generator is drawn from."""
     return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]

@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ._torch_private import is_symbolic
+
 
 class Spread(Protocol):
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
@@ -51,7 +53,8 @@ class EigenSpread:
         if self.basis is None:
             return torch.addcmul(mean, scale * std, normal[..., None]).mT
         rotated = (normal @ self.basis)[..., None] * std
-        if len(self.basis) > len(self.std):  # one large product, since S thin ones would each read the whole basis
+        if is_symbolic(positions := self.std.shape[0]) or len(self.basis) > positions:
+            # One large product, since S thin ones would each read the whole basis.
             return torch.addcmul(mean, scale, (rotated.mT @ self.basis.T).mT).mT
         return torch.addcmul(mean, scale, self.basis.expand(len(normal), -1, -1) @ rotated).mT
 

@@ -3,14 +3,31 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import (
+    GetAttrKey,
+    register_pytree_node,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
 
-__all__ = ["GetAttrKey", "register_pytree_node", "tree_leaves", "tree_map", "tree_map_only"]
+__all__ = [
+    "GetAttrKey",
+    "register_pytree_node",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 TENSOR_REGISTRIES = ("_parameters", "_buffers")
 CHILD_REGISTRY = "_modules"
@@ -18,6 +35,7 @@ _HOOK_REGISTRIES = tuple(name for name, value in vars(nn.Module()).items() if "h
 _HANDLED = frozenset(("training", "_non_persistent_buffers_set", CHILD_REGISTRY, *TENSOR_REGISTRIES, *_HOOK_REGISTRIES))
 _CONTENTS = (*_HOOK_REGISTRIES, CHILD_REGISTRY, "forward", "_compiled_call_impl")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+PACKING = "_pack_padded_sequence"
 NormWithStatistics = nn.modules.batchnorm._NormBase
 
 
@@ -57,6 +75,25 @@ def release(module: nn.Module) -> None:
     vars(module).pop("_compiled_call_impl", None)
 
 
+def drop_hooks(module: nn.Module) -> None:
+    vars(module).update(zip(_HOOK_REGISTRIES, iter(OrderedDict, None), strict=False))
+
+
+def move_along(module: nn.Module, other: nn.Module) -> None:
+    """`module.to(...)` and its kin then move and cast `other` too."""
+
+    def apply(function: Any, *args: Any, **kwargs: Any) -> nn.Module:
+        other._apply(function)
+        return type(module)._apply(module, function, *args, **kwargs)
+
+    vars(module)["_apply"] = apply
+
+
+def outside_compile(function: Any) -> Any:
+    """`torch.compiler.disable`, only while compiling, as it imports all of the compiler."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
 def initialiser(module: nn.Module) -> Callable[[], None] | None:
     """The method that draws the module's initial weights. Attention modules keep theirs private."""
     return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
@@ -78,6 +115,12 @@ def saved_tensors(module: nn.Module) -> list[Tensor]:
     for child in module._modules.values():
         tensors += [] if child is None else saved_tensors(child)
     return tensors
+
+
+def named_saved_tensors(root: nn.Module) -> list[tuple[str, Tensor]]:
+    """The same by name, each tensor once."""
+    kept = set(map(id, saved_tensors(root)))
+    return [(name, t) for name, t in (*root.named_parameters(), *root.named_buffers()) if id(t) in kept]
 
 
 def was_written(tensor: Tensor) -> bool:
@@ -103,3 +146,39 @@ def saving_is_hooked() -> bool:
 def has_values(tensor: Tensor) -> bool:
     """Whether Python can branch on the tensor, which it cannot while torch traces or transforms the code."""
     return not (torch.compiler.is_compiling() or tensor.is_meta or torch._C._functorch.is_batchedtensor(tensor))
+
+
+def is_symbolic(size: Any) -> bool:
+    """Whether a size stands for any number of rows, as it does in `trace_by_rows`."""
+    return isinstance(size, torch.SymInt | torch.SymFloat)
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """What is computed here is a constant of the trace."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def trace_by_rows(
+    function: Callable[..., Any], tensors: list[Tensor], batched: list[bool], forms: dict[Any, Any], sizes: list[int]
+) -> tuple[nn.Module, list[int]]:
+    """A graph of plain operations in which the first axis of the `batched` tensors is symbolic.
+
+    With it comes the first of `sizes` that breaks each assumption which the trace made about that axis.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    rows: list[Any] = []
+
+    def with_fixed_shapes(*symbolic: Tensor) -> Any:
+        rows.append(symbolic[batched.index(True)].shape[0])
+        shapes = [(rows[0], *t.shape[1:]) if own else t.shape for t, own in zip(tensors, batched, strict=True)]
+        return function(*map(Tensor.view, symbolic, shapes))
+
+    graph = make_fx(with_fixed_shapes, forms, tracing_mode="symbolic", _allow_non_fake_inputs=True)(*tensors)
+    if rows[0].node.expr.is_number:
+        raise RuntimeError("The code fixes the number of rows.")
+    graph.graph.eliminate_dead_code()
+    graph.recompile()
+    symbol = rows[0].node._expr
+    guards = [guard.expr for guard in rows[0].node.shape_env.guards if guard.expr.free_symbols == {symbol}]
+    return graph, [n for guard in guards for n in [size for size in sizes if not guard.subs(symbol, size)][:1]]

@@ -116,6 +116,13 @@ TRAINING = ("trained", "retrained", "nested")
 TWO_PASSES = (*TRAINING, "influence", "influence in all")
 
 
+def innermost(wrapped):
+    """What `load` needs."""
+    if isinstance(wrapped, nn.ModuleList):
+        return list(map(innermost, wrapped))
+    return innermost(wrapped.model) if hasattr(wrapped, "as_model") else wrapped
+
+
 def assert_same(first, second, tolerance=1e-4):
     assert first.task == second.task
     for name in FIELDS:

@@ -7,12 +7,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from problems import FIELDS, WRAPPERS, problem, quietly
+from problems import FIELDS, WRAPPERS, innermost, problem, quietly
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 
-from capsa_like import BootstrapWrapper, CapsaError, LaplaceWrapper, decompose
+from capsa_like import (
+    AbstentionRule,
+    BootstrapWrapper,
+    CapsaError,
+    ConformalRule,
+    Datamodel,
+    LaplaceWrapper,
+    NoveltyRule,
+    _files,
+    decompose,
+    load,
+)
 from capsa_like._methods import fit
 from capsa_like._training import checkpoints
 
@@ -57,6 +68,34 @@ def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
         assert_close({name: getattr(out, name) for name in FIELDS}, saved["out"], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("version", range(1, _files.FORMAT + 1))
+def test_files_of_wrappers_give_what_they_gave(version, task, kind):
+    """They were saved from the wrappers of format 3, whose models and results are kept there."""
+    saved = torch.load(SAVED / "format_3.pt", weights_only=False)[task, kind]
+    out = load(SAVED / f"files_{version}" / file_name(task, kind), innermost(saved["pickle"]))(saved["x"])
+    assert_close({name: getattr(out, name) for name in FIELDS}, saved["out"], rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize("version", range(1, _files.FORMAT + 1))
+def test_files_of_rules_and_datamodels_give_what_they_gave(version):
+    for name, (thing, given) in others().items():
+        assert_close(load(SAVED / f"files_{version}" / f"{name}.safetensors")(given), thing(given))
+
+
+def file_name(task, kind):
+    return f"{task}_{kind.replace(' ', '_')}.safetensors"
+
+
+def others():
+    out = decompose(3 * torch.arange(600.0).view(2, 100, 3).square().remainder(17).sin())
+    y = out.prediction.argmax(1).where(torch.arange(100) % 9 > 0, 0)
+    rules = AbstentionRule(0.2).fit(out, y), NoveltyRule(0.3).fit(out), ConformalRule(0.95).fit(out, y)
+    datamodel = Datamodel(torch.arange(6.0).view(3, 2), torch.ones(2))
+    return {type(rule).__name__: (rule, out) for rule in rules} | {"Datamodel": (datamodel, torch.eye(3))}
+
+
 def test_a_fit_of_format_1_has_a_summary_but_no_evidence():
     wrapped = torch.load(SAVED / "format_1.pt", weights_only=False)["classification", "laplace"]["pickle"]
     assert wrapped.summary().splitlines()[1].startswith("3.weight, 3.bias  ")
@@ -90,7 +129,7 @@ def test_damaged_and_newer_states_are_refused(monkeypatch):
         wrapped.load_state_dict(state)
 
 
-if __name__ == "__main__":
+def write_pickles(path):
     entries = {}
     for task in TASKS:
         _, x, y = problem(task)
@@ -103,7 +142,27 @@ if __name__ == "__main__":
                 "x": x[:3].clone(),
                 "out": out,
             }
-    wrapped, x, y = checkpointed(SAVED / f"checkpoints_{checkpoints.FORMAT}", 2)
+    torch.save(entries, path)
+
+
+def write_checkpoints(folder):
+    wrapped, x, y = checkpointed(folder, 2)
     wrapped.fit(x, y)
-    with open(SAVED / f"format_{fit.FORMAT}.pt", "xb") as file:
-        torch.save(entries, file)
+
+
+def write_files(folder):
+    folder.mkdir()
+    for (task, kind), saved in torch.load(SAVED / "format_3.pt", weights_only=False).items():
+        saved["pickle"].save(folder / file_name(task, kind))
+    for name, (thing, _) in others().items():
+        thing.save(folder / f"{name}.safetensors")
+
+
+if __name__ == "__main__":
+    for name, write in {
+        f"format_{fit.FORMAT}.pt": write_pickles,
+        f"checkpoints_{checkpoints.FORMAT}": write_checkpoints,
+        f"files_{_files.FORMAT}": write_files,
+    }.items():
+        if not (SAVED / name).exists():
+            write(SAVED / name)

@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
 import runpy
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -58,3 +61,12 @@ def test_hugging_face(run, tmp_path):
     config = transformers.DistilBertConfig(vocab_size=len(words), dim=8, n_layers=1, n_heads=2, hidden_dim=8)
     transformers.DistilBertForSequenceClassification(config).save_pretrained(tmp_path)
     assert (run("examples/hugging_face.py", "--model", str(tmp_path))["out"].epistemic > 0).all()
+
+
+def test_distributed_fit(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, *launch, ROOT / "examples/distributed.py"], cwd=tmp_path, env=env, check=True)
+    assert (tmp_path / "wrapper.safetensors").stat().st_size > 1000

@@ -33,5 +33,8 @@ class Diagonal:
     def add(self, features: Tensor, hessian: Hessian) -> None:
         self._h.addmm_(hessian.diagonal().T, features.square())
 
+    def totals(self) -> list[Tensor]:
+        return [self._h]
+
     def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
         return scale[:, None].square() * self._h.clamp(min=0), StandardBasis()

@@ -26,6 +26,9 @@ class EKFAC(KFAC):
         along = scale.square() * hessian.diagonal() if u is None else hessian_along(hessian, scale[:, None] * u)
         values.addmm_(along.T, (features @ basis.features).square())
 
+    def totals(self) -> list[Tensor]:
+        return super().totals() if self._fixed is None else [self._fixed[2]]
+
     def eigen(self, scale: Tensor) -> tuple[Tensor, KroneckerBasis]:
         """`scale` may differ from the basis's by one factor for each block of G, as a regression's noise does."""
         assert self._fixed is not None

@@ -24,7 +24,7 @@ class DenseBasis:
             return root @ root.mT
 
         cost = len(self.vectors) * len(variances)
-        matrices = torch.cat([covariance(rows) for rows in chunks(len(features), cost=cost, budget=2**22)])
+        matrices = torch.cat([covariance(rows) for rows in chunks(features.shape[0], cost=cost, budget=2**22)])
         jitter = torch.diag_embed(1e-13 * matrices.diagonal(dim1=1, dim2=2).detach() + 1e-300)
         return DenseSpread(torch.linalg.cholesky_ex(matrices + jitter).L.to(features.dtype))
 
@@ -48,6 +48,9 @@ class Full:
         for rows in chunks(len(features), cost=len(flat), budget=max(2**21, min(2**24, 4 * flat.numel()))):
             weighted = dense[rows].flatten(1)[:, :, None] * features[rows, None]  # (P, Z·Z, D)
             flat.addmm_(weighted.flatten(1).T, features[rows])
+
+    def totals(self) -> list[Tensor]:
+        return [self._h]
 
     def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
         scaled = torch.outer(scale, scale)[:, :, None, None] * self._h

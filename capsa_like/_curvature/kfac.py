@@ -40,7 +40,7 @@ class KFAC:
         self._g = torch.zeros(shape, dtype=torch.float64, device=device)
         self._a = torch.zeros(n_features, n_features, dtype=torch.float64, device=device)
         self._a_eigen: tuple[Tensor, Tensor] | None = None
-        self._count = 0
+        self._count = self._a.new_zeros(())
 
     @staticmethod
     def peak_values(n_results: int, n_features: int) -> int:
@@ -52,6 +52,9 @@ class KFAC:
         self._a.addmm_(features.T, features)
         self._a_eigen = None
         self._count += len(features)
+
+    def totals(self) -> list[Tensor]:
+        return [self._g, self._a, self._count]
 
     def eigen(self, scale: Tensor) -> tuple[Tensor, KroneckerBasis]:
         u: Tensor | None = None

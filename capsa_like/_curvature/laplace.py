@@ -11,6 +11,7 @@ from .._likelihoods import REGRESSION, TASKS, log_likelihood
 from .._linearised import Linearised
 from .._noise import SMALLEST_SHARE, squared_residuals
 from .._output import chunks
+from .._ranks import ALONE, Ranks
 from .ekfac import EKFAC
 from .posterior import Curvature, Posterior
 from .prior import PriorSearch
@@ -40,7 +41,17 @@ class Solution:
 class LaplaceFit:
     """Sums curvature in float64. Regression noise, if it is unknown, is divided out afterwards."""
 
-    def __init__(self, structure: type[Curvature], weights: Tensor, task: str, n_outputs: int, noise: Tensor | None):
+    def __init__(
+        self,
+        structure: type[Curvature],
+        weights: Tensor,
+        task: str,
+        n_outputs: int,
+        noise: Tensor | None,
+        ranks: Ranks = ALONE,
+    ):
+        """`solve` takes in the rows that were added on other `ranks`."""
+        self._ranks = ranks
         self._curvature = structure(weights.shape[0], weights.shape[1], weights.device)
         self._weights, self._task = weights, task
         self._finds_noise = task == "regression" and noise is None
@@ -88,14 +99,17 @@ class LaplaceFit:
         `again` gives all those rows once more, and only EKFAC reads it. `units` replaces the unit of each row
         of the weights, and their squared norm in those units.
         """
+        self._merge()
         unit, squared_norm = units or self._units(prior, biased)
         judged = training if held_out is None else held_out
         judged = judged.map(Tensor.double) if self._finds_noise and judged is not None else None
         if isinstance(self._curvature, EKFAC):
             self._curvature.fix_basis(self._scale(unit, self._noise if judged is None else _squared(judged).mean(0)))
+            self._curvature = self._ranks.first("the basis", self._curvature)
             for rows in again:
                 for _ in self._added(rows):
                     pass
+            self._ranks.add_up("the eigenvalues", self._curvature.totals())
         solution = self._settle(prior if isinstance(prior, float) else None, unit, squared_norm, judged)
         if prior is not None:
             return solution
@@ -108,6 +122,13 @@ class LaplaceFit:
         if self._finds_noise and delta != solution.precision:
             return self._settle(delta, unit, squared_norm, judged)
         return replace(solution, posterior=search.under(delta), precision=delta)
+
+    def _merge(self) -> None:
+        self._ranks.add_up("the curvature", [*self._curvature.totals(), self._feature_sum, self._loss])
+        counts, used, feeds = zip(*self._ranks.gather("the rows", (self._count, self._used, self._feeds)), strict=True)
+        dense = [own for own in feeds if own is not None]
+        self._count, self._used = sum(counts), torch.stack(used).any(0)
+        self._feeds = torch.stack(dense).any(0) if dense else None
 
     def wants_sample(self, prior: float | str | None) -> bool:
         return self._finds_noise or (prior is None and self._task not in REGRESSION)

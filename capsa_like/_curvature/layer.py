@@ -111,7 +111,7 @@ class LastLayer:
 
     def labelled_rows(self, data: Data, *, judge: bool = True) -> Iterator[tuple[Linearised, Tensor, Batch]]:
         """For each batch: its positions that have a target, and the mask that picked them, (rows, positions each)."""
-        audit = Audit(self.task, data.name)
+        audit = Audit(self.task, data)
         self._split(data)
         for batch in data:
             rows, keep = self._labelled(batch, audit if judge else self.task)
@@ -119,6 +119,8 @@ class LastLayer:
                 yield rows, keep, batch
         if judge:
             audit.finish()
+        if self.tail.learning:
+            self.tail.merge(data.ranks.gather("the last layer", self.tail))
 
     def _labelled(self, batch: Batch, reader: Audit | Task) -> tuple[Linearised, Tensor]:
         try:
@@ -136,9 +138,10 @@ class LastLayer:
     def held_out_rows(self, validation: Data | None, seed: int) -> Linearised | None:
         if validation is None:
             return None
-        reservoir = Reservoir(seed)
+        reservoir = Reservoir(seed, validation.start)
         for rows, _, _ in self.labelled_rows(validation):
             reservoir.add(rows)
+        reservoir.merge(validation.ranks)
         return reservoir.rows()
 
 

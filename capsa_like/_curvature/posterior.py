@@ -36,6 +36,9 @@ class Curvature(Protocol):
 
     def add(self, features: Tensor, hessian: Hessian) -> None: ...
 
+    def totals(self) -> list[Tensor]:
+        """The tensors that `add` sums into, so that other processes' sums can be added."""
+
     def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
         """The eigenvalues and eigenvectors of H after Λ → diag(scale) Λ diag(scale)."""
 

@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .. import _files
 from .._errors import DataError, check_choice, check_integer, check_positive
 from .._kernel import from_draws, statistics_dtype
 from .._layout import Layout
@@ -75,6 +76,10 @@ class Datamodel:
         margins = [self(torch.stack([example_weights(weights, size, seed, draw) for draw in part])) for part in parts]
         layout = Layout(tuple(self.bias.shape), None)
         return layout.restore_output(from_draws(layout.flatten(torch.cat(margins)), ["bootstrap"], "binary", None))
+
+    def save(self, path: _files.FilePath) -> None:
+        """Write one safetensors file for `capsa_like.load`, whole or not at all."""
+        _files.save(path, {"datamodel": {}}, {"coefficients": self.coefficients, "bias": self.bias})
 
     def __repr__(self) -> str:
         return "Datamodel({:,} training examples, {:,} rows)".format(*self.coefficients.shape)

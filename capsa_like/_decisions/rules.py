@@ -1,5 +1,6 @@
 """Rules that turn a result into a decision, with a guarantee for rows that are exchangeable with the held-out ones."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .. import _files
 from .._errors import (
     CapsaWarning,
     DataError,
@@ -43,6 +45,16 @@ class _Rule:
         if self._fitted is None:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit on held-out rows first.")
         return self._fitted[1]
+
+    def save(self, path: _files.FilePath) -> None:
+        """Write one safetensors file for `capsa_like.load`, whole or not at all."""
+        threshold = torch.tensor(self.threshold_, dtype=torch.float64, device="cpu")
+        kind = next(kind for kind in type(self).__mro__ if kind.__module__ == "capsa_like")
+        options = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
+        assert self._fitted is not None
+        _files.save(
+            path, {"rule": kind.__name__, "options": options, "kind": self._fitted[0]}, {"threshold": threshold}
+        )
 
     def _read(self, out: UncertaintyOutput, mask: Any = None) -> tuple[UncertaintyOutput, float]:
         threshold, own = self.threshold_, on_host(out)

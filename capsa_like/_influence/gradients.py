@@ -33,7 +33,7 @@ class Gradients(Protocol):
     def solve(self, vectors: list[Tensor]) -> list[Tensor]:
         """(H + δI)⁻¹ times each."""
 
-    def sampling(self, seed: int) -> "Gradients":
+    def sampling(self, seed: int, data: Data) -> "Gradients":
         """The same, but `of_examples` keeps a uniform sample of the data."""
 
     def harm(self, steps: list[Tensor]) -> float:
@@ -49,6 +49,7 @@ def weighted_sums(gradients: Gradients, data: Data, excess: Tensor) -> list[Tens
             for total, jacobian in zip(totals, jacobians, strict=True):
                 if jacobian is not None:
                     jacobian.add_to(total, weights)
+    data.ranks.add_up("the gradients", totals)
     return totals
 
 

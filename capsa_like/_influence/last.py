@@ -28,8 +28,8 @@ class LastLayerGradients:
     noise: Tensor | None
     reservoir: Reservoir | None = None
 
-    def sampling(self, seed: int) -> "LastLayerGradients":
-        return replace(self, reservoir=Reservoir(seed))
+    def sampling(self, seed: int, data: Data) -> "LastLayerGradients":
+        return replace(self, reservoir=Reservoir(seed, data.start))
 
     def harm(self, steps: list[Tensor]) -> float:
         assert self.reservoir is not None
@@ -61,6 +61,8 @@ class LastLayerGradients:
             results = rows.pull(slopes(self.layer.task.name, rows.outputs, rows.targets, noise))
             owners = batch.owners(keep.numel())[keep.flatten().cpu()]
             yield batch, [(owners[:, None], [Factored(results[:, None, None, None], rows.features[:, None, None])])]
+        if self.reservoir:
+            self.reservoir.merge(data.ranks)
 
     def of_outputs(self, inputs: Inputs) -> list[Tensor]:
         parts = []

@@ -32,8 +32,8 @@ class NetworkGradients:
     noise: Tensor | None
     survey: Survey | None = None
 
-    def sampling(self, seed: int) -> "NetworkGradients":
-        return replace(self, survey=Survey(self.tracer.network.task, "sample", seed, _JUDGED))
+    def sampling(self, seed: int, data: Data) -> "NetworkGradients":
+        return replace(self, survey=Survey(self.tracer.network.task, data, seed, _JUDGED))
 
     def harm(self, steps: list[Tensor]) -> float:
         assert self.survey is not None
@@ -58,7 +58,10 @@ class NetworkGradients:
 
     def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
         data.split_for(self.tracer.network.model, self.tracer.network.runner)
-        return ((batch, self._pieces(batch)) for batch in data)
+        for batch in data:
+            yield batch, self._pieces(batch)
+        if self.survey:
+            self.survey.merge()
 
     def _pieces(self, batch: Batch) -> Iterator[Piece]:
         """One backward pass serves all the examples that a trace tells apart. The others take one each."""

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from .._curvature.layer import LastLayer
+from .._errors import ModelError
 from .._kernel import from_draws
 from .._layout import Layout
 from .._linearised import Linearised
+from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.last_layer import Capture
 from .._output import UncertaintyOutput, in_chunks
@@ -22,8 +24,21 @@ class ChangedHeads(Drawn):
             yield captured.layout, split(captured.rows, fit.tensors["changes"], noise)
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        captures, changes = self._captures(inputs, fit), fit.tensors["changes"]
-        return torch.cat([c.layout.restore(c.rows.shifted(changes.to(c.rows.outputs.dtype))) for c in captures], 1)
+        def draws(captured: Capture) -> Tensor:
+            require_draws(len(changes := fit.tensors["changes"]), captured.rows.outputs)
+            return captured.layout.restore(captured.rows.shifted(changes.to(captured.rows.outputs.dtype)))
+
+        return torch.cat(list(map(draws, self._captures(inputs, fit))), 1)
+
+    def passes_once(self, fit: Fit) -> bool:
+        return True
+
+    def require_exportable(self, fit: Fit) -> None:
+        if not fit.facts["heads"]:
+            raise ModelError(
+                "The model does not end in a linear layer, so each call needs a Jacobian, and cannot be exported. "
+                "Use save and load, or an ensemble."
+            )
 
     def _captures(self, inputs: Inputs, fit: Fit) -> Iterator[Capture]:
         return LastLayer.of(self.model, self.runner, fit.task, fit.facts).captures(inputs)
@@ -36,4 +51,4 @@ def split(rows: Linearised, changes: Tensor, noise: Fit) -> UncertaintyOutput:
         return from_draws(some.shifted(changes), ["bootstrap"], noise.task.name, variance)
 
     changes = changes.to(rows.outputs.dtype)
-    return in_chunks(decompose, len(rows), cost=changes.shape[0] * changes.shape[1])
+    return in_chunks(decompose, rows.positions, cost=changes.shape[0] * changes.shape[1])

@@ -19,7 +19,7 @@ class Copies(WholeModel):
     def __init__(self, model: nn.Module, options: Mapping[str, Any], levels: dict[str, int]):
         """`levels` has the number of members along each source."""
         super().__init__(model, options)
-        self.levels, self.sources = levels, tuple(levels)
+        self.levels, self.sources, self.n_draws = levels, tuple(levels), math.prod(levels.values())
         self._ready: tuple[dict[str, Tensor], Committee] | None = None
 
     def without_fit(self, inputs: Inputs) -> Fit | None:
@@ -35,7 +35,7 @@ class Copies(WholeModel):
         ready = self._ready
         if ready is None or ready[0] is not fit.tensors:
             folders = by_folder(fit.tensors)
-            members = [folders[str(number)] for number in range(math.prod(self.levels.values()))]
+            members = [folders[str(number)] for number in range(self.n_draws)]
             shortcuts = Shortcuts(**fit.facts.get("shortcuts", {}))
             ready = self._ready = fit.tensors, Committee(self.model, self.runner, fit.task, members, shortcuts)
         return ready[1]

@@ -27,7 +27,7 @@ class Drawn(Method):
 
     def _check(self, task: Task, data: Data) -> None:
         """A pass that only looks for mistakes."""
-        audit = Audit(task, data.name)
+        audit = Audit(task, data)
         data.split_for(self.models[0], self.runner)
         for batch in data:
             for returned in self.runner.each(map(twin, self.models), batch.inputs):
@@ -38,7 +38,7 @@ class Drawn(Method):
         """One pass, which checks the data too."""
         task, noiseless = fit.task, replace(fit, noise=torch.zeros((), device=self.device))
         predictions, targets, epistemic = [], [], []
-        plain, audit = twin(self.models[0]), Audit(task, data.name)
+        plain, audit = twin(self.models[0]), Audit(task, data)
         data.split_for(self.models[0], self.runner)
         for batch in data:
             own, keep = audit.targets(batch, task.read(self.runner(plain, batch.inputs)))
@@ -48,5 +48,6 @@ class Drawn(Method):
             predictions.append(out.prediction[keep])
             epistemic.append(out.epistemic[keep])
         audit.finish()
-        squared = squared_residuals(torch.cat(predictions), torch.cat(targets))
-        return replace(fit, noise=fit_noise(squared, torch.cat(epistemic)))
+        local = [list(map(torch.cat, (predictions, targets, epistemic)))] if targets else []
+        prediction, target, variance = map(torch.cat, zip(*data.ranks.joined("the residuals", local), strict=True))
+        return replace(fit, noise=fit_noise(squared_residuals(prediction, target), variance))

@@ -24,6 +24,7 @@ class Dropout(WholeModel):
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
+        self.n_draws = options["n_samples"]
         self._plans: dict[Any, tuple[Plan, bool]] = {}
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[Reading]:
@@ -41,4 +42,4 @@ class Dropout(WholeModel):
                 warnings.warn(message, CapsaWarning, stacklevel=2)
             self._plans = dict([*self._plans.items(), (form, known)][-_PLANS_KEPT:])
         draws = DropoutDraws(self.model, self.runner, fit.task, known[0], self.seed)
-        return draws.by_rows(inputs, self.options["n_samples"], vectorise=known[1])
+        return draws.by_rows(inputs, self.n_draws, vectorise=known[1])

@@ -1,4 +1,4 @@
-"""Everything that `fit` learns, and its stored form in `state_dict` and pickles."""
+"""Everything that `fit` learns, and its stored form."""
 
 import json
 import operator
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, NotFittedError
+from .._files import on_host
 from .._model.task import Task
 
 FORMAT = 3
@@ -52,12 +53,25 @@ class Fit:
         return replace(self, tensors=tensors, noise=noise, parts=parts)
 
 
+def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A header that JSON can hold, and the tensors by name."""
+    header = {"format": FORMAT, "task": asdict(fit.task), "n_items": fit.n_items} | _facts(fit)
+    tensors = {"fingerprint": fit.fingerprint} | _tensors(fit, "")
+    return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def unflattened(header: dict[str, Any], stored: dict[str, Tensor]) -> Fit:
+    if header["format"] > FORMAT:
+        raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
+    fit = _restored(Task(**header["task"]), header, stored)
+    return replace(fit, n_items=header["n_items"], fingerprint=stored.get("fingerprint"))
+
+
 def encode(fit: Fit, options: dict[str, Any]) -> Tensor:
-    """A safetensors file as bytes. Its "header" entry is JSON with the format, the options and the facts."""
-    header = {"format": FORMAT, "options": options, "task": asdict(fit.task), "n_items": fit.n_items} | _facts(fit)
-    tensors = {"header": _from_bytes(json.dumps(header).encode()), "fingerprint": fit.fingerprint} | _tensors(fit, "")
-    stored = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items() if tensor is not None}
-    return _from_bytes(safetensors.torch.save(stored))
+    """A safetensors file as bytes. Its "header" entry is JSON, with the options too."""
+    header, tensors = flattened(fit)
+    tensors["header"] = _from_bytes(json.dumps(header | {"options": options}).encode())
+    return _from_bytes(safetensors.torch.save(on_host(tensors)))
 
 
 def _facts(fit: Fit) -> dict[str, Any]:
@@ -78,10 +92,7 @@ def decode(state: Tensor) -> tuple[Fit, dict[str, Any]]:
     except (safetensors.SafetensorError, TypeError) as error:
         raise DataError("The saved fit is damaged. Its entry in the state_dict must stay whole, and uint8.") from error
     header = json.loads(stored["header"].numpy().tobytes())
-    if header["format"] > FORMAT:
-        raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
-    fit = _restored(Task(**header["task"]), header, stored)
-    return replace(fit, n_items=header["n_items"], fingerprint=stored["fingerprint"]), header["options"]
+    return unflattened(header, stored), header["options"]
 
 
 def _restored(task: Task, header: dict[str, Any], stored: dict[str, Tensor]) -> Fit:

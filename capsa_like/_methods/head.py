@@ -1,5 +1,9 @@
 """The bootstrap that refits the last layer on cached features."""
 
+import functools
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,6 +14,7 @@ from .._errors import TooLargeError
 from .._influence.gradients import Gradients
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised, join
+from .._memory import require_free
 from .._model.data import Data, progress_bar
 from .._model.sources import Indexed, rounded
 from .._model.task import Task
@@ -25,18 +30,21 @@ class HeadBootstrap(ChangedHeads):
         layer, weights = LastLayer.find(self.model, self.runner, task, data, dense_gib=self.options["max_memory_gib"])
         noise, spare = self.given_noise(task), self._spare_memory(*weights.matrix.shape)
         held_out = layer.held_out_rows(validation, self.seed)
-        once, times = data.each_once()
-        rows, owners, size = self._cache(layer, once, spare)
+        rows, owners, mass, size = self._cache(layer, data, spare)
         indices, examples = owners.unique(return_inverse=True)
-        mass = None if times is None else times.to(owners.device)[owners]
         epoch = rows if mass is None else rows[torch.repeat_interleave(rounded(mass.cpu(), None))]
         judged = epoch if held_out is None else held_out
         solution = self._laplace(layer, weights, epoch, judged)
         problem = HeadProblem(rows, examples, task.name, solution, self.options["weights"], self.seed, mass)
-        changes = problem.solve(
-            self.options["n_members"],
-            lambda: progress_bar(iter(range(MAX_STEPS)), data.progress, desc="heads", unit="step"),
-        ).to(rows.outputs.dtype)
+        count = self.options["n_members"]
+
+        def solve(members: Sequence[int]) -> list[Tensor]:
+            steps = functools.partial(
+                progress_bar, range(MAX_STEPS), data.progress, desc="heads", unit="step", total=math.inf
+            )
+            return list(problem.solve(members, count, steps).to(rows.outputs.dtype))
+
+        changes = torch.stack(data.ranks.divided("the heads", range(count), solve))
         if task.name == "regression" and noise is None:
             assert judged.targets is not None
             out = split(judged, changes, Fit(task, solution.noise))
@@ -73,12 +81,20 @@ class HeadBootstrap(ChangedHeads):
                 f"Fitting {count} heads of {n_results} × {n_features} weights needs {needed:,.2f} GiB, and "
                 f"the limit is {limit:g}. Use {smaller}, or a larger max_memory_gib."
             )
+        what = f"Fitting {count} heads of {n_results} × {n_features} weights"
+        require_free(
+            (needed - gibibytes(peak_values(0, 0))) * 2**30,
+            self.device,
+            what,
+            "Use fewer n_members, or LaplaceWrapper.",
+        )
         return limit - needed
 
-    def _cache(self, layer: LastLayer, data: Data, spare: float) -> tuple[Linearised, Tensor, int]:
-        """Every labelled position, the index of the example that it belongs to, and how many indices there are."""
-        parts, owners, seen, held, expected = [], [], 0, 0.0, data.size
-        for rows, keep, batch in layer.labelled_rows(data):
+    def _cache(self, layer: LastLayer, data: Data, spare: float) -> tuple[Linearised, Tensor, Tensor | None, int]:
+        """All ranks' labelled positions, their examples' indices, how often each counts, and the number of indices."""
+        once, times = data.each_once()
+        parts, owners, seen, held, expected = [], [], 0, 0.0, once.size
+        for rows, keep, batch in layer.labelled_rows(once):
             examples = torch.arange(seen, seen + len(keep), device="cpu") if batch.examples is None else batch.examples
             owners.append(examples.to(keep.device)[:, None].expand_as(keep)[keep])
             parts.append(rows)
@@ -86,11 +102,28 @@ class HeadBootstrap(ChangedHeads):
             held += 2 * len(rows) * rows.width * rows.outputs.element_size() / 2**30  # joining copies them once
             # Where an example is one position, the first batch tells the size of all.
             total = max(seen, expected or 0) if keep.shape[1] == 1 and keep.all() else seen
-            if (needed := held * total / seen) > spare:
-                limit = self.options["max_memory_gib"]
-                raise TooLargeError(
-                    f"With the cached features of {total:,} examples, fit needs {limit - spare + needed:,.2f} GiB"
-                    f"{'' if total == expected else ' or more'}, and the limit is {limit:g}. "
-                    'Use method="influence", which caches nothing, or a larger max_memory_gib.'
-                )
-        return join(parts), torch.cat(owners), len(data.examples()) if isinstance(data.source, Indexed) else seen
+            self._require_cache(held * total / seen, spare, total, known=total == expected, whole=len(parts) == 1)
+        own = len(once.examples()) if isinstance(once.source, Indexed) else seen, held, times is not None
+        sizes, needs, repeated = zip(*data.ranks.gather("the cache's size", own), strict=True)
+        self._require_cache(sum(needs), spare, sum(sizes), known=True)
+        local = []
+        if parts:
+            index = torch.cat(owners)
+            mass = index.new_ones(len(index), dtype=torch.float64) if times is None else times.to(index.device)[index]
+            local.append((join(parts), index + sum(sizes[: data.ranks.rank]), mass))
+            parts.clear()
+        cached, indices, masses = zip(*data.ranks.joined("the features", local), strict=True)
+        return join(cached), torch.cat(indices), torch.cat(masses) if any(repeated) else None, sum(sizes)
+
+    def _require_cache(self, needed: float, spare: float, examples: int, *, known: bool, whole: bool = False) -> None:
+        """`whole`: none of what is `needed` is held yet, or next to none."""
+        if needed > spare:
+            limit = self.options["max_memory_gib"]
+            raise TooLargeError(
+                f"With the cached features of {examples:,} examples, fit needs {limit - spare + needed:,.2f} GiB"
+                f"{'' if known else ' or more'}, and the limit is {limit:g}. "
+                'Use method="influence", which caches nothing, or a larger max_memory_gib.'
+            )
+        if whole:
+            what = f"Caching the features of {examples:,} examples"
+            require_free(needed * 2**30, self.device, what, 'Use method="influence", which caches nothing.')

@@ -13,6 +13,7 @@ from .._influence.gradients import Gradients, solve_in_place, weighted_sums
 from .._influence.network import NetworkGradients
 from .._kernel import statistics_dtype
 from .._layout import Layout
+from .._memory import require_free
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.ends import find_ends
@@ -42,20 +43,22 @@ class Influence(Drawn):
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         data.require_passes()
         once, times = data.each_once()
-        size, examples = _n_parameters(self, data), once.examples()
+        size, masks = _n_parameters(self, data), data.ranks.gather("the examples", once.examples())
+        examples, before, count = torch.cat(masks), sum(map(len, masks[: data.ranks.rank])), len(masks[data.ranks.rank])
         dtype = statistics_dtype(placement(self.model)[1])
-        self._require_room(size, len(examples), dtype)
+        self._require_room(size, count, dtype)
         finds_noise = task.name == "regression" and self.options["noise_std"] is None
         if validation is not None and not finds_noise:
             self._check(task, validation)
         laplace = laplace_for(self, _curvature(self, size), self.options["prior_precision"])
         part = laplace.learn(task, data, None)
-        excess = torch.empty(len(examples), self.options["n_members"], dtype=dtype, device="cpu")
+        excess = torch.empty(count, self.options["n_members"], dtype=dtype, device="cpu")
         for member in range(excess.shape[1]):
-            excess[:, member] = dataset_weights(self.options["weights"], examples, self.seed, member) - 1
+            weights = dataset_weights(self.options["weights"], examples, self.seed, member)
+            excess[:, member] = weights[before : before + count] - 1
         if times is not None:
             excess[: len(times)] *= times[:, None]
-        gradients = laplace.gradients(part, data).sampling(self.seed)
+        gradients = laplace.gradients(part, data).sampling(self.seed, data)
         sums = weighted_sums(gradients, once, excess)
         part = _trusted(laplace, part, gradients, sums, data, automatic=self.options["prior_precision"] is None)
         steps = solve_in_place(laplace.gradients(part, data), sums)
@@ -77,6 +80,12 @@ class Influence(Drawn):
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         return self._drawn(fit).sample(inputs, fit)
 
+    def passes_once(self, fit: Fit) -> bool:
+        return self._drawn(fit).passes_once(fit)
+
+    def require_exportable(self, fit: Fit) -> None:
+        self._drawn(fit).require_exportable(fit)
+
     def _drawn(self, fit: Fit) -> Drawn:
         return self._heads if "changes" in fit.tensors else self._copies
 
@@ -92,6 +101,8 @@ class Influence(Drawn):
                 f"{count:,} members of {size:,} parameters, with weights for {examples:,} examples, need "
                 f"{count * each:,.2f} GiB, and the limit is {limit:g}. Use {' or '.join(ways)}."
             )
+        what = f"A bootstrap of {count:,} members of {size:,} parameters"
+        require_free(count * each * 2**30, self.device, what, "Use fewer n_members, or fewer layers.")
 
 
 def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor], data: Data, *, automatic: bool) -> Fit:

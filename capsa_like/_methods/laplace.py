@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._errors import NoFastRule
+from .._errors import ModelError, NoFastRule
 from .._influence.gradients import Gradients
 from .._model.batches import Inputs
 from .._model.data import Data
@@ -43,6 +43,16 @@ class Laplace(Method):
         except NoFastRule as error:
             names = error.parameters
         return self._network.learn_on(names, *arguments)
+
+    def passes_once(self, fit: Fit) -> bool:
+        return self.engine(fit) is self._last
+
+    def require_exportable(self, fit: Fit) -> None:
+        if self.engine(fit) is self._network:
+            raise ModelError(
+                "Laplace can be exported only on a linear last layer, with layers='last' and backend='native'. This "
+                "fit needs backward passes through the model. Use save and load, or an influence bootstrap."
+            )
 
     def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         return self.engine(fit).decompose(inputs, fit)

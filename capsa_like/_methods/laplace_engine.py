@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from .._errors import TooLargeError
 from .._influence.gradients import Gradients
+from .._memory import require_free
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.outputs import Runner
 from .._model.task import Task
+from .._model.twin import placement
 from .._output import UncertaintyOutput
 from .._seeds import generator
 from .._spread import matched_normal
@@ -82,6 +84,9 @@ class Engine:
                 f"curvature={curvature!r} {what} needs {needed:,.2f} GiB, and the limit is {limit:g}. "
                 f"Pass {' or '.join([*ways, *other_ways, 'a larger max_memory_gib'])}."
             )
+        ways = [f"curvature={name!r}" for name in ("kfac", "diagonal") if peak_bytes(name) < peak_bytes(curvature)]
+        advice = f"Pass {' or '.join([*ways, *other_ways])}." if ways or other_ways else "Use DropoutWrapper."
+        require_free(needed * 2**30, placement(self.model)[0], f"curvature={curvature!r} {what}", advice)
 
     def require_covariances(self, positions: int, outputs: int, dtype: torch.dtype) -> None:
         limit = self.settings.max_memory_gib
@@ -90,11 +95,15 @@ class Engine:
                 f"{positions:,} covariances of {outputs:,} outputs need {needed:,.2f} GiB, and the limit is {limit:g}. "
                 "Pass fewer rows or a larger max_memory_gib, or use sample."
             )
+        what = f"The covariance of {outputs:,} outputs at {positions:,} positions"
+        require_free(needed * 2**30, placement(self.model)[0], what, "Pass fewer rows, or use sample.")
 
     def shared_normal(self, size: int, like: Tensor) -> Tensor:
         """The standard draws of the "mc" link, (n_samples, size)."""
         normal = self._normal
         if normal is None or normal.shape[1] != size:
+            what = f"n_samples={self.settings.n_samples:,} of {size:,} outputs"
+            require_free(64 * self.settings.n_samples * size, like.device, what, 'Pass fewer, or link="probit".')
             normal = matched_normal(self.settings.n_samples, size, generator(self.settings.seed, "link"))
         normal = self._normal = normal.to(like.device)
         return normal.to(like.dtype, copy=True)

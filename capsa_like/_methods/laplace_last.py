@@ -16,6 +16,7 @@ from .._influence.last import LastLayerGradients
 from .._kernel import QUADRATURE_NODES, from_draws, from_gaussian
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised
+from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.last_layer import Capture
@@ -37,7 +38,9 @@ class LastLayerLaplace(Engine):
             f"for a last layer of {n_results} × {n_features} weights",
             lambda curvature: torch.float64.itemsize * CURVATURES[curvature].peak_values(n_results, n_features),
         )
-        laplace = LaplaceFit(CURVATURES[settings.curvature], weights.matrix, task.name, task.n_outputs, noise)
+        laplace = LaplaceFit(
+            CURVATURES[settings.curvature], weights.matrix, task.name, task.n_outputs, noise, data.ranks
+        )
         held_out = layer.held_out_rows(validation, settings.seed)
         sample = self._add(layer, data, laplace, sample=laplace.wants_sample(prior))
         again = (rows for rows, _, _ in layer.labelled_rows(data, judge=False))
@@ -45,19 +48,22 @@ class LastLayerLaplace(Engine):
         posterior = solution.posterior
         tensors = {f"basis/{name}": tensor for name, tensor in vars(posterior.basis).items() if tensor is not None}
         tensors |= {"variances": posterior.variances, "units": posterior.units}
-        tensors = {name: tensor.to(weights.matrix.dtype) for name, tensor in tensors.items()}
+        tensors = {name: tensor.to(weights.matrix.dtype).contiguous() for name, tensor in tensors.items()}
         tensors["precision"] = solution.row_precisions
         facts = layer.facts | {"log_evidence": laplace.log_evidence(solution)}
         return Fit(task, solution.noise if task.name == "regression" else None, tensors, facts)
 
     def _add(self, layer: LastLayer, data: Data, laplace: LaplaceFit, *, sample: bool) -> Linearised | None:
         """One pass. Gives a sample of its positions, if asked for one."""
-        reservoir = Reservoir(self.settings.seed) if sample else None
+        reservoir = Reservoir(self.settings.seed, data.start) if sample else None
         for rows, _, _ in layer.labelled_rows(data):
             laplace.add(rows)
             if reservoir:
                 reservoir.add(rows)
-        return reservoir.rows() if reservoir else None
+        if reservoir is None:
+            return None
+        reservoir.merge(data.ranks)
+        return reservoir.rows()
 
     def _posterior(self, fit: Fit, like: Tensor) -> Posterior:
         tensors = {name: tensor.to(like.dtype) for name, tensor in fit.tensors.items()}
@@ -89,9 +95,9 @@ class LastLayerLaplace(Engine):
                 noise = fit.noise_for(outputs, None if some.variance is None else some.variance[part])
                 return from_gaussian(outputs, spread.at(part), "posterior", task, noise)
 
-            return in_chunks(link, len(some), cost=cost)
+            return in_chunks(link, some.positions, cost=cost)
 
-        blocks = chunks(len(rows), cost=rows.cost(1), budget=2**22)
+        blocks = chunks(rows.positions, cost=rows.cost(1), budget=2**22)
         return captured.layout.restore_output(concatenate([decompose(block) for block in blocks]))
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
@@ -109,6 +115,7 @@ class LastLayerLaplace(Engine):
 
     def _sample(self, captured: Capture, fit: Fit) -> Tensor:
         rows, posterior = captured.rows, self._posterior(fit, captured.rows.outputs)
+        require_draws(self.settings.n_samples, rows.outputs)
         shape, device = (len(posterior.units), rows.features.shape[1]), rows.outputs.device
         source, draws = generator(self.settings.seed, "weights", device=device), []
         for part in chunks(self.settings.n_samples, cost=shape[0] * shape[1], budget=2**24):

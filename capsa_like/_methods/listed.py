@@ -1,7 +1,8 @@
 """An ensemble of the user's own trained models."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,6 +20,10 @@ from .whole_model import WholeModel
 class Listed(WholeModel):
     sources = ("seeds",)
     learns = False
+
+    def __init__(self, model: nn.Module, options: Mapping[str, Any]):
+        super().__init__(model, options)
+        self.n_draws = len(self.models)
 
     @property
     def models(self) -> list[nn.Module]:
@@ -41,5 +46,5 @@ class Listed(WholeModel):
 
 def _require_one_shape(results: list[Returned]) -> None:
     shapes = [tuple(result.output.shape) for result in results]
-    if len(set(shapes)) > 1:
+    if any(shape != shapes[0] for shape in shapes):
         raise ModelError(f"Every member must return one shape, but they returned {shapes}.")

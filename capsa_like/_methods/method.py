@@ -39,6 +39,17 @@ class Method:
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         raise NotImplementedError
 
+    def require_exportable(self, fit: Fit) -> None:
+        """Raises if no trace could follow a call."""
+
+    def passes_once(self, fit: Fit) -> bool:
+        """Whether a call runs the model just once, so that an argument may keep state."""
+        return False
+
+    def needs_fit(self) -> bool:
+        """Whether every call would ask for one."""
+        return self.learns
+
     def without_fit(self, inputs: Inputs) -> Fit | None:
         """What to use before any `fit`, if the method can do without one."""
         return None

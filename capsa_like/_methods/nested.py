@@ -36,6 +36,9 @@ class Lent:
     """Those of a list of post-hoc wrappers."""
 
 
+NOTHING = Lent(lambda: None, lambda: None)
+
+
 class Nested(Drawn):
     def __init__(self, members: Listed | Trained, kind: type[Method], options: Mapping[str, Any], lent: Lent):
         super().__init__(members.model, options)
@@ -82,16 +85,21 @@ class Nested(Drawn):
     def _with_parts(self, fit: Fit, data: Data, validation: Data | None) -> Fit:
         if not self._kind.learns:
             return self._with_blank_parts(fit)
-        pairs = zip(self.methods(fit), self._data_of_members(fit, data), strict=True)
-        return replace(fit, parts=tuple(method.learn(fit.task, own, validation) for method, own in pairs))
+        methods = self.methods(fit)
+        if "examples" not in fit.tensors:
+            return replace(fit, parts=tuple(method.learn(fit.task, data, validation) for method in methods))
+        pairs = list(zip(methods, self._data_of_members(fit, data.whole()), strict=True))
+        held_out = validation and validation.whole()
+        parts = data.ranks.divided(
+            "the members' fits", pairs, lambda own: [m.learn(fit.task, d, held_out) for m, d in own]
+        )
+        return replace(fit, parts=tuple(parts))
 
     def _with_blank_parts(self, fit: Fit) -> Fit:
         return replace(fit, parts=(Fit(fit.task, torch.zeros((), device=self.device)),) * len(self.grid))
 
     def _data_of_members(self, fit: Fit, data: Data) -> Iterator[Data]:
         """A resampled member's posterior is that of the data as it saw it."""
-        if "examples" not in fit.tensors:
-            return iter([data] * len(self.grid))
         assert isinstance(self.members, Trained)
         job = replace(self.members.job(fit.task, data), seed=fit.facts["seed"])
         if not torch.equal(job.examples, trained_on := fit.tensors["examples"].cpu()):
@@ -100,6 +108,15 @@ class Nested(Drawn):
                 f"({int(job.examples.sum())}). Pass the data that it was fitted on, or wrap an unfitted bootstrap."
             )
         return (resampled(data, job.weights_of(member), member.seed) for member in self.grid)
+
+    def require_exportable(self, fit: Fit) -> None:
+        for method, part in zip(self.methods(fit), fit.parts, strict=True):
+            method.require_exportable(part)
+
+    def needs_fit(self) -> bool:
+        if self._kind.learns:
+            return not self._lent.parts()
+        return self.members.learns and not self._lent.members()
 
     def without_fit(self, inputs: Inputs) -> Fit | None:
         if parts := self._lent.parts():

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._errors import CapsaWarning
 from .._kernel import from_draws
 from .._likelihoods import REGRESSION
+from .._memory import require_free
 from .._model.data import Data
 from .._model.outputs import alike
 from .._model.task import Task
@@ -29,15 +30,20 @@ class Trained(Copies):
     def train(self, task: Task, data: Data, validation: Data | None) -> Fit:
         """All but the regression noise. Under a bootstrap, the tensor "examples" says which indices have weights."""
         require_trainable(self.model)
+        sizes = [parameter.nbytes for parameter in self.model.parameters() if parameter.requires_grad]
+        what = f"Keeping {self.n_draws:,} members of {sum(sizes) / 2**20:,.1f} MiB of trainable weights"
+        require_free(self.n_draws * sum(sizes), self.device, what, "Pass fewer n_members, or freeze more layers.")
         for part in [data] if validation is None else [data, validation]:
             part.require_passes()
             self._check(task, part)
+        ranks, data = data.ranks, data.whole()
         job, folder = self.job(task, data), self.options["checkpoint_dir"]
         examples = {} if job.weights is None else {"examples": job.examples.to(self.device)}
         checkpoints = None if folder is None else Checkpoints(folder, job, list(self.levels))
-        fit = self.fit_of(train_members(job, self.members, checkpoints), task, data)
+        members = ranks.divided("the members", self.members, lambda own: train_members(job, own, checkpoints))
+        fit = self.fit_of(members, task, data)
         fit = replace(fit, tensors=fit.tensors | examples, facts=fit.facts | {"seed": self.seed})
-        self._compare_with_model(fit, job, validation or data)
+        self._compare_with_model(fit, job, data if validation is None else validation.whole())
         self._compare_with_each_other(fit, data)
         return fit
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._kernel import from_draws
 from .._layout import Layout
 from .._likelihoods import ROWS_TO_TELL
+from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.row_groups import Splitter
@@ -21,9 +22,10 @@ from .fit import Fit
 
 
 class WholeModel(Drawn):
-    """A subclass supplies `sources` and `_draws`."""
+    """A subclass supplies `sources`, `n_draws` and `_draws`."""
 
     sources: Sequence[str]
+    n_draws: int
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
@@ -55,8 +57,14 @@ class WholeModel(Drawn):
                 out, count = None, 0
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        groups, parts = [], []
+        groups: list[Tensor] = []
+        parts: list[Reading] = []
         for draws in self._draws(inputs, fit):
+            if not groups and not parts:
+                one = draws.outputs[(0,) * len(self.sources)]
+                require_draws(
+                    self.n_draws, one.expand(max(1, (inputs.rows or 1) // max(1, draws.layout.shape[0])), -1, -1)
+                )
             parts.append(draws)
             if not draws.partial:
                 groups.append(draws.layout.restore(stack(parts).outputs))

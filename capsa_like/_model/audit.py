@@ -10,7 +10,7 @@ from .._errors import CapsaWarning, DataError
 from .._likelihoods import REGRESSION
 from .._output import chunks
 from .batches import Batch
-from .data import TRAINING
+from .data import TRAINING, Data
 from .task import IGNORED, Reading, Task
 
 _ENOUGH = 30  # positions
@@ -19,8 +19,8 @@ _ENOUGH = 30  # positions
 class Audit:
     """A model that is merely poor, or untrained, passes. Only the training data is judged: other data may differ."""
 
-    def __init__(self, task: Task, data_name: str):
-        self._task, self._data_name = task, data_name
+    def __init__(self, task: Task, data: Data):
+        self._task, self._data_name, self._ranks = task, data.name, data.ranks
         self._count = 0
         self._sums: Tensor | float = 0.0
 
@@ -48,6 +48,10 @@ class Audit:
         self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged, as_std)]).double()
 
     def finish(self) -> None:
+        counts, sums = zip(
+            *self._ranks.gather(f"a pass over the {self._data_name}", (self._count, self._sums)), strict=True
+        )
+        self._count, self._sums = sum(counts), sum(sums)
         if not self._count:
             raise DataError(f"Every label of the {self._data_name} is {IGNORED}, which means that it is ignored.")
         if self._count < _ENOUGH or self._data_name != TRAINING:

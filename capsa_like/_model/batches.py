@@ -1,5 +1,6 @@
 """One batch, in any of the forms that users hold, as the model's arguments and a target."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -53,6 +54,13 @@ class Inputs:
             return leaf if isinstance(leaf, int | str) else type(leaf)
 
         return (*self.kwargs, *map(describe, tree_leaves((self.args, self.kwargs))))
+
+    def require_no_cache(self) -> None:
+        if self.kwargs.get("past_key_values") is not None:
+            raise DataError(
+                "past_key_values holds the state of one pass through the model, and this call makes several. "
+                "Pass the whole sequence, with use_cache=False."
+            )
 
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
         def apply(value: Any) -> Any:
@@ -122,6 +130,9 @@ class BatchReader:
         model = unwrap(model)
         # A Hugging Face encoder-decoder makes its decoder's inputs from the labels, which are not passed on to it.
         self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        config: Any = getattr(model, "config", None)
+        if self._shift is None and getattr(config, "is_encoder_decoder", False) and getattr(model, "lm_head", None):
+            self._shift = functools.partial(_shifted_right, config)
         scripted = isinstance(model, torch.jit.ScriptModule)
         self._signature = inspect.signature((lambda *args, **kwargs: None) if scripted else model.forward)
         named = self._signature.parameters.values()
@@ -214,6 +225,11 @@ class BatchReader:
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
 
         return tree_map_only(is_array, convert, values)
+
+
+def _shifted_right(config: Any, labels: Tensor) -> Tensor:
+    tokens = nn.functional.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
+    return tokens.masked_fill(tokens == -100, config.pad_token_id)
 
 
 def is_array(value: Any) -> bool:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from .._output import chunks
+from .._torch_private import is_symbolic
 from . import autocast
 from .batches import Inputs
 from .outputs import Runner, alike
 from .row_groups import size
-from .stacking import Activations, is_small, read_together, stack_size, vectorises
+from .stacking import Activations, is_small, read_together, stack_size, traces_vmap, vectorises
 from .task import Reading, Task, stack
 from .trunk import Trunk, shared_modules
 from .twin import placement, twin, with_tensors
@@ -66,12 +67,18 @@ class Committee:
             held.append(reading)
             done += 1 if reading.outputs.ndim == 2 else len(reading.outputs)
             more = done < len(self.members)
-            if not more or (in_parts and len(held) * reading.outputs.numel() > _OUTPUTS):
+            if not more or (
+                in_parts and not is_symbolic(inputs.rows) and len(held) * reading.outputs.numel() > _OUTPUTS
+            ):
                 yield replace(stack(held), partial=more)
                 held = []
 
     def _readings(self, inputs: Inputs) -> Iterator[Reading]:
         cost, device = self.shortcuts.cost, placement(self.model)[0]
+        if is_symbolic(inputs.rows):  # a `Trunk` compares values, which a program cannot
+            if self.shortcuts.mostly_shared and traces_vmap.get():
+                return iter([self._together(inputs, slice(0, len(self.members)))])
+            return self._in_turn(inputs, Trunk([]))
         values = None if cost is None else cost * size(inputs)
         if values is not None and (together := self._how_many(values, device)):
             parts = chunks(len(self.members), cost=1, budget=together)

@@ -8,18 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._digest import digest
 from .._errors import DataError, check_integer
+from .._ranks import ALONE
 from .batches import Batch, BatchReader
-from .digest import digest
 from .outputs import Runner
 from .row_groups import VALUES, Splitter
 from .sources import Indexed, shuffled, source_of
 
 TRAINING = "training data"
-_PREVIEW_ROWS = 128
+PREVIEW_ROWS = 128
+
+
+class Empty(DataError):
+    """The data has no rows."""
 
 
 class Data:
+    ranks = ALONE
+    """The processes that each hold a part of it. What a pass learns has to be exchanged among them."""
+    start = 0
+    """Where this part begins in a stream of random numbers with one for each example."""
+
     def __init__(
         self,
         data: Any,
@@ -48,16 +58,22 @@ class Data:
 
     def preview(self) -> list[Batch]:
         """The first few batches. The next pass starts with them, so a generator loses nothing."""
-        batches, read, first, rows, values = self._resume or self._read(None), [], [], 0, 0.0
+        batches = self._resume or self._read(None)
+        read, first = self._previewed(batches)
+        self._resume = itertools.chain(read, batches)
+        return first
+
+    def _previewed(self, batches: Iterator[Batch]) -> tuple[list[Batch], list[Batch]]:
+        """The batches that were read, and the first group of rows of each."""
+        read, first, rows, values = [], [], 0, 0.0
         for batch in batches:
             read.append(batch)
             first.append(self._split(batch)[0])
             rows += batch.inputs.rows or 1
             values += self._splitter.values(batch.inputs) if self._splitter else 0
-            if rows >= _PREVIEW_ROWS or values >= VALUES:
+            if rows >= PREVIEW_ROWS or values >= VALUES:
                 break
-        self._resume = itertools.chain(read, batches)
-        return first
+        return read, first
 
     def __iter__(self) -> Iterator[Batch]:
         batches, self._resume = self._resume or self._read(None), None
@@ -79,6 +95,13 @@ class Data:
         return Data(
             data, None, self.reader, name=name or self.name, batch_size=self._batch_size, progress=self.progress
         )
+
+    def held_out(self, data: Any) -> "Data | None":
+        return None if data is None else self.instead(data, "validation data")
+
+    def whole(self) -> "Data":
+        """Every rank's part, for work that one rank does alone."""
+        return self
 
     @property
     def size(self) -> int | None:
@@ -124,7 +147,10 @@ class Data:
         if not isinstance(self.source, Indexed):
             return self, None
         source, times = self.source.each_once()
-        return (self, None) if source.groups is self.source.groups else (self.instead(source), times)
+        return (self, None) if source.groups is self.source.groups else (self._reading(source), times)
+
+    def _reading(self, source: Indexed) -> "Data":
+        return self.instead(source)
 
     def picked(self, groups: list[list[int]]) -> Iterator[Batch]:
         """These batches of indexed data."""
@@ -168,7 +194,7 @@ class Data:
         if empty and self._passes > 1:
             raise self._spent()
         if empty:
-            raise DataError(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
+            raise Empty(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
 
 
 def progress_bar(items: Iterable[Any], progress: bool | None, **labels: Any) -> Iterable[Any]:

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from .._errors import ModelError
 from .._output import chunks
 from .._seeds import generator
+from .._torch_private import is_symbolic, untraced
 from .batches import Inputs
 from .dropout_plan import Plan
 from .outputs import Runner, alike
-from .stacking import read_together, vectorises
+from .stacking import read_together, traces_vmap, vectorises
 from .task import Reading, Task, stack
 from .twin import placement, twin
 
@@ -43,6 +44,14 @@ class DropoutDraws:
     def by_rows(self, inputs: Inputs, count: int, *, vectorise: bool) -> Iterator[Reading]:
         """All draws, for as many rows at a time as memory allows. If one row is too much, they come in parts."""
         rows = inputs.rows or 1
+        if is_symbolic(rows):
+            whole = slice(0, count)
+            yield (
+                self._draw(inputs, whole, vectorise=True)
+                if vectorise and traces_vmap.get()
+                else self._tiled(inputs, count)
+            )
+            return
         per_row = count * (self.plan.width if vectorise else self.plan.outputs)
         groups = chunks(rows, cost=per_row, budget=_ACTIVATIONS) if self.plan.separable else [slice(0, rows)]
         for group in groups:
@@ -81,6 +90,25 @@ class DropoutDraws:
         numbers = torch.arange(draws.stop - draws.start, device=placement(self.model)[0])
         return read_together(lambda index: run(draws, index), numbers, randomness="same")
 
+    def _tiled(self, inputs: Inputs, count: int) -> Reading:
+        """One pass over `count` copies of the rows, which keeps a program small where `vmap` cannot be used."""
+        rows, masks, sites = inputs.rows, _Masks(self.seed), itertools.count()
+        assert rows is not None
+
+        def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+            site = next(sites)
+            own = masks.get(site, self._shared(site, shape, count * rows), p, slice(0, count), x.device).to(x.dtype)
+            axis = self.plan.row_axes[site] or 0
+            return own.movedim(0, axis).expand(*shape[:axis], count, rows, *shape[axis + 1 :]).flatten(axis, axis + 1)
+
+        module = twin(self.model, awake=self.plan.awake)
+        tiled = inputs.map(lambda t: t.expand(count, *t.shape).flatten(0, 1) if t.shape[:1] == (rows,) else t)
+        with self.plan.running(module, tiled, keep, in_place=True):
+            reading = self.task.read(self.runner(module, tiled))
+        variance = None if reading.variance is None else reading.variance.unflatten(0, (count, -1))
+        layout = replace(reading.layout, shape=(rows, *reading.layout.shape[1:]))
+        return Reading(layout, reading.outputs.unflatten(0, (count, -1)), variance)
+
     def _shared(self, site: int, shape: tuple[int, ...], rows: int | None) -> tuple[int, ...]:
         """`shape` with its row axis cut to 1. Where rows cannot be told apart, each element keeps its own mask."""
         axis = self.plan.row_axes[site] if site < len(self.plan.row_axes) else None
@@ -98,6 +126,15 @@ class _Masks:
 
     def get(self, site: int, shape: tuple[int, ...], p: float, draws: slice, device: torch.device) -> Tensor:
         """(draws, *shape), `True` where a unit is kept."""
+        if any(map(is_symbolic, shape)):
+            raise ModelError(
+                "This model's dropout cannot be exported: its rows cannot be told apart, so no one mask suits every "
+                "number of them. Use LaplaceWrapper, or save and load."
+            )
+        with untraced():
+            return self._drawn(site, shape, p, draws, device)
+
+    def _drawn(self, site: int, shape: tuple[int, ...], p: float, draws: slice, device: torch.device) -> Tensor:
         size = max(1, min(128, _BLOCK // max(1, math.prod(shape))))
         blocks = range(draws.start // size, (draws.stop - 1) // size + 1)
         parts = []

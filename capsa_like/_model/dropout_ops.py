@@ -58,7 +58,7 @@ class DropoutOps(TorchFunctionMode):
     def _drop(self, x: Tensor, p: float, name: str = "dropout") -> Tensor:
         kept_axes = x.ndim
         if name.startswith("feature") or name.endswith("d"):  # whole channels, after a batch axis if there is one
-            kept_axes = 1 if (name, x.ndim) in (("dropout1d", 2), ("dropout3d", 4)) else 2
+            kept_axes = 1 if x.ndim != {"dropout1d": 3, "dropout3d": 5}.get(name, x.ndim) else 2
         mask = self._keep(x, (*x.shape[:kept_axes], *[1] * (x.ndim - kept_axes)), p) if p > 0 else None
         if mask is None:
             return x

@@ -1,12 +1,15 @@
 """Run the user's models on the first batches, to learn the task and to catch mistakes early."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
+from .._seeds import generator
+from .._torch_private import unwrap
 from .batches import Batch, Inputs
 from .data import Data
 from .infer import TwoValues
@@ -39,13 +42,15 @@ def with_task(
     except TwoValues:
         known = torch.cat([batch.required_targets().flatten() for batch in first])
         other = next((batch for batch in data if not torch.isin(batch.required_targets(), known).all()), None)
+        other = next(filter(None, data.ranks.gather("the task", other)), None)
         if other is None:
             raise
         seen += _look(models, runner, other)
         task = infer(seen)
     while True:
         try:
-            return work(task)
+            with data.ranks.together():
+                return work(task)
         except WrongGuess as error:
             assert error.batch is not None
             seen += _look(models, runner, error.batch)
@@ -71,9 +76,34 @@ def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
             error.add_note(f"The model was run on {batch.name}, whose inputs are {given}.")
             raise
         require_finite("model's outputs", batch, returned.output)
+        if returned.output.ndim == 3 and hasattr(unwrap(model), "config") and "labels" not in batch.inputs.kwargs:
+            returned = replace(returned, next_token=_shifts_labels(model, batch.inputs.select(slice(0, 2))))
         seen.append((returned, batch.targets))
     require_batch(models[0], runner, batch)
     return seen
+
+
+def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
+    """Asks a Hugging Face model's own loss, as its class does not tell. Two sets of labels cancel any extra term."""
+
+    def run(**labels: Tensor) -> Any:
+        own = inputs.map(Tensor.clone)
+        return twin(model)(*own.args, **own.kwargs, **labels)
+
+    try:
+        log_p = run().logits.float().log_softmax(-1)
+        labels = torch.randint(log_p.shape[2], (2, *log_p.shape[:2]), generator=generator(0, "labels"), device="cpu")
+        labels = labels.to(log_p.device)
+        own = run(labels=labels[0]).loss - run(labels=labels[1]).loss
+    except Exception:  # it takes no labels, or labels of another kind
+        return None
+
+    def miss(scores: Tensor, pair: Tensor) -> Tensor:
+        first, second = (-scores.gather(2, one[..., None]).mean() for one in pair)
+        return (first - second - own).abs()
+
+    shifted, aligned = miss(log_p[:, :-1], labels[..., 1:]), miss(log_p, labels)
+    return True if shifted < aligned / 10 else False if aligned < shifted / 10 else None
 
 
 def require_batch(model: nn.Module, runner: Runner, batch: Batch) -> None:

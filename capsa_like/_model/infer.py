@@ -39,6 +39,8 @@ def infer_task(
     name = name or _PROBLEM_TYPES.get(getattr(config, "problem_type", None) or "")
     returned, targets = seen[0]
     shape = tuple(returned.output.shape)
+    if class_dim is None and len(shape) > 3 and shape[-1] == getattr(config, "vocab_size", None):
+        class_dim = -1
     axis = _class_axis(shape, targets, name, class_dim, hugging_face)
     guessed = name is None and targets is not None and targets.numel() == returned.output.numel()
     if name is None:
@@ -55,7 +57,9 @@ def infer_task(
         )
     if name in REGRESSION and not from_logits:
         raise OptionError(f"from_logits=False is for probabilities, but the task is {name!r}. Leave it out.")
-    causal = hugging_face and any(c.__name__.endswith(("ForCausalLM", "LMHeadModel")) for c in type(model).__mro__)
+    causal = returned.next_token
+    if causal is None:
+        causal = hugging_face and any(c.__name__.endswith(("ForCausalLM", "LMHeadModel")) for c in type(model).__mro__)
     guessed = guessed and name not in REGRESSION and (from_logits or name == "classification")
     task = Task(name, axis, Layout(shape, axis).n_outputs, from_logits, causal and len(shape) == 3, guessed)
     for returned, _ in seen:

@@ -84,7 +84,7 @@ def capture(
             return torch.cat(by_head, -1).to(cotangent.dtype)
 
         untouched = len(heads) == 1 and task.logits(returned) is results[0] and results[0].grad_fn is nodes[0]
-        if untouched and len(features) == len(outputs) and task.class_dim in (None, used[0].axis):
+        if untouched and features.shape[0] == outputs.shape[0] and task.class_dim in (None, used[0].axis):
             slopes = outputs.new_ones(()).expand(outputs.shape)
         elif not outputs.requires_grad:
             raise _unused(heads)

@@ -43,6 +43,8 @@ class Returned:
     second: Tensor | None
     """The second of a pair, which is the variance if the model is heteroscedastic."""
     squash: Squash | None
+    next_token: bool | None = None
+    """Whether the model's own loss scores each position against the next label, where that has been tried."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,18 @@ class Runner:
                     own = inputs.map(Tensor.clone)
             yield self._run(module, own, False)
 
+    def picked(self, result: Any) -> tuple[Tensor, Tensor | None]:
+        """The output in what a model returned, and the second of a pair."""
+        return _tensors(result if self.output_fn is None else self.output_fn(result))
+
     def _run(self, module: Callable[..., Any], inputs: Inputs, watch: bool) -> Returned:
         tap = _SquashTap() if watch or not self.from_logits else None
         backward = _RecurrentBackward() if inputs.wants_gradient else None
         with autocast.given_back(), tap or nullcontext(), backward or nullcontext():
             result = module(*inputs.args, **inputs.kwargs)
-            output, second = _tensors(result if self.output_fn is None else self.output_fn(result))
-            if output.shape[:1] != (1,) and inputs.rows == 1:  # the model squeezed its batch of one
+            output, second = self.picked(result)
+            loss = output.ndim == 0 and inputs.kwargs.get("labels") is not None
+            if output.shape[:1] != (1,) and inputs.rows == 1 and not loss:  # the model squeezed its batch of one
                 output, second = output[None], None if second is None else second[None]
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")

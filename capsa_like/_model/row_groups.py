@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._output import chunks
+from .._torch_private import is_symbolic
 from .batches import Batch, Inputs
 from .outputs import Runner, alike
 from .twin import twin
@@ -25,7 +26,7 @@ def batched(inputs: Inputs) -> list[bool]:
 def row_groups(inputs: Inputs, cost: float) -> list[slice]:
     """`cost` is the number of values held per value of the inputs."""
     rows = inputs.rows or 1
-    return chunks(rows, cost=int(cost * size(inputs) / rows), budget=VALUES)
+    return [slice(0, rows)] if is_symbolic(rows) else chunks(rows, cost=int(cost * size(inputs) / rows), budget=VALUES)
 
 
 def independent_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool | None:

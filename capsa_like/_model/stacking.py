@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .._errors import CapsaError
+from .._errors import WARNING_FILTERS, CapsaError
 from .._torch_private import has_values
 from .task import Reading
 
@@ -16,6 +17,10 @@ SMALL = 2**18  # values in one member's pass, above which a CPU is as fast in a 
 _STACKED = 2**21  # values in the pass of a whole stack
 _MOST_MEMBERS = 256
 _ACCELERATED = 32  # how much larger both may be on another device
+
+
+traces_vmap = ContextVar("traces_vmap", default=True)
+"""Whether an export may use `vmap`, some of whose rules fix the number of rows."""
 
 
 def is_small(values: float, device: torch.device) -> bool:
@@ -32,7 +37,7 @@ def _gain(device: torch.device) -> int:
 
 def vectorises(trial: Callable[[], bool]) -> bool:
     """Whether a trial under `vmap` passes, with no operation that falls back to a loop."""
-    with warnings.catch_warnings():
+    with WARNING_FILTERS, warnings.catch_warnings():
         warnings.filterwarnings("error", "There is a performance drop")
         try:
             return trial()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .._errors import ModelError, NoFastRule
 from .._seeds import generator
+from .._torch_private import is_symbolic
 
 _DENSE_VALUES = 2**28
 _GOLDEN = 0.618034  # its multiples never repeat
@@ -45,7 +46,7 @@ class Trial:
 
     def suits(self, form: str) -> bool:
         """Whether the shapes allow it."""
-        (positions, n_outputs), places = self.outputs.shape, len(self.features)
+        (positions, n_outputs), places = self.outputs.shape, self.features.shape[0]
         if form == "dense":
             return positions % places == 0 and self.outputs.numel() * self.width <= _DENSE_VALUES
         fits = {"diagonal": places == positions, "pooled": places > positions and places % positions == 0}
@@ -71,7 +72,7 @@ class Trial:
     def _pooled(self) -> Followed:
         """Pooling after the layer is pooling of its features."""
         shares = self._slopes().mean(-1, keepdim=True)
-        features = (shares * self.features.unflatten(0, (len(shares), -1))).sum(1)
+        features = (shares * self.features.unflatten(0, (shares.shape[0], -1))).sum(1)
         return features, self._ones(), self._differs(shares * self._test[:, None], self._pulled)
 
     def _mixed(self) -> Followed:
@@ -90,18 +91,18 @@ class Trial:
         step = self.width - self.free_shift  # a last channel that carries nothing measures the shift
         features = torch.cat([push(columns) for columns in self.features.split(step, 1)], 1)
         # One random column must come through the first channel as it does through all of them.
-        column = self._normal(len(self.features), 1)
+        column = self._normal(self.features.shape[0], 1)
         gains = 1 - 1.5 * (torch.arange(self.width, dtype=column.dtype, device=column.device) * _GOLDEN % 1)
         expected = push(column) * (gains - gains[-1] if self.free_shift else gains)
         return features, self._ones(), self._differs(push(column * gains), expected)
 
     def _dense(self) -> Followed:
         """Any function of one place's results, which may be reshaped into several positions."""
-        outputs, places = self.outputs, len(self.features)
-        units = torch.eye(outputs.numel() // places, dtype=outputs.dtype, device=outputs.device)
+        outputs, places = self.outputs, self.features.shape[0]
+        units = torch.eye(int(outputs.numel() // places), dtype=outputs.dtype, device=outputs.device)
         dense = torch.stack([self.pull(unit.repeat(places).view(outputs.shape)) for unit in units], 1)
         failed = self._differs(self._test.reshape(places, 1, -1) @ dense, self._pulled)
-        features = self.features[:, None].expand(-1, len(outputs) // places, -1).flatten(0, 1)
+        features = self.features[:, None].expand(-1, outputs.shape[0] // places, -1).flatten(0, 1)
         return features, dense.reshape(*outputs.shape, self.width), failed
 
     def _slopes(self) -> Tensor:
@@ -109,13 +110,15 @@ class Trial:
         outputs = self.outputs
         signs = 1 - 2 * (torch.arange(outputs.shape[1], device=outputs.device) % 2).to(outputs.dtype)
         signs = signs - signs.mean() if self.free_shift else signs
-        return (self.pull(signs.expand_as(outputs)) / signs).unflatten(0, (len(outputs), -1))
+        return (self.pull(signs.expand_as(outputs)) / signs).unflatten(0, (outputs.shape[0], -1))
 
     def _ones(self) -> Tensor:
         return self.outputs.new_ones(()).expand(self.outputs.shape)
 
     def _normal(self, *shape: int) -> Tensor:
         device = self.outputs.device
+        if is_symbolic(shape[0]):  # a program has no generator
+            return (1e3 * torch.arange(math.prod(shape), device=device)).sin().view(shape).to(self.outputs.dtype)
         return torch.randn(
             shape, generator=generator(0, "tail", device=device), dtype=self.outputs.dtype, device=device
         )
@@ -149,10 +152,16 @@ class Tail:
     def facts(self) -> dict[str, Any]:
         return {"forms": list(self.forms), "shift": self.shift}
 
+    def merge(self, tails: list["Tail"]) -> None:
+        """Takes in what was seen on other data."""
+        shifts = {tail.shift for tail in tails if tail.forms}
+        self.forms = list(dict.fromkeys(form for tail in tails for form in tail.forms))
+        self.shift = shifts.pop() if len(shifts) == 1 else None
+
     def follow(self, trial: Trial, *, exact: bool, require_rows: Callable[[], None]) -> tuple[Tensor, Tensor]:
         """Features and a tail. `exact` overrules a free shift. `require_rows` raises if the model mixes its rows."""
         outputs = trial.outputs
-        if not len(outputs):
+        if not outputs.shape[0]:
             return trial.features[:0], outputs.new_zeros(*outputs.shape, trial.width)
         if exact and trial.free_shift:
             if self.shift == "normalised":
@@ -188,14 +197,14 @@ class Tail:
 
 
 def waiting_is_free(tensor: Tensor) -> bool:
-    return tensor.is_cpu
+    return tensor.is_cpu and not is_symbolic(tensor.shape[0])
 
 
 def spoiled(features: Tensor, failed: Tensor, rows: int) -> Tensor:
     """NaN in the features of each row that has a failure, or in all of them if rows cannot be told apart."""
-    rows = rows if rows and not len(features) % rows and not len(failed) % rows else 1
-    bad = failed.view(rows, len(failed) // rows).any(1)[:, None, None]
-    return features.unflatten(0, (rows, len(features) // rows)).masked_fill(bad, math.nan).flatten(0, 1)
+    rows = rows if rows and not features.shape[0] % rows and not failed.shape[0] % rows else 1
+    bad = failed.view(rows, failed.shape[0] // rows).any(1)[:, None, None]
+    return features.unflatten(0, (rows, features.shape[0] // rows)).masked_fill(bad, math.nan).flatten(0, 1)
 
 
 def _shift(trial: Trial, form: str) -> str | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .._errors import ModelError
 from .._torch_private import CHILD_REGISTRY, TENSOR_REGISTRIES, is_bare, separate_state, unwrap
@@ -74,9 +75,10 @@ class _Copier:
             return copies.setdefault(id(module), self.copy(inner, prefix))
         if not stock and isinstance(module, torch.jit.ScriptModule):
             return _scripted(module)
-        clone = copies[id(module)] = object.__new__(type(module))
+        kind = type(module) if stock else _uncached(module, shared=bool(self._stock))
+        clone = copies[id(module)] = object.__new__(kind)
         state = vars(clone)
-        state.update(vars(module), training=type(module) in self._awake)
+        state.update(vars(module), training=type(module) in self._awake or kind in self._awake)
         if not stock:
             self.states.append(state)
         for registry in TENSOR_REGISTRIES:
@@ -94,6 +96,24 @@ class _Copier:
         for name, child in children.items():
             children[name] = self.copy(child, f"{prefix}{name}.")
         return clone
+
+
+def _uncached(module: Any, *, shared: bool) -> Any:
+    """Its class, or one whose computed weights ignore `parametrize.cached`, which would give all twins the same."""
+    if "parametrizations" not in vars(module)[CHILD_REGISTRY]:
+        return type(module)
+    make = _parametrised if shared else _parametrised.__wrapped__
+    return make(parametrize.type_before_parametrizations(module), type(module).__module__, *module.parametrizations)
+
+
+@functools.lru_cache(maxsize=256)
+def _parametrised(base: type, home: str, *names: str) -> type:
+    def computed(name: str) -> property:
+        return property(
+            lambda self: self.parametrizations[name](), lambda self, x: self.parametrizations[name].right_inverse(x)
+        )
+
+    return type(f"Parametrized{base.__name__}", (base,), {"__module__": home} | {n: computed(n) for n in names})
 
 
 def _ordinary(tensor: Tensor) -> Tensor:
@@ -177,6 +197,12 @@ def standing_alone(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
 
     with torch.inference_mode(False), torch.no_grad():
         return twin(model, substitute=substitute)
+
+
+@torch.no_grad()
+def tree_of(model: nn.Module) -> nn.Module:
+    """The model's own tensors, under the names that they have inside `torch.compile` or `DataParallel`."""
+    return twin(model, substitute=lambda name, tensor: tensor)
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:

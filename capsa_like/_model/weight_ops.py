@@ -15,10 +15,11 @@ from .linear_ops import LinearCall, LinearOps, tensors_in
 _CONTRACTIONS = {
     *("linear", "bilinear", "einsum", "tensordot", "inner", "dot", "matmul", "rmatmul", "mm", "bmm", "mv"),
     *("addmm", "baddbmm", "addmv", "cosine_similarity", "cdist", "pairwise_distance", "multi_head_attention_forward"),
+    *("vecdot", "multi_dot", "vdot", "addbmm", "convolution"),
     *(f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)),
     *(f"{kind}{end}" for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu") for end in ("", "_cell")),
 }
-_BROADCASTS = {"mul", "rmul", "sub", "rsub"}  # as in a product or a distance that is written out
+_BROADCASTS = {"mul", "rmul", "multiply", "sub", "rsub", "subtract"}  # as in a product or a distance written out
 _SUMS = {"add", "radd", "iadd"}
 _LIKE_OTHERS = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # only their first operand gives values
 
@@ -52,7 +53,7 @@ class WeightOps(LinearOps):
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
+        name = getattr(func, "__name__", "").partition(".")[0].strip("_").removeprefix("linalg_")
         operands = tensors_in(args[:1] if name in _LIKE_OTHERS else (args, kwargs))
         sources = [self._made_from.get(operand, frozenset()) for operand in operands]
         parameters = frozenset().union(*filter(None, sources))
@@ -60,7 +61,7 @@ class WeightOps(LinearOps):
             return self._marked(super()._run(func, args, kwargs), parameters)
         if name in _SUMS:
             self.added |= parameters
-        features = [t for t in tensors_in(args) if self._made_from.get(t, ()) is None and t.is_floating_point()]
+        features = [t for t in operands if self._made_from.get(t, ()) is None and t.is_floating_point()]
         weights = [operand for operand, source in zip(operands, sources, strict=True) if source]
         if not (features and weights and _applies(name, features, weights)):
             self._marked(args[0] if name == "setitem" else (), None)
@@ -68,7 +69,8 @@ class WeightOps(LinearOps):
 
         def run(change: Callable[[Tensor], Tensor]) -> Any:
             changed = {id(tensor): change(tensor) for tensor in features}
-            return func(*tree_map_only(Tensor, lambda tensor: changed.get(id(tensor), tensor), args), **kwargs)
+            own, named = tree_map_only(Tensor, lambda tensor: changed.get(id(tensor), tensor), (args, kwargs))
+            return func(*own, **named)
 
         return self._marked(self._on_call(OtherCall("+".join(sorted(parameters)), parameters, run)), None)
 

@@ -33,8 +33,12 @@ def attention(
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    diagonals = [0] * is_causal
+    if (variant := getattr(attn_mask, "variant", None)) is not None:  # a `CausalBias`, which holds no values
+        attn_mask, diagonals = None, [(key.shape[-2] - query.shape[-2]) * (variant.name == "LOWER_RIGHT")]
+    for diagonal in diagonals:
+        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(diagonal + 1)
+        scores = scores.masked_fill(later, -math.inf)
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     blind = scores.amax(-1, keepdim=True) == -math.inf
@@ -106,8 +110,8 @@ def _scan(
     """A packed step has only the longest sequences. The others keep their state."""
     hidden = []
     for given in steps:
-        rows = len(given)
-        whole = rows == len(state[0])
+        rows = given.shape[0]
+        whole = rows == state[0].shape[0]
         live = state if whole else tuple(part[:rows] for part in state)
         h, *others = step(given, F.linear(live[0], weight, bias), live)
         live = (F.linear(h, projection[0]) if projection else h, *others)

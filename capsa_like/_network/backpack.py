@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import ModelError, OptionError
+from .._errors import WARNING_FILTERS, ModelError, OptionError
 from .._jacobians import Dense
 from .._model.batches import Inputs
 from .._torch_private import unwrap
@@ -95,7 +95,7 @@ class _Extended:
             else extensions.SqrtGGNExact
             for one in sums
         }
-        with torch.enable_grad(), warnings.catch_warnings(action="ignore", category=UserWarning):
+        with torch.enable_grad(), WARNING_FILTERS, warnings.catch_warnings(action="ignore", category=UserWarning):
             loss = self._loss_of(self._module(*inputs.map(Tensor.clone).args), noise)
             with backpack(*(make() for make in makers)):
                 loss.backward()

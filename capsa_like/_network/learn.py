@@ -55,10 +55,11 @@ def learn(
         curvature, survey = passes.curvature(data, summed_at)
         solver = _Solver(passes, curvature, squared_norms(), survey, held_out, summed_at, finds_noise)
         solution = solver.solve(prior)
-        drift = (solution.noise / summed_at).log()
+        found = data.ranks.first("the noise", solution.noise)
+        drift = (found / summed_at).log()
         if float(drift.max() - drift.min()) < 0.01:
             break
-        summed_at = solution.noise
+        summed_at = found
     return solution
 
 

@@ -64,6 +64,7 @@ class Passes:
         self._add(sums, data, noise, survey)
         eigen = [sums.pop(0).eigen() for _ in pairs]
         if self._structure == "ekfac":
+            eigen = data.ranks.first("the basis", eigen)
             again = [Squares(block, eigen.pop(0)[0], self.like) for block in self.blocks]
             self._add(again, data, noise, None)
             eigen = [squares.eigen() for squares in again]
@@ -72,11 +73,11 @@ class Passes:
     def _new_survey(self, data: Data) -> Survey:
         task = self.tracer.network.task
         positions = min(max(_SAMPLED_OUTPUTS // rank(task.name, task.n_outputs), 256), 1024)
-        return Survey(task, data.name, self._seed, positions if data.name == TRAINING else 4 * positions)
+        return Survey(task, data, self._seed, positions if data.name == TRAINING else 4 * positions)
 
     def _add(self, sums: Sequence[Summing], data: Data, noise: Tensor, survey: Survey | None) -> None:
         task = self.tracer.network.task
-        self._probes.restart()
+        self._probes.restart(data.ranks.rank)
         factors = [one for one in sums if isinstance(one, Kronecker)]
         gradients = min(PROBES, rank(task.name, task.n_outputs))
         for batch in data:
@@ -96,6 +97,8 @@ class Passes:
                 self.add_roots(sums, trace, part.inputs, keep, own_noise)
         if survey is not None:
             survey.finish()
+        data.ranks.add_up("the curvature", [total for one in sums for total in one.totals()])
+        self.reached = set(data.ranks.joined("the parameters", self.reached))
 
     def add_roots(self, sums: Sequence[Summing], trace: Trace, inputs: Inputs, keep: Tensor, noise: Tensor) -> None:
         """Adds the Jacobians of Λ's roots at the labelled positions of one trace."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._errors import TooLargeError
 from .._kernel import from_draws, from_gaussian
 from .._likelihoods import REGRESSION
+from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.task import Reading
 from .._output import UncertaintyOutput, chunks, in_chunks
@@ -80,6 +81,7 @@ class Predictor:
                 f"{self.max_memory_gib:g}. Pass a smaller n_samples, layers='last', or a larger max_memory_gib."
             )
         for rows, tangents in self.tracer.tangents(inputs, count):
+            require_draws(count, tangents.reading.outputs)
             source = generator(seed, "weights", device=tangents.reading.outputs.device)
             parts = chunks(count, cost=self.posterior.size, budget=2**23)
             moves = [tangents.push(self.posterior.changes(part.stop - part.start, source)) for part in parts]

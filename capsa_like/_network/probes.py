@@ -35,9 +35,9 @@ class Probes:
         self._seed = seed
         self.restart()
 
-    def restart(self) -> None:
-        """For each pass over the data."""
-        self._source = generator(self._seed, "probes")
+    def restart(self, process: int = 0) -> None:
+        """For each pass over the data. Each process has signs of its own."""
+        self._source = generator(self._seed, "probes", *[process] * (process > 0))
 
     def cotangents(self, outputs: Tensor, noise: Tensor, keep: Tensor, most: int) -> Iterator[Tensor]:
         """(K, P, C), at most `most` at a time. `keep` is (B, positions each), and marks those with a label."""

@@ -1,6 +1,7 @@
 """What a pass over the data adds up for each structure of H = Σ JᵀΛJ. The Jacobians arrive as those of Λ's roots.
 
-`eigen` gives the eigenvectors and eigenvalues of H, for the weights divided by their units.
+`totals` are the tensors that it sums into. `eigen` gives the eigenvectors and eigenvalues of H, for the weights
+divided by their units.
 """
 
 import functools
@@ -29,6 +30,9 @@ class Squares:
     def add(self, jacobians: Source) -> None:
         if (own := jacobians.of(self.block)) is not None:
             self.total += own.squares(self.basis)
+
+    def totals(self) -> list[Tensor]:
+        return [self.total]
 
     def eigen(self) -> tuple[Basis, Tensor]:
         return self.basis, self.total
@@ -66,6 +70,9 @@ class Kronecker:
         if (own := jacobians.of(self.block)) is not None:
             assert not isinstance(own, Dense)
             _add_outer(self.total, own.results)
+
+    def totals(self) -> list[Tensor]:
+        return [self.total, self.features, self.count]
 
     def eigen(self) -> tuple[Basis, Tensor]:
         results, dtype = self.total, self._like.dtype
@@ -111,6 +118,9 @@ class Whole:
     def add(self, jacobians: Source) -> None:
         if (own := joined(self._blocks, jacobians)) is not None:
             _add_outer(self.total, own.matrices.squeeze(-1))
+
+    def totals(self) -> list[Tensor]:
+        return [self.total]
 
 
 def peak_bytes(blocks: Sequence[Block], curvature: str, itemsize: int) -> int:

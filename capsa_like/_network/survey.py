@@ -1,6 +1,7 @@
 """What a pass over labelled data learns besides curvature: its loss, its residuals, and a sample of its examples."""
 
 import heapq
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -11,9 +12,10 @@ from torch import Tensor
 from .._likelihoods import TASKS, log_likelihood
 from .._model.audit import Audit
 from .._model.batches import Batch, Inputs
+from .._model.data import Data
 from .._model.task import Reading, Task
 from .._noise import squared_residuals
-from .._seeds import derive
+from .._seeds import stream
 from .._torch_private import tree_map
 
 _FEWEST = 16
@@ -22,10 +24,10 @@ _BATCH = 256
 
 
 class Survey:
-    def __init__(self, task: Task, data_name: str, seed: int, positions: int):
+    def __init__(self, task: Task, data: Data, seed: int, positions: int):
         """The sample holds about `positions` labelled positions."""
-        self._task, self._audit, self._positions = task, Audit(task, data_name), positions
-        self._source = np.random.default_rng(derive(seed, "sample"))
+        self._task, self._audit, self._positions = task, Audit(task, data), positions
+        self._source, self._ranks = stream(seed, "sample", data.start), data.ranks
         self._heap: list[tuple[float, int, Batch]] = []  # the examples with the largest random keys
         self._held = np.zeros(2)
         self._threshold = 0.0
@@ -57,6 +59,18 @@ class Survey:
 
     def finish(self) -> None:
         self._audit.finish()
+        self.merge()
+
+    def merge(self) -> None:
+        """Takes in the other ranks' surveys."""
+        if self._ranks.size == 1:
+            return
+        counts, sums, heaps = zip(
+            *self._ranks.gather("the sample", (self.count, self._summed, self._heap)), strict=True
+        )
+        self.count, self._summed, self._heap, self._held = sum(counts), sum(sums), [], np.zeros(2)
+        for entry in sorted(itertools.chain(*heaps)):
+            self._hold(*entry)
 
     @property
     def mean_squared(self) -> Tensor:

@@ -6,7 +6,7 @@ that is small, and otherwise KFAC's. There a gradient's norm is about the distan
 deviations, whatever the scale of the features.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -103,12 +103,12 @@ class HeadProblem:
     mass: Tensor | None
     """How often each position counts before any resampling, if not once."""
 
-    def solve(self, n_members: int, steps: Callable[[], Iterable[int]]) -> Tensor:
-        """Each member's Δ, (M, Z, D)."""
+    def solve(self, members: Sequence[int], n_members: int, steps: Callable[[], Iterable[int]]) -> Tensor:
+        """The Δ of these members out of `n_members`, (M, Z, D)."""
         posterior = self._whole_posterior(n_members) or self.solution.posterior
         cost = _solver_values(posterior.variances.numel()) + len(self.rows)
-        groups = chunks(n_members, cost=cost, budget=_SOLVER_VALUES)
-        return torch.cat([self._solve(range(n_members)[group], posterior, steps()) for group in groups])
+        groups = chunks(len(members), cost=cost, budget=_SOLVER_VALUES)
+        return torch.cat([self._solve(members[group], posterior, steps()) for group in groups])
 
     def _whole_posterior(self, n_members: int) -> Posterior | None:
         """Its sum costs as much as Z·D / 2M steps, and it saves most of them."""
@@ -124,7 +124,7 @@ class HeadProblem:
         values, basis = curvature.eigen(units)
         return Posterior(basis, 1 / (values + (solution.precision or 1e-12 * float(values.max()) + 1e-30)), units)
 
-    def _solve(self, members: range, posterior: Posterior, steps: Iterable[int]) -> Tensor:
+    def _solve(self, members: Sequence[int], posterior: Posterior, steps: Iterable[int]) -> Tensor:
         delta, likelihood, basis = self.solution.precision, TASKS[self.task], posterior.basis
         assert isinstance(basis, DenseBasis | KroneckerBasis)
         std, units, n_examples = (

@@ -19,7 +19,7 @@ from .._model import written_out
 from .._model.graph import probe
 from .._model.outputs import writes_in_place
 from .._model.twin import named_tensors
-from .._torch_private import saving_is_hooked, version
+from .._torch_private import PACKING, saving_is_hooked, version
 from .gates import Gates
 from .rules import RULES, Call, Found, copies
 from .uses import Site
@@ -27,7 +27,7 @@ from .uses import Site
 _COPYING = (Tensor.expand, Tensor.expand_as, Tensor.repeat, torch.tile, Tensor.tile)
 _SHUFFLING = {  # after these, the place of an example's values can depend on the data
     *("sort", "argsort", "topk", "nonzero", "argwhere", "masked_select", "unique", "tolist", "numpy"),
-    "_pack_padded_sequence",
+    PACKING,
 }
 
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError, OptionError
-from .._model.twin import twin
+from .._model.twin import tree_of
 
 _LISTED = 40
 
 
 def parameters_of(model: nn.Module) -> dict[str, Tensor]:
-    return dict(_tree(model).named_parameters())
+    return dict(tree_of(model).named_parameters())
 
 
 def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
@@ -34,7 +33,7 @@ def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
 
 def members(model: nn.Module, layers: Iterable[str]) -> list[list[str]]:
     """The parameters in each of these modules. A parameter's own name stands for itself."""
-    tree = _tree(model)
+    tree = tree_of(model)
     names = {id(parameter): name for name, parameter in tree.named_parameters()}
     modules = dict(model.named_modules(remove_duplicate=False)) | dict(tree.named_modules(remove_duplicate=False))
     lone = dict(tree.named_parameters(remove_duplicate=False))
@@ -49,8 +48,3 @@ def members(model: nn.Module, layers: Iterable[str]) -> list[list[str]]:
             )
         found.append([names[id(p)] for p in (modules[layer].parameters() if layer in modules else [lone[layer]])])
     return found
-
-
-@torch.no_grad()
-def _tree(model: nn.Module) -> nn.Module:
-    return twin(model, substitute=lambda name, tensor: tensor)

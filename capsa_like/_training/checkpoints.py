@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -14,8 +13,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from .. import _files
+from .._digest import digest, text_digest
 from .._errors import CapsaWarning, DataError, OptionError
-from .._model.digest import digest, text_digest
+from .._model.identity import describe
 from .._model.sources import Indexed, grouped
 from .._model.twin import named_tensors, twin
 from .._seeds import derive, seeded_globals
@@ -58,19 +59,9 @@ class Checkpoints:
         return self._stacks.get(self._path(member), [])
 
     def save(self, member: Member, own: dict[str, Tensor], stack: Sequence[Member]) -> None:
-        """The file appears whole or not at all."""
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in own.items()}
         header = {"format": FORMAT, "options": self._options, "data": self._data, "settings": self._settings}
         header |= {"model": self._model(frozenset(own)), "stack": list(map(str, stack))}
-        partial = self._path(member).with_suffix(f".{os.getpid()}.partial")
-        try:
-            with partial.open("wb") as file:
-                file.write(safetensors.torch.save(tensors, {"capsa_like": json.dumps(header)}))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._path(member))
-        finally:
-            partial.unlink(missing_ok=True)
+        _files.write(self._path(member), header, own)
 
     def _path(self, member: Member) -> Path:
         return self._folder / f"member_{'_'.join(map(str, member.index))}.safetensors"
@@ -79,7 +70,7 @@ class Checkpoints:
         """Refuses a file from another fit. Returns the settings that differ, which may be harmless."""
         try:
             with safetensors.safe_open(path, "pt") as file:
-                saved, names = json.loads((file.metadata() or {})["capsa_like"]), frozenset(file.keys())
+                saved, names = json.loads((file.metadata() or {})[_files.KEY]), frozenset(file.keys())
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise DataError(f"{path} is damaged, or is not a member. Delete it to train that member again.") from error
         if saved["format"] > FORMAT:
@@ -155,12 +146,7 @@ def _model(job: Job, own: frozenset[str]) -> str:
     """
     module = twin(job.model)
     tensors = dict(named_tensors(module))
-    layers = [type(part).__name__ + _rate(part) for _, part in module.named_modules(remove_duplicate=False)]
+    layers = [describe(part) for _, part in module.named_modules(remove_duplicate=False)]
     shapes = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
     values = digest(tensor for name, tensor in tensors.items() if job.init == "trained" or name not in own)
     return text_digest([*layers, *shapes, values])
-
-
-def _rate(layer: Any) -> str:
-    """A dropout's, which no tensor shows."""
-    return str(rate) if isinstance(rate := vars(layer).get("p"), float) else ""

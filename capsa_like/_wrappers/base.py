@@ -9,23 +9,33 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .. import _files
+from .._deployment.export import export
+from .._deployment.stand_in import stand_in
 from .._errors import (
     DataError,
     MissingAttributeError,
+    ModelError,
     NotFittedError,
     OptionError,
+    RankError,
     WrongTypeError,
 )
 from .._methods.fit import Fit, decode, encode
-from .._methods.nested import Lent, Nested
+from .._methods.nested import NOTHING, Lent, Nested
 from .._model import autocast, fingerprint
 from .._model.batches import Batch, BatchReader, Inputs, is_array
 from .._model.data import TRAINING, Data
 from .._model.first_look import require_batch, with_task
+from .._model.identity import difference, identity
+from .._model.shards import Shard
 from .._output import UncertaintyOutput, concatenate
+from .._ranks import ALONE, Ranks
 from .._seeds import derive, seeded_globals
+from .._torch_private import outside_compile
+from . import stored
 from .nest import SEEDS, Level, Nest
-from .options import DEFAULTS, SharedOptions, given_options
+from .options import DEFAULTS, Missing, SharedOptions, given_options
 
 _FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "link", "max_memory_gib")
 """Options that a saved fit need not share with the wrapper that loads it."""
@@ -56,6 +66,7 @@ class Wrapper(nn.Module):
         validation: Any = None,
         batch_size: int = 128,
         progress: bool | None = None,
+        group: "torch.distributed.ProcessGroup | None" = None,
     ) -> Self:
         """Learn from the data that the model was trained on. If this fails, the wrapper stays as it was.
 
@@ -65,10 +76,14 @@ class Wrapper(nn.Module):
             validation: held-out data in any of those forms, or `(x, y)`, for the prior and the regression noise.
             batch_size: for data that is not in batches yet.
             progress: whether to show a bar. `None` shows one on a terminal or in a notebook.
+            group: a `torch.distributed` group. `data` and `validation` are then this rank's shards, which may be
+                empty or `None`, and every rank ends with the same wrapper.
         """
-        with self._working():
-            training = self._labelled(data, targets, batch_size, progress)
-            held_out = None if validation is None else training.instead(validation, "validation data")
+        ranks = Ranks(group, self._method.device)
+        with self._working(), ranks.together():
+            self._require_alike(ranks)
+            training = self._labelled(data, targets, batch_size, progress, ranks=ranks)
+            held_out = training.held_out(validation)
             fit = with_task(
                 self._method.models,
                 self._method.runner,
@@ -76,12 +91,18 @@ class Wrapper(nn.Module):
                 self._method.infer_task,
                 lambda task: self._method.learn(task, training, held_out),
             )
-            self._fit = replace(fit, n_items=training.reader.n_items, fingerprint=fingerprint.fingerprint(self.model))
+            fit = replace(fit, n_items=training.reader.n_items, fingerprint=fingerprint.fingerprint(self.model))
+            fit = ranks.first("the result", fit)
+        self._fit = fit
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
         """The prediction and its uncertainty. Takes whatever the model takes."""
-        inputs = Inputs(args, kwargs)
+        if torch.compiler.is_exporting():
+            raise ModelError("A wrapper has to prepare before it is traced. Call wrapped.export(*example) instead.")
+        return outside_compile(self._decompose)(Inputs(args, kwargs))
+
+    def _decompose(self, inputs: Inputs) -> UncertaintyOutput:
         with self._calling(inputs) as fit:
             return self._method.decompose(inputs, fit)
 
@@ -106,6 +127,26 @@ class Wrapper(nn.Module):
             )
         return concatenate(outputs)
 
+    def save(self, path: _files.FilePath) -> None:
+        """Write one safetensors file for `capsa_like.load`, whole or not at all. It leaves out the model's weights."""
+        _files.save(path, *stored.describe(self))
+
+    def as_model(self) -> nn.Module:
+        """A module of the model's class that returns what the model does, with the wrapper's logits in place.
+
+        A model that returns probabilities gets `prediction`, and a heteroscedastic one `(prediction, total)`.
+        All else in its output, such as a loss or hidden states, is the bare model's.
+        """
+        return stand_in(self, self._method.models[0], self._method.runner)
+
+    def export(self, *example: Any, **named: Any) -> "torch.export.ExportedProgram":
+        """The call as a `torch.export` program for inputs like these, with any number of rows."""
+        inputs = Inputs(example, named).map(Tensor.detach)
+        if not inputs.rows:
+            raise ModelError("export needs an example input with at least one row: wrapped.export(x).")
+        with torch.inference_mode(False), self._calling(inputs) as fit:
+            return export(self._nest.model, lambda model: replace(self._nest, model=model).method(NOTHING), fit, inputs)
+
     @property
     def noise_std_(self) -> Tensor | None:
         """The fitted noise of each output under `task="regression"`, and `None` in the other tasks."""
@@ -118,9 +159,37 @@ class Wrapper(nn.Module):
         with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._method.device):
             yield
 
-    def _labelled(self, data: Any, targets: Any, batch_size: int, progress: bool | None, name: str = TRAINING) -> Data:
+    def _require_alike(self, ranks: Ranks) -> None:
+        if ranks.size == 1:
+            return
+        (options, model), *others = ranks.gather("the start", (self._options_of_fit(), identity(self._nest.model)))
+        for rank, (own, theirs) in enumerate(others, 1):
+            if name := next((name for name in options | own if options.get(name) != own.get(name)), None):
+                raise RankError(
+                    f"Rank 0 has {name}={options.get(name)!r}, and rank {rank} has {own.get(name)!r}. Pass one."
+                )
+            if cause := difference(model, theirs):
+                raise RankError(
+                    f"Rank {rank} has another model than rank 0: {cause}. Load one state_dict on every rank. After "
+                    "DistributedDataParallel training, BatchNorm's statistics differ until you broadcast them."
+                )
+
+    def _labelled(
+        self,
+        data: Any,
+        targets: Any,
+        batch_size: int,
+        progress: bool | None,
+        name: str = TRAINING,
+        ranks: Ranks = ALONE,
+    ) -> Data:
         reader = BatchReader(self._method.models[0], self._options["batch_fn"], labelled=True)
-        return Data(data, targets, reader, name=name, batch_size=batch_size, progress=progress)
+        options: Any = {"name": name, "batch_size": batch_size, "progress": progress}
+        return (
+            Data(data, targets, reader, **options)
+            if ranks.size == 1
+            else Shard(data, targets, reader, ranks, **options)
+        )
 
     def _unlabelled(self, data: Any, name: str, batch_size: int) -> Data:
         fits = (module._fit for module in self.modules() if isinstance(module, Wrapper))
@@ -149,6 +218,8 @@ class Wrapper(nn.Module):
     def _calling(self, inputs: Inputs) -> Iterator[Fit]:
         """The fit that a call is to use, on the model's device."""
         fit, device = self._fit, self._method.device
+        if not (fit and self._method.passes_once(fit)):
+            inputs.require_no_cache()
         with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
             if fit is None:
                 yield self._method.without_fit(inputs) or self._required_fit()
@@ -210,6 +281,10 @@ class Wrapper(nn.Module):
         }
         return own | {"levels": sorted(level.name for level in self._nest.levels.values())} | inside
 
+    @staticmethod
+    def _is_wrapper(module: nn.Module) -> bool:
+        return isinstance(module, Wrapper)
+
     @property
     def _public_class(self) -> Any:
         """This class, or the one that a user's subclass derives from."""
@@ -232,12 +307,16 @@ class Wrapper(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the constructor's arguments and the stored fit, so that a pickle names nothing private."""
-        return {"model": self.model, "given": self._level.options | self._given, "fit": self.get_extra_state()}
+        options = (self._level.options | self._given).items()
+        missing = [name for name, value in options if isinstance(value, Missing)]
+        given = {name: value for name, value in options if name not in missing}
+        return {"model": self.model, "given": given, "missing": missing, "fit": self.get_extra_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles of formats 1 and 2 hold every option, set or not.
         older = {name: value for name, value in state.get("options", {}).items() if value != DEFAULTS.get(name)}
-        self._public_class.__init__(self, state["model"], **state.get("given", older))
+        missing = {name: Missing(name) for name in state.get("missing", ())}
+        self._public_class.__init__(self, state["model"], **state.get("given", older), **missing)
         self.set_extra_state(state["fit"])
 
 

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypedDict
 
 from torch import Tensor
 
@@ -25,6 +26,17 @@ class SharedOptions(TypedDict, total=False):
 SHARED: dict[str, Any] = dict.fromkeys(SharedOptions.__annotations__) | {"from_logits": True, "seed": 0}
 TRAINING: dict[str, Any] = {"init": "fresh", "epochs": 10, "lr": 1e-3, "checkpoint_dir": None, "train_fn": None}
 DEFAULTS = TRAINING | SHARED
+FUNCTIONS = ("output_fn", "batch_fn", "train_fn")
+
+
+@dataclass(frozen=True)
+class Missing:
+    """In place of a function that a wrapper was saved with, and loaded without."""
+
+    name: str
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise OptionError(f"This needs the {self.name} that the wrapper was saved with. Pass it to load.")
 
 
 def given_options(own: dict[str, Any], training: dict[str, Any], shared: SharedOptions) -> dict[str, Any]:

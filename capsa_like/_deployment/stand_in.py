@@ -1,0 +1,109 @@
+"""A copy of the model's modules whose `forward` is the wrapper's.
+
+It has the model's class and attributes, so whatever the model's own methods do through `self(...)`, such as
+Lightning's `predict_step` or Hugging Face's `generate`, they do through the wrapper.
+"""
+
+import copy
+import functools
+import operator
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import CapsaWarning, ModelError
+from .._model.batches import Inputs
+from .._model.outputs import Runner
+from .._model.twin import twin
+from .._output import UncertaintyOutput
+from .._torch_private import drop_hooks, move_along, outside_compile, tree_flatten, tree_unflatten, unwrap
+
+_FORMS_KEPT = 256
+
+
+def stand_in(wrapped: nn.Module, model: nn.Module, runner: Runner) -> nn.Module:
+    scripted = isinstance(unwrap(model), torch.jit.ScriptModule)
+    with torch.no_grad():
+        module = nn.Module() if scripted else twin(model, substitute=lambda name, tensor: tensor, apart=True)
+    call = _Call(wrapped, model, runner)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return outside_compile(call)(Inputs(args, kwargs))
+
+    drop_hooks(module)  # they run inside the wrapper
+    move_along(module, wrapped)
+    for name, layer in module.named_modules():
+        if name and list(layer.parameters()):
+            layer.register_forward_pre_hook(functools.partial(_warn_of_bypass, name))
+    vars(module).update(
+        forward=forward if scripted else functools.wraps(module.forward)(forward),
+        __reduce_ex__=lambda _: (operator.methodcaller("as_model"), (wrapped,)),
+    )
+    if (generation := copy.copy(vars(module).get("generation_config"))) is not None:
+        generation.use_cache = False
+        vars(module)["generation_config"] = generation
+    return module
+
+
+def _warn_of_bypass(name: str, layer: nn.Module, args: Any) -> None:
+    warnings.warn(
+        f"The layer {name.partition('.')[0]!r} of as_model() was called on its own, so its result is the bare model's. "
+        "For the wrapper's, call the whole model: self(x) in predict_step.",
+        CapsaWarning,
+        stacklevel=1,
+    )
+
+
+class _Call:
+    def __init__(self, wrapped: nn.Module, model: nn.Module, runner: Runner):
+        self._wrapped, self._model, self._runner = wrapped, model, runner
+        self._rebuilds: dict[Any, Callable[[list[Tensor]], Any]] = {}
+
+    def __call__(self, inputs: Inputs) -> Any:
+        """The model runs once more, unless its last result for such inputs held nothing that is to be kept."""
+        inputs.require_no_cache()
+        values = self._values(self._wrapped(*inputs.args, **inputs.kwargs))
+        form = inputs.form, inputs.rows == 1, torch.is_autocast_enabled(values[0].device.type), len(values)
+        if rebuild := self._rebuilds.get(form):
+            return rebuild(values)
+        with torch.no_grad():
+            own = inputs.map(Tensor.clone)
+            result = twin(self._model)(*own.args, **own.kwargs)
+        places = self._places(result, len(values))
+        for place, value in zip(places, values, strict=True):
+            place.copy_(value.reshape(place.shape))
+        for place, again in zip(places, self._places(result, len(values)), strict=True):
+            if not torch.allclose(place, again, rtol=0, atol=0, equal_nan=True):
+                raise ModelError(
+                    "output_fn computes new values, so the wrapper's cannot be put back in the model's output. Have it "
+                    "pick or slice a tensor, or move the computation into the model."
+                )
+        if rebuild := _rebuilder(result, places):
+            self._rebuilds = dict([*self._rebuilds.items(), (form, rebuild)][-_FORMS_KEPT:])
+        return result
+
+    def _values(self, out: UncertaintyOutput) -> list[Tensor]:
+        """On the model's own scale."""
+        if out.task == "heteroscedastic":
+            return [out.prediction, out.total]
+        return [out.logits if self._runner.from_logits else out.prediction]
+
+    def _places(self, result: Any, count: int) -> list[Tensor]:
+        return [place for place in self._runner.picked(result)[:count] if place is not None]
+
+
+def _rebuilder(result: Any, places: list[Tensor]) -> Callable[[list[Tensor]], Any] | None:
+    """A function from new values to a result like this one, if these places are all that it holds."""
+    leaves, structure = tree_flatten(result)
+    if list(map(id, leaves)) != list(map(id, places)):
+        return None
+    kinds = [(place.shape[1:], place.ndim, place.dtype) for place in places]
+
+    def rebuild(values: list[Tensor]) -> Any:
+        pairs = zip(values, kinds, strict=True)
+        return tree_unflatten([v.reshape((-1, *rest)[:ndim]).to(dtype) for v, (rest, ndim, dtype) in pairs], structure)
+
+    return rebuild

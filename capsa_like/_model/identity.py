@@ -1,0 +1,61 @@
+"""What tells a model from every other: a digest of each weight, and the kinds of its stock layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._digest import digest
+from .._torch_private import named_saved_tensors
+from .twin import tree_of
+
+Identity = dict[str, dict[str, str]]
+
+
+def identity(model: nn.Module) -> Identity:
+    """A cast that loses nothing changes no digest. Counters are left out."""
+    tree = tree_of(model)
+    tensors = ((name, t) for name, t in named_saved_tensors(tree) if t.is_floating_point() or t.numel() > 1)
+    stock = ((name, part) for name, part in tree.named_modules(remove_duplicate=False) if _is_stock(part))
+    return {
+        "weights": {name: f"{tuple(t.shape)} {digest([_canonical(t)])[:20]}" for name, t in tensors},
+        "layers": {name: describe(part) for name, part in stock},
+    }
+
+
+def difference(saved: Identity, given: Identity) -> str | None:
+    """How the `given` model differs. Other libraries rename their own layers, so only those of torch count."""
+    then, now = saved["weights"], given["weights"]
+    for names, verb in ((then.keys() - now.keys(), "lacks"), (now.keys() - then.keys(), "also has")):
+        if names:
+            return f"it {verb} {_some(sorted(names))}"
+    changed = [name for name in then if then[name] != now[name]]
+    for name in changed:
+        if (was := then[name].rpartition(" ")[0]) != (shape := now[name].rpartition(" ")[0]):
+            return f"its {name!r} has shape {shape}, not {was}"
+    if changed:
+        return f"it has other weights in {_some(changed)}"
+    for name, kind in saved["layers"].items():
+        if given["layers"].get(name, kind) != kind:
+            return f"its layer {name!r} is a {given['layers'][name]}, not a {kind}"
+    return None
+
+
+def describe(layer: Any) -> str:
+    """Its class, and a dropout's rate, which no tensor shows."""
+    return type(layer).__name__ + (str(rate) if isinstance(rate := vars(layer).get("p"), float) else "")
+
+
+def _is_stock(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.nn.modules") and not list(layer.children())
+
+
+def _canonical(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    narrow = tensor.detach().to_dense().float()
+    return narrow if tensor.dtype != torch.float64 or narrow.double().equal(tensor.to_dense()) else tensor
+
+
+def _some(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -1,0 +1,16 @@
+site_name: capsa_like
+theme: readthedocs
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Getting started: index.md
+  - choosing.md
+  - models-and-data.md
+  - decisions.md
+  - deployment.md
+  - The maths and its limits: [methods.md, laplace.md, bootstrap.md, training.md, composition.md]
+  - API reference: reference.md
+  - Evidence: [benchmarks.md, reproductions.md]
+  - development.md

@@ -1,0 +1,136 @@
+"""Exported programs, ONNX Runtime and `torch.compile`, against the wrapper's own call."""
+
+import copy
+import functools
+
+import onnxruntime
+import pytest
+import torch
+from problems import WRAPPERS, Then, assert_same, listed, problem
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
+from zoo import ZOO
+
+from capsa_like import CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, NotFittedError
+
+
+def in_onnx(program):
+    session = onnxruntime.InferenceSession(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())
+
+    def run(*args, **kwargs):
+        feeds = zip(session.get_inputs(), tree_leaves((args, kwargs)), strict=True)
+        return list(map(torch.tensor, session.run(None, {one.name: x.cpu().numpy() for one, x in feeds})))
+
+    return run
+
+
+def check(wrapped, args, kwargs=None, *, onnx=True):
+    """At two other numbers of rows than the example's."""
+    program = wrapped.export(*args, **(kwargs or {}))
+    run = in_onnx(program) if onnx else None
+    for rows in ([1], [0, 1, 1, 0, 1, 0, 0, 1, 1]):
+        own, named = tree_map(lambda x, rows=rows: x[rows], (args, kwargs or {}))
+        expected = wrapped(*own, **named)
+        assert_same(program.module()(*own, **named), expected)
+        if run:
+            assert_close(run(*own, **named), tree_leaves(expected), rtol=0, atol=1e-4)
+    return program
+
+
+KINDS = WRAPPERS | {"two levels": lambda model: DropoutWrapper(listed(model), n_samples=4)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [
+        ("laplace", "classification"),
+        ("laplace", "regression"),
+        ("probit", "multilabel"),
+        ("bootstrap", "classification"),
+        ("dropout", "binary"),
+        ("listed", "heteroscedastic"),
+        ("trained", "classification"),
+        ("two levels", "regression"),
+    ],
+)
+def test_onnx_runtime_matches(kind, task):
+    model, x, y = problem(task)
+    check(KINDS[kind](model).fit(x, y), (x[:4],))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "onnx"),
+    [
+        ("laplace", "hf_sequence", True),
+        ("laplace", "temperature", False),
+        ("bootstrap", "segmentation", False),
+        ("influence", "lstm", False),
+        ("dropout", "encoder_time_first", False),
+        ("listed", "encoder_padded", False),
+    ],
+)
+def test_other_kinds_of_model(kind, name, onnx):
+    case = ZOO[name]()
+    check(KINDS[kind](case.model, **case.options).fit(case.batches()), case.new_args, case.new_kwargs, onnx=onnx)
+
+
+def test_a_tiny_information_keeps_its_digits_in_onnx():
+    model, x, _ = problem()
+    other = copy.deepcopy(model)
+    other.head.bias.data[0] += 2e-3
+    wrapped = EnsembleWrapper([model, other])
+    expected = wrapped(x).epistemic
+    assert expected.max() < 1e-6
+    assert_close(in_onnx(wrapped.export(x[:1]))(x)[4], expected, rtol=0.01, atol=1e-10)
+
+
+def test_a_program_is_saved_and_outlives_changes_to_the_model(tmp_path):
+    model, x, y = problem()
+    wrapped = LaplaceWrapper(model).fit(x, y)
+    expected, program = wrapped(x), wrapped.export(x[:2])
+    assert_same(wrapped(x), expected, tolerance=0)
+    model.head.weight.data *= 2
+    torch.export.save(program, tmp_path / "program.pt2")
+    assert_same(torch.export.load(tmp_path / "program.pt2").module()(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("tail", "cause"),
+    [
+        (lambda z: z if z.sum() > -1e9 else -z, "branch on values"),
+        (lambda z: z.view(len(z), -1), "fixes the number of rows"),
+        (lambda z: z if z.shape[0] < 100 else 2 * z, "differs from the wrapper on 129"),
+    ],
+)
+def test_a_model_that_no_trace_can_follow_is_refused(tail, cause):
+    net, x, _ = problem()
+    with pytest.raises(CapsaError, match=cause):
+        DropoutWrapper(Then(net, tail), n_samples=2).export(x[:3])
+
+
+def test_what_cannot_be_exported_says_so():
+    (model, x, y), case = problem(), ZOO["cross_attention"]()
+    with pytest.raises(NotFittedError):
+        LaplaceWrapper(model).export(x)
+    mistakes = {
+        "linear last layer": functools.partial(LaplaceWrapper(model, layers="all").fit(x, y).export, x),
+        "an example": DropoutWrapper(model).export,
+        "told apart": functools.partial(case.on_new, DropoutWrapper(case.model, **case.options).export),
+        r"wrapped.export\(": functools.partial(torch.export.export, DropoutWrapper(model), (x,)),
+    }
+    for cause, mistake in mistakes.items():
+        with pytest.raises(CapsaError, match=cause):
+            mistake()
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_compiling_changes_no_value(kind):
+    model, x, y = problem()
+    wrapped = WRAPPERS[kind](model).fit(x, y)
+    for compiled in (torch.compile(wrapped), torch.compile(nn.Sequential(wrapped))):
+        for rows in (x, x[:3]):
+            assert_same(compiled(rows), wrapped(rows), tolerance=0)
+    model.head.bias.data += 1
+    with pytest.raises(NotFittedError):
+        compiled(x)
