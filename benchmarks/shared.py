@@ -16,6 +16,7 @@ WRAPPERS = {
 }
 
 
+@torch.enable_grad()
 def trained(build, loader, loss, *, seed, epochs, lr, cache: Path, weight_decay=0.0):
     """A model from `build()`, trained with Adam unless `cache` already holds its weights."""
     torch.manual_seed(seed)

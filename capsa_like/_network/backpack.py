@@ -73,7 +73,7 @@ class _Extended:
 
         module = copy.deepcopy(unwrap(model)).eval().requires_grad_(False)
         names = {name for block in blocks for name in block.names}
-        self._parameters = {name: p.requires_grad_() for name, p in module.named_parameters() if name in names}
+        self._chosen = {name: p.requires_grad_() for name, p in module.named_parameters() if name in names}
         for part in module.modules():
             if getattr(part, "inplace", False):
                 part.inplace = False  # type: ignore[assignment]
@@ -114,7 +114,7 @@ class _Extended:
         return Dense(block.gather(roots).permute(1, 2, 0, 3, 4))
 
     def _found(self, name: str, field: str) -> Any:
-        return getattr(self._parameters[name], field)
+        return getattr(self._chosen[name], field)
 
     def _loss_of(self, outputs: Tensor, noise: Tensor) -> Tensor:
         """The Gauss-Newton matrix does not depend on the targets."""
