@@ -1,6 +1,7 @@
 """Time and peak memory of fits and calls, beside the bare model and the peers. Sampling methods draw 100."""
 
 import argparse
+import compileall
 import copy
 import json
 import subprocess
@@ -18,6 +19,7 @@ from speed_models import bert, language_model, on_mnist, resnet
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import capsa_like
 from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, decompose
 
 PASS = "a pass"
@@ -162,10 +164,12 @@ def ensembles(options):
 
 def kernel(options):
     def check(results):
-        torch.testing.assert_close(results["ours"].epistemic, results["H(mean) − mean H"][1], rtol=1e-3, atol=0)
+        for name in formulas:
+            torch.testing.assert_close(results["ours"].epistemic, results[name][1], rtol=1e-3, atol=0)
 
     draws = 3 * torch.randn(256, 1000, device=options.device) + torch.randn(100, 256, 1000, device=options.device)
-    runners = {"ours": partial(decompose, draws), "H(mean) − mean H": partial(peers.entropy_difference, draws)}
+    formulas = {"H(mean) − mean H": peers.usual_entropy_difference, "the same by log_softmax": peers.entropy_difference}
+    runners = {name: partial(formula, draws) for name, formula in ({"ours": decompose} | formulas).items()}
     yield "decompose on 100 × 256 × 1,000", race(runners, options.device, check)
 
 
@@ -190,6 +194,7 @@ def growth(options):
 
 
 def importing(options):
+    compileall.compile_dir(Path(capsa_like.__file__).parent, quiet=1)  # as pip does
     code = "import time, torch; start = time.perf_counter(); import capsa_like; print(time.perf_counter() - start)"
     taken = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
     yield "import capsa_like, after torch", {"ours": {"seconds": taken}}

@@ -68,8 +68,15 @@ def baal_cached(model):
     return draws
 
 
+def usual_entropy_difference(draws):
+    """The mean probabilities and H(mean) − mean H, as they are usually written."""
+    p = draws.softmax(-1)
+    mean = p.mean(0)
+    return mean, (p * (p + 1e-12).log()).sum(-1).mean(0) - (mean * (mean + 1e-12).log()).sum(-1)
+
+
 def entropy_difference(draws):
-    """The usual formula: the mean probabilities, and H(mean) − mean H."""
+    """The same, in the fastest form that we found."""
     log_p = draws.log_softmax(-1)
     p = log_p.exp()
     mean = p.mean(0)

@@ -5,11 +5,11 @@ from ._decisions.attribution import attribute, top_attributions
 from ._decisions.comparison import compare
 from ._decisions.datamodel import Datamodel
 from ._decisions.rules import AbstentionRule, ConformalRule, NoveltyRule
+from ._decompose import decompose
 from ._errors import CapsaError, CapsaWarning, NotFittedError
 from ._evaluation.metrics import evaluate
 from ._evaluation.plots import plot_bands, plot_decomposition, plot_histograms, plot_reliability, plot_risk_coverage
 from ._evaluation.report import Report
-from ._kernel import decompose
 from ._loading import load
 from ._output import UncertaintyOutput
 from ._wrappers.bootstrap import BootstrapWrapper

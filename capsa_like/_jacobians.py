@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ._output import chunks
+from ._chunks import chunks
 
 _DENSE_VALUES = 2**20
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._likelihoods import Hessian, RankOneHessian
-from ._spread import DenseSpread, Sliceable
+from ._spread import DenseSpread, Spread
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Linearised:
         """The transpose of `push`."""
         return self.tail * gradient if self.tail.ndim == 2 else torch.einsum("pcz,...pc->...pz", self.tail, gradient)
 
-    def push_spread(self, spread: Sliceable) -> Sliceable:
+    def push_spread(self, spread: Spread) -> Spread:
         return spread.scaled(self.tail) if self.tail.ndim == 2 else DenseSpread(self.tail @ spread.root())
 
     def pull_hessian(self, hessian: RankOneHessian) -> Hessian:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._errors import MissingAttributeError, WrongTypeError
-from ._torch_private import GetAttrKey, is_symbolic, register_pytree_node
+from ._torch_private import GetAttrKey, register_pytree_node
 
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
 _CHILDREN = (*_FIELDS, "corrected_components")
@@ -123,16 +123,3 @@ def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
     if len(outputs) == 1:
         return outputs[0]
     return map_fields(lambda *fields: torch.cat(fields), *outputs)
-
-
-def in_chunks(compute: Callable[[slice], UncertaintyOutput], rows: int, *, cost: int) -> UncertaintyOutput:
-    """`compute` over all rows, a few at a time. `cost` is how many values it holds for one row."""
-    return concatenate([compute(chunk) for chunk in chunks(rows, cost=cost)])
-
-
-def chunks(count: int, *, cost: int, budget: int = 2**20) -> list[slice]:
-    """Slices of `count` items that hold about `budget` values each. No items give one empty slice."""
-    if is_symbolic(count) or is_symbolic(cost):  # an exported program takes its rows at once
-        return [slice(0, count)]
-    step = max(1, budget // max(1, cost))
-    return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]

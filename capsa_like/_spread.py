@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ._torch_private import is_symbolic
 
+WIDE = 64
+"""With fewer outputs than this, draws are fastest with the positions innermost in memory: as (S, C, P)."""
+
 
 class Spread(Protocol):
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
@@ -25,14 +28,11 @@ class Spread(Protocol):
     def scaled(self, scale: Tensor) -> "Spread":
         """diag(scale) V diag(scale), for a scale that broadcasts against (P, C)."""
 
-    def double(self) -> "Spread": ...
-
-
-class Sliceable(Spread, Protocol):
-    def at(self, positions: slice) -> "Sliceable":
+    def at(self, positions: slice) -> "Spread":
         """V at some of the positions."""
 
-    def scaled(self, scale: Tensor) -> "Sliceable": ...
+    def precise(self) -> "Spread":
+        """In float64 if all outputs can share a variance, which may be huge and has to cancel in their differences."""
 
 
 @dataclass(frozen=True)
@@ -48,19 +48,20 @@ class EigenSpread:
     scale: Tensor
 
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
-        # Built as (S, C, P), which is how the kernel wants it in memory.
+        if is_symbolic(positions := mean.shape[0]) or positions < mean.shape[1] or mean.shape[1] >= WIDE:
+            if self.basis is None:
+                return torch.addcmul(mean, self.scale * self.std, normal[:, None])
+            return torch.addcmul(mean, self.scale, ((normal @ self.basis)[:, None] * self.std) @ self.basis.T)
         mean, std, scale = (part.expand_as(mean).T.contiguous() for part in (mean, self.std, self.scale))
         if self.basis is None:
             return torch.addcmul(mean, scale * std, normal[..., None]).mT
         rotated = (normal @ self.basis)[..., None] * std
-        if is_symbolic(positions := self.std.shape[0]) or len(self.basis) > positions:
-            # One large product, since S thin ones would each read the whole basis.
-            return torch.addcmul(mean, scale, (rotated.mT @ self.basis.T).mT).mT
         return torch.addcmul(mean, scale, self.basis.expand(len(normal), -1, -1) @ rotated).mT
 
     def variances(self) -> Tensor:
-        own = self.std.square()
-        return self.scale.square() * (own if self.basis is None else own @ self.basis.square().T)
+        if self.basis is None:
+            return (scaled := self.scale * self.std) * scaled
+        return self.scale.square() * (self.std.square() @ self.basis.square().T)
 
     def times(self, vector: Tensor) -> Tensor:
         if self.basis is None:
@@ -78,9 +79,8 @@ class EigenSpread:
     def at(self, positions: slice) -> "EigenSpread":
         return EigenSpread(self.basis, self.std[positions], self.scale.expand_as(self.std)[positions])
 
-    def double(self) -> Spread:
-        basis = None if self.basis is None else self.basis.double()
-        return EigenSpread(basis, self.std.double(), self.scale.double())
+    def precise(self) -> Spread:
+        return self if self.basis is None else EigenSpread(self.basis.double(), self.std.double(), self.scale.double())
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class DenseSpread:
     def at(self, positions: slice) -> "DenseSpread":
         return DenseSpread(self.factor[positions])
 
-    def double(self) -> Spread:
+    def precise(self) -> Spread:
         return DenseSpread(self.factor.double())
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
 from torch.utils._pytree import (
     GetAttrKey,
     register_pytree_node,
@@ -151,6 +152,18 @@ def has_values(tensor: Tensor) -> bool:
 def is_symbolic(size: Any) -> bool:
     """Whether a size stands for any number of rows, as it does in `trace_by_rows`."""
     return isinstance(size, torch.SymInt | torch.SymFloat)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether no derivative, transform or trace follows it, so that operations on it may take `out`."""
+    if type(tensor) is not Tensor or tensor.requires_grad or not has_values(tensor):
+        return False
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor) and unpack_dual(tensor).tangent is None
+
+
+def waiting_is_free(tensor: Tensor) -> bool:
+    """Whether Python can branch on its values without stalling an accelerator or spoiling a trace."""
+    return tensor.is_cpu and has_values(tensor) and not is_symbolic(tensor.shape[0])
 
 
 def untraced() -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from capsa_like import CapsaError, decompose
 from capsa_like._kernel import from_gaussian
-from capsa_like._spread import DenseSpread
+from capsa_like._spread import DenseSpread, EigenSpread
 
 
 def entropy(p):
@@ -28,7 +28,7 @@ def exact(logits):
 @pytest.mark.parametrize("task", ["classification", "binary"])
 def test_float32_is_within_a_percent_down_to_tiny_information(seed, task):
     torch.manual_seed(seed)
-    classes = 2 if task == "binary" else [2, 3, 10, 50][seed % 4]
+    classes = 2 if task == "binary" else [2, 3, 10, 70][seed % 4]
     centre = torch.randn(classes) * [0.1, 2, 6][seed % 3] + [0, 0, 0, 0, 100][seed % 5]
     noise = torch.randn([2, 7, 30][seed // 3 % 3], classes)
     if task == "binary":
@@ -228,3 +228,37 @@ def test_gaussian_form_has_the_right_gradient():
     assert torch.autograd.gradcheck(
         lambda m, r: gaussian(m, r).epistemic, (mean.requires_grad_(), root.requires_grad_())
     )
+
+
+@pytest.mark.parametrize("classes", [3, 70])
+def test_transforms_and_gradients_see_the_values_of_a_plain_call(classes):
+    def epistemic(draws):
+        return decompose(draws).epistemic
+
+    def by_entropies(draws):
+        return entropy(draws.softmax(-1).mean(0)) - entropy(draws.softmax(-1)).mean(0)
+
+    draws, direction = torch.randn(2, 5, 4, classes, dtype=torch.float64)
+    expected = torch.func.jvp(by_entropies, (draws,), (direction,))
+    assert_close(epistemic(draws), expected[0])
+    assert_close(torch.func.vmap(epistemic, 1)(draws), expected[0])
+    assert_close(torch.func.jvp(epistemic, (draws,), (direction,)), expected)
+    assert_close((torch.func.grad(lambda own: epistemic(own).sum())(draws) * direction).sum(), expected[1].sum())
+
+
+@pytest.mark.parametrize("std", [0, 0.01, 0.5, 1.5, 20])
+def test_a_vocabularys_closed_forms_match_the_grid(std, monkeypatch):
+    mean = torch.randn(6, 3000) * torch.tensor([0, 0.5, 2, 3, 5, 3])[:, None] - 100
+    mean[-1, 7], mean[3, :9] = -70, -math.inf
+    spread = EigenSpread(None, std * torch.rand(6, 3000), torch.ones(()))
+
+    def fields():
+        own = mean.clone().requires_grad_()
+        out = from_gaussian(own, spread, "posterior", "classification", None)
+        assert torch.autograd.grad(out.total.sum() + out.prediction_std.sum(), own)[0].isfinite().all()
+        return out.prediction, out.aleatoric, out.epistemic, out.prediction_std
+
+    quick = fields()
+    monkeypatch.setattr("capsa_like._kernel.gaussian._MANY_CLASSES", math.inf)
+    assert_close(quick, fields(), rtol=3e-3, atol=1e-8)
+    assert_close(quick[0].sum(1), torch.ones(6), rtol=0, atol=1e-3)

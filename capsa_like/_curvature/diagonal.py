@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._likelihoods import Hessian
-from .._spread import EigenSpread, Sliceable, safe_sqrt
+from .._spread import EigenSpread, Spread, safe_sqrt
 from .posterior import Basis
 
 
 @dataclass(frozen=True)
 class StandardBasis:
-    def spread(self, features: Tensor, variances: Tensor) -> Sliceable:
+    def spread(self, features: Tensor, variances: Tensor) -> Spread:
         return EigenSpread(None, safe_sqrt(features.square() @ variances.T), features.new_ones(()))
 
     def colour(self, normal: Tensor, variances: Tensor) -> Tensor:

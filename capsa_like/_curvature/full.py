@@ -7,9 +7,9 @@ import torch
 from einops import einsum, rearrange
 from torch import Tensor
 
+from .._chunks import chunks
 from .._likelihoods import Hessian
-from .._output import chunks
-from .._spread import DenseSpread, Sliceable
+from .._spread import DenseSpread, Spread
 from .posterior import Basis, eigh
 
 
@@ -18,7 +18,7 @@ class DenseBasis:
     vectors: Tensor
     """(Z, D, Z·D)"""
 
-    def spread(self, features: Tensor, variances: Tensor) -> Sliceable:
+    def spread(self, features: Tensor, variances: Tensor) -> Spread:
         def covariance(rows: slice) -> Tensor:
             root = (einsum(features[rows], self.vectors, "p d, z d k -> p z k") * variances.sqrt()).double()
             return root @ root.mT

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._likelihoods import Hessian
-from .._spread import EigenSpread, Sliceable, safe_sqrt
+from .._spread import EigenSpread, Spread, safe_sqrt
 from .posterior import Basis, eigh
 
 DENSE_RESULTS = 2048
@@ -21,7 +21,7 @@ class KroneckerBasis:
     results: Tensor | None = None
     """U, the eigenvectors of G: (Z, Z). `None` is the identity."""
 
-    def spread(self, features: Tensor, variances: Tensor) -> Sliceable:
+    def spread(self, features: Tensor, variances: Tensor) -> Spread:
         """U diag(v) Uᵀ, with v_c = Σ_d (Vᵀa)_d² / (γ_c α_d + δ)."""
         own = (features @ self.features).square() @ variances.T
         return EigenSpread(self.results, safe_sqrt(own), own.new_ones(()))

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._errors import ModelError
 from .._likelihoods import REGRESSION, TASKS, log_likelihood
 from .._linearised import Linearised
 from .._noise import SMALLEST_SHARE, squared_residuals
-from .._output import chunks
 from .._ranks import ALONE, Ranks
 from .ekfac import EKFAC
 from .posterior import Curvature, Posterior

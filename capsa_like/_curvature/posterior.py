@@ -9,16 +9,16 @@ from typing import ClassVar, Protocol
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._likelihoods import Hessian
 from .._linearised import Linearised
-from .._output import chunks
-from .._spread import Sliceable
+from .._spread import Spread
 
 
 class Basis(Protocol):
     """The eigenvectors Q of H: a dataclass of tensors. `variances` has the shape of the eigenvalues."""
 
-    def spread(self, features: Tensor, variances: Tensor) -> Sliceable:
+    def spread(self, features: Tensor, variances: Tensor) -> Spread:
         """The covariance of W @ features when W has covariance Q diag(variances) Qᵀ."""
 
     def colour(self, normal: Tensor, variances: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Posterior:
     units: Tensor
     """(Z,)"""
 
-    def spread(self, rows: Linearised) -> Sliceable:
+    def spread(self, rows: Linearised) -> Spread:
         """J Σ Jᵀ at each position."""
         return rows.push_spread(self.basis.spread(rows.features, self.variances).scaled(self.units))
 

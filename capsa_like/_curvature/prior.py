@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._kernel import from_draws
 from .._likelihoods import REGRESSION, TASKS
 from .._linearised import Linearised
 from .._noise import squared_residuals
-from .._output import chunks
 from .._seeds import generator
 from .._spread import matched_normal
 from .posterior import Posterior

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
 from .._evaluation.labelled import counted, padding_mask
-from .._information import no_labels, own_information, predictive_information, standardised
+from .._kernel.information import no_labels, own_information, predictive_information, standardised
 from .._model.data import Data
 from .._output import UncertaintyOutput
 from .._seeds import generator

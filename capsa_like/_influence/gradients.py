@@ -9,12 +9,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._jacobians import Jacobian
 from .._likelihoods import REGRESSION, TASKS
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
 from .._network.probes import orthogonal_to
-from .._output import chunks
 
 Piece = tuple[Tensor, Iterable[Jacobian | None]]
 """B × K gradients of the loss in each factor, and the example that each is a part of, (B, K), on the CPU."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._curvature.layer import LastLayer
 from .._curvature.posterior import Posterior
 from .._jacobians import Factored
@@ -13,7 +14,7 @@ from .._kernel import from_draws
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
 from .._network.prior import harm
-from .._output import UncertaintyOutput, chunks
+from .._output import UncertaintyOutput
 from .._reservoir import Reservoir
 from .gradients import Piece, directions, slopes
 

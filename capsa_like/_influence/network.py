@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._jacobians import Jacobian
 from .._kernel import from_draws
 from .._model.batches import Batch, Inputs
@@ -16,7 +17,7 @@ from .._network.blocks import Jacobians
 from .._network.posterior import Posterior
 from .._network.prior import harm
 from .._network.survey import Survey
-from .._output import UncertaintyOutput, chunks
+from .._output import UncertaintyOutput
 from .._tracing.selection import parameters_of
 from .._tracing.trace import Trace
 from .._tracing.tracer import BUDGET, Tracer

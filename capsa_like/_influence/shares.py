@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._errors import TooLargeError
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
@@ -19,7 +20,6 @@ from .._model.row_groups import independent_rows
 from .._model.task import Task
 from .._model.twin import twin
 from .._network.probes import rank
-from .._output import chunks
 from .gradients import Gradients, solve_in_place
 
 _VALUES = 2**26  # in the vectors that share a pass over the data

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._chunks import in_chunks
 from .._curvature.layer import LastLayer
 from .._errors import ModelError
 from .._kernel import from_draws
@@ -13,7 +14,7 @@ from .._linearised import Linearised
 from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.last_layer import Capture
-from .._output import UncertaintyOutput, in_chunks
+from .._output import UncertaintyOutput
 from .drawn import Drawn
 from .fit import Fit
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .._chunks import chunks, in_chunks
 from .._curvature import CURVATURES
 from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import LaplaceFit
@@ -13,7 +14,7 @@ from .._curvature.layer import LastLayer
 from .._curvature.posterior import Posterior
 from .._influence.gradients import Gradients
 from .._influence.last import LastLayerGradients
-from .._kernel import QUADRATURE_NODES, from_draws, from_gaussian
+from .._kernel import from_draws, from_gaussian
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised
 from .._memory import require_draws
@@ -21,7 +22,7 @@ from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.last_layer import Capture
 from .._model.task import Task
-from .._output import UncertaintyOutput, chunks, concatenate, in_chunks
+from .._output import UncertaintyOutput, concatenate
 from .._reservoir import Reservoir
 from .._seeds import generator
 from .fit import Fit
@@ -79,26 +80,21 @@ class LastLayerLaplace(Engine):
     def _decompose(self, captured: Capture, fit: Fit) -> UncertaintyOutput:
         rows, task = captured.rows, fit.task.name
         posterior = self._posterior(fit, rows.outputs)
-        draws = self.settings.link == "mc" and task not in REGRESSION
-        normal = self.shared_normal(len(posterior.units), rows.outputs) if draws else None
-        cost = rows.cost(self.settings.n_samples if draws else QUADRATURE_NODES)
 
         def decompose(block: slice) -> UncertaintyOutput:
             """A spread reads all the weights' variances, so it is taken for more positions at once than draws are."""
             some = rows[block]
-            spread = posterior.spread(some)
+            outputs, spread = some.outputs, posterior.spread(some)
+            if self.settings.link != "mc" or task in REGRESSION:
+                return from_gaussian(outputs, spread, "posterior", task, fit.noise_for(outputs, some.variance))
+            normal = self.shared_normal(len(posterior.units), outputs)
+            return in_chunks(
+                lambda part: from_draws(spread.at(part).draw(outputs[part], normal), ["posterior"], task, None),
+                some.positions,
+                cost=some.cost(len(normal)),
+            )
 
-            def link(part: slice) -> UncertaintyOutput:
-                outputs = some.outputs[part]
-                if normal is not None:
-                    return from_draws(spread.at(part).draw(outputs, normal), ["posterior"], task, None)
-                noise = fit.noise_for(outputs, None if some.variance is None else some.variance[part])
-                return from_gaussian(outputs, spread.at(part), "posterior", task, noise)
-
-            return in_chunks(link, some.positions, cost=cost)
-
-        blocks = chunks(rows.positions, cost=rows.cost(1), budget=2**22)
-        return captured.layout.restore_output(concatenate([decompose(block) for block in blocks]))
+        return captured.layout.restore_output(in_chunks(decompose, rows.positions, cost=rows.cost(1), budget=2**22))
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
         def covariance(captured: Capture) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError
+from .._kernel.pooling import nest
 from .._layout import Layout
 from .._model.batches import Inputs
 from .._model.data import Data
@@ -15,7 +16,6 @@ from .._model.first_look import Seen
 from .._model.task import Task
 from .._model.twin import placement, standing_alone
 from .._output import UncertaintyOutput
-from .._pooling import nest
 from .._seeds import derive
 from .._training.job import grid
 from .._training.loader import resampled

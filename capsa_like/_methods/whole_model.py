@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._kernel import from_draws
+from .._kernel.pooling import pool
 from .._layout import Layout
 from .._likelihoods import ROWS_TO_TELL
 from .._memory import require_draws
@@ -16,7 +17,6 @@ from .._model.row_groups import Splitter
 from .._model.task import Reading, Task, stack
 from .._model.twin import twin
 from .._output import UncertaintyOutput
-from .._pooling import pool
 from .drawn import Drawn
 from .fit import Fit
 

@@ -6,9 +6,9 @@ import warnings
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._errors import CapsaWarning, DataError
 from .._likelihoods import REGRESSION
-from .._output import chunks
 from .batches import Batch
 from .data import TRAINING, Data
 from .task import IGNORED, Reading, Task

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from .._output import chunks
+from .._chunks import chunks
 from .._torch_private import is_symbolic
 from . import autocast
 from .batches import Inputs

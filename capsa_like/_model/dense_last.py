@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .._chunks import chunks
 from .._errors import ModelError
 from .._linearised import Linearised
-from .._output import chunks
 from .batches import Inputs
 from .last_layer import Capture
 from .outputs import Runner

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from .._chunks import chunks
 from .._errors import ModelError
-from .._output import chunks
 from .._seeds import generator
 from .._torch_private import is_symbolic, untraced
 from .batches import Inputs

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .._output import chunks
+from .._chunks import chunks
 from .._torch_private import is_symbolic
 from .batches import Batch, Inputs
 from .outputs import Runner, alike

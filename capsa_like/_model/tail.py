@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._errors import ModelError, NoFastRule
 from .._seeds import generator
-from .._torch_private import is_symbolic
+from .._torch_private import is_symbolic, waiting_is_free
 
 _DENSE_VALUES = 2**28
 _GOLDEN = 0.618034  # its multiples never repeat
@@ -194,10 +194,6 @@ class Tail:
             "cannot be followed. Check class_dim, pass output_fn to pick an earlier output, or use EnsembleWrapper or "
             "DropoutWrapper."
         )
-
-
-def waiting_is_free(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not is_symbolic(tensor.shape[0])
 
 
 def spoiled(features: Tensor, failed: Tensor, rows: int) -> Tensor:

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._chunks import chunks
 from .._errors import DataError, ModelError
 from .._kernel import statistics_dtype
 from .._layout import Layout
 from .._likelihoods import REGRESSION, are_distributions, are_fractions, look_like_probabilities
-from .._output import chunks
 from .batches import Batch
 from .outputs import Returned
 

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._chunks import chunks, in_chunks
 from .._errors import TooLargeError
 from .._kernel import from_draws, from_gaussian
 from .._likelihoods import REGRESSION
 from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.task import Reading
-from .._output import UncertaintyOutput, chunks, in_chunks
+from .._output import UncertaintyOutput
 from .._seeds import generator
 from .._spread import DenseSpread, EigenSpread, Spread, safe_sqrt
 from .._tracing.trace import Trace

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._chunks import chunks
 from .._likelihoods import TASKS
-from .._output import chunks
 from .._seeds import generator
 
 PROBES = 10

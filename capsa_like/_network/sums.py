@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._chunks import chunks
 from .._curvature.posterior import eigh
 from .._errors import ModelError
 from .._jacobians import Basis, Dense, Factored
-from .._output import chunks
 from .blocks import Block, Jacobians, Source
 from .posterior import joined
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._curvature.full import DenseBasis, Full
 from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import Solution
@@ -19,7 +20,6 @@ from .._curvature.posterior import Posterior
 from .._errors import DataError
 from .._likelihoods import REGRESSION, TASKS
 from .._linearised import Linearised
-from .._output import chunks
 from .._seeds import generator
 from .lbfgs import HISTORY, minimise
 from .weights import example_weights

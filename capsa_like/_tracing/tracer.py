@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._chunks import chunks
 from .._model.batches import Inputs
 from .._model.outputs import alike
 from .._model.twin import twin
-from .._output import chunks
 from .._seeds import generator
 from .tangents import Tangents
 from .trace import Network, RowAxis, Trace

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
-from ._likelihoods import REGRESSION
-from ._output import chunks
+from .._chunks import chunks
+from .._likelihoods import REGRESSION
 
 _OUTCOMES = 1000  # of the labels chosen so far. More are sampled
 

@@ -10,10 +10,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ._kernel import _divergence, _labels, _log_probabilities, _regression, from_draws
-from ._likelihoods import REGRESSION
-from ._output import UncertaintyOutput, in_chunks
-from ._spread import safe_sqrt
+from .._chunks import in_chunks
+from .._likelihoods import REGRESSION
+from .._output import UncertaintyOutput
+from .._spread import safe_sqrt
+from .draws import from_draws
+from .terms import divergence, log_probabilities, of_labels, of_regression
 
 
 def nest(members: Sequence[UncertaintyOutput], levels: dict[str, int]) -> UncertaintyOutput:
@@ -51,11 +53,11 @@ def _pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float) -> 
     aleatoric, within = mean(first.aleatoric, second.aleatoric), mean(first.epistemic, second.epistemic)
     between = share * (1 - share) * (first.prediction - second.prediction).square()
     if task in REGRESSION:
-        return _regression(mean(first.prediction, second.prediction), aleatoric, {source: within + between}, task)
-    one, other = (_log_probabilities(out.logits, task) for out in (first, second))
+        return of_regression(mean(first.prediction, second.prediction), aleatoric, {source: within + between}, task)
+    one, other = (log_probabilities(out.logits, task) for out in (first, second))
     log_mean = torch.logaddexp(one + math.log(1 - share), other + math.log(share))
-    divergence = mean(_divergence(one - log_mean)[0], _divergence(other - log_mean)[0]).clamp(min=0)
-    epistemic = within.flatten() + (log_mean.exp() * divergence).sum(0)
+    apart = mean(divergence(one - log_mean)[0], divergence(other - log_mean)[0]).clamp(min=0)
+    epistemic = within.flatten() + (log_mean.exp() * apart).sum(0)
     std = safe_sqrt(mean(first.prediction_std.square(), second.prediction_std.square()) + between)
     std = std.T if task == "classification" else std.flatten()[None]
-    return _labels(log_mean, std, aleatoric.flatten(), {source: epistemic}, task, first.logits.shape)
+    return of_labels(log_mean, std, aleatoric.flatten(), {source: epistemic}, task, first.logits.shape)
