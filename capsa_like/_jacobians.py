@@ -6,6 +6,7 @@ G counts a grouped convolution's groups, and T the positions at which an example
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Protocol
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from ._chunks import chunks
 
 _DENSE_VALUES = 2**20
+_THINNEST_TILE = 16
 
 
 @dataclass(frozen=True)
@@ -120,15 +122,19 @@ class Factored:
 
     def squares(self, basis: Basis) -> Tensor:
         if self.features.shape[2] > 1:
-            return functools.reduce(Tensor.add_, (part.square().sum((0, 2)) for part in self._rotated(basis)))
+            by_rows = (torch.cat([t.square().sum((0, 2)) for _, t in tiles], 1) for tiles in self._rotated(basis))
+            return functools.reduce(Tensor.add_, by_rows)
         results, features = basis.results(self.results).square().sum((2, 3)), basis.features(self.features)
         return torch.einsum("bgz,bgd->gzd", results, features[:, :, 0].square())
 
     def gram(self, basis: Basis, variances: Tensor, size: int) -> Tensor:
         _, _, outputs, places, _ = self.results.shape
         if places > 1 and places**2 > outputs * min(places, size):
-            std = variances.sqrt()[:, None]
-            return torch.cat([_inner(part.mul_(std), part, size) for part in self._rotated(basis)])
+
+            def inner(some: slice, tile: Tensor) -> Tensor:
+                return _inner(tile.mul_(variances[:, None, some].sqrt()), tile, size)
+
+            return torch.cat([functools.reduce(torch.add, starmap(inner, tiles)) for tiles in self._rotated(basis)])
         # Few positions: Σ over pairs (t, u) and z of g_tz g_uz Σ_d a_td a_ud v_zd, with no Jacobian at all.
         results, features = basis.results(self.results), basis.features(self.features)
         terms = (
@@ -162,18 +168,19 @@ class Factored:
         for rows in chunks(len(self.results), cost=cost, budget=16 * _DENSE_VALUES):
             yield rows, Dense(Factored(self.results[rows], self.features[rows]).dense())
 
-    def _rotated(self, basis: Basis) -> Iterator[Tensor]:
-        """The dense Jacobian in the basis, for a few examples at a time."""
+    def _rotated(self, basis: Basis) -> Iterator[Iterator[tuple[slice, Tensor]]]:
+        """The dense Jacobian in the basis: for a few examples at a time, tiles along Z that stay in a CPU's cache."""
         examples, groups, outputs, places, n_results = self.results.shape
         n_features = self.features.shape[-1]
-        size = outputs * n_results * n_features
-        multiply_first = size * (n_results + n_features) < places * (n_features**2 + outputs * n_results**2)
-        for rows in chunks(examples, cost=groups * size, budget=_DENSE_VALUES):
-            results, features = self.results[rows], self.features[rows]
-            if multiply_first:
-                yield basis.matrices(Factored(results, features).dense())
-            else:
-                yield Factored(basis.results(results), basis.features(features)).dense()
+        size, line = outputs * n_results * n_features, groups * outputs * n_features
+        if size * (n_results + n_features) < places * (n_features**2 + outputs * n_results**2):
+            for rows in chunks(examples, cost=groups * size, budget=_DENSE_VALUES):
+                yield iter([(slice(None), basis.matrices(Factored(self.results[rows], self.features[rows]).dense()))])
+            return
+        results, features = basis.results(self.results), basis.features(self.features)
+        for rows in chunks(examples, cost=line * min(n_results, _THINNEST_TILE), budget=_DENSE_VALUES):
+            tiles = chunks(n_results, cost=line * (rows.stop - rows.start), budget=_DENSE_VALUES)
+            yield ((some, Factored(results[rows, ..., some], features[rows]).dense()) for some in tiles)
 
 
 @dataclass(frozen=True)

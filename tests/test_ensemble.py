@@ -1,4 +1,5 @@
 import copy
+from typing import ClassVar
 
 import pytest
 import torch
@@ -161,3 +162,36 @@ def test_mistakes():
         EnsembleWrapper([model, nn.Sequential(model, nn.Softmax(-1))]).fit(x, y)
     with pytest.raises(CapsaError, match="requires_grad_"):
         EnsembleWrapper(copy.deepcopy(model).requires_grad_(False)).fit(x, y)
+
+
+class Counted(nn.Linear):
+    calls: ClassVar[list] = []
+    gain = 1.0
+
+    def forward(self, x):
+        self.calls.append(len(x))
+        return self.gain * super().forward(x)
+
+
+class Steering(nn.Sequential):
+    """Sets the shared layer's gain to its own, as one would choose an adapter."""
+
+    def forward(self, x):
+        self[0].gain = self.gain
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("kind", [nn.Sequential, Steering])
+def test_listed_members_run_a_shared_trunk_once_unless_they_steer_it(kind):
+    trunk, x = Counted(4, 6, bias=False), torch.randn(5, 4)
+    members = [kind(trunk, nn.ReLU(inplace=True), nn.Linear(6, 3)) for _ in range(3)]
+    for number, member in enumerate(members):
+        member.gain = 1.0 + number
+    wrapped = EnsembleWrapper(members)
+    wrapped(torch.zeros_like(x)), wrapped(x)
+    Counted.calls.clear()
+    draws = wrapped.sample(2 * x)
+    assert len(Counted.calls) == (3 if kind is Steering else 1)
+    assert_close(draws, torch.stack([member(2 * x) for member in members]))
+    members[1][0] = nn.Linear(4, 6)
+    assert_close(wrapped.sample(x), torch.stack([member(x) for member in members]))

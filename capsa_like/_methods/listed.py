@@ -12,7 +12,8 @@ from .._model.batches import Inputs
 from .._model.first_look import Seen
 from .._model.outputs import Returned
 from .._model.task import Reading, Task, stack
-from .._model.twin import twin
+from .._model.trunk import Trunk, common_modules, harmless
+from .._torch_private import has_values, is_symbolic
 from .fit import Fit
 from .whole_model import WholeModel
 
@@ -24,6 +25,7 @@ class Listed(WholeModel):
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
         self.n_draws = len(self.models)
+        self._trunks: dict[Any, list[str]] = {}
 
     @property
     def models(self) -> list[nn.Module]:
@@ -39,9 +41,26 @@ class Listed(WholeModel):
         return super().infer_task(seen)
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[Reading]:
-        results = list(self.runner.each(map(twin, self.models), inputs))
-        _require_one_shape(results)
-        yield stack([fit.task.read(result) for result in results])
+        def read(trunk: Trunk) -> Reading:
+            members = (trunk.member(model, {}, first=not number) for number, model in enumerate(self.models))
+            results = list(self.runner.each(members, inputs))
+            _require_one_shape(results)
+            return stack([fit.task.read(result) for result in results])
+
+        common = common_modules(self.models)
+        if not common or is_symbolic(inputs.rows) or not all(map(has_values, inputs.tensors)):
+            yield read(Trunk([]))
+            return
+        key = tuple(common), tuple(inputs.kwargs)
+        if key not in self._trunks and _is_telling(inputs):
+            with torch.no_grad():
+                self._trunks[key] = harmless(common, lambda trunk: read(trunk).outputs)
+        yield read(Trunk(self._trunks.get(key, [])))
+
+
+def _is_telling(inputs: Inputs) -> bool:
+    """On a warm-up of zeros, members could agree in a trunk that they use in different ways."""
+    return any(bool((values != values[:1]).any()) for values in (t.to_dense().flatten() for t in inputs.tensors))
 
 
 def _require_one_shape(results: list[Returned]) -> None:

@@ -13,12 +13,11 @@ from . import autocast
 from .batches import Inputs
 from .outputs import Runner, alike
 from .row_groups import size
-from .stacking import Activations, is_small, read_together, stack_size, traces_vmap, vectorises
+from .stacking import HELD_DRAWS, Activations, is_small, read_together, stack_size, traces_vmap, vectorises
 from .task import Reading, Task, stack
-from .trunk import Trunk, shared_modules
+from .trunk import Trunk, harmless, shared_modules
 from .twin import placement, twin, with_tensors
 
-_OUTPUTS = 2**25  # values in the draws that are held together
 _STACKED_WEIGHTS = 2**26  # stacking copies them
 _BEHIND_TRUNK = 2**25  # activations of a stack whose purpose is to share a trunk
 
@@ -45,15 +44,14 @@ class Committee:
 
     def find_shortcuts(self, inputs: Inputs) -> Shortcuts:
         pair = replace(self, members=self.members[:2])
-        plain = stack(list(pair._in_turn(inputs, Trunk([])))).outputs
-        trunk = Trunk(shared_modules(twin(self.model), {name for own in self.members for name in own}))
-        try:
-            shares = alike(plain, stack(list(pair._in_turn(inputs, trunk))).outputs)
-        except Exception:  # the model needs a side effect of a module that was skipped
-            shares = False
+
+        def in_turn(trunk: Trunk) -> Tensor:
+            return stack(list(pair._in_turn(inputs, trunk))).outputs
+
+        names = harmless(shared_modules(twin(self.model), {name for own in self.members for name in own}), in_turn)
         stacks = all(own.keys() == self.members[0].keys() for own in self.members)
         stacks &= len(self.members) * sum(map(Tensor.numel, self.members[0].values())) <= _STACKED_WEIGHTS
-        names = sorted(trunk.reused) if shares else []
+        plain = in_turn(Trunk([]))
         if not (stacks and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs))):
             return Shortcuts(trunk=names)
         with Activations() as counted:
@@ -68,7 +66,7 @@ class Committee:
             done += 1 if reading.outputs.ndim == 2 else len(reading.outputs)
             more = done < len(self.members)
             if not more or (
-                in_parts and not is_symbolic(inputs.rows) and len(held) * reading.outputs.numel() > _OUTPUTS
+                in_parts and not is_symbolic(inputs.rows) and len(held) * reading.outputs.numel() > HELD_DRAWS
             ):
                 yield replace(stack(held), partial=more)
                 held = []

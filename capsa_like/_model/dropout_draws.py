@@ -19,12 +19,11 @@ from .._torch_private import is_symbolic, untraced
 from .batches import Inputs
 from .dropout_plan import Plan
 from .outputs import Runner, alike
-from .stacking import read_together, traces_vmap, vectorises
+from .stacking import HELD_DRAWS, read_together, traces_vmap, vectorises
 from .task import Reading, Task, stack
 from .twin import placement, twin
 
 _ACTIVATIONS = 2**23  # values in the largest tensor of one pass
-_OUTPUTS = 2**25  # values in the draws that are held together
 _BLOCK = 2**16  # mask values drawn from one seed
 
 
@@ -56,7 +55,7 @@ class DropoutDraws:
         groups = chunks(rows, cost=per_row, budget=_ACTIVATIONS) if self.plan.separable else [slice(0, rows)]
         for group in groups:
             part, size = inputs.select(group) if len(groups) > 1 else inputs, group.stop - group.start
-            for draws in chunks(count, cost=self.plan.outputs * size, budget=_OUTPUTS):
+            for draws in chunks(count, cost=self.plan.outputs * size, budget=HELD_DRAWS):
                 yield replace(self._together(part, size, draws, vectorise), partial=draws.stop < count)
 
     def _together(self, inputs: Inputs, rows: int, draws: slice, vectorise: bool) -> Reading:

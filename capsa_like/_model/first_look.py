@@ -8,16 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
+from .._likelihoods import ROWS_TO_TELL
 from .._seeds import generator
 from .._torch_private import unwrap
 from .batches import Batch, Inputs
 from .data import Data
 from .infer import TwoValues
 from .outputs import Returned, Runner, alike
+from .row_groups import size
 from .task import Task, WrongGuess, require_finite
 from .twin import twin
 
 _REPEATED_ROWS = 16
+_REPEATED_VALUES = 2**19  # of large inputs, down to two rows
 
 Seen = list[tuple[Returned, Tensor | None]]
 Result = TypeVar("Result")
@@ -36,7 +39,10 @@ def with_task(
     """
     data.split_for(models[0], runner)
     first = data.preview()
-    seen = [pair for batch in first for pair in _look(models, runner, batch)]
+    seen: Seen = []
+    for batch in first:
+        if not _are_enough_labels(seen[:: len(models)]):
+            seen += _look(models, runner, batch)
     try:
         task = infer(seen)
     except TwoValues:
@@ -57,6 +63,12 @@ def with_task(
             previous, task = task, infer(seen)
             if task == previous or not data.repeats:
                 raise
+
+
+def _are_enough_labels(seen: Seen) -> bool:
+    """Targets that are class indices leave no doubt of the task, so more rows would only cost their pass."""
+    indices = all(targets is not None and targets.numel() < returned.output.numel() for returned, targets in seen)
+    return indices and sum(len(returned.output) for returned, _ in seen) >= ROWS_TO_TELL
 
 
 def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
@@ -124,8 +136,9 @@ def require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None
     def repeats(rows: Inputs) -> bool:
         return alike(runner(twin(model), rows).output, runner(twin(model), rows).output)
 
+    count = max(2, min(_REPEATED_ROWS, _REPEATED_VALUES * (inputs.rows or 1) // size(inputs)))
     try:
-        fixed = repeats(inputs.select(slice(0, _REPEATED_ROWS)))
+        fixed = repeats(inputs.select(slice(0, count)))
     except Exception:  # these rows do not make a batch; any other fault comes up again on the whole one
         fixed = repeats(inputs)
     if not fixed:

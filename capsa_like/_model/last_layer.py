@@ -50,17 +50,15 @@ def capture(
     calls: dict[str, deque[tuple[LinearCall, Tensor, Tensor, Tensor, Any]]] = defaultdict(lambda: deque(maxlen=kept))
 
     def record(call: LinearCall) -> Tensor:
-        result = call.run(call.input)
-        if call.key in keys:
-            zeros = probe(result)
-            result = (result if wants_gradient else result.detach()) + zeros
-            features = call.features() if wants_gradient else call.features().detach()
-            calls[call.key].append((call, features, zeros, result, result.grad_fn))
+        zeros = probe(result := call.run(call.input))
+        result = (result if wants_gradient else result.detach()) + zeros
+        features = call.features() if wants_gradient else call.features().detach()
+        calls[call.key].append((call, features, zeros, result, result.grad_fn))
         return result
 
     with torch.inference_mode(False), torch.enable_grad():
         module = twin(model)
-        with LinearOps(module, record):
+        with LinearOps(module, record, keys):
             returned = runner(module, inputs if wants_gradient else inputs.map(Tensor.detach))
         if any(len(calls[head.key]) < head.uses - head.use for head in heads):
             raise _unused(heads)

@@ -1,6 +1,6 @@
 """See a model's linear maps as operations, whichever module or function makes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,9 +54,10 @@ def by_position(tensor: Tensor, axis: int) -> Tensor:
 class LinearOps(TorchFunctionMode):
     """Hands `on_linear` each product with a weight: a matrix that comes from the module's own tensors alone."""
 
-    def __init__(self, module: nn.Module, on_linear: Callable[[LinearCall], Tensor]):
+    def __init__(self, module: nn.Module, on_linear: Callable[[LinearCall], Tensor], keys: Collection[str] = ()):
+        """With `keys`, it hands over only those products."""
         super().__init__()
-        self._on_linear = on_linear
+        self._on_linear, self._keys = on_linear, keys
         parameters = dict(module.named_parameters())
         self._parameters = frozenset(parameters)
         # The tensor is kept beside its origins so that its id is not reused.
@@ -90,7 +91,8 @@ class LinearOps(TorchFunctionMode):
         if id(weight) not in self._origins or position >= len(args) or given.keys() - set(names):
             return None
         sources = self._sources(weight)
-        if not sources or id(args[position]) in self._origins:
+        key = "+".join(sorted(sources))
+        if not sources or id(args[position]) in self._origins or (self._keys and key not in self._keys):
             return None
         axis, window = -1, None
         if names is _CONVOLUTION:
@@ -107,7 +109,7 @@ class LinearOps(TorchFunctionMode):
         matrix = weight.T if "transposed" in given else weight
         bias = given.get("bias") if id(given.get("bias")) in self._origins else None
         parameters = self._parameters & (sources | self._sources(bias))
-        return LinearCall("+".join(sorted(sources)), parameters, args[position], axis, matrix, bias, run, window)
+        return LinearCall(key, parameters, args[position], axis, matrix, bias, run, window)
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -13,6 +13,7 @@ from .._errors import WARNING_FILTERS, CapsaError
 from .._torch_private import has_values
 from .task import Reading
 
+HELD_DRAWS = 2**25  # values in the draws that are held together
 SMALL = 2**18  # values in one member's pass, above which a CPU is as fast in a loop
 _STACKED = 2**21  # values in the pass of a whole stack
 _MOST_MEMBERS = 256

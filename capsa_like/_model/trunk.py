@@ -5,14 +5,15 @@ gets a copy of the result, and any other runs the module itself.
 """
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import intercept, release, tree_leaves, tree_map_only, version
+from .._torch_private import intercept, release, tree_leaves, tree_map_only, unwrap, version
+from .outputs import alike
 from .twin import with_tensors
 
 _PLAIN = (int, float, bool, str, type(None))
@@ -25,6 +26,31 @@ def shared_modules(module: nn.Module, own: Collection[str]) -> list[str]:
     held = ((name, {id(t) for t in (*part.parameters(), *part.buffers())}) for name, part in module.named_modules())
     shared = [name for name, ids in held if not ids & mine]
     return shared if any(list(module.get_submodule(name).parameters()) for name in shared) else []
+
+
+def common_modules(models: Sequence[nn.Module]) -> list[str]:
+    """The outermost modules with parameters that are one object in all these models."""
+    found = []
+    children = [dict(unwrap(model).named_children()) for model in models]
+    for name, child in children[0].items():
+        own = [each[name] for each in children if name in each]
+        if len(own) < len(models):
+            continue
+        if any(other is not child for other in own):
+            found += [f"{name}.{inner}" for inner in common_modules(own)]
+        elif next(child.parameters(), None) is not None:
+            found.append(name)
+    return found
+
+
+def harmless(names: Collection[str], outputs: Callable[["Trunk"], Tensor]) -> list[str]:
+    """Those of these modules that members reuse, if their `outputs` are then those of a plain loop."""
+    trunk = Trunk(names)
+    try:
+        shared = outputs(trunk)
+    except Exception:  # the model needs a side effect of a module that was skipped; any other fault recurs
+        return []
+    return sorted(trunk.reused) if trunk.reused and alike(shared, outputs(Trunk([]))) else []
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,5 @@ def _join(parts: list[Tensor], axis: int) -> Tensor:
 
 def _with_ones(features: Tensor) -> Tensor:
     """In the same order in memory."""
-    if features.stride(-1) == 1:
-        return F.pad(features, (0, 1), value=1.0)
-    return F.pad(features.mT, (0, 0, 0, 1), value=1.0).mT
+    ones = features.new_ones(*features.shape[:-1], 1)
+    return torch.cat([features, ones], -1) if features.stride(-1) == 1 else torch.cat([features.mT, ones.mT], -2).mT

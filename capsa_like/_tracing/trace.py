@@ -12,6 +12,7 @@ from .._errors import ModelError
 from .._model.batches import Inputs
 from .._model.graph import leaves_behind
 from .._model.outputs import Runner
+from .._model.stacking import is_small
 from .._model.task import Reading, Task
 from .._model.twin import alias, twin
 from .._torch_private import viewed
@@ -125,11 +126,16 @@ class Trace:
         pull = functools.partial(
             torch.autograd.grad, self._outputs, targets, retain_graph=True, create_graph=self.keeps_graph
         )
-        if len(cotangents) > 1:
+        if len(cotangents) > 1 and is_small(sum(map(Tensor.numel, targets)) * 2, cotangents.device):
             with suppress(RuntimeError):  # an operation that cannot be batched; a fault of another kind recurs
                 return list(pull(cotangents, is_grads_batched=True))
-        passes = [pull(cotangent, materialize_grads=True) for cotangent in cotangents]
-        return [torch.stack(column) for column in zip(*passes, strict=True)]
+        if len(cotangents) == 1:
+            return [gradient[None] for gradient in pull(cotangents[0], materialize_grads=True)]
+        stacks = [_empty_stack(len(cotangents), target, self.examples) for target in targets]
+        for number, cotangent in enumerate(cotangents):
+            for stack, gradient in zip(stacks, pull(cotangent, materialize_grads=True), strict=True):
+                stack[number] = gradient
+        return stacks
 
     def pull(self, cotangents: Tensor) -> tuple[list[Pulled], dict[str, Tensor]]:
         """Each use with its gradient, and the rest as (1, K, elements) by parameter."""
@@ -164,6 +170,13 @@ class Trace:
             )
             for name, part in zip(names, parts, strict=True):
                 yield name, part.reshape(*gradients.shape[:2], -1).to(gradients.dtype)
+
+
+def _empty_stack(count: int, like: Tensor, examples: int) -> Tensor:
+    """(count, *like.shape). In memory the examples come first if they can, as they do in a Jacobian."""
+    if like.shape[:1] != (examples,):
+        return like.new_empty(count, *like.shape)
+    return like.new_empty(examples, count, *like.shape[1:]).transpose(0, 1)
 
 
 def _whole(tensor: Tensor, leading: int = 0) -> Tensor:

@@ -24,6 +24,7 @@ from .trace import Network, RowAxis, Trace
 from .uses import Product, Site
 
 BUDGET = 2**26  # values that one trace holds with its gradients
+_CACHED = 2**23
 _PLANS_KEPT = 256
 
 
@@ -45,6 +46,8 @@ class Plan:
     dtype: torch.dtype
     """Of the statistics."""
     tolerance: float
+    budget: int
+    """The values that one trace should hold."""
     pushes: bool | None = None
     """Whether the backward pass is differentiable, once that has been tried."""
 
@@ -76,9 +79,8 @@ class Tracer:
         plan, rows = self.plan(inputs), inputs.rows or 1
         record = functools.partial(Trace, self.network, keeps_graph=inputs.wants_gradient, gated=gated)
         whole = plan.axes is None or not plan.separable
-        groups = (
-            [slice(0, rows)] if whole else chunks(rows, cost=plan.activations + gradients * plan.width, budget=BUDGET)
-        )
+        cost = plan.activations + gradients * plan.width
+        groups = [slice(0, rows)] if whole else chunks(rows, cost=cost, budget=plan.budget)
         for group in groups:
             part = inputs if len(groups) == 1 else inputs.select(group)
             if plan.axes is not None and _follows(trace := record(part), plan):
@@ -149,7 +151,14 @@ class Tracer:
             math.prod(trace.reading.layout.positions[1:]),
             trace.reading.outputs.dtype,
             tolerance,
+            _budget(trace),
         )
+
+
+def _budget(trace: Trace) -> int:
+    """A CPU is fastest on traces that stay in its cache, unless each has many weights to read."""
+    weights = sum(map(Tensor.numel, trace.leaves.values()))
+    return min(BUDGET, max(_CACHED, 32 * weights)) if trace.reading.outputs.is_cpu else BUDGET
 
 
 def _cleaned(inputs: Inputs, rows: list[int] | None) -> Inputs:
