@@ -54,7 +54,7 @@ def batches(examples, device):
 
 
 def fine_tune(model, examples, options):
-    """AdamW, with a tenth of the steps to warm up and a linear decay."""
+    """AdamW, with a tenth of the steps to warm up and a linear decay. `--training bfloat16` needs the hardware."""
     steps, optimiser = (
         options.epochs * -(-len(examples) // 32),
         torch.optim.AdamW(model.parameters(), options.lr, fused=True),
@@ -63,7 +63,9 @@ def fine_tune(model, examples, options):
     for epoch in range(options.epochs):
         grouped = batches([examples[i] for i in torch.randperm(len(examples))], options.device)
         for number in torch.randperm(len(grouped)):
-            model.train()(**grouped[number]).loss.backward()
+            with torch.autocast(torch.device(options.device).type, torch.bfloat16, options.training == "bfloat16"):
+                loss = model.train()(**grouped[number]).loss
+            loss.backward()
             optimiser.step()
             schedule.step()
             optimiser.zero_grad()
@@ -92,9 +94,10 @@ def measures(out, y):
 def main():
     models = ("sentence-transformers/all-MiniLM-L6-v2",) * 2 + ("google-bert/bert-base-uncased",)
     scale = {"model": models, "epochs": (4, 1, 4), "lr": (1e-4, 1e-4, 2e-5), "rows": (1500, 24, 10_000)}
-    options = options_for(__file__, __doc__, **scale, fitted=(3000, 24, 600_000), dev=(200, 24, 10_000))
+    scale |= {"fitted": (3000, 24, 600_000), "dev": (200, 24, 10_000), "training": ("float32",) * 3}
+    options = options_for(__file__, __doc__, **scale)
     model, sets = model_and_examples(options)
-    path = cache(options, "nli", options.model.replace("/", "_"), options.epochs, options.lr)
+    path = cache(options, "nli", options.model.replace("/", "_"), options.epochs, options.lr, options.training)
     model = cached(model.to(options.device), path, lambda model: fine_tune(model, sets["snli_train"], options))
     tests = {
         name: batches(sets[key][: options.rows], options.device) for name, key in (("SNLI", SETS[2]), ("MNLI", SETS[3]))
