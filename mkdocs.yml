@@ -13,4 +13,4 @@ nav:
   - The maths and its limits: [methods.md, laplace.md, bootstrap.md, training.md, composition.md]
   - API reference: reference.md
   - Evidence: [benchmarks.md, reproductions.md]
-  - development.md
+  - Contributing: [architecture.md, development.md]

@@ -1,8 +1,6 @@
-"""Laplace over all layers: the quality of its default prior on four kinds of model, and its speed."""
+"""Laplace over all layers: the quality of its default prior on four kinds of model."""
 
-import time
-import warnings
-from statistics import mean, median
+from statistics import mean
 
 import numpy as np
 import regression
@@ -99,51 +97,7 @@ def regressions(data, cache, out):
     return rows
 
 
-def seconds(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
-def speed(data, cache, out):
-    """Calls on 32 rows with 100 draws. The gap is between the two libraries' probabilities."""
-    from laplace import Laplace
-    from laplace.curvature import BackPackGGN, CurvlinopsGGN
-
-    x, y = load(data / "mnist_train.npz", 6000)
-    loader, rows = DataLoader(TensorDataset(x, y), batch_size=32, shuffle=True), []
-    batches, new = DataLoader(TensorDataset(x[:2048], y[:2048]), batch_size=128), x[-32:]
-    for name, build in {"lenet": lenet, "mlp": mlp}.items():
-
-        def model(name=name, build=build):
-            recipe = {"seed": 0, "epochs": 10, "lr": 1e-3, "weight_decay": 1e-4}
-            return trained(build, loader, F.cross_entropy, cache=cache / f"{name}_0.pt", **recipe)
-
-        ours = LaplaceWrapper(model(), layers="all", prior_precision=1000).fit(batches)
-        peers = [
-            Laplace(model(), "classification", "all", "kron", prior_precision=1000.0, backend=backend)
-            for backend in (CurvlinopsGGN, BackPackGGN)
-        ]
-        with warnings.catch_warnings(action="ignore"):
-            for peer in peers:
-                peer.fit(batches)
-            calls = [lambda peer=peer: peer(new, pred_type="glm", link_approx="mc", n_samples=100) for peer in peers]
-            gap = (calls[0]() - ours(new).prediction).abs().max().item()
-            rounds = [
-                (median(seconds(lambda ours=ours: ours(new)) for _ in range(20)), *map(seconds, calls))
-                for _ in range(5)
-            ]
-        own, *theirs = map(median, zip(*rounds, strict=True))
-        cells = {
-            f"laplace-torch, {backend}": f"{1000 * taken:,.0f} ms, {taken / own:.0f}×"
-            for backend, taken in zip(("default back end", "BackPACK"), theirs, strict=True)
-        }
-        rows.append({"model": name, "ours": f"{1000 * own:.1f} ms"} | cells | {"largest gap": f"{gap:.3f}"})
-    print_table(rows)
-    return rows
-
-
-PARTS = {"classifiers": classifiers, "regressions": regressions, "speed": speed}
+PARTS = {"classifiers": classifiers, "regressions": regressions}
 
 if __name__ == "__main__":
     run_parts(__doc__, PARTS)

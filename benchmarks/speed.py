@@ -195,10 +195,10 @@ def growth(options):
 
 def importing(options):
     compileall.compile_dir(Path(capsa_like.__file__).parent, quiet=1)  # as pip does
-    for after, first in {"torch": "pass", "torch and a garbage collection": "gc.collect()"}.items():
-        code = f"import gc, time, torch; {first}; start = time.time(); import capsa_like; print(time.time() - start)"
+    for statement in ("import capsa_like", "from capsa_like import LaplaceWrapper"):
+        code = f"import time, torch; start = time.time(); {statement}; print(time.time() - start)"
         taken = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
-        yield f"import capsa_like, after {after}", {"ours": {"seconds": taken}}
+        yield f"`{statement}`, after torch", {"ours": {"seconds": taken}}
 
 
 PARTS = (last_layer, probit, tokens, last_layer_fit, all_layers, all_layers_fit, large, dropout, ensembles, kernel)

@@ -9,8 +9,9 @@ from torch import Tensor
 from ._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
 from ._kernel import from_draws, statistics_dtype
 from ._layout import Layout
-from ._likelihoods import REGRESSION, TASKS, are_fractions, look_like_probabilities
+from ._likelihoods import REGRESSION, TASKS
 from ._output import UncertaintyOutput
+from ._probabilities import are_fractions, look_like_probabilities
 from ._torch_private import has_values
 
 

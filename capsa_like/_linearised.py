@@ -38,9 +38,7 @@ class Linearised:
         def take(field: Tensor) -> Tensor:
             if field is self.outputs:
                 return outputs
-            repeated = field.shape[0] > 0 and not field.stride(
-                0
-            )  # as a tail of ones is, which stays one value in memory
+            repeated = field.shape[0] > 0 and not field.stride(0)  # a tail of ones stays one value in memory
             return field[:1].expand(outputs.shape[0], *field.shape[1:]) if repeated else field[index]
 
         return self.map(take)

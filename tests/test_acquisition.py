@@ -65,7 +65,7 @@ def test_power_sampling_draws_in_proportion_to_the_information():
 @pytest.mark.parametrize("outcomes", [1000, 30])
 def test_batchbald_avoids_copies_that_bald_takes(outcomes, monkeypatch):
     """Each of 8 rows has a label that is certain given a draw, and that one mask decides."""
-    monkeypatch.setattr("capsa_like._information._OUTCOMES", outcomes)
+    monkeypatch.setattr("capsa_like._kernel.information._OUTCOMES", outcomes)
     model = nn.Sequential(nn.Dropout(0.5), nn.Linear(8, 1))
     model[1].weight.data.fill_(20), model[1].bias.data.fill_(-20)
     wrapped, pool = DropoutWrapper(model, n_samples=2000, task="binary"), torch.eye(8).repeat(10, 1)

@@ -102,7 +102,7 @@ def test_work_before_the_first_dropout_is_done_once():
 def test_chunks_make_no_difference(monkeypatch):
     model, x = CASES["transformer"](), torch.randn(7, 4, 4)
     expected = DropoutWrapper(model, n_samples=140)(x)
-    monkeypatch.setattr("capsa_like._model.dropout_draws._ACTIVATIONS", 1000)
+    monkeypatch.setattr("capsa_like._dropout.draws._ACTIVATIONS", 1000)
     assert_same(DropoutWrapper(model, n_samples=140)(x), expected)
 
 

@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrapper
 from capsa_like._errors import NoFastRule
+from capsa_like._last_layer.ends import find_ends
 from capsa_like._model.batches import Inputs
-from capsa_like._model.ends import find_ends
 from capsa_like._model.outputs import Runner
 from capsa_like._resampling.weights import example_weights
 from capsa_like._seeds import generator
@@ -288,9 +288,9 @@ def test_a_row_whose_tail_takes_a_form_that_fit_never_saw(monkeypatch):
     model, x = Then(nn.Linear(1, 2, bias=False), lambda z: z.sort().values), torch.rand(20, 1) + 0.1
     model.inner.weight.data = torch.tensor([[1.0], [2.0]])
     wrapped = LaplaceWrapper(model, noise_std=1).fit(x, model(x).detach())
-    monkeypatch.setattr("capsa_like._model.tail.waiting_is_free", lambda _: True)
+    monkeypatch.setattr("capsa_like._last_layer.tail.waiting_is_free", lambda _: True)
     assert_close(wrapped(-torch.ones(1, 1)).epistemic, wrapped(torch.ones(1, 1)).epistemic.flip(1))
-    monkeypatch.setattr("capsa_like._model.tail.waiting_is_free", lambda _: False)
+    monkeypatch.setattr("capsa_like._last_layer.tail.waiting_is_free", lambda _: False)
     out = wrapped(torch.tensor([[1.0], [-1.0]]))
     assert out.epistemic[1].isnan().all()
     assert_same(out[:1], wrapped(torch.ones(1, 1)))

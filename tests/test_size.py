@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, DropoutWrapper, LaplaceWrapper
+from capsa_like._last_layer.ends import find_ends
 from capsa_like._linearised import Linearised
 from capsa_like._model.batches import Inputs
-from capsa_like._model.ends import find_ends
 from capsa_like._model.outputs import Runner
 from capsa_like._reservoir import Reservoir
 from capsa_like._seeds import derive
@@ -42,7 +42,7 @@ def test_a_batch_with_a_large_output_is_read_in_groups_of_rows(kind, streamed, m
 def test_the_last_layer_of_a_large_batch_is_found_from_its_first_rows(monkeypatch):
     model, inputs = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Conv1d(8, 2, 5)), Inputs((torch.randn(12, 4, 9),), {})
     expected, sizes = find_ends(model, Runner(None, True), inputs), batch_sizes(model)
-    monkeypatch.setattr("capsa_like._model.ends._VALUES", 5 * 8 * 9)
+    monkeypatch.setattr("capsa_like._last_layer.ends._VALUES", 5 * 8 * 9)
     assert find_ends(model, Runner(None, True), inputs) == expected and max(sizes) == 5
 
 
@@ -72,7 +72,7 @@ def test_dropout_draws_are_pooled_where_they_cannot_be_held_together(task, toget
     model, x, y = problem(task)
     wrapped = DropoutWrapper(model, n_samples=12).fit(x, y)
     out, draws = wrapped(x), wrapped.sample(x)
-    monkeypatch.setattr("capsa_like._model.dropout_draws._OUTPUTS", together * len(x) * TASKS[task])
+    monkeypatch.setattr("capsa_like._dropout.draws._OUTPUTS", together * len(x) * TASKS[task])
     assert_same(wrapped.fit(x, y)(x), out)
     assert_close(wrapped.sample(x), draws)
 
@@ -81,7 +81,7 @@ def test_pooling_keeps_a_tiny_information_and_an_impossible_class(monkeypatch):
     net, x, _ = problem()
     wrapped = DropoutWrapper(Then(net, lambda z: 1e-3 * z + torch.tensor([0, 1, -torch.inf])), n_samples=12)
     expected = wrapped(x)
-    monkeypatch.setattr("capsa_like._model.dropout_draws._OUTPUTS", 1)
+    monkeypatch.setattr("capsa_like._dropout.draws._OUTPUTS", 1)
     assert_close(wrapped(x).epistemic, expected.epistemic, rtol=0.01, atol=0)
     assert_close(wrapped(x).logits, expected.logits)
 

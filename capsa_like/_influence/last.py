@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .._chunks import chunks
-from .._curvature.layer import LastLayer
 from .._curvature.posterior import Posterior
 from .._jacobians import Factored
 from .._kernel import from_draws
+from .._last_layer.layer import LastLayer
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
 from .._network.prior import harm

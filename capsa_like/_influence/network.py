@@ -16,6 +16,7 @@ from .._model.twin import twin
 from .._network.blocks import Jacobians
 from .._network.posterior import Posterior
 from .._network.prior import harm
+from .._network.probes import one_at_a_time
 from .._network.survey import Survey
 from .._output import UncertaintyOutput
 from .._tracing.selection import parameters_of
@@ -96,10 +97,7 @@ class NetworkGradients:
             positions, rank = along.shape[1:3]
             vectors = [one.unflatten(0, (trace.examples, -1)) for one in self.zeros(len(outputs) * rank)]
             for some in chunks(positions * rank, cost=trace.width, budget=BUDGET):
-                numbers = torch.arange(some.start, some.stop, device=outputs.device)
-                here = torch.arange(positions, device=outputs.device) == numbers[:, None] // rank
-                cotangents = (here[..., None] * along[:, :, numbers % rank].transpose(1, 2)).transpose(0, 1)
-                for one, jacobian in zip(vectors, self._jacobians(trace, cotangents.flatten(1, 2)), strict=True):
+                for one, jacobian in zip(vectors, self._jacobians(trace, one_at_a_time(along, some)), strict=True):
                     if jacobian is not None:
                         one[:, some] = jacobian.dense().transpose(1, 2)
             parts.append([one.flatten(0, 1) for one in vectors])

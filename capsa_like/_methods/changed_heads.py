@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from .._chunks import in_chunks
-from .._curvature.layer import LastLayer
 from .._errors import ModelError
 from .._kernel import from_draws
+from .._last_layer.capture import Capture
+from .._last_layer.layer import LastLayer
 from .._layout import Layout
 from .._linearised import Linearised
 from .._memory import require_draws
 from .._model.batches import Inputs
-from .._model.last_layer import Capture
 from .._output import UncertaintyOutput
 from .drawn import Drawn
 from .fit import Fit

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._dropout.draws import DropoutDraws
+from .._dropout.plan import Plan, make_plan
 from .._errors import CapsaWarning
 from .._model.batches import Inputs
-from .._model.dropout_draws import DropoutDraws
-from .._model.dropout_plan import Plan, make_plan
 from .._model.task import Reading
 from .fit import Fit
 from .whole_model import WholeModel

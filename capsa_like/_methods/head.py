@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._curvature import KFAC
 from .._curvature.laplace import LaplaceFit, Solution
-from .._curvature.layer import LastLayer, Weights, gibibytes
 from .._errors import TooLargeError
 from .._influence.gradients import Gradients
+from .._last_layer.layer import LastLayer, Weights, gibibytes
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised, join
 from .._memory import require_free

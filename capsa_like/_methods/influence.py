@@ -12,11 +12,11 @@ from .._errors import CapsaWarning, TooLargeError
 from .._influence.gradients import Gradients, solve_in_place, weighted_sums
 from .._influence.network import NetworkGradients
 from .._kernel import statistics_dtype
+from .._last_layer.ends import find_ends
 from .._layout import Layout
 from .._memory import require_free
 from .._model.batches import Inputs
 from .._model.data import Data
-from .._model.ends import find_ends
 from .._model.task import Task
 from .._model.twin import placement
 from .._network.prior import least_harmless

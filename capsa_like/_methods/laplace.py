@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .._errors import ModelError, NoFastRule
 from .._influence.gradients import Gradients
+from .._last_layer.ends import find_ends
 from .._model.batches import Inputs
 from .._model.data import Data
-from .._model.ends import find_ends
 from .._model.task import Task
 from .._output import UncertaintyOutput
 from .fit import Fit

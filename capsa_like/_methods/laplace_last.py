@@ -10,23 +10,24 @@ from .._chunks import chunks, in_chunks
 from .._curvature import CURVATURES
 from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import LaplaceFit
-from .._curvature.layer import LastLayer
 from .._curvature.posterior import Posterior
 from .._influence.gradients import Gradients
 from .._influence.last import LastLayerGradients
 from .._kernel import from_draws, from_gaussian
+from .._last_layer.capture import Capture
+from .._last_layer.layer import LastLayer
 from .._likelihoods import REGRESSION
 from .._linearised import Linearised
 from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.data import Data
-from .._model.last_layer import Capture
 from .._model.task import Task
 from .._output import UncertaintyOutput, concatenate
 from .._reservoir import Reservoir
 from .._seeds import generator
 from .fit import Fit
-from .laplace_engine import Engine, Group
+from .laplace_engine import Engine
+from .laplace_summary import Group
 
 
 class LastLayerLaplace(Engine):

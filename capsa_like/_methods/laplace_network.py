@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from .._errors import CapsaWarning, ModelError, OptionError
 from .._influence.gradients import Gradients
 from .._influence.network import NetworkGradients
+from .._last_layer.ends import find_ends
 from .._likelihoods import REGRESSION
 from .._model.batches import Inputs
 from .._model.data import Data
-from .._model.ends import find_ends
 from .._model.first_look import require_repeatable
 from .._model.outputs import Runner, alike
 from .._model.task import Task
@@ -31,7 +31,8 @@ from .._tracing.selection import members, parameters_of, select
 from .._tracing.trace import Network, Trace
 from .._tracing.tracer import Tracer
 from .fit import Fit
-from .laplace_engine import Engine, Group, Settings
+from .laplace_engine import Engine, Settings
+from .laplace_summary import Group
 
 
 class NetworkLaplace(Engine):
@@ -165,9 +166,7 @@ class NetworkLaplace(Engine):
 
     def stiffened(self, fit: Fit, factor: float) -> Fit:
         def stiffer(own: Factor, precision: float) -> Factor:
-            delta = (
-                1.0 if own.joint else precision * _size(own.basis.units) ** 2
-            )  # a joint basis is in the prior's units
+            delta = 1.0 if own.joint else precision * _size(own.basis.units) ** 2  # a joint basis is in units of δ
             return replace(own, variances=1 / (1 / own.variances + (factor - 1) * delta))
 
         precision, factors = fit.tensors["precision"], Posterior.load(fit.tensors, fit.facts["factors"]).factors

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from .._kernel import from_draws
 from .._kernel.pooling import pool
 from .._layout import Layout
-from .._likelihoods import ROWS_TO_TELL
 from .._memory import require_draws
 from .._model.batches import Inputs
 from .._model.data import Data
@@ -17,6 +16,7 @@ from .._model.row_groups import Splitter
 from .._model.task import Reading, Task, stack
 from .._model.twin import twin
 from .._output import UncertaintyOutput
+from .._probabilities import ROWS_TO_TELL
 from .drawn import Drawn
 from .fit import Fit
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
-from .._likelihoods import ROWS_TO_TELL
+from .._probabilities import ROWS_TO_TELL
 from .._seeds import generator
 from .._torch_private import unwrap
 from .batches import Batch, Inputs

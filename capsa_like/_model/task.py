@@ -12,7 +12,8 @@ from .._chunks import chunks
 from .._errors import DataError, ModelError
 from .._kernel import statistics_dtype
 from .._layout import Layout
-from .._likelihoods import REGRESSION, are_distributions, are_fractions, look_like_probabilities
+from .._likelihoods import REGRESSION
+from .._probabilities import are_distributions, are_fractions, look_like_probabilities
 from .batches import Batch
 from .outputs import Returned
 

@@ -32,6 +32,7 @@ class Passes:
         self, tracer: Tracer, blocks: list[Block], units: list[Tensor | None], structure: str, seed: int, like: Tensor
     ):
         """`like` has the device and the type of the statistics."""
+        assert structure in ("kfac", "ekfac", "diagonal", "full"), f"{structure} has no sums over layers"
         self.tracer, self.blocks, self.units, self.like = tracer, blocks, units, like
         self._structure, self._seed = structure, seed
         size = sum(parameter.numel() for parameter in tracer.network.model.parameters())

@@ -26,7 +26,7 @@ from .._tracing.trace import Trace
 from .._tracing.tracer import BUDGET, Tracer
 from .blocks import Jacobians
 from .posterior import Posterior
-from .probes import orthogonal_to, rank
+from .probes import one_at_a_time, orthogonal_to, rank
 
 MOST_CLASSES = 128  # above these, "mc" takes the forward route
 _MOST_REGRESSED = 256
@@ -107,23 +107,12 @@ class Predictor:
         outputs, size = trace.reading.outputs, len(directions) if together else 1
         if not (positions := len(outputs) // trace.examples):
             return outputs.new_zeros(0, size, size)
-        parts = []
+        parts, everywhere = [], directions.expand(trace.examples, positions, -1, -1)
         for part in chunks(positions * len(directions) // size, cost=size * trace.width, budget=BUDGET):
-            cotangents = _one_at_a_time(directions, positions, slice(part.start * size, part.stop * size))
-            jacobians = Jacobians(trace, cotangents.repeat(1, trace.examples, 1))
+            jacobians = Jacobians(trace, one_at_a_time(everywhere, slice(part.start * size, part.stop * size)))
             zero = outputs.new_zeros(trace.examples, part.stop - part.start, size, size)
             parts.append(zero + self.posterior.covariance(jacobians, size))
         return torch.cat(parts, 1).flatten(0, 1)
-
-
-def _one_at_a_time(directions: Tensor, positions: int, part: slice) -> Tensor:
-    """A part of the cotangents (positions·R, positions, C) that put one direction at one position."""
-    if positions == 1:
-        return directions[part, None]
-    numbers, places = (
-        torch.arange(*ends, device=directions.device) for ends in ((part.start, part.stop), (positions,))
-    )
-    return (places == numbers[:, None] // len(directions))[..., None] * directions[numbers % len(directions), None]
 
 
 @functools.lru_cache(maxsize=16)

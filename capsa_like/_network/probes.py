@@ -29,6 +29,16 @@ def orthogonal_to(unit: Tensor, vectors: Tensor) -> Tensor:
     return F.pad(vectors, (0, 1)) - mirror * (vectors * unit[..., :-1]).sum(-1, keepdim=True) / mirror[..., -1:]
 
 
+def one_at_a_time(directions: Tensor, part: slice) -> Tensor:
+    """Of R directions at each of T positions, (B, T, R, C): a part of the cotangents (T·R, B·T, C) that hold one."""
+    _, positions, count, _ = directions.shape
+    if positions == 1:
+        return directions[:, 0, part].transpose(0, 1).contiguous()
+    numbers = torch.arange(part.start, part.stop, device=directions.device)
+    here = torch.arange(positions, device=directions.device) == numbers[:, None] // count
+    return (here[:, None, :, None] * directions[:, :, numbers % count].movedim(2, 0)).flatten(1, 2)
+
+
 class Probes:
     def __init__(self, task: str, n_parameters: int, seed: int, *, always_exact: bool):
         self._task, self._n_parameters, self._always_exact = task, n_parameters, always_exact

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._dropout.ops import DropoutOps
 from .._errors import ModelError
 from .._likelihoods import TASKS
 from .._model.data import progress_bar
-from .._model.dropout_ops import DropoutOps
 from .._model.task import Reading
 from .._model.twin import named_tensors
 from .._seeds import derive, seeded_globals

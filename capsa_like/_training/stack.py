@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._dropout.ops import DropoutOps
 from .._model import autocast
 from .._model.batches import Inputs
 from .._model.data import progress_bar
-from .._model.dropout_ops import DropoutOps
 from .._model.outputs import alike
 from .._model.sources import Indexed
 from .._model.stacking import Activations, read_together, stack_size, vectorises

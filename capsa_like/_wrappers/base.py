@@ -18,7 +18,6 @@ from .._errors import (
     ModelError,
     NotFittedError,
     OptionError,
-    RankError,
     WrongTypeError,
 )
 from .._methods.fit import Fit, decode, encode
@@ -27,18 +26,14 @@ from .._model import autocast, fingerprint
 from .._model.batches import Batch, BatchReader, Inputs, is_array
 from .._model.data import TRAINING, Data
 from .._model.first_look import require_batch, with_task
-from .._model.identity import difference, identity
 from .._model.shards import Shard
 from .._output import UncertaintyOutput, concatenate
 from .._ranks import ALONE, Ranks
 from .._seeds import derive, seeded_globals
 from .._torch_private import outside_compile
-from . import stored
+from . import agreement, stored
 from .nest import SEEDS, Level, Nest
 from .options import DEFAULTS, Missing, SharedOptions, given_options
-
-_FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "link", "max_memory_gib")
-"""Options that a saved fit need not share with the wrapper that loads it."""
 
 
 class Wrapper(nn.Module):
@@ -81,7 +76,7 @@ class Wrapper(nn.Module):
         """
         ranks = Ranks(group, self._method.device)
         with self._working(), ranks.together():
-            self._require_alike(ranks)
+            agreement.require_of_ranks(ranks, self._options_of_fit(), self._nest.model)
             training = self._labelled(data, targets, batch_size, progress, ranks=ranks)
             held_out = training.held_out(validation)
             fit = with_task(
@@ -158,21 +153,6 @@ class Wrapper(nn.Module):
         """For passes over labelled data, whatever modes the caller is in."""
         with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._method.device):
             yield
-
-    def _require_alike(self, ranks: Ranks) -> None:
-        if ranks.size == 1:
-            return
-        (options, model), *others = ranks.gather("the start", (self._options_of_fit(), identity(self._nest.model)))
-        for rank, (own, theirs) in enumerate(others, 1):
-            if name := next((name for name in options | own if options.get(name) != own.get(name)), None):
-                raise RankError(
-                    f"Rank 0 has {name}={options.get(name)!r}, and rank {rank} has {own.get(name)!r}. Pass one."
-                )
-            if cause := difference(model, theirs):
-                raise RankError(
-                    f"Rank {rank} has another model than rank 0: {cause}. Load one state_dict on every rank. After "
-                    "DistributedDataParallel training, BatchNorm's statistics differ until you broadcast them."
-                )
 
     def _labelled(
         self,
@@ -272,14 +252,7 @@ class Wrapper(nn.Module):
         super().__setattr__(name, value)
 
     def _options_of_fit(self) -> dict[str, Any]:
-        own = {"wrapper": self._public_class.__name__} | _binding(self._options)
-        if len(self._nest.levels) == 1:
-            return own
-        levels = {stage: _binding(self._nest.options_of(level)) for stage, level in self._nest.levels.items()}
-        inside = {
-            f"{name} (of the {stage} level)": v for stage, options in levels.items() for name, v in options.items()
-        }
-        return own | {"levels": sorted(level.name for level in self._nest.levels.values())} | inside
+        return agreement.options_of_fit(self._public_class.__name__, self._level, self._nest)
 
     @staticmethod
     def _is_wrapper(module: nn.Module) -> bool:
@@ -296,13 +269,8 @@ class Wrapper(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         fit, saved = decode(state) if state.numel() else (None, {})
-        own = self._options_of_fit()
-        for name, value in ({"levels": None} | saved).items() if saved else ():
-            if own.get(name) != value:
-                raise OptionError(
-                    f"The saved fit was made with {name}={value!r}, but this wrapper has {name}={own.get(name)!r}. "
-                    "Build the wrapper as it was when it was saved."
-                )
+        if saved:
+            agreement.require_of_saved(saved, self._options_of_fit())
         self._fit = fit
 
     def __getstate__(self) -> dict[str, Any]:
@@ -318,11 +286,6 @@ class Wrapper(nn.Module):
         missing = {name: Missing(name) for name in state.get("missing", ())}
         self._public_class.__init__(self, state["model"], **state.get("given", older), **missing)
         self.set_extra_state(state["fit"])
-
-
-def _binding(options: dict[str, Any]) -> dict[str, Any]:
-    free = (*_FREE, "n_samples") if "link" in options else _FREE  # only Laplace's noise ignores the number of draws
-    return {name: value for name, value in options.items() if name not in free}
 
 
 def _nest_of(model: nn.Module) -> Nest:

@@ -7,7 +7,8 @@ from .._curvature import CURVATURES
 from .._errors import NotFittedError, OptionError, check_choice, check_integer, check_positive
 from .._methods.fit import Fit
 from .._methods.laplace import Laplace
-from .._methods.laplace_engine import Prior, table
+from .._methods.laplace_engine import Prior
+from .._methods.laplace_summary import table
 from .._methods.nested import Nested
 from .._model.batches import Inputs
 from .._tracing.selection import members, parameters_of

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from .._chunks import chunks
 from .._errors import ModelError
 from .._linearised import Linearised
-from .batches import Inputs
-from .last_layer import Capture
-from .outputs import Runner
-from .task import Task
-from .twin import alias, twin
+from .._model.batches import Inputs
+from .._model.outputs import Runner
+from .._model.task import Task
+from .._model.twin import alias, twin
+from .capture import Capture
 
 _VALUES = 2**22  # of inputs and outputs, in one batched backward pass
 

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import ModelError, NoFastRule
+from .._model.batches import Inputs
+from .._model.graph import leaves_behind, probe
+from .._model.outputs import Runner
+from .._model.twin import alias, twin
 from .._seeds import generator
 from .._torch_private import tree_map_only
-from .batches import Inputs
-from .graph import leaves_behind, probe
 from .linear_ops import LinearCall, LinearOps, by_position
-from .outputs import Runner
-from .twin import alias, twin
 from .weight_ops import OtherCall, WeightOps, is_matrix
 
 _VALUES = 2**20  # in one operation's result

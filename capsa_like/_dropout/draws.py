@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from .._chunks import chunks
 from .._errors import ModelError
+from .._model.batches import Inputs
+from .._model.outputs import Runner, alike
+from .._model.stacking import HELD_DRAWS, read_together, traces_vmap, vectorises
+from .._model.task import Reading, Task, stack
+from .._model.twin import placement, twin
 from .._seeds import generator
 from .._torch_private import is_symbolic, untraced
-from .batches import Inputs
-from .dropout_plan import Plan
-from .outputs import Runner, alike
-from .stacking import HELD_DRAWS, read_together, traces_vmap, vectorises
-from .task import Reading, Task, stack
-from .twin import placement, twin
+from .plan import Plan
 
 _ACTIVATIONS = 2**23  # values in the largest tensor of one pass
 _BLOCK = 2**16  # mask values drawn from one seed

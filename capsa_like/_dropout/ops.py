@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from . import written_out
+from .._model import written_out
 
 Keep = Callable[[Tensor, tuple[int, ...], float], Tensor | None]
 """(input, mask shape, rate) -> a mask of 0s and 1s that broadcasts against the input, or `None` to drop nothing."""

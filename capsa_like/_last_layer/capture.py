@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from .._errors import ModelError, NoFastRule
 from .._layout import Layout
 from .._linearised import Linearised
-from .batches import Inputs
+from .._model.batches import Inputs
+from .._model.graph import probe
+from .._model.outputs import Runner
+from .._model.row_groups import independent_rows
+from .._model.task import Task
+from .._model.twin import named_tensors, twin
 from .ends import OTHER_WRAPPERS, Head
-from .graph import probe
 from .linear_ops import LinearCall, LinearOps, by_position
-from .outputs import Runner
-from .row_groups import independent_rows
 from .tail import Tail, Trial, spoiled
-from .task import Task
-from .twin import named_tensors, twin
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from .._model.batches import Inputs
 from .._torch_private import tree_map_only
-from .batches import Inputs
 from .linear_ops import LinearCall, LinearOps, tensors_in
 
 _CONTRACTIONS = {

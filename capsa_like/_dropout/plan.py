@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._errors import ModelError
+from .._last_layer.ends import Head, find_ends
+from .._last_layer.linear_ops import LinearCall
+from .._last_layer.weight_ops import OtherCall, WeightOps
+from .._model.batches import Inputs
+from .._model.outputs import Runner, alike, writes_in_place
+from .._model.twin import named_tensors, twin
 from .._torch_private import NormWithStatistics
-from .batches import Inputs
-from .dropout_ops import DropoutOps, Keep
-from .ends import Head, find_ends
-from .linear_ops import LinearCall
-from .outputs import Runner, alike, writes_in_place
-from .twin import named_tensors, twin
-from .weight_ops import OtherCall, WeightOps
+from .ops import DropoutOps, Keep
 
 _ONLY_DROPOUT = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout),

@@ -12,16 +12,16 @@ from .._linearised import Linearised
 from .._model.audit import Audit
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
-from .._model.dense_last import capture_dense
-from .._model.ends import Ends, Head, find_ends
 from .._model.first_look import require_repeatable
-from .._model.last_layer import Capture, capture, require_independent_rows
 from .._model.outputs import Runner
 from .._model.row_groups import batched, independent_rows, row_groups, size
-from .._model.tail import Tail
 from .._model.task import Reading, Task
 from .._model.twin import twin
 from .._reservoir import Reservoir
+from .capture import Capture, capture, require_independent_rows
+from .dense import capture_dense
+from .ends import Ends, Head, find_ends
+from .tail import Tail
 
 _FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
 
