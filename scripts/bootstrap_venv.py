@@ -13,6 +13,7 @@ from pathlib import Path
 VENV = Path(".venv")
 PYTHON = str(VENV / "bin" / "python")
 PIP = [PYTHON, "-m", "pip", "--disable-pip-version-check"]
+INSTALL = [*PIP, "install", "--quiet", "--no-compile"]  # most of these packages' files are never imported
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
@@ -41,7 +42,7 @@ def install_cpu_torch():
         builds = [version for version in listed if version.endswith("+cpu")]
         if builds and new_enough(builds[0]):
             extra_index = ["--extra-index-url", CPU_INDEX] if source else []
-            subprocess.run([*PIP, "install", "--quiet", f"torch=={builds[0]}", *extra_index], check=True)
+            subprocess.run([*INSTALL, f"torch=={builds[0]}", *extra_index], check=True)
             return
     print("No CPU build of torch was found, so pip will take the default one.", flush=True)
 
@@ -56,7 +57,7 @@ def main(extra):
     gpu = shutil.which("nvidia-smi") and "GPU" in output("nvidia-smi", "-L")
     if sys.platform == "linux" and not gpu and not output(*PIP, "show", "torch"):
         install_cpu_torch()
-    subprocess.run([*PIP, "install", "--quiet", "--editable", f".[{extra}]"], check=True)
+    subprocess.run([*INSTALL, "--editable", f".[{extra}]"], check=True)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,8 @@ def waits(function):
 def _as_on_an_accelerator(monkeypatch):
     """The stale check reads a copy that was queued before the call's own work, which leaves the device busy."""
     monkeypatch.setattr("capsa_like._model.fingerprint.comparing", lambda *_: lambda: True)
-    monkeypatch.setattr("capsa_like._last_layer.tail.waiting_is_free", lambda _: False)
+    for module in ("_last_layer.tail", "_kernel.gaussian"):
+        monkeypatch.setattr(f"capsa_like.{module}.waiting_is_free", lambda _: False)
 
 
 @pytest.mark.usefixtures("_as_on_an_accelerator")

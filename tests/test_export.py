@@ -65,7 +65,7 @@ def test_onnx_runtime_matches(kind, task):
         ("laplace", "hf_sequence", True),
         ("laplace", "temperature", False),
         ("bootstrap", "segmentation", False),
-        ("influence", "lstm", False),
+        ("influence", "lstm", True),
         ("dropout", "encoder_time_first", False),
         ("listed", "encoder_padded", False),
     ],

@@ -72,7 +72,7 @@ def test_dropout_draws_are_pooled_where_they_cannot_be_held_together(task, toget
     model, x, y = problem(task)
     wrapped = DropoutWrapper(model, n_samples=12).fit(x, y)
     out, draws = wrapped(x), wrapped.sample(x)
-    monkeypatch.setattr("capsa_like._dropout.draws._OUTPUTS", together * len(x) * TASKS[task])
+    monkeypatch.setattr("capsa_like._dropout.draws.HELD_DRAWS", together * len(x) * TASKS[task])
     assert_same(wrapped.fit(x, y)(x), out)
     assert_close(wrapped.sample(x), draws)
 
@@ -81,7 +81,7 @@ def test_pooling_keeps_a_tiny_information_and_an_impossible_class(monkeypatch):
     net, x, _ = problem()
     wrapped = DropoutWrapper(Then(net, lambda z: 1e-3 * z + torch.tensor([0, 1, -torch.inf])), n_samples=12)
     expected = wrapped(x)
-    monkeypatch.setattr("capsa_like._dropout.draws._OUTPUTS", 1)
+    monkeypatch.setattr("capsa_like._dropout.draws.HELD_DRAWS", 1)
     assert_close(wrapped(x).epistemic, expected.epistemic, rtol=0.01, atol=0)
     assert_close(wrapped(x).logits, expected.logits)
 

@@ -461,7 +461,7 @@ def test_many_members_are_pooled_where_they_cannot_be_held_together(monkeypatch)
     wrapped = retrained(model, n_members=5, epochs=1).fit(x, y)
     out, draws = wrapped(x), wrapped.sample(x)
     looped(monkeypatch)
-    monkeypatch.setattr("capsa_like._model.committee._OUTPUTS", 3 * len(x))
+    monkeypatch.setattr("capsa_like._model.committee.HELD_DRAWS", 3 * len(x))
     assert_same(wrapped(x), out)
     assert_close(wrapped.sample(x), draws)
 
