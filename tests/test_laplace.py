@@ -192,6 +192,21 @@ def test_the_automatic_prior_does_not_wash_out_a_model_that_fits_its_data(overfi
     assert validated.epistemic.mean() > 1e-3
 
 
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+@pytest.mark.parametrize("curvature", ["kfac", "diagonal"])
+def test_nor_one_with_many_rare_classes_that_is_fitted_on_a_sample(task, curvature):
+    """A rare class has no curvature, and on so few rows the bound alone would leave it the width of its weights."""
+    model, x = nn.Linear(16, 300), torch.randn(64, 16)
+    nn.init.normal_(model.weight, std=3)
+    nn.init.constant_(model.bias, -40)
+    logits = model(x).detach()
+    y = logits.argmax(1) if task == "classification" else (logits > 0).float()
+    loss = F.cross_entropy if task == "classification" else F.binary_cross_entropy_with_logits
+    draws = LaplaceWrapper(model, task=task, curvature=curvature, n_samples=400).fit(x, y).sample(x)
+    added = torch.stack([loss(draw, y) for draw in draws]).mean() - loss(logits, y)
+    assert (0.3 if task == "classification" else 0) < added < 0.7
+
+
 @pytest.mark.parametrize("wrapper", [LaplaceWrapper, BootstrapWrapper])
 @pytest.mark.parametrize("validated", [True, False])
 @pytest.mark.parametrize("in_weights", [True, False])

@@ -93,8 +93,8 @@ def measures(out, y):
 
 def main():
     models = ("sentence-transformers/all-MiniLM-L6-v2",) * 2 + ("google-bert/bert-base-uncased",)
-    scale = {"model": models, "epochs": (4, 1, 4), "lr": (1e-4, 1e-4, 2e-5), "rows": (1500, 24, 10_000)}
-    scale |= {"fitted": (3000, 24, 600_000), "dev": (200, 24, 10_000), "training": ("float32",) * 3}
+    scale = {"model": models, "epochs": (4, 1, 4), "lr": (1e-4, 1e-4, 2e-5), "rows": (1000, 24, 10_000)}
+    scale |= {"fitted": (2000, 24, 600_000), "dev": (200, 24, 10_000), "training": ("float32",) * 3}
     options = options_for(__file__, __doc__, **scale)
     model, sets = model_and_examples(options)
     path = cache(options, "nli", options.model.replace("/", "_"), options.epochs, options.lr, options.training)

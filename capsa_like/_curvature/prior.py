@@ -1,5 +1,6 @@
 """Rules that choose the prior precision δ."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ _ROWS_PER_DRAW = 128
 _VALUES = 2**22  # logits drawn for one trial, unless that leaves fewer than two groups of rows
 _MOST_VALUES = 2**25  # the same with very many outputs, unless that leaves fewer than `_FEWEST_ROWS`
 _FEWEST_ROWS = 64
+_MOST_ADDED = 0.5  # nats for each label. A quadratic loss adds that when each label determines one parameter
 
 
 @dataclass(frozen=True)
@@ -42,15 +44,27 @@ class PriorSearch:
         With a quadratic loss this is the evidence. But a confident classifier's loss is flat at the trained weights
         and steep further out, so the evidence allows a posterior whose draws misclassify the training data.
         The bound measures their loss, and does not assume it.
+
+        On few rows for its size, as when a pretrained model is fitted on a sample, the prior's term outweighs any
+        loss. So δ is then raised until the draws add no more than `_MOST_ADDED` to the model's own.
         """
         rows = self._thinned(rows)
+        own = self._loss(rows.outputs, rows)
+        labels = len(rows) if self.task == "classification" else rows.outputs.numel()
+
+        @functools.cache
+        def loss(delta: float) -> float:
+            return sum(self._loss(draws, part) for part, draws in self._draws(delta, rows)) / _DRAWS
 
         def objective(delta: float) -> float:
-            loss = sum(self._loss(draws, part) for part, draws in self._draws(delta, rows)) / _DRAWS
             divergence = spectrum.complexity(delta, squared_norm) - spectrum.determined(delta) / 2
-            return loss * count / len(rows) + divergence
+            return loss(delta) * count / len(rows) + divergence
 
-        return _descend(objective, start)
+        def harm(delta: float) -> float:
+            return (loss(delta) - own) / labels / _MOST_ADDED
+
+        best = _descend(objective, start)
+        return best if harm(best) <= 1 else least_harmless(harm, best, best * min(harm(best), 1e6))
 
     def validate(self, start: float, rows: Linearised, noise: Tensor, *, refits_noise: bool) -> float:
         rows = rows.map(Tensor.double) if self.task in REGRESSION else self._thinned(rows)
@@ -113,3 +127,24 @@ def _descend(objective: Callable[[float], float], start: float, step: float = _S
         if best != start:
             break
     return best
+
+
+def least_harmless(harm: Callable[[float], float], floor: float, guess: float) -> float:
+    """The least δ ≥ `floor` whose harm is at most 1. Log harm is nearly linear in log δ, so few trials find it."""
+    tried: list[tuple[float, float]] = []
+    x = math.log(max(floor, guess))
+    for _ in range(_STEPS):
+        found = harm(math.exp(x))
+        y = math.log(max(found, 1e-30) if found < 1e30 else 1e30)  # an overflow counts as great harm
+        tried.append((x, y))
+        if y <= 0 and x <= math.log(floor):
+            return floor
+        below = max((point for point in tried if point[1] > 0), default=None)
+        above = min((point for point in tried if point[1] <= 0), default=None)
+        if below is None or above is None:  # harm falls as 1/δ² at most, so this step overshoots if anything
+            x = max(math.log(floor), x + math.copysign(min(max(abs(y), 0.3), 5), y))
+            continue
+        x = below[0] + (above[0] - below[0]) * below[1] / (below[1] - above[1])
+        if abs(y) < 0.3 or above[0] - below[0] < 1:
+            break
+    return math.exp(x)

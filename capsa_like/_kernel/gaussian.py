@@ -20,15 +20,15 @@ from .terms import LOG_ZERO, divergence, of_labels, of_regression
 
 _NODES = 33
 _WIDEST_STD = 12.0  # the widest logit distribution that the nodes resolve
-_MANY_CLASSES = 512
-_RARE = -8.0  # the log of the relative error that the closed forms of a rare class may have
+_MANY_CLASSES = 2048
+_RARE = -6.0  # the log of the relative error that a rare class's probability may have. Its variance may have e⁻³
 
 
 def from_gaussian(mean: Tensor, spread: Spread, source: str, task: str, noise: Tensor | None) -> UncertaintyOutput:
     """`mean` is (P, C). `noise` broadcasts against it, and is for regression."""
     if noise is not None:
         return of_regression(mean, noise.expand_as(mean), {source: spread.variances()}, task)
-    sorts = task == "classification" and mean.shape[1] >= _MANY_CLASSES and waiting_is_free(mean) and len(mean)
+    sorts = task == "classification" and mean.shape[1] > _MANY_CLASSES and waiting_is_free(mean) and len(mean)
 
     def split(rows: slice) -> UncertaintyOutput:
         own, part = mean[rows], spread.at(rows)
@@ -84,9 +84,11 @@ def _all_classes(odds: Tensor, variance: Tensor, top: Tensor) -> _Marginals:
 def _common_and_rare(odds: Tensor, variance: Tensor, top: Tensor) -> _Marginals:
     """Only the common classes of a vocabulary go on the grid. For a rare one sigmoid(l) is eˡ, which is log-normal.
 
-    With l ~ N(μ, v): p̄ = exp(μ + v/2), E p log p = p̄ (μ + v), and Var p = p̄² expm1(v), up to exp(μ + 5v/2).
+    With l ~ N(μ, v): p̄ = exp(μ + v/2), E p log p = p̄ (μ + v), and Var p = p̄² expm1(v). The relative errors are
+    about exp(μ + 3v/2) for the first two, and exp(μ + 5v/2) for the last.
     """
-    rows, classes = (odds.add(variance, alpha=2.5) > _RARE).scatter_(1, top, True).nonzero(as_tuple=True)
+    error = odds.add(variance, alpha=1.5).add_((variance - 3).relu_())
+    rows, classes = (error > _RARE).scatter_(1, top, True).nonzero(as_tuple=True)
     slots = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows.contiguous(), rows.contiguous())
 
     def packed(values: Tensor, padding: float) -> Tensor:

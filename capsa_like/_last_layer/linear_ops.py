@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from .._model.window import Window
 from .._torch_private import tree_leaves
 
+_NOT_AN_OPERAND = tuple | list | str  # as the first argument of `cat` and `einsum` is
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _ARGUMENTS: dict[Any, tuple[str, ...]] = {
     F.linear: ("input", "weight", "bias"),
@@ -72,7 +73,7 @@ class LinearOps(TorchFunctionMode):
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         first = args[0] if args else None
-        if isinstance(result, Tensor) and (id(first) in self._origins or isinstance(first, tuple | list | str)):
+        if isinstance(result, Tensor) and (id(first) in self._origins or isinstance(first, _NOT_AN_OPERAND)):
             operands = tensors_in((args, kwargs))
             if all(id(operand) in self._origins for operand in operands):
                 self._origins[id(result)] = (result, self._sources(*operands))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._curvature.prior import least_harmless
 from .._errors import CapsaWarning, TooLargeError
 from .._influence.gradients import Gradients, solve_in_place, weighted_sums
 from .._influence.network import NetworkGradients
@@ -19,7 +20,6 @@ from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.task import Task
 from .._model.twin import placement
-from .._network.prior import least_harmless
 from .._output import UncertaintyOutput
 from .._resampling.weights import dataset_weights
 from .._tracing.selection import parameters_of, select

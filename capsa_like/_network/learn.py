@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._curvature.prior import best_on_held_out
+from .._curvature.prior import best_on_held_out, least_harmless
 from .._errors import DataError
 from .._likelihoods import REGRESSION
 from .._model.data import Data
@@ -15,7 +15,7 @@ from .._noise import SMALLEST_SHARE
 from .curvature import Curvature
 from .passes import Passes
 from .posterior import Posterior
-from .prior import Judge, least_harmless
+from .prior import Judge
 from .survey import Survey
 
 _NOISE_ROUNDS = 4

@@ -4,8 +4,7 @@ The evidence trusts a quadratic loss, and a curvature that ignores how layers in
 allows draws that wash out predictions which the model gets right. So that harm is measured, and bounded.
 """
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +24,6 @@ from .posterior import Posterior
 from .predict import MOST_CLASSES, Link, Predictor
 
 _TOLERANCE = 0.02  # of the model's expected loss
-_MOST_STEPS = 24
 
 
 def harm(sample: Iterable[tuple[Tensor, Tensor, UncertaintyOutput]], count: int) -> float:
@@ -88,24 +86,3 @@ class Judge:
         for batch in self.batches:
             for rows, reading, out in Predictor(self.tracer, posterior).decompose(batch.inputs, link, noise):
                 yield reading, *task.targets(batch if rows is None else batch.select(rows), reading), out
-
-
-def least_harmless(harm: Callable[[float], float], floor: float, guess: float) -> float:
-    """The least δ ≥ `floor` whose harm is at most 1. Log harm is nearly linear in log δ, so few trials find it."""
-    tried: list[tuple[float, float]] = []
-    x = math.log(max(floor, guess))
-    for _ in range(_MOST_STEPS):
-        found = harm(math.exp(x))
-        y = math.log(max(found, 1e-30) if found < 1e30 else 1e30)  # an overflow counts as great harm
-        tried.append((x, y))
-        if y <= 0 and x <= math.log(floor):
-            return floor
-        below = max((point for point in tried if point[1] > 0), default=None)
-        above = min((point for point in tried if point[1] <= 0), default=None)
-        if below is None or above is None:  # harm falls as 1/δ² at most, so this step overshoots if anything
-            x = max(math.log(floor), x + math.copysign(min(max(abs(y), 0.3), 5), y))
-            continue
-        x = below[0] + (above[0] - below[0]) * below[1] / (below[1] - above[1])
-        if abs(y) < 0.3 or above[0] - below[0] < 1:
-            break
-    return math.exp(x)
