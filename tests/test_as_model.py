@@ -105,6 +105,10 @@ def test_generation_follows_the_wrapper():
     for step, logits in enumerate(found.logits):
         assert_close(logits, wrapped(found.sequences[:, : 2 + step]).logits[:, -1])
     assert model.generation_config.use_cache is not False
+    with pytest.raises(CapsaError, match="use_cache=False"):
+        wrapped.as_model().generate(ids, use_cache=True, **options)
+    with pytest.raises(CapsaError, match="An argument holds the state"):
+        wrapped(ids, transformers.DynamicCache())
 
 
 class Lit(lightning.LightningModule):

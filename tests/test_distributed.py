@@ -18,7 +18,7 @@ from problems import double_problem as problem  # Adam would amplify the roundin
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from capsa_like import BootstrapWrapper, CapsaError, EnsembleWrapper, LaplaceWrapper, NotFittedError
+from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning, EnsembleWrapper, LaplaceWrapper, NotFittedError
 
 RANKS = 3
 KINDS = WRAPPERS | {
@@ -53,13 +53,17 @@ def sharded(task, kind, rank, group):
     return KINDS[kind](model).fit(*own, validation=held, group=group)(x)
 
 
+class Subclassed(DistributedSampler):
+    pass
+
+
 def in_form(form, kind, rank, group):
     (model, *own), (_, x, y) = shard("classification", rank), problem()
     everything = TensorDataset(x, y)
     data = {
         "loader": lambda: DataLoader(TensorDataset(*own), 128, shuffle=True) if len(own[0]) else None,
-        "sampler": lambda: DataLoader(everything, 128, sampler=DistributedSampler(everything)),
-        "the same everywhere": lambda: everything,
+        "sampler": lambda: DataLoader(everything, 128, sampler=Subclassed(everything)),
+        "the same everywhere": lambda: DataLoader(everything, 128 if rank == 0 else 10 * rank),
     }[form]()
     with warnings.catch_warnings(record=True, action="always") as caught:
         wrapped = ON_FORMS[kind](model).fit(data, group=group)
@@ -210,6 +214,13 @@ def test_an_error_on_one_rank_reaches_all(results, name):
     for rank, (ours, message) in enumerate(results[name]):
         assert re.search(FAILURES[name], message)
         assert rank == 1 or (ours and (name == "empty" or "ank 1" in message))
+
+
+def test_a_distributed_sampler_without_a_group_is_reported():
+    model, x, y = problem()
+    everything = TensorDataset(x, y)
+    with pytest.warns(CapsaWarning, match="one of 2 parts"):
+        LaplaceWrapper(model).fit(DataLoader(everything, 32, sampler=DistributedSampler(everything, 2, 0)))
 
 
 def test_a_group_must_be_one():

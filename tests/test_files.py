@@ -184,7 +184,8 @@ def test_another_model_is_refused_with_the_cause(tmp_path):
         "lacks '4.bias'": lambda other: other.pop(4),
         "also has": lambda other: other.append(nn.PReLU()),
         "a Tanh, not a ReLU": lambda other: other.__setitem__(2, nn.Tanh()),
-        "Dropout0.5": lambda other: setattr(other[3], "p", 0.5),
+        "p=0.5, not 0.1": lambda other: setattr(other[3], "p", 0.5),
+        "'1' has eps=0.001": lambda other: setattr(other[1], "eps", 1e-3),
         "lower precision": nn.Module.half,
     }
     for cause, change in changes.items():
@@ -193,6 +194,33 @@ def test_another_model_is_refused_with_the_cause(tmp_path):
             load(tmp_path / "file", other)
     with pytest.raises(CapsaError, match="needs its model"):
         load(tmp_path / "file")
+
+
+class OwnAttention(nn.Module):
+    def __init__(self, heads):
+        super().__init__()
+        self.num_attention_heads, self.name = heads, f"layer {id(self)}"
+
+
+@pytest.mark.parametrize(
+    ("build", "same", "other"),
+    [
+        (nn.LeakyReLU, (1, 1.0), 0.5),
+        (lambda groups: nn.GroupNorm(groups, 4), (2, 2), 4),
+        (nn.MaxPool2d, (2, (2, 2)), (2, 1)),
+        (lambda heads: nn.MultiheadAttention(4, heads), (2, 2), 4),
+        (OwnAttention, (2, 2), 4),
+    ],
+)
+def test_a_setting_that_no_weight_shows_tells_models_apart(build, same, other, tmp_path):
+    def model(setting):
+        torch.manual_seed(0)
+        return nn.Sequential(build(setting), nn.Dropout(0.1))
+
+    DropoutWrapper(model(same[0])).save(tmp_path / "file")
+    assert load(tmp_path / "file", model(same[1])).n_samples == 100
+    with pytest.raises(CapsaError, match="its layer '0' has"):
+        load(tmp_path / "file", model(other))
 
 
 @pytest.mark.parametrize("change", [nn.DataParallel, nn.Module.double, nn.Module.train])

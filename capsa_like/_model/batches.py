@@ -56,11 +56,13 @@ class Inputs:
         return (*self.kwargs, *map(describe, tree_leaves((self.args, self.kwargs))))
 
     def require_no_cache(self) -> None:
-        if self.kwargs.get("past_key_values") is not None:
-            raise DataError(
-                "past_key_values holds the state of one pass through the model, and this call makes several. "
-                "Pass the whole sequence, with use_cache=False."
-            )
+        """Models and releases differ in what they call that argument, so it is also known by its class."""
+        for name, value in (*self.kwargs.items(), *(("An argument", value) for value in self.args)):
+            if type(value).__name__.endswith("Cache") or (name == "past_key_values" and value is not None):
+                raise DataError(
+                    f"{name} holds the state of one pass through the model, and this call makes several. "
+                    "Pass the whole sequence, with use_cache=False."
+                )
 
     def map(self, function: Callable[[Tensor], Any]) -> "Inputs":
         def apply(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What tells a model from every other: a digest of each weight, and the kinds of its stock layers."""
+"""What tells a model from every other: a digest of each weight, and the kinds and settings of its stock layers."""
 
 from typing import Any
 
@@ -9,17 +9,21 @@ from .._digest import digest
 from .._torch_private import named_saved_tensors
 from .twin import tree_of
 
-Identity = dict[str, dict[str, str]]
+Identity = dict[str, dict[str, Any]]
+
+_NO_EFFECT = ("training", "inplace", "momentum", "sparse", "scale_grad_by_freq")  # on a prediction
+_HEADS = ("num_heads", "num_attention_heads")  # in any library, no weight's shape shows how many there are
 
 
 def identity(model: nn.Module) -> Identity:
     """A cast that loses nothing changes no digest. Counters are left out."""
     tree = tree_of(model)
     tensors = ((name, t) for name, t in named_saved_tensors(tree) if t.is_floating_point() or t.numel() > 1)
-    stock = ((name, part) for name, part in tree.named_modules(remove_duplicate=False) if _is_stock(part))
+    parts = dict(tree.named_modules(remove_duplicate=False))
     return {
         "weights": {name: f"{tuple(t.shape)} {digest([_canonical(t)])[:20]}" for name, t in tensors},
-        "layers": {name: describe(part) for name, part in stock},
+        "layers": {name: describe(part) for name, part in parts.items() if _is_stock(part)},
+        "settings": {name: own for name, part in parts.items() if (own := _settings(part))},
     }
 
 
@@ -35,6 +39,10 @@ def difference(saved: Identity, given: Identity) -> str | None:
             return f"its {name!r} has shape {shape}, not {was}"
     if changed:
         return f"it has other weights in {_some(changed)}"
+    for name, settings in saved.get("settings", {}).items():  # which files of 0.4.0 lack
+        for key, was in settings.items():
+            if (value := given["settings"].get(name, {}).get(key, was)) != was:
+                return f"its layer {name!r} has {key}={value}, not {was}"
     for name, kind in saved["layers"].items():
         if given["layers"].get(name, kind) != kind:
             return f"its layer {name!r} is a {given['layers'][name]}, not a {kind}"
@@ -44,6 +52,21 @@ def difference(saved: Identity, given: Identity) -> str | None:
 def describe(layer: Any) -> str:
     """Its class, and a dropout's rate, which no tensor shows."""
     return type(layer).__name__ + (str(rate) if isinstance(rate := vars(layer).get("p"), float) else "")
+
+
+def _settings(layer: nn.Module) -> dict[str, str]:
+    """Another library's attributes may be counters or names, so only torch's are all taken."""
+    of_torch = type(layer).__module__.startswith("torch.nn.modules")
+    names = [name for name in vars(layer) if name in _HEADS or (of_torch and name[0] != "_" and name not in _NO_EFFECT)]
+    return {name: text for name in names if (text := _text(vars(layer)[name]))}
+
+
+def _text(value: Any) -> str:
+    """The same for 2, 2.0 and (2, 2). Empty for what is no plain setting."""
+    if isinstance(value, tuple):
+        parts = list(map(_text, value))
+        return "" if not all(parts) else parts[0] if len(set(parts)) == 1 else f"({', '.join(parts)})"
+    return repr(value) if isinstance(value, bool | str) else f"{value:.12g}" if isinstance(value, int | float) else ""
 
 
 def _is_stock(layer: nn.Module) -> bool:

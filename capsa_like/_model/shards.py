@@ -41,6 +41,9 @@ class Shard(Data):
             complete, first = self.source, self._clear() if ranks.rank else first
         own = _rows(first), self._count(), self._repeats, reader.n_items if first else None, complete is not None
         rows, counts, repeats, n_items, have_all = zip(*ranks.gather("the sizes of the shards", own), strict=True)
+        if any(have_all) and not all(have_all):
+            message = "Only some ranks have a DistributedSampler, so examples may be missed or repeated. Give each one."
+            warnings.warn(message, CapsaWarning, stacklevel=2)
         if not any(rows):
             raise Empty(f"The {self.name} is empty on every rank. A generator is empty once it has been used.")
         self.start = ranks.rank * _FAR_APART if None in counts else sum(counts[: ranks.rank])
@@ -82,8 +85,8 @@ class Shard(Data):
 
     def _undo_distributed_sampler(self, data: Any) -> Indexed | None:
         """That sampler pads with repeats, so each rank takes a run of the dataset instead. Returns all of it."""
-        source, sampler = self.source, getattr(getattr(data, "batch_sampler", None), "sampler", None)
-        plain = isinstance(data, DataLoader) and type(sampler) is DistributedSampler
+        source, sampler = self.source, _distributed_sampler(data)
+        plain = sampler is not None and type(sampler).__iter__ is DistributedSampler.__iter__
         if not (plain and isinstance(source, Indexed) and source.batch_size):
             return None
         assert sampler is not None
@@ -94,7 +97,8 @@ class Shard(Data):
 
     def _is_replicated(self, first: list[Batch]) -> bool:
         """Whether every rank was given the same data, which would otherwise count several times."""
-        marks, repeats = zip(*self.ranks.gather("the data", (_mark(first), self._repeats)), strict=True)
+        opening = _mark(first, PREVIEW_ROWS)
+        marks, repeats = zip(*self.ranks.gather("the data", (opening, self._repeats)), strict=True)
         if not first or len(set(marks)) > 1:
             return False
         self._resume = None if all(repeats) else self._resume
@@ -158,5 +162,23 @@ def _rows(batches: Iterable[Batch]) -> int:
     return sum(1 if batch.inputs.rows is None else batch.inputs.rows for batch in batches)
 
 
-def _mark(batches: Iterable[Batch]) -> str:
-    return text_digest(digest([*batch.inputs.tensors, batch.required_targets()]) for batch in batches)
+def _mark(batches: Iterable[Batch], most: int | None = None) -> str:
+    """A digest of the first rows, or of all, that ignores how they are cut into batches."""
+    rows = (batch.select(slice(row, row + 1)) for batch in batches for row in range(batch.inputs.rows or 1))
+    return text_digest(digest([*row.inputs.tensors, row.required_targets()]) for row in itertools.islice(rows, most))
+
+
+def _distributed_sampler(data: Any) -> DistributedSampler[Any] | None:
+    sampler = getattr(data.batch_sampler, "sampler", None) if isinstance(data, DataLoader) else None
+    return sampler if isinstance(sampler, DistributedSampler) else None
+
+
+def warn_if_a_part(data: Any) -> None:
+    """For a fit on one process."""
+    if (sampler := _distributed_sampler(data)) is not None and sampler.num_replicas > 1:
+        warnings.warn(
+            f"The loader's DistributedSampler reads one of {sampler.num_replicas} parts of its dataset, so `epistemic` "
+            "is too large. Pass group= on every rank, or the whole dataset.",
+            CapsaWarning,
+            stacklevel=3,
+        )

@@ -26,7 +26,7 @@ from .._model import autocast, fingerprint
 from .._model.batches import Batch, BatchReader, Inputs, is_array
 from .._model.data import TRAINING, Data
 from .._model.first_look import require_batch, with_task
-from .._model.shards import Shard
+from .._model.shards import Shard, warn_if_a_part
 from .._output import UncertaintyOutput, concatenate
 from .._ranks import ALONE, Ranks
 from .._seeds import derive, seeded_globals
@@ -75,6 +75,8 @@ class Wrapper(nn.Module):
                 empty or `None`, and every rank ends with the same wrapper.
         """
         ranks = Ranks(group, self._method.device)
+        if ranks.size == 1:
+            warn_if_a_part(data)
         with self._working(), ranks.together():
             agreement.require_of_ranks(ranks, self._options_of_fit(), self._nest.model)
             training = self._labelled(data, targets, batch_size, progress, ranks=ranks)
@@ -261,7 +263,7 @@ class Wrapper(nn.Module):
     @property
     def _public_class(self) -> Any:
         """This class, or the one that a user's subclass derives from."""
-        return next(kind for kind in type(self).__mro__ if kind.__module__ == "capsa_like")
+        return next(kind for kind in type(self).__mro__ if Wrapper in kind.__bases__)
 
     def get_extra_state(self) -> Tensor:
         fit = self._fit

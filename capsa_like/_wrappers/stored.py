@@ -92,6 +92,8 @@ def rebuild(
 def _checked(saved: Any, model: Any, what: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise WrongTypeError(f"A wrapper's file holds no weights, so load needs its model, but got {_kind(model)}.")
+    if hasattr(model, "_nest"):
+        raise WrongTypeError("load builds the wrappers itself. Pass the model that the innermost one was given.")
     if cause := difference(saved, identity(model)):
         raise ModelError(
             f"The wrapper was saved with another model than {what}: {cause}. Pass what the innermost wrapper was "
