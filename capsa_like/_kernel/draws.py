@@ -13,6 +13,8 @@ from .._spread import WIDE, safe_sqrt
 from .._torch_private import is_plain
 from .terms import LOG_ZERO, divergence, log_probabilities, of_labels, of_regression
 
+_CACHED = 5 * 2**17  # values of a chunk. Fewer cost more calls, and more leave a CPU's cache
+
 
 def from_draws(draws: Tensor, sources: Sequence[str], task: str, noise: Tensor | None) -> UncertaintyOutput:
     """The decomposition of draws (*levels, P, C). `noise` broadcasts against them, and is for regression."""
@@ -23,7 +25,7 @@ def from_draws(draws: Tensor, sources: Sequence[str], task: str, noise: Tensor |
             return _total_variance(part, noise.expand_as(draws)[..., rows, :], sources, task)
         return _chain_rule(part, sources, task)
 
-    out = in_chunks(split, draws.shape[-2], cost=math.prod(draws.shape[:-2]) * draws.shape[-1])
+    out = in_chunks(split, draws.shape[-2], cost=math.prod(draws.shape[:-2]) * draws.shape[-1], budget=_CACHED)
     if tuple(sources[:2]) != ("resampling", "seeds") or min(draws.shape[:2]) < 2:
         return out
     return replace(out, corrected_components=_corrected(out.components, *draws.shape[:2]))
@@ -56,7 +58,7 @@ def _chain_rule(draws: Tensor, sources: Sequence[str], task: str) -> Uncertainty
     This equals H(mean) − mean H, which cancels in float32; here every term is non-negative.
     """
     logits, axis = _laid_out(draws, task)
-    room = _room(logits)
+    room = _room(logits, axis)
     entropy, inner, d = _against_their_mean(logits, axis, room)
     terms, excess = divergence(d, room[:2])
     components: dict[str, Tensor] = {}
@@ -85,9 +87,16 @@ def _laid_out(draws: Tensor, task: str) -> tuple[Tensor, int]:
     return draws.mT.contiguous(), -2
 
 
-def _room(logits: Tensor) -> Sequence[Tensor | None]:
-    """Four places to write steps into, where no derivative needs them. New memory for each would double the time."""
-    return logits.new_empty(4, *logits.shape).unbind() if is_plain(logits) else [None] * 4
+def _room(logits: Tensor, axis: int) -> Sequence[Tensor | None]:
+    """Four places to write steps into, where no derivative needs them. New memory for each would double the time.
+
+    Long rows come first in memory, so that every step divides them among threads in the same way.
+    """
+    if not is_plain(logits):
+        return [None] * 4
+    if axis == -1:
+        return logits.new_empty(4, *logits.movedim(-2, 0).shape).movedim(1, -2).unbind()
+    return logits.new_empty(4, *logits.shape).unbind()
 
 
 def _against_their_mean(logits: Tensor, axis: int, room: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor]:

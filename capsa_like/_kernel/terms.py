@@ -24,7 +24,7 @@ def divergence(d: Tensor, out: Sequence[Tensor | None] = (None, None)) -> tuple[
     The first is d·eᵈ − expm1(d) ≈ d²/2. Its rounding error is proportional to d, as is the effect of d's own.
     """
     excess = torch.expm1(d, out=out[1])
-    return torch.add(excess, 1, out=out[0]).mul_(d).sub_(excess), excess
+    return torch.addcmul(d, d, excess, out=out[0]).sub_(excess), excess
 
 
 def log_probabilities(logits: Tensor, task: str) -> Tensor:
