@@ -58,14 +58,15 @@ def calls(work, options, wrapped, model, x, others=None, tolerance=0.0, **timing
 
 
 def last_layer(options):
-    cases = {"ResNet-18": partial(resnet, 18, 224), "MiniLM": partial(bert, "MiniLM")}
-    cases |= {"BERT-base": partial(bert, "BERT-base")} if options.device.type != "cpu" else {}
-    for name, build in cases.items():
-        model, x, y = build(32, options.device)
+    cases = [("ResNet-18", partial(resnet, 18, 224, 32))] + [("MiniLM", partial(bert, "MiniLM", n)) for n in (32, 128)]
+    cases += [("BERT-base", partial(bert, "BERT-base", 32))] if options.device.type != "cpu" else []
+    for name, build in cases:
+        model, x, y = build(options.device)
         for label, kind in {"Laplace": LaplaceWrapper, "head bootstrap": BootstrapWrapper}.items():
-            yield from calls(f"{label} on {name}", options, kind(model).fit(x, y), model, x, duration=8)
+            yield from calls(f"{label} on {name}", options, kind(model).fit(x, y), model, x, rounds=15)
     model, x, y = resnet(50, 224, 16, options.device)
-    yield from calls("Laplace on ResNet-50", options, LaplaceWrapper(model, prior_precision=1e3).fit(x, y), model, x)
+    wrapped = LaplaceWrapper(model, prior_precision=1e3).fit(x, y)
+    yield from calls("Laplace on ResNet-50", options, wrapped, model, x, rounds=9)
 
 
 def probit(options):

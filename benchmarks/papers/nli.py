@@ -91,6 +91,12 @@ def measures(out, y):
     }
 
 
+def doubt(logits):
+    """The median p(1 − p) of the predicted class. A fixed noise on its log odds moves p in proportion to this."""
+    p = logits.softmax(-1).amax(-1)
+    return (p * (1 - p)).median()
+
+
 def main():
     models = ("sentence-transformers/all-MiniLM-L6-v2",) * 2 + ("google-bert/bert-base-uncased",)
     scale = {"model": models, "epochs": (4, 1, 4), "lr": (1e-4, 1e-4, 2e-5), "rows": (1000, 24, 10_000)}
@@ -110,7 +116,7 @@ def main():
         "bare model": {name: decompose(own) for name, own in bare.items()},
         "temperature scaling": {name: decompose(own / temperature) for name, own in bare.items()},
     }
-    results = {"temperature": temperature, "priors": {}}
+    results = {"temperature": temperature, "priors": {}, "doubt_ratio": doubt(bare["MNLI"]) / doubt(bare["SNLI"])}
     for layers, rows, held_out in (
         ("last", None, dev),
         ("all", options.fitted, batches(sets["snli_dev"][: options.dev], options.device)),
