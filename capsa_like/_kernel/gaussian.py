@@ -150,8 +150,8 @@ def _normalise(log_odds: Tensor, weights: Tensor, top: Tensor, rare_mass: Tensor
     def mass(odds: Tensor, more: Tensor | float) -> tuple[Tensor, Tensor]:  # Σ p̄, and the slope of its log
         p = torch.sigmoid(odds)
         weighted = weights * p
-        total = weighted.sum((0, 1)) + more
-        return total, ((weighted * (1 - p)).sum((0, 1)) + more) / total
+        total = weighted.sum(0).sum(0) + more  # in two steps, as a sum onto a short last axis is slow
+        return total, (weighted.addcmul(weighted, p, value=-1).sum(0).sum(0) + more) / total
 
     def newton(c: Tensor) -> Tensor:
         miss, miss_slope = mass(c - lead, tiny)

@@ -37,6 +37,7 @@ class Shard(Data):
             first = super().preview()
         except Empty:
             first = self._clear()
+        step = getattr(self.source, "batch_size", None) or _rows(first[:1])
         if self._is_replicated(first):
             complete, first = self.source, self._clear() if ranks.rank else first
         own = _rows(first), self._count(), self._repeats, reader.n_items if first else None, complete is not None
@@ -47,7 +48,8 @@ class Shard(Data):
         if not any(rows):
             raise Empty(f"The {self.name} is empty on every rank. A generator is empty once it has been used.")
         self.start = ranks.rank * _FAR_APART if None in counts else sum(counts[: ranks.rank])
-        self._repeats, self._complete = all(repeats), complete if all(have_all) else None
+        alike = all(have_all) and len(set(ranks.gather("the batch sizes", step))) == 1  # or members would train unalike
+        self._repeats, self._complete = all(repeats), complete if alike else None
         reader.n_items = reader.n_items or next(filter(None, n_items), None)
         self._first = ranks.joined("the first batches", first if sum(rows[: ranks.rank]) < PREVIEW_ROWS else [])
 
