@@ -59,6 +59,7 @@ def test_a_second_output_that_is_not_a_variance_is_reported(wrap, second, unit):
         wrap(Then(model, lambda out: (unit * out[0], second(unit**2 * out[1])))).fit(x, unit * y)
 
 
+@pytest.mark.filterwarnings("ignore:Only 2 of the 8 classes")
 def test_features_in_place_of_logits_are_reported(wrap):
     with pytest.warns(CapsaWarning, match="8 outputs, the labels use 2"):
         wrap(linear([0.1] * 8)).fit(X, (X[:, 0] > 0).long())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .._curvature import KFAC
 from .._curvature.laplace import LaplaceFit, Solution
-from .._errors import TooLargeError
+from .._errors import CapsaWarning, TooLargeError
 from .._influence.gradients import Gradients
 from .._last_layer.layer import LastLayer, Weights, gibibytes
 from .._likelihoods import REGRESSION
@@ -31,6 +32,8 @@ class HeadBootstrap(ChangedHeads):
         noise, spare = self.given_noise(task), self._spare_memory(*weights.matrix.shape)
         held_out = layer.held_out_rows(validation, self.seed)
         rows, owners, mass, size = self._cache(layer, data, spare)
+        if task.name == "classification" and self.options["prior_precision"] is None:
+            _warn_of_absent_classes(rows)
         indices, examples = owners.unique(return_inverse=True)
         epoch = rows if mass is None else rows[torch.repeat_interleave(rounded(mass.cpu(), None))]
         judged = epoch if held_out is None else held_out
@@ -127,3 +130,16 @@ class HeadBootstrap(ChangedHeads):
         if whole:
             what = f"Caching the features of {examples:,} examples"
             require_free(needed * 2**30, self.device, what, 'Use method="influence", which caches nothing.')
+
+
+def _warn_of_absent_classes(rows: Linearised) -> None:
+    """The refits fit the data that they are given, so no loss on that data can show this harm."""
+    assert rows.targets is not None
+    classes, present = rows.targets.shape[1], int(rows.targets.any(0).sum())
+    if 2 * present < classes:
+        warnings.warn(
+            f"Only {present} of the {classes} classes have an example, so the refitted heads can forget the others "
+            "and predict far worse than the model. Fit on all of its training data, or use LaplaceWrapper.",
+            CapsaWarning,
+            stacklevel=2,
+        )
