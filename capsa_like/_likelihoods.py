@@ -1,7 +1,8 @@
 """The negative log likelihood of each task, with its first two derivatives in the model's outputs.
 
 Outputs and targets are (..., P, C), and class targets are distributions over C. `noise` is the variance of a
-regression target, broadcast against the outputs; the other tasks ignore it.
+regression target, broadcast against the outputs; the other tasks ignore it. Outside classification,
+an output whose target is NaN has none, and adds nothing to the loss or to its derivatives.
 """
 
 import math
@@ -65,7 +66,9 @@ class Categorical:
 
 class Bernoulli:
     def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        return (-F.logsigmoid(outputs) + (1 - targets) * outputs).sum(-1), outputs.sigmoid() - targets
+        missing = targets.isnan()
+        own, y = outputs.masked_fill(missing, 0), targets.masked_fill(missing, 0.5)
+        return ((1 - y) * own - F.logsigmoid(own)).masked_fill(missing, 0).sum(-1), own.sigmoid() - y
 
     def hessian(self, outputs: Tensor, noise: Tensor) -> RankOneHessian:
         return RankOneHessian(outputs.sigmoid() * (-outputs).sigmoid(), torch.zeros_like(outputs))
@@ -73,8 +76,10 @@ class Bernoulli:
 
 class Gaussian:
     def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        gradient = (outputs - targets) / noise
-        return (gradient * (outputs - targets) + noise.log()).sum(-1) / 2, gradient
+        missing = targets.isnan()
+        residuals = (outputs - targets).masked_fill(missing, 0)
+        gradient = residuals / noise
+        return (gradient * residuals + noise.log() * ~missing).sum(-1) / 2, gradient
 
     def hessian(self, outputs: Tensor, noise: Tensor) -> RankOneHessian:
         return RankOneHessian(noise.reciprocal().expand_as(outputs), torch.zeros_like(outputs))

@@ -52,7 +52,7 @@ def acquire(
     k = check_integer("k", k, minimum=1)
     source = generator(wrapped.seed if seed is None else check_integer("seed", seed, minimum=0), "acquire")
     with torch.no_grad(), wrapped._fenced():
-        data = wrapped._unlabelled(pool, "pool", batch_size)
+        data = wrapped._unlabelled(pool, "pool", batch_size, None)
         data = data.each_once()[0]
         if data.size is not None:
             _require_rows(k, data.size)
@@ -132,7 +132,7 @@ def _best(parts: Iterable[_Rows], k: int, *, spare: int = 0, exactly: bool = Tru
 
 def _targets(wrapped: Wrapper, pool: Data, target: Any, batch_size: int, source: torch.Generator) -> Tensor:
     if target is not None:
-        rows = wrapped._unlabelled(target, "target rows", batch_size)
+        rows = wrapped._unlabelled(target, "target rows", batch_size, None)
         return torch.cat([part.draws for part in _read(wrapped, rows, draws=True)])
     if not pool.repeats:
         raise DataError("EPIG takes its target rows from the pool, which can be read only once. Pass target.")

@@ -86,8 +86,8 @@ def _reduced(
         )
     fit = wrapped._current_fit() or wrapped._required_fit()
     with wrapped._working():
-        rows = wrapped._unlabelled(x, "rows to explain", batch_size)
-        training = wrapped._labelled(data, None, batch_size, progress)
+        rows = wrapped._unlabelled(x, "rows to explain", batch_size, None)
+        training = wrapped._labelled(data, None, batch_size, None, progress)
         once, times = training.each_once()
         examples = once.examples()
         if k is not None and k > (count := int(examples.sum())):

@@ -50,12 +50,12 @@ def compare(
     optional("torchmetrics", "eval")
     first = next(iter(wrappers.values()))
     with torch.no_grad(), first._fenced():
-        held_out = first._labelled(data, None, batch_size, progress, name="held-out data").each_once()[0]
+        held_out = first._labelled(data, None, batch_size, None, progress, name="held-out data").each_once()[0]
         held_out.split_for(first._method.models[0], first._method.runner)
         if (batch := held_out.preview()[0]).targets is None:
             raise DataError("The held-out data has no targets. Pass them with it, as in compare(wrappers, (x, y)).")
         batch.required_targets()
-        strange = None if unfamiliar is None else first._unlabelled(unfamiliar, "unfamiliar data", batch_size)
+        strange = None if unfamiliar is None else first._unlabelled(unfamiliar, "unfamiliar data", batch_size, None)
         tasks = {name: _task(wrapped, batch.inputs) for name, wrapped in wrappers.items()}
         if len({task.name for task in tasks.values()}) > 1:
             raise DataError(f"The wrappers have different tasks: { {name: t.name for name, t in tasks.items()} }.")

@@ -15,7 +15,7 @@ from .._errors import DataError, NotFittedError
 from .._files import on_host
 from .._model.task import Task
 
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Fit:
     """Values that JSON can hold."""
     n_items: int | None = None
     """How many items came before the target in a training batch, if that was a tuple."""
+    columns: Any = None
+    """The names in the training data's frames, as JSON holds them."""
     fingerprint: Tensor | None = None
     parts: tuple["Fit", ...] = ()
     """Those of other methods that this one is built on."""
@@ -55,7 +57,8 @@ class Fit:
 
 def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A header that JSON can hold, and the tensors by name."""
-    header = {"format": FORMAT, "task": asdict(fit.task), "n_items": fit.n_items} | _facts(fit)
+    header = {"format": FORMAT, "task": asdict(fit.task), "n_items": fit.n_items, "columns": fit.columns}
+    header |= _facts(fit)
     tensors = {"fingerprint": fit.fingerprint} | _tensors(fit, "")
     return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
@@ -64,7 +67,7 @@ def unflattened(header: dict[str, Any], stored: dict[str, Tensor]) -> Fit:
     if header["format"] > FORMAT:
         raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
     fit = _restored(Task(**header["task"]), header, stored)
-    return replace(fit, n_items=header["n_items"], fingerprint=stored.get("fingerprint"))
+    return replace(fit, n_items=header["n_items"], columns=header.get("columns"), fingerprint=stored.get("fingerprint"))
 
 
 def encode(fit: Fit, options: dict[str, Any]) -> Tensor:

@@ -16,6 +16,7 @@ from .._torch_private import tree_leaves, tree_map_only, unwrap
 from .twin import placement
 
 BatchFn = Callable[[Any], tuple[Any, Any, Any]]
+CollateFn = Callable[[list[Any]], Any]
 
 _TARGET_KEYS = ("labels", "label", "target", "y")
 _BATCH_FN = "batch_fn, a function from a batch to (args, kwargs, target)."
@@ -125,8 +126,21 @@ class Batch:
 class BatchReader:
     """Splits batches for one model, and puts them on its device in its floating type."""
 
-    def __init__(self, model: nn.Module, batch_fn: BatchFn | None, *, labelled: bool, n_items: int | None = None):
-        """`labelled`: a tuple's last item is always its target. `n_items`: how many came before it in `fit`."""
+    def __init__(
+        self,
+        model: nn.Module,
+        batch_fn: BatchFn | None,
+        *,
+        labelled: bool,
+        n_items: int | None = None,
+        columns: Any = None,
+        collate_fn: CollateFn | None = None,
+    ):
+        """`labelled`: a tuple's last item is always its target. `n_items`: how many came before it in `fit`.
+
+        `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
+        """
+        self.columns, self.collate_fn = columns, collate_fn
         self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
         self._device, self._dtype = placement(model)
         model = unwrap(model)

@@ -11,6 +11,8 @@ from .nest import Level, Nest
 
 _FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "link", "max_memory_gib")
 """Options that a fit does not depend on, or that cannot be compared."""
+_AUTOMATIC = ("curvature", "epochs", "lr")
+"""Options that `fit` chooses if they are `None`, and so accept what a saved fit was made with."""
 
 
 def options_of_fit(wrapper: str, level: Level, nest: Nest) -> dict[str, Any]:
@@ -32,7 +34,8 @@ def _binding(options: dict[str, Any]) -> dict[str, Any]:
 
 def require_of_saved(saved: dict[str, Any], own: dict[str, Any]) -> None:
     for name, value in ({"levels": None} | saved).items():
-        if own.get(name) != value:
+        automatic = name.partition(" (")[0] in _AUTOMATIC and name in own and own[name] is None
+        if own.get(name) != value and not automatic:
             raise OptionError(
                 f"The saved fit was made with {name}={value!r}, but this wrapper has {name}={own.get(name)!r}. "
                 "Build the wrapper as it was when it was saved."

@@ -23,7 +23,7 @@ from .._errors import (
 from .._methods.fit import Fit, decode, encode
 from .._methods.nested import NOTHING, Lent, Nested
 from .._model import autocast, fingerprint
-from .._model.batches import Batch, BatchReader, Inputs, is_array
+from .._model.batches import Batch, BatchReader, CollateFn, Inputs, is_array
 from .._model.data import TRAINING, Data
 from .._model.first_look import require_batch, with_task
 from .._model.shards import Shard, warn_if_a_part
@@ -60,6 +60,7 @@ class Wrapper(nn.Module):
         *,
         validation: Any = None,
         batch_size: int = 128,
+        collate_fn: CollateFn | None = None,
         progress: bool | None = None,
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> Self:
@@ -70,6 +71,7 @@ class Wrapper(nn.Module):
             targets: the targets, if `data` is tensors or arrays.
             validation: held-out data in any of those forms, or `(x, y)`, for the prior and the regression noise.
             batch_size: for data that is not in batches yet.
+            collate_fn: makes a batch from a list of a dataset's rows, such as texts of different lengths.
             progress: whether to show a bar. `None` shows one on a terminal or in a notebook.
             group: a `torch.distributed` group. `data` and `validation` are then this rank's shards, which may be
                 empty or `None`, and every rank ends with the same wrapper.
@@ -79,7 +81,7 @@ class Wrapper(nn.Module):
             warn_if_a_part(data)
         with self._working(), ranks.together():
             agreement.require_of_ranks(ranks, self._options_of_fit(), self._nest.model)
-            training = self._labelled(data, targets, batch_size, progress, ranks=ranks)
+            training = self._labelled(data, targets, batch_size, collate_fn, progress, ranks=ranks, like_fit=False)
             held_out = training.held_out(validation)
             fit = with_task(
                 self._method.models,
@@ -88,7 +90,8 @@ class Wrapper(nn.Module):
                 self._method.infer_task,
                 lambda task: self._method.learn(task, training, held_out),
             )
-            fit = replace(fit, n_items=training.reader.n_items, fingerprint=fingerprint.fingerprint(self.model))
+            fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.columns)
+            fit = replace(fit, fingerprint=fingerprint.fingerprint(self.model))
             fit = ranks.first("the result", fit)
         self._fit = fit
         return self
@@ -112,10 +115,10 @@ class Wrapper(nn.Module):
         with self._calling(inputs) as fit:
             return self._method.sample(inputs, fit)
 
-    def predict(self, data: Any, *, batch_size: int = 128) -> UncertaintyOutput:
+    def predict(self, data: Any, *, batch_size: int = 128, collate_fn: CollateFn | None = None) -> UncertaintyOutput:
         """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored."""
         with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
-            batches = self._unlabelled(data, "data", batch_size)
+            batches = self._unlabelled(data, "data", batch_size, collate_fn)
             outputs = [self._call_on(batch).to("cpu") for batch in batches]
         if len(shapes := {tuple(out.prediction.shape[1:]) for out in outputs}) > 1:
             raise DataError(
@@ -161,11 +164,15 @@ class Wrapper(nn.Module):
         data: Any,
         targets: Any,
         batch_size: int,
+        collate_fn: CollateFn | None,
         progress: bool | None,
         name: str = TRAINING,
         ranks: Ranks = ALONE,
+        like_fit: bool = True,
     ) -> Data:
-        reader = BatchReader(self._method.models[0], self._options["batch_fn"], labelled=True)
+        columns = known.columns if like_fit and (known := self._any_fit()) else None
+        model, batch_fn = self._method.models[0], self._options["batch_fn"]
+        reader = BatchReader(model, batch_fn, labelled=True, columns=columns, collate_fn=collate_fn)
         options: Any = {"name": name, "batch_size": batch_size, "progress": progress}
         return (
             Data(data, targets, reader, **options)
@@ -173,10 +180,14 @@ class Wrapper(nn.Module):
             else Shard(data, targets, reader, ranks, **options)
         )
 
-    def _unlabelled(self, data: Any, name: str, batch_size: int) -> Data:
-        fits = (module._fit for module in self.modules() if isinstance(module, Wrapper))
-        model, n_items = self._method.models[0], next((fit.n_items for fit in fits if fit), None)
-        reader = BatchReader(model, self._options["batch_fn"], labelled=False, n_items=n_items)
+    def _any_fit(self) -> Fit | None:
+        """The outermost in the nest, for what it says of the data's form."""
+        return next((module._fit for module in self.modules() if isinstance(module, Wrapper) and module._fit), None)
+
+    def _unlabelled(self, data: Any, name: str, batch_size: int, collate_fn: CollateFn | None) -> Data:
+        model, fit = self._method.models[0], self._any_fit()
+        known: Any = {"n_items": fit.n_items, "columns": fit.columns} if fit else {}
+        reader = BatchReader(model, self._options["batch_fn"], labelled=False, collate_fn=collate_fn, **known)
         batches = Data(data, None, reader, name=name, batch_size=batch_size, progress=False)
         batches.split_for(model, self._method.runner)
         require_batch(model, self._method.runner, batches.preview()[0])
