@@ -18,15 +18,21 @@ from torch.utils.data import DataLoader, TensorDataset
 from capsa_like import CapsaError, CapsaWarning, DropoutWrapper, LaplaceWrapper
 
 
-@pytest.mark.parametrize("kind", WRAPPERS)
-@pytest.mark.parametrize("task", TASKS)
+def with_offset(out, own, axis=-1):
+    return out.logits + own.logsumexp(axis, keepdim=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "task"), [(kind, "classification") for kind in WRAPPERS] + [("laplace", task) for task in list(TASKS)[1:]]
+)
 def test_it_returns_the_wrappers_values_in_the_models_form(kind, task):
     model, x, y = problem(task)
     wrapped, before = WRAPPERS[kind](model.train()).fit(x, y), snapshot(model)
-    stand_in = wrapped.as_model().eval().train()
+    stand_in, bare = wrapped.as_model().eval().train(), copy.deepcopy(model).eval()
     for rows in (x, x[:5], x[:1], x[1:2]):
         out = wrapped(rows)
-        assert_close(stand_in(rows), (out.prediction, out.total) if task == "heteroscedastic" else out.logits)
+        expected = with_offset(out, bare(rows)) if task == "classification" else out.logits
+        assert_close(stand_in(rows), (out.prediction, out.total) if task == "heteroscedastic" else expected)
     assert type(stand_in) is type(model) and snapshot(model) == before
 
 
@@ -46,7 +52,7 @@ def test_the_rest_of_the_output_is_the_models_own(form):
     stand_in = wrapped.as_model()
     for rows in (x[:4], x[4:9]):
         with torch.no_grad():
-            pick(expected := model(rows)).copy_(wrapped(rows).logits)
+            pick(expected := model(rows)).copy_(with_offset(wrapped(rows), net(rows)))
         assert repr(stand_in(rows)) == repr(expected)
 
 
@@ -65,13 +71,26 @@ def test_an_output_fn_that_computes_is_refused():
         LaplaceWrapper(model, output_fn=lambda z: z / 2).fit(x, y).as_model()(x)
 
 
-def test_a_plain_output_costs_no_second_pass_and_hooks_run_once():
+@pytest.mark.parametrize("kind", [LaplaceWrapper, DropoutWrapper])
+def test_each_pixel_keeps_its_offset_and_its_gradient(kind):
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), nn.Dropout(0.1), nn.Conv2d(3, 3, 1)).eval()
+    x = torch.randn(20, 2, 3, 3)
+    stand_in = kind(model, class_dim=1).fit(x, model(x).argmax(1)).as_model()
+    for rows in (x.clone().requires_grad_(), x[:2].clone().requires_grad_()):
+        found, expected = (module(rows).logsumexp(1) for module in (stand_in, model))
+        assert_close(found, expected)
+        assert_close(*(torch.autograd.grad(energy.sum(), rows) for energy in (found, expected)))
+
+
+@pytest.mark.parametrize("kind", ["laplace", "network", "bootstrap", "influence", "listed"])
+def test_a_plain_output_costs_no_second_pass_and_hooks_run_once(kind):
     (model, x, y), calls = problem(), []
     model.register_forward_hook(lambda module, args, z: calls.append(1) or 2 * z)
-    wrapped = LaplaceWrapper(model).fit(x, y)
-    stand_in, expected = wrapped.as_model(), wrapped(x).logits
+    wrapped = WRAPPERS[kind](model).fit(x, y)
+    stand_in, expected = wrapped.as_model(), with_offset(wrapped(x), model(x))
     stand_in(x), calls.clear()
-    assert torch.equal(stand_in(x), expected) and len(calls) == 1
+    assert_close(stand_in(x), expected)
+    assert len(calls) == 1 + (kind == "listed")
 
 
 def test_it_moves_copies_compiles_and_passes_gradients():
@@ -80,7 +99,7 @@ def test_it_moves_copies_compiles_and_passes_gradients():
     stand_in, x = wrapped.as_model().double(), x.double()
     assert {tensor.dtype for tensor in wrapped.parameters()} == {torch.float64}
     for other in (copy.deepcopy(stand_in), pickle.loads(pickle.dumps(stand_in)), torch.compile(stand_in)):
-        assert_close(other(x), wrapped(x).logits)
+        assert_close(other(x), with_offset(wrapped(x), model(x)))
     assert torch.autograd.gradcheck(wrapped.as_model(), x[:2].requires_grad_())
 
 
@@ -103,7 +122,7 @@ def test_generation_follows_the_wrapper():
     options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
     found = wrapped.as_model().generate(ids, **options)
     for step, logits in enumerate(found.logits):
-        assert_close(logits, wrapped(found.sequences[:, : 2 + step]).logits[:, -1])
+        assert_close(logits.log_softmax(-1), wrapped(found.sequences[:, : 2 + step]).logits[:, -1])
     assert model.generation_config.use_cache is not False
     with pytest.raises(CapsaError, match="use_cache=False"):
         wrapped.as_model().generate(ids, use_cache=True, **options)

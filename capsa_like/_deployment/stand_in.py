@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import CapsaWarning, ModelError
+from .._model import offsets
 from .._model.batches import Inputs
 from .._model.outputs import Runner
+from .._model.task import Task
 from .._model.twin import twin
 from .._output import UncertaintyOutput
 from .._torch_private import drop_hooks, move_along, outside_compile, tree_flatten, tree_unflatten, unwrap
@@ -24,11 +26,11 @@ from .._torch_private import drop_hooks, move_along, outside_compile, tree_flatt
 _FORMS_KEPT = 256
 
 
-def stand_in(wrapped: nn.Module, model: nn.Module, runner: Runner) -> nn.Module:
+def stand_in(wrapped: nn.Module, model: nn.Module, runner: Runner, task_for: Callable[[Inputs], Task]) -> nn.Module:
     scripted = isinstance(unwrap(model), torch.jit.ScriptModule)
     with torch.no_grad():
         module = nn.Module() if scripted else twin(model, substitute=lambda name, tensor: tensor, apart=True)
-    call = _Call(wrapped, model, runner)
+    call = _Call(wrapped, model, runner, task_for)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return outside_compile(call)(Inputs(args, kwargs))
@@ -58,20 +60,22 @@ def _warn_of_bypass(name: str, layer: nn.Module, args: Any) -> None:
 
 
 class _Call:
-    def __init__(self, wrapped: nn.Module, model: nn.Module, runner: Runner):
-        self._wrapped, self._model, self._runner = wrapped, model, runner
+    def __init__(self, wrapped: nn.Module, model: nn.Module, runner: Runner, task_for: Callable[[Inputs], Task]):
+        self._wrapped, self._model, self._runner, self._task_for = wrapped, model, runner, task_for
         self._rebuilds: dict[Any, Callable[[list[Tensor]], Any]] = {}
 
     def __call__(self, inputs: Inputs) -> Any:
-        """The model runs once more, unless its last result for such inputs held nothing that is to be kept."""
+        """The model runs once more only for what the wrapper's call did not show: its other outputs, or its offset."""
         inputs.require_no_cache()
-        values = self._values(self._wrapped(*inputs.args, **inputs.kwargs))
-        form = inputs.form, inputs.rows == 1, torch.is_autocast_enabled(values[0].device.type), len(values)
+        with offsets.collecting(self._model) as noted:
+            out = self._wrapped(*inputs.args, **inputs.kwargs)
+        form = inputs.form, inputs.rows == 1, torch.is_autocast_enabled(out.total.device.type), out.task
         if rebuild := self._rebuilds.get(form):
-            return rebuild(values)
+            return rebuild(self._values(out, inputs, noted, None))
         with torch.no_grad():
             own = inputs.map(Tensor.clone)
             result = twin(self._model)(*own.args, **own.kwargs)
+        values = self._values(out, inputs, noted, None if inputs.wants_gradient else self._runner.picked(result)[0])
         places = self._places(result, len(values))
         for place, value in zip(places, values, strict=True):
             place.copy_(value.reshape(place.shape))
@@ -85,11 +89,21 @@ class _Call:
             self._rebuilds = dict([*self._rebuilds.items(), (form, rebuild)][-_FORMS_KEPT:])
         return result
 
-    def _values(self, out: UncertaintyOutput) -> list[Tensor]:
-        """On the model's own scale."""
+    def _values(self, out: UncertaintyOutput, inputs: Inputs, noted: list[Tensor], own: Tensor | None) -> list[Tensor]:
+        """On the model's own scale, and with its logsumexp over classes. `own` is its output, if that is at hand."""
         if out.task == "heteroscedastic":
             return [out.prediction, out.total]
-        return [out.logits if self._runner.from_logits else out.prediction]
+        if not self._runner.from_logits:
+            return [out.prediction]
+        if out.task != "classification":
+            return [out.logits]
+        axis = self._task_for(inputs).class_dim or -1
+        if noted and sum(map(len, noted)) == out.total.numel():
+            return [out.logits + torch.cat(noted).view_as(out.total).unsqueeze(axis)]
+        if own is None:
+            with torch.set_grad_enabled(inputs.wants_gradient):
+                own = self._runner(twin(self._model), inputs).output
+        return [out.logits + own.reshape_as(out.logits).to(out.logits.dtype).logsumexp(axis, keepdim=True)]
 
     def _places(self, result: Any, count: int) -> list[Tensor]:
         return [place for place in self._runner.picked(result)[:count] if place is not None]

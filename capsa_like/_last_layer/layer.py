@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._errors import ModelError, NoFastRule, TooLargeError
 from .._linearised import Linearised
+from .._model import offsets
 from .._model.audit import Audit
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
@@ -107,7 +108,9 @@ class LastLayer:
         known = self.grouping
         groups = row_groups(inputs, known["cost"]) if known and known["batched"] == batched(inputs) else []
         for part in map(inputs.select, groups) if len(groups) > 1 else [inputs]:
-            yield self.capture(part, exact=exact)
+            captured = self.capture(part, exact=exact)
+            offsets.note(self.model, self.task, captured.rows.outputs)
+            yield captured
 
     def labelled_rows(self, data: Data, *, judge: bool = True) -> Iterator[tuple[Linearised, Tensor, Batch]]:
         """For each batch: its positions that have a target, and the mask that picked them, (rows, positions each)."""

@@ -12,6 +12,7 @@ from .._influence.gradients import Gradients
 from .._influence.network import NetworkGradients
 from .._last_layer.ends import find_ends
 from .._likelihoods import REGRESSION
+from .._model import offsets
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.first_look import require_repeatable
@@ -146,8 +147,11 @@ class NetworkLaplace(Engine):
         if settings.link == "mc":
             size = min(fit.task.n_outputs, MOST_CLASSES)
             link = replace(link, normal=self.shared_normal(size, predictor.posterior.factors[0].variances))
-        parts = predictor.decompose(inputs, link, fit.noise)
-        return concatenate([reading.layout.restore_output(out) for _, reading, out in parts])
+        parts = []
+        for _, reading, out in predictor.decompose(inputs, link, fit.noise):
+            offsets.note(self.model, fit.task, reading.outputs)
+            parts.append(reading.layout.restore_output(out))
+        return concatenate(parts)
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         parts = self._predictor(fit, inputs).moves(inputs, self.settings.n_samples, self.settings.seed)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .._errors import CapsaWarning, ModelError
+from .._model import offsets
 from .._model.batches import Inputs
 from .._model.first_look import Seen
 from .._model.outputs import Returned
@@ -47,15 +48,19 @@ class Listed(WholeModel):
             _require_one_shape(results)
             return stack([fit.task.read(result) for result in results])
 
+        def noted(draws: Reading) -> Reading:
+            offsets.note(self.models[0], fit.task, draws.outputs[0])
+            return draws
+
         common = common_modules(self.models)
         if not common or is_symbolic(inputs.rows) or not all(map(has_values, inputs.tensors)):
-            yield read(Trunk([]))
+            yield noted(read(Trunk([])))
             return
         key = tuple(common), tuple(inputs.kwargs)
         if key not in self._trunks and _is_telling(inputs):
             with torch.no_grad():
                 self._trunks[key] = harmless(common, lambda trunk: read(trunk).outputs)
-        yield read(Trunk(self._trunks.get(key, [])))
+        yield noted(read(Trunk(self._trunks.get(key, []))))
 
 
 def _is_telling(inputs: Inputs) -> bool:

@@ -27,6 +27,7 @@ from .._model.batches import Batch, BatchReader, CollateFn, Inputs, is_array
 from .._model.data import TRAINING, Data
 from .._model.first_look import require_batch, with_task
 from .._model.shards import Shard, warn_if_a_part
+from .._model.task import Task
 from .._output import UncertaintyOutput, concatenate
 from .._ranks import ALONE, Ranks
 from .._seeds import derive, seeded_globals
@@ -134,10 +135,11 @@ class Wrapper(nn.Module):
     def as_model(self) -> nn.Module:
         """A module of the model's class that returns what the model does, with the wrapper's logits in place.
 
+        Class logits keep the model's own logsumexp, which an energy score reads.
         A model that returns probabilities gets `prediction`, and a heteroscedastic one `(prediction, total)`.
         All else in its output, such as a loss or hidden states, is the bare model's.
         """
-        return stand_in(self, self._method.models[0], self._method.runner)
+        return stand_in(self, self._method.models[0], self._method.runner, self._task_for)
 
     def export(self, *example: Any, **named: Any) -> "torch.export.ExportedProgram":
         """The call as a `torch.export` program for inputs like these, with any number of rows."""
@@ -201,6 +203,9 @@ class Wrapper(nn.Module):
                 "not on axis 0. Call the wrapper directly, or pass a list of batches."
             )
         return out
+
+    def _task_for(self, inputs: Inputs) -> Task:
+        return (self._fit or self._method.without_fit(inputs) or self._required_fit()).task
 
     def _required_fit(self) -> Fit:
         if self._fit is None:
