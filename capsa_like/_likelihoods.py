@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_RULED_OUT = -1e30  # in place of a log probability of −∞, so that 0 times it is 0
+
 
 class Hessian(Protocol):
     """One symmetric (C, C) matrix Λ for each of P positions."""
@@ -57,6 +59,7 @@ class Likelihood(Protocol):
 class Categorical:
     def loss(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         log_p = outputs.mT.log_softmax(-2).mT  # several times faster than along a short last axis
+        log_p = log_p.clamp(min=_RULED_OUT)
         return -(log_p * targets).sum(-1), log_p.exp() - targets
 
     def hessian(self, outputs: Tensor, noise: Tensor) -> RankOneHessian:
@@ -95,7 +98,7 @@ TASKS: dict[str, Likelihood] = {
 REGRESSION = ("regression", "heteroscedastic")
 
 
-def log_likelihood(task: str, summed: Tensor, count: int, noise: Tensor, *, of_residuals: bool) -> float:
-    """Of `count` positions, with its constant. `summed` is their loss, or each output's squared residuals, (C,)."""
-    loss = (summed / noise + count * noise.log()).sum() / 2 if of_residuals else summed
-    return -float(loss) - (count * len(noise) * math.log(2 * math.pi) / 2 if task in REGRESSION else 0)
+def log_likelihood(task: str, summed: Tensor, counts: Tensor, noise: Tensor, *, of_residuals: bool) -> float:
+    """With its constant. Each output has `counts` targets. `summed` is their loss, or its squared residuals, (C,)."""
+    loss = (summed / noise + counts * noise.log()).sum() / 2 if of_residuals else summed
+    return -float(loss) - (float(counts.sum()) * math.log(2 * math.pi) / 2 if task in REGRESSION else 0)

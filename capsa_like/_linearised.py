@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._likelihoods import Hessian, RankOneHessian
+from ._likelihoods import TASKS, Hessian, RankOneHessian
 from ._spread import DenseSpread, Spread
 
 
@@ -75,7 +75,11 @@ class Linearised:
     def push_spread(self, spread: Spread) -> Spread:
         return spread.scaled(self.tail) if self.tail.ndim == 2 else DenseSpread(self.tail @ spread.root())
 
-    def pull_hessian(self, hessian: RankOneHessian) -> Hessian:
+    def hessian(self, task: str, noise: Tensor) -> Hessian:
+        """The loss's, in the layer's results. An output with no target adds nothing to it."""
+        hessian = TASKS[task].hessian(self.outputs, self.noise(noise))
+        if self.targets is not None and (missing := self.targets.isnan()).any():
+            hessian = hessian.scaled((~missing).to(self.outputs))
         if self.tail.ndim == 2:
             return hessian.scaled(self.tail)
         return PulledHessian(self.tail, hessian)

@@ -33,4 +33,5 @@ def load(path: _files.FilePath, model: Any = None, **callables: Any) -> Any:
         return Datamodel(**tensors)
     rule = _RULES[contents["rule"]](**contents["options"])
     rule._fitted = contents["kind"], float(tensors["threshold"])
+    rule._margin, rule._origin = contents.get("margin", 0.0), contents.get("origin")
     return rule

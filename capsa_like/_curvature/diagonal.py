@@ -9,6 +9,7 @@ from torch import Tensor
 from .._likelihoods import Hessian
 from .._spread import EigenSpread, Spread, safe_sqrt
 from .posterior import Basis
+from .standard import Standard
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Diagonal:
 
     def totals(self) -> list[Tensor]:
         return [self._h]
+
+    def standardise(self, standard: Standard) -> None:
+        """A diagonal does not tell what a shift would do, so it is given none."""
+        self._h *= standard.scale.square()
 
     def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
         return scale[:, None].square() * self._h.clamp(min=0), StandardBasis()

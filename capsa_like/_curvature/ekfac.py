@@ -1,4 +1,7 @@
-"""KFAC's eigenvectors U ⊗ V, with the diagonal of the true H in that basis as eigenvalues. It takes two passes."""
+"""KFAC's eigenvectors U ⊗ V, with the diagonal of the true H in that basis as eigenvalues. It takes two passes.
+
+The second may be over a sample of the positions.
+"""
 
 import torch
 from torch import Tensor
@@ -25,6 +28,14 @@ class EKFAC(KFAC):
         u = basis.results
         along = scale.square() * hessian.diagonal() if u is None else hessian_along(hessian, scale[:, None] * u)
         values.addmm_(along.T, (features @ basis.features).square())
+
+    def extrapolate(self, sample: KFAC) -> None:
+        """After a second pass over a sample, of which this is the KFAC: KFAC errs on the whole as it does there."""
+        assert self._fixed is not None
+        basis, scale, values = self._fixed
+        whole, part = self.along(basis, scale), sample.along(basis, scale)
+        seen = part > 1e-9 * whole
+        values.div_(part).masked_fill_(~seen, 1).mul_(whole)
 
     def totals(self) -> list[Tensor]:
         return super().totals() if self._fixed is None else [self._fixed[2]]

@@ -11,6 +11,7 @@ from .._chunks import chunks
 from .._likelihoods import Hessian
 from .._spread import DenseSpread, Spread
 from .posterior import Basis, eigh
+from .standard import Standard
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Full:
 
     def totals(self) -> list[Tensor]:
         return [self._h]
+
+    def standardise(self, standard: Standard) -> None:
+        self._h = standard.products(self._h)
 
     def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
         scaled = torch.outer(scale, scale)[:, :, None, None] * self._h

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._likelihoods import Hessian
 from .._spread import EigenSpread, Spread, safe_sqrt
 from .posterior import Basis, eigh
+from .standard import Standard
 
 DENSE_RESULTS = 2048
 """With more results than this, G is diagonal."""
@@ -55,6 +56,15 @@ class KFAC:
 
     def totals(self) -> list[Tensor]:
         return [self._g, self._a, self._count]
+
+    def standardise(self, standard: Standard) -> None:
+        self._a, self._a_eigen = standard.products(self._a), None
+
+    def along(self, basis: KroneckerBasis, scale: Tensor) -> Tensor:
+        """The diagonal of G ⊗ A in a basis, (Z, D)."""
+        u, v = None if basis.results is None else scale[:, None] * basis.results, basis.features
+        gamma = scale.square() * self._g if u is None else (u * (self._g @ u)).sum(0)
+        return torch.outer(gamma.clamp(min=0) / self._count, (v * (self._a @ v)).sum(0).clamp(min=0))
 
     def eigen(self, scale: Tensor) -> tuple[Tensor, KroneckerBasis]:
         u: Tensor | None = None

@@ -1,5 +1,6 @@
 """From linearised training rows to a posterior, choosing the prior and the noise where they are not given."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -10,12 +11,15 @@ from .._chunks import chunks
 from .._errors import ModelError
 from .._likelihoods import REGRESSION, TASKS, log_likelihood
 from .._linearised import Linearised
-from .._noise import SMALLEST_SHARE, squared_residuals
+from .._noise import SMALLEST_SHARE, mean_of, squared_residuals
 from .._ranks import ALONE, Ranks
+from .diagonal import Diagonal
 from .ekfac import EKFAC
+from .kfac import KFAC
 from .posterior import Curvature, Posterior
 from .prior import PriorSearch
 from .spectrum import Spectrum
+from .standard import Standard
 
 _VALUES = 2**22  # converted to float64 at a time
 
@@ -57,31 +61,35 @@ class LaplaceFit:
         self._finds_noise = task == "regression" and noise is None
         zero = weights.new_zeros((), dtype=torch.float64)
         self._noise = zero.new_ones(n_outputs) if noise is None else noise.to(zero)
-        self._feature_sum, self._count = zero.new_zeros(weights.shape[1]), 0
+        self._moments, self._count = zero.new_zeros(2, weights.shape[1]), 0  # Σ a and Σ a²
+        self._counts = zero.new_zeros(n_outputs)  # of each output's targets
+        self._standard: Standard | None = None
         self._loss = zero.new_zeros(n_outputs if self._finds_noise else ())  # or, without the noise, Σ residual²
         self._used = torch.zeros(len(weights), dtype=torch.bool, device=weights.device)
         self._feeds: Tensor | None = None  # (C, Z): which outputs each result reaches, where the tail is dense
 
     def add(self, rows: Linearised) -> None:
-        for part in self._added(rows):
+        for part in self._added(rows, self._curvature):
             assert part.targets is not None
             if self._finds_noise:
-                self._loss += (part.outputs - part.targets).square().sum(0)
+                self._loss += (part.outputs - part.targets).square().nansum(0)
             else:
                 self._loss += TASKS[self._task].loss(part.outputs, part.targets, part.noise(self._noise))[0].sum()
-            self._feature_sum += part.features.sum(0)
+            self._moments += torch.stack([part.features.sum(0), part.features.square().sum(0)])
+            self._counts += (~part.targets.isnan()).sum(0)
             self._count += len(part)
             reaches = (part.tail != 0).any(0)
             self._used |= reaches if reaches.ndim == 1 else reaches.any(0)
             if reaches.ndim == 2:
                 self._feeds = reaches if self._feeds is None else self._feeds | reaches
 
-    def _added(self, rows: Linearised) -> Iterator[Linearised]:
+    def _added(self, rows: Linearised, *curvatures: Curvature) -> Iterator[Linearised]:
         """The rows in float64, a few at a time, each after its curvature has been added."""
         for some in chunks(len(rows), cost=rows.width, budget=_VALUES):
             part = rows[some].map(Tensor.double)
-            hessian = TASKS[self._task].hessian(part.outputs, part.noise(self._noise))
-            self._curvature.add(part.features, part.pull_hessian(hessian))
+            features = part.features if self._standard is None else self._standard.features(part.features)
+            for curvature in curvatures:
+                curvature.add(features, part.hessian(self._task, self._noise))
             yield part
 
     def solve(
@@ -91,40 +99,61 @@ class LaplaceFit:
         biased: bool,
         training: Linearised | None,
         held_out: Linearised | None,
-        again: Iterable[Linearised] = (),
+        again: Iterable[Linearised] | None = None,
         units: tuple[Tensor, float] | None = None,
     ) -> Solution:
         """`training` is a uniform sample of the rows that were added, if `wants_sample`.
 
-        `again` gives all those rows once more, and only EKFAC reads it. `units` replaces the unit of each row
-        of the weights, and their squared norm in those units.
+        `again` gives all those rows once more. Only EKFAC reads it, and without it makes do with the sample. `units`
+        replaces the unit of each row of the weights, and their squared norm in those units.
         """
         self._merge()
+        if prior is None:
+            self._standardise(biased)
         unit, squared_norm = units or self._units(prior, biased)
         judged = training if held_out is None else held_out
         judged = judged.map(Tensor.double) if self._finds_noise and judged is not None else None
         if isinstance(self._curvature, EKFAC):
-            self._curvature.fix_basis(self._scale(unit, self._noise if judged is None else _squared(judged).mean(0)))
-            self._curvature = self._ranks.first("the basis", self._curvature)
-            for rows in again:
-                for _ in self._added(rows):
-                    pass
-            self._ranks.add_up("the eigenvalues", self._curvature.totals())
+            scale = self._scale(unit, self._noise if judged is None else mean_of(_squared(judged)))
+            self._second_pass(self._curvature, scale, again, training)
         solution = self._settle(prior if isinstance(prior, float) else None, unit, squared_norm, judged)
         if prior is not None:
             return solution
         search, delta = PriorSearch(solution.posterior, solution.eigenvalues, self._task), solution.precision
         if self._task not in REGRESSION:
             assert training is not None
-            delta = search.maximise_bound(delta, solution.spectrum, squared_norm, training, self._count)
+            delta = search.guard(delta, training, self._count)
         if held_out is not None:
             delta = search.validate(delta, held_out, solution.noise, refits_noise=self._finds_noise)
         if self._finds_noise and delta != solution.precision:
             return self._settle(delta, unit, squared_norm, judged)
         return replace(solution, posterior=search.under(delta), precision=delta)
 
+    def _standardise(self, biased: bool) -> None:
+        mean, mean_square = self._moments / self._count
+        self._standard = Standard.of(
+            mean, mean_square, self._weights, biased=biased, shifts=not isinstance(self._curvature, Diagonal)
+        )
+        if self._standard is not None:
+            self._curvature.standardise(self._standard)
+
+    def _second_pass(
+        self, ekfac: EKFAC, scale: Tensor, again: Iterable[Linearised] | None, sample: Linearised | None
+    ) -> None:
+        ekfac.fix_basis(scale)
+        ekfac = self._curvature = self._ranks.first("the basis", ekfac)
+        if again is not None:
+            for rows in again:
+                deque(self._added(rows, ekfac), 0)
+            self._ranks.add_up("the eigenvalues", ekfac.totals())
+            return
+        assert sample is not None
+        plain = KFAC(self._weights.shape[0], self._weights.shape[1], self._weights.device)
+        deque(self._added(sample, ekfac, plain), 0)
+        ekfac.extrapolate(plain)
+
     def _merge(self) -> None:
-        self._ranks.add_up("the curvature", [*self._curvature.totals(), self._feature_sum, self._loss])
+        self._ranks.add_up("the curvature", [*self._curvature.totals(), self._moments, self._counts, self._loss])
         counts, used, feeds = zip(*self._ranks.gather("the rows", (self._count, self._used, self._feeds)), strict=True)
         dense = [own for own in feeds if own is not None]
         self._count, self._used = sum(counts), torch.stack(used).any(0)
@@ -135,7 +164,7 @@ class LaplaceFit:
 
     def log_evidence(self, solution: Solution) -> float:
         """log p(D | θ̂) − ½δ‖θ‖² − ½ log det(I + H / δ)"""
-        fitted = log_likelihood(self._task, self._loss, self._count, solution.noise, of_residuals=self._finds_noise)
+        fitted = log_likelihood(self._task, self._loss, self._counts, solution.noise, of_residuals=self._finds_noise)
         return fitted - solution.spectrum.complexity(solution.precision, solution.squared_norm)
 
     def _units(self, prior: float | str | None, biased: bool) -> tuple[Tensor, float]:
@@ -143,11 +172,14 @@ class LaplaceFit:
         in their units. There the bias counts as if the targets were centred, so that their zero point plays no part.
         """
         relative = self._task in REGRESSION and not isinstance(prior, float)
+        standard, mean = self._standard, self._moments[0] / self._count
+        mean = mean if standard is None else standard.features(mean)
 
         def row_norms(weights: Tensor) -> Tensor:
             weights = weights.to(torch.float64, copy=True)
+            weights = weights if standard is None else standard.standard_weights(weights)
             if biased and relative:
-                weights[:, -1] = -weights[:, :-1] @ self._feature_sum[:-1] / self._count
+                weights[:, -1] = -weights[:, :-1] @ mean[:-1]
             return weights.norm(dim=1)
 
         parts = self._weights.split(max(1, _VALUES // self._weights.shape[1]))
@@ -158,20 +190,20 @@ class LaplaceFit:
     def _settle(self, precision: float | None, units: Tensor, squared_norm: float, rows: Linearised | None) -> Solution:
         """The posterior depends on the noise and the noise on the posterior: iterate until they agree."""
         squared = None if rows is None else _squared(rows)
-        noise = self._noise if squared is None else squared.mean(0)
+        noise = self._noise if squared is None else mean_of(squared)
         for _ in range(50):
             eigenvalues, basis = self._curvature.eigen(self._scale(units, noise))
             spectrum = Spectrum.of(eigenvalues)
             delta = spectrum.best_precision(squared_norm) if precision is None else precision
             floor = 0.0 if delta else 1e-12 * float(eigenvalues.max()) + 1e-30
-            posterior = Posterior(basis, (eigenvalues + (delta + floor)).reciprocal_(), units)
+            posterior = Posterior(basis, (eigenvalues + (delta + floor)).reciprocal_(), units, self._standard)
             solution = Solution(posterior, eigenvalues, spectrum, squared_norm, delta, noise)
             if squared is None or rows is None or not delta:
                 break
-            misfit = (squared / (noise + posterior.output_variances(rows))).mean(0)
+            misfit = (squared / (noise + posterior.output_variances(rows))).nanmean(0)
             if (misfit - 1).abs().max() < 1e-5:
                 break
-            noise = (noise * misfit).maximum(SMALLEST_SHARE * squared.mean(0))
+            noise = (noise * misfit).maximum(SMALLEST_SHARE * squared.nanmean(0))
         return solution
 
     def _scale(self, units: Tensor, noise: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from .._chunks import chunks
 from .._likelihoods import Hessian
 from .._linearised import Linearised
 from .._spread import Spread
+from .standard import Standard
 
 
 class Basis(Protocol):
@@ -39,6 +40,9 @@ class Curvature(Protocol):
     def totals(self) -> list[Tensor]:
         """The tensors that `add` sums into, so that other processes' sums can be added."""
 
+    def standardise(self, standard: Standard) -> None:
+        """Makes the sums those of the standard features."""
+
     def eigen(self, scale: Tensor) -> tuple[Tensor, Basis]:
         """The eigenvalues and eigenvectors of H after Λ → diag(scale) Λ diag(scale)."""
 
@@ -51,10 +55,21 @@ class Posterior:
     variances: Tensor
     units: Tensor
     """(Z,)"""
+    standard: Standard | None = None
+    """If given, W stands for the weights on the standard features."""
+
+    def features(self, features: Tensor) -> Tensor:
+        """As the basis takes them."""
+        return features if self.standard is None else self.standard.features(features)
+
+    def weights(self, own: Tensor) -> Tensor:
+        """The layer's weights, from those that the basis describes, (..., Z, D)."""
+        scaled = self.units[:, None] * own
+        return scaled if self.standard is None else self.standard.weights(scaled)
 
     def spread(self, rows: Linearised) -> Spread:
         """J Σ Jᵀ at each position."""
-        return rows.push_spread(self.basis.spread(rows.features, self.variances).scaled(self.units))
+        return rows.push_spread(self.basis.spread(self.features(rows.features), self.variances).scaled(self.units))
 
     def output_variances(self, rows: Linearised) -> Tensor:
         """diag J Σ Jᵀ, (P, C)."""
@@ -63,11 +78,11 @@ class Posterior:
 
     def changes(self, normal: Tensor) -> Tensor:
         """Standard normal draws (S, Z, D) -> draws of W − Ŵ."""
-        return self.units[:, None] * self.basis.colour(normal, self.variances)
+        return self.weights(self.basis.colour(normal, self.variances))
 
     def solve(self, gradients: Tensor) -> Tensor:
         """The covariance times each of S weight matrices, (S, Z, D)."""
-        return self.units[:, None] * self.basis.colour(self.units[:, None] * gradients, self.variances.square())
+        return self.weights(self.basis.colour(self.units[:, None] * self.features(gradients), self.variances.square()))
 
 
 def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """Rules that choose the prior precision δ."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,8 +14,8 @@ from .._linearised import Linearised
 from .._noise import squared_residuals
 from .._seeds import generator
 from .._spread import matched_normal
+from .guard import harm, judged, least_harmless
 from .posterior import Posterior
-from .spectrum import Spectrum
 
 _STEP = 0.2  # between the priors that are tried, in powers of ten
 _STEPS = 30
@@ -25,7 +24,6 @@ _ROWS_PER_DRAW = 128
 _VALUES = 2**22  # logits drawn for one trial, unless that leaves fewer than two groups of rows
 _MOST_VALUES = 2**25  # the same with very many outputs, unless that leaves fewer than `_FEWEST_ROWS`
 _FEWEST_ROWS = 64
-_MOST_ADDED = 0.5  # nats for each label. A quadratic loss adds that when each label determines one parameter
 
 
 @dataclass(frozen=True)
@@ -36,35 +34,14 @@ class PriorSearch:
     eigenvalues: Tensor
     task: str
 
-    def maximise_bound(
-        self, start: float, spectrum: Spectrum, squared_norm: float, rows: Linearised, count: int
-    ) -> float:
-        """The evidence lower bound, −E loss − KL(posterior ‖ prior), from a sample of `count` training positions.
-
-        With a quadratic loss this is the evidence. But a confident classifier's loss is flat at the trained weights
-        and steep further out, so the evidence allows a posterior whose draws misclassify the training data.
-        The bound measures their loss, and does not assume it.
-
-        On few rows for its size, as when a pretrained model is fitted on a sample, the prior's term outweighs any
-        loss. So δ is then raised until the draws add no more than `_MOST_ADDED` to the model's own.
-        """
+    def guard(self, start: float, rows: Linearised, count: int) -> float:
+        """The least δ from `start` up that does no harm to a classifier, on a sample of `count` training positions."""
         rows = self._thinned(rows)
-        own = self._loss(rows.outputs, rows)
-        labels = len(rows) if self.task == "classification" else rows.outputs.numel()
 
-        @functools.cache
-        def loss(delta: float) -> float:
-            return sum(self._loss(draws, part) for part, draws in self._draws(delta, rows)) / _DRAWS
+        def harm_under(delta: float) -> float:
+            return harm((judged(part, draws, self.task, None) for part, draws in self._draws(delta, rows)), count)
 
-        def objective(delta: float) -> float:
-            divergence = spectrum.complexity(delta, squared_norm) - spectrum.determined(delta) / 2
-            return loss(delta) * count / len(rows) + divergence
-
-        def harm(delta: float) -> float:
-            return (loss(delta) - own) / labels / _MOST_ADDED
-
-        best = _descend(objective, start)
-        return best if harm(best) <= 1 else least_harmless(harm, best, best * min(harm(best), 1e6))
+        return least_harmless(harm_under, start, start)
 
     def validate(self, start: float, rows: Linearised, noise: Tensor, *, refits_noise: bool) -> float:
         rows = rows.map(Tensor.double) if self.task in REGRESSION else self._thinned(rows)
@@ -76,7 +53,7 @@ class PriorSearch:
             assert rows.targets is not None
             total = rows.noise(noise) + self.under(delta).output_variances(rows)
             if refits_noise:
-                total = total * (squared_residuals(rows.outputs, rows.targets) / total).mean(0)
+                total = total * (squared_residuals(rows.outputs, rows.targets) / total).nanmean(0)
             return self._loss(rows.outputs, replace(rows, variance=total))
 
         return best_on_held_out(loss, start)
@@ -127,24 +104,3 @@ def _descend(objective: Callable[[float], float], start: float, step: float = _S
         if best != start:
             break
     return best
-
-
-def least_harmless(harm: Callable[[float], float], floor: float, guess: float) -> float:
-    """The least δ ≥ `floor` whose harm is at most 1. Log harm is nearly linear in log δ, so few trials find it."""
-    tried: list[tuple[float, float]] = []
-    x = math.log(max(floor, guess))
-    for _ in range(_STEPS):
-        found = harm(math.exp(x))
-        y = math.log(max(found, 1e-30) if found < 1e30 else 1e30)  # an overflow counts as great harm
-        tried.append((x, y))
-        if y <= 0 and x <= math.log(floor):
-            return floor
-        below = max((point for point in tried if point[1] > 0), default=None)
-        above = min((point for point in tried if point[1] <= 0), default=None)
-        if below is None or above is None:  # harm falls as 1/δ² at most, so this step overshoots if anything
-            x = max(math.log(floor), x + math.copysign(min(max(abs(y), 0.3), 5), y))
-            continue
-        x = below[0] + (above[0] - below[0]) * below[1] / (below[1] - above[1])
-        if abs(y) < 0.3 or above[0] - below[0] < 1:
-            break
-    return math.exp(x)

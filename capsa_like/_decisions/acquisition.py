@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
-from .._evaluation.labelled import counted, padding_mask
+from .._evaluation.labelled import counted
 from .._kernel.information import no_labels, own_information, predictive_information, standardised
+from .._model.collate import CollateFn
 from .._model.data import Data
 from .._output import UncertaintyOutput
 from .._seeds import generator
@@ -28,6 +29,7 @@ def acquire(
     *,
     target: Any = None,
     batch_size: int = 128,
+    collate_fn: CollateFn | None = None,
     seed: int | None = None,
 ) -> Tensor:
     """The indices of the `k` rows most worth labelling, best first, on the CPU.
@@ -40,6 +42,7 @@ def acquire(
             and "batchbald" takes rows that do so together. "epig" takes those that tell most about the `target` rows.
         target: for "epig", rows like those that the model will be used on. `None` takes 100 from the pool.
         batch_size: for data that is not in batches yet.
+        collate_fn: makes a batch from a list of a dataset's rows.
         seed: for the strategy's own randomness. `None` is the wrapper's.
     """
     if not isinstance(wrapped, Wrapper):
@@ -52,7 +55,7 @@ def acquire(
     k = check_integer("k", k, minimum=1)
     source = generator(wrapped.seed if seed is None else check_integer("seed", seed, minimum=0), "acquire")
     with torch.no_grad(), wrapped._fenced():
-        data = wrapped._unlabelled(pool, "pool", batch_size, None)
+        data = wrapped._unlabelled(pool, "pool", batch_size, collate_fn)
         data = data.each_once()[0]
         if data.size is not None:
             _require_rows(k, data.size)
@@ -96,7 +99,7 @@ def _read(wrapped: Wrapper, data: Data, *, draws: bool) -> Iterator[_Rows]:
                 f' for {len(indices)} rows. Use strategy="bald" or "power".'
             )
         each = own_information(out.epistemic, out.aleatoric, out.task)
-        each = each.where(counted(out, padding_mask(out, batch.inputs)), 0)
+        each = each.where(counted(out), 0)
         scores = each.reshape(len(indices), -1).sum(1).cpu().double()
         if broken := indices[scores.isnan()].tolist():
             raise DataError(f"Row {broken[0]} of the {data.name} gives NaN. Remove or repair it.")
@@ -132,7 +135,7 @@ def _best(parts: Iterable[_Rows], k: int, *, spare: int = 0, exactly: bool = Tru
 
 def _targets(wrapped: Wrapper, pool: Data, target: Any, batch_size: int, source: torch.Generator) -> Tensor:
     if target is not None:
-        rows = wrapped._unlabelled(target, "target rows", batch_size, None)
+        rows = wrapped._unlabelled(target, "target rows", batch_size, pool.reader.collate_fn)
         return torch.cat([part.draws for part in _read(wrapped, rows, draws=True)])
     if not pool.repeats:
         raise DataError("EPIG takes its target rows from the pool, which can be read only once. Pass target.")

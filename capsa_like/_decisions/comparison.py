@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 
 from .._errors import CapsaError, DataError, WrongTypeError, optional
-from .._evaluation.labelled import Labelled, on_host, padding_mask, require_known, row_scores
+from .._evaluation.labelled import Labelled, on_host, require_known, row_scores
 from .._evaluation.metrics import auroc, metrics
 from .._evaluation.report import Report
 from .._evaluation.scores import Scores
 from .._kernel import from_draws
 from .._likelihoods import REGRESSION
 from .._model.batches import Batch, Inputs
+from .._model.collate import CollateFn
 from .._model.data import Data
+from .._model.padding import by_name, real_tokens, with_mask
 from .._model.task import Task
 from .._model.twin import twin
 from .._output import UncertaintyOutput
@@ -32,6 +34,7 @@ def compare(
     unfamiliar: Any = None,
     *,
     batch_size: int = 128,
+    collate_fn: CollateFn | None = None,
     progress: bool | None = None,
 ) -> Report:
     """`evaluate`'s metrics and the time per row for each wrapper, and for the model inside the first.
@@ -41,6 +44,7 @@ def compare(
         data: held-out data, in any form that `fit` takes, such as a loader or `(x, y)`. It is read once.
         unfamiliar: rows that should not be trusted, in any form that `predict` takes.
         batch_size: for data that is not in batches yet.
+        collate_fn: makes a batch from a list of a dataset's rows.
         progress: whether to show a bar. `None` shows one on a terminal or in a notebook.
     """
     if not isinstance(wrappers, Mapping) or not wrappers or not all(isinstance(w, Wrapper) for w in wrappers.values()):
@@ -50,12 +54,14 @@ def compare(
     optional("torchmetrics", "eval")
     first = next(iter(wrappers.values()))
     with torch.no_grad(), first._fenced():
-        held_out = first._labelled(data, None, batch_size, None, progress, name="held-out data").each_once()[0]
+        held_out = first._labelled(data, None, batch_size, collate_fn, progress, name="held-out data").each_once()[0]
         held_out.split_for(first._method.models[0], first._method.runner)
         if (batch := held_out.preview()[0]).targets is None:
             raise DataError("The held-out data has no targets. Pass them with it, as in compare(wrappers, (x, y)).")
         batch.required_targets()
-        strange = None if unfamiliar is None else first._unlabelled(unfamiliar, "unfamiliar data", batch_size, None)
+        strange = (
+            None if unfamiliar is None else first._unlabelled(unfamiliar, "unfamiliar data", batch_size, collate_fn)
+        )
         tasks = {name: _task(wrapped, batch.inputs) for name, wrapped in wrappers.items()}
         if len({task.name for task in tasks.values()}) > 1:
             raise DataError(f"The wrappers have different tasks: { {name: t.name for name, t in tasks.items()} }.")
@@ -95,9 +101,8 @@ class _Entrant:
     def note(self, batch: Batch, familiar: bool) -> None:
         out, seconds = self._call(batch.inputs)
         require_known(out := on_host(out), "The result")
-        mask = padding_mask(out, batch.inputs)
         for kind in self.kinds:
-            self._uncertainty[kind, familiar].append(row_scores(out, kind, mask))
+            self._uncertainty[kind, familiar].append(row_scores(out, kind))
         if familiar:
             self._scores.append(Scores.of(Labelled.of(out, batch.required_targets(), next_token=self._task.next_token)))
             self._seconds, self._rows = self._seconds + seconds, self._rows + len(out)
@@ -135,11 +140,14 @@ class _Bare(_Entrant):
         returned, seconds = self._timed(lambda: self._wrapped._method.runner(self._module, inputs))
         reading, task = self._task.read(returned), self._task.name
         noise = reading.outputs.new_ones(()) if task in REGRESSION and reading.variance is None else reading.variance
-        return reading.layout.restore_output(from_draws(reading.outputs[None], ["model"], task, noise)), seconds
+        layout, arguments = reading.layout, by_name(self._module, inputs)
+        out = layout.restore_output(from_draws(reading.outputs[None], ["model"], task, noise))
+        return with_mask(out, real_tokens(arguments, layout), layout), seconds
 
     def _joined(self) -> Scores:
         scores = super()._joined()
         if self._task.name != "regression":
             return scores
-        squared = scores.error.view(-1, self._task.n_outputs if self._task.class_dim == -1 else 1)
-        return Scores.gaussian(scores.error, squared.mean(0).expand_as(squared).flatten())
+        assert scores.output is not None
+        noise = scores.output.bincount(scores.error) / scores.output.bincount()
+        return Scores.gaussian(scores.error, noise[scores.output])

@@ -10,7 +10,7 @@ from .._chunks import chunks
 from .._errors import DataError, check_choice, check_integer, check_positive
 from .._kernel import from_draws, statistics_dtype
 from .._layout import Layout
-from .._model.batches import to_tensor
+from .._model.arrays import to_tensor
 from .._output import UncertaintyOutput
 from .._resampling.ridge import ridge
 from .._resampling.weights import WEIGHTS, example_weights

@@ -4,6 +4,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Self
 
@@ -32,12 +33,18 @@ from .._evaluation.labelled import (
 )
 from .._likelihoods import REGRESSION
 from .._output import UncertaintyOutput
-from .thresholds import conformal_quantile, rows_for_quantile, rows_for_risk, selective_threshold
+from .thresholds import conformal_quantile, rows_for_quantile, rows_for_risk, selective_threshold, tie_margin
+
+_ROUNDING = 8 * torch.finfo(torch.float32).eps
 
 
 class _Rule:
     _fitted: tuple[str, float] | None = None
     """The `_kind` of result, and the threshold."""
+    _margin = 0.0
+    """A score within this of the threshold is tied with it."""
+    _origin: list[Any] | None = None
+    """The method and the components of the result that it was fitted on. Rules from before 0.6 lack them."""
 
     @property
     def threshold_(self) -> float:
@@ -52,14 +59,27 @@ class _Rule:
         kind = next(kind for kind in type(self).__mro__ if kind.__module__ == "capsa_like")
         options = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
         assert self._fitted is not None
-        _files.save(
-            path, {"rule": kind.__name__, "options": options, "kind": self._fitted[0]}, {"threshold": threshold}
-        )
+        fitted = {"kind": self._fitted[0], "margin": self._margin, "origin": self._origin}
+        _files.save(path, {"rule": kind.__name__, "options": options, **fitted}, {"threshold": threshold})
+
+    def _keep(self, out: UncertaintyOutput, mask: Any, threshold: float, scores: Tensor) -> None:
+        self._fitted, self._margin = (_kind(out, mask), threshold), tie_margin(scores, threshold)
+        self._origin = [out.method, sorted(out.components)]
 
     def _read(self, out: UncertaintyOutput, mask: Any = None) -> tuple[UncertaintyOutput, float]:
         threshold, own = self.threshold_, on_host(out)
-        if self._fitted and (kind := _kind(own, mask)) != self._fitted[0]:
-            raise DataError(f"The rule was fitted for {self._fitted[0]}, but is called with {kind}.")
+        assert self._fitted is not None
+        if self._origin is None:  # its threshold was found with any padding counted
+            own = replace(own, mask=None)
+        kinds = [_kind(own, mask), *([] if own.mask is None else [_kind(own, own.mask), _kind(own, None)])]
+        if self._fitted[0] not in kinds:
+            raise DataError(f"The rule was fitted for {self._fitted[0]}, but is called with {kinds[0]}.")
+        method, components = self._origin or ("", sorted(own.components))
+        if components != sorted(own.components) or (method and own.method and method != own.method):
+            raise DataError(
+                f"The rule was fitted on a result of {method or components}, but is called with one of "
+                f"{own.method or list(own.components)}. Its threshold holds only for the wrapper of its fit."
+            )
         return own, threshold
 
     def _require_rows(self, rows: int, needed: int) -> None:
@@ -101,18 +121,12 @@ class AbstentionRule(_Rule):
         self.tolerance, self.score = None if tolerance is None else check_each_positive("tolerance", tolerance), score
 
     def fit(self, out: UncertaintyOutput, targets: Any, *, mask: Any = None) -> Self:
-        """`mask` marks the real tokens of padded rows. The call then needs one too."""
+        """`mask` marks the real tokens of padded rows, where the result does not. The call then needs one too."""
         labelled = Labelled.of(out, targets)
-        keep = labelled.keep.view(len(out), -1)
-        if mask is None and (keep.any(1) & ~keep.all(1)).any():
-            message = "Some targets are -100, but those positions count in their rows' scores. For padding, pass mask."
-            warnings.warn(message, CapsaWarning, stacklevel=2)
-        scores, wrong = self._scores(labelled.out, mask)[keep.any(1)], self._wrong(labelled)[keep.any(1)]
+        keep = labelled.keep.view(len(out), -1).any(1)
+        scores, wrong = self._scores(labelled.out, mask)[keep], self._wrong(labelled)[keep]
         self._require_rows(len(scores), rows_for_risk(self.max_error, 1 - self.confidence))
-        self._fitted = (
-            _kind(labelled.out, mask),
-            selective_threshold(scores, wrong, self.max_error, 1 - self.confidence),
-        )
+        self._keep(labelled.out, mask, selective_threshold(scores, wrong, self.max_error, 1 - self.confidence), scores)
         if self.threshold_ == -math.inf:
             warnings.warn(
                 f"{self!r} will answer nothing: {wrong.double().mean():.1%} of the {len(wrong):,} held-out rows are "
@@ -125,7 +139,7 @@ class AbstentionRule(_Rule):
     def __call__(self, out: UncertaintyOutput, *, mask: Any = None) -> Tensor:
         """(rows,), `True` for those to answer. A NaN row is never answered."""
         own, threshold = self._read(out, mask)
-        return (self._scores(own, mask) < threshold).to(out.total.device)
+        return (self._scores(own, mask) < threshold - self._margin).to(out.total.device)
 
     def _scores(self, out: UncertaintyOutput, mask: Any) -> Tensor:
         if self.score is not None:
@@ -155,7 +169,7 @@ class AbstentionRule(_Rule):
         else:
             guesses, y = log_probabilities(labelled.out, labelled.layout).argmax(-1, True), labelled.distributions
             wrong = y.gather(-1, guesses)[..., 0] < y.amax(-1)
-        return (wrong.any(1) & labelled.keep).view(len(labelled.out), -1).any(1)
+        return (wrong & labelled.present).any(1).view(len(labelled.out), -1).any(1)
 
 
 class NoveltyRule(_Rule):
@@ -174,17 +188,17 @@ class NoveltyRule(_Rule):
         self.false_alarms, self.score = check_share("false_alarms", false_alarms), score
 
     def fit(self, out: UncertaintyOutput, *, mask: Any = None) -> Self:
-        """`mask` marks the real tokens of padded rows. The call then needs one too."""
+        """`mask` marks the real tokens of padded rows, where the result does not. The call then needs one too."""
         require_known(own := on_host(out))
         scores, miss = row_scores(own, self.score, mask), _exact(self.false_alarms)
         self._require_rows(len(scores), rows_for_quantile(miss))
-        self._fitted = _kind(own, mask), conformal_quantile(scores, torch.ones_like(scores), len(scores), miss)
+        self._keep(own, mask, conformal_quantile(scores, torch.ones_like(scores), len(scores), miss), scores)
         return self
 
     def __call__(self, out: UncertaintyOutput, *, mask: Any = None) -> Tensor:
         """(rows,), `True` for unfamiliar ones, and for NaN."""
         own, threshold = self._read(out, mask)
-        return ~(row_scores(own, self.score, mask) <= threshold).to(out.total.device)
+        return ~(row_scores(own, self.score, mask) <= threshold + self._margin).to(out.total.device)
 
 
 class ConformalRule(_Rule):
@@ -204,26 +218,36 @@ class ConformalRule(_Rule):
             weights = torch.ones_like(scores)
         else:
             scores, weights = -log_probabilities(labelled.out, labelled.layout), labelled.distributions
-        weights = (weights * labelled.keep[:, None, None]).reshape(len(out), -1)
+        weights = (weights * labelled.present[..., None]).reshape(len(out), -1)
         totals, used = weights.sum(1, keepdim=True), weights > 0
         self._require_rows(rows := int(totals.count_nonzero()), rows_for_quantile(miss))
-        threshold = conformal_quantile(scores.reshape_as(used)[used], (weights / totals)[used], rows, miss)
-        self._fitted = _kind(labelled.out, None), threshold
+        scores = scores.reshape_as(used)[used]
+        threshold = conformal_quantile(scores, (weights / totals)[used], rows, miss)
+        if labelled.regression and math.isinf(threshold):
+            raise DataError(
+                f"{scores.isinf().double().mean():.0%} of the held-out targets are missed by a prediction with a "
+                "variance of 0, so no multiple of the standard deviation covers enough of them. Give the result a "
+                "noise: variance= in decompose, or noise_std in a wrapper."
+            )
+        self._keep(labelled.out, None, threshold, scores)
         return self
 
     def __call__(self, out: UncertaintyOutput) -> Tensor | tuple[Tensor, Tensor]:
-        """In regression, `(lower, upper)`. Otherwise a mask, which can be empty, and is full for a NaN row.
+        """In regression, `(lower, upper)`. Otherwise a mask, which can be empty, as at padding, and is full for NaN.
 
         It is shaped as `prediction` in classification. For binary labels it has one more axis, for 0 and for 1.
         """
         own, threshold = self._read(out)
         if own.task in REGRESSION:
-            half = threshold * out.total.sqrt()
+            half = (threshold + self._margin) * out.total.sqrt()
+            half = half + _ROUNDING * out.prediction.abs() if self._margin else half
             return out.prediction - half, out.prediction + half
+        layout = layout_of(own)
+        inside = ~(-log_probabilities(own, layout) > threshold + self._margin)
         if own.task == "classification":
-            return ~(-own.logits > threshold).to(out.total.device)
-        scores = -log_probabilities(own, layout_of(own))
-        return ~(scores > threshold).reshape(*own.logits.shape, 2).to(out.total.device)
+            return layout.restore(inside[:, 0] & counted(own).reshape(-1, 1)).to(out.total.device)
+        inside = layout.restore(inside.movedim(-1, 0)).movedim(0, -1)
+        return (inside & counted(own)[..., None]).to(out.total.device)
 
 
 def _kind(out: UncertaintyOutput, mask: Any) -> str:

@@ -8,6 +8,22 @@ from torch import Tensor
 
 _MOST_STARTS = 5
 _TESTS = 200
+_ROUNDING, _TIED, _WIDEST = 1e-5, 1e-3, 0.05  # of the threshold
+
+
+def tie_margin(scores: Tensor, threshold: float) -> float:
+    """How far a score may be from the threshold and count as equal to it.
+
+    One input's score differs by rounding between a batch and a single row. Where many rows share the threshold's
+    score, that would move them all across it, so the margin reaches half way to the next score that differs.
+    """
+    if math.isinf(threshold):
+        return 0.0
+    least, distances = _ROUNDING * abs(threshold), (scores - threshold).abs()
+    if (distances <= least).sum() < max(3, len(scores) / 200):
+        return least
+    others = distances[distances > _TIED * abs(threshold)]
+    return min(_WIDEST * abs(threshold), float(others.min()) / 2 if len(others) else math.inf)
 
 
 def rows_for_quantile(miss: Fraction) -> int:
@@ -46,7 +62,8 @@ def selective_threshold(scores: Tensor, wrong: Tensor, max_error: float, doubt: 
     for k in sorted({*starts, *range(n, fewest, -math.ceil(n / _TESTS))}):
         level += starts.count(k) * doubt / count
         threshold = math.inf if k == n else float(ordered[k])
-        accepted = n if k == n else int(torch.searchsorted(ordered, threshold))  # fewer than k, under ties
+        below = threshold - tie_margin(ordered, threshold)
+        accepted = n if k == n else int(torch.searchsorted(ordered, below))  # fewer than k, under ties
         if level and _binomial_cdf(errors[accepted], accepted, max_error) <= level:
             best = threshold
         else:

@@ -4,6 +4,7 @@ The call is first traced below `vmap` and autograd, which leaves only plain oper
 A trace follows one path through the Python code, so the program is then compared with real calls.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextvars import copy_context
@@ -29,18 +30,22 @@ _SIZES = [1, 2, 3, *(2**power + 1 for power in range(2, 11))]  # at which a trac
 
 
 def export(
-    model: nn.Module, method_for: Callable[[nn.Module], Method], fit: Fit, example: Inputs
+    model: nn.Module,
+    method_for: Callable[[nn.Module], Method],
+    result: Callable[[Method, Inputs], UncertaintyOutput],
+    fit: Fit,
+    example: Inputs,
 ) -> "torch.export.ExportedProgram":
     """The program has its own copy of the weights, so it outlives changes to the model."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript cannot be exported. Pass the model that was scripted.")
     eager = method_for(model)
     eager.require_exportable(fit)
-    expected = eager.decompose(example, fit)  # mistakes in the example show as they do in a call
+    expected = result(eager, example)  # mistakes in the example show as they do in a call
     try:
-        program, doubtful = _program(method_for(_frozen(model)), fit, example)
+        program, doubtful = _program(functools.partial(result, method_for(_frozen(model))), example)
         run, tried = program.module(), [_with_rows(example, rows) for rows in sorted({1, 3, *doubtful})]
-        pairs = [(example, expected), *((inputs, eager.decompose(inputs, fit)) for inputs in tried)]
+        pairs = [(example, expected), *((inputs, result(eager, inputs)) for inputs in tried)]
         wrong = [own.rows for own, out in pairs if not _agree(run(*own.args, **own.kwargs), out, example)]
     except CapsaError:
         raise
@@ -58,16 +63,18 @@ def export(
     return program
 
 
-def _program(method: Method, fit: Fit, example: Inputs) -> tuple["torch.export.ExportedProgram", list[int]]:
+def _program(
+    result: Callable[[Inputs], UncertaintyOutput], example: Inputs
+) -> tuple["torch.export.ExportedProgram", list[int]]:
     """Also the numbers of rows at which the trace might have taken another path."""
     taken = {size for tensor in example.tensors for size in tensor.shape[1:]}
     inputs = _with_rows(example, next(rows for rows in itertools.count(5) if rows not in taken))
-    structure = tree_flatten(method.decompose(inputs, fit))[1]  # this makes the plans and the draws that calls reuse
+    structure = tree_flatten(result(inputs))[1]  # this makes the plans and the draws that calls reuse
 
     def call(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
         with Opened(twice=True):  # fused kernels belong to one device, and ONNX lacks them
-            return tree_leaves(method.decompose(inputs.map(lambda _: next(remaining)), fit))
+            return tree_leaves(result(inputs.map(lambda _: next(remaining))))
 
     def trace(*, vmap: bool) -> tuple[nn.Module, list[int]]:
         traces_vmap.set(vmap)
@@ -120,6 +127,8 @@ def _agree(program: UncertaintyOutput, wrapper: UncertaintyOutput, example: Inpu
     coarse = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in example.tensors)
 
     def close(own: Tensor, other: Tensor) -> bool:
+        if not other.is_floating_point():
+            return own.equal(other)
         tolerance = (0.1 if coarse else 0.01) * float(other.nan_to_num(0, 0, 0).abs().max()) + 1e-6
         return own.shape == other.shape and torch.allclose(own, other, rtol=0, atol=tolerance, equal_nan=True)
 

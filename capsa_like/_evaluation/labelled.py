@@ -10,7 +10,9 @@ from torch import Tensor
 from .._errors import DataError, WrongTypeError, check_choice
 from .._layout import Layout
 from .._likelihoods import REGRESSION
-from .._model.batches import Batch, Inputs, to_tensor
+from .._model.arrays import is_array, to_tensor
+from .._model.batches import Batch, Inputs
+from .._model.padding import largest, padded, spread_over
 from .._model.task import Reading, Task
 from .._output import UncertaintyOutput, map_fields
 
@@ -20,7 +22,7 @@ def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
         raise WrongTypeError(f"{name} must be a wrapper's result, but it is a {type(out).__name__}. Use its predict.")
     if out.total.ndim < 1 + (out.task == "multilabel"):
         raise DataError(f"{name} is one row without its row axis. Index it with a slice, as in out[:1].")
-    return map_fields(lambda field: field.detach().cpu().double(), out)
+    return map_fields(Tensor.detach, out).to("cpu", torch.float64)
 
 
 def layout_of(out: UncertaintyOutput) -> Layout:
@@ -33,20 +35,21 @@ def layout_of(out: UncertaintyOutput) -> Layout:
     return min(fitting, key=lambda layout: float((out.prediction.sum(layout.axis) - 1).abs().nansum()))
 
 
-def counted(out: UncertaintyOutput, mask: Any) -> Tensor:
-    """A mask of each row's real tokens or pixels, shaped as `total`. `None` counts them all."""
-    if mask is None:
+def counted(out: UncertaintyOutput, mask: Any = None) -> Tensor:
+    """A mask of each row's real tokens or pixels, shaped as `total`. `None` takes the result's own."""
+    own = out.mask if mask is None else to_tensor(mask, "The values of mask").to(out.total.device)
+    if own is None:
         return torch.ones_like(out.total, dtype=torch.bool)
-    own, shape = to_tensor(mask, "The values of mask").to(out.total.device).bool(), out.total.shape
-    if own.ndim < 2 or own.shape != shape[: own.ndim]:
-        raise DataError(f"mask needs a value for each token or pixel of {tuple(shape)}, but is {tuple(own.shape)}.")
-    return own[(..., *[None] * (len(shape) - own.ndim))].expand(shape)
-
-
-def padding_mask(out: UncertaintyOutput, inputs: Inputs) -> Tensor | None:
-    """The `attention_mask` of a call, if the output has a prediction for each of its tokens."""
-    mask = inputs.kwargs.get("decoder_" * ("decoder_input_ids" in inputs.kwargs) + "attention_mask")
-    return mask if isinstance(mask, Tensor) and out.logits.ndim > 2 and mask.shape == out.total.shape[:2] else None
+    if own.ndim < 2 or own.shape != (shape := out.total.shape)[: own.ndim]:
+        raise DataError(
+            f"mask needs a value for each token or pixel of {tuple(out.total.shape)}, but is {tuple(own.shape)}."
+        )
+    if own.dtype != torch.bool and not ((own == 0) | (own == 1)).all():
+        raise DataError(
+            f"mask must be 1 at real tokens or pixels and 0 at padding, but it spans {own.min():g} to {own.max():g}. "
+            "For an additive mask, pass mask == 0."
+        )
+    return spread_over(own.bool(), shape)
 
 
 def by_row(values: Tensor) -> Tensor:
@@ -56,8 +59,11 @@ def by_row(values: Tensor) -> Tensor:
 def row_scores(out: UncertaintyOutput, score: str, mask: Any = None) -> Tensor:
     """The mean of "total" or "epistemic" over each row's outputs, (rows,)."""
     check_choice("score", score, ["epistemic", "total"])
-    used = by_row(counted(out, mask))
-    return by_row(getattr(out, score)).where(used, 0).sum(1) / used.sum(1).clamp(min=1)
+    return row_means(getattr(out, score), counted(out, mask))
+
+
+def row_means(values: Tensor, used: Tensor) -> Tensor:
+    return by_row(values.where(used, 0)).sum(1) / by_row(used).sum(1).clamp(min=1)
 
 
 def log_probabilities(out: UncertaintyOutput, layout: Layout) -> Tensor:
@@ -75,25 +81,61 @@ def require_known(out: UncertaintyOutput, name: str = "out") -> None:
         )
 
 
+def _joined(targets: Any, rows: int) -> Tensor:
+    """A list of rows or of batches may differ in length."""
+    if not (isinstance(targets, list | tuple) and targets and (is_array(targets[0]) or isinstance(targets[0], list))):
+        return to_tensor(targets, "The targets").cpu()
+    parts = [to_tensor(part, "The targets").cpu().double() for part in targets]
+    if len({part.ndim for part in parts}) > 1:
+        raise DataError("The parts of the targets differ in their numbers of axes. Pass all as rows, or as batches.")
+    parts = [part[None] for part in parts] if len(parts) == rows or not parts[0].ndim else parts
+    shape = largest(parts)[1:]
+    return torch.cat([padded(part, shape, torch.nan) for part in parts])
+
+
 @dataclass(frozen=True)
 class Labelled:
     out: UncertaintyOutput
     layout: Layout
     targets: Tensor
-    """(P, C)"""
+    """(P, C), with NaN for an output that has none."""
     keep: Tensor
     """The positions that are not ignored, (P,)."""
 
     @classmethod
     def of(cls, out: Any, targets: Any, *, next_token: bool = False) -> "Labelled":
-        out, targets = on_host(out), to_tensor(targets, "The targets").cpu()
-        require_known(out)
+        require_known(out := on_host(out))
+        targets = _joined(targets, len(out))
         if targets.numel() % len(out):
             raise DataError(f"out has {len(out)} rows, but the targets have shape {tuple(targets.shape)}.")
         layout = layout_of(out)
         task = Task(out.task, layout.axis, layout.n_outputs, True, next_token, False)
-        batch = Batch(Inputs((out.total,), {}), targets, None, "the held-out data")
-        return cls(out, layout, *task.targets(batch, Reading(layout, layout.flatten(out.prediction), None)))
+        batch = Batch(Inputs((), {}), targets.reshape(1) if not targets.ndim else targets, None, "the held-out data")
+        real = None if out.mask is None else counted(out)
+        real = real if real is None or out.task == "classification" else layout.flatten(real)
+        predictions = Reading(layout, layout.flatten(out.prediction).nan_to_num(), None)  # padding can hold anything
+        labelled = cls(out, layout, *task.targets(batch, predictions, real))
+        if out.task == "classification" and len(layout.positions) == 2 and not next_token:
+            labelled._require_aligned()
+        return labelled
+
+    def _require_aligned(self) -> None:
+        """A language model's labels, as its own loss takes them, are one place behind its predictions."""
+        rows, log_p = len(self.out), self.layout.flatten(self.out.logits)
+        labels, keep = self.targets.argmax(1).view(rows, -1, 1), self.keep.view(rows, -1)
+        both, early = keep[:, :-1] & keep[:, 1:], log_p.unflatten(0, (rows, -1))[:, :-1]
+        own, later = (-early.gather(2, part)[both].clamp(min=-50) for part in (labels[:, :-1], labels[:, 1:]))
+        if len(gain := own - later) >= 10 and gain.mean() > max(0.2 * own.mean(), 4 * gain.std() / len(gain) ** 0.5):
+            raise DataError(
+                f"Each prediction suits the next label (NLL {later.mean():.3g}) far better than its own "
+                f"({own.mean():.3g}), as a causal language model's do. Shift the labels: "
+                "F.pad(labels[:, 1:], (0, 1), value=-100)."
+            )
+
+    @property
+    def present(self) -> Tensor:
+        """Which choices have a target, (P, L), as `log_probabilities` lays them out."""
+        return self.keep[:, None] if self.out.task == "classification" else ~self.targets.isnan()
 
     @property
     def regression(self) -> bool:
@@ -102,7 +144,7 @@ class Labelled:
     @property
     def distributions(self) -> Tensor:
         """The targets, shaped as `log_probabilities`."""
-        y = self.targets * self.keep[:, None]
+        y = self.targets.nan_to_num() * self.keep[:, None]
         return y[:, None] if self.out.task == "classification" else torch.stack([1 - y, y], -1)
 
     @property

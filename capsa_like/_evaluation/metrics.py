@@ -16,7 +16,7 @@ def evaluate(out: UncertaintyOutput, targets: Any, unfamiliar: UncertaintyOutput
 
     Args:
         out: a wrapper's result.
-        targets: its rows' targets, in any form that `fit` takes. −100 is ignored.
+        targets: its rows' targets, in any form that `fit` takes. Missing targets and padding are left out.
         unfamiliar: the same wrapper's result on rows that it should not trust.
 
     Returns:

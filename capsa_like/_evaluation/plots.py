@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._errors import DataError, OptionError, check_integer, check_share, optional
 from .._likelihoods import REGRESSION
-from .._model.batches import to_tensor
+from .._model.arrays import to_tensor
 from .._output import UncertaintyOutput
-from .labelled import Labelled, on_host, require_known, row_scores
+from .labelled import Labelled, counted, on_host, require_known, row_means, row_scores
 from .metrics import checked_unfamiliar
 from .scores import Scores
 
@@ -68,7 +68,7 @@ def plot_decomposition(
     """Each row's `epistemic` against its `aleatoric`."""
     groups, ax = _groups(out, unfamiliar), axes(ax)
     for name, own in groups.items():
-        x, y = (field.reshape(len(own), -1).mean(1).numpy() for field in (own.aleatoric, own.epistemic))
+        x, y = (row_means(field, counted(own)).numpy() for field in (own.aleatoric, own.epistemic))
         ax.scatter(x, y, s=8, alpha=0.4, linewidths=0, label=name if len(groups) > 1 else "")
     return _finished(ax, f"aleatoric, {_unit(out)}", f"epistemic, {_unit(out)}")
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Self
 
@@ -26,18 +26,21 @@ class Scores:
     """1 for a wrong label, or the squared residual."""
     nll: Tensor
     brier: Tensor
+    output: Tensor | None = None
+    """In regression, the output that each is of."""
 
     @classmethod
     def of(cls, labelled: Labelled) -> Self:
-        keep = labelled.keep
+        keep, present = labelled.keep, labelled.present
         if labelled.regression:
-            return cls.gaussian(labelled.residuals[keep].square().flatten(), labelled.variances[keep].flatten())
+            scores = cls.gaussian(labelled.residuals[present].square(), labelled.variances[present])
+            return replace(scores, output=present.nonzero()[:, 1])
         log_p, y = log_probabilities(labelled.out, labelled.layout)[keep], labelled.distributions[keep]
         top, guess = log_p.max(-1)
         nll = -torch.where(y > 0, y * log_p, 0).sum(-1)
         brier = (log_p.exp() - y).square().sum(-1) / (1 if labelled.out.task == "classification" else 2)
         wrong = 1 - y.gather(-1, guess[..., None])[..., 0]
-        return cls(False, *(field.flatten() for field in (-top, wrong, nll, brier)))
+        return cls(False, *(field[present[keep]] for field in (-top, wrong, nll, brier)))
 
     @classmethod
     def gaussian(cls, squared: Tensor, variances: Tensor) -> Self:
@@ -45,13 +48,13 @@ class Scores:
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> Self:
-        fields = ("doubt", "error", "nll", "brier")
+        fields = ("doubt", "error", "nll", "brier", *["output"] * (parts[0].output is not None))
         return cls(parts[0].regression, *(torch.cat([getattr(part, name) for part in parts]) for name in fields))
 
     def ranked(self) -> tuple[Tensor, Tensor]:
         """The doubts in rising order, and their errors. Tied predictions share their mean error."""
         if not len(self.doubt):
-            raise DataError("Every target is -100, which means that it is ignored.")
+            raise DataError("Every target is -100, NaN or padding, which means that it is ignored.")
         doubts, group, counts = self.doubt.unique(return_inverse=True, return_counts=True)
         errors = torch.zeros_like(doubts).index_add_(0, group, self.error) / counts
         return doubts.repeat_interleave(counts), errors.repeat_interleave(counts)

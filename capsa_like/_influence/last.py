@@ -6,19 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from .._chunks import chunks
+from .._curvature.guard import harm_of_heads
 from .._curvature.posterior import Posterior
 from .._jacobians import Factored
-from .._kernel import from_draws
 from .._last_layer.layer import LastLayer
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
-from .._network.prior import harm
-from .._output import UncertaintyOutput
 from .._reservoir import Reservoir
 from .gradients import Piece, directions, slopes
-
-_JUDGED = 4096  # positions
 
 
 @dataclass(frozen=True)
@@ -35,15 +30,7 @@ class LastLayerGradients:
     def harm(self, steps: list[Tensor]) -> float:
         assert self.reservoir is not None
         sample, task = self.reservoir.rows(), self.layer.task.name
-        spread = sample[:: max(1, len(sample) // _JUDGED)]
-
-        def judged(part: slice) -> tuple[Tensor, Tensor, UncertaintyOutput]:
-            rows = spread[part].map(Tensor.double)
-            noise = self.noise if rows.variance is None else rows.variance
-            out = from_draws(rows.shifted(steps[0][:, 0]), ["bootstrap"], task, noise)
-            return rows.outputs, rows.outputs.new_ones(len(rows), dtype=torch.bool), out
-
-        return harm(map(judged, chunks(len(spread), cost=spread.cost(len(steps[0])))), self.reservoir.seen)
+        return harm_of_heads(sample, self.reservoir.seen, steps[0][:, 0], task, self.noise)
 
     def zeros(self, count: int) -> list[Tensor]:
         return [self.posterior.variances.new_zeros(count, 1, len(self.posterior.units), self._n_features)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._chunks import chunks
+from .._curvature.guard import harm
 from .._jacobians import Jacobian
 from .._kernel import from_draws
 from .._model.batches import Batch, Inputs
@@ -15,7 +16,6 @@ from .._model.data import Data
 from .._model.twin import twin
 from .._network.blocks import Jacobians
 from .._network.posterior import Posterior
-from .._network.prior import harm
 from .._network.probes import one_at_a_time
 from .._network.survey import Survey
 from .._output import UncertaintyOutput

@@ -25,6 +25,7 @@ from .ends import Ends, Head, find_ends
 from .tail import Tail
 
 _FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
+_TYPICAL_POSITIONS = 64
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,11 @@ class LastLayer:
     def facts(self) -> dict[str, Any]:
         heads = [asdict(head) for head in self.heads]
         return {"heads": heads, "parameters": self.parameters, "tail": self.tail.facts, "grouping": self.grouping}
+
+    def positions(self, data: Data) -> int:
+        """How many one row of the inputs has. Where that may vary, as a text's length does, a typical number."""
+        layout = self.capture(data.preview()[0].inputs).layout
+        return 1 if len(layout.positions) <= 1 else _TYPICAL_POSITIONS
 
     def names(self) -> list[str]:
         """`parameters`, or for a fit that did not store them, each head's weight and the bias beside it."""

@@ -33,6 +33,8 @@ class Fit:
     columns: Any = None
     """The names in the training data's frames, as JSON holds them."""
     fingerprint: Tensor | None = None
+    marks: dict[str, Any] | None = None
+    """What a `Watch` compares the model with."""
     parts: tuple["Fit", ...] = ()
     """Those of other methods that this one is built on."""
 
@@ -58,16 +60,25 @@ class Fit:
 def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A header that JSON can hold, and the tensors by name."""
     header = {"format": FORMAT, "task": asdict(fit.task), "n_items": fit.n_items, "columns": fit.columns}
-    header |= _facts(fit)
+    header |= {"marks": fit.marks} | _facts(fit)
     tensors = {"fingerprint": fit.fingerprint} | _tensors(fit, "")
     return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def unflattened(header: dict[str, Any], stored: dict[str, Tensor]) -> Fit:
+def unflattened(header: dict[str, Any], stored: dict[str, Tensor], options: dict[str, Any]) -> Fit:
+    """`options` are those that it was made under."""
     if header["format"] > FORMAT:
         raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
     fit = _restored(Task(**header["task"]), header, stored)
-    return replace(fit, n_items=header["n_items"], columns=header.get("columns"), fingerprint=stored.get("fingerprint"))
+    if header["format"] < 4:  # which took a Laplace fit's curvature from the options
+        fit = _with_curvature(fit, options.get("curvature") or options.get("curvature (of the post hoc level)"))
+    kept: Any = {name: header.get(name) for name in ("n_items", "columns", "marks")}
+    return replace(fit, fingerprint=stored.get("fingerprint"), **kept)
+
+
+def _with_curvature(fit: Fit, curvature: str | None) -> Fit:
+    facts = {"curvature": curvature} | fit.facts
+    return replace(fit, facts=facts, parts=tuple(_with_curvature(part, facts["curvature"]) for part in fit.parts))
 
 
 def encode(fit: Fit, options: dict[str, Any]) -> Tensor:
@@ -95,7 +106,7 @@ def decode(state: Tensor) -> tuple[Fit, dict[str, Any]]:
     except (safetensors.SafetensorError, TypeError) as error:
         raise DataError("The saved fit is damaged. Its entry in the state_dict must stay whole, and uint8.") from error
     header = json.loads(stored["header"].numpy().tobytes())
-    return unflattened(header, stored), header["options"]
+    return unflattened(header, stored, header["options"]), header["options"]
 
 
 def _restored(task: Task, header: dict[str, Any], stored: dict[str, Tensor]) -> Fit:

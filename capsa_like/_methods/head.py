@@ -2,15 +2,15 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._curvature import KFAC
+from .._curvature.guard import harm_of_heads, least_harmless
 from .._curvature.laplace import LaplaceFit, Solution
-from .._errors import CapsaWarning, TooLargeError
+from .._errors import TooLargeError
 from .._influence.gradients import Gradients
 from .._last_layer.layer import LastLayer, Weights, gibibytes
 from .._likelihoods import REGRESSION
@@ -19,7 +19,7 @@ from .._memory import require_free
 from .._model.data import Data, progress_bar
 from .._model.sources import Indexed, rounded
 from .._model.task import Task
-from .._noise import fit_noise, squared_residuals
+from .._noise import fit_noise, mean_of, squared_residuals
 from .._resampling.heads import MAX_STEPS, HeadProblem, column_units, peak_values
 from .changed_heads import ChangedHeads, split
 from .fit import Fit
@@ -32,12 +32,10 @@ class HeadBootstrap(ChangedHeads):
         noise, spare = self.given_noise(task), self._spare_memory(*weights.matrix.shape)
         held_out = layer.held_out_rows(validation, self.seed)
         rows, owners, mass, size = self._cache(layer, data, spare)
-        if task.name == "classification" and self.options["prior_precision"] is None:
-            _warn_of_absent_classes(rows)
         indices, examples = owners.unique(return_inverse=True)
         epoch = rows if mass is None else rows[torch.repeat_interleave(rounded(mass.cpu(), None))]
         judged = epoch if held_out is None else held_out
-        solution = self._laplace(layer, weights, epoch, judged)
+        solution = self._laplace(layer, weights, epoch, held_out)
         problem = HeadProblem(rows, examples, task.name, solution, self.options["weights"], self.seed, mass)
         count = self.options["n_members"]
 
@@ -48,6 +46,8 @@ class HeadBootstrap(ChangedHeads):
             return list(problem.solve(members, count, steps).to(rows.outputs.dtype))
 
         changes = torch.stack(data.ranks.divided("the heads", range(count), solve))
+        if self.options["prior_precision"] is None:
+            changes = _centred(changes, epoch, task, solution.noise)
         if task.name == "regression" and noise is None:
             assert judged.targets is not None
             out = split(judged, changes, Fit(task, solution.noise))
@@ -56,18 +56,19 @@ class HeadBootstrap(ChangedHeads):
         tensors = {"changes": changes, "precision": solution.row_precisions, "examples": present}
         return Fit(task, noise, tensors, layer.facts)
 
-    def _laplace(self, layer: LastLayer, weights: Weights, rows: Linearised, judged: Linearised) -> Solution:
+    def _laplace(self, layer: LastLayer, weights: Weights, rows: Linearised, held_out: Linearised | None) -> Solution:
         """It gives the prior, the noise that the refits assume, and their coordinates."""
         task, noise, units = layer.task, self.given_noise(layer.task), None
         if not layer.heads and task.name == "regression" and noise is None:  # here a weight may feed several outputs
+            judged = rows if held_out is None else held_out
             assert judged.targets is not None
-            noise = squared_residuals(judged.outputs, judged.targets).mean(0)
+            noise = mean_of(squared_residuals(judged.outputs, judged.targets))
         if not layer.heads and task.name in REGRESSION and self.options["prior_precision"] is None:
             units = column_units(weights.matrix[:, 0], rows.tail)
         laplace = LaplaceFit(KFAC, weights.matrix, task.name, task.n_outputs, noise)
         laplace.add(rows)
-        prior = "evidence" if self.options["prior_precision"] is None else self.options["prior_precision"]
-        return laplace.solve(prior, biased=weights.biased, training=judged, held_out=None, units=units)
+        prior = self.options["prior_precision"]
+        return laplace.solve(prior, biased=weights.biased, training=rows, held_out=held_out, units=units)
 
     def gradients(self, fit: Fit, data: Data) -> Gradients:
         return head_gradients(self, fit, data)
@@ -132,14 +133,11 @@ class HeadBootstrap(ChangedHeads):
             require_free(needed * 2**30, self.device, what, 'Use method="influence", which caches nothing.')
 
 
-def _warn_of_absent_classes(rows: Linearised) -> None:
-    """The refits fit the data that they are given, so no loss on that data can show this harm."""
-    assert rows.targets is not None
-    classes, present = rows.targets.shape[1], int(rows.targets.any(0).sum())
-    if 2 * present < classes:
-        warnings.warn(
-            f"Only {present} of the {classes} classes have an example, so the refitted heads can forget the others "
-            "and predict far worse than the model. Fit on all of its training data, or use LaplaceWrapper.",
-            CapsaWarning,
-            stacklevel=2,
-        )
+def _centred(changes: Tensor, rows: Linearised, task: Task, noise: Tensor) -> Tensor:
+    """The members around the trained weights, and drawn towards them until they do no harm.
+
+    The trained weights carry what a refit cannot see: weight decay, class weights, a robust loss, other rows.
+    """
+    spread = changes.double() - changes.double().mean(0)
+    factor = least_harmless(lambda own: harm_of_heads(rows, len(rows), spread / own**0.5, task.name, noise), 1.0, 1.0)
+    return (spread / factor**0.5).to(changes.dtype)

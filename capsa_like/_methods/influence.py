@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._curvature.prior import least_harmless
+from .._curvature.guard import least_harmless
 from .._errors import CapsaWarning, TooLargeError
 from .._influence.gradients import Gradients, solve_in_place, weighted_sums
 from .._influence.network import NetworkGradients
@@ -31,7 +31,6 @@ from .laplace import Laplace
 
 _TRIED = 8
 _RUINOUS = 50  # times the harm that the automatic prior allows, which about doubles the model's loss
-_MOST_FULL = 1024  # parameters whose curvature is kept whole, unless the user chooses
 
 
 class Influence(Drawn):
@@ -50,7 +49,7 @@ class Influence(Drawn):
         finds_noise = task.name == "regression" and self.options["noise_std"] is None
         if validation is not None and not finds_noise:
             self._check(task, validation)
-        laplace = laplace_for(self, _curvature(self, size), self.options["prior_precision"])
+        laplace = laplace_for(self, self.options["curvature"], self.options["prior_precision"])
         part = laplace.learn(task, data, None)
         excess = torch.empty(count, self.options["n_members"], dtype=dtype, device="cpu")
         for member in range(excess.shape[1]):
@@ -58,16 +57,19 @@ class Influence(Drawn):
             excess[:, member] = weights[before : before + count] - 1
         if times is not None:
             excess[: len(times)] *= times[:, None]
+        automatic = self.options["prior_precision"] is None
+        if automatic:  # the members' mean is then the model, and the resampling gives only their spread
+            excess -= excess.mean(1, keepdim=True)
         gradients = laplace.gradients(part, data).sampling(self.seed, data)
         sums = weighted_sums(gradients, once, excess)
-        part = _trusted(laplace, part, gradients, sums, data, automatic=self.options["prior_precision"] is None)
+        part = _trusted(laplace, part, gradients, sums, data, automatic=automatic)
         steps = solve_in_place(laplace.gradients(part, data), sums)
         if isinstance(gradients, NetworkGradients):
             fit = self._copies.fit_of(gradients.members(steps), task, data)
         else:
             fit = Fit(task, self.given_noise(task), {"changes": steps[0][:, 0].to(dtype)}, part.facts)
         tensors = fit.tensors | {"precision": part.tensors["precision"], "examples": examples.to(self.device)}
-        facts = fit.facts | {"curvature": laplace.options["curvature"]}
+        facts = fit.facts | {"curvature": part.facts["curvature"]}
         fit = replace(fit, tensors=tensors, facts=facts, parts=(part,))
         return self._with_noise(fit, validation or data) if finds_noise else fit
 
@@ -106,7 +108,7 @@ class Influence(Drawn):
 
 
 def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor], data: Data, *, automatic: bool) -> Fit:
-    """The evidence's prior, raised until the steps leave the training fit alone. The user's own is only checked.
+    """The automatic prior, raised until the steps leave the training fit alone. The user's own is only checked.
 
     An example that the model gets confidently wrong has a full gradient and almost no curvature, so a Newton step
     overshoots. A few steps are tried, each with its mirror image, so that their mean is 0.
@@ -138,14 +140,9 @@ def _n_parameters(method: Drawn, data: Data) -> int:
     return sum(parameter.numel() for name, parameter in parameters_of(method.model).items() if name in names)
 
 
-def _curvature(method: Drawn, size: int) -> str:
-    return method.options["curvature"] or ("full" if size <= _MOST_FULL else "kfac")
-
-
-def laplace_for(method: Drawn, curvature: str, prior: float | None, **more: Any) -> Laplace:
+def laplace_for(method: Drawn, curvature: str | None, prior: float | None, **more: Any) -> Laplace:
     fixed = {"link": "probit", "n_samples": 2, "backend": "native", "curvature": curvature}
-    prior_precision = "evidence" if prior is None else prior
-    return Laplace(method.model, {**method.options, **fixed, "prior_precision": prior_precision, **more})
+    return Laplace(method.model, {**method.options, **fixed, "prior_precision": prior, **more})
 
 
 def head_gradients(method: Drawn, fit: Fit, data: Data) -> Gradients:
@@ -153,7 +150,7 @@ def head_gradients(method: Drawn, fit: Fit, data: Data) -> Gradients:
     precision, noise = fit.tensors["precision"].unique().tolist(), fit.noise
     laplace = laplace_for(
         method,
-        _curvature(method, _n_parameters(method, data)),
+        method.options["curvature"],
         precision[0] if len(precision) == 1 else None,
         noise_std=None if noise is None else noise.sqrt().tolist(),
     )

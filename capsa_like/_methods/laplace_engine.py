@@ -25,7 +25,7 @@ Prior = float | str | dict[str, float] | None
 
 @dataclass(frozen=True)
 class Settings:
-    curvature: str
+    curvature: str | None
     layers: str | list[str]
     prior_precision: Prior
     link: str
@@ -36,7 +36,7 @@ class Settings:
 
 
 class Engine:
-    """A fit's `facts` hold "log_evidence", and its `tensors` hold "precision"."""
+    """A fit's `facts` hold "curvature" and "log_evidence", and its `tensors` hold "precision"."""
 
     def __init__(self, model: nn.Module, runner: Runner, settings: Settings):
         self.model, self.runner, self.settings = model, runner, settings
@@ -65,9 +65,9 @@ class Engine:
     def groups(self, fit: Fit) -> list[Group]:
         raise NotImplementedError
 
-    def require_room(self, what: str, peak_bytes: Callable[[str], int], *other_ways: str) -> None:
+    def require_room(self, curvature: str, what: str, peak_bytes: Callable[[str], int], *other_ways: str) -> None:
         """`peak_bytes` gives what `fit` needs for each curvature."""
-        curvature, limit = self.settings.curvature, self.settings.max_memory_gib
+        limit = self.settings.max_memory_gib
         if (needed := peak_bytes(curvature) / 2**30) > limit:
             ways = [f"curvature={name!r}" for name in ("kfac", "diagonal") if peak_bytes(name) / 2**30 <= limit]
             raise TooLargeError(

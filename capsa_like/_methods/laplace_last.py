@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._chunks import chunks, in_chunks
-from .._curvature import CURVATURES
+from .._curvature import CURVATURES, default_curvature
 from .._curvature.kfac import KroneckerBasis
 from .._curvature.laplace import LaplaceFit
 from .._curvature.posterior import Posterior
+from .._curvature.standard import Standard
 from .._influence.gradients import Gradients
 from .._influence.last import LastLayerGradients
 from .._kernel import from_draws, from_gaussian
@@ -36,23 +37,25 @@ class LastLayerLaplace(Engine):
         assert not isinstance(prior, dict)
         layer, weights = LastLayer.find(self.model, self.runner, task, data)
         n_results, n_features = weights.matrix.shape
+        structure = settings.curvature or default_curvature(n_results, n_features, layer.positions(data))
         self.require_room(
+            structure,
             f"for a last layer of {n_results} × {n_features} weights",
             lambda curvature: torch.float64.itemsize * CURVATURES[curvature].peak_values(n_results, n_features),
         )
-        laplace = LaplaceFit(
-            CURVATURES[settings.curvature], weights.matrix, task.name, task.n_outputs, noise, data.ranks
-        )
+        laplace = LaplaceFit(CURVATURES[structure], weights.matrix, task.name, task.n_outputs, noise, data.ranks)
         held_out = layer.held_out_rows(validation, settings.seed)
-        sample = self._add(layer, data, laplace, sample=laplace.wants_sample(prior))
-        again = (rows for rows, _, _ in layer.labelled_rows(data, judge=False))
+        one_pass = structure == "ekfac" and settings.curvature is None
+        sample = self._add(layer, data, laplace, sample=one_pass or laplace.wants_sample(prior))
+        again = None if one_pass else (rows for rows, _, _ in layer.labelled_rows(data, judge=False))
         solution = laplace.solve(prior, biased=weights.biased, training=sample, held_out=held_out, again=again)
         posterior = solution.posterior
         tensors = {f"basis/{name}": tensor for name, tensor in vars(posterior.basis).items() if tensor is not None}
         tensors |= {"variances": posterior.variances, "units": posterior.units}
+        tensors |= vars(posterior.standard) if posterior.standard else {}
         tensors = {name: tensor.to(weights.matrix.dtype).contiguous() for name, tensor in tensors.items()}
         tensors["precision"] = solution.row_precisions
-        facts = layer.facts | {"log_evidence": laplace.log_evidence(solution)}
+        facts = layer.facts | {"log_evidence": laplace.log_evidence(solution), "curvature": structure}
         return Fit(task, solution.noise if task.name == "regression" else None, tensors, facts)
 
     def _add(self, layer: LastLayer, data: Data, laplace: LaplaceFit, *, sample: bool) -> Linearised | None:
@@ -70,7 +73,9 @@ class LastLayerLaplace(Engine):
     def _posterior(self, fit: Fit, like: Tensor) -> Posterior:
         tensors = {name: tensor.to(like.dtype) for name, tensor in fit.tensors.items()}
         basis = {name.removeprefix("basis/"): t for name, t in tensors.items() if name.startswith("basis/")}
-        return Posterior(CURVATURES[self.settings.curvature].basis(**basis), tensors["variances"], tensors["units"])
+        standard = Standard(tensors["shift"], tensors["scale"]) if "shift" in tensors else None
+        kind = CURVATURES[fit.facts["curvature"]].basis
+        return Posterior(kind(**basis), tensors["variances"], tensors["units"], standard)
 
     def _captures(self, inputs: Inputs, fit: Fit, *, exact: bool) -> Iterator[Capture]:
         return LastLayer.of(self.model, self.runner, fit.task, fit.facts).captures(inputs, exact=exact)
@@ -136,7 +141,7 @@ class LastLayerLaplace(Engine):
         )
 
     def groups(self, fit: Fit) -> list[Group]:
-        tensors, structure = fit.tensors, self.settings.curvature
+        tensors, structure = fit.tensors, fit.facts["curvature"]
         if CURVATURES[structure].basis is KroneckerBasis and "basis/results" not in tensors:
             structure += ", diagonal over outputs"
         name = ", ".join(LastLayer.of(self.model, self.runner, fit.task, fit.facts).names())

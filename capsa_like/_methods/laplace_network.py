@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from .._curvature import MOST_DENSE
 from .._errors import CapsaWarning, ModelError, OptionError
 from .._influence.gradients import Gradients
 from .._influence.network import NetworkGradients
@@ -35,6 +36,8 @@ from .fit import Fit
 from .laplace_engine import Engine, Settings
 from .laplace_summary import Group
 
+_MOST_EKFAC = 2**20  # parameters
+
 
 class NetworkLaplace(Engine):
     def __init__(self, model: nn.Module, runner: Runner, settings: Settings):
@@ -54,7 +57,9 @@ class NetworkLaplace(Engine):
         few = Tracer(network).few(inputs)
         trace = Trace(network, few)
         blocks, like = find_blocks(trace), trace.reading.outputs.new_zeros(())
+        structure = settings.curvature or self._default_curvature(blocks, trace, data, like)
         self.require_room(
+            structure,
             f"over {sum(block.size for block in blocks):,} parameters",
             lambda curvature: peak_bytes(blocks, curvature, like.element_size()),
             "fewer layers",
@@ -65,7 +70,7 @@ class NetworkLaplace(Engine):
         relative = task.name in REGRESSION and not isinstance(prior, float | dict)
         units: list[Tensor | None] = head_units(blocks, weights, self._head(few)) if relative else [None] * len(blocks)
         kind = BackpackPasses if settings.backend == "backpack" else Passes
-        passes = kind(self._tracer(task, blocks), blocks, units, settings.curvature, settings.seed, like)
+        passes = kind(self._tracer(task, blocks, structure), blocks, units, structure, settings.seed, like)
 
         def squared_norms() -> list[float]:
             pairs = zip(blocks, units, strict=True)
@@ -78,10 +83,19 @@ class NetworkLaplace(Engine):
         tensors["precision"] = like.new_tensor(precisions, dtype=torch.float64)
         unreached = sorted(set(names) - passes.reached)
         facts = {"factors": factors, "unreached": unreached, "log_evidence": solution.log_evidence}
+        facts["curvature"] = structure
         return Fit(task, solution.noise if task.name == "regression" else None, tensors, facts)
 
-    def _tracer(self, task: Task, blocks: list[Block]) -> Tracer:
-        dense = [block for block in blocks if block.kind == "flat" or self.settings.curvature == "full"]
+    def _default_curvature(self, blocks: list[Block], trace: Trace, data: Data, like: Tensor) -> str:
+        """The most exact that is cheap. EKFAC takes a second pass, and the dense one a gradient for every output."""
+        size, single = sum(block.size for block in blocks), len(trace.reading.layout.positions) <= 1
+        if size <= MOST_DENSE and single:
+            return "full"
+        fits = peak_bytes(blocks, "ekfac", like.element_size()) <= self.settings.max_memory_gib * 2**30
+        return "ekfac" if size <= _MOST_EKFAC and fits and data.repeats else "kfac"
+
+    def _tracer(self, task: Task, blocks: list[Block], curvature: str) -> Tracer:
+        dense = [block for block in blocks if block.kind == "flat" or curvature == "full"]
         names, flat = ({name for block in some for name in block.names} for some in (blocks, dense))
         return Tracer(Network(self.model, self.runner, task, names, flat))
 
@@ -133,7 +147,8 @@ class NetworkLaplace(Engine):
         ready = self._ready
         if ready is None or ready[0] is not fit:
             posterior = Posterior.load(fit.tensors, fit.facts["factors"])
-            ready = fit, Predictor(self._tracer(fit.task, posterior.blocks), posterior, self.settings.max_memory_gib)
+            tracer = self._tracer(fit.task, posterior.blocks, fit.facts["curvature"])
+            ready = fit, Predictor(tracer, posterior, self.settings.max_memory_gib)
         if (dtype := ready[1].tracer.plan(inputs).dtype) != ready[1].posterior.factors[0].variances.dtype:
             with torch.inference_mode(False):
                 tensors = {name: tensor.to(dtype) for name, tensor in fit.tensors.items()}
@@ -195,7 +210,7 @@ class NetworkLaplace(Engine):
                 found.append(
                     Group(
                         block.name + rows + bias,
-                        self._structure(block) + unreached,
+                        _structure(block, fit.facts["curvature"]) + unreached,
                         block.size,
                         share,
                         precisions[len(found)],
@@ -203,14 +218,14 @@ class NetworkLaplace(Engine):
                 )
         return found
 
-    def _structure(self, block: Block) -> str:
-        curvature = self.settings.curvature
-        if curvature in ("diagonal", "full"):
-            return curvature
-        if block.kind == "flat":
-            return "diagonal"
-        sides = [side for side, dense in zip(("outputs", "inputs"), dense_factors(block), strict=True) if not dense]
-        return curvature + (f", diagonal over {' and '.join(sides)}" if sides else "")
+
+def _structure(block: Block, curvature: str) -> str:
+    if curvature in ("diagonal", "full"):
+        return curvature
+    if block.kind == "flat":
+        return "diagonal"
+    sides = [side for side, dense in zip(("outputs", "inputs"), dense_factors(block), strict=True) if not dense]
+    return curvature + (f", diagonal over {' and '.join(sides)}" if sides else "")
 
 
 def _size(units: Tensor | None) -> float:

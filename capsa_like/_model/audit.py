@@ -6,14 +6,14 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._chunks import chunks
 from .._errors import CapsaWarning, DataError
 from .._likelihoods import REGRESSION
 from .batches import Batch
 from .data import TRAINING, Data
+from .readings import FEWEST, require_plain_regression, require_variance_reading
 from .task import IGNORED, Reading, Task
 
-_ENOUGH = 30  # positions
+_SAMPLED_VALUES = 2**20
 
 
 class Audit:
@@ -21,74 +21,81 @@ class Audit:
 
     def __init__(self, task: Task, data: Data):
         self._task, self._data_name, self._ranks = task, data.name, data.ranks
-        self._count = 0
-        self._sums: Tensor | float = 0.0
+        self._count, self._stride = 0, 1
+        self._sample: list[Tensor] = []  # every `_stride`-th position's targets, outputs and variance: (P, 2 or 3, C)
+        self._held = 0
 
     def targets(self, batch: Batch, reading: Reading) -> tuple[Tensor, Tensor]:
         """`Task.targets`, with the batch noted."""
         targets, keep = self._task.targets(batch, reading)
-        self._count += int(keep.sum())
-        if self._data_name != TRAINING:
-            return targets, keep
-        for part in chunks(len(keep), cost=targets.shape[1]):
-            kept = keep[part]
-            second = None if reading.variance is None else reading.variance[part][kept]
-            self._note(targets[part][kept], reading.outputs[part][kept], second)
+        (kept,) = keep.nonzero(as_tuple=True)
+        if self._data_name == TRAINING:
+            some, fields = (
+                kept[-self._count % self._stride :: self._stride],
+                (targets, reading.outputs, reading.variance),
+            )
+            self._note(torch.stack([field[some] for field in fields if field is not None], 1))
+        self._count += len(kept)
         return targets, keep
 
-    def _note(self, y: Tensor, outputs: Tensor, second: Tensor | None) -> None:
-        if self._task.name in REGRESSION:
-            y, outputs = y.double(), outputs.double()
-        raw = (outputs - y).square()
-        if self._task.name in REGRESSION:
-            judged = raw if second is None else raw / second
-        else:
-            judged = ((outputs.softmax(-1) if self._task.name == "classification" else outputs.sigmoid()) - y).square()
-        as_std = judged if second is None else judged / second
-        self._sums += torch.stack([values.sum(0) for values in (y, y.square(), raw, judged, as_std)]).double()
+    def _note(self, rows: Tensor) -> None:
+        self._sample.append(rows)
+        self._held += len(rows)
+        while self._held > max(8 * FEWEST, _SAMPLED_VALUES // rows.shape[2]):
+            self._sample, self._stride = [torch.cat(self._sample)[::2]], 2 * self._stride
+            self._held = len(self._sample[0])
 
     def finish(self) -> None:
-        counts, sums = zip(
-            *self._ranks.gather(f"a pass over the {self._data_name}", (self._count, self._sums)), strict=True
+        counts, samples = zip(
+            *self._ranks.gather(f"a pass over the {self._data_name}", (self._count, self._sample)), strict=True
         )
-        self._count, self._sums = sum(counts), sum(sums)
-        if not self._count:
-            raise DataError(f"Every label of the {self._data_name} is {IGNORED}, which means that it is ignored.")
-        if self._count < _ENOUGH or self._data_name != TRAINING:
+        if not sum(counts):
+            raise DataError(f"Every target of the {self._data_name} is {IGNORED}, NaN or padding, and so is ignored.")
+        if sum(counts) < FEWEST or self._data_name != TRAINING:
             return
-        assert isinstance(self._sums, Tensor)
-        mean, square, raw, judged, as_std = self._sums / self._count
-        variance, task = square - mean.square(), self._task
-        if task.name in REGRESSION:
-            if ((raw > 10 * variance) & (variance > 1e-9 * square)).any():
-                _warn(
-                    f"The model's squared error is {(raw / variance).max():.3g} times the targets' variance, so the "
-                    "two may be on different scales. Pass the targets as the model was trained on them, and check task."
+        y, outputs, *second = torch.cat([rows for sample in samples for rows in sample]).double().unbind(1)
+        if self._task.name in REGRESSION:
+            self._judge_regression(y, outputs, *second)
+        else:
+            self._judge_labels(y, outputs)
+
+    def _judge_regression(self, y: Tensor, outputs: Tensor, second: Tensor | None = None) -> None:
+        squared, variance = (outputs - y).square(), (y - y.nanmean(0)).square().nanmean(0)
+        if self._task.guessed:
+            require_plain_regression(outputs, y)
+        if self._task.guessed and second is not None:
+            require_variance_reading(squared, second, as_variance=True)
+        if ((squared.nanmean(0) > 10 * variance) & (variance > 1e-9 * y.square().nanmean(0))).any():
+            _warn(
+                f"The model's squared error is {(squared.nanmean(0) / variance).max():.3g} times the targets' "
+                "variance, so the two may be on different scales. Pass the targets as the model was trained on them, "
+                "and check task."
+            )
+        elif self._task.guessed and second is not None:
+            ratios = (squared / second).nanmean(0)
+            if (ratios.log().abs() > math.log(5)).any():
+                raise DataError(
+                    f"Squared residuals average {ratios.mean():.3g} times the model's second output, where a variance "
+                    'would give 1. Convert it with output_fn, or pass task="regression" to leave it out, or '
+                    'task="heteroscedastic" to take it as the variance that it is.'
                 )
-            elif task.name == "heteroscedastic" and _not_a_variance(judged.log().abs(), as_std.log().abs()):
-                _warn(
-                    f"Squared residuals average {judged.mean():.3g} times the model's second output, where a variance "
-                    "would give 1. If that is a standard deviation or a log variance, convert it with output_fn. "
-                    'If it is something else, pass task="regression".'
-                )
-        elif task.guessed and task.from_logits and raw.sum() < min(judged.sum() / 2, 0.8 * variance.sum()):
+
+    def _judge_labels(self, y: Tensor, outputs: Tensor) -> None:
+        task = self._task
+        p = outputs.softmax(-1) if task.name == "classification" else outputs.sigmoid()
+        raw, judged, variance = ((guess - y).square().nanmean(0).nansum() for guess in (outputs, p, y.nanmean(0)))
+        if task.guessed and task.from_logits and raw < min(judged / 2, 0.8 * variance):
             raise DataError(
                 f"The targets suggest task={task.name!r}, but the model's outputs match them as they are, not as "
                 'logits. Pass task="regression", or from_logits=False for probabilities, or that task for logits.'
             )
-        elif task.name == "classification" and self._count > 10 * len(mean):
-            seen = int((mean > 0).sum())
-            if seen < len(mean) / 2 and judged.sum() > variance.sum():
-                _warn(
-                    f"The model has {len(mean)} outputs, the labels use {seen}, and it predicts them worse than a "
-                    "constant. If these outputs are not its logits, pick those with output_fn."
-                )
-
-
-def _not_a_variance(misfit: Tensor, misfit_as_std: Tensor) -> bool:
-    """Both are |log mean(r² / variance)|: with the second output as the variance, and with its square."""
-    return bool(((misfit > math.log(5)) | (misfit > misfit_as_std + math.log(2))).any())
+        seen, classes = int((y > 0).any(0).sum()), y.shape[1]
+        if task.name == "classification" and len(y) > 10 * classes and seen < classes / 2 and judged > variance:
+            _warn(
+                f"The model has {classes} outputs, the labels use {seen}, and it predicts them worse than a "
+                "constant. If these outputs are not its logits, pick those with output_fn."
+            )
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, CapsaWarning, stacklevel=3)
+    warnings.warn(message, CapsaWarning, stacklevel=4)

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from .._errors import DataError
 from .._torch_private import tree_leaves, tree_map_only, unwrap
-from .twin import placement
+from .arrays import Frames, is_array, is_frame, to_tensor
+from .collate import Collate, CollateFn
+from .twin import placement, twin
 
 BatchFn = Callable[[Any], tuple[Any, Any, Any]]
-CollateFn = Callable[[list[Any]], Any]
 
 _TARGET_KEYS = ("labels", "label", "target", "y")
 _BATCH_FN = "batch_fn, a function from a batch to (args, kwargs, target)."
@@ -133,14 +134,15 @@ class BatchReader:
         *,
         labelled: bool,
         n_items: int | None = None,
-        columns: Any = None,
+        columns: list[list[str]] | None = None,
         collate_fn: CollateFn | None = None,
     ):
         """`labelled`: a tuple's last item is always its target. `n_items`: how many came before it in `fit`.
 
         `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
         """
-        self.columns, self.collate_fn = columns, collate_fn
+        self.frames, self.collate_fn, self._model = Frames(columns), collate_fn, model
+        self._takes_integers: bool | None = None
         self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
         self._device, self._dtype = placement(model)
         model = unwrap(model)
@@ -156,16 +158,39 @@ class BatchReader:
         self._required = sum(p.default is p.empty for p in self._positional)
 
     @property
+    def splits_its_own(self) -> bool:
+        return self._batch_fn is not None
+
+    @property
     def n_inputs(self) -> int:
         return self.n_items or max(1, self._required)
 
     def read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
         args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
         inputs = Inputs(self.convert(tuple(args), name), self.convert(dict(kwargs), name))
+        inputs = self._as_floats(inputs) if self.frames.whole_numbers else inputs
+        target = self.frames.array(target, name) if is_frame(target) else target
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
         if self._shift and targets is not None and not {"decoder_input_ids", "decoder_inputs_embeds"} & set(kwargs):
             inputs.kwargs["decoder_input_ids"] = self._shift(targets)
         return Batch(inputs, targets, examples, name)
+
+    def _as_floats(self, inputs: Inputs) -> Inputs:
+        """pandas stores a table of whole numbers as integers, be they indices or measurements. The model tells."""
+        if self._takes_integers is None:
+            own = inputs.map(Tensor.clone)
+            try:
+                self._takes_integers = twin(self._model)(*own.args, **own.kwargs) is not None
+            except RuntimeError:
+                self._takes_integers = False
+        return inputs if self._takes_integers else inputs.map(lambda tensor: tensor.to(self._dtype))
+
+    def collate_columns(self, function: CollateFn | None) -> Collate:
+        """For a dataset with named columns."""
+        model = unwrap(self._model)
+        base = getattr(model, "get_base_model", None)  # a PEFT model passes its arguments on
+        names = set(self._signature.parameters) | set(inspect.signature(base().forward).parameters if base else ())
+        return Collate(None if self._batch_fn else names, _TARGET_KEYS, function)
 
     def _custom(self, raw: Any) -> tuple[Any, Any, Any]:
         assert self._batch_fn is not None
@@ -237,7 +262,7 @@ class BatchReader:
 
     def convert(self, values: Any, name: str) -> Any:
         def convert(value: Any) -> Tensor:
-            tensor = to_tensor(value, f"The inputs of {name}")
+            tensor = to_tensor(self.frames.array(value, name) if is_frame(value) else value, f"The inputs of {name}")
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
 
         return tree_map_only(is_array, convert, values)
@@ -246,20 +271,3 @@ class BatchReader:
 def _shifted_right(config: Any, labels: Tensor) -> Tensor:
     tokens = nn.functional.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
     return tokens.masked_fill(tokens == -100, config.pad_token_id)
-
-
-def is_array(value: Any) -> bool:
-    return hasattr(value, "__array__") and hasattr(value, "shape")
-
-
-def to_tensor(value: Any, what: str) -> Tensor:
-    """A copy, since a generator may refill the buffer that it yielded."""
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    try:
-        array = np.array(value, order="C")
-        if array.dtype == object:  # such as a table with both float and boolean columns
-            array = array.astype(np.float64)
-        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
-    except (TypeError, ValueError) as error:
-        raise DataError(f"{what} are not an array of numbers. Encode them as numbers, or pass {_BATCH_FN}") from error

@@ -1,7 +1,4 @@
-"""A cheap, best-effort check that a model's weights are those of the fit.
-
-It samples values, because fused optimisers and `.data` edits leave version counters alone.
-"""
+"""A sample of a model's weights, for changes that leave version counters alone: fused optimisers, `.data` edits."""
 
 import functools
 from collections.abc import Callable

@@ -16,7 +16,7 @@ from .data import Data
 from .infer import TwoValues
 from .outputs import Returned, Runner, alike
 from .row_groups import size
-from .task import Task, WrongGuess, require_finite
+from .task import Task, WrongGuess, require_finite, require_no_infinite_targets
 from .twin import twin
 
 _REPEATED_ROWS = 16
@@ -47,7 +47,7 @@ def with_task(
         task = infer(seen)
     except TwoValues:
         known = torch.cat([batch.required_targets().flatten() for batch in first])
-        other = next((batch for batch in data if not torch.isin(batch.required_targets(), known).all()), None)
+        other = next((batch for batch in data if not _are_among(batch.required_targets(), known)), None)
         other = next(filter(None, data.ranks.gather("the task", other)), None)
         if other is None:
             raise
@@ -65,6 +65,10 @@ def with_task(
                 raise
 
 
+def _are_among(targets: Tensor, known: Tensor) -> bool:
+    return bool((torch.isin(targets, known) | targets.isnan()).all())
+
+
 def _are_enough_labels(seen: Seen) -> bool:
     """Targets that are class indices leave no doubt of the task, so more rows would only cost their pass."""
     indices = all(targets is not None and targets.numel() < returned.output.numel() for returned, targets in seen)
@@ -72,7 +76,7 @@ def _are_enough_labels(seen: Seen) -> bool:
 
 
 def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
-    require_finite("targets", batch, batch.required_targets())
+    require_no_infinite_targets(batch)
     require_finite("inputs", batch, *batch.inputs.tensors)
     seen: Seen = []
     for model in models:
@@ -87,7 +91,7 @@ def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
                 ) from error
             error.add_note(f"The model was run on {batch.name}, whose inputs are {given}.")
             raise
-        require_finite("model's outputs", batch, returned.output)
+        require_finite("model's outputs", batch, returned.output.clamp(min=0))  # a logit of −∞ rules a class out
         if returned.output.ndim == 3 and hasattr(unwrap(model), "config") and "labels" not in batch.inputs.kwargs:
             returned = replace(returned, next_token=_shifts_labels(model, batch.inputs.select(slice(0, 2))))
         seen.append((returned, batch.targets))

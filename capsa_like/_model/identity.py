@@ -23,7 +23,7 @@ def identity(model: nn.Module) -> Identity:
     return {
         "weights": {name: f"{tuple(t.shape)} {digest([_canonical(t)])[:20]}" for name, t in tensors},
         "layers": {name: describe(part) for name, part in parts.items() if _is_stock(part)},
-        "settings": {name: own for name, part in parts.items() if (own := _settings(part))},
+        "settings": {name: own for name, part in parts.items() if (own := settings(part))},
     }
 
 
@@ -39,8 +39,8 @@ def difference(saved: Identity, given: Identity) -> str | None:
             return f"its {name!r} has shape {shape}, not {was}"
     if changed:
         return f"it has other weights in {_some(changed)}"
-    for name, settings in saved.get("settings", {}).items():  # which files of 0.4.0 lack
-        for key, was in settings.items():
+    for name, own in saved.get("settings", {}).items():  # which files of 0.4.0 lack
+        for key, was in own.items():
             if (value := given["settings"].get(name, {}).get(key, was)) != was:
                 return f"its layer {name!r} has {key}={value}, not {was}"
     for name, kind in saved["layers"].items():
@@ -54,7 +54,7 @@ def describe(layer: Any) -> str:
     return type(layer).__name__ + (str(rate) if isinstance(rate := vars(layer).get("p"), float) else "")
 
 
-def _settings(layer: nn.Module) -> dict[str, str]:
+def settings(layer: nn.Module) -> dict[str, str]:
     """Another library's attributes may be counters or names, so only torch's are all taken."""
     of_torch = type(layer).__module__.startswith("torch.nn.modules")
     names = [name for name in vars(layer) if name in _HEADS or (of_torch and name[0] != "_" and name not in _NO_EFFECT)]

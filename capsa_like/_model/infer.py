@@ -11,6 +11,7 @@ from .._layout import Layout
 from .._likelihoods import REGRESSION
 from .._torch_private import unwrap
 from .outputs import Returned
+from .readings import require_variance_reading
 from .task import IGNORED, Task, explains
 
 _PROBLEM_TYPES = {
@@ -60,7 +61,7 @@ def infer_task(
     causal = returned.next_token
     if causal is None:
         causal = hugging_face and any(c.__name__.endswith(("ForCausalLM", "LMHeadModel")) for c in type(model).__mro__)
-    guessed = guessed and name not in REGRESSION and (from_logits or name == "classification")
+    guessed = guessed and (from_logits or name == "classification")
     task = Task(name, axis, Layout(shape, axis).n_outputs, from_logits, causal and len(shape) == 3, guessed)
     for returned, _ in seen:
         task.check_scale(returned)
@@ -117,7 +118,7 @@ def _without_targets(shape: tuple[int, ...], axis: int | None, from_logits: bool
 
 
 def _from_targets(seen: Sequence[tuple[Returned, Tensor | None]], axis: int | None, from_logits: bool) -> str:
-    flat_outputs, flat_targets = [], []
+    flat_outputs, flat_targets, seconds = [], [], []
     for returned, given in seen:
         assert given is not None
         layout = Layout(tuple(returned.output.shape), axis)
@@ -129,20 +130,24 @@ def _from_targets(seen: Sequence[tuple[Returned, Tensor | None]], axis: int | No
             return "classification"
         flat_outputs.append(layout.flatten(returned.output).double())
         flat_targets.append(layout.flatten(given.reshape(layout.shape)).double())
+        if returned.second is not None and returned.second.shape == returned.output.shape:
+            seconds.append(layout.flatten(returned.second).double())
     outputs, targets = torch.cat(flat_outputs), torch.cat(flat_targets)
-    used = (targets != IGNORED).any(-1)
-    outputs, targets = outputs[used], targets[used]
-    labels = "binary" if axis is None else "multilabel"
-    if axis is not None and explains("classification", targets):
+    present = (targets != IGNORED) & ~targets.isnan()
+    labels, whole = "binary" if axis is None else "multilabel", present.all(-1)
+    if axis is not None and whole.equal(present.any(-1)) and explains("classification", targets[whole]):
         return "classification"
-    if not from_logits or explains(labels, targets):
+    if not from_logits or explains(labels, targets[present]):
         return labels
-    if all(r.second is not None and r.second.shape == r.output.shape and (r.second > 0).all() for r, _ in seen):
-        return "heteroscedastic"
+    if seconds and len(seconds) == len(seen):
+        if (second := torch.cat(seconds)).min() > 0:
+            return "heteroscedastic"
+        require_variance_reading((outputs - targets).square().where(present, torch.nan), second, as_variance=False)
+    outputs, targets = outputs[present], targets[present]
     values = targets.unique().tolist()
-    if values in ([-1, 1], [1, 2]):
+    if values in ([-1, 1], [1, 2], [0, 255]):
         raise TwoValues(
-            f"The targets take only the values {values}, so the task is ambiguous. "
+            f"The targets take only the values {values[0]:g} and {values[1]:g}, so the task is ambiguous. "
             f'Recode them as 0 and 1 for task="{labels}", or pass task="regression".'
         )
     # Fractions, or labels with a few strays, are a regression if the outputs are closer to them than their sigmoid is.

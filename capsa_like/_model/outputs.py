@@ -18,6 +18,7 @@ from .batches import Inputs
 
 OutputFn = Callable[[Any], Any]
 
+_HUGE = 1e3
 _SQUASHES = {
     **dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax], "softmax"),
     **dict.fromkeys([F.sigmoid, torch.sigmoid, Tensor.sigmoid, torch.special.expit], "sigmoid"),
@@ -142,5 +143,14 @@ def alike(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
     first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    tolerance = min(0.03, 200 * torch.finfo(first.dtype).eps) * first.abs().max()
-    return bool(((first - second).abs() <= tolerance).all())
+    return bool(((first - second).abs() <= min(0.03, 200 * torch.finfo(first.dtype).eps) * _scales(first)).all())
+
+
+def _scales(values: Tensor) -> Tensor:
+    """The largest size among the values. Huge ones that stand apart, as a masked logit does, each count alone."""
+    sizes = values.abs()
+    if (top := sizes.max()) < _HUGE:
+        return top
+    ordered = sizes.flatten().sort().values
+    gaps = (ordered[1:] >= _HUGE) & (ordered[1:] / 30 > ordered[:-1]) & (ordered[:-1] > 0)
+    return sizes.maximum(ordered[:-1][gaps][0]) if gaps.any() else top

@@ -17,7 +17,7 @@ from .._errors import CapsaWarning, DataError
 from .._ranks import Ranks
 from .._torch_private import tree_map
 from .batches import Batch, BatchReader
-from .data import PREVIEW_ROWS, TRAINING, Data, Empty
+from .data import PREVIEW_ROWS, Data, Empty
 from .sources import Columns, Indexed, grouped
 
 _FAR_APART = 2**40  # the random streams of shards whose sizes are unknown
@@ -43,8 +43,7 @@ class Shard(Data):
         own = _rows(first), self._count(), self._repeats, reader.n_items if first else None, complete is not None
         rows, counts, repeats, n_items, have_all = zip(*ranks.gather("the sizes of the shards", own), strict=True)
         if any(have_all) and not all(have_all):
-            message = "Only some ranks have a DistributedSampler, so examples may be missed or repeated. Give each one."
-            warnings.warn(message, CapsaWarning, stacklevel=2)
+            raise DataError("Only some ranks have a DistributedSampler, so examples could count twice. Give each one.")
         if not any(rows):
             raise Empty(f"The {self.name} is empty on every rank. A generator is empty once it has been used.")
         self.start = ranks.rank * _FAR_APART if None in counts else sum(counts[: ranks.rank])
@@ -98,18 +97,15 @@ class Shard(Data):
         return replace(source, epoch=lambda: grouped(range(count), size)) if parts == self.ranks.size else None
 
     def _is_replicated(self, first: list[Batch]) -> bool:
-        """Whether every rank was given the same data, which would otherwise count several times."""
-        opening = _mark(first, PREVIEW_ROWS)
-        marks, repeats = zip(*self.ranks.gather("the data", (opening, self._repeats)), strict=True)
-        if not first or len(set(marks)) > 1:
+        """Whether every rank was given the same rows, in any order, which would otherwise count several times."""
+        own = _mark(first, PREVIEW_ROWS), self._repeats, self.size, bool(first)
+        marks, repeats, sizes, filled = zip(*self.ranks.gather("the data", own), strict=True)
+        if not all(filled) or len(set(sizes)) > 1:
             return False
-        self._resume = None if all(repeats) else self._resume
-        if all(repeats) and len(set(self.ranks.gather("the data", _mark(self._read(None))))) > 1:
-            return False
-        if self.name == TRAINING:
-            message = "Every rank passed the same training data, so only rank 0 reads it. Pass each rank its shard."
-            warnings.warn(message, CapsaWarning, stacklevel=2)
-        return True
+        if not all(repeats):
+            return len(set(marks)) == 1
+        self._resume = None
+        return len(set(self.ranks.gather("the data", _unordered_mark(self._read(None))))) == 1
 
     def _count(self) -> int | None:
         return _rows(batch for _, _, batch in self.stream(None)) if isinstance(self.source, Sequence) else self.size
@@ -164,23 +160,20 @@ def _rows(batches: Iterable[Batch]) -> int:
     return sum(1 if batch.inputs.rows is None else batch.inputs.rows for batch in batches)
 
 
+def _row_marks(batches: Iterable[Batch]) -> Iterator[str]:
+    rows = (batch.select(slice(row, row + 1)) for batch in batches for row in range(batch.inputs.rows or 1))
+    return (digest([*row.inputs.tensors, row.required_targets()]) for row in rows)
+
+
 def _mark(batches: Iterable[Batch], most: int | None = None) -> str:
     """A digest of the first rows, or of all, that ignores how they are cut into batches."""
-    rows = (batch.select(slice(row, row + 1)) for batch in batches for row in range(batch.inputs.rows or 1))
-    return text_digest(digest([*row.inputs.tensors, row.required_targets()]) for row in itertools.islice(rows, most))
+    return text_digest(itertools.islice(_row_marks(batches), most))
+
+
+def _unordered_mark(batches: Iterable[Batch]) -> int:
+    return sum(int(mark, 16) for mark in _row_marks(batches))
 
 
 def _distributed_sampler(data: Any) -> DistributedSampler[Any] | None:
     sampler = getattr(data.batch_sampler, "sampler", None) if isinstance(data, DataLoader) else None
     return sampler if isinstance(sampler, DistributedSampler) else None
-
-
-def warn_if_a_part(data: Any) -> None:
-    """For a fit on one process."""
-    if (sampler := _distributed_sampler(data)) is not None and sampler.num_replicas > 1:
-        warnings.warn(
-            f"The loader's DistributedSampler reads one of {sampler.num_replicas} parts of its dataset, so `epistemic` "
-            "is too large. Pass group= on every rank, or the whole dataset.",
-            CapsaWarning,
-            stacklevel=3,
-        )

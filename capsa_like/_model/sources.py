@@ -14,15 +14,19 @@ from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from .._errors import DataError, WrongTypeError
 from .._torch_private import tree_leaves, tree_map_only
-from .batches import BatchReader, is_array
+from .arrays import is_array, is_frame, to_array
+from .batches import BatchReader
+from .collate import is_hugging_face
 
 _LOADING = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory")
 
@@ -97,30 +101,49 @@ def worker_seeds(seed: int) -> torch.Generator:
 def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
     if isinstance(data, Indexed):
         return data
+    if reader.collate_fn is not None:
+        return _collated(data, targets, reader, name, batch_size)
     if isinstance(data, list) and data and _is_numbers(data[0]):
         data = np.asarray(data)
     if _are_columns(data, reader):
         if targets is not None:
             column = targets if is_array(targets) else np.asarray(targets)
             data = (*data, column) if isinstance(data, tuple | list) else (data, column)
-        return _columns(data, name, batch_size)
+        return _columns(data, reader, name, batch_size)
     if targets is not None:
         raise DataError(
             f"targets goes with tensors or arrays, but the {name} is a {type(data).__name__}, which holds its own. "
             "For a second data set, pass validation= by name."
         )
     if isinstance(data, DataLoader):
-        return _loader(data, reader.labelled)
-    if isinstance(data, IterableDataset):
-        return DataLoader(data, batch_size, generator=torch.Generator(torch.get_default_device()))
-    if isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping):
-        return _loader(DataLoader(data, batch_size), reader.labelled)  # type: ignore[arg-type]
+        return _loader(data, reader)
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping)
+    if indexed or isinstance(data, IterableDataset):
+        return _dataset(data, reader, batch_size)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
         return data
     raise WrongTypeError(
         f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, an iterable of batches, "
         "or tensors or arrays."
     )
+
+
+def _collated(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
+    if isinstance(data, DataLoader):  # which has its own
+        return _loader(data, reader)
+    rows = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, tuple | Mapping)
+    if targets is not None or not (isinstance(data, IterableDataset) or (rows and not hasattr(data, "__array__"))):
+        raise DataError(
+            f"collate_fn makes batches from a dataset or a list of rows that hold their own targets, but the {name} "
+            f"is a {type(data).__name__}{'' if targets is None else ' with targets beside it'}. Leave collate_fn out."
+        )
+    return _dataset(data, reader, batch_size)
+
+
+def _dataset(data: Any, reader: BatchReader, batch_size: int) -> Indexed | Iterable[Any]:
+    collate = reader.collate_columns(reader.collate_fn) if is_hugging_face(data) else reader.collate_fn
+    seeds = torch.Generator(torch.get_default_device())
+    return _loader(DataLoader(data, batch_size, collate_fn=collate, generator=seeds), reader)
 
 
 def _is_numbers(row: Any) -> bool:
@@ -149,11 +172,13 @@ def _are_columns(data: Any, reader: BatchReader) -> bool:
     return False
 
 
-def _columns(data: Any, name: str, batch_size: int) -> Indexed:
+def _columns(data: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed:
     def column(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: column(item) for key, item in value.items()}
-        return value if isinstance(value, Tensor) else np.asarray(value)
+        if is_frame(value):
+            return reader.frames.array(value, f"the {name}")
+        return value if isinstance(value, Tensor) else to_array(value)
 
     data = tuple(map(column, data)) if isinstance(data, tuple | list) else column(data)
     shapes = [tuple(leaf.shape) for leaf in tree_leaves(data)]
@@ -163,24 +188,37 @@ def _columns(data: Any, name: str, batch_size: int) -> Indexed:
     return Indexed(Columns(data), lambda: grouped(range(shapes[0][0]), batch_size), batch_size)
 
 
-def _loader(loader: DataLoader[Any], fitting: bool) -> Indexed | Iterable[Any]:
+def _loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iterable[Any]:
     """The examples that a loader stands for, with shuffling and `drop_last` undone."""
     custom = type(loader).__iter__ is not DataLoader.__iter__
     if custom or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
         return loader
 
     batches, loading = loader.batch_sampler, {name: getattr(loader, name) for name in _LOADING}
+    if is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and not reader.splits_its_own:
+        loading["collate_fn"] = reader.collate_columns(None)
     if type(batches) is not BatchSampler:
         return Indexed(loader.dataset, lambda: [[int(index) for index in group] for group in batches], None, loading)
 
-    sampler, size, expected = batches.sampler, batches.batch_size, None
-    if fitting and type(sampler) is WeightedRandomSampler and sampler.replacement:
-        expected = (sampler.weights * (sampler.weights.count_nonzero() / sampler.weights.sum())).cpu()
+    sampler, size, fitting = batches.sampler, batches.batch_size, reader.labelled
+    expected = _expected_draws(sampler) if fitting and type(sampler) is WeightedRandomSampler else None
 
     def epoch() -> list[list[int]]:
         return grouped(list(map(int, _population(sampler, fitting))), size)
 
     return Indexed(loader.dataset, epoch, size, loading, batches.drop_last, expected)
+
+
+def _expected_draws(sampler: WeightedRandomSampler) -> Tensor:
+    """How often each example counts. Together they count as many as an epoch could hold."""
+    weights = sampler.weights.cpu()
+    if not sampler.replacement:  # an example is drawn with a chance near 1 − exp(−tw), for a t that all share (Rosén)
+        rate = 0.0
+        for _ in range(200):
+            left = torch.exp(-rate * weights)
+            rate += (sampler.num_samples - float((1 - left).sum())) / max(float(weights @ left), 1e-300)
+        weights = -torch.expm1(-rate * weights) if sampler.num_samples < weights.count_nonzero() else weights.sign()
+    return weights * (weights.count_nonzero() / weights.sum())
 
 
 def _population(sampler: Any, fitting: bool) -> Iterable[int]:
@@ -193,6 +231,10 @@ def _population(sampler: Any, fitting: bool) -> Iterable[int]:
         return range(len(sampler.weights))
     if type(sampler) is WeightedRandomSampler and sampler.replacement:
         return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
+    if type(sampler) is WeightedRandomSampler:
+        return torch.repeat_interleave(rounded(_expected_draws(sampler), None)).tolist()
+    if fitting and type(sampler).__iter__ is DistributedSampler.__iter__:  # the model learnt from every rank's part
+        return range(len(sampler.dataset))
     return sampler
 
 

@@ -16,6 +16,7 @@ from .._likelihoods import REGRESSION
 from .._probabilities import are_distributions, are_fractions, look_like_probabilities
 from .batches import Batch
 from .outputs import Returned
+from .padding import real_tokens, spread_over
 
 IGNORED = -100
 
@@ -125,26 +126,39 @@ class Task:
                 'For independent sigmoids pass task="multilabel"; otherwise check class_dim.'
             )
 
-    def targets(self, batch: Batch, reading: Reading) -> tuple[Tensor, Tensor]:
-        """Checks a training batch. Gives its targets, (P, C), and which positions are not ignored, (P,)."""
+    def targets(self, batch: Batch, reading: Reading, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Checks a training batch. Gives its targets, (P, C), and which positions have any, (P,).
+
+        Outside classification, an output with no target gets NaN. `real` marks the positions or the outputs that are
+        not padding, where the batch's own mask does not say.
+        """
         layout, outputs, targets = reading.layout, reading.outputs, batch.required_targets()
         require_finite("inputs", batch, *batch.inputs.tensors)
-        require_finite("model's outputs", batch, outputs, reading.variance)
-        require_finite("targets", batch, targets)
+        self.require_usable(batch, outputs, reading.variance)
+        require_no_infinite_targets(batch)
+        if real is None and (tokens := real_tokens(batch.inputs.kwargs, layout)) is not None:
+            real = spread_over(tokens, layout.positions)
         if self.name == "classification" and _squeezed(targets.shape) == _squeezed(layout.positions):
-            return self._labels(targets.reshape(layout.positions), batch, outputs)
+            return self._labels(targets.reshape(layout.positions), batch, outputs, real)
         if _squeezed(targets.shape) != _squeezed(layout.shape):
             raise DataError(
                 f"The targets of {batch.name} have shape {tuple(targets.shape)}, which does not suit "
                 f"task={self.name!r} with outputs of shape {layout.shape}. Check task and class_dim, "
                 "or reshape the outputs with output_fn."
+                + repeat_advice(targets.shape, layout)
+                * (self.name in REGRESSION)
             )
         flat = layout.flatten(targets.reshape(layout.shape)).to(outputs.dtype)
+        # Where a regression's row is one position, −100 is a value like any other.
+        if self.name not in REGRESSION or math.prod(layout.positions[1:]) > 1:
+            flat = flat.masked_fill(flat == IGNORED, math.nan)
+        if real is not None:
+            flat = flat.masked_fill(~real.reshape(len(flat), -1), math.nan)
+        present = ~flat.isnan()
+        keep = present.all(-1) if self.name == "classification" else present.any(-1)
         if self.name in REGRESSION:
-            padded = math.prod(layout.positions[1:]) > 1  # where a row is one position, −100 is a value like any other
-            return flat, (flat != IGNORED).any(-1) | (not padded)
-        keep = (flat != IGNORED).any(-1)
-        used = flat[keep]
+            return flat, keep
+        used = flat[keep] if self.name == "classification" else flat[present]
         if self.guessed and not explains(self.name, used):
             raise WrongGuess(
                 f"The first targets suggest task={self.name!r}, but not those of {batch.name}. Pass task.", batch
@@ -161,17 +175,28 @@ class Task:
                 f"One-hot or soft class targets must sum to 1, and those of {batch.name} do not. "
                 'For several labels per row pass task="multilabel", and for real values task="regression".'
             )
-        return flat / flat.sum(-1, keepdim=True), keep
+        return (flat / flat.sum(-1, keepdim=True)).masked_fill(~keep[:, None], 0), keep
 
-    def _labels(self, labels: Tensor, batch: Batch, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    def require_usable(self, batch: Batch, outputs: Tensor, variance: Tensor | None) -> None:
+        """A logit of −∞ is a class that the model rules out."""
+        if self.name == "classification" and not _is_finite(outputs):
+            outputs = outputs.amax(-1)
+        require_finite("model's outputs", batch, outputs, variance)
+
+    def _labels(self, labels: Tensor, batch: Batch, outputs: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+        labels = labels.nan_to_num(IGNORED) if labels.is_floating_point() else labels
         if labels.is_floating_point() and (labels != labels.round()).any():
             raise DataError(
-                f'task="classification" needs whole class labels, but {batch.name} has real-valued targets. '
-                'Pass task="regression" for those.'
+                f"The model has {outputs.shape[-1]} outputs, and {batch.name} has one real-valued target for each "
+                "prediction, which cannot be a class label. To use one output, pick it with output_fn."
+                + repeat_advice(labels.shape, Layout((*labels.shape, outputs.shape[-1]), -1))
             )
         labels, classes = labels.long(), outputs.shape[-1]
+        padding = None if real is None else ~real.reshape(labels.shape)
+        labels = labels if padding is None else labels.masked_fill(padding, IGNORED)
         if self.next_token:
             labels = F.pad(labels[..., 1:], (0, 1), value=IGNORED)
+            labels = labels if padding is None else labels.masked_fill(padding, IGNORED)
         labels = labels.flatten()
         keep = labels != IGNORED
         wrong = labels[keep & ((labels < 0) | (labels >= classes))]
@@ -183,6 +208,16 @@ class Task:
         return outputs.new_zeros(outputs.shape[-2:]).scatter_(1, labels.clamp(min=0)[:, None], 1), keep
 
 
+def repeat_advice(targets: Sequence[int], layout: Layout) -> str:
+    """For several outputs and one target."""
+    if math.prod(targets) * layout.n_outputs != math.prod(layout.shape):
+        return ""
+    return (
+        " If they all predict that target, as quantiles do, repeat it for each: "
+        f"y.reshape(-1, 1).expand(-1, {layout.n_outputs})."
+    )
+
+
 def explains(task: str, targets: Tensor) -> bool:
     """Whether targets (P, C) are one-hot or soft in classification, and 0 or 1 in the other tasks with labels."""
     if task == "classification":
@@ -190,13 +225,18 @@ def explains(task: str, targets: Tensor) -> bool:
     return bool(((targets == 0) | (targets == 1)).all())
 
 
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
+def _squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
 def _is_finite(tensor: Tensor) -> bool:
     """A finite sum settles it with no copy of a large tensor."""
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def require_no_infinite_targets(batch: Batch) -> None:
+    if (targets := batch.required_targets()).is_floating_point() and targets.isinf().any():
+        raise DataError(f"The targets in {batch.name} hold infinite values. Set them to NaN to leave them out.")
 
 
 def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:

@@ -28,8 +28,10 @@ class BackpackPasses(Passes):
     exact = True
     _module: "_Extended | None" = None
 
-    def add_roots(self, sums: Sequence[Summing], trace: Trace, inputs: Inputs, keep: Tensor, noise: Tensor) -> None:
-        task = self.tracer.network.task
+    def add_roots(self, sums: Sequence[Summing], trace: Trace, inputs: Inputs, present: Tensor, noise: Tensor) -> None:
+        task, keep = self.tracer.network.task, present.any(1)
+        if not present[keep].all():
+            raise ModelError(f"BackPACK needs all of a row's targets or none, and some are missing. {_NATIVE}")
         if task.name in ("multilabel", "heteroscedastic") or len(keep) != inputs.rows or inputs.kwargs:
             raise ModelError(
                 "BackPACK needs positional inputs, one prediction for each row, and classification, binary or "
@@ -48,7 +50,7 @@ class BackpackPasses(Passes):
                 f'backend="backpack" needs backpack-for-pytorch, which the extra "backpack" installs. {_NATIVE}'
             ) from error
         native, cause = copy.deepcopy(sums), None
-        super().add_roots(native, trace, inputs, keep, noise)
+        super().add_roots(native, trace, inputs, keep[:, None], noise)
         for convert in (False, True):  # the converter rewrites sums, such as a residual, as modules
             theirs = copy.deepcopy(sums)
             try:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._curvature.prior import best_on_held_out, least_harmless
+from .._curvature.guard import least_harmless
+from .._curvature.prior import best_on_held_out
 from .._errors import DataError
 from .._likelihoods import REGRESSION
 from .._model.data import Data
@@ -128,7 +129,7 @@ class _Solver:
             scale = self._scale(noise)
             squared, total = judge.residuals(self.curvature.posterior(rule(scale), scale), noise)
             # The whole pass gives the residuals' size, and the sample only how `total` varies with them.
-            misfit = (squared / total).mean(0) * judged.mean_squared / squared.mean(0)
+            misfit = ((squared / total).nanmean(0) * judged.mean_squared / squared.nanmean(0)).nan_to_num(1)
             noise, previous = (noise * misfit).maximum(SMALLEST_SHARE * judged.mean_squared), noise
             if (noise / previous - 1).abs().max() < 1e-4:
                 break

@@ -86,26 +86,26 @@ class Passes:
             for rows, trace in self.tracer.traces(batch.inputs, gradients, gated=bool(factors)):
                 part, reading = batch if rows is None else batch.select(rows), trace.reading
                 if survey is None:
-                    keep = task.targets(part, reading)[1]
+                    targets, keep = task.targets(part, reading)
                 else:
-                    keep = survey.note(part, reading, by_row=by_row and rows is not None)
+                    targets, keep = survey.note(part, reading, by_row=by_row and rows is not None)
                 if not keep.any():
                     continue
                 self.reached |= trace.reached()
                 if factors:
                     self._add_features(factors, trace, keep)
                 own_noise = noise.to(reading.outputs) if reading.variance is None else reading.variance
-                self.add_roots(sums, trace, part.inputs, keep, own_noise)
+                self.add_roots(sums, trace, part.inputs, keep[:, None] & ~targets.isnan(), own_noise)
         if survey is not None:
             survey.finish()
         data.ranks.add_up("the curvature", [total for one in sums for total in one.totals()])
         self.reached = set(data.ranks.joined("the parameters", self.reached))
 
-    def add_roots(self, sums: Sequence[Summing], trace: Trace, inputs: Inputs, keep: Tensor, noise: Tensor) -> None:
-        """Adds the Jacobians of Λ's roots at the labelled positions of one trace."""
-        labelled = keep.view(trace.examples, -1)
+    def add_roots(self, sums: Sequence[Summing], trace: Trace, inputs: Inputs, present: Tensor, noise: Tensor) -> None:
+        """Adds the Jacobians of Λ's roots for one trace. `present` marks the outputs that have a target, (P, C)."""
+        labelled = present.any(1).view(trace.examples, -1)
         for cotangents in self._probes.cotangents(trace.reading.outputs, noise, labelled, BUDGET // trace.width):
-            jacobians = Jacobians(trace, cotangents)
+            jacobians = Jacobians(trace, cotangents * present)
             for one in sums:
                 one.add(jacobians)
 

@@ -14,7 +14,7 @@ from .._model.audit import Audit
 from .._model.batches import Batch, Inputs
 from .._model.data import Data
 from .._model.task import Reading, Task
-from .._noise import squared_residuals
+from .._noise import mean_squared, squared_residuals
 from .._seeds import stream
 from .._torch_private import tree_map
 
@@ -32,15 +32,17 @@ class Survey:
         self._held = np.zeros(2)
         self._threshold = 0.0
         self.count = 0
+        self._counts: Any = 0  # of each output's targets
         self._summed: Any = 0.0  # the loss, or in regression each output's squared residuals
 
-    def note(self, batch: Batch, reading: Reading, *, by_row: bool) -> Tensor:
-        """Checks a batch, and gives the mask of its labelled positions. `by_row`: its rows can stand alone."""
-        targets, keep = self._audit.targets(batch, reading)
-        outputs, targets = reading.outputs[keep], targets[keep]
+    def note(self, batch: Batch, reading: Reading, *, by_row: bool) -> tuple[Tensor, Tensor]:
+        """Checks a batch, and gives `Task.targets`. `by_row`: its rows can stand alone."""
+        every, keep = self._audit.targets(batch, reading)
+        outputs, targets = reading.outputs[keep], every[keep]
         self.count += len(outputs)
+        self._counts = self._counts + (~targets.isnan()).sum(0)
         if self._task.name == "regression":
-            self._summed = self._summed + squared_residuals(outputs, targets).sum(0)
+            self._summed = self._summed + squared_residuals(outputs, targets).nansum(0)
         else:
             noise = outputs.new_ones(()) if reading.variance is None else reading.variance[keep]
             self._summed = self._summed + TASKS[self._task.name].loss(outputs, targets, noise)[0].double().sum()
@@ -48,7 +50,7 @@ class Survey:
         for row, count in enumerate(counts):
             if count and (key := self._source.random()) > self._threshold:
                 self._hold(key, count, batch.select([row]) if by_row else batch)
-        return keep
+        return every, keep
 
     def _hold(self, key: float, count: int, example: Batch) -> None:
         heapq.heappush(self._heap, (key, count, example))
@@ -65,21 +67,21 @@ class Survey:
         """Takes in the other ranks' surveys."""
         if self._ranks.size == 1:
             return
-        counts, sums, heaps = zip(
-            *self._ranks.gather("the sample", (self.count, self._summed, self._heap)), strict=True
-        )
-        self.count, self._summed, self._heap, self._held = sum(counts), sum(sums), [], np.zeros(2)
+        own = self.count, self._counts, self._summed, self._heap
+        *sums, heaps = zip(*self._ranks.gather("the sample", own), strict=True)
+        self.count, self._counts, self._summed = map(sum, sums)
+        self._heap, self._held = [], np.zeros(2)
         for entry in sorted(itertools.chain(*heaps)):
             self._hold(*entry)
 
     @property
     def mean_squared(self) -> Tensor:
         """The mean squared residual of each output in regression, (C,)."""
-        return self._summed / self.count
+        return mean_squared(self._summed, self._counts)
 
     def log_likelihood(self, noise: Tensor) -> float:
         task = self._task.name
-        return log_likelihood(task, self._summed, self.count, noise, of_residuals=task == "regression")
+        return log_likelihood(task, self._summed, self._counts, noise, of_residuals=task == "regression")
 
     def sample(self) -> list[Batch]:
         """Uniform over examples, whatever their batches were. Single rows of one shape are stacked again."""

@@ -118,11 +118,10 @@ class HeadProblem:
         curvature = Full(len(units), n_features, units.device)
         for part in chunks(len(self.rows), cost=self.rows.width):
             rows = self.rows[part].map(Tensor.double)
-            curvature.add(
-                rows.features, rows.pull_hessian(TASKS[self.task].hessian(rows.outputs, rows.noise(solution.noise)))
-            )
+            curvature.add(solution.posterior.features(rows.features), rows.hessian(self.task, solution.noise))
         values, basis = curvature.eigen(units)
-        return Posterior(basis, 1 / (values + (solution.precision or 1e-12 * float(values.max()) + 1e-30)), units)
+        variances = 1 / (values + (solution.precision or 1e-12 * float(values.max()) + 1e-30))
+        return replace(solution.posterior, basis=basis, variances=variances)
 
     def _solve(self, members: Sequence[int], posterior: Posterior, steps: Iterable[int]) -> Tensor:
         delta, likelihood, basis = self.solution.precision, TASKS[self.task], posterior.basis
@@ -146,7 +145,7 @@ class HeadProblem:
             value, gradient = delta / 2 * offset.square().sum(1), change.new_zeros(change.shape)
             for part in chunks(len(self.rows), cost=len(which) * len(units), budget=2**18):
                 rows, weight = self.rows[part].map(_by_column), weights[which, part]
-                rows = replace(rows, features=rotation.features(rows.features))
+                rows = replace(rows, features=rotation.features(posterior.features(rows.features)))
                 assert rows.targets is not None
                 loss, slope = likelihood.loss(rows.shifted(change), rows.targets, rows.noise(self.solution.noise))
                 value += (weight * loss).sum(1)
@@ -168,4 +167,4 @@ class HeadProblem:
                 f"The bootstrap heads did not converge in {MAX_STEPS} steps with a prior precision of {delta:.3g}. "
                 "Pass a larger prior_precision."
             )
-        return units * plain.weights(std * points)
+        return posterior.weights(plain.weights(std * points))

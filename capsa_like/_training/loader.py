@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from .._errors import DataError
-from .._model.batches import Batch, is_array
+from .._model.arrays import is_array
+from .._model.batches import Batch
 from .._model.data import Data
 from .._model.sources import Columns, Indexed, rounded, shuffled, worker_seeds
 from .._seeds import derive, generator

@@ -22,13 +22,16 @@ from .._errors import (
 )
 from .._methods.fit import Fit, decode, encode
 from .._methods.nested import NOTHING, Lent, Nested
-from .._model import autocast, fingerprint
-from .._model.batches import Batch, BatchReader, CollateFn, Inputs, is_array
+from .._model import autocast, fingerprint, watch
+from .._model.arrays import is_array
+from .._model.batches import Batch, BatchReader, Inputs
+from .._model.collate import CollateFn
 from .._model.data import TRAINING, Data
 from .._model.first_look import require_batch, with_task
-from .._model.shards import Shard, warn_if_a_part
+from .._model.padding import by_name, join_ragged, real_tokens, with_mask
+from .._model.shards import Shard
 from .._model.task import Task
-from .._output import UncertaintyOutput, concatenate
+from .._output import UncertaintyOutput
 from .._ranks import ALONE, Ranks
 from .._seeds import derive, seeded_globals
 from .._torch_private import outside_compile
@@ -53,6 +56,7 @@ class Wrapper(nn.Module):
         trains = functools.partial(_trained_inside, model, self._nest)
         self._method = self._nest.method(Lent(trains, functools.partial(_fitted_members, model)))
         self._fit: Fit | None = None
+        self._watch: watch.Watch | None = None
 
     def fit(
         self,
@@ -78,8 +82,6 @@ class Wrapper(nn.Module):
                 empty or `None`, and every rank ends with the same wrapper.
         """
         ranks = Ranks(group, self._method.device)
-        if ranks.size == 1:
-            warn_if_a_part(data)
         with self._working(), ranks.together():
             agreement.require_of_ranks(ranks, self._options_of_fit(), self._nest.model)
             training = self._labelled(data, targets, batch_size, collate_fn, progress, ranks=ranks, like_fit=False)
@@ -91,11 +93,21 @@ class Wrapper(nn.Module):
                 self._method.infer_task,
                 lambda task: self._method.learn(task, training, held_out),
             )
-            fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.columns)
-            fit = replace(fit, fingerprint=fingerprint.fingerprint(self.model))
+            fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
+            fit = replace(fit, fingerprint=fingerprint.fingerprint(self.model), marks=watch.marks(self.model))
             fit = ranks.first("the result", fit)
-        self._fit = fit
+        self._adopt(fit, verified=True)
         return self
+
+    def _adopt(self, fit: Fit | None, *, verified: bool = False) -> None:
+        self._watch = None if fit is None else watch.Watch(self.model, fit.marks, verified=verified)
+        self._fit = fit
+
+    def _comparing(self, fit: Fit) -> Callable[[], bool]:
+        """As `fingerprint.comparing`, with the changes that torch records."""
+        if self._watch and not self._watch.unchanged():
+            raise self._stale()
+        return fingerprint.comparing(self.model, fit.fingerprint)
 
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
         """The prediction and its uncertainty. Takes whatever the model takes."""
@@ -105,7 +117,14 @@ class Wrapper(nn.Module):
 
     def _decompose(self, inputs: Inputs) -> UncertaintyOutput:
         with self._calling(inputs) as fit:
-            return self._method.decompose(inputs, fit)
+            return self._described(self._method.decompose(inputs, fit), inputs, fit)
+
+    def _described(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        out = replace(out, method=self._nest.name)
+        if len(inputs.args) + len(inputs.kwargs) == 1:
+            return out
+        layout = fit.task.layout(out.prediction.shape)
+        return with_mask(out, real_tokens(by_name(self._method.models[0], inputs), layout), layout)
 
     def sample(self, *args: Any, **kwargs: Any) -> Tensor:
         """The draws as logits or regression means, shaped (*levels, *the model's output): one level for each component.
@@ -117,16 +136,14 @@ class Wrapper(nn.Module):
             return self._method.sample(inputs, fit)
 
     def predict(self, data: Any, *, batch_size: int = 128, collate_fn: CollateFn | None = None) -> UncertaintyOutput:
-        """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored."""
+        """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored.
+
+        Batches of different lengths are padded to the longest, and the result's `mask` says what is real.
+        """
         with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
             batches = self._unlabelled(data, "data", batch_size, collate_fn)
             outputs = [self._call_on(batch).to("cpu") for batch in batches]
-        if len(shapes := {tuple(out.prediction.shape[1:]) for out in outputs}) > 1:
-            raise DataError(
-                f"The rows of the output have shapes {sorted(shapes)[:3]} in different batches, so they cannot be "
-                "joined. Pad every batch to one length, or call the wrapper on each batch."
-            )
-        return concatenate(outputs)
+        return join_ragged(outputs)
 
     def save(self, path: _files.FilePath) -> None:
         """Write one safetensors file for `capsa_like.load`, whole or not at all. It leaves out the model's weights."""
@@ -147,7 +164,13 @@ class Wrapper(nn.Module):
         if not inputs.rows:
             raise ModelError("export needs an example input with at least one row: wrapped.export(x).")
         with torch.inference_mode(False), self._calling(inputs) as fit:
-            return export(self._nest.model, lambda model: replace(self._nest, model=model).method(NOTHING), fit, inputs)
+            return export(
+                self._nest.model,
+                lambda model: replace(self._nest, model=model).method(NOTHING),
+                lambda method, own: self._described(method.decompose(own, fit), own, fit),
+                fit,
+                inputs,
+            )
 
     @property
     def noise_std_(self) -> Tensor | None:
@@ -172,7 +195,7 @@ class Wrapper(nn.Module):
         ranks: Ranks = ALONE,
         like_fit: bool = True,
     ) -> Data:
-        columns = known.columns if like_fit and (known := self._any_fit()) else None
+        columns = (known.columns or []) if like_fit and (known := self._any_fit()) else None
         model, batch_fn = self._method.models[0], self._options["batch_fn"]
         reader = BatchReader(model, batch_fn, labelled=True, columns=columns, collate_fn=collate_fn)
         options: Any = {"name": name, "batch_size": batch_size, "progress": progress}
@@ -188,7 +211,7 @@ class Wrapper(nn.Module):
 
     def _unlabelled(self, data: Any, name: str, batch_size: int, collate_fn: CollateFn | None) -> Data:
         model, fit = self._method.models[0], self._any_fit()
-        known: Any = {"n_items": fit.n_items, "columns": fit.columns} if fit else {}
+        known: Any = {"n_items": fit.n_items, "columns": fit.columns or []} if fit else {}
         reader = BatchReader(model, self._options["batch_fn"], labelled=False, collate_fn=collate_fn, **known)
         batches = Data(data, None, reader, name=name, batch_size=batch_size, progress=False)
         batches.split_for(model, self._method.runner)
@@ -222,7 +245,7 @@ class Wrapper(nn.Module):
             if fit is None:
                 yield self._method.without_fit(inputs) or self._required_fit()
                 return
-            unchanged = fingerprint.comparing(self.model, fit.fingerprint)
+            unchanged = self._comparing(fit)
             if (moved := fit.to(device)) is not fit:
                 self._fit = moved
             try:
@@ -233,13 +256,14 @@ class Wrapper(nn.Module):
 
     def _stale(self) -> NotFittedError:
         return NotFittedError(
-            f"The model's weights have changed since the {type(self).__name__} was fitted. Call .fit again."
+            f"The model's weights, layers or adapters have changed since the {type(self).__name__} was fitted. "
+            "Call .fit again."
         )
 
     def _current_fit(self) -> Fit | None:
         """For use outside a call: checked against the weights, and on the model's device."""
         if (fit := self._fit) is not None:
-            if not fingerprint.comparing(self.model, fit.fingerprint)():
+            if not self._comparing(fit)():
                 raise self._stale()
             fit = self._fit = fit.to(self._method.device)
         return fit
@@ -289,7 +313,7 @@ class Wrapper(nn.Module):
         fit, saved = decode(state) if state.numel() else (None, {})
         if saved:
             agreement.require_of_saved(saved, self._options_of_fit())
-        self._fit = fit
+        self._adopt(fit)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the constructor's arguments and the stored fit, so that a pickle names nothing private."""

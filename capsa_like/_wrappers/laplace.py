@@ -22,7 +22,7 @@ class LaplaceWrapper(Wrapper):
 
     Args:
         model: a trained module, which is never changed, or a wrapper that has trained members.
-        curvature: "kfac", "ekfac", "diagonal" or "full".
+        curvature: "full", "ekfac", "kfac" or "diagonal". `None` takes the first of these that is cheap.
         layers: "last", "all", or a list of module names. Frozen parameters are left out, unless all of a layer's are.
         prior_precision: δ as a number, a dict of numbers by module name, "evidence", "evidence_per_layer", or `None`
             for automatic, which uses `validation` if given.
@@ -37,7 +37,7 @@ class LaplaceWrapper(Wrapper):
         self,
         model: nn.Module,
         *,
-        curvature: str = "kfac",
+        curvature: str | None = None,
         layers: str | Sequence[str] = "last",
         prior_precision: float | str | Mapping[str, float] | None = None,
         link: str = "mc",
@@ -46,7 +46,8 @@ class LaplaceWrapper(Wrapper):
         max_memory_gib: float = 8.0,
         **options: Unpack[SharedOptions],
     ):
-        check_choice("curvature", curvature, CURVATURES)
+        if curvature is not None:
+            check_choice("curvature", curvature, CURVATURES)
         check_choice("link", link, ["mc", "probit"])
         check_choice("backend", backend, ["native", "backpack"])
         own: dict[str, Any] = {

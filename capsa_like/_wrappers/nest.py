@@ -1,6 +1,7 @@
 """What a nest of wrappers stands for: its levels, in the order in which they are drawn, and the method for them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -72,6 +73,16 @@ class Nest:
         nest = Nest(self.model, levels, merged(self.given, given), self.listed)
         require_consistent(nest.given)
         return nest
+
+    @cached_property
+    def name(self) -> str:
+        """What sets the scale of a result's `epistemic`, whatever the order of nesting."""
+
+        def name(level: Level) -> str:
+            layers = level.options.get("layers", "last")
+            return level.name + ("" if layers == "last" else " on all layers" if layers == "all" else " on some layers")
+
+        return " with ".join(sorted(map(name, self.levels.values())))
 
     @property
     def trained_levels(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._errors import ModelError, NotFittedError, OptionError, WrongTypeError
 from .._methods.fit import flattened, unflattened
-from .._model import fingerprint
+from .._model import fingerprint, watch
 from .._model.identity import difference, identity
 from .options import FUNCTIONS, Missing
 
@@ -39,7 +39,8 @@ def describe(wrapped: "Wrapper") -> tuple[dict[str, Any], dict[str, Tensor]]:
         }
         if fit is None:
             return own
-        header, tensors = flattened(replace(fit, fingerprint=None))  # the samples are the user's weights
+        marks = fit.marks and {"adapters": fit.marks["adapters"]}  # `identity` stands for the weights
+        header, tensors = flattened(replace(fit, fingerprint=None, marks=marks))  # the samples are the user's weights
         keys = {name: stored.setdefault(id(t), (f"{len(stored)}:{name}", t))[0] for name, t in tensors.items()}
         return own | {"fit": header, "tensors": keys}
 
@@ -76,8 +77,10 @@ def rebuild(
             own["batch_fn"] = function("batch_fn")
         wrapped = classes[node["wrapper"]](inner, **node["options"], **own)
         if "fit" in node:
-            fit = unflattened(node["fit"], {name: tensors[key] for name, key in node["tensors"].items()})
-            wrapped._fit = replace(fit, fingerprint=fingerprint.fingerprint(wrapped.model))
+            own = {name: tensors[key] for name, key in node["tensors"].items()}
+            fit = unflattened(node["fit"], own, wrapped._options_of_fit())
+            marks = watch.marks(wrapped.model) | (fit.marks or {})
+            wrapped._adopt(replace(fit, fingerprint=fingerprint.fingerprint(wrapped.model), marks=marks))
         return wrapped
 
     if unknown := sorted(functions.keys() - set(FUNCTIONS)):

@@ -1,0 +1,88 @@
+"""Which positions of an output are real, and results or targets of different lengths padded to one."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._errors import DataError
+from .._layout import Layout
+from .._output import UncertaintyOutput, concatenate, map_fields
+from .._torch_private import unwrap
+from .batches import Inputs
+
+_MARKS_PADDING = ("src_key_padding_mask", "key_padding_mask")  # torch's own, which are True where a token is absent
+_OF_THE_DECODER = ("decoder_input_ids", "decoder_inputs_embeds", "tgt")
+
+
+def real_tokens(arguments: Mapping[str, Any], layout: Layout) -> Tensor | None:
+    """(rows, tokens), from a call's arguments by name, if its output has a prediction for each token of its mask."""
+    decodes = any(arguments.get(name) is not None for name in (*_OF_THE_DECODER, "decodes"))
+    for name in ("decoder_attention_mask", "tgt_key_padding_mask") if decodes else ("attention_mask", *_MARKS_PADDING):
+        mask = arguments.get(name)
+        if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == layout.positions[:2]:
+            if name.endswith("padding_mask"):
+                return mask == 0
+            return torch.where((mask < 0).any(), mask == 0, mask != 0) if mask.is_floating_point() else mask != 0
+    return None
+
+
+def by_name(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
+    """A call's arguments, as far as they could say what is padding."""
+    model, named = unwrap(model), inputs.kwargs
+    if len(inputs.args) > 1 and not isinstance(model, torch.jit.ScriptModule):
+        parameters = inspect.signature(model.forward).parameters
+        named = dict(zip(parameters, inputs.args, strict=False)) | named
+    decodes = getattr(vars(model).get("config"), "is_encoder_decoder", False)
+    return {**named, "decodes": True} if named and decodes else named
+
+
+def spread_over(mask: Tensor, shape: Sequence[int]) -> Tensor:
+    """A mask of the first axes of `shape`, over all of them."""
+    return mask[(..., *[None] * (len(shape) - mask.ndim))].expand(*shape)
+
+
+def with_mask(out: UncertaintyOutput, real: Tensor | None, layout: Layout) -> UncertaintyOutput:
+    if real is not None and out.task != "classification" and layout.axis == 1 - len(layout.shape):
+        real = spread_over(real[:, None], layout.shape).contiguous()  # outputs come before tokens
+    return out if real is None else replace(out, mask=real.to(out.total.device))
+
+
+def padded(tensor: Tensor, shape: Sequence[int], value: float) -> Tensor:
+    """With `value` after its own, until its last axes have `shape`."""
+    gaps = [wanted - own for wanted, own in zip(reversed(shape), reversed(tensor.shape), strict=False)]
+    return F.pad(tensor, [side for gap in gaps for side in (0, gap)], value=value)
+
+
+def largest(tensors: Sequence[Tensor]) -> list[int]:
+    return [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+
+
+def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
+    """Rows that are shorter than others end in zeros, which the result's mask leaves out."""
+    shapes = sorted({tuple(out.prediction.shape[1:]) for out in outputs})
+    if len(shapes) == 1 and len({None if out.mask is None else out.mask.ndim for out in outputs}) == 1:
+        return concatenate(outputs)
+    classes = {out.prediction.numel() // max(1, out.total.numel()) for out in outputs}
+    if len(set(map(len, shapes))) > 1 or len(classes) > 1:
+        raise DataError(
+            f"The rows of the output have shapes {shapes[:3]} in different batches, which differ in more than their "
+            "numbers of tokens or pixels, so they cannot be joined. Call the wrapper on each batch."
+        )
+    room = largest([out.total for out in outputs])
+    varying = [axis for axis in range(1, len(room)) if any(out.total.shape[axis] != room[axis] for out in outputs)]
+    axes = max([1 + axis for axis in varying] + [out.mask.ndim for out in outputs if out.mask is not None])
+
+    def mask(out: UncertaintyOutput) -> Tensor:
+        own = torch.ones((), dtype=torch.bool, device=out.total.device) if out.mask is None else out.mask
+        return spread_over(own, out.total.shape[:axes])
+
+    def join(*fields: Tensor) -> Tensor:
+        shape = largest(fields)[1:]
+        return torch.cat([padded(field, shape, 0) for field in fields])
+
+    return replace(map_fields(join, *outputs), mask=join(*map(mask, outputs)))
