@@ -1,13 +1,12 @@
 """Regression noise: the variance per output at which squared residuals, divided by `total`, average 1."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
-from ._errors import CapsaWarning, DataError
+from ._errors import DataError
 
 SMALLEST_SHARE = 1e-4  # of the mean squared residual
+_LEAST_NOISE = 0.25
 
 
 def squared_residuals(prediction: Tensor, targets: Tensor) -> Tensor:
@@ -32,16 +31,13 @@ def mean_of(squared: Tensor) -> Tensor:
 
 
 def fit_noise(squared: Tensor, epistemic: Tensor) -> Tensor:
-    """Solves mean(r² / (σ² + epistemic)) = 1 for σ², (C,), by bisection on its log."""
+    """Solves mean(r² / (σ² + epistemic)) = 1 for σ², (C,), by bisection on its log.
+
+    Draws can disagree by more than their mean misses its targets, as dropout's often do. That does not make the
+    targets exact, so σ² keeps `_LEAST_NOISE` of the mean squared residual.
+    """
     high = mean_of(squared)
-    low = SMALLEST_SHARE * high
-    if ((squared / (low + epistemic)).nanmean(0) < 1).any():
-        warnings.warn(
-            "The draws disagree by more than the predictions miss their targets, so the noise is set near 0 and "
-            "is not to be trusted. Pass validation data, or noise_std if you know it; with dropout, lower its rate.",
-            CapsaWarning,
-            stacklevel=2,
-        )
+    low = _LEAST_NOISE * high
     for _ in range(40):
         middle = (low * high).sqrt()
         too_low = (squared / (middle + epistemic)).nanmean(0) > 1

@@ -30,7 +30,7 @@ def harm(sample: Iterable[Judged], count: int) -> float:
 
     `epistemic` is at most half of `total`: in an exact posterior, no row is left less certain than its own label
     makes it. And if the model's own predictions are right, averaging adds at most `_TOLERANCE` of its loss, plus
-    one nat for the whole data set.
+    a tenth of a nat for the whole data set.
     """
     seen = 0
     sums: Any = 0.0
@@ -44,7 +44,7 @@ def harm(sample: Iterable[Judged], count: int) -> float:
         sums = sums + torch.stack([part[keep].double().sum(0) for part in parts])
         seen += int(keep.sum())
     (epistemic, aleatoric, added, expected), nat = sums, seen / count
-    return float((epistemic / (aleatoric + nat)).square().maximum(added / (_TOLERANCE * expected + nat)).max())
+    return float((epistemic / (aleatoric + nat)).square().maximum(added / (_TOLERANCE * expected + nat / 10)).max())
 
 
 def judged(rows: Linearised, draws: Tensor, task: str, noise: Tensor | None) -> Judged:

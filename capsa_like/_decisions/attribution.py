@@ -12,13 +12,22 @@ from .._kernel import statistics_dtype
 from .._methods.head import HeadBootstrap
 from .._methods.influence import Influence
 from .._methods.laplace import Laplace
+from .._model.collate import CollateFn
 from .._model.twin import placement
 from .._wrappers.base import Wrapper
 
 Squares = Iterator[tuple[Tensor, Tensor]]
 
 
-def attribute(wrapped: Wrapper, x: Any, data: Any, *, batch_size: int = 128, progress: bool | None = None) -> Tensor:
+def attribute(
+    wrapped: Wrapper,
+    x: Any,
+    data: Any,
+    *,
+    batch_size: int = 128,
+    collate_fn: CollateFn | None = None,
+    progress: bool | None = None,
+) -> Tensor:
     """Each training example's share of each row's first-order bootstrap `epistemic`, summed over the row's outputs.
 
     Args:
@@ -26,6 +35,7 @@ def attribute(wrapped: Wrapper, x: Any, data: Any, *, batch_size: int = 128, pro
         x: the rows to explain, in any form that `predict` takes.
         data: the training data, in any form that `fit` takes, such as a loader or `(x, y)`.
         batch_size: for data that is not in batches yet.
+        collate_fn: makes a batch from a list of a dataset's rows.
         progress: whether to show a bar. `None` shows one on a terminal or in a notebook.
 
     Returns:
@@ -38,11 +48,18 @@ def attribute(wrapped: Wrapper, x: Any, data: Any, *, batch_size: int = 128, pro
             shares[:, examples] = own.cpu()
         return [shares.div_(shares.sum(1, keepdim=True))]
 
-    return _reduced(wrapped, x, data, table, batch_size, progress, None)[0]
+    return _reduced(wrapped, x, data, table, batch_size, collate_fn, progress, None)[0]
 
 
 def top_attributions(
-    wrapped: Wrapper, x: Any, data: Any, k: int, *, batch_size: int = 128, progress: bool | None = None
+    wrapped: Wrapper,
+    x: Any,
+    data: Any,
+    k: int,
+    *,
+    batch_size: int = 128,
+    collate_fn: CollateFn | None = None,
+    progress: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The `k` largest of each row of `attribute`, and their examples' indices, in memory that ignores the data's size.
 
@@ -62,7 +79,9 @@ def top_attributions(
             raise DataError(f"k={k}, but only {best.shape[1]} examples of the training data have a label.")
         return [best / total, indices]
 
-    shares, indices = _reduced(wrapped, x, data, largest, batch_size, progress, check_integer("k", k, minimum=1))
+    shares, indices = _reduced(
+        wrapped, x, data, largest, batch_size, collate_fn, progress, check_integer("k", k, minimum=1)
+    )
     return shares, indices
 
 
@@ -72,6 +91,7 @@ def _reduced(
     data: Any,
     reduce: Callable[[Squares, int, int], list[Tensor]],
     batch_size: int,
+    collate_fn: CollateFn | None,
     progress: bool | None,
     k: int | None,
 ) -> list[Tensor]:
@@ -86,8 +106,8 @@ def _reduced(
         )
     fit = wrapped._current_fit() or wrapped._required_fit()
     with wrapped._working():
-        rows = wrapped._unlabelled(x, "rows to explain", batch_size, None)
-        training = wrapped._labelled(data, None, batch_size, None, progress)
+        rows = wrapped._unlabelled(x, "rows to explain", batch_size, collate_fn)
+        training = wrapped._labelled(data, None, batch_size, collate_fn, progress)
         once, times = training.each_once()
         examples = once.examples()
         if k is not None and k > (count := int(examples.sum())):

@@ -43,7 +43,7 @@ class Plan:
     row_axes: tuple[int | None, ...] = ()
     """For each dropout in turn, the axis of its mask that runs over rows, if there is one."""
     width: int = 1
-    """The size, per row, of the largest tensor after the first dropout."""
+    """The size, per row, of the largest tensor from the first dropout on."""
     outputs: int = 1
     """The size, per row, of the output."""
 
@@ -83,8 +83,12 @@ class _DryRun(TorchFunctionMode):
         self.widest = self.side_effects = 0
         module = twin(model, awake=plan.awake)
         self._state = {t.untyped_storage().data_ptr() for _, t in named_tensors(module) if t.layout == torch.strided}
-        with self, plan.running(module, inputs, keep or (lambda x, shape, p: self.masks.append(shape)), in_place=False):
+        with self, plan.running(module, inputs, keep or self._note, in_place=False):
             self.output = runner(module, inputs).output
+
+    def _note(self, x: Tensor, shape: tuple[int, ...], p: float) -> None:
+        self.masks.append(shape)
+        self.widest = max(self.widest, x.numel())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")

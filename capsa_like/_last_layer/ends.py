@@ -132,6 +132,11 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[Ends, int]
     after = {name: tensor for name, tensor in parameters.items() if id(tensor) in reached}
     unusual = {name for name, tensor in after.items() if is_matrix(tensor)}
     unusual = unusual.union(*(use.parameters for use in last if use.linear is None))
+    if not last and not unusual and any(".quantized" in type(part).__module__ for part in model.modules()):
+        raise ModelError(
+            "The model's last layer is quantised, so it has no weights that could vary. Quantise the other layers "
+            f"only, and keep the last in floating point. {OTHER_WRAPPERS}"
+        )
     if not last and not unusual:
         raise ModelError(
             "The model's output does not depend differentiably on any linear layer, so it has no last layer. "

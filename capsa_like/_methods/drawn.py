@@ -41,9 +41,10 @@ class Drawn(Method):
         plain, audit = twin(self.models[0]), Audit(task, data)
         data.split_for(self.models[0], self.runner)
         for batch in data:
-            own, keep = audit.targets(batch, task.read(self.runner(plain, batch.inputs)))
+            reading = task.read(self.runner(plain, batch.inputs))
             out = concatenate([part for _, part in self.splits(batch.inputs, fit, noiseless)])
             require_finite("model's outputs", batch, out.prediction)
+            own, keep = audit.targets(batch, reading, out.prediction)
             targets.append(own[keep])
             predictions.append(out.prediction[keep])
             epistemic.append(out.epistemic[keep])

@@ -33,6 +33,8 @@ class Fit:
     columns: Any = None
     """The names in the training data's frames, as JSON holds them."""
     fingerprint: Tensor | None = None
+    noise_scale: Tensor | None = None
+    """What `aleatoric` is multiplied by: at each place in a regression's row, or for each output's own variance."""
     marks: dict[str, Any] | None = None
     """What a `Watch` compares the model with."""
     parts: tuple["Fit", ...] = ()
@@ -47,21 +49,22 @@ class Fit:
         return self.noise.to(outputs)
 
     def to(self, device: torch.device) -> "Fit":
-        first = next(iter(self.tensors.values()), self.noise)
+        first = next(iter(self.tensors.values()), self.noise_scale if self.noise is None else self.noise)
         parts = tuple(part.to(device) for part in self.parts)
         if (first is None or first.device == device) and all(map(operator.is_, parts, self.parts)):
             return self
         with torch.inference_mode(False):
             tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
             noise = None if self.noise is None else self.noise.to(device)
-        return replace(self, tensors=tensors, noise=noise, parts=parts)
+            scale = None if self.noise_scale is None else self.noise_scale.to(device)
+        return replace(self, tensors=tensors, noise=noise, noise_scale=scale, parts=parts)
 
 
 def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A header that JSON can hold, and the tensors by name."""
     header = {"format": FORMAT, "task": asdict(fit.task), "n_items": fit.n_items, "columns": fit.columns}
     header |= {"marks": fit.marks} | _facts(fit)
-    tensors = {"fingerprint": fit.fingerprint} | _tensors(fit, "")
+    tensors = {"fingerprint": fit.fingerprint, "noise_scale": fit.noise_scale} | _tensors(fit, "")
     return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
@@ -73,7 +76,7 @@ def unflattened(header: dict[str, Any], stored: dict[str, Tensor], options: dict
     if header["format"] < 4:  # which took a Laplace fit's curvature from the options
         fit = _with_curvature(fit, options.get("curvature") or options.get("curvature (of the post hoc level)"))
     kept: Any = {name: header.get(name) for name in ("n_items", "columns", "marks")}
-    return replace(fit, fingerprint=stored.get("fingerprint"), **kept)
+    return replace(fit, fingerprint=stored.get("fingerprint"), noise_scale=stored.get("noise_scale"), **kept)
 
 
 def _with_curvature(fit: Fit, curvature: str | None) -> Fit:

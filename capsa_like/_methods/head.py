@@ -27,6 +27,8 @@ from .influence import head_gradients
 
 
 class HeadBootstrap(ChangedHeads):
+    assumes_noise = True
+
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         layer, weights = LastLayer.find(self.model, self.runner, task, data, dense_gib=self.options["max_memory_gib"])
         noise, spare = self.given_noise(task), self._spare_memory(*weights.matrix.shape)

@@ -34,6 +34,8 @@ _RUINOUS = 50  # times the harm that the automatic prior allows, which about dou
 
 
 class Influence(Drawn):
+    assumes_noise = True
+
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
         self._heads = ChangedHeads(model, options)

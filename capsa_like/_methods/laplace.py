@@ -21,6 +21,8 @@ from .method import Method
 
 
 class Laplace(Method):
+    assumes_noise = True
+
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
         settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})

@@ -24,6 +24,9 @@ class Method:
     learns = True
     """Whether `learn` finds anything besides the task and the regression noise."""
 
+    assumes_noise = False
+    """Whether what `learn` finds depends on the regression noise."""
+
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         """`options` are a wrapper's own and the shared ones, checked."""
         self.model, self.options = model, options
@@ -53,6 +56,10 @@ class Method:
     def without_fit(self, inputs: Inputs) -> Fit | None:
         """What to use before any `fit`, if the method can do without one."""
         return None
+
+    def trained_model(self, fit: Fit) -> nn.Module:
+        """One whose weights were trained on the data: the user's, or a member."""
+        return self.models[0]
 
     @property
     def models(self) -> list[nn.Module]:

@@ -51,6 +51,9 @@ class Nested(Drawn):
     def models(self) -> list[nn.Module]:
         return self.members.models
 
+    def trained_model(self, fit: Fit) -> nn.Module:
+        return self.members.trained_model(fit)
+
     def infer_task(self, seen: Seen) -> Task:
         return self.members.infer_task(seen)
 

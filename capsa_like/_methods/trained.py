@@ -3,21 +3,20 @@
 import warnings
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+from torch import nn
 
-from .._errors import CapsaWarning
-from .._kernel import from_draws
-from .._likelihoods import REGRESSION
+from .._errors import CapsaWarning, ModelError
 from .._memory import require_free
 from .._model.data import Data
 from .._model.outputs import alike
 from .._model.task import Task
-from .._model.twin import twin
-from .._training.checkpoints import Checkpoints
+from .._model.twin import standing_alone
+from .._training.checkpoints import Checkpoints, saved_recipe
 from .._training.initial import require_trainable
-from .._training.job import Job, Member, grid
-from .._training.members import train_members
+from .._training.job import EPOCHS, LR, Job, Member, grid
+from .._training.members import Own, train_members
+from .._training.quality import MEASURES, errors_of
+from .._training.recipe import tuned
 from .copies import Copies
 from .fit import Fit
 
@@ -37,40 +36,65 @@ class Trained(Copies):
             part.require_passes()
             self._check(task, part)
         ranks, data = data.ranks, data.whole()
-        job, folder = self.job(task, data), self.options["checkpoint_dir"]
+        held_out, folder = validation and validation.whole(), self.options["checkpoint_dir"]
+        job = self._recipe(self.job(task, data), held_out)
+        epochs, lr = ranks.first("the recipe", (job.epochs, job.lr))
+        job = replace(job, epochs=epochs, lr=lr)
         examples = {} if job.weights is None else {"examples": job.examples.to(self.device)}
         checkpoints = None if folder is None else Checkpoints(folder, job, list(self.levels))
         members = ranks.divided("the members", self.members, lambda own: train_members(job, own, checkpoints))
         fit = self.fit_of(members, task, data)
         fit = replace(fit, tensors=fit.tensors | examples, facts=fit.facts | {"seed": self.seed})
-        self._compare_with_model(fit, job, data if validation is None else validation.whole())
+        self._compare_with_model(members, job, held_out)
         self._compare_with_each_other(fit, data)
         return fit
+
+    def trained_model(self, fit: Fit) -> nn.Module:
+        return standing_alone(self.model, self.committee(fit).members[0])
 
     @property
     def members(self) -> list[Member]:
         return grid(list(self.levels.values()), self.seed)
 
     def job(self, task: Task, data: Data) -> Job:
-        recipe = {name: self.options[name] for name in ("init", "epochs", "lr", "train_fn", "seed")}
+        recipe = {name: self.options[name] for name in ("init", "train_fn", "seed")}
+        recipe |= {"epochs": self.options["epochs"] or EPOCHS, "lr": self.options["lr"] or LR}
         return Job(self.model, self.runner, task, data, weights=self.options["weights"], **recipe)
 
-    def _compare_with_model(self, fit: Fit, job: Job, data: Data) -> None:
-        own, members = self._errors(fit, job, data)
-        others = float(members.sort().values[:-1].median())
-        advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or pass your own train_fn."
-        if not _comparable(error := float(members.max()), 2 * max(own, others)):
-            which = f"Member {self.members[int(members.argmax())]} is clearly worse than the model and the others"
-        elif not _comparable(error := float(members.mean()), own):
-            which = "The members are clearly worse than the model"
+    def _recipe(self, job: Job, validation: Data | None) -> Job:
+        """The user's, or that of the members which an earlier `fit` saved, or else one that is found by trials."""
+        if job.train_fn or self.options["epochs"] or self.options["lr"]:
+            return job
+        folder = self.options["checkpoint_dir"]
+        saved = None if folder is None else saved_recipe(folder)
+        return replace(job, **saved) if saved else tuned(job, validation)
+
+    def _compare_with_model(self, members: list[Own], job: Job, validation: Data | None) -> None:
+        """A recipe that the user gave stands, and is only reported on."""
+        automatic = job.steps is not None
+        data = job.data if automatic or validation is None else validation
+        errors = errors_of(job, members, data, weights=job.stacked_weights(self.members) if data is job.data else None)
+        mean, each = errors.members.mean(0), errors.members[:, 0]
+        others = each.sort().values[:-1].median()
+        if (worse := errors.clearly_worse(mean, errors.model) & errors.is_trained).any():
+            measure = int(worse.int().argmax())
+            which, error = "The members are clearly worse than the model", mean[measure]
+        elif errors.clearly_worse(each.max(), 2 * errors.model[0].maximum(others)):
+            which = f"Member {self.members[int(each.argmax())]} is clearly worse than the model and the others"
+            measure, error = 0, each.max()
         else:
             return
-        warnings.warn(
-            f"{which}: on the {data.name} the squared error is {error:.3g} of the targets' variance, and the model's "
-            f"is {own:.3g}. {advice}",
-            CapsaWarning,
-            stacklevel=4,
+        found = (
+            f"{which}: on the {data.name} the {MEASURES[measure]} squared error is {error:.3g} of a constant's, and "
+            f"the model's is {errors.model[measure]:.3g}. "
         )
+        if automatic:
+            raise ModelError(
+                f"{found}The best that the built-in trainer found is {job.epochs} epochs at lr={job.lr:g}. Pass a "
+                "train_fn with the loss and the schedule that the model was trained with, or set epochs and lr."
+            )
+        advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or leave both automatic."
+        warnings.warn(found + advice, CapsaWarning, stacklevel=4)
 
     def _compare_with_each_other(self, fit: Fit, data: Data) -> None:
         """The first two, which differ on the last level only."""
@@ -83,32 +107,3 @@ class Trained(Copies):
                 CapsaWarning,
                 stacklevel=4,
             )
-
-    def _errors(self, fit: Fit, job: Job, data: Data) -> tuple[float, Tensor]:
-        """Squared errors (of probabilities, for labels) in units of the targets' variance: the model's, and (M,).
-
-        On its training data, a bootstrap member answers for its excess on each example by that example's weight.
-        """
-        task, plain, committee = fit.task, twin(self.model), self.committee(fit)
-        weights = job.stacked_weights(self.members) if data is job.data else None
-        sums = torch.zeros(len(committee.members) + 3, task.n_outputs, dtype=torch.float64, device=self.device)
-        count = 0
-        for batch in data:
-            reading = task.read(self.runner(plain, batch.inputs))
-            targets, keep = task.targets(batch, reading)
-            outputs = torch.cat([reading.outputs[None], next(committee.read(batch.inputs)).outputs])[:, keep]
-            noise, targets = None if task.name not in REGRESSION else targets.new_zeros(()), targets[keep].double()
-            predictions = from_draws(outputs.flatten(0, 1)[None], ["one"], task.name, noise).prediction
-            errors = (predictions.view_as(outputs) - targets).square()
-            if weights is not None:
-                errors[1:] = errors[0].lerp(errors[1:], weights[:, batch.owners(len(keep))].to(errors)[:, keep, None])
-            sums += torch.cat([targets[None], targets.square()[None], errors]).sum(1)
-            count += len(targets)
-        mean, square, errors = sums[0] / count, sums[1] / count, sums[2:] / count
-        variance = (square - mean.square()).clamp(min=1e-30)
-        scaled = (errors / (variance if task.name in REGRESSION else variance.mean())).mean(1)
-        return float(scaled[0]), scaled[1:]
-
-
-def _comparable(error: float, reference: float) -> bool:
-    return error - reference <= (0.02 if error > 1.5 * reference else 0.1)

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from .._likelihoods import REGRESSION
 from .batches import Batch
 from .data import TRAINING, Data
 from .readings import FEWEST, require_plain_regression, require_variance_reading
+from .residuals import RowSample, Steps
 from .task import IGNORED, Reading, Task
 
 _SAMPLED_VALUES = 2**20
@@ -24,10 +26,16 @@ class Audit:
         self._count, self._stride = 0, 1
         self._sample: list[Tensor] = []  # every `_stride`-th position's targets, outputs and variance: (P, 2 or 3, C)
         self._held = 0
+        self._kept = data.kept
+        self._keeping: dict[str, RowSample | Steps] = {"steps": Steps()} if task.name == "regression" else {}
+        if task.name in REGRESSION and data.name == TRAINING:
+            self._keeping["rows"] = RowSample(data.start)
 
-    def targets(self, batch: Batch, reading: Reading) -> tuple[Tensor, Tensor]:
-        """`Task.targets`, with the batch noted."""
+    def targets(self, batch: Batch, reading: Reading, prediction: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`Task.targets`, with the batch noted. `prediction` is the wrapper's, if that is not the model's."""
         targets, keep = self._task.targets(batch, reading)
+        for keeper in self._keeping.values():
+            keeper.add(batch, reading if prediction is None else replace(reading, outputs=prediction), targets)
         (kept,) = keep.nonzero(as_tuple=True)
         if self._data_name == TRAINING:
             some, fields = (
@@ -51,6 +59,9 @@ class Audit:
         )
         if not sum(counts):
             raise DataError(f"Every target of the {self._data_name} is {IGNORED}, NaN or padding, and so is ignored.")
+        for keeper in self._keeping.values():
+            keeper.merge(self._ranks)
+        self._kept |= self._keeping
         if sum(counts) < FEWEST or self._data_name != TRAINING:
             return
         y, outputs, *second = torch.cat([rows for sample in samples for rows in sample]).double().unbind(1)

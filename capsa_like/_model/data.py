@@ -45,6 +45,8 @@ class Data:
         self.source = source_of(data, targets, reader, name, self._batch_size)
         self._resume: Iterator[Batch] | None = None
         self._passes = 0
+        self.kept: dict[str, Any] = {}
+        """What the latest whole pass has kept for the checks of a regression's noise."""
         self._splitter: Splitter | None = None
         self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest
 
@@ -147,7 +149,11 @@ class Data:
         if not isinstance(self.source, Indexed):
             return self, None
         source, times = self.source.each_once()
-        return (self, None) if source.groups is self.source.groups else (self._reading(source), times)
+        if source.groups is self.source.groups:
+            return self, None
+        once = self._reading(source)
+        once.kept = self.kept
+        return once, times
 
     def _reading(self, source: Indexed) -> "Data":
         return self.instead(source)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._errors import DataError, ModelError
 from .._probabilities import ROWS_TO_TELL
 from .._seeds import generator
-from .._torch_private import unwrap
+from .._torch_private import saved_tensors, unwrap
 from .batches import Batch, Inputs
 from .data import Data
 from .infer import TwoValues
@@ -120,6 +120,11 @@ def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
 
     shifted, aligned = miss(log_p[:, :-1], labels[..., 1:]), miss(log_p, labels)
     return True if shifted < aligned / 10 else False if aligned < shifted / 10 else None
+
+
+def require_built(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, saved_tensors(model))):
+        raise ModelError("The model has a lazy layer with no weights yet. Call the model once on a batch first.")
 
 
 def require_batch(model: nn.Module, runner: Runner, batch: Batch) -> None:

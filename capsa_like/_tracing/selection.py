@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor, nn
 
 from .._errors import ModelError, OptionError
+from .._model.adapters import dormant_adapters
 from .._model.twin import tree_of
 
 _LISTED = 40
@@ -17,7 +18,7 @@ def parameters_of(model: nn.Module) -> dict[str, Tensor]:
 def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
     """Each layer's trainable parameters, or all of them if it has none. The layer "" is the whole model."""
     chosen: set[str] = set()
-    parameters = parameters_of(model)
+    parameters, dormant = parameters_of(model), dormant_adapters(model)
     for layer, names in zip(layers, members(model, layers), strict=True):
         if odd := [name for name in names if parameters[name].is_complex() and parameters[name].requires_grad]:
             raise ModelError(
@@ -27,7 +28,7 @@ def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
         real = [name for name in names if parameters[name].is_floating_point()]
         if not real:
             raise ModelError(f"{repr(layer) if layer else 'The model'} has no floating-point parameters to vary.")
-        chosen.update([name for name in real if parameters[name].requires_grad] or real)
+        chosen.update([name for name in real if parameters[name].requires_grad or name in dormant] or real)
     return [name for name in parameters if name in chosen]
 
 

@@ -26,17 +26,22 @@ def train(job: Job, member: Member, *, own_masks: bool) -> dict[str, Tensor]:
         module = initial(job.model, job.init)
         norms = trained_norms(module)
         optimiser = torch.optim.Adam([p for p in module.parameters() if p.requires_grad], job.lr, foreach=True)
+        rates = job.rates()
         for epoch in progress_bar(range(job.epochs), job.data.progress, desc=f"member {member}", unit="epoch"):
             for batch in job.data.shuffled(order):
                 set_norms(norms, batch.inputs.rows)
                 with masks.in_force() if own_masks else nullcontext():
                     reading = job.task.read(job.runner(module, batch.inputs.map(widened)))
-                if not (reading.outputs.isfinite() & (noise_of(reading) > 0)).all():
+                possible = (
+                    reading.outputs.amax(-1, keepdim=True) if job.task.name == "classification" else reading.outputs
+                )
+                if not (possible.isfinite() & (noise_of(reading) > 0)).all():
                     raise diverged(job, member, epoch)
                 targets, keep = job.task.targets(batch, reading)
                 own = keep.to(targets) if weights is None else keep * weights[batch.owners(len(keep))].to(targets)
                 optimiser.zero_grad()
                 weighted_loss(job.task.name, reading, targets, shares(own, keep)).backward()
+                optimiser.param_groups[0]["lr"] = next(rates)
                 optimiser.step()
     return own_tensors(dict(named_tensors(module)), job.model)
 

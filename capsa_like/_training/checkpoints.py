@@ -20,7 +20,7 @@ from .._model.identity import describe
 from .._model.sources import Indexed, grouped
 from .._model.twin import named_tensors, twin
 from .._seeds import derive, seeded_globals
-from .job import Job, Member
+from .job import EPOCHS, LR, Job, Member
 from .settings import settings
 
 FORMAT = 1
@@ -68,13 +68,7 @@ class Checkpoints:
 
     def _check(self, path: Path) -> list[str]:
         """Refuses a file from another fit. Returns the settings that differ, which may be harmless."""
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                saved, names = json.loads((file.metadata() or {})[_files.KEY]), frozenset(file.keys())
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise DataError(f"{path} is damaged, or is not a member. Delete it to train that member again.") from error
-        if saved["format"] > FORMAT:
-            raise DataError(f"{path} has format {saved['format']}, and this release reads {FORMAT}. Upgrade it.")
+        saved, names = _header(path)
         self._stacks[path] = saved["stack"]
         advice = "Fit as you did then, or pass another checkpoint_dir."
         for name, value in saved["options"].items():
@@ -98,6 +92,26 @@ class Checkpoints:
         return _data(self._job)
 
 
+def saved_recipe(folder: str) -> dict[str, Any] | None:
+    """The "epochs", "lr" and "steps" of the members in a folder, if they were trained with default options."""
+    path = min(Path(folder).glob("member_*.safetensors"), default=None)
+    options = {"steps": None} | _header(path)[0]["options"] if path else {}
+    default = options.get("steps") or (options.get("epochs"), options.get("lr")) == (EPOCHS, LR)
+    return {name: options[name] for name in ("epochs", "lr", "steps")} if default else None
+
+
+def _header(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
+    """With the names of the file's tensors."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            saved, names = json.loads((file.metadata() or {})[_files.KEY]), frozenset(file.keys())
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
+        raise DataError(f"{path} is damaged, or is not a member. Delete it to train that member again.") from error
+    if saved["format"] > FORMAT:
+        raise DataError(f"{path} has format {saved['format']}, and this release reads {FORMAT}. Upgrade it.")
+    return saved, names
+
+
 def _options(job: Job, levels: list[str]) -> dict[str, Any]:
     source, task, function = job.data.source, job.task, job.train_fn
     name = None if function is None else getattr(_inner(function), "__name__", type(_inner(function)).__name__)
@@ -108,7 +122,7 @@ def _options(job: Job, levels: list[str]) -> dict[str, Any]:
         "components": levels,
         "train_fn": name,
         "output_fn": None if job.runner.output_fn is None else "a function",
-        **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "seed")},
+        **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "steps", "seed")},
         "task": task.name,
         "class_dim": task.class_dim,
         "from_logits": task.from_logits,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from .._errors import CapsaWarning, ModelError
+from .._model.adapters import dormant_adapters
 from .._model.twin import named_tensors, twin
 from .._torch_private import initialiser
 
@@ -18,6 +19,11 @@ from .._torch_private import initialiser
 def require_trainable(model: nn.Module) -> None:
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("A TorchScript model cannot be retrained. Pass the model that was scripted.")
+    if dormant_adapters(model):
+        raise ModelError(
+            "The model's adapter was loaded for inference, so members would not train it. Load it with "
+            "is_trainable=True."
+        )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ModelError(
             "No parameter of the model requires a gradient, so its members would all be the same. "
@@ -109,6 +115,9 @@ def _reset(module: nn.Module, enclosing: Callable[[nn.Module], None] | None = No
         reset()
     if enclosing:
         enclosing(plain)
+    if reset_adapter := getattr(plain, "reset_lora_parameters", None):  # peft's, under which an adapter adds nothing
+        for adapter in getattr(plain, "r", ()):
+            reset_adapter(adapter, True)
     for name, weight in computed.items():
         if not weight.isnan().any():
             _store(module, name, weight)

@@ -1,7 +1,8 @@
 """What is to be trained, and how."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,14 @@ from .._seeds import derive, generator
 
 TrainFn = Callable[[Any, DataLoader[Any]], Any]
 
+EPOCHS, LR = 10, 1e-3
+"""Each stands in where the user gives only the other."""
+_WARM_UP = 0.05  # of the steps
+
+
+class Diverged(ModelError):
+    """A member's outputs or loss stopped being finite."""
+
 
 @dataclass(frozen=True)
 class Member:
@@ -35,7 +44,7 @@ class Member:
         return generator(self.seed, "order")
 
     def diverged(self, when: str, advice: str) -> ModelError:
-        return ModelError(f"Member {self} diverged {when}. {advice}")
+        return Diverged(f"Member {self} diverged {when}. {advice}")
 
 
 def grid(counts: list[int], seed: int) -> list[Member]:
@@ -56,6 +65,18 @@ class Job:
     weights: str | None
     """The kind of bootstrap, whose resamplings are the first level."""
     seed: int
+    steps: int | None = None
+    """In an epoch. With it the rate rises briefly and then falls along a cosine, and without it stays at `lr`."""
+    held_out: Tensor | None = None
+    """Which examples a trial leaves out."""
+
+    def rates(self) -> Iterator[float]:
+        """For each step."""
+        if self.steps is None:
+            return itertools.repeat(self.lr)
+        total = self.steps * self.epochs
+        done = (min((step + 0.5) / total, 1) for step in itertools.count())
+        return (self.lr * min(share / _WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2 for share in done)
 
     @property
     def device(self) -> torch.device:
@@ -72,5 +93,5 @@ class Job:
     def weights_of(self, member: Member) -> Tensor | None:
         """By index in the dataset."""
         if self.weights is None:
-            return None
+            return None if self.held_out is None else (~self.held_out).float()
         return dataset_weights(self.weights, self.examples, self.seed, member.index[0])

@@ -150,6 +150,7 @@ class Stacker:
         assert isinstance(source, Indexed) and source.batch_size
         stack, orders = _Stack(job, members, dropout=self.dropout), [member.order() for member in members]
         optimiser = torch.optim.Adam([t for t in stack.held.values() if t.requires_grad], job.lr, fused=True)
+        rates = job.rates()
         weights = job.stacked_weights(members)
         weights = None if weights is None else weights[:, job.examples].to(table.targets)
         label = f"members {members[0]} to {members[-1]}"
@@ -161,6 +162,7 @@ class Stacker:
                     losses = weighted_loss(job.task.name, stack.read(inputs), targets, shares)
                     optimiser.zero_grad()
                     losses.backward(torch.ones_like(losses))
+                optimiser.param_groups[0]["lr"] = next(rates)
                 optimiser.step()
                 summed += losses.detach()
             if broken := summed.isfinite().logical_not().nonzero()[:, 0].tolist():

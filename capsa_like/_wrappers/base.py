@@ -20,6 +20,7 @@ from .._errors import (
     OptionError,
     WrongTypeError,
 )
+from .._methods import noise
 from .._methods.fit import Fit, decode, encode
 from .._methods.nested import NOTHING, Lent, Nested
 from .._model import autocast, fingerprint, watch
@@ -27,7 +28,7 @@ from .._model.arrays import is_array
 from .._model.batches import Batch, BatchReader, Inputs
 from .._model.collate import CollateFn
 from .._model.data import TRAINING, Data
-from .._model.first_look import require_batch, with_task
+from .._model.first_look import require_batch, require_built, with_task
 from .._model.padding import by_name, join_ragged, real_tokens, with_mask
 from .._model.shards import Shard
 from .._model.task import Task
@@ -93,6 +94,7 @@ class Wrapper(nn.Module):
                 self._method.infer_task,
                 lambda task: self._method.learn(task, training, held_out),
             )
+            fit = noise.corrected(self._method, fit, training, held_out)
             fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
             fit = replace(fit, fingerprint=fingerprint.fingerprint(self.model), marks=watch.marks(self.model))
             fit = ranks.first("the result", fit)
@@ -120,7 +122,7 @@ class Wrapper(nn.Module):
             return self._described(self._method.decompose(inputs, fit), inputs, fit)
 
     def _described(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        out = replace(out, method=self._nest.name)
+        out = replace(out if fit.noise_scale is None else noise.scaled(out, fit), method=self._nest.name)
         if len(inputs.args) + len(inputs.kwargs) == 1:
             return out
         layout = fit.task.layout(out.prediction.shape)
@@ -175,12 +177,13 @@ class Wrapper(nn.Module):
     @property
     def noise_std_(self) -> Tensor | None:
         """The fitted noise of each output under `task="regression"`, and `None` in the other tasks."""
-        noise = self._required_fit().noise
-        return None if noise is None else noise.sqrt()
+        variance = self._required_fit().noise
+        return None if variance is None else variance.sqrt()
 
     @contextmanager
     def _working(self) -> Iterator[None]:
         """For passes over labelled data, whatever modes the caller is in."""
+        require_built(self.model)
         with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._method.device):
             yield
 
@@ -243,6 +246,7 @@ class Wrapper(nn.Module):
             inputs.require_no_cache()
         with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
             if fit is None:
+                require_built(self.model)
                 yield self._method.without_fit(inputs) or self._required_fit()
                 return
             unchanged = self._comparing(fit)
@@ -324,7 +328,8 @@ class Wrapper(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Pickles of formats 1 and 2 hold every option, set or not.
-        older = {name: value for name, value in state.get("options", {}).items() if value != DEFAULTS.get(name)}
+        defaults = DEFAULTS | {"epochs": 10, "lr": 1e-3}
+        older = {name: value for name, value in state.get("options", {}).items() if value != defaults.get(name)}
         missing = {name: Missing(name) for name in state.get("missing", ())}
         self._public_class.__init__(self, state["model"], **state.get("given", older), **missing)
         self.set_extra_state(state["fit"])

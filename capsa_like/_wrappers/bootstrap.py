@@ -36,8 +36,8 @@ class BootstrapWrapper(Wrapper):
         curvature: for "influence": "full", "ekfac", "kfac" or "diagonal". `None` chooses by size.
         max_memory_gib: "head" and "influence" refuse a `fit` that needs more.
         init: "fresh" (the default) draws new initial weights, and "trained" starts from the model's.
-        epochs: passes over the data for each member, 10 by default.
-        lr: Adam's learning rate, 0.001 by default.
+        epochs: passes over the data for each member. With no `lr` either, `fit` finds both, and otherwise it is 10.
+        lr: Adam's learning rate. It is 0.001 if only `epochs` is given.
         checkpoint_dir: a folder that keeps each finished member, so that a later `fit` trains only the missing ones.
         train_fn: `train_fn(member, loader)` trains one member in place, instead of the built-in trainer.
         options: `task`, `class_dim`, `from_logits`, `noise_std`, `output_fn`, `batch_fn` and `seed`.

@@ -24,7 +24,7 @@ class SharedOptions(TypedDict, total=False):
 
 
 SHARED: dict[str, Any] = dict.fromkeys(SharedOptions.__annotations__) | {"from_logits": True, "seed": 0}
-TRAINING: dict[str, Any] = {"init": "fresh", "epochs": 10, "lr": 1e-3, "checkpoint_dir": None, "train_fn": None}
+TRAINING: dict[str, Any] = {"init": "fresh", "epochs": None, "lr": None, "checkpoint_dir": None, "train_fn": None}
 DEFAULTS = TRAINING | SHARED
 FUNCTIONS = ("output_fn", "batch_fn", "train_fn")
 

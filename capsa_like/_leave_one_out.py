@@ -1,0 +1,55 @@
+"""Kernel regression, as a witness of how well a regression's targets can be predicted on rows that were not seen."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._seeds import generator
+
+_RIDGES = torch.logspace(-7, 1, 17, dtype=torch.float64, device="cpu")  # of the mean eigenvalue
+_LENGTHS = (0.5, 1.0, 2.0, 4.0, 8.0)  # of the median distance between rows
+_BANDS = 4
+_FLIPS = 64
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The eigenvalues, rising, and the eigenvectors of a kernel matrix over N rows. In float64, on the CPU."""
+
+    values: Tensor
+    vectors: Tensor
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> "Kernel":
+        values, vectors = torch.linalg.eigh(matrix / matrix.diagonal().mean().clamp(min=1e-300))
+        return cls(values.clamp(min=0), vectors)
+
+    def errors(self, targets: Tensor) -> Tensor:
+        """The mean squared leave-one-out error of ridge regression on each column of (N, K), under its best ridge."""
+        inverses = 1 / (self.values + _RIDGES[:, None])
+        rotated, diagonals = self.vectors.T @ (targets - targets.mean(0)), inverses @ self.vectors.square().T
+        pairs = zip(inverses, diagonals, strict=True)
+        misses = [self.vectors @ (inverse[:, None] * rotated) / diagonal[:, None] for inverse, diagonal in pairs]
+        return torch.stack(misses).square().mean(1).amin(0)
+
+    def unevenness(self, residuals: Tensor) -> float:
+        """How far residuals (N, K) are from fresh noise, in standard deviations.
+
+        Fresh noise spreads evenly over the eigenvectors, and stays so under any change of its signs. Training takes
+        it out of some before others.
+        """
+        signs = 2 * torch.randint(2, (_FLIPS, len(residuals), 1), generator=generator(0, "signs"), device="cpu") - 1
+        flipped = torch.cat([residuals[None], signs * residuals])
+        energy = (self.vectors.T @ flipped).square().sum(2)
+        bands = torch.stack([band.sum(1) for band in energy.tensor_split(_BANDS, 1)], 1).clamp(min=1e-300).log()
+        return float(((bands[0] - bands[1:].mean(0)) / bands[1:].std(0)).nan_to_num().abs().max())
+
+
+def matern_errors(inputs: Tensor, targets: Tensor) -> Tensor:
+    """`Kernel.errors` for a Matérn 3/2 kernel on standardised inputs (N, D), under each column's best length."""
+    standard = ((inputs - inputs.mean(0)) / inputs.std(0)).nan_to_num(0, 0, 0)
+    distances = torch.cdist(standard, standard)
+    distances *= 3**0.5 / distances.median().clamp(min=1e-12)
+    kernels = (Kernel.of((1 + distances / length) * (-distances / length).exp()) for length in _LENGTHS)
+    return torch.stack([kernel.errors(targets) for kernel in kernels]).amin(0)

@@ -1,0 +1,137 @@
+"""Whether a regression model has memorised its training rows, and if so how far it will miss on new ones.
+
+Its own tangent kernel tells: where even that cannot predict a left-out row as well as the model fits it, the fit is
+memory. That kernel has seen the rows, so it understates the error. A Matérn kernel on the inputs has not.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._errors import DataError
+from .._leave_one_out import Kernel, matern_errors
+from .._model.batches import Inputs
+from .._model.outputs import Runner
+from .._model.residuals import RowSample
+from .._model.task import Task
+from .._model.twin import alias, tree_of, twin
+from .._seeds import generator
+
+_FEWEST_ROWS = 20
+_LEAST_WEIGHTS = 0.1  # for each target: a model with fewer cannot memorise them
+_MOST_COLUMNS = 256
+_MOST_TABULAR = 512  # values in a row of the inputs
+_SKETCH = 4093
+_WORK = 2**33  # rows × parameters, down to `_FEWEST_GRADIENTS` rows
+_FEWEST_GRADIENTS = 64
+
+# The rest were chosen on the six UCI sets of benchmarks/defaults.py.
+_SUSPECT = 1.2  # the tangent kernel's error, over the model's
+_CERTAIN = 300.0
+_UNEVEN = 2.8
+_GROWTH = 2.5  # the power of that ratio by which the error grows on new rows
+_WORSE = 1.5  # an overfitted network's error, over the Matérn kernel's
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Distinct rows of the training data. The tensors are (N, positions each, C), in float64 on the CPU."""
+
+    inputs: list[Inputs]
+    """One for each."""
+    targets: Tensor
+    """The prediction, where there is none."""
+    predictions: Tensor
+    present: Tensor
+
+
+def can_memorise(model: nn.Module, sample: RowSample) -> bool:
+    return sample.rows >= _FEWEST_ROWS and _n_weights(model) >= _LEAST_WEIGHTS * sample.targets
+
+
+def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, sample: RowSample) -> Tensor | None:
+    """The mean squared error to expect of each output, (C,): 0 where it has not memorised, and `None` if none has."""
+    if len(rows.inputs) < _FEWEST_ROWS:
+        return None
+    spaced = slice(None, None, -(-rows.targets[0].numel() // max(_MOST_COLUMNS, task.n_outputs)))
+    targets, residuals = rows.targets[:, spaced], (rows.targets - rows.predictions)[:, spaced]
+    share = rows.present[:, spaced].double().mean((0, 1)).clamp(min=1e-3)
+    own = residuals.square().mean((0, 1)).maximum(1e-14 * targets.square().mean((0, 1))).clamp(min=1e-30)
+
+    def by_output(errors: Tensor) -> Tensor:
+        return errors.view(-1, task.n_outputs).mean(0)
+
+    table = _table(rows.inputs)
+    witness = by_output(matern_errors(table, targets.flatten(1)))
+    if (witness <= _SUSPECT * own).all():
+        return None
+    some = slice(max(_FEWEST_GRADIENTS, _WORK // _n_weights(model)))
+    gradients = _gradients(model, runner, rows.inputs[some])
+    if gradients is None:
+        return None
+    tangent = Kernel.of(gradients @ gradients.T)
+    ratio = by_output(tangent.errors(targets[some].flatten(1))) / own
+    ratio *= min(max(_n_weights(model) / sample.targets / 7, 1), 2)  # the more weights, the more that kernel has seen
+    suspect = (ratio > _SUSPECT) & (witness > _SUSPECT * own)
+    uneven = suspect.any() and tangent.unevenness((residuals[some] / own.sqrt())[..., suspect].flatten(1)) > _UNEVEN
+    memorised = suspect if uneven else suspect & (ratio > _CERTAIN)
+    if not memorised.any():
+        return None
+    grown, blind = own * ratio**_GROWTH, witness > targets.var(0).mean(0) / 2
+    if not _is_tabular(rows.inputs[0], table) and (memorised & blind & (grown > 4 * own)).any():
+        raise DataError(
+            "The model has memorised its training targets, so its residuals there say nothing of the noise, and no "
+            "simpler model of these inputs can tell it. Pass validation data that it was not trained on, or noise_std."
+        )
+    return grown.minimum(_WORSE * witness) / share * memorised
+
+
+def _varied(model: nn.Module) -> dict[str, Tensor]:
+    """What was trained, or all if the whole model has been frozen since."""
+    real: dict[str, Tensor] = {name: p for name, p in tree_of(model).named_parameters() if p.is_floating_point()}
+    return {name: p for name, p in real.items() if p.requires_grad} or real
+
+
+def _n_weights(model: nn.Module) -> int:
+    return sum(map(Tensor.numel, _varied(model).values()))
+
+
+def _table(inputs: list[Inputs]) -> Tensor:
+    """Each row's inputs side by side, with zeros where it is shorter than others: (N, D)."""
+    flat = [torch.cat([t.to_dense().flatten().to("cpu", torch.float64) for t in row.tensors]) for row in inputs]
+    return nn.utils.rnn.pad_sequence(flat, batch_first=True)
+
+
+def _is_tabular(row: Inputs, table: Tensor) -> bool:
+    return table.shape[1] <= _MOST_TABULAR and any(tensor.is_floating_point() for tensor in row.tensors)
+
+
+def _gradients(model: nn.Module, runner: Runner, rows: list[Inputs]) -> Tensor | None:
+    """A sketch of each row's gradient of one mixture of its outputs, (N, K). `None` if the model has none to give."""
+    names = _varied(model).keys()
+    leaves: dict[str, Tensor] = {}
+
+    def leaf(name: str, tensor: Tensor) -> Tensor:
+        return leaves.setdefault(name, tensor.detach().requires_grad_()) if name in names else alias(name, tensor)
+
+    def sketch(row: Inputs) -> Tensor:
+        output = runner(module, row).output
+        parts = torch.autograd.grad(output, list(leaves.values()), _signs(output), materialize_grads=True)
+        whole = torch.cat([part.to_dense().flatten().float() for part in parts])
+        if len(whole) <= _SKETCH:
+            return whole
+        blocks = F.pad(whole, (0, -len(whole) % _SKETCH)).view(-1, _SKETCH)
+        return _signs(blocks[:, 0]) @ blocks
+
+    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # its RNNs have no gradient in eval mode
+        module = twin(model, substitute=leaf)
+        try:
+            return torch.stack(list(map(sketch, rows))).to("cpu", torch.float64).nan_to_num(0, 0, 0)
+        except RuntimeError:  # it hides its gradients, or cannot take one row
+            return None
+
+
+def _signs(like: Tensor) -> Tensor:
+    return (2 * torch.randint(2, like.shape, generator=generator(0, "sketch"), device="cpu") - 1).to(like)
