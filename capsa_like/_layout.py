@@ -30,6 +30,11 @@ class Layout:
         return self.shape[: self.axis] + self.shape[self.axis :][1:]
 
     @property
+    def one_a_row(self) -> bool:
+        """Whether each row has one position, as against tokens or pixels."""
+        return math.prod(self.positions[1:]) == 1
+
+    @property
     def is_flat(self) -> bool:
         return len(self.shape) == 2 and self.axis == -1
 

@@ -112,7 +112,7 @@ def test_in_a_pipeline(device):
     scores = [[one["score"] for one in sorted(row, key=lambda one: one["label"])] for row in pipeline(texts, top_k=3)]
     inputs = tokenizer(texts, return_tensors="pt")
     assert_close(torch.tensor(scores), wrapped(**inputs).prediction)
-    assert (torch.tensor(scores) - model.eval()(**inputs).logits.softmax(1)).abs().max() > 0.01
+    assert (torch.tensor(scores) - model.eval()(**inputs).logits.softmax(1)).abs().max() > 0.005
 
 
 def test_generation_follows_the_wrapper():

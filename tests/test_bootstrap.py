@@ -6,7 +6,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning
+from capsa_like import BootstrapWrapper, CapsaError
 from capsa_like._resampling.weights import example_weights
 from capsa_like._seeds import generator
 
@@ -162,8 +162,7 @@ def test_bad_options(options, message):
         BootstrapWrapper(nn.Linear(2, 2), **options)
 
 
-def test_a_sample_that_lacks_most_classes_is_reported():
+def test_a_sample_that_lacks_most_classes_forgets_none():
     model, x = nn.Linear(4, 9), torch.randn(20, 4)
-    with pytest.warns(CapsaWarning, match="Only 4 of the 9 classes"):
-        BootstrapWrapper(model, n_members=2).fit(x, torch.arange(20) % 4)
-    BootstrapWrapper(model, n_members=2).fit(x, torch.arange(20) % 5)
+    out = BootstrapWrapper(model).fit(x, torch.arange(20) % 4)(x)
+    assert_close(out.prediction, model(x).softmax(1), atol=0.05, rtol=0)

@@ -81,7 +81,7 @@ def test_a_folder_from_another_fit_is_refused_and_left_alone(tmp_path):
     model, x, y = problem()
     model.body[0].requires_grad_(False)
     wrap = functools.partial(retrained, checkpoint_dir=tmp_path)
-    wrap(model).fit(x, y)
+    wrap(model, epochs=10).fit(x, y)
     before, nudged, relabelled, (other, _, _) = files(tmp_path), x.clone(), y.clone(), problem()
     nudged[-1, 0] += 1e-3
     relabelled[40] = (y[40] + 1) % 3

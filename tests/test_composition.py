@@ -175,7 +175,7 @@ def test_options_are_inherited_inwards_and_outwards():
     assert (wrapped.from_logits, wrapped.seed, wrapped.epochs, wrapped.init) == (False, 3, 2, "trained")
     expected = retrain(seeds(net, lr=0.01), n_members=2, seed=3).fit(x, y)
     assert_close(wrapped.fit(x, y).sample(x), expected.sample(x), atol=1e-3, rtol=0)
-    assert inner.output_fn is None and inner.lr == 1e-3
+    assert inner.output_fn is None and inner.lr is None
     assert LaplaceWrapper(pickle.loads(pickle.dumps(seeds(net))), seed=4).seed == 4
 
 

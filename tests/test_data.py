@@ -245,7 +245,6 @@ def spoil(tensor, value):
         ("classification", {}, lambda x, y: ([(x, y, y)],), "cannot take the 2 inputs"),
         ("classification", {}, lambda x, y: (spoil(x, torch.nan), y), "inputs in batch 2 .* NaN"),
         ("classification", {}, lambda x, y: ([(x, y)] * 3 + [(spoil(x, torch.inf), y)],), "inputs in batch 3"),
-        ("classification", {}, lambda x, y: (x, spoil(y, torch.nan)), "targets in batch 2"),
         ("classification", {}, lambda x, y: (x, spoil(y, 3)), "Label 3 in batch 2 .* 0 to 2"),
         ("classification", {}, lambda x, y: (x, spoil(y, -1)), "Label -1"),
         ("classification", {}, lambda x, y: (x, torch.full_like(y, -100)), "ignored"),

@@ -18,7 +18,7 @@ from problems import double_problem as problem  # Adam would amplify the roundin
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning, EnsembleWrapper, LaplaceWrapper, NotFittedError
+from capsa_like import BootstrapWrapper, CapsaError, EnsembleWrapper, LaplaceWrapper, NotFittedError
 
 RANKS = 3
 KINDS = WRAPPERS | {
@@ -190,7 +190,7 @@ def test_forms_of_shards(results, form, kind):
     for out, weights, warned in results[form, kind]:
         assert_same(out, expected(x), tolerance=1e-4)
         assert_close(weights, getattr(expected, "example_weights_", None))
-        assert ["same training data" in message for message in warned] == [True] * (form == "the same everywhere")
+        assert not warned
 
 
 def test_two_ranks_sample_the_rows_that_one_process_would(results):
@@ -216,11 +216,11 @@ def test_an_error_on_one_rank_reaches_all(results, name):
         assert rank == 1 or (ours and (name == "empty" or "ank 1" in message))
 
 
-def test_a_distributed_sampler_without_a_group_is_reported():
+def test_a_distributed_sampler_without_a_group_gives_the_whole_data_set():
     model, x, y = problem()
     everything = TensorDataset(x, y)
-    with pytest.warns(CapsaWarning, match="one of 2 parts"):
-        LaplaceWrapper(model).fit(DataLoader(everything, 32, sampler=DistributedSampler(everything, 2, 0)))
+    wrapped = LaplaceWrapper(model).fit(DataLoader(everything, 32, sampler=DistributedSampler(everything, 2, 0)))
+    assert_same(wrapped(x), LaplaceWrapper(model).fit(x, y)(x))
 
 
 def test_a_group_must_be_one():

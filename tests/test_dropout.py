@@ -163,10 +163,11 @@ def test_p_beside_the_models_own_dropout_is_reported():
         DropoutWrapper(CASES["module"](), p=0.1)(torch.randn(5, 4, 4))
 
 
-def test_draws_that_overshoot_the_residuals_are_reported():
+def test_draws_that_overshoot_the_residuals_leave_some_noise():
     model, x = CASES["module"]().eval(), torch.randn(50, 4, 4)
-    with pytest.warns(CapsaWarning, match="near 0"):
-        DropoutWrapper(model).fit(x, model(x).detach())
+    wrapped, y = DropoutWrapper(model), model(x).detach()
+    out = wrapped.fit(x, y)(x)
+    assert_close(out.aleatoric[0], (out.prediction - y).square().mean(0) / 4, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("p", [0, 1, -0.1, "0.1"])

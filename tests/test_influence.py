@@ -197,7 +197,8 @@ def test_the_automatic_prior_holds_back_steps_that_would_overshoot(layers, curva
     own = model(x).softmax(-1)
     quietly(weak.fit, x, y)
     assert (wrapped(x).prediction - own).abs().mean() < 0.01 < (weak(x).prediction - own).abs().mean()
-    assert_close(same.fit(x, y).sample(x), wrapped.sample(x), atol=1e-2, rtol=0)
+    draws = same.fit(x, y).sample(x)
+    assert_close(draws - draws.mean(0) + model(x), wrapped.sample(x), atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("layers", ["last", "all"])

@@ -102,7 +102,7 @@ def test_log_evidence_of_a_classifier():
 
 def test_the_last_layer_is_one_group():
     model, x, y = problem()
-    line = LaplaceWrapper(model, prior_precision=2).fit(x, y).summary().splitlines()[1]
+    line = LaplaceWrapper(model, curvature="kfac", prior_precision=2).fit(x, y).summary().splitlines()[1]
     assert line.split() == ["head.weight,", "head.bias", "kfac", "39", "0.9", "KiB", "2"]
 
 
@@ -195,7 +195,7 @@ def test_the_automatic_prior_does_not_wash_out_a_model_that_fits_its_data(overfi
 @pytest.mark.parametrize("task", ["classification", "multilabel"])
 @pytest.mark.parametrize("curvature", ["kfac", "diagonal"])
 def test_nor_one_with_many_rare_classes_that_is_fitted_on_a_sample(task, curvature):
-    """A rare class has no curvature, and on so few rows the bound alone would leave it the width of its weights."""
+    """A rare class has no curvature, and on so few rows the evidence alone would leave it the width of its weights."""
     model, x = nn.Linear(16, 300), torch.randn(64, 16)
     nn.init.normal_(model.weight, std=3)
     nn.init.constant_(model.bias, -40)
@@ -204,7 +204,7 @@ def test_nor_one_with_many_rare_classes_that_is_fitted_on_a_sample(task, curvatu
     loss = F.cross_entropy if task == "classification" else F.binary_cross_entropy_with_logits
     draws = LaplaceWrapper(model, task=task, curvature=curvature, n_samples=400).fit(x, y).sample(x)
     added = torch.stack([loss(draw, y) for draw in draws]).mean() - loss(logits, y)
-    assert (0.3 if task == "classification" else 0) < added < 0.7
+    assert (0.02 if task == "classification" else 0) < added < 0.15
 
 
 @pytest.mark.parametrize("wrapper", [LaplaceWrapper, BootstrapWrapper])

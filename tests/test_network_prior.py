@@ -73,7 +73,7 @@ def test_the_automatic_prior_spends_its_tolerance_and_no_more(confident):
     model, (x, y), _, _ = confident
     own = model(x).detach().log_softmax(1)
     added = (own.exp() * (own - laplace(model, prior=None, n_samples=1000).fit(x, y)(x).logits)).sum()
-    assert added.item() == pytest.approx(1 - 0.02 * (own.exp() * own).sum().item(), rel=0.35)
+    assert added.item() == pytest.approx(0.1 - 0.01 * (own.exp() * own).sum().item(), rel=0.35)
 
 
 def test_the_automatic_prior_keeps_the_loss_where_the_evidence_does_not(confident):

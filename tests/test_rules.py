@@ -1,6 +1,7 @@
 """Each guarantee is checked over repeated draws of the held-out rows, against the rate on a known population."""
 
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -139,8 +140,7 @@ def test_masked_padding_changes_no_decision(score):
     assert torch.equal(novelty.fit(padded, mask=mask.long())(padded, mask=mask), flag)
     with pytest.raises(CapsaError, match="fitted for.*a mask, but is called with.*no mask"):
         novelty(padded)
-    with pytest.warns(CapsaWarning, match="pass mask"):
-        AbstentionRule(0.9).fit(padded, labels)
+    assert torch.equal(abstention.fit(known := replace(padded, mask=mask), labels)(known), answer)
 
 
 def test_a_tolerance_for_each_output_ignores_their_units():

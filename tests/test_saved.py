@@ -57,7 +57,7 @@ def checkpointed(folder, members):
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
-    ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), 4)]
+    ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), fit.FORMAT + 1)]
 )
 def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
     saved = torch.load(SAVED / f"format_{version}.pt", weights_only=False)[task, kind]

@@ -46,16 +46,18 @@ def test_least_squares_on_labels_is_not_given_a_sigmoid(wrap):
         wrap(linear([0.75], 0.5)).fit(X, X > 0)
 
 
-def test_a_forgotten_scaler_is_reported():
+def test_a_forgotten_scaler_is_refused():
     model, x, y = problem("regression")
-    with pytest.warns(CapsaWarning, match="different scales"):
+    with pytest.raises(CapsaError, match="different units"):
         LaplaceWrapper(model).fit(x, 200 + 5 * y)
+    with pytest.warns(CapsaWarning, match="different scales"):
+        LaplaceWrapper(model, task="regression").fit(x, 200 + 5 * y)
 
 
 @pytest.mark.parametrize(("second", "unit"), [(torch.sqrt, 30), (torch.sqrt, 5), (torch.log, 30)])
-def test_a_second_output_that_is_not_a_variance_is_reported(wrap, second, unit):
+def test_a_second_output_that_is_not_a_variance_is_refused(wrap, second, unit):
     model, x, y = problem("heteroscedastic")
-    with pytest.warns(CapsaWarning, match="standard deviation or a log variance"):
+    with pytest.raises(CapsaError, match="as a (standard deviation|log variance)"):
         wrap(Then(model, lambda out: (unit * out[0], second(unit**2 * out[1])))).fit(x, unit * y)
 
 

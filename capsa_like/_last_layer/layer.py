@@ -91,9 +91,8 @@ class LastLayer:
         return {"heads": heads, "parameters": self.parameters, "tail": self.tail.facts, "grouping": self.grouping}
 
     def positions(self, data: Data) -> int:
-        """How many one row of the inputs has. Where that may vary, as a text's length does, a typical number."""
-        layout = self.capture(data.preview()[0].inputs).layout
-        return 1 if len(layout.positions) <= 1 else _TYPICAL_POSITIONS
+        """In one row: 1, or a typical number of tokens or pixels, so that no choice depends on padding."""
+        return 1 if self.capture(data.preview()[0].inputs).layout.one_a_row else _TYPICAL_POSITIONS
 
     def names(self) -> list[str]:
         """`parameters`, or for a fit that did not store them, each head's weight and the bias beside it."""

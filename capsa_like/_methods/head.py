@@ -29,6 +29,10 @@ from .influence import head_gradients
 class HeadBootstrap(ChangedHeads):
     assumes_noise = True
 
+    @property
+    def refits(self) -> bool:
+        return self.options["prior_precision"] is not None
+
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         layer, weights = LastLayer.find(self.model, self.runner, task, data, dense_gib=self.options["max_memory_gib"])
         noise, spare = self.given_noise(task), self._spare_memory(*weights.matrix.shape)

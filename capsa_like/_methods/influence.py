@@ -41,6 +41,10 @@ class Influence(Drawn):
         self._heads = ChangedHeads(model, options)
         self._copies = Copies(model, options, {"bootstrap": options["n_members"]})
 
+    @property
+    def refits(self) -> bool:
+        return self.options["prior_precision"] is not None
+
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         data.require_passes()
         once, times = data.each_once()

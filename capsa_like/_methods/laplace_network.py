@@ -88,7 +88,7 @@ class NetworkLaplace(Engine):
 
     def _default_curvature(self, blocks: list[Block], trace: Trace, data: Data, like: Tensor) -> str:
         """The most exact that is cheap. EKFAC takes a second pass, and the dense one a gradient for every output."""
-        size, single = sum(block.size for block in blocks), len(trace.reading.layout.positions) <= 1
+        size, single = sum(block.size for block in blocks), trace.reading.layout.one_a_row
         if size <= MOST_DENSE and single:
             return "full"
         fits = peak_bytes(blocks, "ekfac", like.element_size()) <= self.settings.max_memory_gib * 2**30

@@ -1,12 +1,14 @@
 """What a wrapper asks of the method behind it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import OptionError
+from .._likelihoods import REGRESSION
 from .._model.batches import Inputs
 from .._model.data import Data
 from .._model.first_look import Seen
@@ -73,9 +75,15 @@ class Method:
     def infer_task(self, seen: Seen) -> Task:
         options = self.options
         name = options["task"] or (None if options["noise_std"] is None else "regression")
-        return infer_task(
+        task = infer_task(
             self.models[0], seen, name=name, class_dim=options["class_dim"], from_logits=options["from_logits"]
         )
+        return replace(task, guessed=False) if self.refits and task.name in REGRESSION else task
+
+    @property
+    def refits(self) -> bool:
+        """Whether its draws are fitted to the targets, so that it does not matter how well the model's outputs are."""
+        return False
 
     def given_noise(self, task: Task) -> Tensor | None:
         """The variance of each output that `noise_std` states."""

@@ -15,13 +15,17 @@ from .._training.checkpoints import Checkpoints, saved_recipe
 from .._training.initial import require_trainable
 from .._training.job import EPOCHS, LR, Job, Member, grid
 from .._training.members import Own, train_members
-from .._training.quality import MEASURES, errors_of
+from .._training.quality import MEASURES, clearly_worse, errors_of
 from .._training.recipe import tuned
 from .copies import Copies
 from .fit import Fit
 
 
 class Trained(Copies):
+    @property
+    def refits(self) -> bool:
+        return True
+
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         fit = self.train(task, data, validation)
         return self._with_noise(fit, validation or data) if task.name == "regression" and fit.noise is None else fit
@@ -75,13 +79,13 @@ class Trained(Copies):
         data = job.data if automatic or validation is None else validation
         errors = errors_of(job, members, data, weights=job.stacked_weights(self.members) if data is job.data else None)
         mean, each = errors.members.mean(0), errors.members[:, 0]
-        others = each.sort().values[:-1].median()
-        if (worse := errors.clearly_worse(mean, errors.model) & errors.is_trained).any():
-            measure = int(worse.int().argmax())
-            which, error = "The members are clearly worse than the model", mean[measure]
-        elif errors.clearly_worse(each.max(), 2 * errors.model[0].maximum(others)):
+        others, worse = each.sort().values[:-1].median(), errors.falls_short
+        if clearly_worse(each.max(), 2 * errors.model[0].maximum(others)):
             which = f"Member {self.members[int(each.argmax())]} is clearly worse than the model and the others"
             measure, error = 0, each.max()
+        elif worse.any() if automatic else clearly_worse(mean[0], errors.model[0]):
+            measure = int(worse.int().argmax()) if automatic else 0
+            which, error = "The members are clearly worse than the model", mean[measure]
         else:
             return
         found = (

@@ -74,7 +74,7 @@ class Steps:
 
     def add(self, batch: Batch, reading: Reading, targets: Tensor) -> None:
         layout = reading.layout
-        if len(layout.positions) < 2 or layout.shape[0] != batch.inputs.rows:
+        if layout.one_a_row or layout.shape[0] != batch.inputs.rows:
             self.sums, self._uniform = None, False
         if self._uniform:
             squared = layout.restore((reading.outputs - targets).double().square())

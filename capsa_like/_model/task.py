@@ -150,7 +150,7 @@ class Task:
             )
         flat = layout.flatten(targets.reshape(layout.shape)).to(outputs.dtype)
         # Where a regression's row is one position, −100 is a value like any other.
-        if self.name not in REGRESSION or math.prod(layout.positions[1:]) > 1:
+        if self.name not in REGRESSION or not layout.one_a_row:
             flat = flat.masked_fill(flat == IGNORED, math.nan)
         if real is not None:
             flat = flat.masked_fill(~real.reshape(len(flat), -1), math.nan)

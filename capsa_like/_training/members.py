@@ -48,6 +48,7 @@ def _trained(job: Job, members: Sequence[Member], due: set[Member]) -> Iterator[
 
 
 def _require_finite(job: Job, member: Member, own: Own) -> Own:
-    if not job.runner(with_tensors(job.model, own), job.data.preview()[0].inputs).output.isfinite().all():
+    output = job.runner(with_tensors(job.model, own), job.data.preview()[0].inputs).output
+    if not (output.clamp(min=0) if job.task.name == "classification" else output).isfinite().all():  # −∞ rules one out
         raise member.diverged("in training: its outputs are not finite", "Lower the learning rate.")
     return own

@@ -35,8 +35,18 @@ class Errors:
         floor = 1e-4 if self.regression else 1e-2
         return float(((self.members.mean(0) + floor) / (self.model + floor)).nan_to_num(torch.inf).max())
 
-    def clearly_worse(self, errors: Tensor, reference: Tensor) -> Tensor:
-        return errors - reference > torch.where(errors > 1.5 * reference, 0.002 if self.regression else 0.02, 0.1)
+    @property
+    def falls_short(self) -> Tensor:
+        """By which measures the members of a trained model are clearly worse than it, (3,)."""
+        mean, slack = self.members.mean(0), 0.002 if self.regression else 0.02
+        worse = (mean > 2 * self.model) & (mean - self.model > slack)
+        worse[0] |= clearly_worse(mean[0], self.model[0])
+        return worse & self.is_trained
+
+
+def clearly_worse(error: Tensor, reference: Tensor) -> bool:
+    """For two mean errors."""
+    return not error - reference <= (0.02 if error > 1.5 * reference else 0.1)
 
 
 def errors_of(
