@@ -9,8 +9,8 @@ from ._seeds import generator
 
 _RIDGES = torch.logspace(-7, 1, 17, dtype=torch.float64, device="cpu")  # of the mean eigenvalue
 _LENGTHS = (0.5, 1.0, 2.0, 4.0, 8.0)  # of the median distance between rows
-_BANDS = 4
-_FLIPS = 64
+_BANDS = (1 / 64, 1 / 16, 1 / 4, 1 / 2, 3 / 4)  # where six bands of eigenvectors part, from the top
+_FLIPS = 128
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,17 @@ class Kernel:
         return torch.stack(misses).square().mean(1).amin(0)
 
     def unevenness(self, residuals: Tensor) -> float:
-        """How far residuals (N, K) are from fresh noise, in standard deviations.
+        """How far residuals (N, K) are from fresh noise, which gives about a χ² with one degree for each band.
 
         Fresh noise spreads evenly over the eigenvectors, and stays so under any change of its signs. Training takes
         it out of some before others.
         """
-        signs = 2 * torch.randint(2, (_FLIPS, len(residuals), 1), generator=generator(0, "signs"), device="cpu") - 1
-        flipped = torch.cat([residuals[None], signs * residuals])
-        energy = (self.vectors.T @ flipped).square().sum(2)
-        bands = torch.stack([band.sum(1) for band in energy.tensor_split(_BANDS, 1)], 1).clamp(min=1e-300).log()
-        return float(((bands[0] - bands[1:].mean(0)) / bands[1:].std(0)).nan_to_num().abs().max())
+        count = len(residuals)
+        signs = 2 * torch.randint(2, (_FLIPS, count, 1), generator=generator(0, "signs"), device="cpu") - 1
+        energy = (self.vectors.T @ torch.cat([residuals[None], signs * residuals])).square().sum(2).flip(1)
+        edges = [2 + int(share * (count - 2)) for share in _BANDS]
+        bands = torch.stack([band.sum(1) for band in energy.tensor_split(edges, 1)], 1).pow(1 / 3)  # nearly normal
+        return float(((bands[0] - bands[1:].mean(0)) / bands[1:].std(0)).nan_to_num().square().sum())
 
 
 def matern_errors(inputs: Tensor, targets: Tensor) -> Tensor:

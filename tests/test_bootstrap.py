@@ -165,4 +165,4 @@ def test_bad_options(options, message):
 def test_a_sample_that_lacks_most_classes_forgets_none():
     model, x = nn.Linear(4, 9), torch.randn(20, 4)
     out = BootstrapWrapper(model).fit(x, torch.arange(20) % 4)(x)
-    assert_close(out.prediction, model(x).softmax(1), atol=0.05, rtol=0)
+    assert (out.prediction - model(x).softmax(1)).abs().mean() < 0.02

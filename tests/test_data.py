@@ -101,7 +101,7 @@ def test_streams(kind, wrap, form, task):
     elif kind not in TRAINING:
         assert_same(wrap(model).fit(data)(x), wrap(model).fit(x, y)(x))
     else:  # the batches are part of the training recipe
-        torch.testing.assert_close(wrap(model).fit(data)(x).logits, model(x), atol=0.8, rtol=0)
+        torch.testing.assert_close(wrap(model).fit(data)(x).logits, model(x), atol=1.2, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""With default options, wrapping leaves a model's predictions as good as they were, and its spread is of the right size."""
+"""With default options, wrapping leaves a model's predictions as good as they were, with a spread of the right size."""
 
 import functools
 
@@ -165,14 +165,25 @@ def test_automatic_members_of_an_untrained_model_learn_the_task():
 
 
 @pytest.mark.usefixtures("_short_trials")
-@pytest.mark.parametrize("lost", ["median", "class-balanced"])
-def test_members_that_undo_the_models_own_loss_are_refused(lost):
+def test_members_that_undo_a_robust_loss_are_refused():
     x = torch.randn(500, 2)
-    if lost == "median":
-        y, loss = x[:, :1] + 0.1 * torch.randn(500, 1) + 60 * (torch.arange(500)[:, None] < 10), F.l1_loss
-    else:
-        y = (1.5 * x[:, :1] - 3.5).sigmoid().bernoulli()
-        loss = nn.BCEWithLogitsLoss(pos_weight=1 / y.mean() - 1)
-    model = trained(nn.Linear(2, 1), x, y, loss)
-    with pytest.raises(CapsaError, match=f"{lost}.*train_fn"):
+    y = x[:, :1] + 0.1 * torch.randn(500, 1) + 60 * (torch.arange(500)[:, None] < 10)
+    with pytest.raises(CapsaError, match=r"median.*train_fn"):
+        EnsembleWrapper(trained(nn.Linear(2, 1), x, y, F.l1_loss), n_members=2).fit(x, y)
+
+
+@pytest.mark.usefixtures("_short_trials")
+def test_members_that_undo_class_weights_are_refused():
+    x = torch.randn(2000, 2)
+    y = (2 * x[:, :1] - 5).sigmoid().bernoulli()
+    model = trained(nn.Linear(2, 1), x, y, nn.BCEWithLogitsLoss(pos_weight=1 / y.mean() - 1))
+    with pytest.raises(CapsaError, match="clearly worse.*train_fn"):
         EnsembleWrapper(model, n_members=2).fit(x, y)
+
+
+def test_a_linear_model_with_many_features_gets_its_leave_one_out_error():
+    x, model = torch.randn(100, 40), nn.Linear(40, 1, bias=False)
+    y = x[:, :1] + torch.randn(100, 1)
+    model.weight.data = (x.pinverse() @ y).T
+    left_out = (y - model(x))[:, 0] / (1 - (x @ x.pinverse()).diagonal())
+    assert F.mse_loss(model(x), y) * 1.3 < LaplaceWrapper(model).fit(x, y).noise_std_ ** 2 < left_out.square().mean()

@@ -197,8 +197,7 @@ def test_the_automatic_prior_holds_back_steps_that_would_overshoot(layers, curva
     own = model(x).softmax(-1)
     quietly(weak.fit, x, y)
     assert (wrapped(x).prediction - own).abs().mean() < 0.01 < (weak(x).prediction - own).abs().mean()
-    draws = same.fit(x, y).sample(x)
-    assert_close(draws - draws.mean(0) + model(x), wrapped.sample(x), atol=1e-2, rtol=0)
+    assert 0.3 < same.fit(x, y)(x).epistemic.mean() / wrapped(x).epistemic.mean() < 1.2  # which has ε besides
 
 
 @pytest.mark.parametrize("layers", ["last", "all"])

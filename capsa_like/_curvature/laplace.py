@@ -22,6 +22,7 @@ from .spectrum import Spectrum
 from .standard import Standard
 
 _VALUES = 2**22  # converted to float64 at a time
+_WIDER = 10  # more would gain little, and refits converge slowly under a wide prior
 
 
 @dataclass(frozen=True)
@@ -101,15 +102,19 @@ class LaplaceFit:
         held_out: Linearised | None,
         again: Iterable[Linearised] | None = None,
         units: tuple[Tensor, float] | None = None,
+        shrunk_later: bool = False,
     ) -> Solution:
         """`training` is a uniform sample of the rows that were added, if `wants_sample`.
 
         `again` gives all those rows once more. Only EKFAC reads it, and without it makes do with the sample. `units`
         replaces the unit of each row of the weights, and their squared norm in those units.
+
+        `shrunk_later`: the caller guards its draws by shrinking them, which keeps their shape. The automatic prior
+        then has the shape that best tells unfamiliar rows: centred on the features, and wider.
         """
         self._merge()
         if prior is None:
-            self._standardise(biased)
+            self._standardise(biased, centres=shrunk_later)
         unit, squared_norm = units or self._units(prior, biased)
         judged = training if held_out is None else held_out
         judged = judged.map(Tensor.double) if self._finds_noise and judged is not None else None
@@ -122,17 +127,22 @@ class LaplaceFit:
         search, delta = PriorSearch(solution.posterior, solution.eigenvalues, self._task), solution.precision
         if self._task not in REGRESSION:
             assert training is not None
-            delta = search.guard(delta, training, self._count)
+            delta = max(delta, search.guard(delta, training, self._count) / (_WIDER if shrunk_later else 1))
         if held_out is not None:
             delta = search.validate(delta, held_out, solution.noise, refits_noise=self._finds_noise)
         if self._finds_noise and delta != solution.precision:
             return self._settle(delta, unit, squared_norm, judged)
         return replace(solution, posterior=search.under(delta), precision=delta)
 
-    def _standardise(self, biased: bool) -> None:
+    def _standardise(self, biased: bool, *, centres: bool) -> None:
         mean, mean_square = self._moments / self._count
         self._standard = Standard.of(
-            mean, mean_square, self._weights, biased=biased, shifts=not isinstance(self._curvature, Diagonal)
+            mean,
+            mean_square,
+            self._weights,
+            biased=biased,
+            shifts=not isinstance(self._curvature, Diagonal),
+            centres=centres,
         )
         if self._standard is not None:
             self._curvature.standardise(self._standard)

@@ -20,10 +20,13 @@ class Standard:
     scale: Tensor
 
     @classmethod
-    def of(cls, mean: Tensor, mean_square: Tensor, weights: Tensor, *, biased: bool, shifts: bool) -> "Standard | None":
+    def of(
+        cls, mean: Tensor, mean_square: Tensor, weights: Tensor, *, biased: bool, shifts: bool, centres: bool
+    ) -> "Standard | None":
         """Brings a feature's spread, and its weight against the spread of the results, down to `_LIMIT`.
 
-        Its mean is brought to within that many standard deviations of 0. `None` if no feature needs any of this.
+        Its mean is brought to within that many standard deviations of 0, or to 0 if it `centres`. `None` if no
+        feature needs any of this.
         """
         free = len(mean) - biased
         if not free:
@@ -34,7 +37,7 @@ class Standard:
         effects = (slopes * size.to(slopes)).norm(dim=1, keepdim=True)
         slope = (slopes / torch.where(effects > 0, effects, torch.inf)).amax(0).double() * (size > 0)
         scale = (slope / _LIMIT).clamp(min=1) / (size / _LIMIT).clamp(min=1)
-        reach = (_LIMIT * std).maximum(2 / scale)
+        reach = (_LIMIT * std).maximum(2 / scale) * (not centres)
         shift = (mean - mean.clamp(-reach, reach)) * (biased and shifts)
         if not shift.any() and (scale == 1).all():
             return None

@@ -74,7 +74,9 @@ class HeadBootstrap(ChangedHeads):
         laplace = LaplaceFit(KFAC, weights.matrix, task.name, task.n_outputs, noise)
         laplace.add(rows)
         prior = self.options["prior_precision"]
-        return laplace.solve(prior, biased=weights.biased, training=rows, held_out=held_out, units=units)
+        return laplace.solve(
+            prior, biased=weights.biased, training=rows, held_out=held_out, units=units, shrunk_later=True
+        )
 
     def gradients(self, fit: Fit, data: Data) -> Gradients:
         return head_gradients(self, fit, data)

@@ -22,6 +22,7 @@ from .._model.task import Task
 from .._model.twin import placement
 from .._output import UncertaintyOutput
 from .._resampling.weights import dataset_weights
+from .._seeds import generator
 from .._tracing.selection import parameters_of, select
 from .changed_heads import ChangedHeads
 from .copies import Copies
@@ -64,10 +65,10 @@ class Influence(Drawn):
         if times is not None:
             excess[: len(times)] *= times[:, None]
         automatic = self.options["prior_precision"] is None
-        if automatic:  # the members' mean is then the model, and the resampling gives only their spread
-            excess -= excess.mean(1, keepdim=True)
         gradients = laplace.gradients(part, data).sampling(self.seed, data)
         sums = weighted_sums(gradients, once, excess)
+        if automatic:
+            _perturb_and_centre(laplace, part, sums)
         part = _trusted(laplace, part, gradients, sums, data, automatic=automatic)
         steps = solve_in_place(laplace.gradients(part, data), sums)
         if isinstance(gradients, NetworkGradients):
@@ -111,6 +112,22 @@ class Influence(Drawn):
             )
         what = f"A bootstrap of {count:,} members of {size:,} parameters"
         require_free(count * each * 2**30, self.device, what, "Use fewer n_members, or fewer layers.")
+
+
+def _perturb_and_centre(laplace: Laplace, fit: Fit, sums: list[Tensor]) -> None:
+    """A model that fits its data perfectly has no gradients to reweight, so each member's prior gets its own centre.
+
+    Their mean is then taken out: the model is the prediction, and the members give only its spread.
+    """
+    source = generator(laplace.seed, "centres")
+
+    def normal(like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=source, dtype=torch.float32, device="cpu").to(like)
+
+    for member in zip(*sums, strict=True):
+        laplace.engine(fit).perturb(fit, list(member), normal)
+    for each in sums:
+        each -= each.mean(0)
 
 
 def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor], data: Data, *, automatic: bool) -> Fit:

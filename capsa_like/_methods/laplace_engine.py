@@ -62,6 +62,13 @@ class Engine:
         """The posterior under `factor` times the prior precision. It has the same eigenvectors."""
         raise NotImplementedError
 
+    def perturb(self, fit: Fit, gradients: list[Tensor], normal: Callable[[Tensor], Tensor]) -> None:
+        """Adds to one vector in the weights the pull δε of a prior whose centre has moved by ε ~ N(0, I/δ).
+
+        `normal` gives standard draws like a tensor.
+        """
+        raise NotImplementedError
+
     def groups(self, fit: Fit) -> list[Group]:
         raise NotImplementedError
 

@@ -1,6 +1,6 @@
 """Laplace on a last layer, which needs only that layer's features: one forward pass, whatever the outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -139,6 +139,12 @@ class LastLayerLaplace(Engine):
         return replace(
             fit, tensors=fit.tensors | {"variances": 1 / (1 / variances + added), "precision": factor * precision}
         )
+
+    def perturb(self, fit: Fit, gradients: list[Tensor], normal: Callable[[Tensor], Tensor]) -> None:
+        pull = fit.tensors["precision"].sqrt()[:, None] * normal(gradients[0])
+        if "shift" in fit.tensors:  # it is on the standard weights
+            pull = pull / fit.tensors["scale"] + fit.tensors["shift"] * pull[..., -1:]
+        gradients[0] += pull
 
     def groups(self, fit: Fit) -> list[Group]:
         tensors, structure = fit.tensors, fit.facts["curvature"]

@@ -1,7 +1,7 @@
 """Laplace on any set of parameters, which needs the gradients of the outputs."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -185,12 +185,17 @@ class NetworkLaplace(Engine):
 
     def stiffened(self, fit: Fit, factor: float) -> Fit:
         def stiffer(own: Factor, precision: float) -> Factor:
-            delta = 1.0 if own.joint else precision * _size(own.basis.units) ** 2  # a joint basis is in units of δ
-            return replace(own, variances=1 / (1 / own.variances + (factor - 1) * delta))
+            return replace(own, variances=1 / (1 / own.variances + (factor - 1) * _delta(own, precision)))
 
         precision, factors = fit.tensors["precision"], Posterior.load(fit.tensors, fit.facts["factors"]).factors
         tensors = Posterior(list(map(stiffer, factors, precision.tolist()))).stored()[0]
         return replace(fit, tensors=tensors | {"precision": factor * precision})
+
+    def perturb(self, fit: Fit, gradients: list[Tensor], normal: Callable[[Tensor], Tensor]) -> None:
+        factors = Posterior.load(fit.tensors, fit.facts["factors"]).factors
+        for own, factor, precision in zip(gradients, factors, fit.tensors["precision"].tolist(), strict=False):
+            units = factor.basis.units
+            own += _delta(factor, precision) ** 0.5 * normal(own) / (1 if units is None else units)
 
     def groups(self, fit: Fit) -> list[Group]:
         posterior, sizes = (
@@ -226,6 +231,11 @@ def _structure(block: Block, curvature: str) -> str:
         return "diagonal"
     sides = [side for side, dense in zip(("outputs", "inputs"), dense_factors(block), strict=True) if not dense]
     return curvature + (f", diagonal over {' and '.join(sides)}" if sides else "")
+
+
+def _delta(factor: Factor, precision: float) -> float:
+    """The prior precision in a factor's own units, which for a joint one are those of δ."""
+    return 1.0 if factor.joint else precision * _size(factor.basis.units) ** 2
 
 
 def _size(units: Tensor | None) -> float:

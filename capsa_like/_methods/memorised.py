@@ -29,9 +29,9 @@ _FEWEST_GRADIENTS = 64
 
 # The rest were chosen on the six UCI sets of benchmarks/defaults.py.
 _SUSPECT = 1.2  # the tangent kernel's error, over the model's
-_CERTAIN = 300.0
-_UNEVEN = 2.8
-_GROWTH = 2.5  # the power of that ratio by which the error grows on new rows
+_CERTAIN = 500.0
+_UNEVEN = 20.0  # which fresh noise passes about once in 300 times
+_GROWTH = 2.5  # the power of that ratio by which the error grows on new rows, at most
 _WORSE = 1.5  # an overfitted network's error, over the Matérn kernel's
 
 
@@ -73,13 +73,16 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
         return None
     tangent = Kernel.of(gradients @ gradients.T)
     ratio = by_output(tangent.errors(targets[some].flatten(1))) / own
-    ratio *= min(max(_n_weights(model) / sample.targets / 7, 1), 2)  # the more weights, the more that kernel has seen
+    moved = _gradients(model, runner, rows.inputs[:2], gain=0.5)
+    linear = moved is not None and torch.allclose(moved, gradients[:2])
+    learnt = 0.0 if linear else _n_weights(model) / sample.targets  # how much of the rows that kernel can have seen
+    ratio, growth = ratio * min(max(learnt / 7, 1), 2), 1 + (_GROWTH - 1) * min(learnt, 1)
     suspect = (ratio > _SUSPECT) & (witness > _SUSPECT * own)
     uneven = suspect.any() and tangent.unevenness((residuals[some] / own.sqrt())[..., suspect].flatten(1)) > _UNEVEN
     memorised = suspect if uneven else suspect & (ratio > _CERTAIN)
     if not memorised.any():
         return None
-    grown, blind = own * ratio**_GROWTH, witness > targets.var(0).mean(0) / 2
+    grown, blind = own * ratio**growth, witness > targets.var(0).mean(0) / 2
     if not _is_tabular(rows.inputs[0], table) and (memorised & blind & (grown > 4 * own)).any():
         raise DataError(
             "The model has memorised its training targets, so its residuals there say nothing of the noise, and no "
@@ -108,13 +111,18 @@ def _is_tabular(row: Inputs, table: Tensor) -> bool:
     return table.shape[1] <= _MOST_TABULAR and any(tensor.is_floating_point() for tensor in row.tensors)
 
 
-def _gradients(model: nn.Module, runner: Runner, rows: list[Inputs]) -> Tensor | None:
-    """A sketch of each row's gradient of one mixture of its outputs, (N, K). `None` if the model has none to give."""
+def _gradients(model: nn.Module, runner: Runner, rows: list[Inputs], gain: float = 1.0) -> Tensor | None:
+    """A sketch of each row's gradient of one mixture of its outputs, (N, K). `None` if the model has none to give.
+
+    They are taken at `gain` times its weights.
+    """
     names = _varied(model).keys()
     leaves: dict[str, Tensor] = {}
 
     def leaf(name: str, tensor: Tensor) -> Tensor:
-        return leaves.setdefault(name, tensor.detach().requires_grad_()) if name in names else alias(name, tensor)
+        return (
+            leaves.setdefault(name, (gain * tensor.detach()).requires_grad_()) if name in names else alias(name, tensor)
+        )
 
     def sketch(row: Inputs) -> Tensor:
         output = runner(module, row).output

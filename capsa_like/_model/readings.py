@@ -102,11 +102,16 @@ def _log_link(z: Tensor, y: Tensor) -> str | None:
 
 
 def _other_units(z: Tensor, y: Tensor) -> str | None:
-    """The model has learnt something, and yet does worse than a constant."""
+    """The model has learnt something, and yet does worse than a constant.
+
+    An untrained model can correlate with its targets by chance, so the scales must be far apart, or a scaler's.
+    """
     explained = float(torch.corrcoef(torch.stack([z, y]))[0, 1].clamp(min=0)) ** 2
-    slope = explained**0.5 * float(y.std() / z.std())
-    off_centre = (y - z).mean().abs() > y.std()
-    if not (explained > 0.5 and (off_centre or not 1 / 3 < slope < 3) and F.mse_loss(z, y) > 0.8 * y.var()):
+    slope, error = explained**0.5 * float(y.std() / z.std()), float(F.mse_loss(z, y) / y.var())
+    fitted = y.mean() + slope * (z - z.mean())
+    scalers = ((fitted - y.mean()) / y.std(), (fitted - y.min()) / (y.max() - y.min()))
+    scaled = any((z - own).square().mean() < own.var() / 10 for own in scalers)
+    if not (explained > 0.5 and error > 0.5 and (scaled or error > 10 or (slope > 30 and explained > 0.8))):
         return None
     return (
         f"The targets are close to {slope:.3g} × the outputs {y.mean() - slope * z.mean():+.3g}, so the two are in "

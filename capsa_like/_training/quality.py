@@ -41,6 +41,7 @@ class Errors:
         mean, slack = self.members.mean(0), 0.002 if self.regression else 0.02
         worse = (mean > 2 * self.model) & (mean - self.model > slack)
         worse[0] |= clearly_worse(mean[0], self.model[0])
+        worse[2] |= (mean[2] > 1.5 * self.model[2]) & (mean[2] - self.model[2] > 0.1)
         return worse & self.is_trained
 
 
