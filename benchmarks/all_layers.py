@@ -51,7 +51,7 @@ def classifiers(data, cache, out):
         ensemble = EnsembleWrapper(models).predict(x).epistemic.mean()
 
         def measure(model, prior, validated, ensemble=ensemble):
-            wrapped = LaplaceWrapper(model, layers="all", prior_precision=prior)
+            wrapped = LaplaceWrapper(model, layers="all", curvature="kfac", prior_precision=prior)
             known = wrapped.fit(*train, validation=validation if validated else None).predict(x)
             with torch.no_grad():
                 ratio = F.cross_entropy(known.logits, y) / F.cross_entropy(model(x), y)
@@ -84,7 +84,7 @@ def regressions(data, cache, out):
             for label, judged in {"bare": train, "bare, with validation": validation}.items():
                 scores.setdefault(label, []).append(regression.bare_scores(model, judged, test))
             for label, (prior, validated) in PRIORS.items():
-                wrapped = LaplaceWrapper(model, layers="all", prior_precision=prior)
+                wrapped = LaplaceWrapper(model, layers="all", curvature="kfac", prior_precision=prior)
                 out = wrapped.fit(*train, validation=validation if validated else None).predict(test[0])
                 scores.setdefault(label, []).append(regression.interval_scores(out.prediction, out.total, test[1]))
         cells = {

@@ -82,7 +82,9 @@ class Stream:
 def stream(layers, rows):
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
     x = torch.randn(32, 784)
-    return measure(LaplaceWrapper(model, layers=layers), Stream(model, rows), lambda wrapped: wrapped(x))
+    return measure(
+        LaplaceWrapper(model, layers=layers, curvature="kfac"), Stream(model, rows), lambda wrapped: wrapped(x)
+    )
 
 
 class Made(Dataset):
@@ -136,7 +138,7 @@ def cells(result):
 
 def head_table(_):
     print("A 512→1000 head, fitted on 2,048 rows and called on 256. The target is under 2 GiB.\n")
-    print_table([{"curvature": name, **cells(run_apart("head", name))} for name in ("kfac", "diagonal")])
+    print_table([{"curvature": name or "default", **cells(run_apart("head", name))} for name in (None, "diagonal")])
 
 
 def pretrained_table(options):

@@ -71,7 +71,7 @@ def last_layer(options):
 
 def probit(options):
     model, x, y = on_mnist("LeNet", options)
-    wrapped = LaplaceWrapper(model, link="probit", prior_precision=100).fit(x, y)
+    wrapped = LaplaceWrapper(model, link="probit", curvature="kfac", prior_precision=100).fit(x, y)
     peer = peers.laplace_torch(model, batches(x, y), "last_layer", "curvlinops", 100.0)
     others = {"laplace-torch": partial(peer, pred_type="glm", link_approx="probit")}
     yield from calls("probit on LeNet", options, wrapped, model, x[:128], others, 0.02)
@@ -94,7 +94,7 @@ def all_layers(options):
     for name in ("LeNet", "MLP"):
         model, x, y = on_mnist(name, options)
         loader, others = batches(x[:2048], y[:2048]), {}
-        wrapped = LaplaceWrapper(model, layers="all", prior_precision=1000).fit(loader)
+        wrapped = LaplaceWrapper(model, layers="all", curvature="kfac", prior_precision=1000).fit(loader)
         for backend in peers.LAPLACE_BACKENDS:
             peer = peers.laplace_torch(model, loader, "all", backend, 1000.0)
             others[f"laplace-torch ({backend})"] = partial(peer, pred_type="glm", link_approx="mc", n_samples=100)
@@ -111,8 +111,10 @@ def all_layers_fit(options):
         model, x, y = on_mnist(name, options)
         loader = batches(x[:2048], y[:2048])
         runners = {
-            "ours": partial(LaplaceWrapper(model, layers="all").fit, loader),
-            "ours (evidence)": partial(LaplaceWrapper(model, layers="all", prior_precision="evidence").fit, loader),
+            "ours": partial(LaplaceWrapper(model, layers="all", curvature="kfac").fit, loader),
+            "ours (evidence)": partial(
+                LaplaceWrapper(model, layers="all", curvature="kfac", prior_precision="evidence").fit, loader
+            ),
             **{
                 f"laplace-torch ({backend})": partial(peers.laplace_torch, model, loader, "all", backend)
                 for backend in peers.LAPLACE_BACKENDS
@@ -127,7 +129,7 @@ def large(options):
     """The prior is given, as it has no effect on a call's cost or on the peak."""
     for name, build in {"ResNet-18 at 32 px": partial(resnet, 18, 32), "MiniLM": partial(bert, "MiniLM")}.items():
         model, x, y = build(128, options.device)
-        wrapped = LaplaceWrapper(model, layers="all", prior_precision=1e4)
+        wrapped = LaplaceWrapper(model, layers="all", curvature="kfac", prior_precision=1e4)
         peak = with_peak(partial(wrapped.fit, x, y), options.device)[1]
         for work, result in calls(f"all-layer KFAC on {name}", options, wrapped, model, x[:32]):
             result["ours"]["MiB"] = max(peak, result["ours"]["MiB"])

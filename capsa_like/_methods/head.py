@@ -42,7 +42,8 @@ class HeadBootstrap(ChangedHeads):
         epoch = rows if mass is None else rows[torch.repeat_interleave(rounded(mass.cpu(), None))]
         judged = epoch if held_out is None else held_out
         solution = self._laplace(layer, weights, epoch, held_out)
-        problem = HeadProblem(rows, examples, task.name, solution, self.options["weights"], self.seed, mass)
+        automatic = self.options["prior_precision"] is None
+        problem = HeadProblem(rows, examples, task.name, solution, self.options["weights"], self.seed, mass, automatic)
         count = self.options["n_members"]
 
         def solve(members: Sequence[int]) -> list[Tensor]:
@@ -52,7 +53,7 @@ class HeadBootstrap(ChangedHeads):
             return list(problem.solve(members, count, steps).to(rows.outputs.dtype))
 
         changes = torch.stack(data.ranks.divided("the heads", range(count), solve))
-        if self.options["prior_precision"] is None:
+        if automatic:
             changes = _centred(changes, epoch, task, solution.noise)
         if task.name == "regression" and noise is None:
             assert judged.targets is not None

@@ -26,6 +26,7 @@ _MOST_TABULAR = 512  # values in a row of the inputs
 _SKETCH = 4093
 _WORK = 2**33  # rows × parameters, down to `_FEWEST_GRADIENTS` rows
 _FEWEST_GRADIENTS = 64
+_MEDIAN = 0.455  # of a squared standard normal
 
 # The rest were chosen on the six UCI sets of benchmarks/defaults.py.
 _SUSPECT = 1.2  # the tangent kernel's error, over the model's
@@ -79,7 +80,9 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
     ratio, growth = ratio * min(max(learnt / 7, 1), 2), 1 + (_GROWTH - 1) * min(learnt, 1)
     suspect = (ratio > _SUSPECT) & (witness > _SUSPECT * own)
     uneven = suspect.any() and tangent.unevenness((residuals[some] / own.sqrt())[..., suspect].flatten(1)) > _UNEVEN
-    memorised = suspect if uneven else suspect & (ratio > _CERTAIN)
+    # A few large residuals, as of near copies with different targets, hide both how uneven and how small the rest are.
+    typical = residuals.square().where(rows.present[:, spaced], torch.nan).flatten(0, 1).nanmedian(0).values
+    memorised = suspect if uneven else suspect & (ratio * own > _CERTAIN * typical / _MEDIAN)
     if not memorised.any():
         return None
     grown, blind = own * ratio**growth, witness > targets.var(0).mean(0) / 2

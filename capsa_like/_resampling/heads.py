@@ -27,6 +27,8 @@ from .weights import example_weights
 MAX_STEPS = 3000
 _TOLERANCE = 1e-5
 _GOOD_ENOUGH = 1e-2  # if the steps run out
+_ROUGH = 1e-2  # in each weight, on average
+_MOST_PRECISE = 4096  # weights
 _SOLVER_VALUES = 2**26
 _MOST_WHOLE = 2048
 _STEPS_SAVED = 50
@@ -102,6 +104,8 @@ class HeadProblem:
     seed: int
     mass: Tensor | None
     """How often each position counts before any resampling, if not once."""
+    rough: bool = False
+    """Only the members' spread will be used, so a large head need not converge to the last digits."""
 
     def solve(self, members: Sequence[int], n_members: int, steps: Callable[[], Iterable[int]]) -> Tensor:
         """The Δ of these members out of `n_members`, (M, Z, D)."""
@@ -153,7 +157,8 @@ class HeadProblem:
             return value, std * (rotation.coordinates(units * gradient) + delta * offset)
 
         start = std.new_zeros(len(members), len(std))
-        points, remaining = minimise(objective, start, tolerance=_TOLERANCE, steps=steps)
+        tolerance = _ROUGH * len(std) ** 0.5 if self.rough and len(std) > _MOST_PRECISE else _TOLERANCE
+        points, remaining = minimise(objective, start, tolerance=tolerance, steps=steps)
         if not delta and self.task not in REGRESSION:
             # With no prior, a loss that does not rise when the step is doubled has its minimum at infinity.
             everyone = torch.arange(len(members), device=points.device)
@@ -162,7 +167,7 @@ class HeadProblem:
                     "With prior_precision=0 the best head is infinite, because the features separate the classes. "
                     "Leave prior_precision automatic, or pass a positive one."
                 )
-        if not (remaining <= _GOOD_ENOUGH).all():
+        if not (remaining <= max(tolerance, _GOOD_ENOUGH)).all():
             raise DataError(
                 f"The bootstrap heads did not converge in {MAX_STEPS} steps with a prior precision of {delta:.3g}. "
                 "Pass a larger prior_precision."
