@@ -47,10 +47,13 @@ class Kernel:
         return float(((bands[0] - bands[1:].mean(0)) / bands[1:].std(0)).nan_to_num().square().sum())
 
 
+def standardised(inputs: Tensor) -> Tensor:
+    return ((inputs - inputs.mean(0)) / inputs.std(0)).nan_to_num(0, 0, 0)
+
+
 def matern_errors(inputs: Tensor, targets: Tensor) -> Tensor:
-    """`Kernel.errors` for a Matérn 3/2 kernel on standardised inputs (N, D), under each column's best length."""
-    standard = ((inputs - inputs.mean(0)) / inputs.std(0)).nan_to_num(0, 0, 0)
-    distances = torch.cdist(standard, standard)
-    distances *= 3**0.5 / distances.median().clamp(min=1e-12)
+    """`Kernel.errors` for a Matérn 3/2 kernel on inputs (N, D), under each column's best length."""
+    distances = torch.cdist(inputs, inputs)
+    distances *= 3**0.5 / distances[distances > 0].median().nan_to_num(1)
     kernels = (Kernel.of((1 + distances / length) * (-distances / length).exp()) for length in _LENGTHS)
     return torch.stack([kernel.errors(targets) for kernel in kernels]).amin(0)

@@ -12,7 +12,7 @@ from capsa_like import CapsaError, EnsembleWrapper, LaplaceWrapper, NotFittedErr
 
 
 def network():
-    return nn.Sequential(nn.Linear(30, 40), nn.ReLU(), nn.Linear(40, 3))
+    return nn.Sequential(nn.Linear(30, 40), nn.LeakyReLU(), nn.Linear(40, 3))
 
 
 def data():
@@ -30,6 +30,7 @@ EDITS = {
     "new data": lambda model: setattr(model[0].weight, "data", one_value_off(model[0].weight)),
     "new parameter": lambda model: setattr(model[0], "weight", nn.Parameter(one_value_off(model[0].weight))),
     "another layer": lambda model: model.add_module("1", nn.GELU()),
+    "another slope": lambda model: setattr(model[1], "negative_slope", 0.5),
 }
 
 

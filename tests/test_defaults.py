@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
+from capsa_like._training.checkpoints import saved_recipe
 
 POST_HOC = {
     "laplace": LaplaceWrapper,
@@ -144,6 +145,7 @@ def test_each_step_of_a_forecast_has_its_own_noise(wrap, growth):
 @pytest.fixture
 def _short_trials(monkeypatch):
     monkeypatch.setattr("capsa_like._training.recipe._MOST_STEPS", 500)
+    monkeypatch.setattr("capsa_like._training.recipe._MOST_EPOCHS", 20)
 
 
 def test_automatic_members_fit_as_well_as_the_model(tmp_path):
@@ -165,11 +167,12 @@ def test_automatic_members_of_an_untrained_model_learn_the_task():
 
 
 @pytest.mark.usefixtures("_short_trials")
-def test_members_that_undo_a_robust_loss_are_refused():
+def test_members_that_undo_a_robust_loss_are_refused_and_not_kept(tmp_path):
     x = torch.randn(500, 2)
     y = x[:, :1] + 0.1 * torch.randn(500, 1) + 60 * (torch.arange(500)[:, None] < 10)
     with pytest.raises(CapsaError, match=r"median.*train_fn"):
-        EnsembleWrapper(trained(nn.Linear(2, 1), x, y, F.l1_loss), n_members=2).fit(x, y)
+        EnsembleWrapper(trained(nn.Linear(2, 1), x, y, F.l1_loss), n_members=2, checkpoint_dir=tmp_path).fit(x, y)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.usefixtures("_short_trials")
@@ -187,3 +190,14 @@ def test_a_linear_model_with_many_features_gets_its_leave_one_out_error():
     model.weight.data = (x.pinverse() @ y).T
     left_out = (y - model(x))[:, 0] / (1 - (x @ x.pinverse()).diagonal())
     assert F.mse_loss(model(x), y) * 1.3 < LaplaceWrapper(model).fit(x, y).noise_std_ ** 2 < left_out.square().mean()
+
+
+def test_the_trainer_reads_the_weight_decay_off_the_model(tmp_path):
+    x, model = torch.randn(200, 4), nn.Linear(4, 2)
+    y = (x[:, 0] > 0).long()
+    trained(
+        model, x, y, lambda z, y: F.cross_entropy(z, y) + 0.01 * sum(p.square().sum() for p in model.parameters()), 600
+    )
+    out = EnsembleWrapper(model, n_members=2, checkpoint_dir=tmp_path).fit(x, y)(x)
+    assert saved_recipe(tmp_path)["decay"] == pytest.approx(0.02, rel=0.05)
+    assert_close(out.prediction, model(x).softmax(1), atol=0.05, rtol=0)

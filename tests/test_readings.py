@@ -143,3 +143,20 @@ def test_a_lazy_layer_and_a_quantised_head_are_named():
     with torch.device("cpu"), pytest.raises(cl.CapsaError, match="quantised"):
         model = quietly(torch.ao.quantization.quantize_dynamic, nn.Sequential(nn.Linear(4, 2)))
         cl.LaplaceWrapper(model).fit(x.cpu(), y.cpu())
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_labels_meet_their_tokens_whichever_side_is_padded(side, size):
+    def padded(rows, value, where=side):
+        return nn.utils.rnn.pad_sequence(rows, True, value, where)
+
+    def collate(rows):
+        return {"input_ids": padded(rows, 0), "attention_mask": (padded(rows, 0) > 0).long()}
+
+    model, rows = Tagger(), [torch.randint(1, 9, (length,)) for length in torch.randint(2, 8, (24,)).tolist()]
+    labels = [model.layers(row).argmax(1) for row in rows]
+    batches = [collate(rows[start : start + size]) for start in range(0, 24, size)]
+    out = cl.DropoutWrapper(model, p=1e-6, n_samples=2, class_dim=-1).predict(batches)
+    for given in (labels, padded(labels, -100, "left"), padded(labels, -100, "right")):
+        assert cl.evaluate(out, given)["accuracy"] == 1

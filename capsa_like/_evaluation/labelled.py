@@ -1,5 +1,6 @@
 """A result beside its targets, in flat shapes and float64 on the CPU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,8 @@ from .._layout import Layout
 from .._likelihoods import REGRESSION
 from .._model.arrays import is_array, to_tensor
 from .._model.batches import Batch, Inputs
-from .._model.padding import largest, padded, spread_over
-from .._model.task import Reading, Task
+from .._model.padding import largest, padded, pads_left, spread_over
+from .._model.task import IGNORED, Reading, Task
 from .._output import UncertaintyOutput, map_fields
 
 
@@ -81,16 +82,28 @@ def require_known(out: UncertaintyOutput, name: str = "out") -> None:
         )
 
 
-def _joined(targets: Any, rows: int) -> Tensor:
+def _joined(targets: Any, rows: int, *, left: bool) -> Tensor:
     """A list of rows or of batches may differ in length."""
-    if not (isinstance(targets, list | tuple) and targets and (is_array(targets[0]) or isinstance(targets[0], list))):
+    if not (isinstance(targets, Sequence) and len(targets) and (is_array(targets[0]) or isinstance(targets[0], list))):
         return to_tensor(targets, "The targets").cpu()
     parts = [to_tensor(part, "The targets").cpu().double() for part in targets]
     if len({part.ndim for part in parts}) > 1:
         raise DataError("The parts of the targets differ in their numbers of axes. Pass all as rows, or as batches.")
     parts = [part[None] for part in parts] if len(parts) == rows or not parts[0].ndim else parts
     shape = largest(parts)[1:]
-    return torch.cat([padded(part, shape, torch.nan) for part in parts])
+    return torch.cat([padded(part, shape, torch.nan, left=left) for part in parts])
+
+
+def _on_the_side_of(mask: Tensor | None, targets: Tensor) -> Tensor:
+    """Labels that are padded on the other side than the result, moved to its real tokens."""
+    if mask is None or mask.ndim != 2 or targets.shape[:2] != mask.shape:
+        return targets
+    given = (~targets.isnan() & (targets != IGNORED)).reshape(*mask.shape, -1).any(2)
+    shifts = (~mask).sum(1, keepdim=True) * (-1 if pads_left(mask) else 1)
+    places = (torch.arange(mask.shape[1], device="cpu") + shifts) % mask.shape[1]
+    if not (given & ~mask).any() or (given.gather(1, places) & ~mask).any():
+        return targets
+    return targets.gather(1, spread_over(places, targets.shape))
 
 
 @dataclass(frozen=True)
@@ -105,7 +118,7 @@ class Labelled:
     @classmethod
     def of(cls, out: Any, targets: Any, *, next_token: bool = False) -> "Labelled":
         require_known(out := on_host(out))
-        targets = _joined(targets, len(out))
+        targets = _on_the_side_of(out.mask, _joined(targets, len(out), left=pads_left(out.mask)))
         if targets.numel() % len(out):
             raise DataError(f"out has {len(out)} rows, but the targets have shape {tuple(targets.shape)}.")
         layout = layout_of(out)

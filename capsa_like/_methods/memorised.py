@@ -11,29 +11,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._errors import DataError
-from .._leave_one_out import Kernel, matern_errors
+from .._leave_one_out import Kernel, matern_errors, standardised
 from .._model.batches import Inputs
 from .._model.outputs import Runner
 from .._model.residuals import RowSample
 from .._model.task import Task
 from .._model.twin import alias, tree_of, twin
 from .._seeds import generator
+from .witness import is_tabular, noise_and_wiggle, table_of
 
 _FEWEST_ROWS = 20
 _LEAST_WEIGHTS = 0.1  # for each target: a model with fewer cannot memorise them
 _MOST_COLUMNS = 256
-_MOST_TABULAR = 512  # values in a row of the inputs
 _SKETCH = 4093
 _WORK = 2**33  # rows × parameters, down to `_FEWEST_GRADIENTS` rows
 _FEWEST_GRADIENTS = 64
 _MEDIAN = 0.455  # of a squared standard normal
 
-# The rest were chosen on the six UCI sets of benchmarks/defaults.py.
-_SUSPECT = 1.2  # the tangent kernel's error, over the model's
+# The rest were chosen on six UCI sets, a recurrent forecaster and four synthetic tables.
+_SUSPECT = 1.1  # the tangent kernel's error, over the model's
 _CERTAIN = 500.0
 _UNEVEN = 20.0  # which fresh noise passes about once in 300 times
-_GROWTH = 2.5  # the power of that ratio by which the error grows on new rows, at most
-_WORSE = 1.5  # an overfitted network's error, over the Matérn kernel's
+_GROWTH = 8.0  # the power of that ratio by which the error grows on new rows, at most
+_WORSE = 1.5  # an overfitted network's error, over the Matérn kernel's, where nothing tells more
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,7 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
     def by_output(errors: Tensor) -> Tensor:
         return errors.view(-1, task.n_outputs).mean(0)
 
-    table = _table(rows.inputs)
-    witness = by_output(matern_errors(table, targets.flatten(1)))
+    witness = by_output(matern_errors(standardised(table_of(rows.inputs)), targets.flatten(1)))
     if (witness <= _SUSPECT * own).all():
         return None
     some = slice(max(_FEWEST_GRADIENTS, _WORK // _n_weights(model)))
@@ -77,7 +76,7 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
     moved = _gradients(model, runner, rows.inputs[:2], gain=0.5)
     linear = moved is not None and torch.allclose(moved, gradients[:2])
     learnt = 0.0 if linear else _n_weights(model) / sample.targets  # how much of the rows that kernel can have seen
-    ratio, growth = ratio * min(max(learnt / 7, 1), 2), 1 + (_GROWTH - 1) * min(learnt, 1)
+    ratio, growth = ratio * min(max(learnt / 7, 1), 2), 1 + (_GROWTH - 1) * min(learnt, 1) * len(targets) / sample.rows
     suspect = (ratio > _SUSPECT) & (witness > _SUSPECT * own)
     uneven = suspect.any() and tangent.unevenness((residuals[some] / own.sqrt())[..., suspect].flatten(1)) > _UNEVEN
     # A few large residuals, as of near copies with different targets, hide both how uneven and how small the rest are.
@@ -86,12 +85,14 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
     if not memorised.any():
         return None
     grown, blind = own * ratio**growth, witness > targets.var(0).mean(0) / 2
-    if not _is_tabular(rows.inputs[0], table) and (memorised & blind & (grown > 4 * own)).any():
+    if not is_tabular(rows.inputs) and (memorised & blind & (ratio > 1.5)).any():
         raise DataError(
             "The model has memorised its training targets, so its residuals there say nothing of the noise, and no "
             "simpler model of these inputs can tell it. Pass validation data that it was not trained on, or noise_std."
         )
-    return grown.minimum(_WORSE * witness) / share * memorised
+    closer = noise_and_wiggle(model, runner, task, rows.inputs, targets.flatten(1), spaced)
+    most = _WORSE * witness if closer is None else witness.clamp(1.1 * by_output(closer), 3 * by_output(closer))
+    return grown.minimum(most) / share * memorised
 
 
 def _varied(model: nn.Module) -> dict[str, Tensor]:
@@ -102,16 +103,6 @@ def _varied(model: nn.Module) -> dict[str, Tensor]:
 
 def _n_weights(model: nn.Module) -> int:
     return sum(map(Tensor.numel, _varied(model).values()))
-
-
-def _table(inputs: list[Inputs]) -> Tensor:
-    """Each row's inputs side by side, with zeros where it is shorter than others: (N, D)."""
-    flat = [torch.cat([t.to_dense().flatten().to("cpu", torch.float64) for t in row.tensors]) for row in inputs]
-    return nn.utils.rnn.pad_sequence(flat, batch_first=True)
-
-
-def _is_tabular(row: Inputs, table: Tensor) -> bool:
-    return table.shape[1] <= _MOST_TABULAR and any(tensor.is_floating_point() for tensor in row.tensors)
 
 
 def _gradients(model: nn.Module, runner: Runner, rows: list[Inputs], gain: float = 1.0) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 
 from torch import nn
 
@@ -11,12 +12,13 @@ from .._model.data import Data
 from .._model.outputs import alike
 from .._model.task import Task
 from .._model.twin import standing_alone
+from .._ranks import Ranks
 from .._training.checkpoints import Checkpoints, saved_recipe
 from .._training.initial import require_trainable
 from .._training.job import EPOCHS, LR, Job, Member, grid
 from .._training.members import Own, train_members
 from .._training.quality import MEASURES, clearly_worse, errors_of
-from .._training.recipe import tuned
+from .._training.recipe import longer, tuned
 from .copies import Copies
 from .fit import Fit
 
@@ -40,16 +42,10 @@ class Trained(Copies):
             part.require_passes()
             self._check(task, part)
         ranks, data = data.ranks, data.whole()
-        held_out, folder = validation and validation.whole(), self.options["checkpoint_dir"]
-        job = self._recipe(self.job(task, data), held_out)
-        epochs, lr = ranks.first("the recipe", (job.epochs, job.lr))
-        job = replace(job, epochs=epochs, lr=lr)
+        job, members = self._trained(self.job(task, data), validation and validation.whole(), ranks)
         examples = {} if job.weights is None else {"examples": job.examples.to(self.device)}
-        checkpoints = None if folder is None else Checkpoints(folder, job, list(self.levels))
-        members = ranks.divided("the members", self.members, lambda own: train_members(job, own, checkpoints))
         fit = self.fit_of(members, task, data)
         fit = replace(fit, tensors=fit.tensors | examples, facts=fit.facts | {"seed": self.seed})
-        self._compare_with_model(members, job, held_out)
         self._compare_with_each_other(fit, data)
         return fit
 
@@ -65,16 +61,37 @@ class Trained(Copies):
         recipe |= {"epochs": self.options["epochs"] or EPOCHS, "lr": self.options["lr"] or LR}
         return Job(self.model, self.runner, task, data, weights=self.options["weights"], **recipe)
 
-    def _recipe(self, job: Job, validation: Data | None) -> Job:
-        """The user's, or that of the members which an earlier `fit` saved, or else one that is found by trials."""
-        if job.train_fn or self.options["epochs"] or self.options["lr"]:
-            return job
-        folder = self.options["checkpoint_dir"]
-        saved = None if folder is None else saved_recipe(folder)
-        return replace(job, **saved) if saved else tuned(job, validation)
+    def _trained(self, job: Job, validation: Data | None, ranks: Ranks) -> tuple[Job, list[Own]]:
+        """By the user's recipe, or that of the members which an earlier `fit` saved, or one that trials find."""
+        folder, given = self.options["checkpoint_dir"], job.train_fn or self.options["epochs"] or self.options["lr"]
+        saved = None if given or folder is None else ranks.first("the saved recipe", saved_recipe(folder))
+        if not given:
+            job = replace(job, **saved) if saved else tuned(job, validation)
+            epochs, lr, decay = ranks.first("the recipe", (job.epochs, job.lr, job.decay))
+            job = replace(job, epochs=epochs, lr=lr, decay=decay)
+        while True:
+            checkpoints = None if folder is None else Checkpoints(folder, job, list(self.levels))
+            members = ranks.divided("the members", self.members, partial(train_members, job, checkpoints=checkpoints))
+            if not (found := ranks.first("the members' fit", self._shortfall(members, job, validation))):
+                return job, members
+            if job.steps is None:
+                advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or leave both automatic."
+                warnings.warn(f"{found} {advice}", CapsaWarning, stacklevel=4)
+                return job, members
+            if checkpoints and not saved:  # this fit wrote them, and they would bar any other recipe
+                checkpoints.discard(self.members)
+                ranks.gather("the folder", None)
+            if saved or (again := longer(job)) is None:
+                raise ModelError(
+                    f"{found} The built-in trainer went as far as {job.epochs} epochs at lr={job.lr:g}. Pass a "
+                    "train_fn with the loss and the schedule that the model was trained with, or set epochs and lr."
+                    + " Use another checkpoint_dir for that."
+                    * bool(saved)
+                )
+            job = again
 
-    def _compare_with_model(self, members: list[Own], job: Job, validation: Data | None) -> None:
-        """A recipe that the user gave stands, and is only reported on."""
+    def _shortfall(self, members: list[Own], job: Job, validation: Data | None) -> str | None:
+        """In words, if members are clearly worse than the model. The user's recipe is judged by the mean alone."""
         automatic = job.steps is not None
         data = job.data if automatic or validation is None else validation
         errors = errors_of(job, members, data, weights=job.stacked_weights(self.members) if data is job.data else None)
@@ -87,18 +104,11 @@ class Trained(Copies):
             measure = int(worse.int().argmax()) if automatic else 0
             which, error = "The members are clearly worse than the model", mean[measure]
         else:
-            return
-        found = (
+            return None
+        return (
             f"{which}: on the {data.name} the {MEASURES[measure]} squared error is {error:.3g} of a constant's, and "
-            f"the model's is {errors.model[measure]:.3g}. "
+            f"the model's is {errors.model[measure]:.3g}."
         )
-        if automatic:
-            raise ModelError(
-                f"{found}The best that the built-in trainer found is {job.epochs} epochs at lr={job.lr:g}. Pass a "
-                "train_fn with the loss and the schedule that the model was trained with, or set epochs and lr."
-            )
-        advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or leave both automatic."
-        warnings.warn(found + advice, CapsaWarning, stacklevel=4)
 
     def _compare_with_each_other(self, fit: Fit, data: Data) -> None:
         """The first two, which differ on the last level only."""

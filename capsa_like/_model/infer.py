@@ -156,6 +156,7 @@ def _from_targets(seen: Sequence[tuple[Returned, Tensor | None]], axis: int | No
         raise DataError(
             f"The targets span {values[0]:g} to {values[-1]:g}, and all or nearly all lie between 0 and 1, so the task "
             f'is ambiguous. For labels, hard or soft, keep them from 0 to 1 and pass task="{labels}". '
-            'For real values, pass task="regression".'
+            'For real values, pass task="regression", and for counts whose log rates the model gives, '
+            "output_fn=torch.exp."
         )
     return "regression"

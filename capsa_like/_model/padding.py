@@ -52,10 +52,14 @@ def with_mask(out: UncertaintyOutput, real: Tensor | None, layout: Layout) -> Un
     return out if real is None else replace(out, mask=real.to(out.total.device))
 
 
-def padded(tensor: Tensor, shape: Sequence[int], value: float) -> Tensor:
-    """With `value` after its own, until its last axes have `shape`."""
+def padded(tensor: Tensor, shape: Sequence[int], value: float, *, left: bool = False) -> Tensor:
+    """With `value` after its own, or before, until its last axes have `shape`."""
     gaps = [wanted - own for wanted, own in zip(reversed(shape), reversed(tensor.shape), strict=False)]
-    return F.pad(tensor, [side for gap in gaps for side in (0, gap)], value=value)
+    return F.pad(tensor, [side for gap in gaps for side in ((gap, 0) if left else (0, gap))], value=value)
+
+
+def pads_left(mask: Tensor | None) -> bool:
+    return mask is not None and mask.ndim == 2 and bool(mask[:, -1].all() and not mask[:, 0].all())
 
 
 def largest(tensors: Sequence[Tensor]) -> list[int]:
@@ -63,7 +67,7 @@ def largest(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
-    """Rows that are shorter than others end in zeros, which the result's mask leaves out."""
+    """Rows that are shorter than others get zeros, on the side where the batches have their padding."""
     shapes = sorted({tuple(out.prediction.shape[1:]) for out in outputs})
     if len(shapes) == 1 and len({None if out.mask is None else out.mask.ndim for out in outputs}) == 1:
         return concatenate(outputs)
@@ -77,12 +81,14 @@ def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
     varying = [axis for axis in range(1, len(room)) if any(out.total.shape[axis] != room[axis] for out in outputs)]
     axes = max([1 + axis for axis in varying] + [out.mask.ndim for out in outputs if out.mask is not None])
 
+    left = any(pads_left(out.mask) for out in outputs)
+
     def mask(out: UncertaintyOutput) -> Tensor:
         own = torch.ones((), dtype=torch.bool, device=out.total.device) if out.mask is None else out.mask
         return spread_over(own, out.total.shape[:axes])
 
     def join(*fields: Tensor) -> Tensor:
         shape = largest(fields)[1:]
-        return torch.cat([padded(field, shape, 0) for field in fields])
+        return torch.cat([padded(field, shape, 0, left=left) for field in fields])
 
     return replace(map_fields(join, *outputs), mask=join(*map(mask, outputs)))

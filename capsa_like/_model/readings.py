@@ -41,7 +41,8 @@ def require_variance_reading(squared: Tensor, second: Tensor, *, as_variance: bo
     if present.sum() < FEWEST:
         return
     own = losses(second if as_variance else squared.nanmean(0).expand_as(second))
-    name = min(_VARIANCES, key=lambda name: float(losses(_VARIANCES[name][1](second)).mean().nan_to_num(math.inf)))
+    fits = {name: float(losses(read(second)).mean().nan_to_num(math.inf)) for name, (_, read) in _VARIANCES.items()}
+    name = next(name for name in fits if fits[name] <= min(fits.values()) + 0.05)  # the commonest that is about as good
     code, variance = _VARIANCES[name][0], _VARIANCES[name][1](second)
     gain, ratio = own - losses(variance), float((squared / variance).nanmean())
     error = float(gain.std()) / len(gain) ** 0.5

@@ -215,6 +215,8 @@ def repeat_advice(targets: Sequence[int], layout: Layout) -> str:
     return (
         " If they all predict that target, as quantiles do, repeat it for each: "
         f"y.reshape(-1, 1).expand(-1, {layout.n_outputs})."
+        + " For a mean and a log variance, pass output_fn=lambda out: (out[:, :1], out[:, 1:].exp())."
+        * (layout.n_outputs == 2)
     )
 
 

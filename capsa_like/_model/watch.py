@@ -17,6 +17,7 @@ Marks = dict[str, Any]
 
 _CASTS = (torch.float32, torch.float16, torch.bfloat16)
 _CHUNK = 2**22
+_STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type)}
 
 
 def marks(model: nn.Module) -> Marks:
@@ -40,7 +41,9 @@ class Watch:
     def _current(self) -> list[Any]:
         modules, tensors = _modules(self._model), saved_tensors(self._model)
         storages = [t.data_ptr() for t in tensors if type(t) is nn.Parameter and t.layout == torch.strided]
-        kinds = list(map(type, modules))
+        kinds: list[Any] = list(map(type, modules))
+        stock = (vars(module) for module in modules if not module._modules and type(module) in _STOCK)
+        kinds += [value for state in stock for value in state.values() if type(value) is float]  # a slope, a rate
         return [list(map(id, modules + tensors)), kinds, list(map(version, tensors)), storages, _adapters(modules)]
 
     def _matches(self) -> bool:

@@ -25,7 +25,9 @@ def train(job: Job, member: Member, *, own_masks: bool) -> dict[str, Tensor]:
     with seeded_globals(member.seed, job.device), torch.enable_grad():
         module = initial(job.model, job.init)
         norms = trained_norms(module)
-        optimiser = torch.optim.Adam([p for p in module.parameters() if p.requires_grad], job.lr, foreach=True)
+        optimiser = torch.optim.Adam(
+            [p for p in module.parameters() if p.requires_grad], job.lr, weight_decay=job.decay, foreach=True
+        )
         rates = job.rates()
         for epoch in progress_bar(range(job.epochs), job.data.progress, desc=f"member {member}", unit="epoch"):
             for batch in job.data.shuffled(order):

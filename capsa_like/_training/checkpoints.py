@@ -63,6 +63,10 @@ class Checkpoints:
         header |= {"model": self._model(frozenset(own)), "stack": list(map(str, stack))}
         _files.write(self._path(member), header, own)
 
+    def discard(self, members: Sequence[Member]) -> None:
+        for member in members:
+            self._path(member).unlink(missing_ok=True)
+
     def _path(self, member: Member) -> Path:
         return self._folder / f"member_{'_'.join(map(str, member.index))}.safetensors"
 
@@ -93,11 +97,11 @@ class Checkpoints:
 
 
 def saved_recipe(folder: str) -> dict[str, Any] | None:
-    """The "epochs", "lr" and "steps" of the members in a folder, if they were trained with default options."""
+    """The "epochs", "lr", "steps" and "decay" of the members in a folder, if they were trained with default options."""
     path = min(Path(folder).glob("member_*.safetensors"), default=None)
-    options = {"steps": None} | _header(path)[0]["options"] if path else {}
+    options = {"steps": None, "decay": 0.0} | _header(path)[0]["options"] if path else {}
     default = options.get("steps") or (options.get("epochs"), options.get("lr")) == (EPOCHS, LR)
-    return {name: options[name] for name in ("epochs", "lr", "steps")} if default else None
+    return {name: options[name] for name in ("epochs", "lr", "steps", "decay")} if default else None
 
 
 def _header(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
@@ -122,7 +126,7 @@ def _options(job: Job, levels: list[str]) -> dict[str, Any]:
         "components": levels,
         "train_fn": name,
         "output_fn": None if job.runner.output_fn is None else "a function",
-        **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "steps", "seed")},
+        **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "steps", "decay", "seed")},
         "task": task.name,
         "class_dim": task.class_dim,
         "from_logits": task.from_logits,

@@ -67,6 +67,8 @@ class Job:
     seed: int
     steps: int | None = None
     """In an epoch. With it the rate rises briefly and then falls along a cosine, and without it stays at `lr`."""
+    decay: float = 0.0
+    """Adam's weight decay."""
     held_out: Tensor | None = None
     """Which examples a trial leaves out."""
 

@@ -149,7 +149,9 @@ class Stacker:
         job, table, source = self.job, self.table, self.job.data.source
         assert isinstance(source, Indexed) and source.batch_size
         stack, orders = _Stack(job, members, dropout=self.dropout), [member.order() for member in members]
-        optimiser = torch.optim.Adam([t for t in stack.held.values() if t.requires_grad], job.lr, fused=True)
+        optimiser = torch.optim.Adam(
+            [t for t in stack.held.values() if t.requires_grad], job.lr, weight_decay=job.decay, fused=True
+        )
         rates = job.rates()
         weights = job.stacked_weights(members)
         weights = None if weights is None else weights[:, job.examples].to(table.targets)

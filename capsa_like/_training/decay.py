@@ -1,0 +1,31 @@
+"""The weight decay that a trained model's weights imply."""
+
+import torch
+from torch import Tensor
+
+from .._likelihoods import TASKS
+from .._model.twin import alias, twin
+from .adam import noise_of
+from .job import Job
+
+
+def implied_decay(job: Job) -> float:
+    """The λ ≥ 0 under which scaling all trained weights would not lower the mean loss + ½λ‖θ‖².
+
+    That is the model's own weight decay, or what its early stopping amounts to.
+    """
+    scale = torch.ones((), device=job.device, requires_grad=True)
+    trained = [parameter for parameter in job.model.parameters() if parameter.requires_grad]
+    slope, count = 0.0, 0
+
+    def scaled(name: str, tensor: Tensor) -> Tensor:
+        return tensor.detach() * scale if tensor.requires_grad else alias(name, tensor)
+
+    for batch in job.data:
+        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # its RNNs have no gradient in eval mode
+            reading = job.task.read(job.runner(twin(job.model, substitute=scaled), batch.inputs))
+            targets, keep = job.task.targets(batch, reading)
+            loss = TASKS[job.task.name].loss(reading.outputs, targets, noise_of(reading))[0][keep].sum()
+            slope, count = slope + float(torch.autograd.grad(loss, scale)[0]), count + int(keep.sum())
+    decay = -slope / count / max(sum(float(p.detach().float().square().sum()) for p in trained), 1e-30)
+    return decay if decay > 0 else 0.0
