@@ -16,7 +16,7 @@ from torch import Tensor
 from ._digest import digest, text_digest
 from ._errors import DataError, WrongTypeError
 
-FORMAT = 1
+FORMAT = 2
 """Of the files that `save` writes."""
 KEY = "capsa_like"
 FilePath = str | os.PathLike[str]

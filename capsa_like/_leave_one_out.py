@@ -34,17 +34,35 @@ class Kernel:
         return torch.stack(misses).square().mean(1).amin(0)
 
     def unevenness(self, residuals: Tensor) -> float:
-        """How far residuals (N, K) are from fresh noise, which gives about a χ² with one degree for each band.
+        """How far residuals (N, K) are from fresh noise, which spreads evenly over the eigenvectors: a χ²."""
+        return float(_scores(self._bands(residuals)).square().sum())
 
-        Fresh noise spreads evenly over the eigenvectors, and stays so under any change of its signs. Training takes
-        it out of some before others.
+    def drain(self, residuals: Tensor) -> float:
+        """The part of that which shows training to have taken the noise out of the upper eigenvectors.
+
+        The very top is left out, since the last steps of training leave an error there that new rows have too.
         """
+        top = self.vectors[:, -_edges(len(residuals))[0] :]
+        bands = self._bands(residuals - top @ (top.T @ residuals))[:, 1:]
+        scores = _scores(bands / bands.sum(1, keepdim=True))
+        return float(scores[:-2].clamp(max=0).square().sum() + scores[-2:].clamp(min=0).square().sum())
+
+    def _bands(self, residuals: Tensor) -> Tensor:
+        """Their energy in each band, and then the same under random signs, which do not change fresh noise."""
         count = len(residuals)
         signs = 2 * torch.randint(2, (_FLIPS, count, 1), generator=generator(0, "signs"), device="cpu") - 1
         energy = (self.vectors.T @ torch.cat([residuals[None], signs * residuals])).square().sum(2).flip(1)
-        edges = [2 + int(share * (count - 2)) for share in _BANDS]
-        bands = torch.stack([band.sum(1) for band in energy.tensor_split(edges, 1)], 1).pow(1 / 3)  # nearly normal
-        return float(((bands[0] - bands[1:].mean(0)) / bands[1:].std(0)).nan_to_num().square().sum())
+        return torch.stack([band.sum(1) for band in energy.tensor_split(_edges(count), 1)], 1)
+
+
+def _edges(count: int) -> list[int]:
+    return [2 + int(share * (count - 2)) for share in _BANDS]
+
+
+def _scores(energies: Tensor) -> Tensor:
+    """Of the first row among the others."""
+    roots = energies.pow(1 / 3)  # which are nearly normal
+    return ((roots[0] - roots[1:].mean(0)) / roots[1:].std(0)).nan_to_num()
 
 
 def standardised(inputs: Tensor) -> Tensor:

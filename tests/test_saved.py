@@ -104,12 +104,13 @@ def test_a_fit_of_format_1_has_a_summary_but_no_evidence():
         _ = wrapped.log_evidence_
 
 
-def test_saved_checkpoints_resume(tmp_path):
-    folder = shutil.copytree(SAVED / "checkpoints_1", tmp_path / "members")
+@pytest.mark.parametrize("version", range(1, checkpoints.FORMAT + 1))
+def test_saved_checkpoints_resume(version, tmp_path):
+    folder = shutil.copytree(SAVED / f"checkpoints_{version}", tmp_path / "members")
     wrapped, x, y = checkpointed(folder, 3)
     for number, draw in enumerate(quietly(wrapped.fit, x, y).sample(x)[:2]):
         member = network("classification").eval()
-        member.load_state_dict(load_file(SAVED / "checkpoints_1" / f"member_{number}.safetensors"))
+        member.load_state_dict(load_file(SAVED / f"checkpoints_{version}" / f"member_{number}.safetensors"))
         assert_close(draw, member(x))
 
 

@@ -31,7 +31,8 @@ _MEDIAN = 0.455  # of a squared standard normal
 # The rest were chosen on six UCI sets, a recurrent forecaster and four synthetic tables.
 _SUSPECT = 1.1  # the tangent kernel's error, over the model's
 _CERTAIN = 500.0
-_UNEVEN = 20.0  # which fresh noise passes about once in 300 times
+_FAR = 2.5
+_DRAINED, _UNEVEN = 12.0, 20.0  # which fresh noise passes less than once in a hundred times
 _GROWTH = 8.0  # the power of that ratio by which the error grows on new rows, at most
 _WORSE = 1.5  # an overfitted network's error, over the Matérn kernel's, where nothing tells more
 
@@ -49,7 +50,7 @@ class Rows:
 
 
 def can_memorise(model: nn.Module, sample: RowSample) -> bool:
-    return sample.rows >= _FEWEST_ROWS and _n_weights(model) >= _LEAST_WEIGHTS * sample.targets
+    return bool(sample.batches) and sample.rows >= _FEWEST_ROWS and _n_weights(model) >= _LEAST_WEIGHTS * sample.targets
 
 
 def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, sample: RowSample) -> Tensor | None:
@@ -78,7 +79,14 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
     learnt = 0.0 if linear else _n_weights(model) / sample.targets  # how much of the rows that kernel can have seen
     ratio, growth = ratio * min(max(learnt / 7, 1), 2), 1 + (_GROWTH - 1) * min(learnt, 1) * len(targets) / sample.rows
     suspect = (ratio > _SUSPECT) & (witness > _SUSPECT * own)
-    uneven = suspect.any() and tangent.unevenness((residuals[some] / own.sqrt())[..., suspect].flatten(1)) > _UNEVEN
+    if not suspect.any():
+        return None
+    # On images or text, even a good model is far better than that kernel, and uneven: only a drain counts there.
+    scaled, far = (
+        (residuals[some] / own.sqrt())[..., suspect].flatten(1),
+        is_tabular(rows.inputs) and ratio.max() > _FAR,
+    )
+    uneven = tangent.drain(scaled) > _DRAINED or (far and tangent.unevenness(scaled) > _UNEVEN)
     # A few large residuals, as of near copies with different targets, hide both how uneven and how small the rest are.
     typical = residuals.square().where(rows.present[:, spaced], torch.nan).flatten(0, 1).nanmedian(0).values
     memorised = suspect if uneven else suspect & (ratio * own > _CERTAIN * typical / _MEDIAN)

@@ -9,6 +9,7 @@ from .._digest import digest
 from .._errors import DataError
 from .._model.data import Data
 from .._model.residuals import RowSample
+from .._model.row_groups import independent_rows
 from .._model.task import Reading
 from .._output import UncertaintyOutput
 from .fit import Fit
@@ -41,7 +42,11 @@ def scaled(out: UncertaintyOutput, fit: Fit) -> UncertaintyOutput:
 
 def _unmemorised(method: Method, fit: Fit, data: Data) -> Fit:
     sample, model = data.kept.get("rows"), method.trained_model(fit)
-    if sample is None or not can_memorise(model, sample) or (found := _rows(method, fit, sample)) is None:
+    if sample is None or not can_memorise(model, sample):
+        return fit
+    if not independent_rows(model, method.runner, sample.batches[0].inputs) or not (
+        found := _rows(method, fit, sample)
+    ):
         return fit
     rows, claimed = found
     expected = data.ranks.first("the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample))

@@ -23,7 +23,7 @@ from .._seeds import derive, seeded_globals
 from .job import EPOCHS, LR, Job, Member
 from .settings import settings
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Checkpoints:
