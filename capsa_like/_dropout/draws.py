@@ -24,6 +24,7 @@ from .._torch_private import is_symbolic, untraced
 from .plan import Plan
 
 _ACTIVATIONS = 2**23  # values in the largest tensor of one pass
+_ON_THE_CPU = 2**21  # the same for a group of rows there, where the allocator holds on to several such tensors
 _BLOCK = 2**16  # mask values drawn from one seed
 
 
@@ -52,7 +53,8 @@ class DropoutDraws:
             )
             return
         per_row = count * (self.plan.width if vectorise else self.plan.outputs)
-        groups = chunks(rows, cost=per_row, budget=_ACTIVATIONS) if self.plan.separable else [slice(0, rows)]
+        budget = _ON_THE_CPU if placement(self.model)[0].type == "cpu" else _ACTIVATIONS
+        groups = chunks(rows, cost=per_row, budget=budget) if self.plan.separable else [slice(0, rows)]
         for group in groups:
             part, size = inputs.select(group) if len(groups) > 1 else inputs, group.stop - group.start
             for draws in chunks(count, cost=self.plan.outputs * size, budget=HELD_DRAWS):
