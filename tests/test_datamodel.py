@@ -21,7 +21,7 @@ def test_the_uncertainty_has_the_variance_of_dirichlet_weights():
 
 def test_fitted_on_a_linear_bootstrap_it_gives_that_bootstrap():
     model, x, y = nn.Linear(2, 1), torch.randn(30, 2), torch.randint(2, (30,))
-    wrapped = BootstrapWrapper(model, method="influence", n_members=60, seed=3).fit(x, y)
+    wrapped = BootstrapWrapper(model, method="influence", n_members=60, prior_precision=1, seed=3).fit(x, y)
     datamodel = Datamodel.fit(wrapped.example_weights_, wrapped.sample(x)[..., 0], penalty=0)
     assert_same(pickle.loads(pickle.dumps(datamodel)).uncertainty(60, seed=3), wrapped(x))
 

@@ -109,12 +109,12 @@ class LaplaceFit:
         `again` gives all those rows once more. Only EKFAC reads it, and without it makes do with the sample. `units`
         replaces the unit of each row of the weights, and their squared norm in those units.
 
-        `shrunk_later`: the caller guards its draws by shrinking them, which keeps their shape. The automatic prior
-        then has the shape that best tells unfamiliar rows: centred on the features, and wider.
+        `shrunk_later`: the caller guards its draws by shrinking them, which keeps their shape. A classifier's automatic
+        prior then has the shape that best tells unfamiliar rows: centred on the features, and wider.
         """
         self._merge()
         if prior is None:
-            self._standardise(biased, centres=shrunk_later)
+            self._standardise(biased, centres=shrunk_later and self._task not in REGRESSION)
         unit, squared_norm = units or self._units(prior, biased)
         judged = training if held_out is None else held_out
         judged = judged.map(Tensor.double) if self._finds_noise and judged is not None else None
