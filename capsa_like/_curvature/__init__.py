@@ -9,10 +9,11 @@ from .posterior import Curvature
 CURVATURES: dict[str, type[Curvature]] = {"kfac": KFAC, "ekfac": EKFAC, "diagonal": Diagonal, "full": Full}
 MOST_DENSE = 1024
 """Parameters whose curvature is kept whole by default."""
+_MOST_DENSE_ON_TOKENS = 128  # or pixels, since a call pays for it at each
 
 
-def default_curvature(n_results: int, n_features: int, positions: int) -> str:
-    """The most exact that is cheap for a last layer, where one row of the inputs has so many `positions`."""
-    if (n_results * n_features) ** 2 * positions <= MOST_DENSE**2:
+def default_curvature(n_results: int, n_features: int, *, one_a_row: bool) -> str:
+    """The most exact that is cheap for a last layer."""
+    if n_results * n_features <= (MOST_DENSE if one_a_row else _MOST_DENSE_ON_TOKENS):
         return "full"
     return "ekfac" if n_results <= DENSE_RESULTS // 8 else "kfac"

@@ -89,8 +89,9 @@ class LaplaceFit:
         for some in chunks(len(rows), cost=rows.width, budget=_VALUES):
             part = rows[some].map(Tensor.double)
             features = part.features if self._standard is None else self._standard.features(part.features)
+            hessian = part.hessian(self._task, self._noise)
             for curvature in curvatures:
-                curvature.add(features, part.hessian(self._task, self._noise))
+                curvature.add(features, hessian)
             yield part
 
     def solve(

@@ -18,7 +18,7 @@ from .._likelihoods import REGRESSION
 from .._model.batches import Batch, Inputs
 from .._model.collate import CollateFn
 from .._model.data import Data
-from .._model.padding import by_name, real_tokens, with_mask
+from .._model.padding import with_mask
 from .._model.task import Task
 from .._model.twin import twin
 from .._output import UncertaintyOutput
@@ -140,9 +140,8 @@ class _Bare(_Entrant):
         returned, seconds = self._timed(lambda: self._wrapped._method.runner(self._module, inputs))
         reading, task = self._task.read(returned), self._task.name
         noise = reading.outputs.new_ones(()) if task in REGRESSION and reading.variance is None else reading.variance
-        layout, arguments = reading.layout, by_name(self._module, inputs)
-        out = layout.restore_output(from_draws(reading.outputs[None], ["model"], task, noise))
-        return with_mask(out, real_tokens(arguments, layout), layout), seconds
+        out = reading.layout.restore_output(from_draws(reading.outputs[None], ["model"], task, noise))
+        return with_mask(out, self._module, inputs, reading.layout), seconds
 
     def _joined(self) -> Scores:
         scores = super()._joined()

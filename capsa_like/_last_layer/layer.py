@@ -25,7 +25,6 @@ from .ends import Ends, Head, find_ends
 from .tail import Tail
 
 _FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
-_TYPICAL_POSITIONS = 64
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,8 @@ class Weights:
     matrix: Tensor
     """(Z, D), in the type of the statistics."""
     biased: bool
+    one_a_row: bool
+    """Whether the layer gives one prediction for each row, as against tokens or pixels."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class LastLayer:
         captured = layer.capture(first.inputs)
         for batch in others if layer.tail.forms else []:  # a form can suit a few rows by chance
             layer.capture(batch.inputs)
-        return layer, Weights(captured.weights(), captured.biased)
+        return layer, Weights(captured.weights(), captured.biased, captured.layout.one_a_row)
 
     @classmethod
     def of(cls, model: nn.Module, runner: Runner, task: Task, facts: dict[str, Any]) -> "LastLayer":
@@ -89,10 +90,6 @@ class LastLayer:
     def facts(self) -> dict[str, Any]:
         heads = [asdict(head) for head in self.heads]
         return {"heads": heads, "parameters": self.parameters, "tail": self.tail.facts, "grouping": self.grouping}
-
-    def positions(self, data: Data) -> int:
-        """In one row: 1, or a typical number of tokens or pixels, so that no choice depends on padding."""
-        return 1 if self.capture(data.preview()[0].inputs).layout.one_a_row else _TYPICAL_POSITIONS
 
     def names(self) -> list[str]:
         """`parameters`, or for a fit that did not store them, each head's weight and the bias beside it."""

@@ -37,7 +37,7 @@ class LastLayerLaplace(Engine):
         assert not isinstance(prior, dict)
         layer, weights = LastLayer.find(self.model, self.runner, task, data)
         n_results, n_features = weights.matrix.shape
-        structure = settings.curvature or default_curvature(n_results, n_features, layer.positions(data))
+        structure = settings.curvature or default_curvature(n_results, n_features, one_a_row=weights.one_a_row)
         self.require_room(
             structure,
             f"for a last layer of {n_results} × {n_features} weights",

@@ -16,8 +16,9 @@ from .._model.batches import Inputs
 from .._model.outputs import Runner
 from .._model.residuals import RowSample
 from .._model.task import Task
-from .._model.twin import alias, tree_of, twin
+from .._model.twin import alias, twin
 from .._seeds import generator
+from .._tracing.selection import parameters_of
 from .witness import is_tabular, noise_and_wiggle, table_of
 
 _FEWEST_ROWS = 20
@@ -68,7 +69,8 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
     witness = by_output(matern_errors(standardised(table_of(rows.inputs)), targets.flatten(1)))
     if (witness <= _SUSPECT * own).all():
         return None
-    some = slice(max(_FEWEST_GRADIENTS, _WORK // _n_weights(model)))
+    n_weights = _n_weights(model)
+    some = slice(max(_FEWEST_GRADIENTS, _WORK // n_weights))
     gradients = _gradients(model, runner, rows.inputs[some])
     if gradients is None:
         return None
@@ -76,16 +78,14 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
     ratio = by_output(tangent.errors(targets[some].flatten(1))) / own
     moved = _gradients(model, runner, rows.inputs[:2], gain=0.5)
     linear = moved is not None and torch.allclose(moved, gradients[:2])
-    learnt = 0.0 if linear else _n_weights(model) / sample.targets  # how much of the rows that kernel can have seen
+    learnt = 0.0 if linear else n_weights / sample.targets  # how much of the rows that kernel can have seen
     ratio, growth = ratio * min(max(learnt / 7, 1), 2), 1 + (_GROWTH - 1) * min(learnt, 1) * len(targets) / sample.rows
     suspect = (ratio > _SUSPECT) & (witness > _SUSPECT * own)
     if not suspect.any():
         return None
     # On images or text, even a good model is far better than that kernel, and uneven: only a drain counts there.
-    scaled, far = (
-        (residuals[some] / own.sqrt())[..., suspect].flatten(1),
-        is_tabular(rows.inputs) and ratio.max() > _FAR,
-    )
+    scaled = (residuals[some] / own.sqrt())[..., suspect].flatten(1)
+    far = is_tabular(rows.inputs) and ratio.max() > _FAR
     uneven = tangent.drain(scaled) > _DRAINED or (far and tangent.unevenness(scaled) > _UNEVEN)
     # A few large residuals, as of near copies with different targets, hide both how uneven and how small the rest are.
     typical = residuals.square().where(rows.present[:, spaced], torch.nan).flatten(0, 1).nanmedian(0).values
@@ -105,7 +105,7 @@ def error_on_new_rows(model: nn.Module, runner: Runner, task: Task, rows: Rows, 
 
 def _varied(model: nn.Module) -> dict[str, Tensor]:
     """What was trained, or all if the whole model has been frozen since."""
-    real: dict[str, Tensor] = {name: p for name, p in tree_of(model).named_parameters() if p.is_floating_point()}
+    real = {name: p for name, p in parameters_of(model).items() if p.is_floating_point()}
     return {name: p for name, p in real.items() if p.requires_grad} or real
 
 

@@ -29,11 +29,12 @@ def corrected(method: Method, fit: Fit, data: Data, validation: Data | None) -> 
 
 def scaled(out: UncertaintyOutput, fit: Fit) -> UncertaintyOutput:
     """A result under the fit's `noise_scale`. Rows of another shape than in training keep the common level."""
-    scale, layout = fit.noise_scale, fit.task.layout(out.prediction.shape)
-    if scale is None or (fit.task.name == "regression" and scale.shape != layout.shape[1:]):
+    scale = fit.noise_scale
+    if scale is None or (fit.task.name == "regression" and scale.shape != out.prediction.shape[1:]):
         return out
     scale = scale.to(out.aleatoric)
     if fit.task.name == "heteroscedastic":
+        layout = fit.task.layout(out.prediction.shape)
         aleatoric = layout.restore(layout.flatten(out.aleatoric) * scale).contiguous()
     else:
         aleatoric = out.aleatoric * scale
@@ -44,9 +45,8 @@ def _unmemorised(method: Method, fit: Fit, data: Data) -> Fit:
     sample, model = data.kept.get("rows"), method.trained_model(fit)
     if sample is None or not can_memorise(model, sample):
         return fit
-    if not independent_rows(model, method.runner, sample.batches[0].inputs) or not (
-        found := _rows(method, fit, sample)
-    ):
+    found = independent_rows(model, method.runner, sample.batches[0].inputs) and _rows(method, fit, sample)
+    if not found:
         return fit
     rows, claimed = found
     expected = data.ranks.first("the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample))

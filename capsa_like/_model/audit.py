@@ -38,10 +38,8 @@ class Audit:
             keeper.add(batch, reading if prediction is None else replace(reading, outputs=prediction), targets)
         (kept,) = keep.nonzero(as_tuple=True)
         if self._data_name == TRAINING:
-            some, fields = (
-                kept[-self._count % self._stride :: self._stride],
-                (targets, reading.outputs, reading.variance),
-            )
+            some = kept[-self._count % self._stride :: self._stride]
+            fields = targets, reading.outputs, reading.variance
             self._note(torch.stack([field[some] for field in fields if field is not None], 1))
         self._count += len(kept)
         return targets, keep

@@ -31,7 +31,7 @@ def real_tokens(arguments: Mapping[str, Any], layout: Layout) -> Tensor | None:
     return None
 
 
-def by_name(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
+def _by_name(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
     """A call's arguments, as far as they could say what is padding."""
     model, named = unwrap(model), inputs.kwargs
     if len(inputs.args) > 1 and not isinstance(model, torch.jit.ScriptModule):
@@ -46,7 +46,9 @@ def spread_over(mask: Tensor, shape: Sequence[int]) -> Tensor:
     return mask[(..., *[None] * (len(shape) - mask.ndim))].expand(*shape)
 
 
-def with_mask(out: UncertaintyOutput, real: Tensor | None, layout: Layout) -> UncertaintyOutput:
+def with_mask(out: UncertaintyOutput, model: nn.Module, inputs: Inputs, layout: Layout) -> UncertaintyOutput:
+    """The result of a call, with the padding that its arguments show."""
+    real = real_tokens(_by_name(model, inputs), layout)
     if real is not None and out.task != "classification" and layout.axis == 1 - len(layout.shape):
         real = spread_over(real[:, None], layout.shape).contiguous()  # outputs come before tokens
     return out if real is None else replace(out, mask=real.to(out.total.device))

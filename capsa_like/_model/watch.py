@@ -1,4 +1,4 @@
-"""Notices, at no cost to a call, the changes to a model that torch records: a write, a new tensor, another module.
+"""Notices, without reading a weight, the changes to a model that torch records: a write, a new tensor, another module.
 
 Only after one are all the weights read, since loading the same weights again, or a cast, is no change.
 """

@@ -29,7 +29,7 @@ from .._model.batches import Batch, BatchReader, Inputs
 from .._model.collate import CollateFn
 from .._model.data import TRAINING, Data
 from .._model.first_look import require_batch, require_built, with_task
-from .._model.padding import by_name, join_ragged, real_tokens, with_mask
+from .._model.padding import join_ragged, with_mask
 from .._model.shards import Shard
 from .._model.task import Task
 from .._output import UncertaintyOutput
@@ -122,11 +122,10 @@ class Wrapper(nn.Module):
             return self._described(self._method.decompose(inputs, fit), inputs, fit)
 
     def _described(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        out = replace(out if fit.noise_scale is None else noise.scaled(out, fit), method=self._nest.name)
+        out = replace(noise.scaled(out, fit), method=self._nest.name)
         if len(inputs.args) + len(inputs.kwargs) == 1:
             return out
-        layout = fit.task.layout(out.prediction.shape)
-        return with_mask(out, real_tokens(by_name(self._method.models[0], inputs), layout), layout)
+        return with_mask(out, self._method.models[0], inputs, fit.task.layout(out.prediction.shape))
 
     def sample(self, *args: Any, **kwargs: Any) -> Tensor:
         """The draws as logits or regression means, shaped (*levels, *the model's output): one level for each component.
