@@ -1,0 +1,100 @@
+"""Check that the working tree gives the results of a git revision, for every wrapper, task and nesting.
+
+For changes that should move no number: `python scripts/compare_results.py <revision>`.
+"""
+
+import functools
+import io
+import itertools
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+ROOT = Path(__file__).resolve().parents[1]
+TOLERANCE = 1e-4  # of a field's largest value, which is where the solver of the noise stops
+
+
+def wrappers(cl, problems):
+    laplace, bootstrap, seeds = cl.LaplaceWrapper, cl.BootstrapWrapper, problems.WRAPPERS["trained"]
+    found = dict(problems.WRAPPERS)
+    for layers, curvature in itertools.product(("last", "all"), ("kfac", "ekfac", "diagonal")):
+        found[f"{curvature} on {layers}"] = functools.partial(laplace, layers=layers, curvature=curvature)
+    found["evidence"] = functools.partial(laplace, layers="all", prior_precision="evidence_per_layer")
+    found["heads under a prior"] = functools.partial(bootstrap, n_members=3, prior_precision=2.0)
+    for name, inner in itertools.product(("laplace", "bootstrap", "influence", "dropout"), (seeds, problems.listed)):
+        outer = problems.WRAPPERS[name]
+        found[f"{name} on {'seeds' if inner is seeds else 'a list'}"] = lambda m, o=outer, i=inner, **k: o(i(m), **k)
+    return found
+
+
+def cases(problems):
+    """Each task with one prediction for each row, and two of them on tokens."""
+    for task in ("classification", "binary", "multilabel", "regression", "heteroscedastic"):
+        yield task, *problems.double_problem(task), {}
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Dropout(0.1), nn.Linear(6, 3)).double().eval()
+    x = torch.randn(60, 3, 4).double()
+    noisy = model(x).detach() + torch.randn(60, 3, 3) * torch.tensor([0.3, 1, 2])[:, None]
+    yield "tags", model, x, noisy.argmax(-1), {"class_dim": -1}
+    yield "forecast", model, x, noisy, {"class_dim": -1}
+
+
+def results(cl, wrapped, x, y):
+    out = wrapped(x[:40])
+    found = [tree_leaves(out), wrapped.sample(x[:2]), wrapped.noise_std_, list(cl.evaluate(out, y[:40]).values())]
+    if isinstance(wrapped, cl.LaplaceWrapper) and not hasattr(wrapped.model, "fit"):
+        found += [wrapped.prior_precision_, wrapped.log_evidence_, cl.attribute(wrapped, x[:2], (x, y))]
+    found.append(cl.acquire(wrapped, x[:20], 3, "batchbald" if x.ndim == 2 else "bald"))
+    return [torch.as_tensor(leaf, dtype=torch.float64) for leaf in tree_leaves(found) if leaf is not None]
+
+
+def record(path):
+    import problems
+
+    import capsa_like as cl
+
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    found = {}
+    for (case, model, x, y, options), (kind, wrap) in itertools.product(cases(problems), wrappers(cl, problems).items()):
+        for held_out in (None, (x[:50] + 0.3, y[:50])):
+            wrapped = wrap(model, **options).fit(x, y, validation=held_out)
+            found[case, kind, held_out is not None] = results(cl, wrapped, x, y)
+    torch.save(found, path)
+
+
+def difference(before, after):
+    return max(float((a - b).abs().max() / a.abs().max().clamp(min=1e-12)) for a, b in zip(before, after, strict=True))
+
+
+def main(revision):
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", revision, "capsa_like"], cwd=ROOT)
+        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        paths = {source: Path(folder, name) for source, name in ((folder, "before.pt"), (ROOT, "after.pt"))}
+        runs = [
+            subprocess.Popen(
+                [sys.executable, __file__, "--record", path],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (source, ROOT / "tests")))},
+            )
+            for source, path in paths.items()
+        ]
+        if [run.wait() for run in runs] != [0, 0]:
+            sys.exit("A run failed.")
+        before, after = map(torch.load, paths.values())
+    differences = {key: difference(before[key], after[key]) for key in before}
+    moved = {key: value for key, value in differences.items() if not value <= TOLERANCE}
+    print(f"{len(before)} fits. The largest relative difference is {max(differences.values()):.1e}.")
+    sys.exit("\n".join(f"{key}: {value:.1e}" for key, value in moved.items()) or 0)
+
+
+if __name__ == "__main__":
+    record(sys.argv[2]) if sys.argv[1] == "--record" else main(sys.argv[1])

@@ -1,0 +1,110 @@
+"""Save one of everything that a user can save, with what it gives, for `tests/saved/` to open in later releases.
+
+Run it with the release on the path: `PYTHONPATH=<its checkout> python scripts/freeze_release.py <new .zip>`.
+"""
+
+import functools
+import io
+import pickle
+import sys
+import tempfile
+import warnings
+import zipfile
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import capsa_like as cl
+
+FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "prediction_std")
+OUTPUTS = {"classification": 3, "binary": 1, "multilabel": 2, "regression": 2, "heteroscedastic": 2}
+PAIR = functools.partial(torch.chunk, chunks=2, dim=1)
+QUICK = {"n_members": 2, "epochs": 2, "init": "trained"}
+
+
+def network(task):
+    last = [nn.Softplus()] * (task == "heteroscedastic")
+    return nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Dropout(0.1), nn.Linear(3, OUTPUTS[task]), *last).eval()
+
+
+def targets(task, x):
+    labels = {"classification": x[:, :3].argmax(1), "binary": (x[:, :1] > 0).float(), "multilabel": x[:, :2] > 0}
+    return labels.get(task, x[:, : 2 if task == "regression" else 1] + torch.randn(len(x), 1))
+
+
+def nested(model, **options):
+    retrained = cl.BootstrapWrapper(cl.EnsembleWrapper(model, **QUICK), method="retrain", n_members=2)
+    return cl.LaplaceWrapper(retrained, **options)
+
+
+KINDS = {
+    "laplace": cl.LaplaceWrapper,
+    "all layers": functools.partial(cl.LaplaceWrapper, layers="all"),
+    "heads": functools.partial(cl.BootstrapWrapper, n_members=3),
+    "influence": functools.partial(cl.BootstrapWrapper, method="influence", n_members=3),
+    "dropout": functools.partial(cl.DropoutWrapper, n_samples=4),
+    "ensemble": functools.partial(cl.EnsembleWrapper, **QUICK),
+    "nested": nested,
+}
+
+
+def fields(out):
+    return {name: getattr(out, name).detach() for name in FIELDS}
+
+
+def saved(thing):
+    with tempfile.TemporaryDirectory() as folder:
+        thing.save(Path(folder, "file"))
+        return Path(folder, "file").read_bytes()
+
+
+def exported(wrapped, x):
+    program, file = wrapped.export(x), io.BytesIO()
+    for node in program.graph.nodes:  # which names the files of this machine
+        for key in ("stack_trace", "from_node", "nn_module_stack"):
+            node.meta.pop(key, None)
+    torch.export.save(program, file)
+    return file.getvalue()
+
+
+def wrappers(x):
+    for task in OUTPUTS:
+        options = {"task": task} | ({"output_fn": PAIR} if task == "heteroscedastic" else {})
+        for kind, wrap in KINDS.items():
+            wrapped = wrap(model := network(task), **options).fit(x, targets(task, x))
+            entry = {"model": model, "pickle": wrapped, "state_dict": wrapped.state_dict(), "file": saved(wrapped)}
+            if (task, kind) in (("classification", "laplace"), ("regression", "heads"), ("binary", "nested")):
+                entry["program"] = exported(wrapped, x[:3])
+            yield (task, kind), entry | {"out": fields(wrapped(x[:3])), "functions": options.keys() - {"task"}}
+
+
+def others(x):
+    y = targets("classification", x)
+    wrapped = cl.LaplaceWrapper(network("classification")).fit(x, y)
+    out, new = wrapped(x), wrapped(x + 0.1)
+    agreed = out.prediction.argmax(1)
+    rules = cl.AbstentionRule(0.3).fit(out, agreed), cl.NoveltyRule(0.3).fit(out), cl.ConformalRule(0.7).fit(out, y)
+    datamodel, report = cl.Datamodel(x[:3], x[3]), cl.compare({"Laplace": wrapped}, (x, y))
+    try:
+        cl.LaplaceWrapper(wrapped.model, link="none")
+    except cl.CapsaError as caught:
+        error = caught
+    return {
+        "result": (new, fields(new)),
+        "rules": [(rule, saved(rule), rule(new)) for rule in rules],
+        "datamodel": (datamodel, saved(datamodel), datamodel(torch.eye(3))),
+        "report": (report, {name: dict(row) for name, row in report.items()}),
+        "as_model": (wrapped.as_model(), wrapped.as_model()(x[:3])),
+        "layer of as_model": (wrapped.as_model()[0], wrapped.model[0](x[:3]).detach()),
+        "error": (error, str(error)),
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    x = torch.randn(60, 4)
+    contents = {"torch": str(torch.__version__), "x": x[:3].clone(), "wrappers": dict(wrappers(x))} | others(x)
+    with zipfile.ZipFile(sys.argv[1], "x", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("everything.pickle", pickle.dumps(contents))
