@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
-.PHONY: demo test lint docs install-check test-torch peers
+.PHONY: demo test test-quick lint docs install-check test-torch peers
 
 demo: .venv/bench.ready
 	$(BIN)/python examples/demo.py
@@ -10,10 +10,14 @@ demo: .venv/bench.ready
 test: .venv/dev.ready .venv/backpack.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
 
+test-quick: .venv/dev.ready .venv/backpack.installed
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+
 lint: .venv/dev.ready
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/dev.ready
 	$(BIN)/python -m mkdocs build --strict

@@ -1,12 +1,19 @@
-"""Errors and warnings. Each error is a `CapsaError` and the built-in type that fits it."""
+"""Errors and warnings. Each error is a `CapsaError` and the built-in type that fits it.
+
+This file cannot move: errors that were pickled before 0.7 name it.
+"""
 
 import importlib
+import sys
 import threading
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+
+_NOT_THE_CALLER = ("capsa_like", "torch", "contextlib", "functools")
 
 WARNING_FILTERS = threading.RLock()
 """To hold around `catch_warnings`: threads that overlapped would each restore the other's filters."""
@@ -62,6 +69,14 @@ class RankError(CapsaError, RuntimeError):
 
 class MissingExtraError(CapsaError, ImportError):
     """An optional dependency is not installed."""
+
+
+def warn(message: str) -> None:
+    """A `CapsaWarning` that points at the user's own line."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_CALLER:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, CapsaWarning, stacklevel=level)
 
 
 def optional(module: str, extra: str) -> Any:

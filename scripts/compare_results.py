@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 ROOT = Path(__file__).resolve().parents[1]
-TOLERANCE = 1e-4  # of a field's largest value, which is where the solver of the noise stops
+TOLERANCE = 1e-7  # of a field's largest value. The models are in float64
 
 
 def wrappers(cl, problems):
@@ -64,7 +64,9 @@ def record(path):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     found = {}
-    for (case, model, x, y, options), (kind, wrap) in itertools.product(cases(problems), wrappers(cl, problems).items()):
+    for (case, model, x, y, options), (kind, wrap) in itertools.product(
+        cases(problems), wrappers(cl, problems).items()
+    ):
         for held_out in (None, (x[:50] + 0.3, y[:50])):
             wrapped = wrap(model, **options).fit(x, y, validation=held_out)
             found[case, kind, held_out is not None] = results(cl, wrapped, x, y)
@@ -78,7 +80,8 @@ def difference(before, after):
 def main(revision):
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", revision, "capsa_like"], cwd=ROOT)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
         paths = {source: Path(folder, name) for source, name in ((folder, "before.pt"), (ROOT, "after.pt"))}
         runs = [
             subprocess.Popen(

@@ -141,3 +141,20 @@ def quietly(function, *args, **kwargs):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return function(*args, **kwargs)
+
+
+def snapshot(model):
+    tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    gradients = [(p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in model.parameters()]
+    modules = [
+        (m.training, sorted(vars(m)), dict(m._forward_hooks), dict(m._forward_pre_hooks)) for m in model.modules()
+    ]
+    return {name: tensor.tolist() for name, tensor in tensors.items()}, gradients, modules
+
+
+def one_epoch(member, loader):
+    optimiser = torch.optim.SGD(member.parameters(), 0.1)
+    for x, y in loader:
+        optimiser.zero_grad()
+        F.cross_entropy(member(x), y).backward()
+        optimiser.step()

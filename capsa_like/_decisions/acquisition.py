@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._data.collate import CollateFn
+from .._data.data import Data
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
 from .._evaluation.labelled import counted
 from .._kernel.information import no_labels, own_information, predictive_information, standardised
-from .._model.collate import CollateFn
-from .._model.data import Data
-from .._output import UncertaintyOutput
-from .._seeds import generator
-from .._wrappers.base import Wrapper
+from .._kernel.output import UncertaintyOutput
+from .._kernel.terms import Family
+from .._likelihoods.likelihood import likelihood_of
+from .._runtime import budgets
+from .._runtime.seeds import generator
+from .._wrappers.base import Wrapper, call_on, estimator_of
 
-_HELD_VALUES = 2**27  # in the draws of BatchBALD's candidates
 _TARGETS = 100
 _BLOCK = 256
 
@@ -45,8 +47,7 @@ def acquire(
         collate_fn: makes a batch from a list of a dataset's rows.
         seed: for the strategy's own randomness. `None` is the wrapper's.
     """
-    if not isinstance(wrapped, Wrapper):
-        raise WrongTypeError(f"wrapped must be a wrapper, but it is a {type(wrapped).__name__}.")
+    estimator = estimator_of(wrapped)
     if isinstance(pool, UncertaintyOutput):
         raise WrongTypeError("pool must be the rows themselves, but it is a wrapper's result.")
     check_choice("strategy", strategy, ["bald", "batchbald", "epig", "power"])
@@ -54,17 +55,17 @@ def acquire(
         raise OptionError(f'target is for strategy="epig", but strategy={strategy!r}. Leave it out.')
     k = check_integer("k", k, minimum=1)
     source = generator(wrapped.seed if seed is None else check_integer("seed", seed, minimum=0), "acquire")
-    with torch.no_grad(), wrapped._fenced():
-        data = wrapped._unlabelled(pool, "pool", batch_size, collate_fn)
+    with torch.no_grad(), estimator.fenced():
+        data = estimator.unlabelled(pool, "pool", batch_size, collate_fn)
         data = data.each_once()[0]
         if data.size is not None:
             _require_rows(k, data.size)
         if strategy == "batchbald":
-            return _batch(_best(_read(wrapped, data, draws=True), k, spare=_HELD_VALUES), k, source)
+            return _batch(_best(_read(wrapped, data, draws=True), k, spare=budgets.BATCHBALD_DRAWS), k, source)
         if strategy == "epig":
             targets = _targets(wrapped, data, target, batch_size, source)
             parts = _read(wrapped, data, draws=True)
-            parts = (part.scored(predictive_information(part.draws, targets, part.task)) for part in parts)
+            parts = (part.scored(predictive_information(part.draws, targets, part.family)) for part in parts)
         else:
             parts = _read(wrapped, data, draws=False)
         if strategy == "power":  # the largest scores over exponential noise are a sample without replacement
@@ -79,17 +80,17 @@ class _Rows:
     """Both (N,), on the CPU."""
     draws: Tensor
     """(N, L, S, K) as `standardised` gives them, or (N, 0)."""
-    task: str
+    family: Family
 
     def scored(self, scores: Tensor) -> "_Rows":
-        return _Rows(self.indices, scores.cpu(), self.draws[:, :0], self.task)
+        return _Rows(self.indices, scores.cpu(), self.draws[:, :0], self.family)
 
 
 def _read(wrapped: Wrapper, data: Data, *, draws: bool) -> Iterator[_Rows]:
     """Each batch, scored by the information of its own labels."""
     seen = 0
     for batch in data:
-        args, kwargs, out = batch.inputs.args, batch.inputs.kwargs, wrapped._call_on(batch)
+        args, kwargs, out = batch.inputs.args, batch.inputs.kwargs, call_on(wrapped, batch)
         indices = (
             torch.arange(seen, seen := seen + len(out), device="cpu") if batch.examples is None else batch.examples
         )
@@ -98,7 +99,8 @@ def _read(wrapped: Wrapper, data: Data, *, draws: bool) -> Iterator[_Rows]:
                 f"This strategy needs one prediction for each row, but the output has shape {tuple(out.logits.shape)}"
                 f' for {len(indices)} rows. Use strategy="bald" or "power".'
             )
-        each = own_information(out.epistemic, out.aleatoric, out.task)
+        likelihood = likelihood_of(out)
+        each = own_information(out.epistemic, out.aleatoric, family := likelihood.family)
         each = each.where(counted(out), 0)
         scores = each.reshape(len(indices), -1).sum(1).cpu().double()
         if broken := indices[scores.isnan()].tolist():
@@ -106,10 +108,10 @@ def _read(wrapped: Wrapper, data: Data, *, draws: bool) -> Iterator[_Rows]:
         own = out.logits.new_zeros(len(indices), 0)
         if draws:
             shape = len(out), out.logits[0].numel()
-            own = standardised(
-                wrapped.sample(*args, **kwargs).reshape(-1, *shape), out.task, out.aleatoric.reshape(len(out), -1)
-            )
-        yield _Rows(indices, scores, own, out.task)
+            sample = wrapped.sample(*args, **kwargs).reshape(-1, *shape)
+            sample = likelihood.mean(sample) if family is Family.MOMENTS and not likelihood.in_target_units else sample
+            own = standardised(sample, family, out.aleatoric.reshape(len(out), -1))
+        yield _Rows(indices, scores, own, family)
 
 
 def _best(parts: Iterable[_Rows], k: int, *, spare: int = 0, exactly: bool = True) -> _Rows:
@@ -119,7 +121,7 @@ def _best(parts: Iterable[_Rows], k: int, *, spare: int = 0, exactly: bool = Tru
         scores = torch.cat([part.scores for part in held])
         order = scores.argsort(descending=True, stable=True)[:most]
         indices, draws = (torch.cat([getattr(part, name) for part in held]) for name in ("indices", "draws"))
-        return _Rows(indices[order], scores[order], draws[order], held[0].task)
+        return _Rows(indices[order], scores[order], draws[order], held[0].family)
 
     held: list[_Rows] = []
     count = 0
@@ -135,11 +137,11 @@ def _best(parts: Iterable[_Rows], k: int, *, spare: int = 0, exactly: bool = Tru
 
 def _targets(wrapped: Wrapper, pool: Data, target: Any, batch_size: int, source: torch.Generator) -> Tensor:
     if target is not None:
-        rows = wrapped._unlabelled(target, "target rows", batch_size, pool.reader.collate_fn)
+        rows = estimator_of(wrapped).unlabelled(target, "target rows", batch_size, pool.reader.collate_fn)
         return torch.cat([part.draws for part in _read(wrapped, rows, draws=True)])
     if not pool.repeats:
         raise DataError("EPIG takes its target rows from the pool, which can be read only once. Pass target.")
-    parts = (_Rows(p.indices, _uniform(p, source), p.draws, p.task) for p in _read(wrapped, pool, draws=True))
+    parts = (_Rows(p.indices, _uniform(p, source), p.draws, p.family) for p in _read(wrapped, pool, draws=True))
     return _best(parts, _TARGETS, exactly=False).draws
 
 
@@ -148,7 +150,7 @@ def _batch(rows: _Rows, k: int, source: torch.Generator) -> Tensor:
 
     Once the chosen labels identify the draw, every gain is 0, and a trace of a row's own information breaks the tie.
     """
-    belief, own = no_labels(rows.draws[0], rows.task, source), 1e-6 * rows.scores
+    belief, own = no_labels(rows.draws[0], rows.family, source), 1e-6 * rows.scores
     bounds, chosen = belief.gains(rows.draws).cpu() + own, []
     for left in range(len(own), len(own) - k, -1):
         best, highest = 0, -torch.inf

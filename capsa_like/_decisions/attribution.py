@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import DataError, OptionError, WrongTypeError, check_integer
-from .._influence.shares import Attribution
-from .._kernel import statistics_dtype
-from .._methods.head import HeadBootstrap
-from .._methods.influence import Influence
-from .._methods.laplace import Laplace
-from .._model.collate import CollateFn
-from .._model.twin import placement
-from .._wrappers.base import Wrapper
+from .._bootstrap.attribution import Attribution
+from .._bootstrap.head import HeadBootstrap
+from .._bootstrap.influence import Influence
+from .._data.collate import CollateFn
+from .._errors import DataError, OptionError, check_integer
+from .._kernel.terms import statistics_dtype
+from .._laplace.method import Laplace
+from .._model.functional_copy import placement
+from .._wrappers.base import Wrapper, estimator_of
 
-Squares = Iterator[tuple[Tensor, Tensor]]
+Effects = Iterator[tuple[Tensor, Tensor]]
 
 
 def attribute(
@@ -42,7 +42,7 @@ def attribute(
         (rows of x, examples), on the CPU. Column i is the dataset's example i, and a row sums to 1.
     """
 
-    def table(squares: Squares, rows: int, size: int) -> list[Tensor]:
+    def table(squares: Effects, rows: int, size: int) -> list[Tensor]:
         shares = torch.zeros(rows, size, dtype=torch.float64, device="cpu")
         for examples, own in squares:
             shares[:, examples] = own.cpu()
@@ -67,7 +67,7 @@ def top_attributions(
         (shares, indices), both (rows of x, k) on the CPU, with the largest share first.
     """
 
-    def largest(squares: Squares, rows: int, size: int) -> list[Tensor]:
+    def largest(squares: Effects, rows: int, size: int) -> list[Tensor]:
         best, indices = (torch.zeros(rows, 0, dtype=dtype, device="cpu") for dtype in (torch.float64, torch.long))
         total = best.new_zeros(rows, 1)
         for examples, own in squares:
@@ -89,25 +89,24 @@ def _reduced(
     wrapped: Wrapper,
     x: Any,
     data: Any,
-    reduce: Callable[[Squares, int, int], list[Tensor]],
+    reduce: Callable[[Effects, int, int], list[Tensor]],
     batch_size: int,
     collate_fn: CollateFn | None,
     progress: bool | None,
     k: int | None,
 ) -> list[Tensor]:
     """`reduce(squares, rows, examples)` for each group of rows, joined. Its first result is the shares."""
-    if not isinstance(wrapped, Wrapper):
-        raise WrongTypeError(f"wrapped must be a fitted wrapper, but it is a {type(wrapped).__name__}.")
-    method, results = wrapped._method, []
+    estimator = estimator_of(wrapped)
+    method, results = estimator.method, []
     if not isinstance(method, Laplace | Influence | HeadBootstrap):
         raise OptionError(
             'Attribution needs the curvature of one model. Use BootstrapWrapper(model, method="influence"), '
             "the head bootstrap or LaplaceWrapper, with no other wrapper inside."
         )
-    fit = wrapped._current_fit() or wrapped._required_fit()
-    with wrapped._working():
-        rows = wrapped._unlabelled(x, "rows to explain", batch_size, collate_fn)
-        training = wrapped._labelled(data, None, batch_size, collate_fn, progress)
+    fit = estimator.current_fit() or estimator.required_fit()
+    with estimator.working():
+        rows = estimator.unlabelled(x, "rows to explain", batch_size, collate_fn)
+        training = estimator.labelled(data, None, batch_size, collate_fn, progress)
         once, times = training.each_once()
         examples = once.examples()
         if k is not None and k > (count := int(examples.sum())):
@@ -116,7 +115,7 @@ def _reduced(
         attribution = Attribution(method.model, method.runner, fit.task, gradients, wrapped.max_memory_gib)
         dtype = statistics_dtype(placement(method.model)[1])
         for group in attribution.groups(rows):
-            with wrapped._fenced():  # every group meets the same augmentation
+            with estimator.fenced():  # every group meets the same augmentation
                 shares, *others = reduce(attribution.squares(group, once, times), group.count, len(examples))
             results.append([shares.to(dtype), *others])
     return list(map(torch.cat, zip(*results, strict=True)))

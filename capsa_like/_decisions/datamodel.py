@@ -5,17 +5,20 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .. import _files
-from .._chunks import chunks
+from .._bootstrap.ridge import ridge
+from .._data.arrays import to_tensor
+from .._data.resampling import WEIGHTS, example_weights
 from .._errors import DataError, check_choice, check_integer, check_positive
-from .._kernel import from_draws, statistics_dtype
-from .._layout import Layout
-from .._model.arrays import to_tensor
-from .._output import UncertaintyOutput
-from .._resampling.ridge import ridge
-from .._resampling.weights import WEIGHTS, example_weights
+from .._kernel.layout import Layout
+from .._kernel.output import UncertaintyOutput
+from .._kernel.terms import statistics_dtype
+from .._likelihoods.bernoulli import Binary
+from .._methods.predictive import Draws, split
+from .._runtime import budgets, files, registry
+from .._runtime.chunks import chunks
 
 
+@registry.pickled
 class Datamodel:
     """margins = weights @ coefficients + bias, for the weights that a model's training examples are given.
 
@@ -73,17 +76,22 @@ class Datamodel:
         check_choice("weights", weights, WEIGHTS)
         draws, size = range(check_integer("n_draws", n_draws, minimum=2)), len(self.coefficients)
         seed = check_integer("seed", seed, minimum=0)
-        parts = (draws[part] for part in chunks(len(draws), cost=size, budget=2**24))
+        parts = (draws[part] for part in chunks(len(draws), cost=size, budget=budgets.HUGE_CHUNK))
         margins = [self(torch.stack([example_weights(weights, size, seed, draw) for draw in part])) for part in parts]
         layout = Layout(tuple(self.bias.shape), None)
-        return layout.restore_output(from_draws(layout.flatten(torch.cat(margins)), ["bootstrap"], "binary", None))
+        return layout.restore_output(split(Draws(layout.flatten(torch.cat(margins)), ["bootstrap"]), Binary()))
 
-    def save(self, path: _files.FilePath) -> None:
+    def save(self, path: files.FilePath) -> None:
         """Write one safetensors file for `capsa_like.load`, whole or not at all."""
-        _files.save(path, {"datamodel": {}}, {"coefficients": self.coefficients, "bias": self.bias})
+        files.save(path, {"datamodel": {}}, {"coefficients": self.coefficients, "bias": self.bias})
 
     def __repr__(self) -> str:
         return "Datamodel({:,} training examples, {:,} rows)".format(*self.coefficients.shape)
+
+
+@registry.reader("datamodel")
+def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], *_: Any) -> Datamodel:
+    return Datamodel(tensors["coefficients"], tensors["bias"])
 
 
 def _numbers(name: str, values: Any) -> Tensor:

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -11,28 +10,30 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .. import _files
 from .._errors import (
-    CapsaWarning,
     DataError,
     NotFittedError,
     OptionError,
     check_choice,
     check_each_positive,
     check_share,
+    warn,
 )
 from .._evaluation.labelled import (
     Labelled,
     by_row,
     counted,
+    has_real_targets,
+    is_categorical,
     layout_of,
     log_probabilities,
     on_host,
     require_known,
+    require_means,
     row_scores,
 )
-from .._likelihoods import REGRESSION
-from .._output import UncertaintyOutput
+from .._kernel.output import UncertaintyOutput
+from .._runtime import files, registry
 from .thresholds import conformal_quantile, rows_for_quantile, rows_for_risk, selective_threshold, tie_margin
 
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
@@ -46,6 +47,20 @@ class _Rule:
     _origin: list[Any] | None = None
     """The method and the components of the result that it was fitted on. Rules from before 0.6 lack them."""
 
+    def __init_subclass__(cls) -> None:
+        if registry.home_of(cls) is None:
+            registry.register("rule", cls.__name__, cls)
+            registry.pickled(cls)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles hold the attributes by name. An option that one lacks takes its default."""
+        options = inspect.signature(self._stored_class()).parameters.values()
+        vars(self).update({option.name: option.default for option in options} | state)
+
+    @classmethod
+    def _stored_class(cls) -> Any:
+        return next(kind for kind in cls.__mro__ if registry.home_of(kind) is None)
+
     @property
     def threshold_(self) -> float:
         """On the rule's score."""
@@ -53,14 +68,14 @@ class _Rule:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit on held-out rows first.")
         return self._fitted[1]
 
-    def save(self, path: _files.FilePath) -> None:
+    def save(self, path: files.FilePath) -> None:
         """Write one safetensors file for `capsa_like.load`, whole or not at all."""
         threshold = torch.tensor(self.threshold_, dtype=torch.float64, device="cpu")
-        kind = next(kind for kind in type(self).__mro__ if kind.__module__ == "capsa_like")
+        kind = self._stored_class()
         options = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
         assert self._fitted is not None
         fitted = {"kind": self._fitted[0], "margin": self._margin, "origin": self._origin}
-        _files.save(path, {"rule": kind.__name__, "options": options, **fitted}, {"threshold": threshold})
+        files.save(path, {"rule": kind.__name__, "options": options, **fitted}, {"threshold": threshold})
 
     def _keep(self, out: UncertaintyOutput, mask: Any, threshold: float, scores: Tensor) -> None:
         self._fitted, self._margin = (_kind(out, mask), threshold), tie_margin(scores, threshold)
@@ -120,19 +135,21 @@ class AbstentionRule(_Rule):
         self.max_error, self.confidence = check_share("max_error", max_error), check_share("confidence", confidence)
         self.tolerance, self.score = None if tolerance is None else check_each_positive("tolerance", tolerance), score
 
-    def fit(self, out: UncertaintyOutput, targets: Any, *, mask: Any = None) -> Self:
-        """`mask` marks the real tokens of padded rows, where the result does not. The call then needs one too."""
-        labelled = Labelled.of(out, targets)
+    def fit(self, out: UncertaintyOutput, targets: Any, *, mask: Any = None, ignore_index: int | None = None) -> Self:
+        """`mask` marks the real tokens of padded rows, where the result does not. The call then needs one too.
+
+        `ignore_index` is a target that is left out. `None` takes the wrapper's.
+        """
+        labelled = Labelled.of(out, targets, ignore_index=ignore_index)
+        require_means(out, "AbstentionRule")
         keep = labelled.keep.view(len(out), -1).any(1)
         scores, wrong = self._scores(labelled.out, mask)[keep], self._wrong(labelled)[keep]
         self._require_rows(len(scores), rows_for_risk(self.max_error, 1 - self.confidence))
         self._keep(labelled.out, mask, selective_threshold(scores, wrong, self.max_error, 1 - self.confidence), scores)
         if self.threshold_ == -math.inf:
-            warnings.warn(
+            warn(
                 f"{self!r} will answer nothing: {wrong.double().mean():.1%} of the {len(wrong):,} held-out rows are "
-                "errors, and no part of them could be shown to be safe. Raise max_error, or pass more rows.",
-                CapsaWarning,
-                stacklevel=2,
+                "errors, and no part of them could be shown to be safe. Raise max_error, or pass more rows."
             )
         return self
 
@@ -145,7 +162,7 @@ class AbstentionRule(_Rule):
         if self.score is not None:
             return row_scores(out, self.score, mask)
         doubts = out.total
-        if out.task not in REGRESSION:
+        if not has_real_targets(out):
             doubts = -log_probabilities(out, layout_of(out)).amax(-1).view_as(doubts)
         elif self.tolerance is not None:  # against the tolerance of each output
             doubts = layout_of(out).restore(layout_of(out).flatten(doubts) / self._tolerances(out).square())
@@ -211,8 +228,10 @@ class ConformalRule(_Rule):
     def __init__(self, coverage: float = 0.9):
         self.coverage = check_share("coverage", coverage)
 
-    def fit(self, out: UncertaintyOutput, targets: Any) -> Self:
-        labelled, miss = Labelled.of(out, targets), 1 - _exact(self.coverage)
+    def fit(self, out: UncertaintyOutput, targets: Any, *, ignore_index: int | None = None) -> Self:
+        """`ignore_index` is a target that is left out. `None` takes the wrapper's."""
+        labelled, miss = Labelled.of(out, targets, ignore_index=ignore_index), 1 - _exact(self.coverage)
+        require_means(out, "ConformalRule")
         if labelled.regression:
             scores = (labelled.residuals.abs() / labelled.variances.sqrt()).nan_to_num(0, math.inf)[..., None]
             weights = torch.ones_like(scores)
@@ -238,20 +257,31 @@ class ConformalRule(_Rule):
         It is shaped as `prediction` in classification. For binary labels it has one more axis, for 0 and for 1.
         """
         own, threshold = self._read(out)
-        if own.task in REGRESSION:
+        if has_real_targets(own):
             half = (threshold + self._margin) * out.total.sqrt()
             half = half + _ROUNDING * out.prediction.abs() if self._margin else half
             return out.prediction - half, out.prediction + half
         layout = layout_of(own)
         inside = ~(-log_probabilities(own, layout) > threshold + self._margin)
-        if own.task == "classification":
+        if is_categorical(own):
             return layout.restore(inside[:, 0] & counted(own).reshape(-1, 1)).to(out.total.device)
         inside = layout.restore(inside.movedim(-1, 0)).movedim(0, -1)
         return (inside & counted(own)[..., None]).to(out.total.device)
 
 
+@registry.reader("rule")
+def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], *_: Any) -> _Rule:
+    rule = registry.lookup("rule", contents["rule"])(**contents["options"])
+    rule._fitted = contents["kind"], float(tensors["threshold"])
+    rule._margin, rule._origin = contents.get("margin", 0.0), contents.get("origin")
+    return rule
+
+
 def _kind(out: UncertaintyOutput, mask: Any) -> str:
-    """What a threshold's meaning depends on. The numbers of tokens or pixels may vary."""
+    """What a threshold's meaning depends on. The numbers of tokens or pixels may vary.
+
+    Saved rules hold this text and are compared with it, so its wording is part of their format.
+    """
     outputs = f"{layout_of(out).n_outputs} outputs on {out.logits.ndim} axes"
     return f"task={out.task!r}, {outputs} and {'no' if mask is None else 'a'} mask"
 

@@ -4,7 +4,6 @@ The call is first traced below `vmap` and autograd, which leaves only plain oper
 A trace follows one path through the Python code, so the program is then compared with real calls.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from contextvars import copy_context
@@ -14,16 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._autodiff.recorder import UnfusedOps
 from .._errors import CapsaError, ModelError
-from .._methods.fit import Fit
-from .._methods.method import Method
-from .._model.batches import Inputs
+from .._kernel.output import UncertaintyOutput
+from .._model.functional_copy import functional_copy
+from .._model.inputs import Inputs
 from .._model.row_groups import batched
 from .._model.stacking import traces_vmap
-from .._model.twin import twin
-from .._output import UncertaintyOutput
-from .._torch_private import trace_by_rows, tree_flatten, tree_leaves, tree_unflatten
-from .._tracing.recorder import Opened
+from .._runtime.torch_private import trace_by_rows, tree_flatten, tree_leaves, tree_unflatten
 from .portable import portable_forms
 
 _SIZES = [1, 2, 3, *(2**power + 1 for power in range(2, 11))]  # at which a trace's assumptions are looked at
@@ -31,21 +28,18 @@ _SIZES = [1, 2, 3, *(2**power + 1 for power in range(2, 11))]  # at which a trac
 
 def export(
     model: nn.Module,
-    method_for: Callable[[nn.Module], Method],
-    result: Callable[[Method, Inputs], UncertaintyOutput],
-    fit: Fit,
+    call_of: Callable[[nn.Module], Callable[[Inputs], UncertaintyOutput]],
     example: Inputs,
 ) -> "torch.export.ExportedProgram":
-    """The program has its own copy of the weights, so it outlives changes to the model."""
+    """`call_of` gives the wrapper's call for a model. The program has its own copy of the weights."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript cannot be exported. Pass the model that was scripted.")
-    eager = method_for(model)
-    eager.require_exportable(fit)
-    expected = result(eager, example)  # mistakes in the example show as they do in a call
+    eager = call_of(model)
+    expected = eager(example)  # mistakes in the example show as they do in a call
     try:
-        program, doubtful = _program(functools.partial(result, method_for(_frozen(model))), example)
+        program, doubtful = _program(call_of(_frozen(model)), example)
         run, tried = program.module(), [_with_rows(example, rows) for rows in sorted({1, 3, *doubtful})]
-        pairs = [(example, expected), *((inputs, result(eager, inputs)) for inputs in tried)]
+        pairs = [(example, expected), *((inputs, eager(inputs)) for inputs in tried)]
         wrong = [own.rows for own, out in pairs if not _agree(run(*own.args, **own.kwargs), out, example)]
     except CapsaError:
         raise
@@ -73,7 +67,7 @@ def _program(
 
     def call(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
-        with Opened(twice=True):  # fused kernels belong to one device, and ONNX lacks them
+        with UnfusedOps(twice=True):  # fused kernels belong to one device, and ONNX lacks them
             return tree_leaves(result(inputs.map(lambda _: next(remaining))))
 
     def trace(*, vmap: bool) -> tuple[nn.Module, list[int]]:
@@ -112,7 +106,7 @@ def _frozen(model: nn.Module) -> nn.Module:
         own = tensor.detach().clone()
         return nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
 
-    module = twin(model, substitute=copy)
+    module = functional_copy(model, substitute=copy)
     for part in module.modules():
         if isinstance(part, nn.TransformerEncoder):
             part.use_nested_tensor = False  # it would look at the mask's values

@@ -7,29 +7,29 @@ Lightning's `predict_step` or Hugging Face's `generate`, they do through the wra
 import copy
 import functools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import CapsaWarning, ModelError
+from .._errors import ModelError, warn
+from .._kernel.output import UncertaintyOutput
+from .._kernel.terms import Family
+from .._likelihoods.gaussian import VARIANCES
 from .._model import offsets
-from .._model.batches import Inputs
+from .._model.functional_copy import functional_copy
+from .._model.inputs import Inputs
 from .._model.outputs import Runner
 from .._model.task import Task
-from .._model.twin import twin
-from .._output import UncertaintyOutput
-from .._torch_private import drop_hooks, move_along, outside_compile, tree_flatten, tree_unflatten, unwrap
-
-_FORMS_KEPT = 256
+from .._runtime.memory import remembered
+from .._runtime.torch_private import drop_hooks, move_along, outside_compile, tree_flatten, tree_unflatten, unwrap
 
 
 def stand_in(wrapped: nn.Module, model: nn.Module, runner: Runner, task_for: Callable[[Inputs], Task]) -> nn.Module:
     scripted = isinstance(unwrap(model), torch.jit.ScriptModule)
     with torch.no_grad():
-        module = nn.Module() if scripted else twin(model, substitute=lambda name, tensor: tensor, apart=True)
+        module = nn.Module() if scripted else functional_copy(model, substitute=lambda name, tensor: tensor, apart=True)
     call = _Call(wrapped, model, runner, task_for)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -51,11 +51,10 @@ def stand_in(wrapped: nn.Module, model: nn.Module, runner: Runner, task_for: Cal
 
 
 def _warn_of_bypass(name: str, layer: nn.Module, args: Any) -> None:
-    warnings.warn(
+    """This cannot move or be renamed: a layer of `as_model()` that was pickled on its own names it."""
+    warn(
         f"The layer {name.partition('.')[0]!r} of as_model() was called on its own, so its result is the bare model's. "
-        "For the wrapper's, call the whole model: self(x) in predict_step.",
-        CapsaWarning,
-        stacklevel=1,
+        "For the wrapper's, call the whole model: self(x) in predict_step."
     )
 
 
@@ -74,7 +73,7 @@ class _Call:
             return rebuild(self._values(out, inputs, noted, None))
         with torch.no_grad():
             own = inputs.map(Tensor.clone)
-            result = twin(self._model)(*own.args, **own.kwargs)
+            result = functional_copy(self._model)(*own.args, **own.kwargs)
         values = self._values(out, inputs, noted, None if inputs.wants_gradient else self._runner.picked(result)[0])
         places = self._places(result, len(values))
         for place, value in zip(places, values, strict=True):
@@ -86,23 +85,24 @@ class _Call:
                     "pick or slice a tensor, or move the computation into the model."
                 )
         if rebuild := _rebuilder(result, places):
-            self._rebuilds = dict([*self._rebuilds.items(), (form, rebuild)][-_FORMS_KEPT:])
+            self._rebuilds = remembered(self._rebuilds, form, rebuild)
         return result
 
     def _values(self, out: UncertaintyOutput, inputs: Inputs, noted: list[Tensor], own: Tensor | None) -> list[Tensor]:
         """On the model's own scale, and with its logsumexp over classes. `own` is its output, if that is at hand."""
-        if out.task == "heteroscedastic":
-            return [out.prediction, out.total]
+        task = self._task_for(inputs)
+        if task.likelihood.predicts_noise:
+            return [out.prediction, VARIANCES[task.declared.variance or "variance"][1](out.total)]
         if not self._runner.from_logits:
             return [out.prediction]
-        if out.task != "classification":
+        if task.family is not Family.CATEGORICAL:
             return [out.logits]
-        axis = self._task_for(inputs).class_dim or -1
+        axis = task.class_dim or -1
         if noted and sum(map(len, noted)) == out.total.numel():
             return [out.logits + torch.cat(noted).view_as(out.total).unsqueeze(axis)]
         if own is None:
             with torch.set_grad_enabled(inputs.wants_gradient):
-                own = self._runner(twin(self._model), inputs).output
+                own = self._runner(functional_copy(self._model), inputs).output
         return [out.logits + own.reshape_as(out.logits).to(out.logits.dtype).logsumexp(axis, keepdim=True)]
 
     def _places(self, result: Any, count: int) -> list[Tensor]:

@@ -1,1 +1,1 @@
-"""Turn on a model's dropout and nothing else, and run many draws of it in one pass."""
+"""Monte Carlo dropout (Gal and Ghahramani, 2016): the model's dropout and nothing else, many draws in one pass."""

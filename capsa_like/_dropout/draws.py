@@ -12,20 +12,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from .._chunks import chunks
 from .._errors import ModelError
-from .._model.batches import Inputs
+from .._model.functional_copy import functional_copy, placement
+from .._model.inputs import Inputs
 from .._model.outputs import Runner, alike
-from .._model.stacking import HELD_DRAWS, read_together, traces_vmap, vectorises
-from .._model.task import Reading, Task, stack
-from .._model.twin import placement, twin
-from .._seeds import generator
-from .._torch_private import is_symbolic, untraced
-from .plan import Plan
-
-_ACTIVATIONS = 2**23  # values in the largest tensor of one pass
-_ON_THE_CPU = 2**21  # the same for a group of rows there, where the allocator holds on to several such tensors
-_BLOCK = 2**16  # mask values drawn from one seed
+from .._model.stacking import read_together, traces_vmap, vectorises
+from .._model.task import FlatOutputs, Task, stack
+from .._runtime import budgets
+from .._runtime.chunks import chunks
+from .._runtime.seeds import generator
+from .._runtime.torch_private import is_symbolic, untraced
+from .plan import DropoutPlan
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class DropoutDraws:
     model: nn.Module
     runner: Runner
     task: Task
-    plan: Plan
+    plan: DropoutPlan
     seed: int
 
     def vectorises(self, inputs: Inputs) -> bool:
@@ -41,7 +38,7 @@ class DropoutDraws:
         looped = self._draw(inputs, slice(0, 2), vectorise=False).outputs
         return vectorises(lambda: alike(looped, self._draw(inputs, slice(0, 2), vectorise=True).outputs))
 
-    def by_rows(self, inputs: Inputs, count: int, *, vectorise: bool) -> Iterator[Reading]:
+    def by_rows(self, inputs: Inputs, count: int, *, vectorise: bool) -> Iterator[FlatOutputs]:
         """All draws, for as many rows at a time as memory allows. If one row is too much, they come in parts."""
         rows = inputs.rows or 1
         if is_symbolic(rows):
@@ -53,25 +50,25 @@ class DropoutDraws:
             )
             return
         per_row = count * (self.plan.width if vectorise else self.plan.outputs)
-        budget = _ON_THE_CPU if placement(self.model)[0].type == "cpu" else _ACTIVATIONS
+        budget = budgets.CPU_DROPOUT_ROWS if placement(self.model)[0].type == "cpu" else budgets.DROPOUT_PASS
         groups = chunks(rows, cost=per_row, budget=budget) if self.plan.separable else [slice(0, rows)]
         for group in groups:
             part, size = inputs.select(group) if len(groups) > 1 else inputs, group.stop - group.start
-            for draws in chunks(count, cost=self.plan.outputs * size, budget=HELD_DRAWS):
+            for draws in chunks(count, cost=self.plan.outputs * size, budget=budgets.HELD_DRAWS):
                 yield replace(self._together(part, size, draws, vectorise), partial=draws.stop < count)
 
-    def _together(self, inputs: Inputs, rows: int, draws: slice, vectorise: bool) -> Reading:
-        steps = chunks(draws.stop - draws.start, cost=self.plan.width * rows, budget=_ACTIVATIONS)
+    def _together(self, inputs: Inputs, rows: int, draws: slice, vectorise: bool) -> FlatOutputs:
+        steps = chunks(draws.stop - draws.start, cost=self.plan.width * rows, budget=budgets.DROPOUT_PASS)
         spans = [slice(draws.start + step.start, draws.start + step.stop) for step in steps]
         try:
             return stack([self._draw(inputs, span, vectorise=vectorise) for span in spans])
         except RuntimeError:  # these rows take a path that vmap cannot; a fault of another kind recurs
             return self._draw(inputs, draws, vectorise=False)
 
-    def _draw(self, inputs: Inputs, draws: slice, *, vectorise: bool) -> Reading:
+    def _draw(self, inputs: Inputs, draws: slice, *, vectorise: bool) -> FlatOutputs:
         masks = _Masks(self.seed)
 
-        def run(span: slice, index: Tensor | None) -> Reading:
+        def run(span: slice, index: Tensor | None) -> FlatOutputs:
             sites = itertools.count()
 
             def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
@@ -79,7 +76,7 @@ class DropoutDraws:
                 stack = masks.get(site, self._shared(site, shape, inputs.rows), p, span, x.device).to(x.dtype)
                 return stack[0] if index is None else stack.index_select(0, index[None].to(x.device))[0]
 
-            module = twin(self.model, awake=self.plan.awake)
+            module = functional_copy(self.model, awake=self.plan.awake)
             with self.plan.running(module, inputs, keep, in_place=index is None):
                 returned = self.runner(module, inputs)
             if not next(sites):
@@ -91,7 +88,7 @@ class DropoutDraws:
         numbers = torch.arange(draws.stop - draws.start, device=placement(self.model)[0])
         return read_together(lambda index: run(draws, index), numbers, randomness="same")
 
-    def _tiled(self, inputs: Inputs, count: int) -> Reading:
+    def _tiled(self, inputs: Inputs, count: int) -> FlatOutputs:
         """One pass over `count` copies of the rows, which keeps a program small where `vmap` cannot be used."""
         rows, masks, sites = inputs.rows, _Masks(self.seed), itertools.count()
         assert rows is not None
@@ -102,13 +99,13 @@ class DropoutDraws:
             axis = self.plan.row_axes[site] or 0
             return own.movedim(0, axis).expand(*shape[:axis], count, rows, *shape[axis + 1 :]).flatten(axis, axis + 1)
 
-        module = twin(self.model, awake=self.plan.awake)
+        module = functional_copy(self.model, awake=self.plan.awake)
         tiled = inputs.map(lambda t: t.expand(count, *t.shape).flatten(0, 1) if t.shape[:1] == (rows,) else t)
         with self.plan.running(module, tiled, keep, in_place=True):
             reading = self.task.read(self.runner(module, tiled))
         variance = None if reading.variance is None else reading.variance.unflatten(0, (count, -1))
         layout = replace(reading.layout, shape=(rows, *reading.layout.shape[1:]))
-        return Reading(layout, reading.outputs.unflatten(0, (count, -1)), variance)
+        return FlatOutputs(layout, reading.outputs.unflatten(0, (count, -1)), variance)
 
     def _shared(self, site: int, shape: tuple[int, ...], rows: int | None) -> tuple[int, ...]:
         """`shape` with its row axis cut to 1. Where rows cannot be told apart, each element keeps its own mask."""
@@ -136,7 +133,7 @@ class _Masks:
             return self._drawn(site, shape, p, draws, device)
 
     def _drawn(self, site: int, shape: tuple[int, ...], p: float, draws: slice, device: torch.device) -> Tensor:
-        size = max(1, min(128, _BLOCK // max(1, math.prod(shape))))
+        size = max(1, min(128, budgets.MASK_BLOCK // max(1, math.prod(shape))))
         blocks = range(draws.start // size, (draws.stop - 1) // size + 1)
         parts = []
         for block in blocks:

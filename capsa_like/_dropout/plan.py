@@ -1,5 +1,6 @@
 """Learn, from a few dry runs on two or three rows, how to turn a model's dropout on and nothing else."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,14 +13,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._errors import ModelError
-from .._last_layer.ends import Head, find_ends
+from .._last_layer.discovery import Head, find_last_layer
 from .._last_layer.linear_ops import LinearCall
 from .._last_layer.weight_ops import OtherCall, WeightOps
-from .._model.batches import Inputs
+from .._model.dropout_ops import DropoutOps, Keep
+from .._model.functional_copy import functional_copy, named_tensors
+from .._model.inputs import Inputs
 from .._model.outputs import Runner, alike, writes_in_place
-from .._model.twin import named_tensors, twin
-from .._torch_private import NormWithStatistics
-from .ops import DropoutOps, Keep
+from .._model.trials import attempt, rows_agree
+from .._runtime.torch_private import NormWithStatistics
 
 _ONLY_DROPOUT = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout),
@@ -32,7 +34,7 @@ _RANDOM = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class DropoutPlan:
     awake: frozenset[type]
     """The classes of the modules that run in train mode."""
     forced: bool = False
@@ -77,11 +79,11 @@ def _added_dropout(module: nn.Module, inputs: Inputs, p: float, heads: list[Head
 class _DryRun(TorchFunctionMode):
     """A pass that drops nothing, unless given `keep`. It notes each dropout, and fences off side effects."""
 
-    def __init__(self, model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, keep: Keep | None = None):
+    def __init__(self, model: nn.Module, runner: Runner, plan: DropoutPlan, inputs: Inputs, keep: Keep | None = None):
         super().__init__()
         self.masks: list[tuple[int, ...]] = []
         self.widest = self.side_effects = 0
-        module = twin(model, awake=plan.awake)
+        module = functional_copy(model, awake=plan.awake)
         self._state = {t.untyped_storage().data_ptr() for _, t in named_tensors(module) if t.layout == torch.strided}
         with self, plan.running(module, inputs, keep or self._note, in_place=False):
             self.output = runner(module, inputs).output
@@ -107,21 +109,17 @@ class _DryRun(TorchFunctionMode):
         return result
 
 
-def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None) -> tuple[Plan, Inputs]:
+def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None) -> tuple[DropoutPlan, Inputs]:
     """The plan for inputs of this form, and the few rows that it was tried on."""
-    classes = {type(module) for module in twin(model).modules()}
+    classes = {type(module) for module in functional_copy(model).modules()}
     if any(issubclass(kind, torch.jit.ScriptModule) for kind in classes):
         raise ModelError("Dropout inside TorchScript cannot be controlled. Pass the model that was scripted.")
     inputs = inputs.map(lambda tensor: tensor.detach().nan_to_num() if tensor.is_floating_point() else tensor)
-    plan = Plan(frozenset(classes.intersection(_ONLY_DROPOUT)))
+    plan = DropoutPlan(frozenset(classes.intersection(_ONLY_DROPOUT)))
     last = (inputs.rows or 1) - 1
-    try:
-        two, three = inputs.select([0, last]), inputs.select([last, last, 0])
-        first, second = (_DryRun(model, runner, plan, rows).output for rows in (two, three))
-        separable = len(first) == 2 and alike(first[[1, 1, 0]], second)
-    except Exception:  # these rows do not make a batch; any other fault comes up again on the whole one
-        separable = False
-    few = two if separable else inputs
+    two, three = [0, last], [last, last, 0]
+    separable = bool(rows_agree(lambda some: _DryRun(model, runner, plan, some).output, inputs, two, [three]))
+    few = inputs.select(two) if separable else inputs
     plan = _wake_custom_modules(model, runner, plan, few, classes)
     run = _DryRun(model, runner, plan, few)
     if not run.masks:
@@ -130,15 +128,15 @@ def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None)
                 "The model runs no dropout with a rate above 0. Pass p=0.1 to add some before its last layer, "
                 "or use LaplaceWrapper."
             )
-        ends = find_ends(model, runner, few)
-        if not ends.heads and not ends.others:
+        last_ops = find_last_layer(model, runner, few)
+        if not last_ops.heads and not last_ops.others:
             raise ModelError(
-                f"The model ends in an operation on {ends.unusual[0]!r} that has no features to drop, so p has no "
+                f"The model ends in an operation on {last_ops.unusual[0]!r} that has no features to drop, so p has no "
                 "place. Put an nn.Dropout in the model, or use LaplaceWrapper."
             )
-        plan = replace(plan, added=(p, ends.heads + ends.others))
+        plan = replace(plan, added=(p, last_ops.heads + last_ops.others))
         run = _DryRun(model, runner, plan, few)
-    larger = _DryRun(model, runner, plan, three).masks if separable else []
+    larger = _DryRun(model, runner, plan, inputs.select(three)).masks if separable else []
     axes = tuple(map(_row_axis, run.masks, larger)) if len(larger) == len(run.masks) else ()
     if separable and _rows_meet(model, runner, plan, inputs, axes):
         separable, axes = False, ()
@@ -146,7 +144,9 @@ def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None)
     return replace(plan, separable=separable, row_axes=axes, width=max(widest, outputs), outputs=outputs), few
 
 
-def _rows_meet(model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, axes: tuple[int | None, ...]) -> bool:
+def _rows_meet(
+    model: nn.Module, runner: Runner, plan: DropoutPlan, inputs: Inputs, axes: tuple[int | None, ...]
+) -> bool:
     """Whether a row feels its neighbour, or what is dropped from its own copy, as in a model of groups or graphs."""
     trial = inputs.trial_rows
 
@@ -161,38 +161,38 @@ def _rows_meet(model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, axe
 
         return _DryRun(model, runner, plan, inputs.select(rows), keep).output
 
-    try:
-        whole, dropped, apart = output(trial, 1), output(trial, 0), output([trial[0], trial[-1]], 1)
-    except Exception:  # these rows do not make a batch, so nothing speaks against the first test
-        return False
+    trials = (trial, 1), (trial, 0), ([trial[0], trial[-1]], 1)
+    if (found := attempt("run on some of its rows", lambda: list(itertools.starmap(output, trials)))) is None:
+        return False  # so nothing speaks against the first test
+    whole, dropped, apart = found
     return not (alike(whole[1:], dropped[1:]) and alike(whole[[0, -1]], apart))
 
 
-def _wake_custom_modules(model: nn.Module, runner: Runner, plan: Plan, inputs: Inputs, classes: set[type]) -> Plan:
+def _wake_custom_modules(
+    model: nn.Module, runner: Runner, plan: DropoutPlan, inputs: Inputs, classes: set[type]
+) -> DropoutPlan:
     """Put the user's own modules in train mode where that adds dropout and changes nothing else."""
     custom = [c for c in classes if not c.__module__.startswith("torch.nn.") and not issubclass(c, NormWithStatistics)]
     if not custom:
         return plan
     asleep = _DryRun(model, runner, plan, inputs)
 
-    def attempt(trial: Plan) -> tuple[int, bool]:  # how many dropouts run, and whether nothing else changed
-        try:
-            run = _DryRun(model, runner, trial, inputs)
-        except Exception:  # some modules cannot run in train mode without their targets
+    def tried(trial: DropoutPlan) -> tuple[int, bool]:  # how many dropouts run, and whether nothing else changed
+        if (run := attempt("run in train mode", lambda: _DryRun(model, runner, trial, inputs))) is None:
             return 0, False
         return len(run.masks), run.side_effects == asleep.side_effects and alike(run.output, asleep.output)
 
     everything = replace(plan, awake=plan.awake.union(custom))
-    wanted, harmless = attempt(everything)
+    wanted, harmless = tried(everything)
     if wanted and wanted <= len(asleep.masks):
         return plan
     if harmless:
         return everything
     for kind in sorted(custom, key=lambda kind: kind.__qualname__):
         trial = replace(plan, awake=plan.awake | {kind})
-        plan = trial if attempt(trial)[1] else plan
+        plan = trial if tried(trial)[1] else plan
     for trial in (plan, replace(plan, forced=True)):
-        if not wanted or attempt(trial)[0] == wanted:
+        if not wanted or tried(trial)[0] == wanted:
             return trial
     raise ModelError(
         f"Train mode turns on dropout in one of {sorted(c.__name__ for c in custom if c not in plan.awake)}, and "

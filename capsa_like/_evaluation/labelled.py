@@ -8,32 +8,47 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._errors import DataError, WrongTypeError, check_choice
-from .._layout import Layout
-from .._likelihoods import REGRESSION
-from .._model.arrays import is_array, to_tensor
-from .._model.batches import Batch, Inputs
+from .._data.arrays import is_array, to_tensor
+from .._data.batches import Batch
+from .._data.targets import flat_targets
+from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
+from .._kernel.layout import Layout
+from .._kernel.output import UncertaintyOutput, map_fields
+from .._kernel.terms import Family
+from .._likelihoods.bernoulli import Multilabel
+from .._likelihoods.criteria import Meaning
+from .._likelihoods.likelihood import IGNORED, likelihood_of
+from .._model.inputs import Inputs
 from .._model.padding import largest, padded, pads_left, spread_over
-from .._model.task import IGNORED, Reading, Task
-from .._output import UncertaintyOutput, map_fields
+from .._model.task import FlatOutputs, Task
 
 
 def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
     if not isinstance(out, UncertaintyOutput):
         raise WrongTypeError(f"{name} must be a wrapper's result, but it is a {type(out).__name__}. Use its predict.")
-    if out.total.ndim < 1 + (out.task == "multilabel"):
+    if out.total.ndim < 1 + isinstance(likelihood_of(out), Multilabel):
         raise DataError(f"{name} is one row without its row axis. Index it with a slice, as in out[:1].")
     return map_fields(Tensor.detach, out).to("cpu", torch.float64)
 
 
 def layout_of(out: UncertaintyOutput) -> Layout:
-    """The class axis is the one that `total` lacks. If several are as long, the probabilities sum to 1 along it."""
-    shape = tuple(out.prediction.shape)
-    if out.task != "classification":
-        return Layout(shape, -1 if len(shape) == 2 else None)
-    layouts = [Layout(shape, -axis) for axis in range(1, len(shape))]
-    fitting = [layout for layout in layouts if layout.positions == out.total.shape]
-    return min(fitting, key=lambda layout: float((out.prediction.sum(layout.axis) - 1).abs().nansum()))
+    return likelihood_of(out).layout_of(out)
+
+
+def is_categorical(out: UncertaintyOutput) -> bool:
+    return likelihood_of(out).family is Family.CATEGORICAL
+
+
+def has_real_targets(out: UncertaintyOutput) -> bool:
+    return likelihood_of(out).family is Family.MOMENTS
+
+
+def require_means(out: UncertaintyOutput, who: str) -> None:
+    if not likelihood_of(out).predicts_the_mean:
+        raise OptionError(
+            f"{who} takes the prediction for the target's mean, which it is not under task={out.task!r}. "
+            "Use evaluate, or a model that predicts the mean."
+        )
 
 
 def counted(out: UncertaintyOutput, mask: Any = None) -> Tensor:
@@ -70,7 +85,7 @@ def row_means(values: Tensor, used: Tensor) -> Tensor:
 def log_probabilities(out: UncertaintyOutput, layout: Layout) -> Tensor:
     """(P, L, K): one choice among C classes, or C labels that each choose between 0 and 1."""
     logits = layout.flatten(out.logits)
-    return logits[:, None] if out.task == "classification" else F.logsigmoid(torch.stack([-logits, logits], -1))
+    return logits[:, None] if is_categorical(out) else F.logsigmoid(torch.stack([-logits, logits], -1))
 
 
 def require_known(out: UncertaintyOutput, name: str = "out") -> None:
@@ -94,11 +109,15 @@ def _joined(targets: Any, rows: int, *, left: bool) -> Tensor:
     return torch.cat([padded(part, shape, torch.nan, left=left) for part in parts])
 
 
-def _on_the_side_of(mask: Tensor | None, targets: Tensor) -> Tensor:
+def _on_the_side_of(mask: Tensor | None, targets: Tensor, ignore_index: int | None) -> Tensor:
     """Labels that are padded on the other side than the result, moved to its real tokens."""
     if mask is None or mask.ndim != 2 or targets.shape[:2] != mask.shape:
         return targets
-    given = (~targets.isnan() & (targets != IGNORED)).reshape(*mask.shape, -1).any(2)
+    given = (
+        (~targets.isnan() & (targets != IGNORED) & (targets != (IGNORED if ignore_index is None else ignore_index)))
+        .reshape(*mask.shape, -1)
+        .any(2)
+    )
     shifts = (~mask).sum(1, keepdim=True) * (-1 if pads_left(mask) else 1)
     places = (torch.arange(mask.shape[1], device="cpu") + shifts) % mask.shape[1]
     if not (given & ~mask).any() or (given.gather(1, places) & ~mask).any():
@@ -116,19 +135,22 @@ class Labelled:
     """The positions that are not ignored, (P,)."""
 
     @classmethod
-    def of(cls, out: Any, targets: Any, *, next_token: bool = False) -> "Labelled":
+    def of(cls, out: Any, targets: Any, *, next_token: bool = False, ignore_index: int | None = None) -> "Labelled":
         require_known(out := on_host(out))
-        targets = _on_the_side_of(out.mask, _joined(targets, len(out), left=pads_left(out.mask)))
+        index = out.ignore_index if ignore_index is None else check_integer("ignore_index", ignore_index)
+        targets = _on_the_side_of(out.mask, _joined(targets, len(out), left=pads_left(out.mask)), index)
         if targets.numel() % len(out):
             raise DataError(f"out has {len(out)} rows, but the targets have shape {tuple(targets.shape)}.")
         layout = layout_of(out)
-        task = Task(out.task, layout.axis, layout.n_outputs, True, next_token, False)
+        task = Task(likelihood_of(out), layout.axis, layout.n_outputs, next_token, declared=Meaning(ignore_index=index))
         batch = Batch(Inputs((), {}), targets.reshape(1) if not targets.ndim else targets, None, "the held-out data")
         real = None if out.mask is None else counted(out)
-        real = real if real is None or out.task == "classification" else layout.flatten(real)
-        predictions = Reading(layout, layout.flatten(out.prediction).nan_to_num(), None)  # padding can hold anything
-        labelled = cls(out, layout, *task.targets(batch, predictions, real))
-        if out.task == "classification" and len(layout.positions) == 2 and not next_token:
+        real = real if real is None or is_categorical(out) else layout.flatten(real)
+        predictions = FlatOutputs(
+            layout, layout.flatten(out.prediction).nan_to_num(), None
+        )  # padding can hold anything
+        labelled = cls(out, layout, *flat_targets(task, batch, predictions, real))
+        if is_categorical(out) and len(layout.positions) == 2 and not next_token:
             labelled._require_aligned()
         return labelled
 
@@ -148,17 +170,17 @@ class Labelled:
     @property
     def present(self) -> Tensor:
         """Which choices have a target, (P, L), as `log_probabilities` lays them out."""
-        return self.keep[:, None] if self.out.task == "classification" else ~self.targets.isnan()
+        return self.keep[:, None] if is_categorical(self.out) else ~self.targets.isnan()
 
     @property
     def regression(self) -> bool:
-        return self.out.task in REGRESSION
+        return has_real_targets(self.out)
 
     @property
     def distributions(self) -> Tensor:
         """The targets, shaped as `log_probabilities`."""
         y = self.targets.nan_to_num() * self.keep[:, None]
-        return y[:, None] if self.out.task == "classification" else torch.stack([1 - y, y], -1)
+        return y[:, None] if is_categorical(self.out) else torch.stack([1 - y, y], -1)
 
     @property
     def residuals(self) -> Tensor:

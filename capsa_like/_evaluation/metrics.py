@@ -6,24 +6,32 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, optional
-from .._output import UncertaintyOutput
+from .._kernel.output import UncertaintyOutput
 from .labelled import Labelled, on_host, require_known, row_scores
 from .scores import BINS, Scores
 
 
-def evaluate(out: UncertaintyOutput, targets: Any, unfamiliar: UncertaintyOutput | None = None) -> dict[str, float]:
+def evaluate(
+    out: UncertaintyOutput,
+    targets: Any,
+    unfamiliar: UncertaintyOutput | None = None,
+    *,
+    ignore_index: int | None = None,
+) -> dict[str, float]:
     """Metrics of a result on held-out data. It needs the extra "eval".
 
     Args:
         out: a wrapper's result.
         targets: its rows' targets, in any form that `fit` takes. Missing targets and padding are left out.
         unfamiliar: the same wrapper's result on rows that it should not trust.
+        ignore_index: a target that is left out. `None` takes the wrapper's.
 
     Returns:
-        For labels: `accuracy`, `nll`, `brier`, `ece`, `ace` and `aurc`. In regression: `rmse`, `nll` and
-        `coverage_95`. With `unfamiliar`, also `auroc_total` and `auroc_epistemic`.
+        For labels: `accuracy`, `nll`, `brier`, `ece`, `ace` and `aurc`. In regression and for counts: `rmse`, `nll`
+        and `coverage_95`. For quantiles: `pinball`, and the share of targets under each, such as `below_0.05`.
+        With `unfamiliar`, also `auroc_total` and `auroc_epistemic`.
     """
-    labelled = Labelled.of(out, targets)
+    labelled = Labelled.of(out, targets, ignore_index=ignore_index)
     found = metrics(Scores.of(labelled))
     if unfamiliar is not None:
         other = checked_unfamiliar(unfamiliar, out)
@@ -41,14 +49,13 @@ def checked_unfamiliar(unfamiliar: Any, out: UncertaintyOutput) -> UncertaintyOu
 
 
 def metrics(scores: Scores) -> dict[str, float]:
-    risks, nll = scores.risks(), float(scores.nll.mean())
+    risks, means = scores.risks(), {name: float(values.mean()) for name, values in scores.means.items()}
     if scores.regression:
-        return {"rmse": float(risks[-1].sqrt()), "nll": nll, "coverage_95": scores.coverage(0.95)}
+        return ({"rmse": means.pop("mse") ** 0.5} if "mse" in means else {}) | means
     confidence, accuracy, shares = scores.bins()
     return {
         "accuracy": 1 - float(risks[-1]),
-        "nll": nll,
-        "brier": float(scores.brier.mean()),
+        **means,
         "ece": _calibration_error(scores),
         "ace": float(shares @ (confidence - accuracy).abs()),
         "aurc": float(risks.mean()),

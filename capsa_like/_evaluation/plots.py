@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .._data.arrays import to_tensor
 from .._errors import DataError, OptionError, check_integer, check_share, optional
-from .._likelihoods import REGRESSION
-from .._model.arrays import to_tensor
-from .._output import UncertaintyOutput
-from .labelled import Labelled, counted, on_host, require_known, row_means, row_scores
+from .._kernel.output import UncertaintyOutput
+from .._likelihoods.likelihood import likelihood_of
+from .labelled import Labelled, counted, has_real_targets, on_host, require_known, require_means, row_means, row_scores
 from .metrics import checked_unfamiliar
 from .scores import Scores
 
@@ -23,6 +23,7 @@ _POINTS = 2000  # on one curve
 def plot_reliability(out: UncertaintyOutput, targets: Any, *, ax: "Axes | None" = None, label: str = "") -> "Axes":
     """Accuracy against confidence in 15 bins of equal mass. In regression, intervals' coverage against their level."""
     scores = Scores.of(Labelled.of(out, targets))
+    require_means(out, "plot_reliability")
     if scores.regression:
         claimed = [level / 20 for level in range(1, 20)]
         observed, names = list(map(scores.coverage, claimed)), ("level of the interval", "share of targets inside it")
@@ -39,6 +40,7 @@ def plot_reliability(out: UncertaintyOutput, targets: Any, *, ax: "Axes | None" 
 def plot_risk_coverage(out: UncertaintyOutput, targets: Any, *, ax: "Axes | None" = None, label: str = "") -> "Axes":
     """The error of the answered predictions, as more are answered, by falling confidence or rising variance."""
     scores = Scores.of(Labelled.of(out, targets))
+    require_means(out, "plot_risk_coverage")
     risks = scores.risks().sqrt() if scores.regression else scores.risks()
     shown = torch.linspace(0, len(risks) - 1, min(_POINTS, len(risks)), dtype=torch.float64, device="cpu").round()
     ax = axes(ax)
@@ -87,8 +89,9 @@ def plot_bands(
     `output` picks one of several outputs.
     """
     out, places = on_host(out), to_tensor(x, "The values of x").cpu().squeeze()
-    if out.task not in REGRESSION:
+    if not has_real_targets(out):
         raise OptionError(f"Bands are for regression, but out has task={out.task!r}. Use plot_decomposition.")
+    require_means(out, "plot_bands")
     if places.shape != (len(out),):
         raise DataError(f"x needs one number for each of {len(out)} rows, but has shape {tuple(places.shape)}.")
     count = out.prediction[0].numel()
@@ -129,7 +132,7 @@ def _floor(values: Tensor) -> Tensor:
 
 
 def _unit(out: UncertaintyOutput) -> str:
-    return "variance" if out.task in REGRESSION else "nats"
+    return likelihood_of(out).unit
 
 
 def _finished(ax: "Axes", x: str, y: str) -> "Axes":

@@ -1,20 +1,28 @@
 """What `compare` returns."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._errors import check_choice
+from .._runtime import registry
 from .plots import axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@registry.pickled
 class Report(Mapping[str, dict[str, float]]):
     """Each wrapper's metrics and `seconds_per_row`, by its name. It prints as a table."""
 
     def __init__(self, rows: Mapping[str, Mapping[str, float]]):
         self._rows = {name: dict(row) for name, row in rows.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_rows": self._rows}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._rows = state["_rows"]
 
     def __getitem__(self, name: str) -> dict[str, float]:
         return self._rows[name]

@@ -1,6 +1,5 @@
 """A few numbers for each prediction, from which every metric and curve follows. None depends on the rows' order."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -10,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError
-from .labelled import Labelled, log_probabilities
+from .._likelihoods.likelihood import gaussian_scores, likelihood_of
+from .labelled import Labelled, is_categorical, log_probabilities
 
 BINS = 15
 
@@ -23,33 +23,45 @@ class Scores:
     doubt: Tensor
     """What ranks the predictions: −log of the top probability, or the variance."""
     error: Tensor
-    """1 for a wrong label, or the squared residual."""
-    nll: Tensor
-    brier: Tensor
+    """1 for a wrong label, or the likelihood's error of a real target."""
+    means: dict[str, Tensor]
+    """The values whose means are metrics."""
     output: Tensor | None = None
-    """In regression, the output that each is of."""
+    """For real targets, the output that each is of."""
 
     @classmethod
     def of(cls, labelled: Labelled) -> Self:
         keep, present = labelled.keep, labelled.present
         if labelled.regression:
-            scores = cls.gaussian(labelled.residuals[present].square(), labelled.variances[present])
-            return replace(scores, output=present.nonzero()[:, 1])
+            likelihood, flat = likelihood_of(labelled.out), labelled.layout.flatten_output(labelled.out)
+            errors, means = (
+                likelihood.errors(flat.prediction, labelled.targets),
+                likelihood.scores(flat, labelled.targets),
+            )
+            means = ({"mse": errors} if likelihood.predicts_the_mean else {}) | means
+            kept = {name: values[present] for name, values in means.items()}
+            return cls(True, labelled.variances[present], errors[present], kept, present.nonzero()[:, 1])
         log_p, y = log_probabilities(labelled.out, labelled.layout)[keep], labelled.distributions[keep]
-        top, guess = log_p.max(-1)
+        (top, guess), used = log_p.max(-1), present[keep]
         nll = -torch.where(y > 0, y * log_p, 0).sum(-1)
-        brier = (log_p.exp() - y).square().sum(-1) / (1 if labelled.out.task == "classification" else 2)
+        brier = (log_p.exp() - y).square().sum(-1) / (1 if is_categorical(labelled.out) else 2)
         wrong = 1 - y.gather(-1, guess[..., None])[..., 0]
-        return cls(False, *(field[present[keep]] for field in (-top, wrong, nll, brier)))
-
-    @classmethod
-    def gaussian(cls, squared: Tensor, variances: Tensor) -> Self:
-        return cls(True, variances, squared, (squared / variances + (2 * math.pi * variances).log()) / 2, squared)
+        return cls(False, -top[used], wrong[used], {"nll": nll[used], "brier": brier[used]})
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> Self:
-        fields = ("doubt", "error", "nll", "brier", *["output"] * (parts[0].output is not None))
-        return cls(parts[0].regression, *(torch.cat([getattr(part, name) for part in parts]) for name in fields))
+        def joined(name: str) -> Tensor:
+            return torch.cat([getattr(part, name) for part in parts])
+
+        means = {name: torch.cat([part.means[name] for part in parts]) for name in parts[0].means}
+        output = None if parts[0].output is None else joined("output")
+        return cls(parts[0].regression, joined("doubt"), joined("error"), means, output)
+
+    def under_best_noise(self) -> "Scores":
+        """For a model that states no variance: each output gets the constant that suits these targets best."""
+        assert self.output is not None
+        noise = (self.output.bincount(self.error) / self.output.bincount())[self.output]
+        return replace(self, doubt=noise, means=self.means | gaussian_scores(self.error, noise))
 
     def ranked(self) -> tuple[Tensor, Tensor]:
         """The doubts in rising order, and their errors. Tied predictions share their mean error."""

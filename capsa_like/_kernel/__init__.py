@@ -1,7 +1,4 @@
-"""Every entropy, mutual information and variance split, on the library's flat shapes: draws (*levels, P, C)."""
+"""The result, and every entropy, mutual information and variance split. It knows three families, and no task.
 
-from .draws import distortion, from_draws
-from .gaussian import from_gaussian
-from .terms import statistics_dtype
-
-__all__ = ["distortion", "from_draws", "from_gaussian", "statistics_dtype"]
+Shapes are flat: draws are (*levels, P, C), as `layout.py` says.
+"""

@@ -7,25 +7,26 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._chunks import in_chunks
-from .._output import UncertaintyOutput
-from .._spread import WIDE, safe_sqrt
-from .._torch_private import is_plain
-from .terms import LOG_ZERO, divergence, log_probabilities, of_labels, of_regression
+from .._runtime import budgets
+from .._runtime.torch_private import is_plain
+from .chunked import in_chunks
+from .covariance import WIDE, safe_sqrt
+from .output import UncertaintyOutput
+from .terms import LOG_ZERO, Family, divergence, log_probabilities, of_labels, of_moments
 
-_CACHED = 5 * 2**17  # values of a chunk. Fewer cost more calls, and more leave a CPU's cache
 
-
-def from_draws(draws: Tensor, sources: Sequence[str], task: str, noise: Tensor | None) -> UncertaintyOutput:
-    """The decomposition of draws (*levels, P, C). `noise` broadcasts against them, and is for regression."""
+def from_draws(draws: Tensor, sources: Sequence[str], family: Family, noise: Tensor | None) -> UncertaintyOutput:
+    """The decomposition of draws (*levels, P, C). `noise` broadcasts against them, and is for `MOMENTS` alone."""
 
     def split(rows: slice) -> UncertaintyOutput:
         part = draws[..., rows, :]
         if noise is not None:
-            return _total_variance(part, noise.expand_as(draws)[..., rows, :], sources, task)
-        return _chain_rule(part, sources, task)
+            return _total_variance(part, noise.expand_as(draws)[..., rows, :], sources)
+        return _chain_rule(part, sources, family)
 
-    out = in_chunks(split, draws.shape[-2], cost=math.prod(draws.shape[:-2]) * draws.shape[-1], budget=_CACHED)
+    out = in_chunks(
+        split, draws.shape[-2], cost=math.prod(draws.shape[:-2]) * draws.shape[-1], budget=budgets.KERNEL_CHUNK
+    )
     if tuple(sources[:2]) != ("resampling", "seeds") or min(draws.shape[:2]) < 2:
         return out
     return replace(out, corrected_components=_corrected(out.components, *draws.shape[:2]))
@@ -41,7 +42,7 @@ def _corrected(components: dict[str, Tensor], resamplings: int, seeds: int) -> d
     return {"resampling": between - within / seeds, "seeds": within}
 
 
-def _total_variance(draws: Tensor, noise: Tensor, sources: Sequence[str], task: str) -> UncertaintyOutput:
+def _total_variance(draws: Tensor, noise: Tensor, sources: Sequence[str]) -> UncertaintyOutput:
     """Var y = E σ² + Σ over levels of E (that level's mean − the mean of the level above)²."""
     origin = draws[(0,) * len(sources)].detach()  # spares the means the rounding of a large common offset
     level, components = draws - origin, {}
@@ -49,15 +50,15 @@ def _total_variance(draws: Tensor, noise: Tensor, sources: Sequence[str], task: 
         parent = level.mean(-3, keepdim=True)
         components[source] = _mean_over_draws((level - parent).square())
         level = parent.squeeze(-3)
-    return of_regression(origin + level, _mean_over_draws(noise), {s: components[s] for s in sources}, task)
+    return of_moments(origin + level, _mean_over_draws(noise), {s: components[s] for s in sources})
 
 
-def _chain_rule(draws: Tensor, sources: Sequence[str], task: str) -> UncertaintyOutput:
+def _chain_rule(draws: Tensor, sources: Sequence[str], family: Family) -> UncertaintyOutput:
     """I(y; levels) = Σ over levels of E KL(that level's mean ‖ the mean of the level above).
 
     This equals H(mean) − mean H, which cancels in float32; here every term is non-negative.
     """
-    logits, axis = _laid_out(draws, task)
+    logits, axis = _laid_out(draws, family)
     room = _room(logits, axis)
     entropy, inner, d = _against_their_mean(logits, axis, room)
     terms, excess = divergence(d, room[:2])
@@ -74,12 +75,12 @@ def _chain_rule(draws: Tensor, sources: Sequence[str], task: str) -> Uncertainty
         _mean_over_draws(torch.mul(excess, excess, out=room[2])) - _mean_over_draws(excess).square()
     )
     level, std, aleatoric = level.movedim(axis, 0), std.movedim(axis, 0), _mean_over_draws(entropy).squeeze(axis)
-    return of_labels(level, std, aleatoric, {s: components[s] for s in sources}, task, draws.shape[-2:])
+    return of_labels(level, std, aleatoric, {s: components[s] for s in sources}, family, draws.shape[-2:])
 
 
-def _laid_out(draws: Tensor, task: str) -> tuple[Tensor, int]:
+def _laid_out(draws: Tensor, family: Family) -> tuple[Tensor, int]:
     """Logits and their class axis, which is last only if it is long: reductions over a short last axis are slow."""
-    if task != "classification":  # each label is a problem of two classes, (..., 2, P·C)
+    if family is not Family.CATEGORICAL:  # each label is a problem of two classes, (..., 2, P·C)
         flat = draws.flatten(-2).clamp(LOG_ZERO, -LOG_ZERO)
         return torch.stack([flat, torch.zeros_like(flat)], -2), -2
     if draws.shape[-1] >= WIDE:
@@ -129,11 +130,11 @@ def _mean_over_draws(values: Tensor) -> Tensor:
     return values.mean(tuple(range(values.ndim - 2))) if values.ndim > 2 else values
 
 
-def distortion(outputs: Tensor, out: UncertaintyOutput, task: str) -> tuple[Tensor, Tensor]:
+def distortion(outputs: Tensor, out: UncertaintyOutput, family: Family) -> tuple[Tensor, Tensor]:
     """KL(p ‖ p̄) and H(p), both (P,), for a model's own logits (P, C) and their average over draws.
 
     If p is right, they are the loss that averaging adds, and the loss itself.
     """
-    own, averaged = (log_probabilities(logits.double(), task) for logits in (outputs, out.logits))
+    own, averaged = (log_probabilities(logits.double(), family) for logits in (outputs, out.logits))
     added = averaged.exp() * divergence((own - averaged).clamp(max=500))[0]
     return added.sum(0).view(len(outputs), -1).sum(1), (own.exp() * -own).sum(0).view(len(outputs), -1).sum(1)

@@ -1,6 +1,6 @@
-"""The decomposition of outputs distributed as N(mean, V), without drawing.
+"""The decomposition of logits distributed as N(mean, V), without drawing.
 
-Regression is exact. For labels, the mutual information Σₖ E[pₖ log(pₖ / p̄ₖ)] needs only the marginal of each
+The mutual information Σₖ E[pₖ log(pₖ / p̄ₖ)] needs only the marginal of each
 pₖ = sigmoid(lₖ), with lₖ the log odds of class k against the rest. lₖ is taken as Gaussian, which is exact for two
 classes and at small variance, and integrated on a fixed grid.
 """
@@ -12,32 +12,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._chunks import in_chunks
-from .._output import UncertaintyOutput
-from .._spread import Spread, safe_sqrt
-from .._torch_private import waiting_is_free
-from .terms import LOG_ZERO, divergence, of_labels, of_regression
+from .._runtime import budgets
+from .._runtime.torch_private import waiting_is_free
+from .chunked import in_chunks
+from .covariance import Covariance, safe_sqrt
+from .output import UncertaintyOutput
+from .terms import LOG_ZERO, Family, divergence, of_labels
 
 _NODES = 33
 _WIDEST_STD = 12.0  # the widest logit distribution that the nodes resolve
-_MANY_CLASSES = 2048
 _RARE = -6.0  # the log of the relative error that a rare class's probability may have. Its variance may have e⁻³
 
 
-def from_gaussian(mean: Tensor, spread: Spread, source: str, task: str, noise: Tensor | None) -> UncertaintyOutput:
-    """`mean` is (P, C). `noise` broadcasts against it, and is for regression."""
-    if noise is not None:
-        return of_regression(mean, noise.expand_as(mean), {source: spread.variances()}, task)
-    sorts = task == "classification" and mean.shape[1] > _MANY_CLASSES and waiting_is_free(mean) and len(mean)
+def from_gaussian(mean: Tensor, covariance: Covariance, source: str, family: Family) -> UncertaintyOutput:
+    """`mean` is (P, C)."""
+    sorts = (
+        family is Family.CATEGORICAL
+        and mean.shape[1] > budgets.INTEGRATED_CLASSES
+        and waiting_is_free(mean)
+        and len(mean)
+    )
 
     def split(rows: slice) -> UncertaintyOutput:
-        own, part = mean[rows], spread.at(rows)
-        if task != "classification":
+        own, part = mean[rows], covariance.at(rows)
+        if family is not Family.CATEGORICAL:
             std = safe_sqrt(part.variances()).flatten()[None]
             found = _integrate(torch.stack([own.flatten(), -own.flatten()]), std)
         else:
             found = (_common_and_rare if sorts else _all_classes)(*_one_against_rest(own, part))
-        return of_labels(found.log_mean, found.std, found.aleatoric, {source: found.epistemic}, task, own.shape)
+        return of_labels(found.log_mean, found.std, found.aleatoric, {source: found.epistemic}, family, own.shape)
 
     return in_chunks(split, mean.shape[0], cost=mean.shape[1] * (2 if sorts else _NODES))
 
@@ -53,14 +56,14 @@ class _Marginals(NamedTuple):
     """What `_normalise` took from the log odds of all but the top class, (1, P)."""
 
 
-def _one_against_rest(mean: Tensor, spread: Spread) -> tuple[Tensor, Tensor, Tensor]:
+def _one_against_rest(mean: Tensor, covariance: Covariance) -> tuple[Tensor, Tensor, Tensor]:
     """Mean and variance of lₖ = zₖ − logsumexp(the others) to first order in z, (P, C), and the top class, (P, 1)."""
-    spread = spread.precise()
-    own, top = spread.variances(), mean.argmax(1, keepdim=True)
+    covariance = covariance.precise()
+    own, top = covariance.variances(), mean.argmax(1, keepdim=True)
     logits = mean.to(own.dtype).clamp(min=LOG_ZERO)
 
     def against(mixture: Tensor) -> Tensor:  # Var(zₖ − mixture·z)
-        cross = spread.times(mixture)
+        cross = covariance.times(mixture)
         return own.sub(cross, alpha=2).add_((mixture * cross).sum(1, keepdim=True))
 
     # Dividing by 1 − pₖ is safe for all but the top class, which gets the others' softmax directly.

@@ -11,39 +11,40 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
-from .._chunks import chunks
-from .._likelihoods import REGRESSION
+from .._runtime import budgets
+from .._runtime.chunks import chunks
+from .terms import Family
 
-_OUTCOMES = 1000  # of the labels chosen so far. More are sampled
 
-
-def standardised(draws: Tensor, task: str, noise: Tensor) -> Tensor:
+def standardised(draws: Tensor, family: Family, noise: Tensor) -> Tensor:
     """Logits or means (S, N, C), and the noise variance (N, C), in the form above."""
-    if task in REGRESSION:
+    if family is Family.MOMENTS:
         return ((draws - draws.mean(0)) / (len(draws) * noise).sqrt()).permute(1, 2, 0)[..., None]
-    p = draws.softmax(-1)[:, :, None] if task == "classification" else torch.stack([-draws, draws], -1).sigmoid()
+    p = draws.softmax(-1)[:, :, None] if family is Family.CATEGORICAL else torch.stack([-draws, draws], -1).sigmoid()
     return p.permute(1, 2, 0, 3)
 
 
-def own_information(epistemic: Tensor, aleatoric: Tensor, task: str) -> Tensor:
+def own_information(epistemic: Tensor, aleatoric: Tensor, family: Family) -> Tensor:
     """Between each output's label and the draws, in nats."""
-    return (epistemic / aleatoric).log1p() / 2 if task in REGRESSION else epistemic
+    return (epistemic / aleatoric).log1p() / 2 if family is Family.MOMENTS else epistemic
 
 
-def predictive_information(rows: Tensor, targets: Tensor, task: str) -> Tensor:
+def predictive_information(rows: Tensor, targets: Tensor, family: Family) -> Tensor:
     """EPIG, (N,): the mean over the target rows of the mutual information between a row's label and theirs."""
     others = targets.double()
 
     def information(own: Tensor) -> Tensor:
         joint = torch.einsum("nlsk,tlsj->ntlkj", own, others)
-        if task in REGRESSION:
+        if family is Family.MOMENTS:
             first, second = (1 + draws.square().sum((2, 3)) for draws in (own, others))
             return -(-joint[..., 0, 0].square() / (first[:, None] * second)).log1p().sum(2).mean(1) / 2
         first, second = (entr(draws.mean(2)).sum((1, 2)) for draws in (own, others))
         return (first[:, None] + second - entr(joint / own.shape[2]).sum((2, 3, 4))).mean(1)
 
     cost = len(targets) * rows.shape[1] * rows.shape[3] ** 2 + rows[:1].numel()
-    return torch.cat([information(rows[part].double()) for part in chunks(len(rows), cost=cost, budget=2**22)])
+    return torch.cat(
+        [information(rows[part].double()) for part in chunks(len(rows), cost=cost, budget=budgets.LARGE_CHUNK)]
+    )
 
 
 class Belief(Protocol):
@@ -55,9 +56,9 @@ class Belief(Protocol):
     def given(self, row: Tensor) -> "Belief": ...
 
 
-def no_labels(row: Tensor, task: str, source: torch.Generator) -> Belief:
+def no_labels(row: Tensor, family: Family, source: torch.Generator) -> Belief:
     outputs, count, _ = row.shape
-    if task in REGRESSION:
+    if family is Family.MOMENTS:
         return _Gaussian(torch.eye(count, dtype=torch.float64, device=row.device).expand(outputs, -1, -1))
     return _Outcomes(row.new_full((outputs, 1, count), 1 / count, dtype=torch.float64), source)
 
@@ -92,15 +93,19 @@ class _Outcomes:
             return with_label - entr(self.joint.sum(2)).sum() - (entr(own).sum(3) * self.joint.sum(1)).sum((1, 2))
 
         cost = self.joint[..., 0].numel() * rows.shape[3]
-        return torch.cat([gains(rows[part].double()) for part in chunks(len(rows), cost=cost, budget=2**22)])
+        return torch.cat(
+            [gains(rows[part].double()) for part in chunks(len(rows), cost=cost, budget=budgets.LARGE_CHUNK)]
+        )
 
     def given(self, row: Tensor) -> "_Outcomes":
         joint = torch.einsum("lms,lsk->lmks", self.joint, row.double()).flatten(1, 2)
-        if joint.shape[1] <= _OUTCOMES:
+        if joint.shape[1] <= budgets.BATCHBALD_OUTCOMES:
             return _Outcomes(joint, self.source)
         offset = float(torch.rand((), generator=self.source, device="cpu"))  # systematic resampling
-        marks = (torch.arange(_OUTCOMES, dtype=joint.dtype, device=joint.device) + offset) / _OUTCOMES
+        marks = (
+            torch.arange(budgets.BATCHBALD_OUTCOMES, dtype=joint.dtype, device=joint.device) + offset
+        ) / budgets.BATCHBALD_OUTCOMES
         edges = joint.sum(2).cumsum(1)
         chosen = torch.searchsorted(edges, marks * edges[:, -1:]).clamp(max=joint.shape[1] - 1)
         kept = joint.take_along_dim(chosen[..., None], 1)
-        return _Outcomes(kept / kept.sum(2, keepdim=True) / _OUTCOMES, self.source)
+        return _Outcomes(kept / kept.sum(2, keepdim=True) / budgets.BATCHBALD_OUTCOMES, self.source)

@@ -10,23 +10,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._chunks import in_chunks
-from .._likelihoods import REGRESSION
-from .._output import UncertaintyOutput
-from .._spread import safe_sqrt
+from .chunked import in_chunks
+from .covariance import safe_sqrt
 from .draws import from_draws
-from .terms import divergence, log_probabilities, of_labels, of_regression
+from .output import UncertaintyOutput
+from .terms import Family, divergence, log_probabilities, of_labels, of_moments
 
 
-def nest(members: Sequence[UncertaintyOutput], levels: dict[str, int]) -> UncertaintyOutput:
+def nest(members: Sequence[UncertaintyOutput], levels: dict[str, int], family: Family) -> UncertaintyOutput:
     """The chain rule, for flat results with one source each, from a grid of members that has these axes."""
 
     def mean(parts: list[Tensor]) -> Tensor:
         return torch.stack(parts).mean(0)
 
-    (source,), task = members[0].components, members[0].task
-    means = torch.stack([out.logits for out in members]).unflatten(0, list(levels.values()))
-    between = from_draws(means, list(levels), task, means.new_zeros(()) if task in REGRESSION else None)
+    (source,), real = members[0].components, family is Family.MOMENTS
+    means = torch.stack([out.prediction if real else out.logits for out in members]).unflatten(0, list(levels.values()))
+    between = from_draws(means, list(levels), family, means.new_zeros(()) if real else None)
     aleatoric, within = mean([out.aleatoric for out in members]), mean([out.epistemic for out in members])
     variance = between.prediction_std.square() + mean([out.prediction_std.square() for out in members])
     epistemic = between.epistemic + within
@@ -40,24 +39,26 @@ def nest(members: Sequence[UncertaintyOutput], levels: dict[str, int]) -> Uncert
     )
 
 
-def pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float) -> UncertaintyOutput:
+def pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float, family: Family) -> UncertaintyOutput:
     """Both are flat, (P, C), with one source. `share` is the part of the draws that `second` stands for."""
-    return in_chunks(lambda rows: _pool(first[rows], second[rows], share), len(first), cost=4 * first.logits.shape[1])
+    return in_chunks(
+        lambda rows: _pool(first[rows], second[rows], share, family), len(first), cost=4 * first.logits.shape[1]
+    )
 
 
-def _pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float) -> UncertaintyOutput:
+def _pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float, family: Family) -> UncertaintyOutput:
     def mean(one: Tensor, other: Tensor) -> Tensor:
         return torch.lerp(one, other, share)
 
-    (source,), task = first.components, first.task
+    (source,) = first.components
     aleatoric, within = mean(first.aleatoric, second.aleatoric), mean(first.epistemic, second.epistemic)
     between = share * (1 - share) * (first.prediction - second.prediction).square()
-    if task in REGRESSION:
-        return of_regression(mean(first.prediction, second.prediction), aleatoric, {source: within + between}, task)
-    one, other = (log_probabilities(out.logits, task) for out in (first, second))
+    if family is Family.MOMENTS:
+        return of_moments(mean(first.prediction, second.prediction), aleatoric, {source: within + between})
+    one, other = (log_probabilities(out.logits, family) for out in (first, second))
     log_mean = torch.logaddexp(one + math.log(1 - share), other + math.log(share))
     apart = mean(divergence(one - log_mean)[0], divergence(other - log_mean)[0]).clamp(min=0)
     epistemic = within.flatten() + (log_mean.exp() * apart).sum(0)
     std = safe_sqrt(mean(first.prediction_std.square(), second.prediction_std.square()) + between)
-    std = std.T if task == "classification" else std.flatten()[None]
-    return of_labels(log_mean, std, aleatoric.flatten(), {source: epistemic}, task, first.logits.shape)
+    std = std.T if family is Family.CATEGORICAL else std.flatten()[None]
+    return of_labels(log_mean, std, aleatoric.flatten(), {source: epistemic}, family, first.logits.shape)

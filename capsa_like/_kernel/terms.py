@@ -1,5 +1,6 @@
 """What draws and Gaussians share: the terms of a KL divergence, and how a result is put together."""
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -8,10 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._output import UncertaintyOutput
-from .._spread import safe_sqrt
+from .covariance import safe_sqrt
+from .output import UncertaintyOutput
 
 LOG_ZERO = -1e30  # stands in for log 0, so that 0·log 0 and its gradient are 0
+
+
+class Family(enum.Enum):
+    """How the uncertainty of a position's C outputs is split."""
+
+    CATEGORICAL = enum.auto()
+    """They are the logits of one choice: entropy and mutual information."""
+    BERNOULLI = enum.auto()
+    """Each is the logit of its own label: the same for each."""
+    MOMENTS = enum.auto()
+    """Each is the mean of a real target that has a variance: the law of total variance."""
 
 
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -27,9 +39,9 @@ def divergence(d: Tensor, out: Sequence[Tensor | None] = (None, None)) -> tuple[
     return torch.addcmul(d, d, excess, out=out[0]).sub_(excess), excess
 
 
-def log_probabilities(logits: Tensor, task: str) -> Tensor:
+def log_probabilities(logits: Tensor, family: Family) -> Tensor:
     """(..., P, C) -> (..., C, P) in classification, and (..., 2, P·C) for independent labels."""
-    if task != "classification":
+    if family is not Family.CATEGORICAL:
         flat = logits.flatten(-2)
         return torch.stack([F.logsigmoid(flat), F.logsigmoid(-flat)], -2).clamp(min=LOG_ZERO)
     logits = logits.mT.contiguous()
@@ -45,24 +57,24 @@ def of_labels(
     std: Tensor,
     aleatoric: Tensor,
     components: dict[str, Tensor],
-    task: str,
+    family: Family,
     shape: torch.Size,
 ) -> UncertaintyOutput:
     """Lay results with the class axis first out as (P, C)."""
     log_mean = F.threshold(log_mean, LOG_ZERO / 2, -math.inf)
-    if task == "classification":
-        return _output(log_mean.exp().T, log_mean.T, std.T, aleatoric, components, task)
+    if family is Family.CATEGORICAL:
+        return _output(log_mean.exp().T, log_mean.T, std.T, aleatoric, components)
     prediction, logits, std, aleatoric = (
         field.reshape(shape) for field in (log_mean[0].exp(), log_mean[0] - log_mean[1], std[0], aleatoric)
     )
-    return _output(prediction, logits, std, aleatoric, {s: c.reshape(shape) for s, c in components.items()}, task)
+    return _output(prediction, logits, std, aleatoric, {s: c.reshape(shape) for s, c in components.items()})
 
 
-def of_regression(mean: Tensor, noise: Tensor, components: dict[str, Tensor], task: str) -> UncertaintyOutput:
+def of_moments(mean: Tensor, noise: Tensor, components: dict[str, Tensor]) -> UncertaintyOutput:
     unknown = 0 * mean  # carries a NaN in the mean into the other fields
     components = {source: part + unknown for source, part in components.items()}
     std = safe_sqrt(functools.reduce(torch.add, components.values()))
-    return _output(mean, mean.clone(), std, noise + unknown, components, task)
+    return _output(mean, mean.clone(), std, noise + unknown, components)
 
 
 def _output(
@@ -71,7 +83,7 @@ def _output(
     std: Tensor,
     aleatoric: Tensor,
     components: dict[str, Tensor],
-    task: str,
 ) -> UncertaintyOutput:
+    """The likelihood names its task afterwards."""
     epistemic = functools.reduce(torch.add, components.values())
-    return UncertaintyOutput(prediction, logits, aleatoric + epistemic, aleatoric, epistemic, components, std, task)
+    return UncertaintyOutput(prediction, logits, aleatoric + epistemic, aleatoric, epistemic, components, std, "")

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError, NoFastRule
-from .._layout import Layout
-from .._linearised import Linearised
-from .._model.batches import Inputs
+from .._kernel.layout import Layout
+from .._kernel.terms import Family
+from .._model.functional_copy import functional_copy, named_tensors
 from .._model.graph import probe
+from .._model.inputs import Inputs
 from .._model.outputs import Runner
-from .._model.row_groups import independent_rows
 from .._model.task import Task
-from .._model.twin import named_tensors, twin
-from .ends import OTHER_WRAPPERS, Head
+from .._model.trials import independent_rows
+from .discovery import OTHER_WRAPPERS, Head
 from .linear_ops import LinearCall, LinearOps, by_position
-from .tail import Tail, Trial, spoiled
+from .linearised import Linearised
+from .post_head import PostHead, PostHeadForms, spoiled
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,14 @@ class Capture:
 
 
 def capture(
-    model: nn.Module, runner: Runner, task: Task, heads: list[Head], tail: Tail, inputs: Inputs, *, exact: bool = False
+    model: nn.Module,
+    runner: Runner,
+    task: Task,
+    heads: list[Head],
+    post_head: PostHead,
+    inputs: Inputs,
+    *,
+    exact: bool = False,
 ) -> Capture:
     """One forward pass. Unless `exact`, class logits may be linearised up to a shift that all of them share.
 
@@ -57,7 +65,7 @@ def capture(
         return result
 
     with torch.inference_mode(False), torch.enable_grad():
-        module = twin(model)
+        module = functional_copy(model)
         with LinearOps(module, record, keys):
             returned = runner(module, inputs if wants_gradient else inputs.map(Tensor.detach))
         if any(len(calls[head.key]) < head.uses - head.use for head in heads):
@@ -69,9 +77,9 @@ def capture(
         ]
         reading = task.read(returned)
         outputs, n_rows = reading.outputs, reading.layout.shape[0]
-        features = _shared_features(heads, inputs_of, biases, n_rows, wait=tail.learning).to(outputs.dtype)
+        features = _shared_features(heads, inputs_of, biases, n_rows, wait=post_head.learning).to(outputs.dtype)
 
-        def pull(cotangent: Tensor) -> Tensor:
+        def vjp(cotangent: Tensor) -> Tensor:
             graph = wants_gradient or cotangent.requires_grad
             gradients = torch.autograd.grad(
                 outputs, probes, cotangent, retain_graph=True, create_graph=graph, allow_unused=True
@@ -87,9 +95,9 @@ def capture(
         elif not outputs.requires_grad:
             raise _unused(heads)
         else:
-            width, classes = sum(len(call.weight) for call in used), task.name == "classification"
-            trial = Trial(pull, outputs, features, width, results[0].dtype, n_rows, wants_gradient, classes)
-            features, slopes = tail.follow(
+            width, classes = sum(len(call.weight) for call in used), task.family is Family.CATEGORICAL
+            trial = PostHeadForms(vjp, outputs, features, width, results[0].dtype, n_rows, wants_gradient, classes)
+            features, slopes = post_head.follow(
                 trial, exact=exact, require_rows=lambda: require_independent_rows(model, runner, inputs)
             )
     rows = Linearised(outputs, features, slopes, reading.variance)

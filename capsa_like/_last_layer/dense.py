@@ -1,20 +1,19 @@
-"""A last layer with no fast rule, as one column of K weights: its features are 1, and its tail is the Jacobian."""
+"""A last layer with no fast rule, as one column of K weights: its features are 1, and `post_head` is its Jacobian."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from .._chunks import chunks
 from .._errors import ModelError
-from .._linearised import Linearised
-from .._model.batches import Inputs
+from .._model.functional_copy import alias, functional_copy
+from .._model.inputs import Inputs
 from .._model.outputs import Runner
 from .._model.task import Task
-from .._model.twin import alias, twin
+from .._runtime import budgets
+from .._runtime.chunks import chunks
 from .capture import Capture
-
-_VALUES = 2**22  # of inputs and outputs, in one batched backward pass
+from .linearised import Linearised
 
 
 def capture_dense(model: nn.Module, runner: Runner, task: Task, names: Sequence[str], inputs: Inputs) -> Capture:
@@ -26,7 +25,7 @@ def capture_dense(model: nn.Module, runner: Runner, task: Task, names: Sequence[
         return leaves.setdefault(name, tensor.detach().requires_grad_()) if name in names else alias(name, tensor)
 
     with torch.inference_mode(False), torch.enable_grad():
-        module = twin(model, substitute=differentiable)
+        module = functional_copy(model, substitute=differentiable)
         reading = task.read(runner(module, inputs if graph else inputs.map(Tensor.detach)))
         outputs, weights = reading.outputs, [leaves[name] for name in names]
         size, cost = sum(map(Tensor.numel, weights)), outputs.numel() + sum(map(Tensor.numel, inputs.tensors))
@@ -66,7 +65,7 @@ def _jacobian(values: Tensor, leaves: list[Tensor], cost: int, graph: bool) -> T
         return torch.cat([part.flatten(int(together)) for part in parts], -1)
 
     index, blocks = torch.arange(len(values), device=values.device), []
-    for some in chunks(len(values), cost=cost + len(values), budget=_VALUES):
+    for some in chunks(len(values), cost=cost + len(values), budget=budgets.LARGE_CHUNK):
         units = (index[some, None] == index).to(values.dtype)
         try:
             blocks.append(gradients(units, True))

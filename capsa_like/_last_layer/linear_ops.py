@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._model.weight_tracker import WeightTracker, tensors_in
 from .._model.window import Window
-from .._torch_private import tree_leaves
 
 _NOT_AN_OPERAND = tuple | list | str  # as the first argument of `cat` and `einsum` is
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -61,8 +61,7 @@ class LinearOps(TorchFunctionMode):
         self._on_linear, self._keys = on_linear, keys
         parameters = dict(module.named_parameters())
         self._parameters = frozenset(parameters)
-        # The tensor is kept beside its origins so that its id is not reused.
-        self._origins = {id(t): (t, {name}) for name, t in (*parameters.items(), *module.named_buffers())}
+        self._own = WeightTracker((*parameters.items(), *module.named_buffers()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -73,27 +72,19 @@ class LinearOps(TorchFunctionMode):
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         first = args[0] if args else None
-        if isinstance(result, Tensor) and (id(first) in self._origins or isinstance(first, _NOT_AN_OPERAND)):
-            operands = tensors_in((args, kwargs))
-            if all(id(operand) in self._origins for operand in operands):
-                self._origins[id(result)] = (result, self._sources(*operands))
-            else:
-                self._origins.pop(id(result), None)
+        if isinstance(result, Tensor) and (self._own.origin(first) is not None or isinstance(first, _NOT_AN_OPERAND)):
+            self._own.mark([result], self._own.joint_origin(tensors_in((args, kwargs))))
         return result
-
-    def _sources(self, *values: Any) -> set[str]:
-        return set().union(*(self._origins[id(value)][1] for value in values if id(value) in self._origins))
 
     def _linear_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> LinearCall | None:
         names = _ARGUMENTS[func]
         given = dict(zip(names, args, strict=False)) | kwargs
         weight: Any = given.get("weight", given.get("transposed"))
         position = names.index("input")
-        if id(weight) not in self._origins or position >= len(args) or given.keys() - set(names):
+        if not (sources := self._own.origin(weight)) or position >= len(args) or given.keys() - set(names):
             return None
-        sources = self._sources(weight)
         key = "+".join(sorted(sources))
-        if not sources or id(args[position]) in self._origins or (self._keys and key not in self._keys):
+        if self._own.origin(args[position]) is not None or (self._keys and key not in self._keys):
             return None
         axis, window = -1, None
         if names is _CONVOLUTION:
@@ -108,10 +99,7 @@ class LinearOps(TorchFunctionMode):
             return func(*args[:position], features, *args[position + 1 :], **kwargs)
 
         matrix = weight.T if "transposed" in given else weight
-        bias = given.get("bias") if id(given.get("bias")) in self._origins else None
-        parameters = self._parameters & (sources | self._sources(bias))
+        of_bias = self._own.origin(given.get("bias"))
+        bias = None if of_bias is None else given["bias"]
+        parameters = self._parameters & sources.union(of_bias or ())
         return LinearCall(key, parameters, args[position], axis, matrix, bias, run, window)
-
-
-def tensors_in(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]

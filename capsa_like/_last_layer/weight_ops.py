@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._model.batches import Inputs
-from .._torch_private import tree_map_only
-from .linear_ops import LinearCall, LinearOps, tensors_in
+from .._model.inputs import Inputs
+from .._model.weight_tracker import WeightTracker, tensors_in
+from .._runtime.torch_private import tree_map_only
+from .linear_ops import LinearCall, LinearOps
 
 _CONTRACTIONS = {
     *("linear", "bilinear", "einsum", "tensordot", "inner", "dot", "matmul", "rmatmul", "mm", "bmm", "mv"),
@@ -40,28 +40,24 @@ class WeightOps(LinearOps):
     def __init__(self, module: nn.Module, inputs: Inputs, on_call: Callable[[LinearCall | OtherCall], Any]):
         super().__init__(module, lambda call: self._marked(on_call(call), None))
         self._on_call = on_call
-        self._made_from = WeakTensorKeyDictionary()  # a weight's parameters, or `None` for features
-        self._marked(inputs.tensors, None)
-        for name, tensor in module.named_parameters():
-            self._made_from[tensor] = frozenset([name])
+        self._weights = WeightTracker(module.named_parameters(), inputs.tensors)
         self.added: set[str] = set()
         """The parameters that were added to features."""
 
     def _marked(self, result: Any, parameters: frozenset[str] | None) -> Any:
-        for tensor in tensors_in(result):
-            self._made_from[tensor] = parameters
+        self._weights.mark(tensors_in(result), parameters)
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0].strip("_").removeprefix("linalg_")
         operands = tensors_in(args[:1] if name in _LIKE_OTHERS else (args, kwargs))
-        sources = [self._made_from.get(operand, frozenset()) for operand in operands]
+        sources = list(map(self._weights.origin, operands))
         parameters = frozenset().union(*filter(None, sources))
         if None not in sources:
             return self._marked(super()._run(func, args, kwargs), parameters)
         if name in _SUMS:
             self.added |= parameters
-        features = [t for t in operands if self._made_from.get(t, ()) is None and t.is_floating_point()]
+        features = [t for t in operands if self._weights.origin(t) is None and t.is_floating_point()]
         weights = [operand for operand, source in zip(operands, sources, strict=True) if source]
         if not (features and weights and _applies(name, features, weights)):
             self._marked(args[0] if name == "setitem" else (), None)

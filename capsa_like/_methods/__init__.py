@@ -1,1 +1,1 @@
-"""The ways to make draws. Each learns a `Fit` from data, and turns inputs and a `Fit` into a result."""
+"""What all methods share: their interface, their fit, their predictive, and the stages around it."""

@@ -1,9 +1,10 @@
 """Everything that `fit` learns, and its stored form."""
 
+import itertools
 import json
 import operator
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import safetensors
@@ -12,10 +13,14 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, NotFittedError
-from .._files import on_host
+from .._likelihoods.criteria import Meaning
+from .._likelihoods.tuning import Tuning
 from .._model.task import Task
+from .._runtime import registry
+from .._runtime.files import on_host
+from .._runtime.ranks import Ranks
 
-FORMAT = 4
+FORMAT = 5
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,7 @@ class Fit:
     noise: Tensor | None = None
     """The variance of a regression target, (C,)."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
     """Values that JSON can hold."""
     n_items: int | None = None
     """How many items came before the target in a training batch, if that was a tuple."""
@@ -39,17 +44,17 @@ class Fit:
     """What a `Watch` compares the model with."""
     parts: tuple["Fit", ...] = ()
     """Those of other methods that this one is built on."""
+    stages: dict[str, Tensor] = field(default_factory=dict)
+    """What the stages around the method have learnt."""
 
-    def noise_for(self, outputs: Tensor, predicted: Tensor | None) -> Tensor | None:
-        """The noise variance that the kernel needs for this task, if any."""
-        if self.task.name != "regression":
-            return predicted
-        if self.noise is None:
+    def required_noise(self) -> Tensor | None:
+        if self.noise is None and self.task.likelihood.fits_noise:
             raise NotFittedError("Regression needs its noise. Call .fit(data), or pass noise_std.")
-        return self.noise.to(outputs)
+        return self.noise
 
     def to(self, device: torch.device) -> "Fit":
-        first = next(iter(self.tensors.values()), self.noise_scale if self.noise is None else self.noise)
+        own = itertools.chain(self.tensors.values(), self.stages.values())
+        first = next(own, self.noise_scale if self.noise is None else self.noise)
         parts = tuple(part.to(device) for part in self.parts)
         if (first is None or first.device == device) and all(map(operator.is_, parts, self.parts)):
             return self
@@ -57,31 +62,41 @@ class Fit:
             tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
             noise = None if self.noise is None else self.noise.to(device)
             scale = None if self.noise_scale is None else self.noise_scale.to(device)
-        return replace(self, tensors=tensors, noise=noise, noise_scale=scale, parts=parts)
+            stages = {name: tensor.to(device) for name, tensor in self.stages.items()}
+        return replace(self, tensors=tensors, noise=noise, noise_scale=scale, parts=parts, stages=stages)
 
 
 def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A header that JSON can hold, and the tensors by name."""
-    header = {"format": FORMAT, "task": asdict(fit.task), "n_items": fit.n_items, "columns": fit.columns}
-    header |= {"marks": fit.marks} | _facts(fit)
+    header = {"format": FORMAT, "task": fit.task.stored(), "n_items": fit.n_items, "columns": fit.columns}
+    header |= {"marks": fit.marks} | _metadata(fit)
     tensors = {"fingerprint": fit.fingerprint, "noise_scale": fit.noise_scale} | _tensors(fit, "")
+    tensors |= {f"stages/{name}": tensor for name, tensor in fit.stages.items()}
     return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def unflattened(header: dict[str, Any], stored: dict[str, Tensor], options: dict[str, Any]) -> Fit:
+def unflattened(header: dict[str, Any], stored: dict[str, Tensor], options: dict[str, Any], declared: Meaning) -> Fit:
     """`options` are those that it was made under."""
     if header["format"] > FORMAT:
         raise DataError(f"The saved fit has format {header['format']}, and this release reads {FORMAT}. Upgrade it.")
-    fit = _restored(Task(**header["task"]), header, stored)
+    fit = _restored(Task.restored(header["task"], declared), header, stored)
     if header["format"] < 4:  # which took a Laplace fit's curvature from the options
         fit = _with_curvature(fit, options.get("curvature") or options.get("curvature (of the post hoc level)"))
     kept: Any = {name: header.get(name) for name in ("n_items", "columns", "marks")}
+    kept["stages"] = by_folder(stored)["stages"]
     return replace(fit, fingerprint=stored.get("fingerprint"), noise_scale=stored.get("noise_scale"), **kept)
 
 
+def from_first_rank(fit: Fit, ranks: Ranks) -> Fit:
+    """It is sent in its stored form, which holds none of the user's code."""
+    return fit if ranks.size == 1 else unflattened(*ranks.first("the result", flattened(fit)), {}, fit.task.declared)
+
+
 def _with_curvature(fit: Fit, curvature: str | None) -> Fit:
-    facts = {"curvature": curvature} | fit.facts
-    return replace(fit, facts=facts, parts=tuple(_with_curvature(part, facts["curvature"]) for part in fit.parts))
+    metadata = {"curvature": curvature} | fit.metadata
+    return replace(
+        fit, metadata=metadata, parts=tuple(_with_curvature(part, metadata["curvature"]) for part in fit.parts)
+    )
 
 
 def encode(fit: Fit, options: dict[str, Any]) -> Tensor:
@@ -91,8 +106,9 @@ def encode(fit: Fit, options: dict[str, Any]) -> Tensor:
     return _from_bytes(safetensors.torch.save(on_host(tensors)))
 
 
-def _facts(fit: Fit) -> dict[str, Any]:
-    return {"facts": fit.facts, "parts": list(map(_facts, fit.parts))}
+def _metadata(fit: Fit) -> dict[str, Any]:
+    tuning = fit.task.tuning and registry.to_stored(fit.task.tuning)
+    return {"facts": fit.metadata, "tuning": tuning, "parts": list(map(_metadata, fit.parts))}
 
 
 def _tensors(fit: Fit, prefix: str) -> dict[str, Tensor | None]:
@@ -102,21 +118,21 @@ def _tensors(fit: Fit, prefix: str) -> dict[str, Tensor | None]:
     return found
 
 
-def decode(state: Tensor) -> tuple[Fit, dict[str, Any]]:
-    """The fit, and the options that it was made under."""
+def decode(state: Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What `unflattened` takes. The header's "options" are those that the fit was made under."""
     try:
         stored = safetensors.torch.load(state.cpu().numpy().tobytes())
     except (safetensors.SafetensorError, TypeError) as error:
         raise DataError("The saved fit is damaged. Its entry in the state_dict must stay whole, and uint8.") from error
-    header = json.loads(stored["header"].numpy().tobytes())
-    return unflattened(header, stored, header["options"]), header["options"]
+    return json.loads(stored["header"].numpy().tobytes()), stored
 
 
 def _restored(task: Task, header: dict[str, Any], stored: dict[str, Tensor]) -> Fit:
     folders = by_folder(stored)
     each = by_folder(folders["parts"])
     parts = tuple(_restored(task, part, each[str(number)]) for number, part in enumerate(header.get("parts", ())))
-    return Fit(task, stored.get("noise"), folders["tensors"], header["facts"], parts=parts)
+    tuning = header.get("tuning") and registry.from_stored(Tuning, header["tuning"])
+    return Fit(replace(task, tuning=tuning), stored.get("noise"), folders["tensors"], header["facts"], parts=parts)
 
 
 def by_folder(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:

@@ -1,48 +1,57 @@
 """What a wrapper asks of the method behind it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._data.data import Data
+from .._data.first_look import Seen
 from .._errors import OptionError
-from .._likelihoods import REGRESSION
-from .._model.batches import Inputs
-from .._model.data import Data
-from .._model.first_look import Seen
+from .._kernel.output import UncertaintyOutput, concatenate
+from .._likelihoods.criteria import Meaning
+from .._model.functional_copy import placement
 from .._model.infer import infer_task
+from .._model.inputs import Inputs
 from .._model.outputs import Runner
 from .._model.task import Task
-from .._model.twin import placement
-from .._output import UncertaintyOutput
 from .fit import Fit
+from .needs import Needs
+from .predictive import Mixture, RowGroup, result
 
 
 class Method:
-    """A subclass supplies `learn`, `decompose` and `sample`. All that it learns is in the `Fit`."""
+    """A subclass supplies `learn`, `predictive` and `sample`. All that it learns is in the `Fit`."""
 
-    learns = True
-    """Whether `learn` finds anything besides the task and the regression noise."""
-
+    needs = Needs()
     assumes_noise = False
     """Whether what `learn` finds depends on the regression noise."""
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
-        """`options` are a wrapper's own and the shared ones, checked."""
+        """`options` are a wrapper's own and the shared ones, checked, with what they say of the task as "declared"."""
         self.model, self.options = model, options
-        self.runner = Runner(options["output_fn"], options["from_logits"])
+        self.declared: Meaning = options["declared"]
+        self.runner = Runner(options["output_fn"], self.declared.from_logits)
         self.seed: int = options["seed"]
 
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         raise NotImplementedError
 
-    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+    def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup | Mixture]:
         raise NotImplementedError
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         raise NotImplementedError
+
+    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        """The result without any stage."""
+        return concatenate([result(group, fit.task, fit.required_noise()) for group in self.predictive(inputs, fit)])
+
+    def offers(self, fit: Fit) -> tuple[str, ...]:
+        """What a stage may tap."""
+        return ()
 
     def require_exportable(self, fit: Fit) -> None:
         """Raises if no trace could follow a call."""
@@ -53,7 +62,7 @@ class Method:
 
     def needs_fit(self) -> bool:
         """Whether every call would ask for one."""
-        return self.learns
+        return self.needs.data
 
     def without_fit(self, inputs: Inputs) -> Fit | None:
         """What to use before any `fit`, if the method can do without one."""
@@ -73,12 +82,8 @@ class Method:
         return placement(self.models[0])[0]
 
     def infer_task(self, seen: Seen) -> Task:
-        options = self.options
-        name = options["task"] or (None if options["noise_std"] is None else "regression")
-        task = infer_task(
-            self.models[0], seen, name=name, class_dim=options["class_dim"], from_logits=options["from_logits"]
-        )
-        return replace(task, guessed=False) if self.refits and task.name in REGRESSION else task
+        task = infer_task(self.models[0], seen, self.declared, self.options["class_dim"])
+        return replace(task, guessed=False) if self.refits and task.likelihood.in_target_units else task
 
     @property
     def refits(self) -> bool:

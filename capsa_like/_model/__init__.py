@@ -1,1 +1,1 @@
-"""All contact with the user's module and data."""
+"""The user's module: running it without changing it, and reading what it returns."""

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from .twin import tree_of
+from .functional_copy import tree_of
 
 
 def dormant_adapters(model: nn.Module) -> set[str]:

@@ -7,21 +7,20 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from .._chunks import chunks
-from .._torch_private import is_symbolic
+from .._runtime import budgets, registry
+from .._runtime.chunks import chunks
+from .._runtime.torch_private import is_symbolic
 from . import autocast
-from .batches import Inputs
+from .functional_copy import functional_copy, placement, with_tensors
+from .inputs import Inputs
 from .outputs import Runner, alike
 from .row_groups import size
-from .stacking import HELD_DRAWS, Activations, is_small, read_together, stack_size, traces_vmap, vectorises
-from .task import Reading, Task, stack
+from .stacking import Activations, is_small, read_together, stack_size, traces_vmap, vectorises
+from .task import FlatOutputs, Task, stack
 from .trunk import Trunk, harmless, shared_modules
-from .twin import placement, twin, with_tensors
-
-_STACKED_WEIGHTS = 2**26  # stacking copies them
-_BEHIND_TRUNK = 2**25  # activations of a stack whose purpose is to share a trunk
 
 
+@registry.stored_as("cost", "mostly_shared", "trunk")
 @dataclass(frozen=True)
 class Shortcuts:
     """What a trial found to give the results of a plain loop."""
@@ -48,9 +47,11 @@ class Committee:
         def in_turn(trunk: Trunk) -> Tensor:
             return stack(list(pair._in_turn(inputs, trunk))).outputs
 
-        names = harmless(shared_modules(twin(self.model), {name for own in self.members for name in own}), in_turn)
+        names = harmless(
+            shared_modules(functional_copy(self.model), {name for own in self.members for name in own}), in_turn
+        )
         stacks = all(own.keys() == self.members[0].keys() for own in self.members)
-        stacks &= len(self.members) * sum(map(Tensor.numel, self.members[0].values())) <= _STACKED_WEIGHTS
+        stacks &= len(self.members) * sum(map(Tensor.numel, self.members[0].values())) <= budgets.STACKED_WEIGHTS
         plain = in_turn(Trunk([]))
         if not (stacks and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs))):
             return Shortcuts(trunk=names)
@@ -58,7 +59,7 @@ class Committee:
             pair._together(inputs, slice(0, 2))
         return Shortcuts(counted.own / size(inputs), counted.own < counted.shared, names)
 
-    def read(self, inputs: Inputs, *, in_parts: bool = False) -> Iterator[Reading]:
+    def read(self, inputs: Inputs, *, in_parts: bool = False) -> Iterator[FlatOutputs]:
         """Every member's outputs, (M, P, C). With `in_parts`, a few members at a time if all would be too much."""
         held, done = [], 0
         for reading in self._readings(inputs):
@@ -66,12 +67,12 @@ class Committee:
             done += 1 if reading.outputs.ndim == 2 else len(reading.outputs)
             more = done < len(self.members)
             if not more or (
-                in_parts and not is_symbolic(inputs.rows) and len(held) * reading.outputs.numel() > HELD_DRAWS
+                in_parts and not is_symbolic(inputs.rows) and len(held) * reading.outputs.numel() > budgets.HELD_DRAWS
             ):
                 yield replace(stack(held), partial=more)
                 held = []
 
-    def _readings(self, inputs: Inputs) -> Iterator[Reading]:
+    def _readings(self, inputs: Inputs) -> Iterator[FlatOutputs]:
         cost, device = self.shortcuts.cost, placement(self.model)[0]
         if is_symbolic(inputs.rows):  # a `Trunk` compares values, which a program cannot
             if self.shortcuts.mostly_shared and traces_vmap.get():
@@ -90,16 +91,16 @@ class Committee:
         """How many members `vmap` should take at once, or 0. It runs what they share once for each stack."""
         if autocast.is_held():  # which `vmap` ignores for some operations
             return 0
-        if self.shortcuts.mostly_shared and len(self.members) * values <= _BEHIND_TRUNK:
+        if self.shortcuts.mostly_shared and len(self.members) * values <= budgets.STACK_BEHIND_TRUNK:
             return len(self.members)
         most = stack_size(values, device) if is_small(values, device) else 0
         return most if most >= len(self.members) or not self.shortcuts.trunk else 0
 
-    def _in_turn(self, inputs: Inputs, trunk: Trunk) -> Iterator[Reading]:
+    def _in_turn(self, inputs: Inputs, trunk: Trunk) -> Iterator[FlatOutputs]:
         members = (trunk.member(self.model, own, first=not n) for n, own in enumerate(self.members))
         return map(self.task.read, self.runner.each(members, inputs))
 
-    def _together(self, inputs: Inputs, part: slice) -> Reading:
+    def _together(self, inputs: Inputs, part: slice) -> FlatOutputs:
         """The inputs and the shared tensors are not batched, so the work that involves only them is done once."""
         return read_together(
             lambda own: self.task.read(self.runner(with_tensors(self.model, own), inputs)),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import saved_tensors
+from .._runtime.torch_private import saved_tensors
 
 _SAMPLES = 64
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column of a matrix

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._digest import digest
-from .._torch_private import named_saved_tensors
-from .twin import tree_of
+from .._runtime.digest import digest
+from .._runtime.torch_private import named_saved_tensors
+from .functional_copy import tree_of
 
 Identity = dict[str, dict[str, Any]]
 

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 
 from torch import Tensor, nn
 
+from .._kernel.terms import Family
 from .task import Task
 
 _wanted: ContextVar[tuple[nn.Module, list[Tensor]] | None] = ContextVar("offsets", default=None)
@@ -24,5 +25,5 @@ def collecting(model: nn.Module) -> Iterator[list[Tensor]]:
 
 def note(model: nn.Module, task: Task, outputs: Tensor) -> None:
     """`outputs` are the model's own, (P, C), before any gain or draw."""
-    if (wanted := _wanted.get()) and wanted[0] is model and task.name == "classification":
+    if (wanted := _wanted.get()) and wanted[0] is model and task.family is Family.CATEGORICAL:
         wanted[1].append(outputs.logsumexp(-1))

@@ -12,14 +12,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import ModelError
-from .._torch_private import was_written
-from . import autocast, written_out
-from .batches import Inputs
+from .._runtime.torch_private import was_written
+from . import autocast, unfused
+from .inputs import Inputs
 
 OutputFn = Callable[[Any], Any]
 
 _HUGE = 1e3
-_SQUASHES = {
+_ACTIVATIONS = {
     **dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax], "softmax"),
     **dict.fromkeys([F.sigmoid, torch.sigmoid, Tensor.sigmoid, torch.special.expit], "sigmoid"),
 }
@@ -30,7 +30,7 @@ _REARRANGEMENTS = {
 
 
 @dataclass(frozen=True)
-class Squash:
+class FinalActivation:
     """The softmax or sigmoid that made a tensor."""
 
     kind: str
@@ -43,7 +43,7 @@ class Returned:
     output: Tensor
     second: Tensor | None
     """The second of a pair, which is the variance if the model is heteroscedastic."""
-    squash: Squash | None
+    activation: FinalActivation | None
     next_token: bool | None = None
     """Whether the model's own loss scores each position against the next label, where that has been tried."""
 
@@ -71,7 +71,7 @@ class Runner:
         return _tensors(result if self.output_fn is None else self.output_fn(result))
 
     def _run(self, module: Callable[..., Any], inputs: Inputs, watch: bool) -> Returned:
-        tap = _SquashTap() if watch or not self.from_logits else None
+        tap = _ActivationTap() if watch or not self.from_logits else None
         backward = _RecurrentBackward() if inputs.wants_gradient else None
         with autocast.given_back(), tap or nullcontext(), backward or nullcontext():
             result = module(*inputs.args, **inputs.kwargs)
@@ -81,7 +81,7 @@ class Runner:
                 output, second = output[None], None if second is None else second[None]
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
-        return Returned(output, second, None if tap is None else tap.squashes.get(output))
+        return Returned(output, second, None if tap is None else tap.activations.get(output))
 
 
 def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:
@@ -104,17 +104,17 @@ class _RecurrentBackward(TorchFunctionMode):
     """cuDNN refuses the backward pass of an RNN in eval mode. Train mode without dropout is the same function."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in written_out.RECURRENT and not args[(rate := 5 + written_out.is_packed(args)) + 1]:
+        if func in unfused.RECURRENT and not args[(rate := 5 + unfused.is_packed(args)) + 1]:
             args = (*args[:rate], 0.0, True, *args[rate + 2 :])
         return func(*args, **(kwargs or {}))
 
 
-class _SquashTap(TorchFunctionMode):
+class _ActivationTap(TorchFunctionMode):
     """Remembers the logits behind probabilities, which lose them when they round to 0 or 1."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.squashes = WeakTensorKeyDictionary()
+        self.activations = WeakTensorKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -122,13 +122,15 @@ class _SquashTap(TorchFunctionMode):
         if not args or not isinstance(args[0], Tensor):
             return result
         source, rest, name = args[0], args[1:], getattr(func, "__name__", "")
-        if func in _SQUASHES:
-            self.squashes[result] = Squash(_SQUASHES[func], lambda: source)
-        elif (squash := self.squashes.get(source)) is not None:
+        if func in _ACTIVATIONS:
+            self.activations[result] = FinalActivation(_ACTIVATIONS[func], lambda: source)
+        elif (activation := self.activations.get(source)) is not None:
             if name in _REARRANGEMENTS:
-                self.squashes[result] = Squash(squash.kind, lambda: func(squash.logits(), *rest, **kwargs))
+                self.activations[result] = FinalActivation(
+                    activation.kind, lambda: func(activation.logits(), *rest, **kwargs)
+                )
             elif writes_in_place(name):
-                del self.squashes[source]
+                del self.activations[source]
         return result
 
 

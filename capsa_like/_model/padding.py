@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._errors import DataError
-from .._layout import Layout
-from .._output import UncertaintyOutput, concatenate, map_fields
-from .._torch_private import unwrap
-from .batches import Inputs
+from .._kernel.layout import Layout
+from .._kernel.output import UncertaintyOutput, concatenate, joined_extras, map_fields
+from .._runtime.torch_private import unwrap
+from .inputs import Inputs
 
 _MARKS_PADDING = ("src_key_padding_mask", "key_padding_mask")  # torch's own, which are True where a token is absent
 _OF_THE_DECODER = ("decoder_input_ids", "decoder_inputs_embeds", "tgt")
@@ -49,7 +49,7 @@ def spread_over(mask: Tensor, shape: Sequence[int]) -> Tensor:
 def with_mask(out: UncertaintyOutput, model: nn.Module, inputs: Inputs, layout: Layout) -> UncertaintyOutput:
     """The result of a call, with the padding that its arguments show."""
     real = real_tokens(_by_name(model, inputs), layout)
-    if real is not None and out.task != "classification" and layout.axis == 1 - len(layout.shape):
+    if real is not None and out.total.ndim == len(layout.shape) and layout.axis == 1 - len(layout.shape):
         real = spread_over(real[:, None], layout.shape).contiguous()  # outputs come before tokens
     return out if real is None else replace(out, mask=real.to(out.total.device))
 
@@ -93,4 +93,4 @@ def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
         shape = largest(fields)[1:]
         return torch.cat([padded(field, shape, 0, left=left) for field in fields])
 
-    return replace(map_fields(join, *outputs), mask=join(*map(mask, outputs)))
+    return replace(map_fields(join, *outputs), mask=join(*map(mask, outputs)), extras=joined_extras(outputs))

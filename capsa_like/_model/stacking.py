@@ -10,13 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._errors import WARNING_FILTERS, CapsaError
-from .._torch_private import has_values
-from .task import Reading
+from .._runtime import budgets
+from .._runtime.torch_private import has_values
+from .task import FlatOutputs
 
-HELD_DRAWS = 2**25  # values in the draws that are held together
-SMALL = 2**18  # values in one member's pass, above which a CPU is as fast in a loop
-_STACKED = 2**21  # values in the pass of a whole stack
-_MOST_MEMBERS = 256
 _ACCELERATED = 32  # how much larger both may be on another device
 
 
@@ -25,11 +22,11 @@ traces_vmap = ContextVar("traces_vmap", default=True)
 
 
 def is_small(values: float, device: torch.device) -> bool:
-    return values <= SMALL * _gain(device)
+    return values <= budgets.SMALL_MEMBER * _gain(device)
 
 
 def stack_size(values: float, device: torch.device) -> int:
-    return max(2, min(_MOST_MEMBERS, int(_STACKED * _gain(device) / max(1, values))))
+    return max(2, min(budgets.STACKED_MEMBERS, int(budgets.STACK * _gain(device) / max(1, values))))
 
 
 def _gain(device: torch.device) -> int:
@@ -46,7 +43,7 @@ def vectorises(trial: Callable[[], bool]) -> bool:
             return False  # a fault that is not vmap's comes up again in the loop
 
 
-def read_together(read: Callable[..., Reading], *batched: Any, randomness: str = "error") -> Reading:
+def read_together(read: Callable[..., FlatOutputs], *batched: Any, randomness: str = "error") -> FlatOutputs:
     """`read` under `vmap`, as draws."""
     layouts = []
 
@@ -56,7 +53,7 @@ def read_together(read: Callable[..., Reading], *batched: Any, randomness: str =
         return (reading.outputs,) if reading.variance is None else (reading.outputs, reading.variance)
 
     outputs, *variance = torch.func.vmap(fields, randomness=randomness)(*batched)
-    return Reading(layouts[0], outputs, variance[0] if variance else None)
+    return FlatOutputs(layouts[0], outputs, variance[0] if variance else None)
 
 
 class Activations(TorchFunctionMode):

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import intercept, release, tree_leaves, tree_map_only, unwrap, version
+from .._runtime.torch_private import intercept, release, tree_leaves, tree_map_only, unwrap, version
+from .functional_copy import with_tensors
 from .outputs import alike
-from .twin import with_tensors
+from .trials import attempt
 
 _PLAIN = (int, float, bool, str, type(None))
 
@@ -46,9 +47,7 @@ def common_modules(models: Sequence[nn.Module]) -> list[str]:
 def harmless(names: Collection[str], outputs: Callable[["Trunk"], Tensor]) -> list[str]:
     """Those of these modules that members reuse, if their `outputs` are then those of a plain loop."""
     trunk = Trunk(names)
-    try:
-        shared = outputs(trunk)
-    except Exception:  # the model needs a side effect of a module that was skipped; any other fault recurs
+    if (shared := attempt("do without a side effect of a shared module", lambda: outputs(trunk))) is None:
         return []
     return sorted(trunk.reused) if trunk.reused and alike(shared, outputs(Trunk([]))) else []
 
@@ -73,7 +72,7 @@ class Trunk:
         self.reused: set[str] = set()
 
     def member(self, model: nn.Module, own: Mapping[str, Tensor], *, first: bool) -> Callable[..., Any]:
-        """A twin, to be called once, with its shared modules taken over."""
+        """A functional copy, to be called once, with its shared modules taken over."""
         member = with_tensors(model, own, apart=bool(self._names))
 
         def run(*args: Any, **kwargs: Any) -> Any:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import saved_tensors, unwrap, version
+from .._runtime import budgets
+from .._runtime.torch_private import saved_tensors, unwrap, version
 from .identity import describe, settings
 
 Marks = dict[str, Any]
 """What a fit keeps of its model, as JSON holds it: "checksums" and "adapters"."""
 
 _CASTS = (torch.float32, torch.float16, torch.bfloat16)
-_CHUNK = 2**22
 _STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type)}
 
 
@@ -90,7 +90,7 @@ def _kept_as(tensor: Tensor) -> torch.dtype:
 
 def _checksum(tensor: Tensor, dtype: torch.dtype) -> int:
     total = 0
-    for part in tensor.detach().flatten().split(_CHUNK):
+    for part in tensor.detach().flatten().split(budgets.LARGE_CHUNK):
         total = zlib.crc32(
             part.new_empty(len(part), dtype=dtype).copy_(part).cpu().view(torch.uint8).numpy().data, total
         )

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch_private import tree_leaves
+from .._runtime.torch_private import tree_leaves
 
 
 @dataclass(frozen=True)

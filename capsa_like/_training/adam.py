@@ -1,4 +1,4 @@
-"""The built-in trainer, for one member at a time: Adam on the task's negative log likelihood."""
+"""The built-in trainer, for one member at a time: Adam on the wrapper's loss."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._dropout.ops import DropoutOps
+from .._data.data import progress_bar
+from .._data.targets import flat_targets
 from .._errors import ModelError
-from .._likelihoods import TASKS
-from .._model.data import progress_bar
-from .._model.task import Reading
-from .._model.twin import named_tensors
-from .._seeds import derive, seeded_globals
-from .._torch_private import NormWithStatistics
+from .._model.dropout_ops import DropoutOps
+from .._model.functional_copy import named_tensors
+from .._model.task import FlatOutputs, Task
+from .._runtime.seeds import derive, seeded_globals
+from .._runtime.torch_private import NormWithStatistics
 from .initial import initial, is_frozen, own_tensors, widened
 from .job import Job, Member
 
@@ -34,15 +34,12 @@ def train(job: Job, member: Member, *, own_masks: bool) -> dict[str, Tensor]:
                 set_norms(norms, batch.inputs.rows)
                 with masks.in_force() if own_masks else nullcontext():
                     reading = job.task.read(job.runner(module, batch.inputs.map(widened)))
-                possible = (
-                    reading.outputs.amax(-1, keepdim=True) if job.task.name == "classification" else reading.outputs
-                )
-                if not (possible.isfinite() & (noise_of(reading) > 0)).all():
+                if not (job.task.likelihood.usable(reading.outputs).isfinite() & (reading.noise > 0)).all():
                     raise diverged(job, member, epoch)
-                targets, keep = job.task.targets(batch, reading)
+                targets, keep = flat_targets(job.task, batch, reading)
                 own = keep.to(targets) if weights is None else keep * weights[batch.owners(len(keep))].to(targets)
                 optimiser.zero_grad()
-                weighted_loss(job.task.name, reading, targets, shares(own, keep)).backward()
+                weighted_loss(job.task, reading, targets, shares(own, keep)).backward()
                 optimiser.param_groups[0]["lr"] = next(rates)
                 optimiser.step()
     return own_tensors(dict(named_tensors(module)), job.model)
@@ -56,12 +53,8 @@ def shares(weights: Tensor, keep: Tensor) -> Tensor:
     return weights / keep.sum(-1, keepdim=True).clamp(min=1)
 
 
-def weighted_loss(task: str, reading: Reading, targets: Tensor, shares: Tensor) -> Tensor:
-    return (shares * TASKS[task].loss(reading.outputs, targets, noise_of(reading))[0]).sum(-1)
-
-
-def noise_of(reading: Reading) -> Tensor:
-    return reading.outputs.new_ones(()) if reading.variance is None else reading.variance
+def weighted_loss(task: Task, reading: FlatOutputs, targets: Tensor, shares: Tensor) -> Tensor:
+    return (shares * task.loss.value(reading.outputs, targets, reading.noise)).sum(-1)
 
 
 def diverged(job: Job, member: Member, epoch: int) -> ModelError:

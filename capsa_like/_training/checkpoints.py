@@ -3,7 +3,6 @@
 import functools
 import json
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,17 +12,20 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .. import _files
-from .._digest import digest, text_digest
-from .._errors import CapsaWarning, DataError, OptionError
+from .._data.sources import Indexed, grouped
+from .._errors import DataError, OptionError, warn
+from .._likelihoods.criteria import as_data, loss_as_data
+from .._model.functional_copy import functional_copy, named_tensors
 from .._model.identity import describe
-from .._model.sources import Indexed, grouped
-from .._model.twin import named_tensors, twin
-from .._seeds import derive, seeded_globals
+from .._runtime import files
+from .._runtime.digest import digest, text_digest
+from .._runtime.seeds import derive, seeded_globals
 from .job import EPOCHS, LR, Job, Member
 from .settings import settings
 
-FORMAT = 2
+FORMAT = 3
+_ADDED = {"loss": None, "variance": None, "ignore_index": None}
+"""What the options that an older file lacks were then."""
 
 
 class Checkpoints:
@@ -41,11 +43,9 @@ class Checkpoints:
         self._stacks: dict[Path, list[str]] = {}
         changed = {name for path in sorted(self._folder.glob("member_*.safetensors")) for name in self._check(path)}
         if changed:
-            warnings.warn(
+            warn(
                 f"Since the members in {folder} were saved, these have changed: {', '.join(sorted(changed)[:5])}. The "
-                "saved members are used as they are. If that changes their training, pass another checkpoint_dir.",
-                CapsaWarning,
-                stacklevel=2,
+                "saved members are used as they are. If that changes their training, pass another checkpoint_dir."
             )
 
     def load(self, member: Member) -> dict[str, Tensor] | None:
@@ -61,7 +61,7 @@ class Checkpoints:
     def save(self, member: Member, own: dict[str, Tensor], stack: Sequence[Member]) -> None:
         header = {"format": FORMAT, "options": self._options, "data": self._data, "settings": self._settings}
         header |= {"model": self._model(frozenset(own)), "stack": list(map(str, stack))}
-        _files.write(self._path(member), header, own)
+        files.write(self._path(member), header, own)
 
     def discard(self, members: Sequence[Member]) -> None:
         for member in members:
@@ -75,7 +75,7 @@ class Checkpoints:
         saved, names = _header(path)
         self._stacks[path] = saved["stack"]
         advice = "Fit as you did then, or pass another checkpoint_dir."
-        for name, value in saved["options"].items():
+        for name, value in (_ADDED | saved["options"]).items():
             if (now := self._options.get(name)) != value:
                 raise OptionError(
                     f"{path} was trained with {name}={value!r}, but this fit has {name}={now!r}. {advice}"
@@ -108,7 +108,7 @@ def _header(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     """With the names of the file's tensors."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            saved, names = json.loads((file.metadata() or {})[_files.KEY]), frozenset(file.keys())
+            saved, names = json.loads((file.metadata() or {})[files.KEY]), frozenset(file.keys())
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise DataError(f"{path} is damaged, or is not a member. Delete it to train that member again.") from error
     if saved["format"] > FORMAT:
@@ -127,7 +127,10 @@ def _options(job: Job, levels: list[str]) -> dict[str, Any]:
         "train_fn": name,
         "output_fn": None if job.runner.output_fn is None else "a function",
         **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "steps", "decay", "seed")},
-        "task": task.name,
+        "task": task.likelihood.name,
+        "loss": loss_as_data(job.loss),
+        "variance": task.declared.variance,
+        "ignore_index": task.declared.ignore_index,
         "class_dim": task.class_dim,
         "from_logits": task.from_logits,
         "batch_size": source.batch_size if isinstance(source, Indexed) else None,
@@ -140,7 +143,8 @@ def _inner(function: Any) -> Any:
 
 def _settings(job: Job) -> dict[str, str]:
     hparams = getattr(job.model, "hparams", None)  # Lightning's
-    return settings(train_fn=job.train_fn, output_fn=job.runner.output_fn, model=job.model, hparams=hparams)
+    loss = job.loss if as_data(job.loss) is None else None
+    return settings(train_fn=job.train_fn, loss=loss, output_fn=job.runner.output_fn, model=job.model, hparams=hparams)
 
 
 def _data(job: Job) -> dict[str, Any]:
@@ -162,7 +166,7 @@ def _model(job: Job, own: frozenset[str]) -> str:
 
     A fresh member does not depend on the model's trainable weights, so an untrained model may be built anew.
     """
-    module = twin(job.model)
+    module = functional_copy(job.model)
     tensors = dict(named_tensors(module))
     layers = [describe(part) for _, part in module.named_modules(remove_duplicate=False)]
     shapes = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]

@@ -1,19 +1,18 @@
 """Train a member with the user's own function, and check that it did what a member needs."""
 
 import itertools
-import warnings
 
 import torch
 from torch import Tensor, nn
 
-from .._errors import CapsaWarning, ModelError, OptionError
+from .._data.data import progress_bar
+from .._errors import ModelError, OptionError, warn
 from .._model import fingerprint
-from .._model.batches import Inputs
-from .._model.data import progress_bar
+from .._model.functional_copy import functional_copy, named_tensors, with_tensors
+from .._model.inputs import Inputs
 from .._model.outputs import alike
-from .._model.twin import named_tensors, twin, with_tensors
-from .._seeds import seeded_globals
-from .._torch_private import NormWithStatistics, unwrap
+from .._runtime.seeds import seeded_globals
+from .._runtime.torch_private import NormWithStatistics, unwrap
 from .initial import initial, own_tensors
 from .job import Job, Member
 from .loader import member_loader
@@ -49,12 +48,12 @@ def train(job: Job, member: Member) -> dict[str, Tensor]:
         _check_reading(member, loader.epochs.read, int(job.examples.sum()))
     frozen = [name for name, start in began.items() if not tensors[name].requires_grad and start.equal(tensors[name])]
     if job.init == "fresh" and frozen and any(p.requires_grad for p in module.parameters()):
-        _warn(
+        warn(
             f"train_fn froze {frozen[0]!r} after it was drawn anew, so it stays random. Freeze it in the model before "
             'wrapping, or pass init="trained".'
         )
     own, inputs = own_tensors(tensors, job.model), job.data.preview()[0].inputs
-    kept, trained = (_output(job, one, inputs) for one in (with_tensors(job.model, own), twin(module)))
+    kept, trained = (_output(job, one, inputs) for one in (with_tensors(job.model, own), functional_copy(module)))
     if kept.isfinite().all() and not alike(kept, trained):
         raise ModelError(
             f"Member {member} depends on something that train_fn changed outside its parameters and buffers, and only "
@@ -68,11 +67,7 @@ def _check_reading(member: Member, read: float, examples: int) -> None:
     if not read:
         raise OptionError(f"train_fn never read its loader, so member {member} ignores its weights. {advice}")
     if read < examples / 2:
-        _warn(f"train_fn read under half an epoch of its loader, which alone carries the bootstrap's weights. {advice}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, CapsaWarning, stacklevel=3)
+        warn(f"train_fn read under half an epoch of its loader, which alone carries the bootstrap's weights. {advice}")
 
 
 def _output(job: Job, module: nn.Module, inputs: Inputs) -> Tensor:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._likelihoods import TASKS
-from .._model.twin import alias, twin
-from .adam import noise_of
+from .._data.targets import flat_targets
+from .._model.functional_copy import alias, functional_copy
 from .job import Job
 
 
@@ -23,9 +22,9 @@ def implied_decay(job: Job) -> float:
 
     for batch in job.data:
         with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # its RNNs have no gradient in eval mode
-            reading = job.task.read(job.runner(twin(job.model, substitute=scaled), batch.inputs))
-            targets, keep = job.task.targets(batch, reading)
-            loss = TASKS[job.task.name].loss(reading.outputs, targets, noise_of(reading))[0][keep].sum()
+            reading = job.task.read(job.runner(functional_copy(job.model, substitute=scaled), batch.inputs))
+            targets, keep = flat_targets(job.task, batch, reading)
+            loss = job.task.loss.value(reading.outputs, targets, reading.noise)[keep].sum()
             slope, count = slope + float(torch.autograd.grad(loss, scale)[0]), count + int(keep.sum())
     decay = -slope / count / max(sum(float(p.detach().float().square().sum()) for p in trained), 1e-30)
     return decay if decay > 0 else 0.0

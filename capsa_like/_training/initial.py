@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._errors import CapsaWarning, ModelError
+from .._errors import ModelError, warn
 from .._model.adapters import dormant_adapters
-from .._model.twin import named_tensors, twin
-from .._torch_private import initialiser
+from .._model.functional_copy import functional_copy, named_tensors
+from .._runtime.torch_private import initialiser
 
 
 def require_trainable(model: nn.Module) -> None:
@@ -46,14 +45,14 @@ def initial(model: nn.Module, init: str, *, for_user: bool = False) -> nn.Module
             return start.clone()
         return nn.Parameter(start.clone() if for_user or tensor.requires_grad else start, tensor.requires_grad)
 
-    return twin(model, awake=set(map(type, model.modules())), substitute=substitute, apart=for_user)
+    return functional_copy(model, awake=set(map(type, model.modules())), substitute=substitute, apart=for_user)
 
 
 def own_tensors(member: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     """Those of a member's tensors that were trained or differ from the model's, in the model's types."""
     return {
         name: mine.detach().to(shared)
-        for name, shared in named_tensors(twin(model))
+        for name, shared in named_tensors(functional_copy(model))
         if (mine := member.get(name)) is not None and (mine.requires_grad or not torch.equal(mine, shared.to(mine)))
     }
 
@@ -81,7 +80,7 @@ def _fresh(model: nn.Module) -> dict[str, Tensor]:
         values = torch.full_like(tensor, torch.nan) if tensor.requires_grad else tensor.detach().clone()
         return nn.Parameter(values, tensor.requires_grad)
 
-    scratch, drawn, missed = twin(model, substitute=blank), {}, []
+    scratch, drawn, missed = functional_copy(model, substitute=blank), {}, []
     with torch.no_grad():
         _reset(scratch)
         for name, tensor in named_tensors(scratch):
@@ -94,11 +93,9 @@ def _fresh(model: nn.Module) -> dict[str, Tensor]:
                 missed += [name] if (trained == trained[0]).all() else []
             drawn[name] = original if tensor.isnan().any() else tensor
     if missed:
-        warnings.warn(
+        warn(
             f"No reset_parameters() covers {missed}, and they hold one value each, so every member starts from it. "
-            "Give their modules that method.",
-            CapsaWarning,
-            stacklevel=2,
+            "Give their modules that method."
         )
     return drawn
 

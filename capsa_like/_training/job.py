@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .._data.data import Data
+from .._data.resampling import dataset_weights
 from .._errors import ModelError
-from .._model.data import Data
+from .._model.functional_copy import placement
 from .._model.outputs import Runner
 from .._model.task import Task
-from .._model.twin import placement
-from .._resampling.weights import dataset_weights
-from .._seeds import derive, generator
+from .._runtime.seeds import derive, generator
 
 TrainFn = Callable[[Any, DataLoader[Any]], Any]
 
@@ -65,6 +65,8 @@ class Job:
     weights: str | None
     """The kind of bootstrap, whose resamplings are the first level."""
     seed: int
+    loss: Any
+    """The wrapper's option, for a checkpoint to name."""
     steps: int | None = None
     """In an epoch. With it the rate rises briefly and then falls along a cosine, and without it stays at `lr`."""
     decay: float = 0.0

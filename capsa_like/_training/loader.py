@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
+from .._data.arrays import is_array
+from .._data.batches import Batch
+from .._data.data import Data
+from .._data.sources import Columns, Indexed, rounded, shuffled, worker_seeds
 from .._errors import DataError
-from .._model.arrays import is_array
-from .._model.batches import Batch
-from .._model.data import Data
-from .._model.sources import Columns, Indexed, rounded, shuffled, worker_seeds
-from .._seeds import derive, generator
+from .._runtime.seeds import derive, generator
 
 
 class MemberLoader(DataLoader[Any]):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
+from .._model.functional_copy import with_tensors
 from .._model.stacking import is_small
-from .._model.twin import with_tensors
 from . import adam, custom
 from .checkpoints import Checkpoints
 from .job import Job, Member
@@ -48,7 +48,7 @@ def _trained(job: Job, members: Sequence[Member], due: set[Member]) -> Iterator[
 
 
 def _require_finite(job: Job, member: Member, own: Own) -> Own:
-    output = job.runner(with_tensors(job.model, own), job.data.preview()[0].inputs).output
-    if not (output.clamp(min=0) if job.task.name == "classification" else output).isfinite().all():  # −∞ rules one out
+    returned = job.runner(with_tensors(job.model, own), job.data.preview()[0].inputs)
+    if not job.task.likelihood.usable(job.task.read(returned).outputs).isfinite().all():
         raise member.diverged("in training: its outputs are not finite", "Lower the learning rate.")
     return own

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import torch
 
-from .._model.data import Data
-from .._model.sources import Indexed
+from .._data.data import Data
+from .._data.sources import Indexed
 from .._model.stacking import is_small
-from .._seeds import derive, generator
+from .._runtime.seeds import derive, generator
 from .decay import implied_decay
 from .job import EPOCHS, LR, Diverged, Job, Member
 from .members import Own, train_members
@@ -68,9 +68,7 @@ def _from_scratch(job: Job, validation: Data | None) -> Job:
         mask = torch.zeros_like(job.examples).index_fill_(0, indices[order[::_HELD_OUT]], True)
 
     def judge(members: list[Own]) -> float:
-        return float(
-            errors_of(job, members, validation or job.data, only=mask).members[:, 0].mean().nan_to_num(math.inf)
-        )
+        return errors_of(job, members, validation or job.data, only=mask).score
 
     blind = mask is None and validation is None
     return _search(job, replace(job, held_out=mask), judge, patient=False, grows=not blind)[1]

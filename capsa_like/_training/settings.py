@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._digest import text_digest
+from .._runtime.digest import text_digest
 
 _DEPTH = 4
 _MOST_ITEMS = 100  # a larger container is data

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._dropout.ops import DropoutOps
+from .._data.data import progress_bar
+from .._data.sources import Indexed
 from .._model import autocast
-from .._model.batches import Inputs
-from .._model.data import progress_bar
+from .._model.dropout_ops import DropoutOps
+from .._model.functional_copy import functional_copy, named_tensors
+from .._model.inputs import Inputs
 from .._model.outputs import alike
-from .._model.sources import Indexed
 from .._model.stacking import Activations, read_together, stack_size, vectorises
-from .._model.task import Reading
-from .._model.twin import named_tensors, twin
-from .._seeds import global_state, seeded_globals
+from .._model.task import FlatOutputs
+from .._runtime.seeds import global_state, seeded_globals
 from .adam import Masks, diverged, set_norms, trained_norms, weighted_loss
 from .initial import initial, own_tensors, widened
 from .job import Job, Member
@@ -36,13 +36,13 @@ def step_values(job: Job) -> int:
     inputs = job.data.preview()[0].inputs
     weights = sum(parameter.numel() for parameter in job.model.parameters() if parameter.requires_grad)
     with Activations() as counted:
-        job.runner(twin(job.model), inputs)
+        job.runner(functional_copy(job.model), inputs)
     return counted.shared + _PER_WEIGHT * weights
 
 
 def has_dropout(job: Job) -> bool:
     sites: list[float] = []
-    module = twin(job.model, awake=set(map(type, job.model.modules())))
+    module = functional_copy(job.model, awake=set(map(type, job.model.modules())))
     inputs = job.data.preview()[0].inputs
     set_norms(trained_norms(module), 1)
     with (
@@ -70,10 +70,10 @@ class _Stack:
         """Matrices are transposed, as a linear layer's gradient is, which saves a copy in each step."""
         self._numbers = torch.arange(len(members), device=job.device)
 
-    def read(self, inputs: Inputs) -> Reading:
+    def read(self, inputs: Inputs) -> FlatOutputs:
         """Each member on its own batch: the tensors of `inputs` are (M, B, ...)."""
 
-        def run(number: Tensor, *flat: Tensor) -> Reading:  # flat, since vmap is slow to take containers apart
+        def run(number: Tensor, *flat: Tensor) -> FlatOutputs:  # flat, since vmap is slow to take containers apart
             def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
                 masks = torch.from_numpy(np.stack([masks.draw(shape, p) for masks in self._masks]))
                 return masks.to(x.device, x.dtype).index_select(0, number[None])[0]
@@ -161,7 +161,7 @@ class Stacker:
             summed = table.targets.new_zeros(len(members))
             for inputs, targets, shares in table.batches(torch.stack(order), source.batch_size, weights):
                 with torch.enable_grad():
-                    losses = weighted_loss(job.task.name, stack.read(inputs), targets, shares)
+                    losses = weighted_loss(job.task, stack.read(inputs), targets, shares)
                     optimiser.zero_grad()
                     losses.backward(torch.ones_like(losses))
                 optimiser.param_groups[0]["lr"] = next(rates)

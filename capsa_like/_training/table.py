@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._model.batches import Batch, Inputs
-from .._model.sources import Columns, Indexed, grouped, shuffled
-from .._model.twin import twin
-from .._seeds import generator
-from .._torch_private import tree_leaves, tree_map
+from .._data.batches import Batch
+from .._data.sources import Columns, Indexed, grouped, shuffled
+from .._data.targets import flat_targets
+from .._model.functional_copy import functional_copy
+from .._model.inputs import Inputs
+from .._runtime import budgets
+from .._runtime.seeds import generator
+from .._runtime.torch_private import tree_leaves, tree_map
 from .adam import shares
 from .initial import widened
 from .job import Job
-
-_VALUES = 2**27
-_GATHERED = 2**19  # values, for several steps at once
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,9 @@ class Table:
     def batches(self, rows: Tensor, size: int, weights: Tensor | None) -> Iterator[tuple[Inputs, Tensor, Tensor]]:
         """Each step's inputs (M, B, ...), targets (M, P, C) and shares (M, P), when M members read these `rows`."""
         width = sum(tensor[0].numel() for tensor in (self.targets, *self.inputs.tensors))
-        for some in rows.to(self.targets.device).split(size * max(1, _GATHERED // (len(rows) * size * width)), 1):
+        for some in rows.to(self.targets.device).split(
+            size * max(1, budgets.GATHERED_STEPS // (len(rows) * size * width)), 1
+        ):
             whole = some.shape[1] // size * size
             yield from self._steps(some[:, :whole].unflatten(1, (-1, size)), weights) if whole else ()
             yield from self._steps(some[:, None, whole:], weights) if whole < some.shape[1] else ()
@@ -60,13 +62,16 @@ def tabulate(job: Job) -> Table | None:
     if not isinstance(source, Indexed) or source.batch_size is None or source.varies:
         return None
     indices, row_of = job.examples.nonzero()[:, 0], job.examples.cumsum(0) - 1
-    module, parts, form = twin(job.model), [], None
+    module, parts, form = functional_copy(job.model), [], None
     for batch in job.data.picked(grouped(indices.tolist(), source.batch_size)):
         rows, own = _rows(batch), (batch.inputs.form, batch.required_targets().shape[1:])
         if rows is None or own != (form := form or own):
             return None
-        targets, keep = job.task.targets(batch, job.task.read(job.runner(module, batch.inputs)))
-        if len(keep) % rows or sum(map(Tensor.numel, (targets, *batch.inputs.tensors))) / rows * len(indices) > _VALUES:
+        targets, keep = flat_targets(job.task, batch, job.task.read(job.runner(module, batch.inputs)))
+        if (
+            len(keep) % rows
+            or sum(map(Tensor.numel, (targets, *batch.inputs.tensors))) / rows * len(indices) > budgets.TRAINING_TABLE
+        ):
             return None
         flat = targets.unflatten(0, (rows, -1)), keep.view(rows, -1)
         parts.append((batch.inputs.args, batch.inputs.kwargs, batch.targets, *flat))

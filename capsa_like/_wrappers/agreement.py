@@ -6,34 +6,39 @@ from torch import nn
 
 from .._errors import OptionError, RankError
 from .._model.identity import difference, identity
-from .._ranks import Ranks
+from .._runtime.ranks import Ranks
 from .nest import Level, Nest
+from .options import comparable
 
-_FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "link", "max_memory_gib")
+_FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "max_memory_gib")
 """Options that a fit does not depend on, or that cannot be compared."""
 _AUTOMATIC = ("curvature", "epochs", "lr")
 """Options that `fit` chooses if they are `None`, and so accept what a saved fit was made with."""
+_ADDED = {"levels": None, "layers": "last", "backend": "native", "loss": None, "variance": None, "ignore_index": None}
+"""What the release that saved a fit without one of these options did."""
 
 
 def options_of_fit(wrapper: str, level: Level, nest: Nest) -> dict[str, Any]:
-    own = {"wrapper": wrapper} | _binding(nest.options_of(level))
+    own = {"wrapper": wrapper} | _binding(level, nest)
     if len(nest.levels) == 1:
         return own
     inside = {
-        f"{name} (of the {stage} level)": value
-        for stage, other in nest.levels.items()
-        for name, value in _binding(nest.options_of(other)).items()
+        f"{name} (of the {slot} level)": value
+        for slot, other in nest.levels.items()
+        for name, value in _binding(other, nest).items()
     }
     return own | {"levels": sorted(other.name for other in nest.levels.values())} | inside
 
 
-def _binding(options: dict[str, Any]) -> dict[str, Any]:
-    free = (*_FREE, "n_samples") if "link" in options else _FREE  # only Laplace's noise ignores the number of draws
-    return {name: value for name, value in options.items() if name not in free}
+def _binding(level: Level, nest: Nest) -> dict[str, Any]:
+    """Saved fits hold these names and those of the levels, so none may change."""
+    options = nest.options_of(level) | {"variance": nest.declared.variance}
+    return {name: comparable(name, value) for name, value in options.items() if name not in (*_FREE, *level.free)}
 
 
 def require_of_saved(saved: dict[str, Any], own: dict[str, Any]) -> None:
-    for name, value in ({"levels": None} | saved).items():
+    absent = {name: value for name, value in _ADDED.items() if name in own or name == "levels"}
+    for name, value in (absent | saved).items():
         automatic = name.partition(" (")[0] in _AUTOMATIC and name in own and own[name] is None
         if own.get(name) != value and not automatic:
             raise OptionError(

@@ -1,42 +1,27 @@
 """What every wrapper has: `fit`, the call, `sample`, `predict`, and their promises."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .. import _files
-from .._deployment.export import export
+from .._data.arrays import is_array
+from .._data.batches import Batch
+from .._data.collate import CollateFn
 from .._deployment.stand_in import stand_in
-from .._errors import (
-    DataError,
-    MissingAttributeError,
-    ModelError,
-    NotFittedError,
-    OptionError,
-    WrongTypeError,
-)
-from .._methods import noise
-from .._methods.fit import Fit, decode, encode
-from .._methods.nested import NOTHING, Lent, Nested
-from .._model import autocast, fingerprint, watch
-from .._model.arrays import is_array
-from .._model.batches import Batch, BatchReader, Inputs
-from .._model.collate import CollateFn
-from .._model.data import TRAINING, Data
-from .._model.first_look import require_batch, require_built, with_task
-from .._model.padding import join_ragged, with_mask
-from .._model.shards import Shard
-from .._model.task import Task
-from .._output import UncertaintyOutput
-from .._ranks import ALONE, Ranks
-from .._seeds import derive, seeded_globals
-from .._torch_private import outside_compile
+from .._ensemble.nested import InnerFits
+from .._errors import DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
+from .._kernel.output import UncertaintyOutput
+from .._methods.fit import Fit, decode, encode, unflattened
+from .._model.inputs import Inputs
+from .._model.padding import join_ragged
+from .._runtime import files, registry
+from .._runtime.torch_private import outside_compile
 from . import agreement, stored
+from .estimator import Estimator
 from .nest import SEEDS, Level, Nest
 from .options import DEFAULTS, Missing, SharedOptions, given_options
 
@@ -44,20 +29,27 @@ from .options import DEFAULTS, Missing, SharedOptions, given_options
 class Wrapper(nn.Module):
     """A subclass checks its own options, and says which level it adds."""
 
+    def __init_subclass__(cls) -> None:
+        if cls._stored_class() is cls:
+            registry.register("wrapper", cls.__name__, cls)
+        if registry.home_of(cls) is None:
+            registry.pickled(cls)
+
     def __init__(self, model: nn.Module, level: Level, shared: SharedOptions, training: dict[str, Any] | None = None):
         super().__init__()
         if not isinstance(model, nn.Module):
             raise WrongTypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
-        self.model, self._level = model, level
-        self._given = given_options(level.options, training or {}, shared)
-        listed = level.stage == SEEDS and type(model) is nn.ModuleList
+        self.model, given = model, given_options(level.options, training or {}, shared)
+        self._arguments = level.options | given
+        """What the constructor takes to build this wrapper again."""
+        listed = level.slot == SEEDS and type(model) is nn.ModuleList
         inner = Nest.of_members(list(map(_nest_of, model))) if listed else _nest_of(model)  # type: ignore[call-overload]
-        self._nest: Nest = inner.within(level, self._given)
-        self._options = self._nest.options_of(level)
-        trains = functools.partial(_trained_inside, model, self._nest)
-        self._method = self._nest.method(Lent(trains, functools.partial(_fitted_members, model)))
-        self._fit: Fit | None = None
-        self._watch: watch.Watch | None = None
+        nest = inner.within(level, given)
+        inner_fits = InnerFits(
+            functools.partial(_trained_inside, model, nest), functools.partial(_fitted_members, model)
+        )
+        inside = [module._estimator for module in model.modules() if isinstance(module, Wrapper)]
+        self._estimator: Estimator = Estimator(self._stored_class().__name__, model, nest, level, inner_fits, inside)
 
     def fit(
         self,
@@ -82,50 +74,15 @@ class Wrapper(nn.Module):
             group: a `torch.distributed` group. `data` and `validation` are then this rank's shards, which may be
                 empty or `None`, and every rank ends with the same wrapper.
         """
-        ranks = Ranks(group, self._method.device)
-        with self._working(), ranks.together():
-            agreement.require_of_ranks(ranks, self._options_of_fit(), self._nest.model)
-            training = self._labelled(data, targets, batch_size, collate_fn, progress, ranks=ranks, like_fit=False)
-            held_out = training.held_out(validation)
-            fit = with_task(
-                self._method.models,
-                self._method.runner,
-                training,
-                self._method.infer_task,
-                lambda task: self._method.learn(task, training, held_out),
-            )
-            fit = noise.corrected(self._method, fit, training, held_out)
-            fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
-            fit = replace(fit, fingerprint=fingerprint.fingerprint(self.model), marks=watch.marks(self.model))
-            fit = ranks.first("the result", fit)
-        self._adopt(fit, verified=True)
+        reading = {"batch_size": batch_size, "collate_fn": collate_fn, "progress": progress}
+        self._estimator.learn(data, targets, validation, group, **reading)
         return self
-
-    def _adopt(self, fit: Fit | None, *, verified: bool = False) -> None:
-        self._watch = None if fit is None else watch.Watch(self.model, fit.marks, verified=verified)
-        self._fit = fit
-
-    def _comparing(self, fit: Fit) -> Callable[[], bool]:
-        """As `fingerprint.comparing`, with the changes that torch records."""
-        if self._watch and not self._watch.unchanged():
-            raise self._stale()
-        return fingerprint.comparing(self.model, fit.fingerprint)
 
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
         """The prediction and its uncertainty. Takes whatever the model takes."""
         if torch.compiler.is_exporting():
             raise ModelError("A wrapper has to prepare before it is traced. Call wrapped.export(*example) instead.")
-        return outside_compile(self._decompose)(Inputs(args, kwargs))
-
-    def _decompose(self, inputs: Inputs) -> UncertaintyOutput:
-        with self._calling(inputs) as fit:
-            return self._described(self._method.decompose(inputs, fit), inputs, fit)
-
-    def _described(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        out = replace(noise.scaled(out, fit), method=self._nest.name)
-        if len(inputs.args) + len(inputs.kwargs) == 1:
-            return out
-        return with_mask(out, self._method.models[0], inputs, fit.task.layout(out.prediction.shape))
+        return outside_compile(self._estimator.decompose)(Inputs(args, kwargs))
 
     def sample(self, *args: Any, **kwargs: Any) -> Tensor:
         """The draws as logits or regression means, shaped (*levels, *the model's output): one level for each component.
@@ -133,151 +90,46 @@ class Wrapper(nn.Module):
         Each draw is one function over all rows, and the same function in every call.
         """
         inputs = Inputs(args, kwargs)
-        with self._calling(inputs) as fit:
-            return self._method.sample(inputs, fit)
+        with self._estimator.calling(inputs) as fit:
+            return self._estimator.method.sample(inputs, fit)
 
     def predict(self, data: Any, *, batch_size: int = 128, collate_fn: CollateFn | None = None) -> UncertaintyOutput:
         """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored.
 
         Batches of different lengths are padded to the longest, and the result's `mask` says what is real.
         """
-        with torch.no_grad(), nullcontext() if is_array(data) else self._fenced():
-            batches = self._unlabelled(data, "data", batch_size, collate_fn)
-            outputs = [self._call_on(batch).to("cpu") for batch in batches]
+        with torch.no_grad(), nullcontext() if is_array(data) else self._estimator.fenced():
+            batches = self._estimator.unlabelled(data, "data", batch_size, collate_fn)
+            outputs = [call_on(self, batch).to("cpu") for batch in batches]
         return join_ragged(outputs)
 
-    def save(self, path: _files.FilePath) -> None:
+    def save(self, path: files.FilePath) -> None:
         """Write one safetensors file for `capsa_like.load`, whole or not at all. It leaves out the model's weights."""
-        _files.save(path, *stored.describe(self))
+        files.save(path, *stored.describe(self._stored_form()))
 
     def as_model(self) -> nn.Module:
         """A module of the model's class that returns what the model does, with the wrapper's logits in place.
 
         Class logits keep the model's own logsumexp, which an energy score reads.
-        A model that returns probabilities gets `prediction`, and a heteroscedastic one `(prediction, total)`.
+        A model that returns probabilities gets `prediction`, and a heteroscedastic one `(prediction, total)`,
+        with the second as its `variance` says.
         All else in its output, such as a loss or hidden states, is the bare model's.
         """
-        return stand_in(self, self._method.models[0], self._method.runner, self._task_for)
+        method = self._estimator.method
+        return stand_in(self, method.models[0], method.runner, self._estimator.task_for)
 
     def export(self, *example: Any, **named: Any) -> "torch.export.ExportedProgram":
         """The call as a `torch.export` program for inputs like these, with any number of rows."""
         inputs = Inputs(example, named).map(Tensor.detach)
         if not inputs.rows:
             raise ModelError("export needs an example input with at least one row: wrapped.export(x).")
-        with torch.inference_mode(False), self._calling(inputs) as fit:
-            return export(
-                self._nest.model,
-                lambda model: replace(self._nest, model=model).method(NOTHING),
-                lambda method, own: self._described(method.decompose(own, fit), own, fit),
-                fit,
-                inputs,
-            )
+        return self._estimator.export(inputs)
 
     @property
     def noise_std_(self) -> Tensor | None:
         """The fitted noise of each output under `task="regression"`, and `None` in the other tasks."""
-        variance = self._required_fit().noise
+        variance = self._estimator.required_fit().noise
         return None if variance is None else variance.sqrt()
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        """For passes over labelled data, whatever modes the caller is in."""
-        require_built(self.model)
-        with torch.inference_mode(False), torch.no_grad(), self._fenced(), autocast.held_back(self._method.device):
-            yield
-
-    def _labelled(
-        self,
-        data: Any,
-        targets: Any,
-        batch_size: int,
-        collate_fn: CollateFn | None,
-        progress: bool | None,
-        name: str = TRAINING,
-        ranks: Ranks = ALONE,
-        like_fit: bool = True,
-    ) -> Data:
-        columns = (known.columns or []) if like_fit and (known := self._any_fit()) else None
-        model, batch_fn = self._method.models[0], self._options["batch_fn"]
-        reader = BatchReader(model, batch_fn, labelled=True, columns=columns, collate_fn=collate_fn)
-        options: Any = {"name": name, "batch_size": batch_size, "progress": progress}
-        return (
-            Data(data, targets, reader, **options)
-            if ranks.size == 1
-            else Shard(data, targets, reader, ranks, **options)
-        )
-
-    def _any_fit(self) -> Fit | None:
-        """The outermost in the nest, for what it says of the data's form."""
-        return next((module._fit for module in self.modules() if isinstance(module, Wrapper) and module._fit), None)
-
-    def _unlabelled(self, data: Any, name: str, batch_size: int, collate_fn: CollateFn | None) -> Data:
-        model, fit = self._method.models[0], self._any_fit()
-        known: Any = {"n_items": fit.n_items, "columns": fit.columns or []} if fit else {}
-        reader = BatchReader(model, self._options["batch_fn"], labelled=False, collate_fn=collate_fn, **known)
-        batches = Data(data, None, reader, name=name, batch_size=batch_size, progress=False)
-        batches.split_for(model, self._method.runner)
-        require_batch(model, self._method.runner, batches.preview()[0])
-        return batches
-
-    def _call_on(self, batch: Batch) -> UncertaintyOutput:
-        out = self.forward(*batch.inputs.args, **batch.inputs.kwargs)
-        if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
-            raise DataError(
-                f"The model returned {len(out)} rows for the {len(batch.examples)} of {batch.name}, so its rows are "
-                "not on axis 0. Call the wrapper directly, or pass a list of batches."
-            )
-        return out
-
-    def _task_for(self, inputs: Inputs) -> Task:
-        return (self._fit or self._method.without_fit(inputs) or self._required_fit()).task
-
-    def _required_fit(self) -> Fit:
-        if self._fit is None:
-            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit(training_data) first.")
-        return self._fit
-
-    @contextmanager
-    def _calling(self, inputs: Inputs) -> Iterator[Fit]:
-        """The fit that a call is to use, on the model's device."""
-        fit, device = self._fit, self._method.device
-        if not (fit and self._method.passes_once(fit)):
-            inputs.require_no_cache()
-        with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
-            if fit is None:
-                require_built(self.model)
-                yield self._method.without_fit(inputs) or self._required_fit()
-                return
-            unchanged = self._comparing(fit)
-            if (moved := fit.to(device)) is not fit:
-                self._fit = moved
-            try:
-                yield moved
-            finally:
-                if not unchanged():
-                    raise self._stale()
-
-    def _stale(self) -> NotFittedError:
-        return NotFittedError(
-            f"The model's weights, layers or adapters have changed since the {type(self).__name__} was fitted. "
-            "Call .fit again."
-        )
-
-    def _current_fit(self) -> Fit | None:
-        """For use outside a call: checked against the weights, and on the model's device."""
-        if (fit := self._fit) is not None:
-            if not self._comparing(fit)():
-                raise self._stale()
-            fit = self._fit = fit.to(self._method.device)
-        return fit
-
-    def _for_each_member(self, fit: Fit, function: Callable[[Any, Fit], Tensor]) -> Tensor:
-        """`function` of the post-hoc method and its fit, with a leading axis for each level of members."""
-        method = self._method
-        return method.stacked(fit, function) if isinstance(method, Nested) else function(method, fit)
-
-    def _fenced(self) -> AbstractContextManager[None]:
-        return seeded_globals(derive(self._options["seed"], "data"), self._method.device)
 
     def train(self, mode: bool = True) -> Self:
         """Sets the wrapper's own flag, and leaves the model's alone."""
@@ -285,44 +137,47 @@ class Wrapper(nn.Module):
         return self
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._options.items() if value is not None)
+        return ", ".join(f"{name}={value!r}" for name, value in self._estimator.options.items() if value is not None)
 
     def __getattr__(self, name: str) -> Any:
-        options = vars(self).get("_options", {})
+        options = _options_of(self)
         return options[name] if name in options else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_options", {}):
+        if name in _options_of(self) and "_building" not in vars(self):
             raise MissingAttributeError(f"Options are fixed. Make a new {type(self).__name__} with {name}={value!r}.")
         super().__setattr__(name, value)
 
-    def _options_of_fit(self) -> dict[str, Any]:
-        return agreement.options_of_fit(self._public_class.__name__, self._level, self._nest)
+    @classmethod
+    def _stored_class(cls) -> Any:
+        """The library's class that this one derives from. A subclass is saved and rebuilt as that."""
+        return next(kind for kind in cls.__mro__ if registry.home_of(kind) is None)
 
-    @staticmethod
-    def _is_wrapper(module: nn.Module) -> bool:
-        return isinstance(module, Wrapper)
+    def _stored_form(self) -> stored.Node:
+        def form(model: Any) -> Any:
+            if type(model) is nn.ModuleList:
+                return list(map(form, model))
+            return model._stored_form() if isinstance(model, Wrapper) else model
 
-    @property
-    def _public_class(self) -> Any:
-        """This class, or the one that a user's subclass derives from."""
-        return next(kind for kind in type(self).__mro__ if Wrapper in kind.__bases__)
+        return stored.Node(self._stored_class(), self._arguments, self._estimator, form(self.model))
 
     def get_extra_state(self) -> Tensor:
-        fit = self._fit
-        return torch.zeros(0, dtype=torch.uint8, device="cpu") if fit is None else encode(fit, self._options_of_fit())
+        if (fit := self._estimator.fit) is None:
+            return torch.zeros(0, dtype=torch.uint8, device="cpu")
+        return encode(fit, self._estimator.options_of_fit())
 
     def set_extra_state(self, state: Tensor) -> None:
-        fit, saved = decode(state) if state.numel() else (None, {})
-        if saved:
-            agreement.require_of_saved(saved, self._options_of_fit())
-        self._adopt(fit)
+        estimator, fit = self._estimator, None
+        if state.numel():
+            header, tensors = decode(state)
+            agreement.require_of_saved(header["options"], estimator.options_of_fit())
+            fit = unflattened(header, tensors, header["options"], estimator.nest.declared)
+        estimator.adopt(fit)
 
     def __getstate__(self) -> dict[str, Any]:
         """Only the constructor's arguments and the stored fit, so that a pickle names nothing private."""
-        options = (self._level.options | self._given).items()
-        missing = [name for name, value in options if isinstance(value, Missing)]
-        given = {name: value for name, value in options if name not in missing}
+        missing = [name for name, value in self._arguments.items() if isinstance(value, Missing)]
+        given = {name: value for name, value in self._arguments.items() if name not in missing}
         return {"model": self.model, "given": given, "missing": missing, "fit": self.get_extra_state()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -330,13 +185,42 @@ class Wrapper(nn.Module):
         defaults = DEFAULTS | {"epochs": 10, "lr": 1e-3}
         older = {name: value for name, value in state.get("options", {}).items() if value != defaults.get(name)}
         missing = {name: Missing(name) for name in state.get("missing", ())}
-        self._public_class.__init__(self, state["model"], **state.get("given", older), **missing)
+        self._stored_class().__init__(self, state["model"], **state.get("given", older), **missing)
         self.set_extra_state(state["fit"])
+
+
+def estimator_of(wrapped: Any) -> Estimator:
+    """For the library's tools."""
+    if not isinstance(wrapped, Wrapper):
+        raise WrongTypeError(f"wrapped must be a wrapper, but it is a {type(wrapped).__name__}.")
+    return wrapped._estimator
+
+
+def call_on(wrapped: Wrapper, batch: Batch) -> UncertaintyOutput:
+    out = wrapped.forward(*batch.inputs.args, **batch.inputs.kwargs)
+    if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
+        raise DataError(
+            f"The model returned {len(out)} rows for the {len(batch.examples)} of {batch.name}, so its rows are "
+            "not on axis 0. Call the wrapper directly, or pass a list of batches."
+        )
+    return out
+
+
+@registry.reader("wrapper")
+def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]) -> Wrapper:
+    if any(isinstance(given, Wrapper) for given in (model if isinstance(model, Sequence | nn.ModuleList) else [model])):
+        raise WrongTypeError("load builds the wrappers itself. Pass the model that the innermost one was given.")
+    return stored.rebuild(contents, tensors, model, functions, estimator_of)
+
+
+def _options_of(wrapped: Wrapper) -> dict[str, Any]:
+    """There are none until the constructor has made the estimator."""
+    return vars(wrapped)["_estimator"].options if "_estimator" in vars(wrapped) else {}
 
 
 def _nest_of(model: nn.Module) -> Nest:
     if isinstance(model, Wrapper):
-        return model._nest
+        return model._estimator.nest
     if any(isinstance(module, Wrapper) for module in model.modules()):
         raise OptionError(
             f"The {type(model).__name__} holds a wrapper, and wrappers can be nested only directly. Pass that wrapper, "
@@ -346,13 +230,13 @@ def _nest_of(model: nn.Module) -> Nest:
 
 
 def _trained_inside(model: nn.Module, nest: Nest) -> Fit | None:
-    while isinstance(model, Wrapper) and nest.trained_levels and model._nest.trained_levels == nest.trained_levels:
-        if model._fit is not None:
-            return model._current_fit()
+    while isinstance(model, Wrapper) and nest.trained_levels and _nest_of(model).trained_levels == nest.trained_levels:
+        if model._estimator.fit is not None:
+            return model._estimator.current_fit()
         model = model.model
     return None
 
 
 def _fitted_members(model: nn.Module) -> list[Fit] | None:
-    fits = [member._current_fit() if isinstance(member, Wrapper) else None for member in model.children()]
+    fits = [member._estimator.current_fit() if isinstance(member, Wrapper) else None for member in model.children()]
     return list(filter(None, fits)) if type(model) is nn.ModuleList and all(fits) else None

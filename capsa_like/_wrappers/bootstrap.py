@@ -5,14 +5,14 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from .._curvature import CURVATURES
+from .._bootstrap.head import HeadBootstrap
+from .._bootstrap.influence import Influence
+from .._data.resampling import WEIGHTS, dataset_weights
 from .._errors import NotFittedError, OptionError, check_choice, check_integer, check_positive
+from .._laplace.curvatures.curvature import CURVATURES
 from .._methods.fit import Fit
-from .._methods.head import HeadBootstrap
-from .._methods.influence import Influence
 from .._methods.method import Method
-from .._resampling.weights import WEIGHTS, dataset_weights
-from .._tracing.selection import members
+from .._model.selection import members
 from .._training.job import TrainFn
 from .base import Wrapper
 from .nest import POST_HOC, RESAMPLING, Level
@@ -40,7 +40,7 @@ class BootstrapWrapper(Wrapper):
         lr: Adam's learning rate. It is 0.001 if only `epochs` is given.
         checkpoint_dir: a folder that keeps each finished member, so that a later `fit` trains only the missing ones.
         train_fn: `train_fn(member, loader)` trains one member in place, instead of the built-in trainer.
-        options: `task`, `class_dim`, `from_logits`, `noise_std`, `output_fn`, `batch_fn` and `seed`.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
     """
 
     def __init__(
@@ -80,9 +80,9 @@ class BootstrapWrapper(Wrapper):
         _require_method(method, ["influence"], layers=None if layers == "last" else layers, curvature=curvature)
         _require_method(method, ["head", "influence"], prior_precision=prior_precision)
         _require_method(method, ["retrain"], **training)
-        stage, name = RESAMPLING if method == "retrain" else POST_HOC, f'BootstrapWrapper(method="{method}")'
-        super().__init__(model, Level(stage, name, own, _POST_HOC.get(method)), options, training)
-        for member in self._method.models if isinstance(self.layers, list) else ():
+        slot, name = RESAMPLING if method == "retrain" else POST_HOC, f'BootstrapWrapper(method="{method}")'
+        super().__init__(model, Level(slot, name, own, _POST_HOC.get(method), resamples=True), options, training)
+        for member in self._estimator.method.models if isinstance(self.layers, list) else ():
             members(member, self.layers)
 
     @property
@@ -90,7 +90,9 @@ class BootstrapWrapper(Wrapper):
         """The δ that `fit` used for each row of the last layer's weight, or for each block of other `layers`."""
         if self.method == "retrain":
             raise OptionError('method="retrain" has no prior. Use weight decay in train_fn for one.')
-        return self._for_each_member(self._required_fit(), lambda _, fit: fit.tensors["precision"].clone())
+        return self._estimator.for_each_member(
+            self._estimator.required_fit(), lambda _, fit: fit.tensors["precision"].clone()
+        )
 
     @property
     def example_weights_(self) -> Tensor:
@@ -102,10 +104,10 @@ class BootstrapWrapper(Wrapper):
             examples = fit.tensors["examples"]
             return torch.stack([dataset_weights(self.weights, examples, seed, m) for m in range(self.n_members)])
 
-        whole = self._required_fit()
+        whole = self._estimator.required_fit()
         if self.method == "retrain":
-            return weights(whole.facts["seed"], whole)
-        return self._for_each_member(whole, lambda method, fit: weights(method.seed, fit))
+            return weights(whole.metadata["seed"], whole)
+        return self._estimator.for_each_member(whole, lambda method, fit: weights(method.seed, fit))
 
 
 def _require_method(method: str, methods: list[str], **given: Any) -> None:

@@ -2,8 +2,8 @@ from typing import Unpack
 
 from torch import nn
 
+from .._dropout.method import Dropout
 from .._errors import OptionError, check_integer, check_positive
-from .._methods.dropout import Dropout
 from .base import Wrapper
 from .nest import POST_HOC, Level
 from .options import SharedOptions
@@ -16,7 +16,7 @@ class DropoutWrapper(Wrapper):
         model: a trained module, which is never changed, or a wrapper that has trained members.
         n_samples: the number of draws.
         p: for a model without dropout, the rate of one added before its last layer.
-        options: `task`, `class_dim`, `from_logits`, `noise_std`, `output_fn`, `batch_fn` and `seed`.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
     """
 
     def __init__(

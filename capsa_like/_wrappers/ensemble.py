@@ -23,7 +23,7 @@ class EnsembleWrapper(Wrapper):
         lr: Adam's learning rate. It is 0.001 if only `epochs` is given.
         checkpoint_dir: a folder that keeps each finished member, so that a later `fit` trains only the missing ones.
         train_fn: `train_fn(member, loader)` trains one member in place, instead of the built-in trainer.
-        options: `task`, `class_dim`, `from_logits`, `noise_std`, `output_fn`, `batch_fn` and `seed`.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
     """
 
     def __init__(

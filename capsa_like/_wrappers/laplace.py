@@ -3,15 +3,15 @@ from typing import Any, Unpack
 
 from torch import Tensor, nn
 
-from .._curvature import CURVATURES
+from .._ensemble.nested import Nested
 from .._errors import NotFittedError, OptionError, check_choice, check_integer, check_positive
+from .._laplace.curvatures.curvature import CURVATURES
+from .._laplace.engine import Prior
+from .._laplace.method import Laplace
+from .._laplace.summary import table
 from .._methods.fit import Fit
-from .._methods.laplace import Laplace
-from .._methods.laplace_engine import Prior
-from .._methods.laplace_summary import table
-from .._methods.nested import Nested
-from .._model.batches import Inputs
-from .._tracing.selection import members, parameters_of
+from .._model.inputs import Inputs
+from .._model.selection import members, parameters_of
 from .base import Wrapper
 from .nest import POST_HOC, Level
 from .options import SharedOptions, checked_layers
@@ -30,7 +30,7 @@ class LaplaceWrapper(Wrapper):
         n_samples: the number of draws for "mc" and for `sample`.
         backend: what sums the curvature: "native" or "backpack".
         max_memory_gib: `fit` refuses a curvature that needs more.
-        options: `task`, `class_dim`, `from_logits`, `noise_std`, `output_fn`, `batch_fn` and `seed`.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
     """
 
     def __init__(
@@ -59,29 +59,35 @@ class LaplaceWrapper(Wrapper):
             "backend": backend,
             "max_memory_gib": check_positive("max_memory_gib", max_memory_gib),
         }
-        super().__init__(model, Level(POST_HOC, "LaplaceWrapper", own, Laplace), options)
+        super().__init__(model, Level(POST_HOC, "LaplaceWrapper", own, Laplace, free=("link", "n_samples")), options)
         for names in (self.layers, self.prior_precision):
-            for member in self._method.models if isinstance(names, list | dict) else ():
+            for member in self._estimator.method.models if isinstance(names, list | dict) else ():
                 members(member, names)
 
     @property
     def prior_precision_(self) -> Tensor:
         """The δ that `fit` used for each line of `summary`, or for each row of a linear last layer's weight."""
-        return self._for_each_member(self._required_fit(), lambda _, fit: fit.tensors["precision"].clone())
+        return self._estimator.for_each_member(
+            self._estimator.required_fit(), lambda _, fit: fit.tensors["precision"].clone()
+        )
 
     @property
     def log_evidence_(self) -> float:
         """The Laplace estimate of the training data's log marginal likelihood, under the prior that `fit` used."""
-        fit = self._required_fit()
+        fit = self._estimator.required_fit()
         if fit.parts:
             raise OptionError("Each member has an evidence of its own, and the whole has none. Wrap one model.")
-        if "log_evidence" not in fit.facts:
+        if not fit.task.loss_is_nll:
+            raise OptionError(
+                "This loss is no negative log likelihood, so there is no evidence. Leave loss out for it."
+            )
+        if "log_evidence" not in fit.metadata:
             raise NotFittedError("This fit was saved without its log evidence. Call .fit again.")
-        return fit.facts["log_evidence"]
+        return fit.metadata["log_evidence"]
 
     def summary(self) -> str:
         """A table of the parameter groups, with each one's structure, memory and prior, and of what is held fixed."""
-        fit, method = self._required_fit(), self._method
+        fit, method = self._estimator.required_fit(), self._estimator.method
         if not isinstance(method, Nested):
             return _summary(method, fit)
         tables = map(_summary, method.methods(fit), fit.parts)
@@ -90,8 +96,10 @@ class LaplaceWrapper(Wrapper):
     def covariance(self, *args: Any, **kwargs: Any) -> Tensor:
         """J Σ Jᵀ for each row, token or pixel: (..., outputs, outputs), after an axis for each level of members."""
         inputs = Inputs(args, kwargs)
-        with self._calling(inputs) as whole:
-            return self._for_each_member(whole, lambda method, fit: method.engine(fit).covariance(inputs, fit))
+        with self._estimator.calling(inputs) as whole:
+            return self._estimator.for_each_member(
+                whole, lambda method, fit: method.engine(fit).covariance(inputs, fit)
+            )
 
 
 def _summary(method: Any, fit: Fit) -> str:

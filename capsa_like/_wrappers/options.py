@@ -1,23 +1,31 @@
 """The options that every wrapper takes, and those of the wrappers that train. Both are shared within a nest."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypedDict
 
 from torch import Tensor
 
+from .._data.batches import BatchFn
 from .._errors import OptionError, WrongTypeError, check_choice, check_each_positive, check_integer, check_positive
-from .._likelihoods import TASKS
-from .._model.batches import BatchFn
+from .._likelihoods.criteria import as_data, checked_loss, loss_as_data
+from .._likelihoods.gaussian import VARIANCES
+from .._likelihoods.likelihood import Likelihood
 from .._model.outputs import OutputFn
+from .._runtime import registry
+from .._runtime.digest import digest
 
 
 class SharedOptions(TypedDict, total=False):
     task: str | None
+    loss: Callable[..., Any] | Likelihood | None
     class_dim: int | None
     from_logits: bool
     noise_std: float | Sequence[float] | Tensor | None
+    variance: str | None
+    ignore_index: int | None
     output_fn: OutputFn | None
     batch_fn: BatchFn | None
     seed: int
@@ -26,7 +34,8 @@ class SharedOptions(TypedDict, total=False):
 SHARED: dict[str, Any] = dict.fromkeys(SharedOptions.__annotations__) | {"from_logits": True, "seed": 0}
 TRAINING: dict[str, Any] = {"init": "fresh", "epochs": None, "lr": None, "checkpoint_dir": None, "train_fn": None}
 DEFAULTS = TRAINING | SHARED
-FUNCTIONS = ("output_fn", "batch_fn", "train_fn")
+NEEDED_LATER = ("batch_fn", "train_fn", "loss")
+"""Functions that a call does not use, so that `load` can do without them."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +60,14 @@ def given_options(own: dict[str, Any], training: dict[str, Any], shared: SharedO
 def _checked(name: str, value: Any) -> Any:
     match name:
         case "task":
-            check_choice(name, value, TASKS)
+            check_choice(name, value, registry.built_in("likelihood"))
+        case "loss":
+            return checked_loss(value)
+        case "variance":
+            check_choice(name, value, VARIANCES)
         case "init":
             check_choice(name, value, ["fresh", "trained"])
-        case "seed" | "class_dim" | "epochs":
+        case "seed" | "class_dim" | "epochs" | "ignore_index":
             return check_integer(name, value, minimum={"seed": 0, "epochs": 1}.get(name))
         case "lr":
             return check_positive(name, value)
@@ -74,7 +87,7 @@ def _checked(name: str, value: Any) -> Any:
 def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     """The options that two wrappers of one nest have set."""
     for name in first.keys() & second.keys():
-        if first[name] != second[name]:
+        if (as_data(first[name]) or first[name]) != (as_data(second[name]) or second[name]):
             raise OptionError(
                 f"One wrapper has {name}={first[name]!r} and another has {name}={second[name]!r}, but nested wrappers "
                 "share it. Set it on one of them."
@@ -83,8 +96,6 @@ def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_consistent(given: dict[str, Any]) -> None:
-    if "noise_std" in given and given.get("task", "regression") != "regression":
-        raise OptionError(f'noise_std is for task="regression", but task={given["task"]!r}. Leave it out.')
     if "train_fn" in given and (unused := [name for name in ("epochs", "lr") if name in given]):
         raise OptionError(f"{unused[0]} is for the built-in trainer, which train_fn replaces. Set it inside train_fn.")
 
@@ -95,3 +106,17 @@ def checked_layers(layers: Any) -> str | list[str]:
     if not isinstance(layers, list | tuple) or not layers or not all(isinstance(name, str) for name in layers):
         raise OptionError(f"layers={layers!r} is not valid. Use 'last', 'all', or a list of module names.")
     return list(layers)
+
+
+def is_function(value: Any) -> bool:
+    """A file holds no code, and a known criterion is data."""
+    return callable(value) and as_data(value) is None
+
+
+def comparable(name: str, value: Any) -> Any:
+    """As JSON holds it, or what stands for it in a comparison of two wrappers' options."""
+
+    def described(odd: Any) -> str:
+        return digest([odd]) if isinstance(odd, Tensor) else "a function" if callable(odd) else type(odd).__name__
+
+    return json.loads(json.dumps(loss_as_data(value) if name == "loss" else value, default=described))

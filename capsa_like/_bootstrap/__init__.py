@@ -1,0 +1,1 @@
+"""The bootstrap without retraining: refitted heads, and influence steps (Jain and Bates)."""

@@ -1,0 +1,216 @@
+"""One batch, in any of the forms that users hold, as the model's arguments and a target."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._errors import DataError
+from .._model.functional_copy import functional_copy, placement
+from .._model.inputs import Inputs
+from .._runtime.torch_private import tree_map_only, unwrap
+from .arrays import Frames, is_array, is_frame, to_tensor
+from .collate import Collate, CollateFn
+
+BatchFn = Callable[[Any], tuple[Any, Any, Any]]
+
+_TARGET_KEYS = ("labels", "label", "target", "y")
+_BATCH_FN = "batch_fn, a function from a batch to (args, kwargs, target)."
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Inputs
+    targets: Tensor | None
+    examples: Tensor | None
+    """Each row's index in its dataset, where there is one."""
+    name: str
+
+    def select(self, index: slice | list[int]) -> "Batch":
+        """Some of its rows. Targets that do not have as many stay whole, for their reader to refuse."""
+        rows, targets = self.inputs.rows, self.targets
+        if targets is not None and targets.ndim:
+            targets = targets if len(targets) == rows else targets.squeeze()
+            targets = targets[index] if targets.shape[:1] == (rows,) else self.targets
+        examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
+        return Batch(self.inputs.select(index), targets, examples, self.name)
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        return self.select(rows.tolist())
+
+    def owners(self, positions: int) -> Tensor:
+        """The example that each position of the model's output belongs to."""
+        assert self.examples is not None
+        if positions % len(self.examples):
+            raise DataError(
+                f"The model returned {positions} predictions for the {len(self.examples)} examples of {self.name}, so "
+                "they cannot be matched with their examples' weights. Pass a list of batches."
+            )
+        return self.examples.repeat_interleave(positions // len(self.examples))
+
+    def required_targets(self) -> Tensor:
+        if self.targets is None:
+            raise DataError(
+                f"There are no targets in {self.name}. Pass fit(x, y), validation=(x, y), or batches such as (x, y) "
+                f"or a dict with one of the keys {_TARGET_KEYS}. For other forms, pass {_BATCH_FN}"
+            )
+        if self.targets.ndim == 0 and self.inputs.rows != 1:
+            raise DataError(
+                f"There is one target in {self.name}, so it looks like a single example. "
+                "Put a list of examples in a DataLoader."
+            )
+        return self.targets
+
+
+class BatchReader:
+    """Splits batches for one model, and puts them on its device in its floating type."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batch_fn: BatchFn | None,
+        *,
+        labelled: bool,
+        n_items: int | None = None,
+        columns: list[list[str]] | None = None,
+        collate_fn: CollateFn | None = None,
+    ):
+        """`labelled`: a tuple's last item is always its target. `n_items`: how many came before it in `fit`.
+
+        `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
+        """
+        self.frames, self.collate_fn, self._model = Frames(columns), collate_fn, model
+        self._takes_integers: bool | None = None
+        self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
+        self._device, self._dtype = placement(model)
+        model = unwrap(model)
+        # A Hugging Face encoder-decoder makes its decoder's inputs from the labels, which are not passed on to it.
+        self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        config: Any = getattr(model, "config", None)
+        if self._shift is None and getattr(config, "is_encoder_decoder", False) and getattr(model, "lm_head", None):
+            self._shift = functools.partial(_shifted_right, config)
+        scripted = isinstance(model, torch.jit.ScriptModule)
+        self._signature = inspect.signature((lambda *args, **kwargs: None) if scripted else model.forward)
+        named = self._signature.parameters.values()
+        self._positional = [p for p in named if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._required = sum(p.default is p.empty for p in self._positional)
+
+    @property
+    def splits_its_own(self) -> bool:
+        return self._batch_fn is not None
+
+    @property
+    def n_inputs(self) -> int:
+        return self.n_items or max(1, self._required)
+
+    def read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
+        args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
+        inputs = Inputs(self.convert(tuple(args), name), self.convert(dict(kwargs), name))
+        inputs = self._as_floats(inputs) if self.frames.whole_numbers else inputs
+        target = self.frames.array(target, name) if is_frame(target) else target
+        targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
+        if self._shift and targets is not None and not {"decoder_input_ids", "decoder_inputs_embeds"} & set(kwargs):
+            inputs.kwargs["decoder_input_ids"] = self._shift(targets)
+        return Batch(inputs, targets, examples, name)
+
+    def _as_floats(self, inputs: Inputs) -> Inputs:
+        """pandas stores a table of whole numbers as integers, be they indices or measurements. The model tells."""
+        if self._takes_integers is None:
+            own = inputs.map(Tensor.clone)
+            try:
+                self._takes_integers = functional_copy(self._model)(*own.args, **own.kwargs) is not None
+            except RuntimeError:
+                self._takes_integers = False
+        return inputs if self._takes_integers else inputs.map(lambda tensor: tensor.to(self._dtype))
+
+    def collate_columns(self, function: CollateFn | None) -> Collate:
+        """For a dataset with named columns."""
+        model = unwrap(self._model)
+        base = getattr(model, "get_base_model", None)  # a PEFT model passes its arguments on
+        names = set(self._signature.parameters) | set(inspect.signature(base().forward).parameters if base else ())
+        return Collate(None if self._batch_fn else names, _TARGET_KEYS, function)
+
+    def _custom(self, raw: Any) -> tuple[Any, Any, Any]:
+        assert self._batch_fn is not None
+        result = self._batch_fn(raw)
+        if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[1] or {}, Mapping)):
+            raise DataError("batch_fn must return (args, kwargs, target), as in ((x,), {}, y).")
+        args, kwargs, target = result
+        return args if isinstance(args, tuple | list) else (args,), kwargs or {}, target
+
+    def _split(self, raw: Any, name: str) -> tuple[Any, Any, Any]:
+        if is_array(raw):
+            return (raw,), {}, None
+        if isinstance(raw, Mapping):
+            return self._split_mapping(raw, name)
+        if not isinstance(raw, tuple | list) or not raw:
+            raise DataError(f"Cannot read {name}, which is a {type(raw).__name__}. Pass {_BATCH_FN}")
+        items, target = (raw[:-1], raw[-1]) if self._ends_in_target(raw, name) else (raw, None)
+        if self.labelled:
+            self.n_items = len(items)
+        if len(items) == 1 and isinstance(items[0], Mapping):
+            args, kwargs, own = self._split_mapping(items[0], name)
+            return args, kwargs, own if target is None else target
+        if len(items) == 1 and isinstance(items[0], tuple | list) and len(self._positional) > 1:
+            items = items[0]
+        if not self._accepts(*items):
+            raise DataError(
+                f"The model's forward{self._signature} cannot take the {len(items)} inputs of {name}. Pass {_BATCH_FN}"
+            )
+        return items, {}, target
+
+    def _ends_in_target(self, items: Any, name: str) -> bool:
+        if len(items) == 1 or self.labelled:
+            return len(items) > 1
+        if self.n_items:
+            return len(items) > self.n_items
+        if len(items) <= self._required:
+            return len(items) == 2 and isinstance(items[0], Mapping | tuple | list) and len(items[0]) >= self._required
+        first, last = np.shape(items[0]) if is_array(items[0]) else (), np.shape(items[-1])
+        optional = self._positional[len(items) - 1 :][:1]
+        if optional and optional[0].default is None and len(last) > 1 and last[:2] == first[:2]:
+            raise DataError(
+                f"The last item of {name} could be a target or the model's argument {optional[0].name!r}. "
+                f"Give batches as dicts of arguments, or pass {_BATCH_FN}"
+            )
+        return True
+
+    def _split_mapping(self, raw: Mapping[str, Any], name: str) -> tuple[Any, Any, Any]:
+        required = {p.name for p in self._positional[: self._required]}
+        keys = [key for key in _TARGET_KEYS if key in raw and key not in required]
+        if len(keys) > 1:
+            raise DataError(f"The keys {keys} of {name} could each be the target. Pass {_BATCH_FN}")
+        target = raw[keys[0]] if keys else None
+        kwargs = {key: value for key, value in raw.items() if key not in keys}
+        if self._accepts(**kwargs):
+            return (), kwargs, target
+        if len(kwargs) == 1:
+            return tuple(kwargs.values()), {}, target
+        raise DataError(
+            f"The keys {list(kwargs)} of {name} are not the arguments of the model's forward{self._signature}. "
+            f"The target's key must be one of {_TARGET_KEYS}. Pass {_BATCH_FN}"
+        )
+
+    def _accepts(self, /, *args: Any, **kwargs: Any) -> bool:
+        try:
+            self._signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def convert(self, values: Any, name: str) -> Any:
+        def convert(value: Any) -> Tensor:
+            tensor = to_tensor(self.frames.array(value, name) if is_frame(value) else value, f"The inputs of {name}")
+            return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
+
+        return tree_map_only(is_array, convert, values)
+
+
+def _shifted_right(config: Any, labels: Tensor) -> Tensor:
+    tokens = nn.functional.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
+    return tokens.masked_fill(tokens == -100, config.pad_token_id)

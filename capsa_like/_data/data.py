@@ -1,0 +1,234 @@
+"""Passes over a data set."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import DataError, check_integer
+from .._model.outputs import Runner
+from .._model.row_groups import Splitter
+from .._runtime import budgets
+from .._runtime.digest import digest
+from .._runtime.ranks import ALONE
+from .batches import Batch, BatchReader
+from .sources import Indexed, shuffled, source_of
+
+TRAINING = "training data"
+PREVIEW_ROWS = 128
+
+
+class Empty(DataError):
+    """The data has no rows."""
+
+
+class Data:
+    ranks = ALONE
+    """The processes that each hold a part of it. What a pass learns has to be exchanged among them."""
+    start = 0
+    """Where this part begins in a stream of random numbers with one for each example."""
+
+    def __init__(
+        self,
+        data: Any,
+        targets: Any,
+        reader: BatchReader,
+        *,
+        name: str,
+        batch_size: int,
+        progress: bool | None,
+    ):
+        self.name, self.progress, self.reader = name, progress, reader
+        self._batch_size = check_integer("batch_size", batch_size, minimum=1)
+        self.source = source_of(data, targets, reader, name, self._batch_size)
+        self._resume: Iterator[Batch] | None = None
+        self._passes = 0
+        self.kept: dict[str, Any] = {}
+        """What the latest whole pass has kept for the checks of a regression's noise."""
+        self._splitter: Splitter | None = None
+        self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest
+
+    def split_for(self, model: nn.Module, runner: Runner, cost: float = 0.0) -> None:
+        """From now on, passes and the preview cut a batch into groups of rows if the model's output would be large.
+
+        `cost` is the number of values that the caller holds per value of the inputs, if that can exceed the output.
+        """
+        self._splitter = self._splitter or Splitter(model, runner)
+        self._splitter.cost = max(self._splitter.cost, cost)
+
+    def preview(self) -> list[Batch]:
+        """The first few batches. The next pass starts with them, so a generator loses nothing."""
+        batches = self._resume or self._read(None)
+        read, first = self._previewed(batches)
+        self._resume = itertools.chain(read, batches)
+        return first
+
+    def _previewed(self, batches: Iterator[Batch]) -> tuple[list[Batch], list[Batch]]:
+        """The batches that were read, and the first group of rows of each."""
+        read, first, rows, values = [], [], 0, 0.0
+        for batch in batches:
+            read.append(batch)
+            first.append(self._split(batch)[0])
+            rows += batch.inputs.rows or 1
+            values += self._splitter.values(batch.inputs) if self._splitter else 0
+            if rows >= PREVIEW_ROWS or values >= budgets.ROW_GROUP:
+                break
+        return read, first
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches, self._resume = self._resume or self._read(None), None
+        source = self.source
+        total = len(source.groups) if isinstance(source, Indexed) else _length(source)
+        counted = progress_bar(batches, self.progress, desc=self.name, total=total, unit="batch")
+        return itertools.chain.from_iterable(map(self._split, counted))
+
+    def _split(self, batch: Batch) -> list[Batch]:
+        beside = (tensor for tensor in (batch.targets, batch.examples) if tensor is not None)
+        if self._splitter is None or any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in beside):
+            return [batch]
+        return [batch.select(rows) for rows in self._splitter.groups(batch.inputs)] or [batch]
+
+    def shuffled(self, generator: torch.Generator) -> Iterator[Batch]:
+        """One epoch. A stream of batches keeps its own order."""
+        self._resume = None
+        return self._read(generator)
+
+    def instead(self, data: Any, name: str | None = None) -> "Data":
+        """Other data, read in the same way."""
+        return Data(
+            data, None, self.reader, name=name or self.name, batch_size=self._batch_size, progress=self.progress
+        )
+
+    def held_out(self, data: Any) -> "Data | None":
+        return None if data is None else self.instead(data, "validation data")
+
+    def whole(self) -> "Data":
+        """Every rank's part, for work that one rank does alone."""
+        return self
+
+    @property
+    def size(self) -> int | None:
+        """How many examples a pass reads, if that is known beforehand."""
+        return sum(map(len, self.source.groups)) if isinstance(self.source, Indexed) else None
+
+    @property
+    def repeats(self) -> bool:
+        return not isinstance(self.source, Iterator)
+
+    @property
+    def has_targets(self) -> bool:
+        return self.preview()[0].targets is not None
+
+    def require_passes(self) -> None:
+        if not self.repeats:
+            raise self._spent()
+
+    def _spent(self) -> DataError:
+        return DataError(
+            f"A second pass over the {self.name} is needed, but it can be read only once. "
+            "Pass a DataLoader, a Dataset or a list of batches."
+        )
+
+    def examples(self, *, every_epoch: bool = False) -> Tensor:
+        """Which of the dataset's indices a pass reads, or any epoch might: a mask on the CPU.
+
+        A stream's examples are numbered by their place. That takes a pass, and later passes must keep its order.
+        """
+        source = self.source
+        if isinstance(source, Indexed):
+            read = set(itertools.chain(*source.groups))
+            size = max(len(source.dataset) if isinstance(source.dataset, Sized) else 0, max(read) + 1)
+            mask = torch.zeros(size, dtype=torch.bool, device="cpu")
+            mask[list(read)] = True
+            return mask | (every_epoch and source.varies)
+        if self._places is None:
+            self.require_passes()
+            self._resume, places, count = None, {}, 0
+            for place, _, batch in self.stream(None):
+                places[place] = torch.arange(count, count := count + _n_examples(batch), device="cpu"), _mark(batch)
+            self._places = places
+        return torch.ones(sum(len(own) for own, _ in self._places.values()), dtype=torch.bool, device="cpu")
+
+    def each_once(self) -> tuple["Data", Tensor | None]:
+        """Data that holds each example once, and how often this does, by index. `None` if that is always once."""
+        if not isinstance(self.source, Indexed):
+            return self, None
+        source, times = self.source.each_once()
+        if source.groups is self.source.groups:
+            return self, None
+        once = self._reading(source)
+        once.kept = self.kept
+        return once, times
+
+    def _reading(self, source: Indexed) -> "Data":
+        return self.instead(source)
+
+    def picked(self, groups: list[list[int]]) -> Iterator[Batch]:
+        """These batches of indexed data."""
+        assert isinstance(self.source, Indexed)
+        for number, (raw, group) in enumerate(zip(self.source.fetch(groups), groups, strict=True)):
+            yield self.reader.read(raw, torch.tensor(group, device="cpu"), f"batch {number} of the {self.name}")
+
+    def stream(self, generator: torch.Generator | None) -> Iterator[tuple[int, Any, Batch]]:
+        """Each batch of a stream with its place, as the user holds it, and as read. Only a list can be shuffled."""
+        source = self.source
+        assert not isinstance(source, Indexed)
+        raws: Iterable[tuple[int, Any]] = enumerate(source)
+        if generator is not None and isinstance(source, Sequence):
+            raws = ((place, source[place]) for place in shuffled(range(len(source)), generator))
+        for place, raw in raws:
+            batch = self.reader.read(raw, None, f"batch {place} of the {self.name}")
+            if self._places is not None:
+                examples, mark = self._places.get(place, (None, None))
+                if mark != _mark(batch):
+                    raise DataError(
+                        f"The targets of {batch.name} change from pass to pass, and a stream's examples are known only "
+                        "by their place, so no weight could stay with its example. Pass a Dataset with __getitem__, "
+                        "a DataLoader over one, or a list of batches."
+                    )
+                batch = replace(batch, examples=examples)
+            yield place, raw, batch
+
+    def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:
+        source, empty = self.source, True
+        if isinstance(source, Indexed):
+            batches = self.picked(source.groups if generator is None else source.shuffled(generator))
+        else:
+            if self._passes:
+                self.require_passes()
+            batches = (batch for _, _, batch in self.stream(generator))
+        self._passes += 1
+        for batch in batches:
+            if batch.inputs.rows != 0:
+                empty = False
+                yield batch
+        if empty and self._passes > 1:
+            raise self._spent()
+        if empty:
+            raise Empty(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
+
+
+def progress_bar(items: Iterable[Any], progress: bool | None, **labels: Any) -> Iterable[Any]:
+    """`None` shows the bar on a terminal or in a notebook."""
+    if progress is False:
+        return items
+    from tqdm.auto import tqdm  # here, since it is slow to import
+
+    return tqdm(items, disable=None if progress is None else False, leave=False, **labels)
+
+
+def _length(source: Iterable[Any]) -> int | None:
+    return len(source) if isinstance(source, Sequence) else None
+
+
+def _n_examples(batch: Batch) -> int:
+    """The targets' rows, unless each row of the inputs has several."""
+    targets, rows = len(torch.atleast_1d(batch.required_targets())), batch.inputs.rows
+    return rows if rows and targets % rows == 0 else targets
+
+
+def _mark(batch: Batch) -> str:
+    return digest([batch.required_targets()])

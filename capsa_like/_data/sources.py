@@ -1,0 +1,259 @@
+"""A whole data set, in any of the forms that users hold, as examples with indices or as a stream of batches."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+)
+
+from .._errors import DataError, WrongTypeError
+from .._runtime.torch_private import tree_leaves, tree_map_only
+from .arrays import is_array, is_frame, to_array
+from .batches import BatchReader
+from .collate import is_hugging_face
+
+_LOADING = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory")
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Arrays with one row for each example, in a tuple or a dict, as a dataset."""
+
+    arrays: Any
+
+    def __len__(self) -> int:
+        return len(tree_leaves(self.arrays)[0])
+
+    def __getitem__(self, rows: int | list[int]) -> Any:
+        return tree_map_only(is_array, operator.itemgetter(rows), self.arrays)
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """Data whose examples have indices, so that they keep their identity in any order."""
+
+    dataset: Any
+    epoch: Callable[[], list[list[int]]]
+    """The indices of each batch. A custom sampler may give others each time."""
+    batch_size: int | None
+    """`None` if the user chose which examples share a batch."""
+    loading: dict[str, Any] = field(default_factory=dict)
+    """The arguments of the user's `DataLoader` that say how a batch is made."""
+    drop_last: bool = False
+    """What the user's loader did. Only their own training function sees it."""
+    expected: Tensor | None = None
+    """How often a weighted sampler draws each index in an epoch, on average."""
+
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The one epoch that every pass outside training reads. A weighted sampler's is its average, rounded."""
+        if self.expected is None or self.batch_size is None:
+            return self.epoch()
+        return grouped(torch.repeat_interleave(rounded(self.expected, None)).tolist(), self.batch_size)
+
+    def each_once(self) -> tuple["Indexed", Tensor]:
+        """The same examples without repeats, and how often an epoch holds each index."""
+        if self.expected is not None and self.batch_size is not None:
+            times, groups = self.expected, grouped(self.expected.nonzero()[:, 0].tolist(), self.batch_size)
+        else:
+            times = torch.tensor(list(itertools.chain(*self.groups)), device="cpu").bincount().double()
+            groups = self.groups if times.max() == 1 else _without_repeats(self.groups)
+        return replace(self, epoch=lambda: groups, expected=None), times
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether epochs differ in their examples, and not just in their order."""
+        return sorted(itertools.chain(*self.groups)) != sorted(itertools.chain(*self.epoch()))
+
+    def shuffled(self, generator: torch.Generator) -> list[list[int]]:
+        if self.batch_size is None:
+            return shuffled(self.epoch(), generator)
+        return grouped(shuffled(sorted(itertools.chain(*self.epoch())), generator), self.batch_size)
+
+    def fetch(self, groups: list[list[int]]) -> Iterable[Any]:
+        if isinstance(self.dataset, Columns):
+            return map(self.dataset.__getitem__, groups)
+        seeds = worker_seeds(hash(tuple(map(tuple, groups))))
+        return DataLoader(self.dataset, batch_sampler=groups, generator=seeds, **self.loading)
+
+
+def worker_seeds(seed: int) -> torch.Generator:
+    """With this, a `DataLoader` leaves the global stream to the model's dropout."""
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+
+def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
+    if isinstance(data, Indexed):
+        return data
+    if reader.collate_fn is not None:
+        return _collated(data, targets, reader, name, batch_size)
+    if isinstance(data, list) and data and _is_numbers(data[0]):
+        data = np.asarray(data)
+    if _are_columns(data, reader):
+        if targets is not None:
+            column = targets if is_array(targets) else np.asarray(targets)
+            data = (*data, column) if isinstance(data, tuple | list) else (data, column)
+        return _columns(data, reader, name, batch_size)
+    if targets is not None:
+        raise DataError(
+            f"targets goes with tensors or arrays, but the {name} is a {type(data).__name__}, which holds its own. "
+            "For a second data set, pass validation= by name."
+        )
+    if isinstance(data, DataLoader):
+        return _loader(data, reader)
+    indexed = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping)
+    if indexed or isinstance(data, IterableDataset):
+        return _dataset(data, reader, batch_size)
+    if isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
+        return data
+    raise WrongTypeError(
+        f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, an iterable of batches, "
+        "or tensors or arrays."
+    )
+
+
+def _collated(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
+    if isinstance(data, DataLoader):  # which has its own
+        return _loader(data, reader)
+    rows = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, tuple | Mapping)
+    if targets is not None or not (isinstance(data, IterableDataset) or (rows and not hasattr(data, "__array__"))):
+        raise DataError(
+            f"collate_fn makes batches from a dataset or a list of rows that hold their own targets, but the {name} "
+            f"is a {type(data).__name__}{'' if targets is None else ' with targets beside it'}. Leave collate_fn out."
+        )
+    return _dataset(data, reader, batch_size)
+
+
+def _dataset(data: Any, reader: BatchReader, batch_size: int) -> Indexed | Iterable[Any]:
+    collate = reader.collate_columns(reader.collate_fn) if is_hugging_face(data) else reader.collate_fn
+    seeds = torch.Generator(torch.get_default_device())
+    return _loader(DataLoader(data, batch_size, collate_fn=collate, generator=seeds), reader)
+
+
+def _is_numbers(row: Any) -> bool:
+    return isinstance(row, Real) or (isinstance(row, list) and bool(row) and all(map(_is_numbers, row)))
+
+
+def _are_columns(data: Any, reader: BatchReader) -> bool:
+    """Whether `data` is one big batch, such as x, (x, y) or a dict of arrays, and not a sequence of batches."""
+    if isinstance(data, Mapping):
+        return bool(data) and all(map(is_array, data.values()))
+    if not isinstance(data, tuple | list):
+        return is_array(data)
+    if not data or not all(map(is_array, data)):
+        return isinstance(data, tuple) and any(map(is_array, data))
+    if reader.labelled or len(data) == 1:
+        return True
+    if len({len(array) for array in data}) > 1:
+        return False
+    if len({(array.shape[1:], array.dtype) for array in data}) > 1 or len(data) == reader.n_inputs:
+        return len(data) <= reader.n_inputs + 1 or isinstance(data, tuple)
+    if isinstance(data, tuple) and len(data) == reader.n_inputs + 1:
+        raise DataError(
+            "The data is a tuple of arrays of one shape, which could be batches or inputs and their targets. "
+            "Pass batches as a list, or the inputs alone."
+        )
+    return False
+
+
+def _columns(data: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed:
+    def column(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: column(item) for key, item in value.items()}
+        if is_frame(value):
+            return reader.frames.array(value, f"the {name}")
+        return value if isinstance(value, Tensor) else to_array(value)
+
+    data = tuple(map(column, data)) if isinstance(data, tuple | list) else column(data)
+    shapes = [tuple(leaf.shape) for leaf in tree_leaves(data)]
+    if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:
+        raise DataError(f"The arrays of the {name} need the same number of rows, but their shapes are {shapes}.")
+
+    return Indexed(Columns(data), lambda: grouped(range(shapes[0][0]), batch_size), batch_size)
+
+
+def _loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iterable[Any]:
+    """The examples that a loader stands for, with shuffling and `drop_last` undone."""
+    custom = type(loader).__iter__ is not DataLoader.__iter__
+    if custom or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
+        return loader
+
+    batches, loading = loader.batch_sampler, {name: getattr(loader, name) for name in _LOADING}
+    if is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and not reader.splits_its_own:
+        loading["collate_fn"] = reader.collate_columns(None)
+    if type(batches) is not BatchSampler:
+        return Indexed(loader.dataset, lambda: [[int(index) for index in group] for group in batches], None, loading)
+
+    sampler, size, fitting = batches.sampler, batches.batch_size, reader.labelled
+    expected = _expected_draws(sampler) if fitting and type(sampler) is WeightedRandomSampler else None
+
+    def epoch() -> list[list[int]]:
+        return grouped(list(map(int, _population(sampler, fitting))), size)
+
+    return Indexed(loader.dataset, epoch, size, loading, batches.drop_last, expected)
+
+
+def _expected_draws(sampler: WeightedRandomSampler) -> Tensor:
+    """How often each example counts. Together they count as many as an epoch could hold."""
+    weights = sampler.weights.cpu()
+    if not sampler.replacement:  # an example is drawn with a chance near 1 − exp(−tw), for a t that all share (Rosén)
+        rate = 0.0
+        for _ in range(200):
+            left = torch.exp(-rate * weights)
+            rate += (sampler.num_samples - float((1 - left).sum())) / max(float(weights @ left), 1e-300)
+        weights = -torch.expm1(-rate * weights) if sampler.num_samples < weights.count_nonzero() else weights.sign()
+    return weights * (weights.count_nonzero() / weights.sum())
+
+
+def _population(sampler: Any, fitting: bool) -> Iterable[int]:
+    """The examples that a sampler stands for. How many it draws in an epoch says nothing of how much data there is."""
+    if type(sampler) is SubsetRandomSampler:
+        return sampler.indices
+    if type(sampler) is RandomSampler:
+        return range(len(sampler.data_source))
+    if type(sampler) is WeightedRandomSampler and not fitting:
+        return range(len(sampler.weights))
+    if type(sampler) is WeightedRandomSampler and sampler.replacement:
+        return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
+    if type(sampler) is WeightedRandomSampler:
+        return torch.repeat_interleave(rounded(_expected_draws(sampler), None)).tolist()
+    if fitting and type(sampler).__iter__ is DistributedSampler.__iter__:  # the model learnt from every rank's part
+        return range(len(sampler.dataset))
+    return sampler
+
+
+def rounded(weights: Tensor, order: torch.Generator | None) -> Tensor:
+    """⌊w⌋ or ⌈w⌉, and w on average. Systematic sampling rounds them so that they keep their sum."""
+    whole, shuffle = weights.floor(), torch.randperm(len(weights), generator=order, device="cpu")
+    edges = (weights - whole)[shuffle].cumsum(0) + torch.rand((), generator=order, dtype=torch.float64, device="cpu")
+    return whole.index_add(0, shuffle, edges.floor().diff(prepend=edges.new_zeros(1))).long()
+
+
+def _without_repeats(groups: list[list[int]]) -> list[list[int]]:
+    home = {index: number for number, group in enumerate(groups) for index in group}
+    kept = ([index for index in dict.fromkeys(group) if home[index] == number] for number, group in enumerate(groups))
+    return list(filter(None, kept))
+
+
+def grouped(indices: Sequence[int], size: int) -> list[list[int]]:
+    return [list(indices[start : start + size]) for start in range(0, len(indices), size)]
+
+
+def shuffled(items: Sequence[Any], generator: torch.Generator) -> list[Any]:
+    return [items[index] for index in torch.randperm(len(items), generator=generator, device="cpu").tolist()]

@@ -1,0 +1,94 @@
+"""A batch's targets in the library's flat shapes, checked against the model's outputs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._errors import DataError
+from .._kernel.layout import Layout
+from .._kernel.terms import Family
+from .._likelihoods.categorical import one_target_advice
+from .._likelihoods.likelihood import IGNORED, WrongGuess
+from .._model.padding import real_tokens, spread_over
+from .._model.task import FlatOutputs, Task
+from .batches import Batch
+
+
+def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Checks a training batch. Gives its targets, (P, C), and which positions have any, (P,).
+
+    Outside classification, an output with no target gets NaN. `real` marks the positions or the outputs that are
+    not padding, where the batch's own mask does not say.
+    """
+    likelihood, layout, outputs, given = task.likelihood, reading.layout, reading.outputs, batch.required_targets()
+    require_finite("inputs", batch, *batch.inputs.tensors)
+    require_finite("model's outputs", batch, outputs if _is_finite(outputs) else likelihood.usable(outputs))
+    require_finite("model's outputs", batch, reading.variance)
+    require_no_infinite_targets(batch)
+    if real is None and (tokens := real_tokens(batch.inputs.kwargs, layout)) is not None:
+        real = spread_over(tokens, layout.positions)
+    if layout.axis is not None and _squeezed(given.shape) == _squeezed(layout.positions):
+        each = _one_for_each_position(task, given.reshape(layout.positions), layout, outputs.dtype, real)
+        if (flat := likelihood.from_one_target(each, layout.n_outputs, batch.name)) is not None:
+            return flat, ~each.isnan()
+    if _squeezed(given.shape) != _squeezed(layout.shape):
+        one_target = task.family is Family.MOMENTS and given.numel() == len(outputs)
+        raise DataError(
+            f"The targets of {batch.name} have shape {tuple(given.shape)}, which does not suit "
+            f"task={likelihood.name!r} with outputs of shape {layout.shape}. Check task and class_dim, "
+            "or reshape the outputs with output_fn." + one_target_advice(layout.n_outputs) * one_target
+        )
+    flat = layout.flatten(given.reshape(layout.shape)).to(outputs.dtype)
+    flat = _without_ignored(task, flat, layout, codes=task.family is not Family.CATEGORICAL)
+    if real is not None:
+        flat = flat.masked_fill(~real.reshape(len(flat), -1), math.nan)
+    try:
+        return likelihood.checked(flat, batch.name, guessed=task.guessed)
+    except WrongGuess as error:
+        error.batch = batch
+        raise
+
+
+def _one_for_each_position(
+    task: Task, targets: Tensor, layout: Layout, dtype: torch.dtype, real: Tensor | None
+) -> Tensor:
+    """(P,), with NaN for a missing one."""
+    targets = _without_ignored(task, targets.to(dtype), layout, codes=True)
+    padding = None if real is None else ~real.reshape(targets.numel(), -1)[:, 0].view(targets.shape)
+    targets = targets if padding is None else targets.masked_fill(padding, math.nan)
+    if task.next_token:
+        targets = F.pad(targets[..., 1:], (0, 1), value=math.nan)
+        targets = targets if padding is None else targets.masked_fill(padding, math.nan)
+    return targets.flatten()
+
+
+def _without_ignored(task: Task, targets: Tensor, layout: Layout, *, codes: bool) -> Tensor:
+    """Where a regression's row is one position, −100 is a value like any other. One-hot targets have no `codes`."""
+    if not (task.likelihood.in_target_units and layout.one_a_row):
+        targets = targets.masked_fill(targets == IGNORED, math.nan)
+    if codes and (index := task.declared.ignore_index) is not None:
+        targets = targets.masked_fill(targets == index, math.nan)
+    return targets
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """A finite sum settles it with no copy of a large tensor."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def require_no_infinite_targets(batch: Batch) -> None:
+    if (targets := batch.required_targets()).is_floating_point() and targets.isinf().any():
+        raise DataError(f"The targets in {batch.name} hold infinite values. Set them to NaN to leave them out.")
+
+
+def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.is_floating_point() and not _is_finite(tensor):
+            raise DataError(f"The {what} in {batch.name} hold NaN or infinite values. Remove or repair those rows.")

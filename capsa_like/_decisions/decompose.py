@@ -1,0 +1,94 @@
+"""The kernel for draws that were made elsewhere."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import DataError, OptionError, WrongTypeError, check_integer
+from .._kernel.layout import Layout
+from .._kernel.output import UncertaintyOutput
+from .._kernel.terms import Family, statistics_dtype
+from .._likelihoods.criteria import meaning_of
+from .._likelihoods.declared import from_task
+from .._likelihoods.likelihood import Likelihood
+from .._likelihoods.probabilities import are_fractions, look_like_probabilities
+from .._methods.predictive import Draws, split
+from .._runtime.torch_private import has_values
+
+
+def decompose(
+    draws: Tensor,
+    *,
+    sources: Sequence[str] = ("seeds",),
+    task: str | Likelihood | nn.Module = "classification",
+    class_dim: int = -1,
+    variance: Tensor | float | None = None,
+) -> UncertaintyOutput:
+    """Split the uncertainty of draws made elsewhere.
+
+    Args:
+        draws: the outputs, such as logits or regression means, with one leading axis per source.
+        sources: a name for each leading axis, outermost first. They are the keys of `components`.
+        task: "classification", "binary", "multilabel", "regression", "heteroscedastic" or "count". Or a
+            `QuantileLoss`, or a `Likelihood` of your own.
+        class_dim: the class axis of a single draw, so the source axes are not counted.
+        variance: the regression noise, broadcast against `draws`. Without it, "regression" has none.
+    """
+    likelihood = _likelihood(task)
+    if not isinstance(draws, Tensor):
+        raise WrongTypeError(f"draws must be a tensor, but it is a {type(draws).__name__}. Use torch.stack.")
+    sources = (sources,) if isinstance(sources, str) else tuple(sources)
+    levels, shape = draws.shape[: len(sources)], tuple(draws.shape[len(sources) :])
+    if not sources or len(set(sources)) < len(sources) or len(levels) < len(sources) or 0 in levels:
+        raise OptionError(
+            f"sources={sources} must name each leading axis of the draws once, and none may be empty. "
+            f"The draws have shape {tuple(draws.shape)}."
+        )
+    given, draws = draws, draws.to(statistics_dtype(draws.dtype))
+    layout = Layout(shape, _class_axis(shape, class_dim) if likelihood.couples_outputs else None)
+    likelihood = likelihood.for_outputs(layout, labelled=True)
+    if likelihood.family is not Family.MOMENTS and given.is_floating_point() and has_values(given):
+        _refuse_probabilities(layout.flatten(given.detach()), likelihood.family)
+    noise = _noise(variance, draws, likelihood)
+    flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
+    return layout.restore_output(split(flat, likelihood))
+
+
+def _likelihood(task: Any) -> Likelihood:
+    meaning = None if isinstance(task, str) else meaning_of(task)
+    return meaning.likelihood if meaning and meaning.likelihood else from_task(task)
+
+
+def _class_axis(shape: tuple[int, ...], class_dim: int) -> int:
+    if not -len(shape) <= check_integer("class_dim", class_dim) < len(shape) or shape[class_dim] < 2:
+        raise OptionError(
+            f"Classification needs two or more classes on class_dim={class_dim}, but one draw has shape {shape}. "
+            'Pass the right class_dim, or task="binary" for a single logit.'
+        )
+    return class_dim % len(shape) - len(shape)
+
+
+def _refuse_probabilities(draws: Tensor, family: Family) -> None:
+    if are_fractions(draws[..., :1, :]) and look_like_probabilities(draws, family):  # one row clears most logits
+        inverse = "log" if family is Family.CATEGORICAL else "logit"
+        raise DataError(f"draws holds probabilities, but logits are needed. Pass draws.{inverse}().")
+
+
+def _noise(variance: Any, draws: Tensor, likelihood: Likelihood) -> Tensor | None:
+    if not (likelihood.fits_noise or likelihood.predicts_noise):
+        if variance is not None:
+            raise OptionError(f'variance is regression noise, but task={likelihood.name!r}. Pass task="regression".')
+        return None
+    if variance is None and likelihood.predicts_noise:
+        raise OptionError('task="heteroscedastic" needs the predicted noise. Pass it as variance.')
+    noise = torch.as_tensor(0 if variance is None else variance, dtype=draws.dtype, device=draws.device)
+    if (noise < 0).any():
+        raise DataError(f"variance must not be negative, but it reaches {noise.min():.3g}. Is it a log variance?")
+    try:
+        return noise.expand_as(draws)
+    except RuntimeError:
+        raise DataError(
+            f"variance has shape {tuple(noise.shape)}, which does not broadcast to the draws' {tuple(draws.shape)}."
+        ) from None

@@ -1,0 +1,74 @@
+"""An ensemble of the user's own trained models."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._data.first_look import Seen
+from .._errors import ModelError, warn
+from .._methods.fit import Fit
+from .._methods.needs import Needs
+from .._methods.whole_model import WholeModel
+from .._model import offsets
+from .._model.inputs import Inputs
+from .._model.outputs import Returned
+from .._model.task import FlatOutputs, Task, stack
+from .._model.trunk import Trunk, common_modules, harmless
+from .._runtime.torch_private import has_values, is_symbolic
+
+
+class Listed(WholeModel):
+    sources = ("seeds",)
+    needs = Needs(data=False)
+
+    def __init__(self, model: nn.Module, options: Mapping[str, Any]):
+        super().__init__(model, options)
+        self.n_draws = len(self.models)
+        self._trunks: dict[Any, list[str]] = {}
+
+    @property
+    def models(self) -> list[nn.Module]:
+        assert isinstance(self.model, nn.ModuleList)
+        return list(self.model)
+
+    def infer_task(self, seen: Seen) -> Task:
+        first, *others = results = [returned for returned, _ in seen[: len(self.models)]]
+        _require_one_shape(results)
+        if first.output.any() and any(torch.equal(first.output, other.output) for other in others):
+            message = "Two members give the same outputs, so `epistemic` is too small. Do they share their weights?"
+            warn(message)
+        return super().infer_task(seen)
+
+    def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
+        def read(trunk: Trunk) -> FlatOutputs:
+            members = (trunk.member(model, {}, first=not number) for number, model in enumerate(self.models))
+            results = list(self.runner.each(members, inputs))
+            _require_one_shape(results)
+            return stack([fit.task.read(result) for result in results])
+
+        def noted(draws: FlatOutputs) -> FlatOutputs:
+            offsets.note(self.models[0], fit.task, draws.outputs[0])
+            return draws
+
+        common = common_modules(self.models)
+        if not common or is_symbolic(inputs.rows) or not all(map(has_values, inputs.tensors)):
+            yield noted(read(Trunk([])))
+            return
+        key = tuple(common), tuple(inputs.kwargs)
+        if key not in self._trunks and _is_telling(inputs):
+            with torch.no_grad():
+                self._trunks[key] = harmless(common, lambda trunk: read(trunk).outputs)
+        yield noted(read(Trunk(self._trunks.get(key, []))))
+
+
+def _is_telling(inputs: Inputs) -> bool:
+    """On a warm-up of zeros, members could agree in a trunk that they use in different ways."""
+    return any(bool((values != values[:1]).any()) for values in (t.to_dense().flatten() for t in inputs.tensors))
+
+
+def _require_one_shape(results: list[Returned]) -> None:
+    shapes = [tuple(result.output.shape) for result in results]
+    if any(shape != shapes[0] for shape in shapes):
+        raise ModelError(f"Every member must return one shape, but they returned {shapes}.")

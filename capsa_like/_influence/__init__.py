@@ -1,1 +1,0 @@
-"""First-order effects of example weights: H⁻¹ ∇ log pᵢ, summed under weights or seen from a prediction."""

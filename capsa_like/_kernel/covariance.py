@@ -1,0 +1,136 @@
+"""A covariance V between the C outputs of each of P positions, held as a root so that V is rarely built."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from .._runtime.torch_private import is_symbolic
+
+WIDE = 64
+"""With fewer outputs than this, draws are fastest with the positions innermost in memory: as (S, C, P)."""
+
+
+class Covariance(Protocol):
+    def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
+        """Standard normal draws (S, Z) -> draws from N(mean, V), (S, P, C)."""
+
+    def variances(self) -> Tensor:
+        """diag V, (P, C)."""
+
+    def times(self, vector: Tensor) -> Tensor:
+        """V @ vector, (P, C)."""
+
+    def root(self) -> Tensor:
+        """R with V = R Rᵀ, (P, C, Z)."""
+
+    def scaled(self, scale: Tensor) -> "Covariance":
+        """diag(scale) V diag(scale), for a scale that broadcasts against (P, C)."""
+
+    def at(self, positions: slice) -> "Covariance":
+        """V at some of the positions."""
+
+    def precise(self) -> "Covariance":
+        """In float64 if all outputs can share a variance, which may be huge and has to cancel in their differences."""
+
+
+@dataclass(frozen=True)
+class EigenCovariance:
+    """V = diag(scale) U diag(std²) Uᵀ diag(scale), with one basis U (Z, Z) for all positions, or none.
+
+    Draws use the symmetric root U diag(std) Uᵀ. It does not depend on the signs of the eigenvectors or on
+    the basis chosen for a repeated eigenvalue, both of which rounding can flip from one fit to the next.
+    """
+
+    basis: Tensor | None
+    std: Tensor
+    scale: Tensor
+
+    def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
+        if is_symbolic(positions := mean.shape[0]) or positions < mean.shape[1] or mean.shape[1] >= WIDE:
+            if self.basis is None:
+                return torch.addcmul(mean, self.scale * self.std, normal[:, None])
+            return torch.addcmul(mean, self.scale, ((normal @ self.basis)[:, None] * self.std) @ self.basis.T)
+        mean, std, scale = (part.expand_as(mean).T.contiguous() for part in (mean, self.std, self.scale))
+        if self.basis is None:
+            return torch.addcmul(mean, scale * std, normal[..., None]).mT
+        rotated = (normal @ self.basis)[..., None] * std
+        return torch.addcmul(mean, scale, self.basis.expand(len(normal), -1, -1) @ rotated).mT
+
+    def variances(self) -> Tensor:
+        if self.basis is None:
+            return (scaled := self.scale * self.std) * scaled
+        return self.scale.square() * (self.std.square() @ self.basis.square().T)
+
+    def times(self, vector: Tensor) -> Tensor:
+        if self.basis is None:
+            return self.variances() * vector
+        return self.scale * ((self.std.square() * ((self.scale * vector) @ self.basis)) @ self.basis.T)
+
+    def root(self) -> Tensor:
+        if self.basis is None:
+            return torch.diag_embed(self.scale * self.std)
+        return self.scale[..., None] * ((self.basis * self.std[:, None]) @ self.basis.T)
+
+    def scaled(self, scale: Tensor) -> "EigenCovariance":
+        return EigenCovariance(self.basis, self.std, self.scale * scale)
+
+    def at(self, positions: slice) -> "EigenCovariance":
+        return EigenCovariance(self.basis, self.std[positions], self.scale.expand_as(self.std)[positions])
+
+    def precise(self) -> Covariance:
+        return (
+            self if self.basis is None else EigenCovariance(self.basis.double(), self.std.double(), self.scale.double())
+        )
+
+
+@dataclass(frozen=True)
+class DenseCovariance:
+    """V = R Rᵀ with a root R (P, C, Z) for each position."""
+
+    factor: Tensor
+
+    def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
+        return mean + torch.einsum("pcz,sz->spc", self.factor, normal)
+
+    def variances(self) -> Tensor:
+        return self.factor.square().sum(-1)
+
+    def times(self, vector: Tensor) -> Tensor:
+        return (self.factor @ (self.factor.mT @ vector[..., None])).squeeze(-1)
+
+    def root(self) -> Tensor:
+        return self.factor
+
+    def scaled(self, scale: Tensor) -> "DenseCovariance":
+        return DenseCovariance(scale[..., None] * self.factor)
+
+    def at(self, positions: slice) -> "DenseCovariance":
+        return DenseCovariance(self.factor[positions])
+
+    def precise(self) -> Covariance:
+        return DenseCovariance(self.factor.double())
+
+
+def safe_sqrt(variance: Tensor) -> Tensor:
+    """A square root whose gradient at 0 is 0, not infinite."""
+    if not variance.requires_grad:
+        return variance.clamp(min=0).sqrt()
+    zero = variance <= 0
+    return variance.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+
+
+def matched_normal(count: int, size: int, generator: torch.Generator) -> Tensor:
+    """(count, size) standard normal draws whose own mean is 0 and whose own variance is 1.
+
+    All rows share these draws, so their sampling error would be a bias that no averaging over rows removes.
+    Each column is a shuffle of the normal's quantiles. Given enough draws, columns are also uncorrelated.
+    """
+    quantiles = torch.special.ndtri((torch.arange(count, dtype=torch.float64, device=generator.device) + 0.5) / count)
+    order = torch.rand(count, size, generator=generator, device=generator.device).argsort(0)
+    draws = quantiles[order] / quantiles.square().mean().sqrt()
+    if count < 2 * size + 2:
+        return draws
+    left, _, right = torch.linalg.svd(draws, full_matrices=False)
+    return left @ right * count**0.5

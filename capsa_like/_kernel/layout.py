@@ -1,0 +1,74 @@
+"""The one shape convention.
+
+Inside the library a model's output is (P, C): P positions (rows, tokens or pixels) by C outputs.
+Draws add leading axes to that. A `Layout` converts between this and the model's own shape.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .output import UncertaintyOutput, map_fields
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    axis: int | None
+    """The class axis, counted from the end. `None`: there is none, and every element is a position."""
+
+    @property
+    def n_outputs(self) -> int:
+        return 1 if self.axis is None else self.shape[self.axis]
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """The shape less the class axis."""
+        if self.axis is None:
+            return self.shape
+        return self.shape[: self.axis] + self.shape[self.axis :][1:]
+
+    @property
+    def one_a_row(self) -> bool:
+        """Whether each row has one position, as against tokens or pixels."""
+        return math.prod(self.positions[1:]) == 1
+
+    @property
+    def is_flat(self) -> bool:
+        return len(self.shape) == 2 and self.axis == -1
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """(..., *shape) -> (..., P, C)"""
+        if self.is_flat:
+            return tensor
+        leading = tensor.shape[: tensor.ndim - len(self.shape)]
+        if self.axis is not None:
+            tensor = tensor.movedim(self.axis, -1)
+        return tensor.reshape(*leading, math.prod(self.positions), self.n_outputs)
+
+    def restore(self, tensor: Tensor) -> Tensor:
+        """(..., P, C) -> (..., *shape)"""
+        if self.axis is None:
+            return tensor.reshape((*tensor.shape[:-2], *self.shape))
+        return tensor.reshape(*tensor.shape[:-2], *self.positions, self.n_outputs).movedim(-1, self.axis)
+
+    def restore_covariance(self, matrices: Tensor) -> Tensor:
+        """(P, C, C) -> (*positions, C, C). A last axis of size 1 counts as the output axis."""
+        lone = self.axis is None and len(self.shape) > 1 and self.shape[-1] == 1
+        return matrices.reshape(*(self.shape[:-1] if lone else self.positions), *matrices.shape[1:])
+
+    def flatten_output(self, out: UncertaintyOutput) -> UncertaintyOutput:
+        def flatten(field: Tensor) -> Tensor:
+            return self.flatten(field) if field.ndim == len(self.shape) else field.flatten()
+
+        return map_fields(flatten, out)
+
+    def restore_output(self, out: UncertaintyOutput) -> UncertaintyOutput:
+        if self.is_flat:
+            return map_fields(Tensor.contiguous, out)
+
+        def restore(field: Tensor) -> Tensor:
+            return (field.reshape(self.positions) if field.ndim == 1 else self.restore(field)).contiguous()
+
+        return map_fields(restore, out)

@@ -1,0 +1,176 @@
+"""The result that every wrapper returns."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from .._errors import MissingAttributeError, WrongTypeError
+from .._runtime import registry
+from .._runtime.torch_private import GetAttrKey, register_pytree_node
+
+_FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
+_CHILDREN = (*_FIELDS, "corrected_components")
+_OPTIONAL = ("mask", "extras")
+_SETTINGS = ("ignore_index", "task_config")
+_BY_SOURCE = ("components", "corrected_components")
+_NOT_A_TENSOR = (
+    "An UncertaintyOutput is not a tensor. Use its .logits where you used the model's output, "
+    "or .prediction for probabilities and regression means. To move or cast it, use .to()."
+)
+
+
+@registry.pickled
+@dataclass(frozen=True, eq=False, repr=False)
+class UncertaintyOutput:
+    """A prediction and its uncertainty: entropies in nats for labels, variances for regression.
+
+    `prediction`, `logits` and `prediction_std` have the shape of the model's output. So do the other
+    tensors, less the class axis in classification.
+
+    Attributes:
+        prediction: the mean over draws of the probabilities, or of the regression output.
+        logits: `prediction` on the model's own scale: its log, its logit, or itself.
+        total: `aleatoric + epistemic`.
+        aleatoric: the noise in the target, which more data would not remove.
+        epistemic: the disagreement between draws, which more data would reduce.
+        components: `epistemic` by source. The values sum to it.
+        prediction_std: the standard deviation of `prediction` over draws.
+        task: the task that the numbers were computed for.
+        corrected_components: unbiased estimates of "resampling" and "seeds", where there are both. One row's can be
+            negative, and they need not sum to `epistemic`.
+        mask: `True` at the real tokens or pixels, over the first axes of `total`. `None` if no padding is known.
+        method: the wrappers that made the result. It is empty for draws that were made elsewhere.
+        ignore_index: the wrapper's, which metrics, plots and rules then leave out of the targets.
+        task_config: what the task's name leaves open, such as the levels of quantiles, as JSON. Empty if nothing.
+        extras: further fields with one value for each row, which can also be read as attributes.
+    """
+
+    prediction: Tensor
+    logits: Tensor
+    total: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+    components: dict[str, Tensor]
+    prediction_std: Tensor
+    task: str
+    corrected_components: dict[str, Tensor] = field(default_factory=dict)
+    mask: Tensor | None = None
+    method: str = ""
+    ignore_index: int | None = None
+    task_config: str = ""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+    def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
+        """Move or cast every field, as `Tensor.to` does."""
+        moved = map_fields(lambda tensor: tensor.to(*args, **kwargs), self)
+        extras = {name: values.to(*args, **kwargs) for name, values in self.extras.items()}
+        return replace(moved, mask=None if self.mask is None else self.mask.to(moved.total.device), extras=extras)
+
+    def __getitem__(self, rows: Any) -> "UncertaintyOutput":
+        if isinstance(rows, str):
+            raise WrongTypeError(f"An UncertaintyOutput is indexed by row. Read a field as in out.{rows}.")
+        if isinstance(rows, tuple) and len(rows) != 1:
+            raise WrongTypeError(f"Only rows can be indexed, but the index has {len(rows)} axes. {_NOT_A_TENSOR}")
+        some = map_fields(lambda tensor: tensor[rows], self)
+        if self.mask is None and not self.extras:
+            return some
+        extras = {name: values[rows] for name, values in self.extras.items()}
+        return replace(some, mask=None if self.mask is None else self.mask[rows], extras=extras)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"corrected_components": {}, "extras": {}} | state)  # older pickles lack them
+
+    def __len__(self) -> int:
+        return len(self.total)
+
+    def __iter__(self) -> Iterator["UncertaintyOutput"]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        likelihood = registry.find("likelihood", self.task, json.loads(self.task_config or "{}").get("module"))
+        unit = getattr(likelihood, "unit", "values")
+        parts = {"total": self.total, "aleatoric": self.aleatoric, "epistemic": self.epistemic}
+        real: Any = ... if self.mask is None else self.mask
+        means = ", ".join(f"{name} {part.detach()[real].nanmean():.3g}" for name, part in parts.items())
+        return (
+            f"UncertaintyOutput(task={self.task!r}, shape={tuple(self.prediction.shape)}, "
+            f"components={list(self.components)}; mean {unit}: {means})"
+        )
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name in vars(self).get("extras", ()):
+            return self.extras[name]
+        hint = (
+            _NOT_A_TENSOR if hasattr(Tensor, name) else f"Its fields are {', '.join(_CHILDREN)}, mask, method and task."
+        )
+        raise MissingAttributeError(f"UncertaintyOutput has no attribute {name!r}. {hint}")
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise WrongTypeError(_NOT_A_TENSOR)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise WrongTypeError(_NOT_A_TENSOR)
+
+    __array__ = __float__ = __neg__ = __pow__ = __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
+
+
+def _children(out: UncertaintyOutput) -> tuple[str, ...]:
+    return (*(_CHILDREN if out.corrected_components else _FIELDS), *(name for name in _OPTIONAL if _has(out, name)))
+
+
+def _has(out: UncertaintyOutput, name: str) -> bool:
+    return out.mask is not None if name == "mask" else bool(getattr(out, name))
+
+
+def _context(out: UncertaintyOutput) -> str:
+    """What an exported program keeps beside the tensors: "task|method|optional children|settings", less empty ends."""
+    settings = {name: value for name in _SETTINGS if (value := getattr(out, name)) not in (None, "")}
+    optional = ",".join(name for name in _OPTIONAL if _has(out, name))
+    return f"{out.task}|{out.method}|{optional}|{json.dumps(settings) if settings else ''}".rstrip("|")
+
+
+def _unflattened(children: Iterable[Any], context: str) -> UncertaintyOutput:
+    tensors, (task, method, optional, settings) = list(children), (*context.split("|", 3), "", "", "")[:4]
+    named = {name: tensors.pop() for name in reversed(optional.split(",")) if name}
+    named |= dict(zip(_CHILDREN, tensors, strict=False)) | json.loads(settings or "{}")
+    return UncertaintyOutput(**named, task=task, method=method)
+
+
+register_pytree_node(
+    UncertaintyOutput,
+    lambda out: ([getattr(out, name) for name in _children(out)], _context(out)),
+    _unflattened,
+    serialized_type_name="capsa_like.UncertaintyOutput",
+    flatten_with_keys_fn=lambda out: ([(GetAttrKey(n), getattr(out, n)) for n in _children(out)], _context(out)),
+)
+
+
+def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> UncertaintyOutput:
+    """`function` of the same tensor of each output, but for the mask and the extras, which are the first's."""
+
+    def mapped(name: str) -> Any:
+        values = [vars(out)[name] for out in outputs]
+        if name in _BY_SOURCE:
+            return {source: function(*(parts[source] for parts in values)) for source in values[0]}
+        return function(*values)
+
+    return UncertaintyOutput(**vars(outputs[0]) | {name: mapped(name) for name in _CHILDREN})
+
+
+def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
+    """Join outputs along their rows."""
+    if len(outputs) == 1:
+        return outputs[0]
+    joined, masks = map_fields(lambda *fields: torch.cat(fields), *outputs), [out.mask for out in outputs]
+    mask = None if masks[0] is None else torch.cat(masks)  # type: ignore[arg-type]
+    return replace(joined, mask=mask, extras=joined_extras(outputs))
+
+
+def joined_extras(outputs: Sequence[UncertaintyOutput]) -> dict[str, Tensor]:
+    return {name: torch.cat([out.extras[name] for out in outputs]) for name in outputs[0].extras}

@@ -1,0 +1,1 @@
+"""The engine for a linear last layer, which needs only its features."""

@@ -1,0 +1,71 @@
+"""Linearised Laplace, by the engine that suits the layers."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._data.data import Data
+from .._errors import ModelError, NoFastRule
+from .._last_layer.discovery import find_last_layer
+from .._methods.fit import Fit
+from .._methods.method import Method
+from .._methods.needs import Needs
+from .._methods.passes import with_tuned_loss
+from .._methods.predictive import RowGroup
+from .._model.inputs import Inputs
+from .._model.task import Task
+from .curvatures.curvature import CURVATURES
+from .engine import Engine, Settings
+from .gradients import Gradients
+from .last_layer.engine import LastLayerLaplace
+from .network.engine import NetworkLaplace
+
+
+class Laplace(Method):
+    assumes_noise = True
+
+    def __init__(self, model: nn.Module, options: Mapping[str, Any]):
+        super().__init__(model, options)
+        settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
+        self.needs = Needs(passes=CURVATURES[settings.curvature].passes if settings.curvature else 1)
+        self._last = LastLayerLaplace(model, self.runner, settings)
+        self._network = NetworkLaplace(model, self.runner, settings)
+
+    def engine(self, fit: Fit) -> Engine:
+        return self._network if "factors" in fit.metadata else self._last
+
+    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+        arguments = with_tuned_loss(self, task, data, local=True), data, validation, self.given_noise(task)
+        if self.options["layers"] != "last":
+            return self._network.learn(*arguments)
+        try:
+            if self.options["backend"] == "native":
+                return self._last.learn(*arguments)
+            names = find_last_layer(self.model, self.runner, data.preview()[0].inputs).parameters
+        except NoFastRule as error:
+            names = error.parameters
+        return self._network.learn_on(names, *arguments)
+
+    def passes_once(self, fit: Fit) -> bool:
+        return self.engine(fit) is self._last
+
+    def require_exportable(self, fit: Fit) -> None:
+        if self.engine(fit) is self._network:
+            raise ModelError(
+                "Laplace can be exported only on a linear last layer, with layers='last' and backend='native'. This "
+                "fit needs backward passes through the model. Use save and load, or an influence bootstrap."
+            )
+
+    def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
+        return self.engine(fit).predictive(inputs, fit)
+
+    def offers(self, fit: Fit) -> tuple[str, ...]:
+        return ("features",) if self.engine(fit) is self._last else ()
+
+    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        return self.engine(fit).sample(inputs, fit)
+
+    def gradients(self, fit: Fit, data: Data) -> Gradients:
+        return self.engine(fit).gradients(fit, data)

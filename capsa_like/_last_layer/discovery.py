@@ -1,0 +1,219 @@
+"""Find the last layer: the operations with weights that reach the output without passing through another."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from .._errors import ModelError, NoFastRule
+from .._model.functional_copy import alias, functional_copy
+from .._model.graph import leaves_behind, probe
+from .._model.inputs import Inputs
+from .._model.outputs import Runner
+from .._model.trials import attempt
+from .._runtime import budgets, registry
+from .._runtime.seeds import generator
+from .._runtime.torch_private import tree_map_only
+from .linear_ops import LinearCall, LinearOps, by_position
+from .weight_ops import OtherCall, WeightOps, is_matrix
+
+OTHER_WRAPPERS = "EnsembleWrapper, and DropoutWrapper on a model with dropout, need no last layer."
+
+
+@registry.stored_as("key", "use", "uses", "added_bias")
+@dataclass(frozen=True)
+class Head:
+    """One linear map of the last layer. Heads on the same features are parts of one layer."""
+
+    key: str
+    use: int
+    """Which of the weight's `uses` in a forward pass this is."""
+    uses: int
+    added_bias: str | None
+    """A parameter that the model adds to the result itself."""
+
+
+@dataclass(frozen=True)
+class LastLayerOps:
+    heads: list[Head]
+    """Those of the last operations that are linear maps on features."""
+    others: list[Head]
+    parameters: list[str]
+    """The weights and biases of both, in the model's order."""
+    unusual: list[str]
+    """Those that belong to no linear map."""
+    output_values: int
+    feature_values: int
+    """How many values the heads' features hold, where that can be many more than the model itself does. Else 0."""
+
+    def linear_heads(self) -> list[Head]:
+        if self.unusual:
+            raise NoFastRule(
+                f"The model ends in an operation on {self.unusual[0]!r}, which is not a linear layer, a product with "
+                "a matrix or a plain convolution.",
+                self.parameters,
+            )
+        return self.heads
+
+
+@dataclass(frozen=True)
+class _Use:
+    """What is noted of one operation. It holds none of its values."""
+
+    key: str
+    use: int
+    parameters: frozenset[str]
+    probes: list[Tensor]
+    linear: "_Linear | None"
+
+
+@dataclass(frozen=True)
+class _Linear:
+    shape: torch.Size
+    """The weight's."""
+    biased: bool
+    patches: bool
+    source: object
+    """Stands for the input tensor, and `result` for the result."""
+    result: object
+
+
+def find_last_layer(model: nn.Module, runner: Runner, inputs: Inputs) -> LastLayerOps:
+    """Of a batch with large activations it takes the first rows, as a graph among those fragments the heap."""
+    rows = inputs.rows or 1
+
+    def on_first_rows() -> LastLayerOps | None:
+        last_ops, widest = _trace(model, runner, inputs.select(slice(0, 2)))
+        if (some := max(2, 2 * budgets.DISCOVERY // widest)) >= rows:
+            return None
+        last_ops = last_ops if some == 2 else _trace(model, runner, inputs.select(slice(0, some)))[0]
+        outputs, features = (values * rows // some for values in (last_ops.output_values, last_ops.feature_values))
+        return replace(last_ops, output_values=outputs, feature_values=features)
+
+    found = attempt("run on some of its rows", on_first_rows) if rows > 2 else None
+    return found or _trace(model, runner, inputs)[0]
+
+
+def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayerOps, int]:
+    """Also gives the size of the largest result. The graph is read but never run, so it keeps no activations."""
+    found: list[_Use] = []
+    uses: Counter[str] = Counter()
+    parameters: dict[str, Tensor] = {}
+    tags = WeakTensorKeyDictionary()
+
+    def differentiable(name: str, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            return parameters.setdefault(name, tensor.detach().requires_grad_())
+        return alias(name, tensor)
+
+    def cut(call: LinearCall | OtherCall) -> Any:
+        probes: list[Tensor] = []
+
+        def probed(result: Tensor) -> Tensor:
+            probes.append(probe(result))
+            return result.detach() + probes[-1]
+
+        if isinstance(call, OtherCall):
+            result, linear = tree_map_only(Tensor, probed, call.run(Tensor.detach)), None
+        else:
+            result = probed(call.run(call.input))
+            source, own = (tags.setdefault(tensor, object()) for tensor in (call.input, result))
+            linear = _Linear(call.weight.shape, call.bias is not None, call.window is not None, source, own)
+        found.append(_Use(call.key, uses[call.key], call.parameters, probes, linear))
+        uses[call.key] += 1
+        return result
+
+    forgetful = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
+    with torch.inference_mode(False), torch.enable_grad(), forgetful:
+        module = functional_copy(model, substitute=differentiable)
+        with WeightOps(module, inputs, cut) as ops:
+            output = runner(module, inputs.map(Tensor.detach)).output
+    reached = {id(leaf) for leaf in leaves_behind(output)}
+    last = [use for use in found if any(id(leaf) in reached for leaf in use.probes)]
+    after = {name: tensor for name, tensor in parameters.items() if id(tensor) in reached}
+    unusual = {name for name, tensor in after.items() if is_matrix(tensor)}
+    unusual = unusual.union(*(use.parameters for use in last if use.linear is None))
+    if not last and not unusual and any(".quantized" in type(part).__module__ for part in model.modules()):
+        raise ModelError(
+            "The model's last layer is quantised, so it has no weights that could vary. Quantise the other layers "
+            f"only, and keep the last in floating point. {OTHER_WRAPPERS}"
+        )
+    if not last and not unusual:
+        raise ModelError(
+            "The model's output does not depend differentiably on any linear layer, so it has no last layer. "
+            f"TorchScript, no_grad or detach in forward hide one. {OTHER_WRAPPERS}"
+        )
+    heads, others = (
+        [Head(use.key, use.use, uses[use.key], None) for use in last if (use.linear is not None) == wanted]
+        for wanted in (True, False)
+    )
+    maps = [use.linear for use in last if use.linear]
+    sizes = {linear.shape[0] for linear in maps if not linear.biased}
+    if not unusual and (candidates := {name for name, tensor in after.items() if tensor.numel() in sizes}):
+        heads = _with_added_biases(model, runner, inputs, heads, candidates)
+    names = unusual.union(*(use.parameters for use in (*last, *_adapters(found, maps))))
+    if unusual:
+        names |= ops.added & after.keys()
+    ordered = [name for name in parameters if name in names or any(name == head.added_bias for head in heads)]
+    feature_values = max((_feature_values(use, output) for use in last), default=0)
+    last_ops = LastLayerOps(
+        heads, others, ordered, [name for name in ordered if name in unusual], output.numel(), feature_values
+    )
+    return last_ops, max((leaf.numel() for use in found for leaf in use.probes), default=1)
+
+
+def _adapters(found: list[_Use], heads: list[_Linear]) -> list[_Use]:
+    """The first halves of low-rank adapters: maps from one head's input straight to another's."""
+    sources = {head.source for head in heads}
+    return [use for use in found if use.linear and {use.linear.source, use.linear.result} <= sources]
+
+
+def _feature_values(use: _Use, output: Tensor) -> int:
+    if use.linear is None:
+        return 0
+    (n_preactivations, n_features), results = use.linear.shape, use.probes[0].numel()
+    grows = use.linear.patches or output.numel() > results
+    return max(results, output.numel()) // n_preactivations * n_features if grows else 0
+
+
+def _with_added_biases(
+    model: nn.Module, runner: Runner, inputs: Inputs, heads: list[Head], candidates: set[str]
+) -> list[Head]:
+    """A parameter is a map's bias if its gradient is the result's, summed over positions."""
+    leaves: dict[Any, Tensor] = {}
+    axes: dict[tuple[str, int], int] = {}
+    uses: Counter[str] = Counter()
+    places = {(head.key, head.use) for head in heads}
+
+    def differentiable(name: str, tensor: Tensor) -> Tensor:
+        return leaves.setdefault(name, tensor.detach().requires_grad_()) if name in candidates else alias(name, tensor)
+
+    def cut(call: LinearCall) -> Tensor:
+        result, place = call.run(call.input).detach(), (call.key, uses[call.key])
+        uses[call.key] += 1
+        if place not in places or call.bias is not None:
+            return result
+        axes[place] = call.axis
+        return result + leaves.setdefault(place, probe(result))
+
+    with torch.inference_mode(False), torch.enable_grad():
+        module = functional_copy(model, substitute=differentiable)
+        with LinearOps(module, cut):
+            output = runner(module, inputs.map(Tensor.detach)).output
+        source = generator(0, "last layer", device=output.device)
+        direction = torch.randn(output.shape, generator=source, device=output.device, dtype=output.dtype)
+        found = torch.autograd.grad(output, list(leaves.values()), direction, materialize_grads=True)
+    gradients = dict(zip(leaves, found, strict=True))
+
+    def added_bias(place: tuple[str, int]) -> str | None:
+        if place not in axes:
+            return None
+        summed = by_position(gradients[place], axes[place]).sum(0)
+        tolerance = torch.finfo(summed.dtype).eps ** 0.5 * summed.abs().max()
+        alike = (name for name, own in gradients.items() if name in candidates and own.numel() == len(summed))
+        return next((name for name in alike if (gradients[name].flatten() - summed).abs().max() < tolerance), None)
+
+    return [replace(head, added_bias=added_bias((head.key, head.use))) for head in heads]

@@ -1,0 +1,219 @@
+"""All that depends on the kind of target. Nothing outside this folder asks for a task's name."""
+
+import inspect
+import json
+import math
+from dataclasses import replace
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._errors import DataError, OptionError
+from .._kernel.covariance import safe_sqrt
+from .._kernel.layout import Layout
+from .._kernel.output import UncertaintyOutput
+from .._kernel.terms import Family
+from .._runtime import registry
+from .loss import Loss, derivative
+
+IGNORED = -100
+_NODES = 24
+
+
+class WrongGuess(DataError):
+    """A batch has targets that the task inferred from earlier batches does not explain."""
+
+    batch: Any = None
+
+
+class Likelihood(Loss):
+    """A kind of target: its distribution given the model's outputs. Pass an instance as a wrapper's `loss`.
+
+    A subclass supplies `loss`, the negative log likelihood, and `moments`. Autograd gives the derivatives. If the mean
+    is not the output itself, it supplies `link` too. Its constructor's arguments must be values that JSON can hold,
+    kept under their own names: they are its `config`.
+
+    Example:
+        class Exponential(Likelihood):  # the outputs are log means
+            def loss(self, outputs, targets):
+                return outputs + targets * (-outputs).exp()
+
+            def moments(self, outputs):
+                return outputs.exp(), (2 * outputs).exp()
+
+            def link(self, mean):
+                return mean.log()
+    """
+
+    name: ClassVar[str]
+    """A result's `task`. It is the class's name in lower case, unless that sets another."""
+    unit: ClassVar[str] = "variance"
+    family: ClassVar[Family] = Family.MOMENTS
+    in_target_units: ClassVar[bool] = True
+    """Whether the outputs are themselves the prediction, as they are without a `link`."""
+    fits_noise = False
+    """Whether the targets have one noise variance for each output, which `fit` finds."""
+    predicts_noise = False
+    """Whether the model returns that variance, as the second of a pair."""
+    predicts_the_mean = True
+    """Whether an interval around the prediction says where the target lies."""
+    couples_outputs = False
+    """Whether a position's outputs have a meaning only together, as classes do."""
+    activation: str | None = None
+    """The function that ends a model which is wrapped with `from_logits=False`."""
+    summed_criterion: type[nn.Module] | None = None
+    """The criterion of torch that BackPACK takes for it."""
+
+    def __init_subclass__(cls, *, abstract: bool = False):
+        cls.name = vars(cls).get("name", cls.__name__.lower())
+        cls.in_target_units = cls.link is Likelihood.link
+        if not abstract:
+            registry.register("likelihood", cls.name, cls)
+
+    def moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of the target, both shaped as the outputs."""
+        raise NotImplementedError
+
+    def link(self, mean: Tensor) -> Tensor:
+        """The outputs whose target has this mean."""
+        return mean
+
+    def check(self, targets: Tensor) -> None:
+        """Raises a `ValueError` for targets that cannot occur. They come as a vector, without the missing ones."""
+
+    def config(self) -> dict[str, Any]:
+        names = list(inspect.signature(type(self)).parameters)
+        if absent := [name for name in names if not hasattr(self, name)]:
+            raise OptionError(f"{type(self).__name__} must keep its argument as self.{absent[0]}, to be saved with it.")
+        return {name: getattr(self, name) for name in names}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Likelihood) and type(other) is type(self) and other.config() == self.config()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.config().items())})"
+
+    # The predictive distribution
+
+    def mean(self, outputs: Tensor) -> Tensor:
+        return self.moments(outputs)[0]
+
+    def moments_under(self, outputs: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`moments`, given the noise that was fitted or predicted, if the likelihood has one."""
+        return self.moments(outputs) if noise is None else (outputs, noise)
+
+    def averaged(self, outputs: Tensor, variances: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Under Gaussian outputs: the prediction, `aleatoric` and `epistemic`. A link takes Gauss-Hermite nodes."""
+        if self.in_target_units:
+            return *self.moments_under(outputs, noise), variances
+        nodes, weights = (outputs.new_tensor(p)[:, None, None] for p in np.polynomial.hermite_e.hermegauss(_NODES))
+        weights, own = weights / weights.sum(), self.mean(outputs)
+        means, noises = self.moments(outputs + nodes * safe_sqrt(variances))
+        shift = (weights * (means - own)).sum(0)
+        return own + shift, (weights * noises).sum(0), (weights * (means - own - shift).square()).sum(0)
+
+    def stamped(self, out: UncertaintyOutput) -> UncertaintyOutput:
+        """The kernel's result as this task's."""
+        linked = self.family is Family.MOMENTS and not self.in_target_units
+        logits = self.link(out.prediction) if linked else out.logits
+        return replace(out, logits=logits, task=self.name, task_config=self.described)
+
+    @cached_property
+    def described(self) -> str:
+        """What a result needs besides the name to find this likelihood again."""
+        own = {"module": registry.home_of(type(self)), "config": self.config()}
+        return json.dumps(own) if any(own.values()) else ""
+
+    def rank(self, n_outputs: int) -> int:
+        """Of the Hessian."""
+        return n_outputs
+
+    def sensitivities(self, outputs: Tensor) -> Tensor:
+        """(P, rank, C): vectors u such that a small change d in the outputs adds Σ (u·d)² to `epistemic`."""
+        with torch.enable_grad():
+            slopes = derivative(self.mean(leaf := outputs.detach().requires_grad_()), leaf)
+        return torch.diag_embed(slopes)
+
+    def spread(self, outputs: Tensor) -> Tensor:
+        """What the size of each position's residuals is proportional to."""
+        return torch.ones_like(outputs)
+
+    # The model's outputs
+
+    def for_outputs(self, layout: Layout, *, labelled: bool) -> "Likelihood":
+        """Itself, or the form of it that suits outputs of this shape. Raises if none does."""
+        return self
+
+    def has_class_axis(self) -> bool:
+        return True
+
+    def check_outputs(self, outputs: Tensor, *, from_logits: bool, activated: bool) -> None:
+        """Of the model's first outputs, (P, C). `activated`: they come from a softmax or a sigmoid."""
+        if not from_logits:
+            raise OptionError(f"from_logits=False is for probabilities, but the task is {self.name!r}. Leave it out.")
+        mean = self.moments_under(outputs.double(), outputs if self.fits_noise or self.predicts_noise else None)[0]
+        if (torch.isfinite(again := self.link(mean)) & ~torch.isclose(again, outputs.double(), 1e-3, 1e-3)).any():
+            raise OptionError(f"{type(self).__name__}.link must give the outputs back from the mean of its moments.")
+
+    def usable(self, outputs: Tensor) -> Tensor:
+        """What has to be finite of outputs (..., C)."""
+        return outputs
+
+    def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
+        """Looks, on a sample of the training data, for signs that the outputs mean something else.
+
+        `guessed`: the user did not name the task. `raw`: these are the model's outputs as it returned them.
+        """
+
+    # The targets
+
+    def from_one_target(self, targets: Tensor, n_outputs: int, name: str) -> Tensor | None:
+        """Targets (P, C) from one for each position, if it takes those. A missing one is NaN in both."""
+        return None
+
+    def checked(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
+        """The targets (P, C) of the batch with this name, and which positions have any."""
+        try:
+            self.check(targets[present := ~targets.isnan()])
+        except ValueError as error:
+            raise DataError(f"The targets of {name} do not suit task={self.name!r}. {error}") from error
+        return targets, present.any(-1)
+
+    # Judging predictions
+
+    def errors(self, prediction: Tensor, targets: Tensor) -> Tensor:
+        """What trained members are compared by, for each output."""
+        return (prediction - targets).square()
+
+    def best_constants(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The predictions with the least mean and the least median of those errors, both (C,)."""
+        return targets.nanmean(0), targets.nanmedian(0).values
+
+    def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
+        """For a flat result, the values (P, C) whose means `evaluate` reports. The first is a proper score."""
+        return gaussian_scores((targets - out.prediction).square(), out.total)
+
+    def layout_of(self, out: UncertaintyOutput) -> Layout:
+        shape = tuple(out.prediction.shape)
+        return Layout(shape, -1 if len(shape) == 2 else None)
+
+
+def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:
+    nll = (squared / variances + (2 * math.pi * variances).log()) / 2
+    return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * variances).to(nll.dtype)}
+
+
+def named(task: str, described: str = "") -> Likelihood:
+    own = json.loads(described or "{}")
+    return registry.lookup("likelihood", task, own.get("module"))(**own.get("config", {}))
+
+
+def likelihood_of(out: UncertaintyOutput) -> Likelihood:
+    return named(out.task, out.task_config)

@@ -1,0 +1,60 @@
+"""Counts, y ~ Poisson(eᶻ). The outputs z are log rates."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .._errors import DataError, ModelError
+from .._kernel.output import UncertaintyOutput
+from .criteria import Meaning, criterion
+from .likelihood import Likelihood
+
+
+class Poisson(Likelihood):
+    name = "count"
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs.exp() - targets * outputs + (targets + 1).lgamma()
+
+    def moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return (rate := outputs.exp()), rate
+
+    def link(self, mean: Tensor) -> Tensor:
+        return mean.clamp(min=torch.finfo(mean.dtype).tiny).log()
+
+    def check(self, targets: Tensor) -> None:
+        if (targets < 0).any():
+            raise ValueError(f"A count cannot be negative, and they reach {targets.min():g}.")
+
+    def averaged(self, outputs: Tensor, variances: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The rate is log-normal."""
+        rate = (outputs + variances / 2).exp()
+        return rate, rate, rate.square() * variances.expm1()
+
+    def check_outputs(self, outputs: Tensor, *, from_logits: bool, activated: bool) -> None:
+        if not from_logits and (outputs < 0).any():
+            raise ModelError(
+                f"The model's outputs are taken for rates, but they reach {outputs.min():.3g}. For log rates, pass "
+                "loss=nn.PoissonNLLLoss() and leave from_logits=True."
+            )
+
+    def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
+        own, judged, constant = ((p - targets).square().nanmean() for p in (outputs, outputs.exp(), targets.nanmean(0)))
+        if raw and outputs.min() >= 0 and own < min(judged / 2, 1.2 * constant):
+            raise DataError(
+                "The model's outputs match the counts as they are, so they are rates and not log rates. "
+                "Pass loss=nn.PoissonNLLLoss(log_input=False)."
+            )
+
+    def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
+        """The NLL is a negative binomial's: the rate is taken as a gamma variable, whose shape is k."""
+        rate = out.prediction.double().clamp(min=1e-300)
+        k, y = (rate.square() / out.epistemic).nan_to_num(1e8).clamp(1e-8, 1e8), targets.double()
+        ways = (y + k).lgamma() - k.lgamma() - (y + 1).lgamma()
+        nll = k * (rate / k).log1p() - torch.xlogy(y, rate / (rate + k)) - ways
+        return super().scores(out, targets) | {"nll": nll}
+
+
+@criterion(nn.PoissonNLLLoss, F.poisson_nll_loss, "log_input")
+def _poisson(log_input: bool) -> Meaning:
+    return Meaning(Poisson(), from_logits=log_input)

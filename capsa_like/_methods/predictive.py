@@ -1,0 +1,150 @@
+"""What a method says of the model's outputs, and the one function that takes it to the kernel.
+
+A predictive is `Draws` or `GaussianOutputs`, over flat outputs (P, C). The other forms hand those out a few at a time,
+so that memory stays bounded. Each is read once, in order.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .._kernel.chunked import in_chunks
+from .._kernel.covariance import Covariance
+from .._kernel.draws import from_draws
+from .._kernel.gaussian import from_gaussian
+from .._kernel.layout import Layout
+from .._kernel.output import UncertaintyOutput, concatenate
+from .._kernel.pooling import nest, pool
+from .._kernel.terms import Family, of_moments
+from .._likelihoods.likelihood import Likelihood
+from .._model.task import Task
+from .._runtime import budgets
+
+
+@dataclass(frozen=True)
+class Draws:
+    outputs: Tensor
+    """(*levels, P, C), with one level for each source."""
+    sources: Sequence[str]
+    variance: Tensor | None = None
+    """The noise that a heteroscedastic model predicts. It broadcasts against the outputs."""
+    features: Tensor | None = None
+    """The last layer's input, (P, D), where the method has it. A bias adds a last column of ones."""
+
+
+@dataclass(frozen=True)
+class GaussianOutputs:
+    outputs: Tensor
+    """The mean."""
+    covariance: Covariance
+    normal: Tensor | None = None
+    """Standard draws (S, Z) with which to average labels. `None` integrates."""
+    variance: Tensor | None = None
+    features: Tensor | None = None
+    cost: int = 0
+    """The values that those draws hold for one position, if they should not all be made at once."""
+
+
+Chunk = Draws | GaussianOutputs
+
+
+@dataclass(frozen=True)
+class ByPositions:
+    at: Callable[[slice], Chunk]
+    positions: int
+    cost: int
+    """The values held for one of them."""
+    budget: int = budgets.CHUNK
+
+
+@dataclass(frozen=True)
+class ByDraws:
+    parts: Iterable[Draws]
+    """Of the same positions, with one source."""
+
+
+Predictive = Chunk | ByPositions | ByDraws
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """Some of a call's rows."""
+
+    layout: Layout
+    predictive: Predictive
+    features: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A grid of members, each with a predictive of its own for all rows."""
+
+    members: Iterable[Iterable["RowGroup | Mixture"]]
+    levels: dict[str, int]
+
+
+def split(
+    predictive: Predictive,
+    likelihood: Likelihood,
+    noise: Tensor | None = None,
+    transform: Callable[[Chunk], Chunk] | None = None,
+) -> UncertaintyOutput:
+    """The flat result. `noise` is a regression's fitted variance, and `transform` meets each chunk first."""
+    family = likelihood.family
+
+    def of(own: Predictive) -> UncertaintyOutput:
+        if isinstance(own, ByPositions):
+            return in_chunks(lambda some: of(own.at(some)), own.positions, cost=own.cost, budget=own.budget)
+        if isinstance(own, ByDraws):
+            return pooled(own.parts)
+        chunk = own if transform is None else transform(own)
+        variance = chunk.variance if noise is None or not likelihood.fits_noise else noise.to(chunk.outputs)
+        return of_draws(chunk, variance) if isinstance(chunk, Draws) else of_gaussian(chunk, variance)
+
+    def pooled(parts: Iterable[Draws]) -> UncertaintyOutput:
+        out, count = None, 0
+        for part in parts:
+            count += len(part.outputs)
+            out = of(part) if out is None else pool(out, of(part), len(part.outputs) / count, family)
+        assert out is not None
+        return out
+
+    def of_draws(draws: Draws, variance: Tensor | None) -> UncertaintyOutput:
+        if family is not Family.MOMENTS:
+            return from_draws(draws.outputs, draws.sources, family, None)
+        means, variance = likelihood.moments_under(draws.outputs, variance)
+        return from_draws(means, draws.sources, family, variance)
+
+    def of_gaussian(gaussian: GaussianOutputs, variance: Tensor | None) -> UncertaintyOutput:
+        mean, covariance, normal = gaussian.outputs, gaussian.covariance, gaussian.normal
+        if family is Family.MOMENTS:
+            prediction, aleatoric, epistemic = likelihood.averaged(mean, covariance.variances(), variance)
+            return of_moments(prediction, aleatoric.expand_as(mean), {"posterior": epistemic})
+        if normal is None:
+            return from_gaussian(mean, covariance, "posterior", family)
+
+        def drawn(some: slice) -> UncertaintyOutput:
+            return from_draws(covariance.at(some).draw(mean[some], normal), ["posterior"], family, None)
+
+        return in_chunks(drawn, mean.shape[0], cost=gaussian.cost)
+
+    return likelihood.stamped(of(predictive))
+
+
+def flat_result(
+    group: RowGroup | Mixture, task: Task, noise: Tensor | None, transform: Callable[[Chunk], Chunk] | None = None
+) -> tuple[Layout, UncertaintyOutput]:
+    if isinstance(group, RowGroup):
+        return group.layout, split(group.predictive, task.likelihood, noise, transform)
+    each = [concatenate([result(own, task, noise, transform) for own in member]) for member in group.members]
+    layout = task.layout(each[0].prediction.shape)
+    return layout, task.likelihood.stamped(nest(list(map(layout.flatten_output, each)), group.levels, task.family))
+
+
+def result(
+    group: RowGroup | Mixture, task: Task, noise: Tensor | None, transform: Callable[[Chunk], Chunk] | None = None
+) -> UncertaintyOutput:
+    """In the model's own shape."""
+    layout, out = flat_result(group, task, noise, transform)
+    return layout.restore_output(out)

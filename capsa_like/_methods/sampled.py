@@ -1,0 +1,154 @@
+"""A method that the user wrote, as a generator of the model's outputs."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .._data.batches import Batch
+from .._data.data import Data
+from .._data.targets import flat_targets
+from .._errors import ModelError, WrongTypeError
+from .._model.functional_copy import functional_copy, placement
+from .._model.inputs import Inputs
+from .._model.outputs import Returned, Runner
+from .._model.task import FlatOutputs, Task, stack
+from .._runtime import budgets
+from .._runtime.seeds import derive, generator, seeded_globals
+from .fit import Fit
+from .needs import Needs
+from .whole_model import WholeModel
+
+STATE: ContextVar[dict[str, Tensor]] = ContextVar("state")
+"""What `learn` returned for the model that is being drawn from. In a nest, each member has its own."""
+
+
+class Sampler(Protocol):
+    source: ClassVar[str]
+
+    def draws(self, model: nn.Module, generator: torch.Generator, *args: Any, **kwargs: Any) -> Iterable[Any]: ...
+
+    def learn(self, model: nn.Module, generator: torch.Generator, data: Iterable["TrainingBatch"]) -> Any: ...
+
+
+class TrainingBatch:
+    """One batch of the training data, on the model's device.
+
+    Attributes:
+        args: the model's positional arguments.
+        kwargs: its keyword arguments.
+        targets: as the data holds them, or `None`.
+    """
+
+    def __init__(self, batch: Batch, task: Task, runner: Runner):
+        self.args, self.kwargs, self.targets = batch.inputs.args, batch.inputs.kwargs, batch.targets
+        self._batch, self._task, self._runner = batch, task, runner
+
+    def loss(self, model: Callable[..., Any]) -> Tensor:
+        """The wrapper's loss for this model, averaged over the positions that have a target."""
+        reading = self._task.read(self._runner(model, self._batch.inputs))
+        targets, keep = flat_targets(self._task, self._batch, reading)
+        return self._task.loss.value(reading.outputs, targets, reading.noise)[keep].sum() / keep.sum().clamp(min=1)
+
+
+class _Epochs:
+    """Each iteration is one epoch, in an order of its own."""
+
+    def __init__(self, data: Data, task: Task, runner: Runner, order: torch.Generator):
+        self._data, self._task, self._runner, self._order = data, task, runner, order
+
+    def __iter__(self) -> Iterator[TrainingBatch]:
+        return (TrainingBatch(batch, self._task, self._runner) for batch in self._data.shuffled(self._order))
+
+
+class _Exhausted(Exception):
+    """In place of `StopIteration`, which cannot pass through a generator."""
+
+
+class Sampled(WholeModel):
+    n_draws = 2  # or more, which shows only as they come
+
+    def __init__(self, sampler: Sampler, needs: Needs, model: nn.Module, options: Mapping[str, Any]):
+        super().__init__(model, options)
+        self._sampler, self._name = sampler, type(sampler).__name__
+        self.needs, self.sources = needs, (sampler.source,)
+
+    def require_exportable(self, fit: Fit) -> None:
+        raise ModelError(f"{self._name} draws random numbers as it runs, so it cannot be exported. Use save and load.")
+
+    def _learnt(self, fit: Fit, data: Data) -> Fit:
+        if not self.needs.data:
+            return fit
+        epochs = _Epochs(data.whole(), fit.task, self.runner, generator(self.seed, "order"))
+        with seeded_globals(derive(self.seed, "learn"), self.device), torch.enable_grad():
+            module, source = self._own_copy(trainable=True), generator(self.seed, "learn", device=self.device)
+            state = self._sampler.learn(module, source, epochs)
+        if not isinstance(state, Mapping) or not all(
+            type(k) is str and isinstance(v, Tensor) for k, v in state.items()
+        ):
+            raise WrongTypeError(f"{self._name}.learn must return a dict of tensors by name, for the fit to keep.")
+        state = data.ranks.first(
+            "the state", {name: t.detach().to(self.device, copy=True) for name, t in state.items()}
+        )
+        return replace(fit, tensors=state, metadata={"names": list(state)})  # a file would not keep their order
+
+    def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
+        held: list[FlatOutputs] = []
+        count = 0
+        for returned in self._returned(inputs, fit):
+            reading = fit.task.read(returned)
+            if held and reading.layout != held[0].layout:
+                shapes = f"{held[0].layout.shape} and {reading.layout.shape}"
+                raise ModelError(f"{self._name}.draws must yield outputs of one shape, but it gave {shapes}.")
+            if len(held) * reading.outputs.numel() > budgets.HELD_DRAWS:
+                yield replace(stack(held), partial=True)
+                held = []
+            held.append(stack([reading]))  # a copy, since the next draw may reuse the tensor
+            count += 1
+        if count < 2:
+            raise ModelError(f"{self._name}.draws must yield two or more outputs of the model, but it gave {count}.")
+        yield stack(held)
+
+    def _returned(self, inputs: Inputs, fit: Fit) -> Iterator[Returned]:
+        """Each draw is made inside the runner, as if it were one call of the model."""
+        module, source = self._own_copy(trainable=False), generator(self.seed, "draws", device=self.device)
+        dtype = placement(self.model)[1]
+        draws: list[Iterator[Any]] = []
+        kept = {name: fit.tensors[name] for name in fit.metadata["names"]} if self.needs.data else {}
+        state = {name: t.to(dtype if t.is_floating_point() else t.dtype, copy=True) for name, t in kept.items()}
+
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            token = STATE.set(state)
+            try:
+                if not draws:
+                    draws.append(iter(self._sampler.draws(module, source, *args, **kwargs)))
+                return next(draws[0])
+            except StopIteration:
+                raise _Exhausted from None
+            finally:
+                STATE.reset(token)
+
+        with suppress(_Exhausted):
+            yield from self.runner.each(itertools.repeat(draw), inputs)
+
+    def _own_copy(self, *, trainable: bool) -> nn.Module:
+        """The user's code may write to anything, so it shares no tensor with the model, and gets copies of inputs."""
+
+        def copied(name: str, tensor: Tensor) -> Tensor:
+            own = tensor.detach().clone()
+            return nn.Parameter(own, trainable and tensor.requires_grad) if isinstance(tensor, nn.Parameter) else own
+
+        def copy_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            own = Inputs(args, kwargs).map(Tensor.clone)
+            return own.args, own.kwargs
+
+        if any(isinstance(part, torch.jit.ScriptModule) for part in self.model.modules()):
+            raise ModelError(f"TorchScript cannot be copied for {self._name}. Pass the model that was scripted.")
+        module = functional_copy(self.model, substitute=copied, apart=True)
+        module.register_forward_pre_hook(copy_inputs, prepend=True, with_kwargs=True)
+        return module

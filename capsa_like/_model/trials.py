@@ -1,0 +1,61 @@
+"""Try the model in a way that it may not support, and find out whether it treats its rows independently."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .functional_copy import functional_copy
+from .inputs import Inputs
+from .outputs import Runner, alike
+
+T = TypeVar("T")
+
+_log = logging.getLogger("capsa_like")
+
+
+def attempt(what: str, trial: Callable[[], T]) -> T | None:
+    """`None` if the trial raises. The caller then takes the plain path, on which a real fault comes up again.
+
+    A model can refuse with any exception, so all but a lack of memory are caught. Each is logged with its traceback.
+    """
+    try:
+        return trial()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception:
+        _log.debug("The model cannot %s.", what, exc_info=True)
+        return None
+
+
+def rows_agree(
+    output: Callable[[Inputs], Tensor],
+    inputs: Inputs,
+    together: list[int],
+    apart: Sequence[list[int]],
+    same: Callable[[Tensor, Tensor], bool] = alike,
+) -> bool | None:
+    """Whether rows give the same outputs in the batch `together` as in the batches `apart`.
+
+    `None` if such batches cannot be picked out, or if their outputs do not have the rows on axis 0.
+    """
+    batches = [together, *apart]
+    found = attempt("run on some of its rows", lambda: [output(inputs.select(rows)) for rows in batches])
+    if found is None or any(len(own) != len(rows) for own, rows in zip(found, batches, strict=True)):
+        return None
+    if len({own.shape[1:] for own in found}) > 1:
+        return False
+    places = {row: place for place, row in enumerate(together)}
+    return same(found[0][[places[row] for rows in apart for row in rows]], torch.cat(found[1:]))
+
+
+def independent_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool | None:
+    """`rows_agree`, for the rows that would interact if any do."""
+    trial = inputs.trial_rows
+    return rows_agree(lambda some: plain_output(model, runner, some), inputs, trial, [[row, row] for row in trial[1:]])
+
+
+def plain_output(model: nn.Module, runner: Runner, inputs: Inputs) -> Tensor:
+    return runner(functional_copy(model), inputs.map(Tensor.detach)).output

@@ -1,1 +1,0 @@
-"""Laplace over any set of a model's parameters, block by block."""

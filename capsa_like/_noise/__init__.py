@@ -1,0 +1,1 @@
+"""The noise of a regression whose model has memorised its rows, or whose noise differs along a row."""

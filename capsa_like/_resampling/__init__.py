@@ -1,1 +1,0 @@
-"""Bootstrap weights, and the refit of a last layer under them."""

@@ -1,0 +1,1 @@
+"""What any part may need: budgets, seeds, ranks, files, the registry, and the private names of torch."""

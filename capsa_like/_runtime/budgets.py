@@ -1,0 +1,68 @@
+"""Every limit on size, in one table. A number counts tensor elements, unless its name or its note says otherwise."""
+
+# Pieces of work: the values that one step holds. These change only speed and memory.
+SMALL_CHUNK = 2**18  # stays in a CPU's second cache
+CHUNK = 2**20
+LARGE_CHUNK = 2**22
+HUGE_CHUNK = 2**24
+KERNEL_CHUNK = 5 * 2**17  # fewer cost more calls, and more leave a CPU's cache
+ROW_GROUP = 2**24  # outputs of one group of rows
+HELD_DRAWS = 2**25  # draws that are held together
+TRACE = 2**26  # one trace with its gradients
+CPU_TRACE = 2**23  # the same on a CPU, unless the model has many weights
+DROPOUT_PASS = 2**23  # the largest tensor of one pass
+CPU_DROPOUT_ROWS = 2**21  # the same for a group of rows on a CPU, whose allocator holds on to several
+DISCOVERY = 2**20  # one operation's result, while the last layer is looked for
+REPEATED_INPUTS = 2**19  # inputs that are run twice to see if the model is random
+HEAD_SOLVER = 2**26  # the heads that are refitted together, with their history
+ATTRIBUTION = 2**26  # the vectors that share a pass over the data
+ATTRIBUTION_VECTORS = 2**14  # how many of those there may be
+TRAINING_TABLE = 2**27  # a data set that is held on the model's device
+GATHERED_STEPS = 2**19  # the batches of several training steps
+COPIED_BUFFER = 2**16  # counters and observers, which change even in eval mode, are smaller than this
+UNASKED_BYTES = 2**28  # an allocation that is not worth asking about
+CACHED_FORMS = 256  # forms of input whose plans are kept
+
+# Members that run together under `vmap`.
+SMALL_MEMBER = 2**18  # values in one member's pass, above which a CPU is as fast in a loop
+STACK = 2**21  # values in the pass of a whole stack
+STACKED_MEMBERS = 256
+STACKED_WEIGHTS = 2**26  # stacking copies them
+STACK_BEHIND_TRUNK = 2**25  # activations of a stack whose purpose is to share a trunk
+
+# Random numbers that are drawn at a time. Changing one changes the draws of a seed.
+MASK_BLOCK = 2**16  # dropout masks
+HEAD_DRAWS = 2**24  # draws of a last layer's weights
+NETWORK_DRAWS = 2**23  # draws of any weights
+
+# Samples of the data that a `fit` keeps. Changing one changes what it learns from large data.
+RESERVOIR = 2**23  # a last layer's features
+WIDE_RESERVOIR = 2**24  # the same, where that would leave few positions
+SAMPLED_INPUTS = 2**25  # the inputs on which priors are tried
+SAMPLED_OUTPUTS = 4096  # their outputs
+PRIOR_TRIAL = 2**22  # logits drawn for one trial, unless that leaves fewer than two groups of rows
+WIDE_PRIOR_TRIAL = 2**25  # the same with very many outputs
+GUARDED_POSITIONS = 4096  # on which changed heads are tried
+GUARDED_NETWORK_POSITIONS = 1024  # on which changed networks are tried
+CHECKED_OUTPUTS = 2**21  # outputs that are checked against their targets
+LOSS_SAMPLE = 2**22  # outputs from which a loss's scale is found
+NOISE_ROWS = 1024  # rows that are checked for memorisation
+NOISE_INPUTS = 2**24  # their inputs
+TANGENT_KERNEL = 2**33  # rows × parameters of their gradients
+MEMBER_ERRORS = 2**22  # errors by which members are compared with the model
+BATCHBALD_DRAWS = 2**27  # draws of BatchBALD's candidates
+BATCHBALD_OUTCOMES = 1000  # outcomes of the labels chosen so far. More are sampled
+
+# Sizes past which a cheaper form is taken, or the work is refused.
+DENSE_PARAMETERS = 1024  # whose curvature is kept whole by default
+DENSE_PARAMETERS_ON_TOKENS = 128  # or pixels, since a call pays for it at each
+EKFAC_PARAMETERS = 2**20  # past which the default is KFAC
+DENSE_HEAD_FACTOR = 2048  # outputs of a last layer, past which its factor G is diagonal
+DENSE_FACTOR = 5000  # the width past which any other Kronecker factor is diagonal
+EXACT_GGN = 2**25  # outputs × positions × parameters, past which an example's outputs are sampled
+BACKWARD_CLASSES = 128  # past which "mc" draws weights, and takes no backward passes
+BACKWARD_OUTPUTS = 256  # the same for a row's real-valued outputs
+POST_HEAD_JACOBIAN = 2**28  # values in a dense Jacobian of what follows the last layer
+DENSE_PRECONDITIONER = 2048  # weights of a head whose whole Hessian guides its refit
+PRECISE_HEAD = 4096  # weights of a head that converges to the last digits
+INTEGRATED_CLASSES = 2048  # past which "probit" integrates only the common ones

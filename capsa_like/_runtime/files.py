@@ -1,0 +1,82 @@
+"""Safetensors files with a JSON header in their metadata. Each appears whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from .._errors import DataError, WrongTypeError
+from .digest import digest, text_digest
+
+FORMAT = 3
+"""Of the files that `save` writes."""
+KEY = "capsa_like"
+FilePath = str | os.PathLike[str]
+
+
+def write(path: FilePath, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    target = _checked(path).resolve()
+    contents = safetensors.torch.save(on_host(tensors), {KEY: json.dumps(header)})
+    partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("xb") as file:
+            if target.is_file():
+                shutil.copymode(target, partial)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors wants them: contiguous, and each with memory of its own."""
+    if odd := [name for name, tensor in tensors.items() if tensor.dtype == torch.complex128]:
+        raise WrongTypeError(f"{odd[0]!r} is complex128, which safetensors cannot hold. Use torch.view_as_complex.")
+    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+
+
+def save(path: FilePath, contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    write(path, {"format": FORMAT, "contents": contents, "checksum": _checksum(contents, tensors)}, tensors)
+
+
+def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What `save` was given."""
+    _checked(path).open("rb").close()  # for Python's own errors, which name the path
+    try:
+        with safetensors.safe_open(_checked(path), "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names} if KEY in metadata else {}
+        header = json.loads(metadata.get(KEY, "{}"))
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise DataError(f"{path} is truncated or damaged, or is not a file that save wrote ({error}).") from error
+    if isinstance(version := header.get("format"), int) and version > FORMAT:
+        raise DataError(f"{path} has the newer format {version}, and this release reads {FORMAT}. Upgrade capsa_like.")
+    if "contents" not in header:
+        raise DataError(f"{path} is a safetensors file, but not one that save wrote. Is it a model's or a member's?")
+    if header.get("checksum") != _checksum(header["contents"], tensors):
+        raise DataError(f"{path} is damaged: its contents do not match their checksum. Copy it or save it again.")
+    return header["contents"], tensors
+
+
+def _checked(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise WrongTypeError(f"path must be a str or a Path, but it is a {type(path).__name__}.")
+    return Path(path).expanduser()
+
+
+def _checksum(contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    names = sorted(tensors)
+    described = json.dumps([contents, [(name, str(tensors[name].dtype)) for name in names]])
+    return text_digest([described, digest(tensors[name] for name in names)])

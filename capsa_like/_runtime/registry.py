@@ -1,0 +1,119 @@
+"""The names under which classes and their fields are stored, so that the code is free to move and to rename them.
+
+A class enters when it is defined. A file names an entry and never a path, so loading imports nothing.
+"""
+
+import copyreg
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from .._errors import CapsaError, DataError, WrongTypeError
+from . import files
+
+_CLASSES: dict[tuple[str, str], dict[str | None, Any]] = defaultdict(dict)
+_READERS: dict[str, Callable[..., Any]] = {}
+_BLANK: list[Callable[..., Any]] = []
+_KEYS: dict[type, dict[str, str]] = {}
+
+T = TypeVar("T")
+Reader = TypeVar("Reader", bound=Callable[..., Any])
+
+
+def register(kind: str, name: str, cls: type) -> None:
+    """`kind` is "wrapper", "rule", "likelihood" or another family of classes."""
+    _CLASSES[kind, name][home_of(cls)] = cls
+
+
+def home_of(cls: type) -> str | None:
+    """The module of a user's class, which tells it from others of its name. `None` for the library's own."""
+    return None if cls.__module__.startswith("capsa_like.") else cls.__module__
+
+
+def built_in(kind: str) -> list[str]:
+    return [name for (own, name), classes in _CLASSES.items() if own == kind and None in classes]
+
+
+def find(kind: str, name: str, home: str | None = None) -> Any:
+    """A user's class may have moved, as from a script to a module, if no other has its name."""
+    classes = _CLASSES.get((kind, name), {})
+    others = [cls for own, cls in classes.items() if own is not None]
+    return classes.get(home, others[0] if home is not None and len(others) == 1 else None)
+
+
+def lookup(kind: str, name: str, home: str | None = None) -> Any:
+    if (found := find(kind, name, home)) is not None:
+        return found
+    if home is None:
+        raise DataError(f"This release has no {kind} {name!r}. Upgrade capsa_like.")
+    raise DataError(
+        f"This needs the {kind} {name!r} that the module {home!r} defined, and loading imports nothing. "
+        "Import or define that class first."
+    )
+
+
+def reader(key: str) -> Callable[[Reader], Reader]:
+    """Marks the function `(contents, tensors, model, callables)` that opens a file whose contents have this key."""
+
+    def marked(function: Reader) -> Reader:
+        _READERS[key] = function
+        return function
+
+    return marked
+
+
+def load(path: files.FilePath, model: Any = None, **callables: Any) -> Any:
+    """The wrapper, rule or datamodel that was saved at `path`.
+
+    Args:
+        path: a file that `save` wrote.
+        model: for a wrapper, the model or the list of models that the innermost wrapper was given.
+        callables: `output_fn` if the wrapper had one. `batch_fn`, `train_fn` and a function that was its `loss` may
+            be left out until they are needed.
+    """
+    contents, tensors = files.read(path)
+    if callables and "wrapper" not in contents:
+        raise WrongTypeError(f"{path} holds no wrapper, so it takes no {next(iter(callables))}.")
+    return next(read for key, read in _READERS.items() if key in contents)(contents, tensors, model, callables)
+
+
+def stored_as(*keys: str) -> Callable[[type[T]], type[T]]:
+    """Fixes the key under which each of a dataclass's first fields is stored."""
+
+    def decorated(cls: Any) -> Any:
+        _KEYS[cls] = {key: own.name for key, own in zip(keys, fields(cls), strict=False)}
+        return cls
+
+    return decorated
+
+
+def to_stored(thing: Any) -> dict[str, Any]:
+    return {key: getattr(thing, name) for key, name in _KEYS[type(thing)].items()}
+
+
+def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
+    """A key that is absent takes its field's default, which must be what earlier releases did."""
+    return cls(**{name: stored[key] for key, name in _KEYS[cls].items() if key in stored})
+
+
+def pickled(cls: type[T]) -> type[T]:
+    """Its instances' pickles then name `capsa_like.extend.blank` and the class's name, but not its module."""
+
+    def reduced(thing: Any) -> tuple[Any, ...]:
+        state = {"args": thing.args, **vars(thing)} if isinstance(thing, BaseException) else thing.__getstate__()
+        return _BLANK[0], (cls.__name__,), state
+
+    register("class", cls.__name__, cls)
+    copyreg.pickle(cls, reduced)
+    return cls
+
+
+def makes_blanks(function: Reader) -> Reader:
+    """Marks that public function."""
+    _BLANK[:] = [function]
+    return function
+
+
+for _error in CapsaError.__subclasses__():
+    pickled(_error)

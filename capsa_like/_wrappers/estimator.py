@@ -1,0 +1,194 @@
+"""A nest's method with its current fit. A wrapper is the public face of one, and the library's tools work on it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._data.batches import BatchReader
+from .._data.collate import CollateFn
+from .._data.data import TRAINING, Data
+from .._data.first_look import require_batch, require_built, with_task
+from .._data.shards import Shard
+from .._deployment.export import export
+from .._ensemble.nested import NO_INNER_FITS, InnerFits, Nested
+from .._errors import NotFittedError
+from .._kernel.output import UncertaintyOutput
+from .._methods.fit import Fit, from_first_rank
+from .._methods.stage import Pipeline
+from .._model import autocast, fingerprint, watch
+from .._model.inputs import Inputs
+from .._model.padding import with_mask
+from .._model.task import Task
+from .._runtime.ranks import ALONE, Ranks
+from .._runtime.seeds import derive, seeded_globals
+from . import agreement
+from .nest import Level, Nest
+
+
+class Estimator:
+    def __init__(
+        self, name: str, model: nn.Module, nest: Nest, level: Level, inner_fits: InnerFits, inside: list["Estimator"]
+    ):
+        """`name` and `model` are the wrapper's, and `inside` has the estimators of the wrappers that it holds."""
+        self.name, self.nest, self.level, self.options = name, nest, level, nest.options_of(level)
+        self.pipeline = nest.pipeline(inner_fits)
+        self.method = self.pipeline.method
+        self._model, self._inside = model, inside
+        self.fit: Fit | None = None
+        self._watch: watch.Watch | None = None
+
+    def learn(self, data: Any, targets: Any, validation: Any, group: Any, **reading: Any) -> None:
+        method, ranks = self.method, Ranks(group, self.method.device)
+        with self.working(), ranks.together():
+            agreement.require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
+            training = self.labelled(data, targets, **reading, ranks=ranks, like_fit=False)
+            held_out = training.held_out(validation)
+            training.split_for(method.models[0], method.runner)
+            self.pipeline.needs.require(self.name, training, held_out)
+            learn = functools.partial(method.learn, data=training, validation=held_out)
+            fit = with_task(method.models, method.runner, training, method.infer_task, learn)
+            fit = self.pipeline.learn(fit, training, held_out)
+            fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
+            fit = replace(fit, fingerprint=fingerprint.fingerprint(self._model), marks=watch.marks(self._model))
+            fit = from_first_rank(fit, ranks)
+        self.adopt(fit, verified=True)
+
+    def adopt(self, fit: Fit | None, *, verified: bool = False) -> None:
+        self._watch = None if fit is None else watch.Watch(self._model, fit.marks, verified=verified)
+        self.fit = fit
+
+    def options_of_fit(self) -> dict[str, Any]:
+        return agreement.options_of_fit(self.name, self.level, self.nest)
+
+    # Calls
+
+    def decompose(self, inputs: Inputs) -> UncertaintyOutput:
+        with self.calling(inputs) as fit:
+            return self._result(self.pipeline, inputs, fit)
+
+    def _result(self, pipeline: Pipeline, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        out = pipeline.decompose(inputs, fit)
+        out = replace(out, method=self.nest.name, ignore_index=self.nest.declared.ignore_index)
+        if len(inputs.args) + len(inputs.kwargs) == 1:
+            return out
+        return with_mask(out, self.method.models[0], inputs, fit.task.layout(out.prediction.shape))
+
+    def export(self, inputs: Inputs) -> "torch.export.ExportedProgram":
+        def call_of(model: nn.Module) -> Callable[[Inputs], UncertaintyOutput]:
+            pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS)
+            pipeline.method.require_exportable(fit)
+            return functools.partial(self._result, pipeline, fit=fit)
+
+        with torch.inference_mode(False), self.calling(inputs) as fit:
+            return export(self.nest.model, call_of, inputs)
+
+    def for_each_member(self, fit: Fit, function: Callable[[Any, Fit], Tensor]) -> Tensor:
+        """`function` of the post-hoc method and its fit, with a leading axis for each level of members."""
+        method = self.method
+        return method.stacked(fit, function) if isinstance(method, Nested) else function(method, fit)
+
+    # The fit
+
+    @contextmanager
+    def calling(self, inputs: Inputs) -> Iterator[Fit]:
+        """The fit that a call is to use, on the model's device."""
+        fit, device = self.fit, self.method.device
+        if not (fit and self.method.passes_once(fit)):
+            inputs.require_no_cache()
+        with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
+            if fit is None:
+                require_built(self._model)
+                yield self._without_fit(inputs)
+                return
+            unchanged = self._comparing(fit)
+            if (moved := fit.to(device)) is not fit:
+                self.fit = moved
+            try:
+                yield moved
+            finally:
+                if not unchanged():
+                    raise self._stale()
+
+    def task_for(self, inputs: Inputs) -> Task:
+        return (self.fit or self._without_fit(inputs)).task
+
+    def needs_fit(self) -> bool:
+        """Whether every call would ask for one."""
+        return self.method.needs_fit() or any(stage.needs.data for stage in self.pipeline.stages)
+
+    def required_fit(self) -> Fit:
+        if self.fit is None:
+            raise NotFittedError(f"This {self.name} is not fitted. Call .fit(training_data) first.")
+        return self.fit
+
+    def current_fit(self) -> Fit | None:
+        """For use outside a call: checked against the weights, and on the model's device."""
+        if (fit := self.fit) is not None:
+            if not self._comparing(fit)():
+                raise self._stale()
+            fit = self.fit = fit.to(self.method.device)
+        return fit
+
+    def _without_fit(self, inputs: Inputs) -> Fit:
+        learnt = any(stage.needs.data for stage in self.pipeline.stages)
+        return (None if learnt else self.method.without_fit(inputs)) or self.required_fit()
+
+    def _comparing(self, fit: Fit) -> Callable[[], bool]:
+        """As `fingerprint.comparing`, with the changes that torch records."""
+        if self._watch and not self._watch.unchanged():
+            raise self._stale()
+        return fingerprint.comparing(self._model, fit.fingerprint)
+
+    def _stale(self) -> NotFittedError:
+        return NotFittedError(
+            f"The model's weights, layers or adapters have changed since the {self.name} was fitted. Call .fit again."
+        )
+
+    # Data
+
+    def fenced(self) -> AbstractContextManager[None]:
+        return seeded_globals(derive(self.options["seed"], "data"), self.method.device)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """For passes over labelled data, whatever modes the caller is in."""
+        require_built(self._model)
+        with torch.inference_mode(False), torch.no_grad(), self.fenced(), autocast.held_back(self.method.device):
+            yield
+
+    def labelled(
+        self,
+        data: Any,
+        targets: Any,
+        batch_size: int,
+        collate_fn: CollateFn | None,
+        progress: bool | None,
+        name: str = TRAINING,
+        ranks: Ranks = ALONE,
+        like_fit: bool = True,
+    ) -> Data:
+        columns = (known.columns or []) if like_fit and (known := self._any_fit()) else None
+        model, batch_fn = self.method.models[0], self.options["batch_fn"]
+        reader = BatchReader(model, batch_fn, labelled=True, columns=columns, collate_fn=collate_fn)
+        options: Any = {"name": name, "batch_size": batch_size, "progress": progress}
+        if ranks.size == 1:
+            return Data(data, targets, reader, **options)
+        return Shard(data, targets, reader, ranks, **options)
+
+    def unlabelled(self, data: Any, name: str, batch_size: int, collate_fn: CollateFn | None) -> Data:
+        model, fit = self.method.models[0], self._any_fit()
+        known: Any = {"n_items": fit.n_items, "columns": fit.columns or []} if fit else {}
+        reader = BatchReader(model, self.options["batch_fn"], labelled=False, collate_fn=collate_fn, **known)
+        batches = Data(data, None, reader, name=name, batch_size=batch_size, progress=False)
+        batches.split_for(model, self.method.runner)
+        require_batch(model, self.method.runner, batches.preview()[0])
+        return batches
+
+    def _any_fit(self) -> Fit | None:
+        """The outermost in the nest, for what it says of the data's form."""
+        return next(filter(None, (estimator.fit for estimator in (self, *self._inside))), None)

@@ -1,0 +1,116 @@
+"""The base of a user's own wrapper."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Unpack
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import ModelError, WrongTypeError
+from .._methods.needs import Needs
+from .._methods.sampled import STATE, Sampled, TrainingBatch
+from .base import Wrapper
+from .nest import POST_HOC, Level
+from .options import SHARED, SharedOptions, given_options
+
+
+class SamplingWrapper(Wrapper):
+    """The base of your own method. Supply `draws`, and `learn` if it learns from the training data.
+
+    It then fits, predicts, nests, compares, acquires, saves and loads as the other wrappers do. A constructor of your
+    own takes the model, its own options by name, and `**options` to pass on. Its arguments are saved with the wrapper.
+
+    Example:
+        class Jitter(SamplingWrapper):
+            def draws(self, model, generator, x):
+                for _ in range(20):
+                    yield model(x + 0.1 * torch.randn(x.shape[1:], generator=generator))
+
+    Args:
+        model: a trained module, which is never changed, or a wrapper that has trained members.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
+    """
+
+    source: ClassVar[str]
+    """The key in a result's `components`. It is the class's name in lower case, unless that sets another."""
+    needs: ClassVar[Needs | None] = None
+    """What `fit` must be given. `None` is labelled data that can be read many times, or nothing without a `learn`."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.source = vars(cls).get("source", cls.__name__.lower())
+        if "__init__" in vars(cls):
+            cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
+
+    def __init__(self, model: nn.Module, **options: Unpack[SharedOptions]):
+        kind, passed = type(self), vars(self).get("_building")
+        if kind.draws is SamplingWrapper.draws:
+            raise WrongTypeError(f"{kind.__name__} needs a method draws(self, model, generator, *inputs).")
+        learns = kind.learn is not SamplingWrapper.learn
+        needs = replace(self.needs or Needs(passes=1 + learns), data=learns)
+        own = {name: value for name, value in (passed or {}).items() if name not in SHARED and name not in options}
+        super().__init__(model, Level(POST_HOC, kind.__name__, own, functools.partial(Sampled, self, needs)), options)
+        if passed is not None:  # a constructor may set shared options itself, and would then not take them
+            shared = {name: value for name, value in passed.items() if name in SHARED and value is not None}
+            self._arguments = own | given_options({}, {}, shared)  # type: ignore[arg-type]
+
+    def draws(self, model: nn.Module, generator: torch.Generator, *args: Any, **kwargs: Any) -> Iterable[Any]:
+        """Yields two or more outputs, each as the model returns it for all rows of these inputs.
+
+        Args:
+            model: a copy of the user's module in eval mode, for this call alone. It may be written to.
+            generator: on the model's device, in the same state in every call. Draw all randomness from it, and the
+                same numbers for every row, so that a row's result does not depend on its batch.
+            args: with `kwargs`, the call's arguments.
+        """
+        raise NotImplementedError
+
+    def learn(
+        self, model: nn.Module, generator: torch.Generator, data: Iterable[TrainingBatch]
+    ) -> Mapping[str, Tensor]:
+        """Returns tensors by name, which the fit keeps and `draws` finds in `self.state`.
+
+        Args:
+            model: a copy of the user's module in eval mode, to train as you like.
+            generator: on the model's device.
+            data: each loop over it is one shuffled epoch. `batch.loss(model)` is a batch's mean loss.
+        """
+        return {}
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """Inside `draws`, what `learn` returned for this model, on its device and in its floating type."""
+        if (state := STATE.get(None)) is None:
+            raise ModelError("state can be read only inside draws, since each member of a nest has its own.")
+        return state
+
+    @classmethod
+    def _stored_class(cls) -> Any:
+        return cls
+
+
+def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
+    """While the outermost constructor runs, `_building` holds the options that it was given, and its defaults."""
+    signature = inspect.signature(constructor)
+
+    @functools.wraps(constructor)
+    def construct(self: SamplingWrapper, *args: Any, **kwargs: Any) -> None:
+        if "_building" in vars(self):
+            return constructor(self, *args, **kwargs)
+        bound = signature.bind(self, *args, **kwargs)
+        passed: dict[str, Any] = {}
+        bound.apply_defaults()
+        for name, value in list(bound.arguments.items())[2:]:
+            kind = signature.parameters[name].kind
+            if kind is not inspect.Parameter.VAR_POSITIONAL:
+                passed |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+        vars(self)["_building"] = passed
+        try:
+            constructor(self, *args, **kwargs)
+        finally:
+            del vars(self)["_building"]
+
+    return construct

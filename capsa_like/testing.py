@@ -1,0 +1,260 @@
+"""The contract suite: the promises that every wrapper keeps, as checks that you can run on your own."""
+
+import copy
+import functools
+import io
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.testing import assert_close
+
+from ._errors import CapsaError, CapsaWarning, NotFittedError
+from ._kernel.output import UncertaintyOutput
+from ._model.functional_copy import placement
+from ._runtime.digest import digest
+from ._runtime.registry import load
+from ._runtime.seeds import global_state, seeded_globals
+from ._runtime.torch_private import hook_count
+from ._wrappers.base import estimator_of
+from ._wrappers.ensemble import EnsembleWrapper
+from ._wrappers.options import is_function
+from ._wrappers.sampling import SamplingWrapper
+
+__all__ = ["check_wrapper"]
+
+_FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "prediction_std")
+
+
+@dataclass(frozen=True)
+class _Case:
+    wrap: Callable[..., Any]
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+
+    def fitted(self, model: nn.Module | None = None) -> Any:
+        return self.wrap(self.model if model is None else model).fit(self.x, self.y, progress=False)
+
+
+_PROMISES: dict[str, Callable[[_Case], None]] = {}
+
+
+def check_wrapper(wrap: Callable[..., Any], example: tuple[nn.Module, Tensor, Tensor] | None = None) -> None:
+    """Raises an `AssertionError` that names each promise that the wrapper breaks.
+
+    Args:
+        wrap: a wrapper's class, or a function from a model to a wrapper, such as `partial(Jitter, std=0.3)`.
+        example: `(model, x, y)` with eight or more rows, for a method that needs its own kind of model or input.
+            `None` takes a small classifier and a small regression model, on rows of four numbers.
+    """
+    broken: dict[str, Exception] = {}
+    device = torch.get_default_device() if example is None else placement(example[0])[0]
+    quiet = warnings.catch_warnings(action="ignore", category=CapsaWarning)  # they judge the example, not the wrapper
+    with seeded_globals(0, device), torch.enable_grad(), quiet:
+        problems = _problems() if example is None else [example]
+        for problem in problems:
+            _Case(wrap, *copy.deepcopy(problem)).fitted()  # a wrapper that cannot run at all raises its own error
+            for promise, check in _PROMISES.items():
+                try:
+                    check(_Case(wrap, *copy.deepcopy(problem)))
+                except Exception as error:  # each is reported below
+                    broken.setdefault(promise, error)
+    if broken:
+        lines = (
+            f"- {promise}: {type(error).__name__}: {' '.join(str(error).split())}" for promise, error in broken.items()
+        )
+        raise AssertionError("The wrapper breaks these promises:\n" + "\n".join(lines)) from next(iter(broken.values()))
+
+
+def _problems() -> Sequence[tuple[nn.Module, Tensor, Tensor]]:
+    x, found = torch.randn(64, 4), []
+    noisy = x @ torch.randn(4, 3) + torch.randn(64, 3)
+    for y, loss in ((noisy.argmax(1), F.cross_entropy), (noisy, F.mse_loss)):
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.1), nn.Linear(8, 3))
+        optimiser = torch.optim.SGD(model.parameters(), 0.2)
+        for _ in range(60):
+            loss(model(x), y).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        found.append((model.eval(), x, y))
+    return found
+
+
+def _promise(name: str) -> Callable[[Callable[[_Case], None]], None]:
+    return functools.partial(_PROMISES.__setitem__, name)
+
+
+def _same(first: UncertaintyOutput, second: UncertaintyOutput, *, exactly: bool = True) -> None:
+    for name in _FIELDS:
+        own, other = getattr(first, name), getattr(second, name)
+        close = own.shape == other.shape and torch.allclose(own, other, *((0, 0) if exactly else (1e-3, 1e-5)))
+        _require(close, f"{name} differs.")
+
+
+def _require(holds: Any, otherwise: str) -> None:
+    if not holds:
+        raise AssertionError(otherwise)
+
+
+@_promise("a result's fields add up")
+def _(case: _Case) -> None:
+    out = case.fitted()(case.x)
+    _require(len(out) == len(case.x), f"{len(case.x)} rows gave {len(out)}.")
+    _require(out.total.isfinite().all() and (out.epistemic >= 0).all(), "Some are negative or not finite.")
+    _require(out.epistemic.sum() > 0, "epistemic is 0, so the draws are all the same.")
+    assert_close(out.aleatoric + sum(out.components.values()), out.total)
+
+
+@_promise("the model is never changed")
+def _(case: _Case) -> None:
+    def state() -> Any:
+        parts = [(part.training, sorted(vars(part)), hook_count(part)) for part in case.model.modules()]
+        flags = [(parameter.requires_grad, parameter.grad is None) for parameter in case.model.parameters()]
+        return digest(case.model.state_dict().values()), parts, flags
+
+    before = state()
+    with suppress(NotFittedError):  # which is how a wrapper notices changed weights
+        wrapped = case.fitted().train().eval()
+        wrapped(case.x)
+        wrapped.sample(case.x)
+    _require(state() == before, "Its weights, buffers, gradients, mode or hooks differ. Use the copy that is passed.")
+
+
+@_promise("the inputs are never changed")
+def _(case: _Case) -> None:
+    before = digest([case.x, case.y])
+    case.fitted()(case.x)
+    _require(digest([case.x, case.y]) == before, "They differ after a fit and a call.")
+
+
+@_promise("a call repeats exactly")
+def _(case: _Case) -> None:
+    wrapped = case.fitted()
+    _same(wrapped(case.x), wrapped(case.x))
+
+
+@_promise("a row's result does not depend on its batch")
+def _(case: _Case) -> None:
+    wrapped = case.fitted()
+    out = wrapped(case.x)
+    for rows in ([5], [7, 3]):
+        _same(wrapped(case.x[rows]), out[rows], exactly=False)
+
+
+@_promise("the seed is the only randomness")
+def _(case: _Case) -> None:
+    def under(seed: int) -> UncertaintyOutput:
+        with seeded_globals(seed, case.x.device):
+            return case.fitted()(case.x)
+
+    _same(under(1), under(2))
+
+
+@_promise("the global random generators are left as they were")
+def _(case: _Case) -> None:
+    before = torch.get_rng_state().tolist(), global_state()
+    case.fitted()(case.x)
+    _require((torch.get_rng_state().tolist(), global_state()) == before, "Draw from the generator that is passed.")
+
+
+@_promise("train mode makes no difference")
+def _(case: _Case) -> None:
+    _same(case.fitted(copy.deepcopy(case.model).train())(case.x), case.fitted(case.model.eval())(case.x))
+
+
+@_promise("a sample is the same function in every call")
+def _(case: _Case) -> None:
+    wrapped = case.fitted()
+    levels = len(wrapped(case.x).components)
+    assert_close(wrapped.sample(case.x[3:5]), wrapped.sample(case.x).narrow(levels, 3, 2), rtol=1e-3, atol=1e-4)
+
+
+@_promise("a NaN stays in its row")
+def _(case: _Case) -> None:
+    if case.x.is_floating_point():
+        wrapped, spoiled = case.fitted(), case.x.clone()
+        spoiled[0] = torch.nan
+        out = wrapped(spoiled)
+        _require(out.total[0].isnan().all(), "A row of NaN got a number.")
+        _same(out[1:], wrapped(case.x)[1:], exactly=False)
+
+
+@_promise("calls from several threads are safe")
+def _(case: _Case) -> None:
+    wrapped, batches = case.fitted(), case.x.tensor_split(4)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(wrapped, batches))
+    for rows, out in zip(batches, results, strict=True):
+        _same(out, wrapped(rows), exactly=False)
+
+
+@_promise("gradients reach an input that requires them, and otherwise no graph is kept")
+def _(case: _Case) -> None:
+    wrapped = case.fitted()
+    _require(not (out := wrapped(case.x)).total.requires_grad, "The result holds a graph.")
+    with torch.inference_mode():
+        _same(wrapped(case.x.clone()), out, exactly=False)
+    if case.x.is_floating_point():
+        total = wrapped(case.x.requires_grad_()).total
+        _require(total.requires_grad and torch.autograd.grad(total.sum(), case.x)[0].any(), "None reach the input.")
+
+
+@_promise("a float64 model has float64 statistics")
+def _(case: _Case) -> None:
+    out = case.fitted().double()(case.x.double() if case.x.is_floating_point() else case.x)
+    _require(out.epistemic.dtype == torch.float64, f"They are {out.epistemic.dtype}.")
+
+
+@_promise("new weights ask for a new fit")
+def _(case: _Case) -> None:
+    wrapped = case.fitted()
+    next(case.model.parameters()).data.add_(1e-3)
+    with suppress(NotFittedError):
+        wrapped(case.x)
+        raise AssertionError("The call went ahead.")
+
+
+@_promise("a failed fit leaves the wrapper as it was")
+def _(case: _Case) -> None:
+    wrapped = case.fitted()
+    before = wrapped(case.x)
+    with suppress(CapsaError):
+        wrapped.fit([(case.x, case.y), (case.x, case.y + torch.inf)], progress=False)
+    _same(wrapped(case.x), before)
+
+
+@_promise("copies and state dicts give the same results")
+def _(case: _Case) -> None:
+    wrapped, rebuilt = case.fitted(), case.wrap(copy.deepcopy(case.model))
+    torch.save(wrapped.state_dict(), file := io.BytesIO())
+    rebuilt.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    for other in (rebuilt, copy.deepcopy(wrapped)):
+        _same(other(case.x), wrapped(case.x))
+
+
+@_promise("it saves and loads")
+def _(case: _Case) -> None:
+    estimator = estimator_of(wrapped := case.fitted())
+    functions = {name: value for name, value in estimator.options.items() if is_function(value)}
+    with tempfile.TemporaryDirectory() as folder:
+        wrapped.save(path := Path(folder, "wrapper.safetensors"))
+        _same(load(path, estimator.nest.model, **functions)(case.x), wrapped(case.x))
+
+
+@_promise("it nests")
+def _(case: _Case) -> None:
+    own = case.fitted()
+    if isinstance(own, SamplingWrapper) and own.model is case.model:
+        other = copy.deepcopy(case.model)
+        next(other.parameters()).data.mul_(1.1)
+        out = case.fitted(EnsembleWrapper([case.model, other]))(case.x)
+        _require(list(out.components) == ["seeds", own.source], f"Its components are {list(out.components)}.")

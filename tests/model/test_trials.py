@@ -1,0 +1,38 @@
+import logging
+
+import pytest
+import torch
+from problems import Then, problem
+from torch import nn
+
+import capsa_like as cl
+
+
+def picky(error):
+    def check(rows):
+        if len(rows) != 97:
+            raise error
+        return rows
+
+    net, x, y = problem()
+    return nn.Sequential(Then(nn.Identity(), check), net), x, y
+
+
+def test_a_trial_that_the_model_refuses_is_logged_with_its_cause(caplog):
+    model, x, y = picky(Exception("97 rows, please"))
+    with caplog.at_level(logging.DEBUG, "capsa_like"):
+        assert cl.LaplaceWrapper(model).fit(x, y)(x).total.isfinite().all()
+    assert "97 rows, please" in caplog.text
+
+
+def test_a_lack_of_memory_is_never_taken_for_a_refusal():
+    model, x, y = picky(torch.OutOfMemoryError("none left"))
+    with pytest.raises(torch.OutOfMemoryError):
+        cl.LaplaceWrapper(model).fit(x, y)
+
+
+def test_a_warning_points_at_the_users_line():
+    model, x, _ = problem()
+    with pytest.warns(cl.CapsaWarning) as caught:
+        cl.DropoutWrapper(model, p=0.3)(x)
+    assert caught[0].filename == __file__

@@ -1,0 +1,183 @@
+"""What an accelerator needs, checked on whatever device is at hand."""
+
+import functools
+
+import pytest
+import torch
+from last_layers import CASES, SLOW, Model, data
+from problems import TASKS, TRAINING, WRAPPERS, Then, assert_same, problem, quietly
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from zoo import ZOO
+from zoo_models import Net
+
+from capsa_like import LaplaceWrapper
+
+KINDS = WRAPPERS | {
+    f"network, {curvature}": functools.partial(LaplaceWrapper, layers="all", curvature=curvature, link="probit")
+    for curvature in ("ekfac", "diagonal", "full")
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+MODELS = ["residual", "encoder_padded", "lstm", "tied_head", "segmentation", "temperature", "bare_parameters"]
+
+
+def fitted(kind, name):
+    case = ZOO[name]()
+    options = case.options | ({"p": 0.1} if kind == "dropout" and not case.dropout else {})
+    return case, functools.partial(quietly, KINDS[kind](case.model, **options).fit, case.batches())
+
+
+def meta_by_default(kind):
+    if kind in TRAINING and torch.__version__ < "2.13":
+        pytest.skip("this Adam counts its steps on the default device")
+    return torch.device("meta")
+
+
+@every_kind
+@pytest.mark.parametrize("task", TASKS)
+def test_no_tensor_is_made_on_the_default_device(kind, task):
+    """With "meta" as the default, a tensor that does not follow the model has no values."""
+    model, x, y = problem(task)
+    first, second = KINDS[kind](model), KINDS[kind](model)
+    expected = first.fit(x, y, validation=(x, y))(x)
+    with meta_by_default(kind):
+        out, draws = second.fit(x, y, validation=(x, y))(x), second.sample(x)
+    assert_same(out, expected, tolerance=0)
+    assert torch.equal(draws, first.sample(x))
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize("name", MODELS)
+def test_nor_for_other_kinds_of_model(kind, name):
+    case, fit = fitted(kind, name)
+    expected = case.on_new(fit())
+    with meta_by_default(kind):
+        out = case.on_new(fit())
+    assert_same(out, expected)
+
+
+class Waits(TorchDispatchMode):
+    """Notes each operation that makes the host wait for an accelerator."""
+
+    NAMES = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "_linalg_check_errors"}
+    NAMES |= {"_linalg_eigh", "_linalg_svd", "_unique2", "bincount", "repeat_interleave", "lift_fresh"}
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        indices = args[1] if name in ("index", "index_put", "index_put_") else ()
+        if name in self.NAMES or any(index is not None and index.dtype == torch.bool for index in indices):
+            self.seen.append(name)
+        return func(*args, **(kwargs or {}))
+
+
+class Transfers(TorchFunctionMode):
+    def __init__(self, seen):
+        super().__init__()
+        self.seen = seen
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if getattr(func, "__name__", "") in ("tolist", "numpy", "cpu"):
+            self.seen.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def waits(function):
+    function()
+    with Waits() as mode, Transfers(mode.seen):
+        function()
+    return mode.seen
+
+
+@pytest.fixture
+def _as_on_an_accelerator(monkeypatch):
+    """The stale check reads a copy that was queued before the call's own work, which leaves the device busy."""
+    monkeypatch.setattr("capsa_like._model.fingerprint.comparing", lambda *_: lambda: True)
+    for module in ("_last_layer.post_head", "_kernel.gaussian"):
+        monkeypatch.setattr(f"capsa_like.{module}.waiting_is_free", lambda _: False)
+
+
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+@every_kind
+@pytest.mark.parametrize("task", TASKS)
+def test_a_repeated_call_never_waits_for_the_device(kind, task):
+    model, x, y = problem(task)
+    wrapped = KINDS[kind](model).fit(x, y)
+    assert waits(lambda: wrapped(x)) == []
+    assert waits(lambda: float(x.sum())) == ["_local_scalar_dense"]
+
+
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize("name", MODELS)
+def test_nor_on_other_kinds_of_model(kind, name):
+    case, fit = fitted(kind, name)
+    wrapped = fit()
+    assert set(waits(lambda: case.on_new(wrapped))) <= set(waits(lambda: case.on_new(case.model.eval())))
+
+
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+@pytest.mark.parametrize("wrapper", ["laplace", "bootstrap"])
+@pytest.mark.parametrize("case", [*CASES, "max pooling", "transposed"])
+def test_any_last_layer_follows_the_device_and_never_waits(wrapper, case):
+    model = Model((CASES | SLOW)[case][0]).double()
+    x, y = data(model)
+    with torch.device("meta"):
+        wrapped = WRAPPERS[wrapper](model).fit([(x, y)], validation=[(x, y)])
+        assert wrapped(x).epistemic.isfinite().all() and wrapped.sample(x).isfinite().all()
+    assert waits(lambda: (wrapped(x), wrapped.sample(x))) == []
+
+
+class LikeCudnn(TorchFunctionMode):
+    """Fails where cuDNN would: in the backward pass of an RNN that ran in eval mode."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func is torch.lstm and not args[6] and result[0].requires_grad:
+            result[0].register_hook(lambda _: pytest.fail("backward through an RNN in eval mode"))
+        return result
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_no_backward_pass_goes_through_an_rnn_in_eval_mode(kind):
+    parts = {"rnn": nn.LSTM(2, 3, 2, dropout=0.3, batch_first=True), "head": nn.Linear(3, 2)}
+    model, x = Net(lambda net, x: net.head(net.rnn(x)[0][:, -1]), **parts), torch.randn(9, 4, 2)
+    with LikeCudnn():
+        wrapped = quietly(WRAPPERS[kind](model).fit, x, torch.randint(2, (9,)))
+        plain, out = wrapped(x), wrapped(x.requires_grad_())
+        assert torch.autograd.grad(out.epistemic.sum(), x)[0].any()
+    assert_same(out, plain)
+
+
+class NarrowProducts(TorchDispatchMode):
+    """Rounds the operands of float32 matrix products to 10 bits, as TF32 does."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        def rounded(tensor):
+            return (tensor.contiguous().view(torch.int32) + 0x1000 & -0x2000).view(torch.float32)
+
+        if (
+            func.overloadpacket.__name__.rstrip("_") in ("mm", "bmm", "addmm", "baddbmm")
+            and args[0].dtype == torch.float32
+        ):
+            args = (*args[:-2], *map(rounded, args[-2:]))
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("layers", ["last", "all"])
+@pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal", "full"])
+@pytest.mark.parametrize("precision", ["tf32", "autocast"])
+def test_low_precision_does_not_corrupt_the_curvature(layers, curvature, precision, device):
+    """Features far from 0 put the small eigenvalues of AᵀA below the rounding of its large ones."""
+    model, x = Then(nn.Linear(3, 1), lambda z: z.float()), (30 + torch.randn(400, 3)).bfloat16().float()
+    options = {"layers": layers, "curvature": curvature, "prior_precision": 1e-3, "noise_std": 1}
+    y, wrapped = model(x).detach(), LaplaceWrapper(model, **options)
+    expected = wrapped.fit(x, y)(x).epistemic
+    with NarrowProducts() if precision == "tf32" else torch.autocast(device.type, torch.bfloat16):
+        wrapped.fit(x, y)
+    assert_close(wrapped(x).epistemic, expected, rtol=0.02, atol=0)

@@ -1,0 +1,182 @@
+import functools
+import os
+
+import pytest
+import torch
+from problems import assert_same, double_problem, one_epoch, problem
+from test_training import Jittered, retrained
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from capsa_like import CapsaError, CapsaWarning, EnsembleWrapper
+from capsa_like._training import adam, stack
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse")
+
+
+def files(folder):
+    return {path.name: path.stat().st_mtime_ns for path in sorted(folder.iterdir())}
+
+
+class Counted:
+    """A training function that is interrupted after `limit` members."""
+
+    def __init__(self, limit=None):
+        self._limit, self._calls = limit, 0
+
+    def __call__(self, member, loader):
+        one_epoch(member, loader)
+        if self._calls == self._limit:
+            raise KeyboardInterrupt
+        self._calls += 1
+
+
+WRAPS = {
+    "ensemble": lambda model, **options: EnsembleWrapper(model, n_members=4, **options),
+    "bootstrap": lambda model, **options: retrained(model, n_members=4, **options),
+    "grid": lambda model, **options: retrained(EnsembleWrapper(model, n_members=2, **options)),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPS)
+def test_an_interrupted_fit_resumes_to_the_unbroken_result(kind, tmp_path):
+    model, x, y = problem()
+    data, resumed = DataLoader(Jittered(x, y), 25, shuffle=True), Counted()
+    expected = WRAPS[kind](model, train_fn=Counted()).fit(data).sample(x)
+    with pytest.raises(KeyboardInterrupt):
+        WRAPS[kind](model, train_fn=Counted(3), checkpoint_dir=tmp_path / "new").fit(data)
+    assert len(files(tmp_path / "new")) == 3
+    rebuilt = type(model)(3)  # as a new process would, with other random weights
+    wrapped = WRAPS[kind](rebuilt, train_fn=resumed, checkpoint_dir=str(tmp_path / "new")).fit(data)
+    assert torch.equal(wrapped.sample(x), expected) and resumed._calls == 1
+
+
+@pytest.mark.parametrize("stacked", [True, False])
+def test_a_write_that_fails_leaves_no_file_and_the_trainer_resumes(stacked, tmp_path, monkeypatch):
+    model, x, y = problem()
+    data, wrapped = (x, y) if stacked else Jittered(x, y), retrained(model, n_members=4, checkpoint_dir=tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: len(files(tmp_path)) < 3 or 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            wrapped.fit(data)
+    assert list(files(tmp_path)) == ["member_0.safetensors", "member_1.safetensors"]
+    assert torch.equal(wrapped.fit(data).sample(x), retrained(model, n_members=4).fit(data).sample(x))
+
+
+def test_more_members_trains_only_the_new_ones_and_fewer_trains_none(tmp_path, monkeypatch):
+    model, x, y = double_problem()
+    first = retrained(model, checkpoint_dir=tmp_path).fit(x, y).sample(x)
+    before = files(tmp_path)
+    assert_same(
+        retrained(model, n_members=3, checkpoint_dir=tmp_path).fit(x, y)(x), retrained(model, n_members=3).fit(x, y)(x)
+    )
+    assert files(tmp_path).items() > before.items()
+    monkeypatch.setattr(adam, "train", None)
+    monkeypatch.setattr(stack.Stacker, "train", None)
+    same_data = DataLoader(TensorDataset(x, y.int()), 128, shuffle=True)
+    assert torch.equal(retrained(model, checkpoint_dir=tmp_path).fit(same_data).sample(x), first)
+
+
+def test_a_folder_from_another_fit_is_refused_and_left_alone(tmp_path):
+    model, x, y = problem()
+    model.body[0].requires_grad_(False)
+    wrap = functools.partial(retrained, checkpoint_dir=tmp_path)
+    wrap(model, epochs=10).fit(x, y)
+    before, nudged, relabelled, (other, _, _) = files(tmp_path), x.clone(), y.clone(), problem()
+    nudged[-1, 0] += 1e-3
+    relabelled[40] = (y[40] + 1) % 3
+    other.body[0].requires_grad_(False).bias += 1
+    options = {"seed": 1, "epochs": 3, "lr": 0.1, "init": "trained", "weights": "multinomial", "train_fn": one_epoch}
+    for name, value in options.items():
+        with pytest.raises(CapsaError, match=f"but this fit has {name}="):
+            wrap(model, **{name: value}).fit(x, y)
+    for message, fit in {
+        "batch_size=128": lambda: wrap(model).fit(x, y, batch_size=32),
+        "components": lambda: EnsembleWrapper(model, checkpoint_dir=tmp_path).fit(x, y),
+        "the inputs differ": lambda: wrap(model).fit(nudged, y),
+        "the targets differ": lambda: wrap(model).fit(x, relabelled),
+        "other data": lambda: wrap(model).fit(x[1:], y[1:]),
+        "another model": lambda: wrap(other).fit(x, y),
+        "its layers differ": lambda: wrap(nn.Sequential(model, nn.Tanh())).fit(x, y),
+    }.items():
+        with pytest.raises(CapsaError, match=message):
+            fit()
+    assert files(tmp_path) == before
+
+
+def test_members_that_start_from_the_model_need_the_same_weights(tmp_path):
+    model, x, y = problem()
+    retrained(model, init="trained", checkpoint_dir=tmp_path).fit(x, y)
+    with pytest.raises(CapsaError, match="another model"):
+        retrained(type(model)(3), init="trained", checkpoint_dir=tmp_path).fit(x, y)
+
+
+def test_an_augmentation_with_its_own_generator_does_not_prevent_resuming(tmp_path):
+    model, x, y = problem()
+    source = torch.Generator(x.device)
+
+    class Unseeded(Jittered):
+        def __getitem__(self, index):
+            return x[index] + 1e-3 * torch.rand((), generator=source), self.y[index]
+
+    wrapped = retrained(model, epochs=1, checkpoint_dir=tmp_path)
+    assert torch.equal(wrapped.fit(Unseeded(x, y)).sample(x), wrapped.fit(Unseeded(x, y)).sample(x))
+    with pytest.raises(CapsaError, match="the targets differ"):
+        wrapped.fit(Unseeded(x, y.flip(0)))
+
+
+def test_an_edited_train_fn_is_reported(tmp_path):
+    model, x, y = problem()
+    retrained(model, train_fn=lambda member, loader: one_epoch(member, loader), checkpoint_dir=tmp_path).fit(x, y)
+    with pytest.warns(CapsaWarning, match="changed: the source of train_fn"):
+        retrained(model, train_fn=lambda member, loader: None, checkpoint_dir=tmp_path).fit(x, y)
+
+
+class Recipe:
+    def __init__(self, lr):
+        self.lr = lr
+
+    def __call__(self, member, loader, **settings):
+        one_epoch(member, loader)
+
+
+HOLDERS = {
+    "train_fn.lr": Recipe,
+    "train_fn.self.lr": lambda lr: Recipe(lr).__call__,
+    "train_fn.rate": lambda rate: lambda member, loader: Recipe(rate)(member, loader),
+    "train_fn.config.lr": lambda lr: functools.partial(Recipe(0), config={"lr": lr}),
+    "train_fn.loss.label_smoothing": lambda v: functools.partial(
+        Recipe(0), loss=nn.CrossEntropyLoss(label_smoothing=v)
+    ),
+}
+
+
+@pytest.mark.parametrize("path", HOLDERS)
+def test_a_setting_that_train_fn_holds_is_named_when_it_changes(path, tmp_path):
+    model, x, y = problem()
+    for _ in range(2):
+        retrained(model, train_fn=HOLDERS[path](0.1), checkpoint_dir=tmp_path).fit(x, y)
+    model.hparams = {"decay": 1}
+    retrained(model, train_fn=HOLDERS[path](0.1), checkpoint_dir=tmp_path, n_members=3).fit(x, y)
+    model.hparams = {"decay": 2}
+    with pytest.warns(CapsaWarning, match=f"changed: hparams.decay.*{path}"):
+        retrained(model, train_fn=HOLDERS[path](0.2), checkpoint_dir=tmp_path).fit(x, y)
+
+
+@pytest.mark.parametrize("length", [0, 20, -1])
+def test_a_damaged_file_is_named(tmp_path, length):
+    model, x, y = problem()
+    wrapped, path = retrained(model, epochs=1, checkpoint_dir=tmp_path), tmp_path / "member_1.safetensors"
+    expected = wrapped.fit(x, y)(x)
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(CapsaError, match="member_1.safetensors is damaged"):
+        wrapped.fit(x, y)
+    path.unlink()
+    assert_same(wrapped.fit(x, y)(x), expected)
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_training(tmp_path):
+    model, x, y = problem()
+    (tmp_path / "file").touch()
+    with pytest.raises(CapsaError, match="cannot be written"):
+        retrained(model, train_fn=lambda *_: 1 / 0, checkpoint_dir=tmp_path / "file").fit(x, y)
