@@ -8,8 +8,10 @@ nav:
   - Getting started: index.md
   - choosing.md
   - models-and-data.md
+  - losses.md
   - decisions.md
   - deployment.md
+  - extending.md
   - The maths and its limits: [methods.md, laplace.md, bootstrap.md, training.md, composition.md]
   - API reference: reference.md
   - Evidence: [benchmarks.md, reproductions.md]

@@ -198,10 +198,9 @@ def growth(options):
 
 def importing(options):
     compileall.compile_dir(Path(capsa_like.__file__).parent, quiet=1)  # as pip does
-    for statement in ("import capsa_like", "from capsa_like import LaplaceWrapper"):
-        code = f"import time, torch; start = time.time(); {statement}; print(time.time() - start)"
-        taken = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
-        yield f"`{statement}`, after torch", {"ours": {"seconds": taken}}
+    code = "import time, torch; start = time.time(); import capsa_like; print(time.time() - start)"
+    taken = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
+    yield "`import capsa_like`, after torch", {"ours": {"seconds": taken}}
 
 
 PARTS = (last_layer, probit, tokens, last_layer_fit, all_layers, all_layers_fit, large, dropout, ensembles, kernel)

@@ -24,7 +24,7 @@ from ._runtime.digest import digest
 from ._runtime.registry import load
 from ._runtime.seeds import global_state, seeded_globals
 from ._runtime.torch_private import hook_count
-from ._wrappers.base import estimator_of
+from ._wrappers.base import arguments_of, estimator_of
 from ._wrappers.ensemble import EnsembleWrapper
 from ._wrappers.options import is_function
 from ._wrappers.sampling import SamplingWrapper
@@ -244,7 +244,7 @@ def _(case: _Case) -> None:
 @_promise("it saves and loads")
 def _(case: _Case) -> None:
     estimator = estimator_of(wrapped := case.fitted())
-    functions = {name: value for name, value in estimator.options.items() if is_function(value)}
+    functions = {name: value for name, value in arguments_of(wrapped).items() if is_function(value)}
     with tempfile.TemporaryDirectory() as folder:
         wrapped.save(path := Path(folder, "wrapper.safetensors"))
         _same(load(path, estimator.nest.model, **functions)(case.x), wrapped(case.x))

@@ -63,11 +63,9 @@ def record(path):
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    found = {}
-    for (case, model, x, y, options), (kind, wrap) in itertools.product(
-        cases(problems), wrappers(cl, problems).items()
-    ):
-        for held_out in (None, (x[:50] + 0.3, y[:50])):
+    found, kinds = {}, wrappers(cl, problems)
+    for case, model, x, y, options in cases(problems):
+        for (kind, wrap), held_out in itertools.product(kinds.items(), (None, (x[:50] + 0.3, y[:50]))):
             wrapped = wrap(model, **options).fit(x, y, validation=held_out)
             found[case, kind, held_out is not None] = results(cl, wrapped, x, y)
     torch.save(found, path)

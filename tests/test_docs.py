@@ -7,6 +7,8 @@ import pytest
 
 import capsa_like
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     page.name: blocks
@@ -25,4 +27,4 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_every_export_is_documented():
     reference = (ROOT / "docs" / "reference.md").read_text("utf-8")
-    assert [name for name in capsa_like.__all__ if name not in reference] == []
+    assert [name for name in (*capsa_like.__all__, *capsa_like.extend.__all__) if name not in reference] == []

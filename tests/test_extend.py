@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -71,7 +72,9 @@ def test_it_may_write_to_the_model_that_it_gets():
 @pytest.mark.parametrize("method", METHODS)
 def test_the_examples_are_short_and_keep_the_contract(method):
     source = (ROOT / "examples" / "own_method.py").read_text("utf-8")
-    assert source.split(f"class {method.__name__}")[1].split("\n\n\n")[0].count("\n") < 39 and "._" not in source
+    assert source.split(f"class {method.__name__}")[1].split("\n\n\n")[0].count("\n") < 39 and not re.search(
+        r"\._[a-z]", source
+    )
     cl.testing.check_wrapper(functools.partial(method, n_samples=4))
 
 

@@ -16,6 +16,7 @@ import transformers
 from torch.utils._pytree import tree_leaves
 
 matplotlib.use("agg")
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 PAPERS = sorted({path.stem for path in ROOT.glob("benchmarks/papers/*.py")} - {"common"})
 
@@ -44,6 +45,11 @@ def test_a_reproduction_writes_its_numbers_and_its_figure(name, run, tmp_path):
 def test_image_classification(run):
     scope = run("examples/image_classification.py")
     assert scope["report"]["bootstrap"]["auroc_epistemic"] > 0.8 and scope["answer"].float().mean() > 0.5
+
+
+def test_own_method(run):
+    report = run("examples/own_method.py")["report"]
+    assert min(row["accuracy"] for row in report.values()) > 0.75
 
 
 def test_tabular_regression(run):

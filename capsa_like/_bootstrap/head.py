@@ -50,7 +50,7 @@ class HeadBootstrap(ChangedHeads):
 
         def solve(members: Sequence[int]) -> list[Tensor]:
             steps = functools.partial(
-                progress_bar, range(MAX_STEPS), data.progress, desc="heads", row_scale="step", total=math.inf
+                progress_bar, range(MAX_STEPS), data.progress, desc="heads", unit="step", total=math.inf
             )
             return list(problem.solve(members, count, steps).to(rows.outputs.dtype))
 

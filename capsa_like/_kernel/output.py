@@ -151,6 +151,13 @@ register_pytree_node(
 )
 
 
+def with_fields(out: UncertaintyOutput, **changes: Any) -> UncertaintyOutput:
+    """`dataclasses.replace`, in a tenth of its time: every call makes several."""
+    other = object.__new__(UncertaintyOutput)
+    vars(other).update(vars(out), **changes)
+    return other
+
+
 def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> UncertaintyOutput:
     """`function` of the same tensor of each output, but for the mask and the extras, which are the first's."""
 
@@ -160,7 +167,7 @@ def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> 
             return {source: function(*(parts[source] for parts in values)) for source in values[0]}
         return function(*values)
 
-    return UncertaintyOutput(**vars(outputs[0]) | {name: mapped(name) for name in _CHILDREN})
+    return with_fields(outputs[0], **{name: mapped(name) for name in _CHILDREN})
 
 
 def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:

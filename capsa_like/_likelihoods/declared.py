@@ -1,6 +1,5 @@
 """What a wrapper's options say of the task, before any data is seen. Options that disagree are refused."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,8 +14,6 @@ from .likelihood import Likelihood, named
 
 def from_task(task: Any) -> Likelihood:
     check_choice("task", task, registry.built_in("likelihood"))
-    if needed := list(inspect.signature(registry.lookup("likelihood", task)).parameters):
-        raise OptionError(f"task={task!r} needs its {needed[0]}. Pass loss={task.title()}Loss({needed[0]}) instead.")
     return named(task)
 
 

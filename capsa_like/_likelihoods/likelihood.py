@@ -1,9 +1,9 @@
 """All that depends on the kind of target. Nothing outside this folder asks for a task's name."""
 
+import functools
 import inspect
 import json
 import math
-from dataclasses import replace
 from functools import cached_property
 from statistics import NormalDist
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .._errors import DataError, OptionError
 from .._kernel.covariance import safe_sqrt
 from .._kernel.layout import Layout
-from .._kernel.output import UncertaintyOutput
+from .._kernel.output import UncertaintyOutput, with_fields
 from .._kernel.terms import Family
 from .._runtime import registry
 from .loss import Loss, derivative
@@ -86,7 +86,7 @@ class Likelihood(Loss):
         """Raises a `ValueError` for targets that cannot occur. They come as a vector, without the missing ones."""
 
     def config(self) -> dict[str, Any]:
-        names = list(inspect.signature(type(self)).parameters)
+        names = _arguments(type(self))
         if absent := [name for name in names if not hasattr(self, name)]:
             raise OptionError(f"{type(self).__name__} must keep its argument as self.{absent[0]}, to be saved with it.")
         return {name: getattr(self, name) for name in names}
@@ -123,7 +123,7 @@ class Likelihood(Loss):
         """The kernel's result as this task's."""
         linked = self.family is Family.MOMENTS and not self.in_target_units
         logits = self.link(out.prediction) if linked else out.logits
-        return replace(out, logits=logits, task=self.name, task_config=self.described)
+        return with_fields(out, logits=logits, task=self.name, task_config=self.described)
 
     @cached_property
     def described(self) -> str:
@@ -205,14 +205,30 @@ class Likelihood(Loss):
         return Layout(shape, -1 if len(shape) == 2 else None)
 
 
+@functools.lru_cache(maxsize=64)
+def _arguments(kind: type) -> list[str]:
+    return list(inspect.signature(kind).parameters)
+
+
 def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:
     nll = (squared / variances + (2 * math.pi * variances).log()) / 2
     return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * variances).to(nll.dtype)}
 
 
 def named(task: str, described: str = "") -> Likelihood:
-    own = json.loads(described or "{}")
+    if not described:
+        return _plain(task)
+    own = json.loads(described)
     return registry.lookup("likelihood", task, own.get("module"))(**own.get("config", {}))
+
+
+@functools.cache
+def _plain(task: str) -> Likelihood:
+    """One of the library's own that takes no arguments."""
+    kind = registry.lookup("likelihood", task)
+    if needed := _arguments(kind):
+        raise OptionError(f"task={task!r} needs its {needed[0]}. Pass loss={task.title()}Loss({needed[0]}) instead.")
+    return kind()
 
 
 def likelihood_of(out: UncertaintyOutput) -> Likelihood:

@@ -62,11 +62,11 @@ class Pipeline:
         def transform(chunk: Chunk) -> Chunk:
             return functools.reduce(lambda own, stage: stage.transform(own, fit), self.stages, chunk)
 
-        def with_fields(group: RowGroup | Mixture) -> UncertaintyOutput:
+        def with_extras(group: RowGroup | Mixture) -> UncertaintyOutput:
             own = result(group, fit.task, noise, transform)
             extras = {name: values for stage in self.stages for name, values in stage.fields(group, fit).items()}
             return replace(own, extras=extras) if extras else own
 
         noise = fit.required_noise()
-        out = concatenate(list(map(with_fields, self.method.predictive(inputs, fit))))
+        out = concatenate(list(map(with_extras, self.method.predictive(inputs, fit))))
         return functools.reduce(lambda own, stage: stage.finish(own, fit), self.stages, out)

@@ -196,6 +196,11 @@ def estimator_of(wrapped: Any) -> Estimator:
     return wrapped._estimator
 
 
+def arguments_of(wrapped: Wrapper) -> dict[str, Any]:
+    """Those of every wrapper in its nest."""
+    return {name: v for own in wrapped.modules() if isinstance(own, Wrapper) for name, v in own._arguments.items()}
+
+
 def call_on(wrapped: Wrapper, batch: Batch) -> UncertaintyOutput:
     out = wrapped.forward(*batch.inputs.args, **batch.inputs.kwargs)
     if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):

@@ -17,7 +17,7 @@ from .._data.shards import Shard
 from .._deployment.export import export
 from .._ensemble.nested import NO_INNER_FITS, InnerFits, Nested
 from .._errors import NotFittedError
-from .._kernel.output import UncertaintyOutput
+from .._kernel.output import UncertaintyOutput, with_fields
 from .._methods.fit import Fit, from_first_rank
 from .._methods.stage import Pipeline
 from .._model import autocast, fingerprint, watch
@@ -73,7 +73,7 @@ class Estimator:
 
     def _result(self, pipeline: Pipeline, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         out = pipeline.decompose(inputs, fit)
-        out = replace(out, method=self.nest.name, ignore_index=self.nest.declared.ignore_index)
+        out = with_fields(out, method=self.nest.name, ignore_index=self.nest.declared.ignore_index)
         if len(inputs.args) + len(inputs.kwargs) == 1:
             return out
         return with_mask(out, self.method.models[0], inputs, fit.task.layout(out.prediction.shape))

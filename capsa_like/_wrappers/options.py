@@ -20,8 +20,8 @@ from .._runtime.digest import digest
 
 class SharedOptions(TypedDict, total=False):
     task: str | None
-    loss: Callable[..., Any] | Likelihood | None
     class_dim: int | None
+    loss: Callable[..., Any] | Likelihood | None
     from_logits: bool
     noise_std: float | Sequence[float] | Tensor | None
     variance: str | None

@@ -46,16 +46,16 @@ class SamplingWrapper(Wrapper):
             cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, model: nn.Module, **options: Unpack[SharedOptions]):
-        kind, passed = type(self), vars(self).get("_building")
+        kind, calls = type(self), vars(self).get("_building", [])
         if kind.draws is SamplingWrapper.draws:
             raise WrongTypeError(f"{kind.__name__} needs a method draws(self, model, generator, *inputs).")
         learns = kind.learn is not SamplingWrapper.learn
         needs = replace(self.needs or Needs(passes=1 + learns), data=learns)
-        own = {name: value for name, value in (passed or {}).items() if name not in SHARED and name not in options}
+        own = {name: value for call in calls for name, value in call.items() if name not in (*SHARED, *options)}
         super().__init__(model, Level(POST_HOC, kind.__name__, own, functools.partial(Sampled, self, needs)), options)
-        if passed is not None:  # a constructor may set shared options itself, and would then not take them
-            shared = {name: value for name, value in passed.items() if name in SHARED and value is not None}
-            self._arguments = own | given_options({}, {}, shared)  # type: ignore[arg-type]
+        if calls:  # a constructor may set options itself, and would then not take them
+            shared: Any = {name: value for name, value in calls[0].items() if name in SHARED and value is not None}
+            self._arguments = {name: calls[0][name] for name in own if name in calls[0]} | given_options({}, {}, shared)
 
     def draws(self, model: nn.Module, generator: torch.Generator, *args: Any, **kwargs: Any) -> Iterable[Any]:
         """Yields two or more outputs, each as the model returns it for all rows of these inputs.
@@ -93,13 +93,11 @@ class SamplingWrapper(Wrapper):
 
 
 def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
-    """While the outermost constructor runs, `_building` holds the options that it was given, and its defaults."""
+    """While constructors run, `_building` holds the options that each was given, from the outermost in."""
     signature = inspect.signature(constructor)
 
     @functools.wraps(constructor)
     def construct(self: SamplingWrapper, *args: Any, **kwargs: Any) -> None:
-        if "_building" in vars(self):
-            return constructor(self, *args, **kwargs)
         bound = signature.bind(self, *args, **kwargs)
         passed: dict[str, Any] = {}
         bound.apply_defaults()
@@ -107,10 +105,11 @@ def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
             kind = signature.parameters[name].kind
             if kind is not inspect.Parameter.VAR_POSITIONAL:
                 passed |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-        vars(self)["_building"] = passed
+        (calls := vars(self).setdefault("_building", [])).append(passed)
         try:
             constructor(self, *args, **kwargs)
         finally:
-            del vars(self)["_building"]
+            if calls[0] is passed:
+                del vars(self)["_building"]
 
     return construct

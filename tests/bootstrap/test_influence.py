@@ -45,6 +45,7 @@ def effects(name, case, layers, curvature):
     return torch.linalg.solve(hessian + PRIOR * torch.eye(len(hessian)).to(hessian), scores.T).T, reference
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layers", "curvature"), [("last", "full"), ("all", "diagonal")])
 @on_every_case
 def test_members_and_shares_match_the_dense_newton_step(name, case, layers, curvature):
@@ -136,6 +137,7 @@ ESTIMATORS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ESTIMATORS)
 def test_logistic_regression_has_the_information_of_the_exact_posterior(kind):
     model, x, y = logistic_regression(2000)

@@ -83,6 +83,7 @@ STREAMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "regression"])
 @pytest.mark.parametrize("form", INDEXED)
 def test_forms_with_indices(wrap, form, task):
@@ -90,6 +91,7 @@ def test_forms_with_indices(wrap, form, task):
     assert_same(wrap(model).fit(*INDEXED[form](x, y), batch_size=32)(x), wrap(model).fit(x, y, batch_size=32)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "regression"])
 @pytest.mark.parametrize("form", STREAMED)
 def test_streams(kind, wrap, form, task):
@@ -104,6 +106,7 @@ def test_streams(kind, wrap, form, task):
         torch.testing.assert_close(wrap(model).fit(data)(x).logits, model(x), atol=1.2, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
@@ -144,6 +147,7 @@ def test_forms_of_output(wrap, form):
     assert_same(wrap(Then(model, form)).fit(x, y)(x), wrap(model).fit(x, y)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "regression"])
 @pytest.mark.parametrize(("flat_output", "flat_targets"), [(True, True), (True, False), (False, True)])
 def test_one_column_is_never_broadcast(wrap, task, flat_output, flat_targets):
@@ -155,6 +159,7 @@ def test_one_column_is_never_broadcast(wrap, task, flat_output, flat_targets):
     assert_same(out, wrap(model).fit(x, y, batch_size=32)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "form"),
     [
@@ -179,6 +184,7 @@ def test_ignored_labels_at_the_end_count_for_nothing(kind):
     assert_same(padded(x), WRAPPERS[kind](model).fit(x, y)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [

@@ -40,6 +40,7 @@ class Reference:
         return sum(sign * self.entropies(rows, output)[0] for sign, rows in parts for output in self.outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_strategies_match_their_definitions(task, monkeypatch):
     monkeypatch.setattr("capsa_like._decisions.acquisition._BLOCK", 2)
@@ -62,6 +63,7 @@ def test_power_sampling_draws_in_proportion_to_the_information():
     assert_close(firsts.bincount(minlength=4) / 500, information / information.sum(), atol=0.06, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outcomes", [1000, 30])
 def test_batchbald_avoids_copies_that_bald_takes(outcomes, monkeypatch):
     """Each of 8 rows has a label that is certain given a draw, and that one mask decides."""
@@ -74,6 +76,7 @@ def test_batchbald_avoids_copies_that_bald_takes(outcomes, monkeypatch):
     assert sorted(acquire(wrapped, pool, 80, "batchbald").tolist()) == list(range(80))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_any_wrapper_and_any_form_of_pool(kind, strategy):

@@ -39,6 +39,7 @@ def errors(out, y):
 CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("multilabel", (2,)), ("regression", (2,))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "shape"), CASES)
 @pytest.mark.parametrize("rows", [100, 1500])
 def test_answered_rows_keep_their_error_rate(task, shape, rows):
@@ -54,6 +55,7 @@ def test_answered_rows_keep_their_error_rate(task, shape, rows):
     assert answered > (rows == 1500) * (risks <= 0.03).float().mean()  # what is clearly safe gets answered
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ties", [False, True])
 def test_a_model_that_is_never_safe_is_rarely_answered_for(ties):
     """The hardest case: every threshold has an error rate just above the limit."""

@@ -92,6 +92,7 @@ def test_a_plain_output_costs_no_second_pass_and_hooks_run_once(kind):
     assert len(calls) == 1 + (kind == "listed")
 
 
+@pytest.mark.slow
 def test_it_moves_copies_compiles_and_passes_gradients():
     model, x, _ = problem()
     wrapped = listed(model)

@@ -14,6 +14,8 @@ from zoo import ZOO
 
 from capsa_like import CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, NotFittedError
 
+pytestmark = pytest.mark.slow
+
 
 def in_onnx(program):
     session = onnxruntime.InferenceSession(torch.onnx.export(program, verbose=False).model_proto.SerializeToString())

@@ -16,6 +16,8 @@ from torch.nn.utils import parametrizations, parametrize
 
 from capsa_like import load
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def _switching_often():

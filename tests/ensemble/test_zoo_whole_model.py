@@ -12,6 +12,8 @@ from zoo_runner import on_every_case
 
 from capsa_like import CapsaError, CapsaWarning, DropoutWrapper, EnsembleWrapper
 
+pytestmark = pytest.mark.slow
+
 
 @on_every_case
 def test_dropout_matches_train_mode_in_distribution(name, case):

@@ -7,6 +7,8 @@ from zoo_runner import on_every_case
 
 from capsa_like import LaplaceWrapper
 
+pytestmark = pytest.mark.slow
+
 PRIOR, DRAWS = 2.0, 400
 # Position tables, tied embeddings and the parts of a computed weight have no Kronecker form.
 UNFACTORED = dict.fromkeys(["bare_parameters", "timm_vit", "tied_head", "hf_gpt2"], 1) | dict.fromkeys(

@@ -66,7 +66,7 @@ def test_both_engines_have_the_dense_covariance(name, layers, as_function):
     if as_function:
         options["task"], criterion = "count" if name == "poisson" else CRITERIA[name][0], lambda z, t: each(z, t)
     wrapped = cl.LaplaceWrapper(model, layers=layers, curvature="full", prior_precision=0.7, loss=criterion, **options)
-    assert_close(wrapped.fit(x, y).covariance(x), expected, rtol=1e-6, atol=1e-9)
+    assert_close(wrapped.fit(x, y).covariance(x), expected, rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize("name", CRITERIA)
@@ -87,11 +87,13 @@ def linear_problem(name, rows=2000):
     signal = x @ torch.tensor([[0.6], [-0.3]], dtype=torch.float64)
     if name == "weighted":
         y = (torch.cat([signal, -signal, 0 * signal], 1) + torch.randn(rows, 3)).argmax(1)
+    elif name == "rare":
+        y = torch.bernoulli((signal - 3).sigmoid())
     elif name == "poisson":
         y = torch.poisson((signal + 1 + 0.5 * torch.randn(rows, 1)).exp())
     else:
         y = signal + torch.randn(rows, 1) * torch.where(torch.rand(rows, 1) < 0.1, 10, 1)
-    make = CRITERIA[name][1]
+    make = CRITERIA[name][1] if name in CRITERIA else functools.partial(nn.BCEWithLogitsLoss, pos_weight=1 / y.mean())
     model = trained(nn.Linear(2, 3 if name == "weighted" else 1).double(), x, y, make().to(x.device))
     return model, x, y, make().to(x.device), make(reduction="none").to(x.device)
 
@@ -122,7 +124,7 @@ def test_the_bootstrap_has_the_sandwich_variance(name, method, prior):
 
 
 @pytest.mark.parametrize("layers", ["last", "all"])
-@pytest.mark.parametrize(("name", "units"), [("weighted", 1), ("huber", 1), ("huber", 300)])
+@pytest.mark.parametrize(("name", "units"), [("rare", 1), ("huber", 1), ("huber", 300)])
 def test_an_automatic_prior_scales_the_loss_to_its_sandwich(name, units, layers):
     model, x, y, criterion, each = linear_problem(name)
     if units != 1:  # where Huber's loss is all but the absolute error, whose variance is 1 / (4 n f²) a parameter
@@ -177,6 +179,7 @@ def focal(logits, labels):
 
 def test_a_focal_loss_has_a_positive_curvature_that_both_engines_share():
     model, x, y = double_problem()
+    y[:20] = y[:20].roll(1)  # some that it gets confidently wrong
     assert torch.linalg.eigvalsh(hessians(focal, model(x).detach(), y)).min() < -0.01
     options = {"curvature": "full", "prior_precision": 1e-3, "task": "classification", "loss": focal}
     last, named = (

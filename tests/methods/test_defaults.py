@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
 from capsa_like._training.checkpoints import saved_recipe
 
+pytestmark = pytest.mark.slow
+
 POST_HOC = {
     "laplace": LaplaceWrapper,
     "head": functools.partial(BootstrapWrapper, n_members=16),

@@ -15,6 +15,8 @@ from zoo_models import Net
 
 from capsa_like import LaplaceWrapper
 
+pytestmark = pytest.mark.slow
+
 KINDS = WRAPPERS | {
     f"network, {curvature}": functools.partial(LaplaceWrapper, layers="all", curvature=curvature, link="probit")
     for curvature in ("ekfac", "diagonal", "full")

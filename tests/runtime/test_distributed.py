@@ -170,7 +170,7 @@ def results(tmp_path_factory):
     return {name: [own[name] for own in each] for name in SCENARIOS}
 
 
-pytestmark = pytest.mark.xdist_group("ranks")
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.slow]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -51,6 +51,7 @@ def test_an_interrupted_fit_resumes_to_the_unbroken_result(kind, tmp_path):
     assert torch.equal(wrapped.sample(x), expected) and resumed._calls == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stacked", [True, False])
 def test_a_write_that_fails_leaves_no_file_and_the_trainer_resumes(stacked, tmp_path, monkeypatch):
     model, x, y = problem()
@@ -63,6 +64,7 @@ def test_a_write_that_fails_leaves_no_file_and_the_trainer_resumes(stacked, tmp_
     assert torch.equal(wrapped.fit(data).sample(x), retrained(model, n_members=4).fit(data).sample(x))
 
 
+@pytest.mark.slow
 def test_more_members_trains_only_the_new_ones_and_fewer_trains_none(tmp_path, monkeypatch):
     model, x, y = double_problem()
     first = retrained(model, checkpoint_dir=tmp_path).fit(x, y).sample(x)

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from capsa_like import CapsaError, LaplaceWrapper, NotFittedError, UncertaintyOutput, decompose
+from capsa_like.testing import check_wrapper
 
 SOURCES = {
     **dict.fromkeys(["laplace", "probit", "network"], ["posterior"]),
@@ -36,6 +37,11 @@ def wrap(kind):
     return WRAPPERS[kind]
 
 
+@pytest.mark.slow
+def test_it_passes_the_public_checks(wrap):
+    check_wrapper(wrap)
+
+
 @every_task
 def test_fields(kind, wrap, task):
     model, x, y = problem(task)
@@ -54,6 +60,7 @@ def test_fields(kind, wrap, task):
     assert len(wrapped(x[:0])) == 0
 
 
+@pytest.mark.slow
 @every_task
 def test_decomposing_the_samples_gives_the_call(kind, wrap, task):
     model, x, y = problem(task)
@@ -142,12 +149,6 @@ def test_indirect_references_and_side_effects_do_not_reach_the_model_or_the_inpu
     assert snapshot(model) == before and torch.equal(half, x / 2)
 
 
-def test_train_mode_makes_no_difference(wrap):
-    model, x, y = problem()
-    expected = wrap(model).fit(x, y)(x)
-    assert_same(wrap(model.train()).fit(x, y)(x), expected, tolerance=0)
-
-
 def test_use_before_a_needed_fit(kind, wrap):
     model, x, _ = problem("regression")
     with pytest.raises(NotFittedError, match="fit"):
@@ -165,15 +166,6 @@ def test_changed_weights_ask_for_a_new_fit(wrap, name):
     with pytest.raises(NotFittedError, match="changed"):
         wrapped(x)
     assert wrapped.fit(x, y)(x).total.isfinite().all()
-
-
-def test_a_failed_fit_leaves_the_wrapper_as_it_was(wrap):
-    model, x, y = problem()
-    wrapped = wrap(model).fit(x, y)
-    before = wrapped(x)
-    with pytest.raises(CapsaError):
-        wrapped.fit([(x, y), (x, y), (x, y + 3)])
-    assert_same(wrapped(x), before, tolerance=0)
 
 
 def test_threads_agree_with_a_single_one(wrap):
@@ -206,6 +198,7 @@ def test_gradients_reach_the_input(wrap, task):
     assert torch.autograd.gradcheck(lambda rows: wrapped(rows).epistemic, x[:2].double().requires_grad_())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("cast_first", [True, False])
 def test_precision(wrap, dtype, cast_first):

@@ -61,6 +61,7 @@ def run(code, folder):
     subprocess.run([sys.executable, "-c", code], cwd=folder, check=True, env=os.environ | {"PYTHONPATH": paths})
 
 
+@pytest.mark.slow
 def test_every_kind_gives_the_same_in_a_new_process(tmp_path):
     cases, expected = {}, {}
     for task in TASKS:
@@ -99,6 +100,7 @@ for _ in range(50):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
 def test_fifty_killed_saves_each_leave_a_whole_file(tmp_path):
     run(KILLED, tmp_path)
