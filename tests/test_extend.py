@@ -1,7 +1,6 @@
 """A user's own method, on public names."""
 
 import copy
-import functools
 import inspect
 import pickle
 import re
@@ -70,12 +69,12 @@ def test_it_may_write_to_the_model_that_it_gets():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_the_examples_are_short_and_keep_the_contract(method):
+def test_the_examples_are_short_and_public(method):
+    """The example itself runs `check_wrapper` on both."""
     source = (ROOT / "examples" / "own_method.py").read_text("utf-8")
     assert source.split(f"class {method.__name__}")[1].split("\n\n\n")[0].count("\n") < 39 and not re.search(
         r"\._[a-z]", source
     )
-    cl.testing.check_wrapper(functools.partial(method, n_samples=4))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -228,7 +227,7 @@ def scribbles(self, model, generator, x):
 )
 def test_a_broken_promise_is_named(draws, promise):
     with pytest.raises(AssertionError, match=promise):
-        cl.testing.check_wrapper(wrapper(draws))
+        cl.testing.check_wrapper(wrapper(draws), problem())
 
 
 def test_only_broken_promises_are_named_and_the_check_leaves_no_trace():

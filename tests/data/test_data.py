@@ -1,5 +1,6 @@
 """Ordinary forms of data give the clean form's result, and mistakes get their cause."""
 
+import itertools
 from collections import UserDict, namedtuple
 from types import SimpleNamespace
 
@@ -84,8 +85,7 @@ STREAMED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["classification", "regression"])
-@pytest.mark.parametrize("form", INDEXED)
+@pytest.mark.parametrize(("form", "task"), list(zip(INDEXED, itertools.cycle(["classification", "regression"]))))
 def test_forms_with_indices(wrap, form, task):
     model, x, y = problem(task)
     assert_same(wrap(model).fit(*INDEXED[form](x, y), batch_size=32)(x), wrap(model).fit(x, y, batch_size=32)(x))

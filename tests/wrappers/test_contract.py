@@ -39,7 +39,7 @@ def wrap(kind):
 
 @pytest.mark.slow
 def test_it_passes_the_public_checks(wrap):
-    check_wrapper(wrap)
+    check_wrapper(wrap, problem())
 
 
 @every_task
