@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.testing import assert_close
 
-from ._errors import CapsaError, CapsaWarning, NotFittedError
+from ._errors import CapsaError, CapsaWarning, NotFittedError, WrongTypeError
 from ._kernel.output import UncertaintyOutput
 from ._model.functional_copy import placement
 from ._runtime.digest import digest
@@ -56,6 +56,8 @@ def check_wrapper(wrap: Callable[..., Any], example: tuple[nn.Module, Tensor, Te
         example: `(model, x, y)` with eight or more rows, for a method that needs its own kind of model or input.
             `None` takes a small classifier and a small regression model, on rows of four numbers.
     """
+    if example is not None and not all(isinstance(part, Tensor) for part in example[1:]):
+        raise WrongTypeError("example must be (model, x, y) with one tensor each for x and y, such as the token ids.")
     broken: dict[str, Exception] = {}
     device = torch.get_default_device() if example is None else placement(example[0])[0]
     quiet = warnings.catch_warnings(action="ignore", category=CapsaWarning)  # they judge the example, not the wrapper

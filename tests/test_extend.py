@@ -66,6 +66,38 @@ def test_it_may_write_to_the_model_that_it_gets():
     model, x, _ = problem()
     before = snapshot(model)
     assert wrapper(draws)(model)(x).epistemic.min() > 0 and snapshot(model) == before
+    wrapped = wrapper(draws)(model.double())
+    assert torch.autograd.gradcheck(lambda rows: wrapped(rows).epistemic, x[:2].double().requires_grad_())
+
+
+class Remembering(SamplingWrapper):
+    def __init__(self, model, *, random=False, **options):
+        super().__init__(model, **options)
+        self.bias = torch.randn(3) if random else model.head.bias.detach().clone()
+
+    def draws(self, model, generator, x):
+        return model(x), model(x) + self.bias
+
+
+def test_attributes_are_never_lost_or_shared(tmp_path):
+    model, x, y = problem()
+    other = copy.deepcopy(model)
+    other.head.bias.data += 1
+    members = [Remembering(model), Remembering(other)]
+    assert_close(cl.EnsembleWrapper(members).sample(x), torch.stack([member.sample(x) for member in members]))
+    members[0].save(tmp_path / "file")
+    members[1].bias = torch.ones(3)
+    for wrapped in (Remembering(model, random=True), members[1]):
+        assert_same(pickle.loads(pickle.dumps(wrapped))(x), wrapped(x), tolerance=0)
+        with pytest.raises(cl.CapsaError, match="its bias is not what its constructor makes"):
+            wrapped.save(tmp_path / "file")
+
+    def learn(self, model, generator, data):
+        self.scale = 2.0
+        return {}
+
+    with pytest.raises(cl.CapsaError, match="set self.scale"):
+        wrapper(jittered(shared), learn=learn)(model).fit(x, y)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -137,8 +169,9 @@ def test_its_options_are_fixed_compared_and_saved(tmp_path):
         wrapped.by = (1, 2)
     with pytest.raises(cl.CapsaError, match="by="):
         Shifts(model, then=torch.tanh, seed=2).load_state_dict(wrapped.state_dict())
-    with pytest.raises(cl.CapsaError, match="cannot be saved"):
-        Shifts(model, range(3)).save(path)
+    for by in (range(3), {1: 2}):
+        with pytest.raises(cl.CapsaError, match="cannot be saved"):
+            Shifts(model, by).save(path)
 
 
 def test_a_constructor_may_fix_a_shared_option_and_a_name_may_be_taken(tmp_path):
@@ -189,6 +222,8 @@ def test_a_batchs_loss_is_the_wrappers():
     [
         (lambda self, model, generator, x: [model(x)], "two or more"),
         (lambda self, model, generator, x: [model(x), model(x[:3])], "one shape"),
+        (lambda self, model, generator, x: model(x), "not yield it"),
+        (lambda self, model, generator, x: [model(x).softmax(1)] * 2, "no softmax"),
         (lambda self, model, generator, x: [model(x).argmax(1)] * 2, "logits"),
     ],
 )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._errors import DataError
 from .._likelihoods.likelihood import IGNORED
-from .._likelihoods.misreadings import FEWEST
+from .._likelihoods.misreadings import FEWEST, require_variance_reading
 from .._model.task import FlatOutputs, Task
 from .._runtime import budgets
 from .._runtime.reservoir import Thinned
@@ -51,4 +51,6 @@ class OutputChecks:
         if sum(counts) >= FEWEST and self._data_name == TRAINING:
             outputs, y, *second = torch.cat([rows for sample in samples for rows in sample]).double().unbind(1)
             variance = second[0] if second else None
+            if variance is not None and task.declared.checks_variance and not task.guessed:
+                require_variance_reading((outputs - y).square(), variance, as_variance=True)
             task.likelihood.check_fit(outputs, y, variance, guessed=task.guessed, raw=task.from_logits)

@@ -65,7 +65,7 @@ def compare(
         strange = (
             None if unfamiliar is None else first.unlabelled(unfamiliar, "unfamiliar data", batch_size, collate_fn)
         )
-        tasks = {name: _task(wrapped, batch.inputs) for name, wrapped in wrappers.items()}
+        tasks = {name: _task(name, wrapped, batch.inputs) for name, wrapped in wrappers.items()}
         if len({task.likelihood for task in tasks.values()}) > 1:
             raise DataError(
                 f"The wrappers have different tasks: { {name: t.likelihood for name, t in tasks.items()} }."
@@ -86,8 +86,12 @@ def _ignored(wrappers: Mapping[str, Wrapper]) -> int | None:
     return next(iter(indices), None)
 
 
-def _task(wrapped: Wrapper, inputs: Inputs) -> Task:
-    wrapped(*inputs.args, **inputs.kwargs)  # a first call makes plans, and is not timed
+def _task(name: str, wrapped: Wrapper, inputs: Inputs) -> Task:
+    try:
+        wrapped(*inputs.args, **inputs.kwargs)  # a first call makes plans, and is not timed
+    except CapsaError as error:
+        error.add_note(f"This came from {name!r}. compare calls each wrapper as it is, and fits none.")
+        raise
     with estimator_of(wrapped).calling(inputs) as fit:
         return fit.task
 

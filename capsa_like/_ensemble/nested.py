@@ -1,6 +1,7 @@
 """One post-hoc method on each trained member. The fit is the members', with each method's as a part."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,10 +42,13 @@ NO_INNER_FITS = InnerFits(lambda: None, lambda: None)
 
 
 class Nested(Method):
-    def __init__(self, members: Listed | Trained, make: MakeMethod, options: Mapping[str, Any], inner_fits: InnerFits):
+    def __init__(
+        self, members: Listed | Trained, makers: Sequence[MakeMethod], options: Mapping[str, Any], inner_fits: InnerFits
+    ):
+        """`makers` has one for all members, or one for each."""
         super().__init__(members.model, options)
-        self.members, self._make, self._inner_fits = members, make, inner_fits
-        own = make(members.models[0], options).needs
+        self.members, self._makers, self._inner_fits = members, makers, inner_fits
+        own = makers[0](members.models[0], options).needs
         self._learns, self.needs = own.data, own | members.needs | Needs(data=False, passes=2)
         self.levels = members.levels if isinstance(members, Trained) else {"seeds": len(members.models)}
         self.grid = grid(list(self.levels.values()), self.seed)
@@ -69,7 +73,8 @@ class Nested(Method):
             if isinstance(members, Trained):
                 models = [standing_alone(self.model, own) for own in members.committee(fit).members]
             seeds = ({"seed": derive(member.seed, "post hoc")} for member in self.grid)
-            methods = [self._make(model, {**self.options, **seed}) for model, seed in zip(models, seeds, strict=True)]
+            each = zip(itertools.cycle(self._makers), models, seeds)
+            methods = [make(model, {**self.options, **seed}) for make, model, seed in each]
             ready = self._ready = tensors, place, methods
         return ready[2]
 

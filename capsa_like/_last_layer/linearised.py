@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._kernel.covariance import Covariance, DenseCovariance
-from .._likelihoods.hessians import Hessian, RankOneHessian
+from .._likelihoods.hessians import Hessian, OutputHessian
 from .._likelihoods.loss import Loss
 
 
@@ -110,29 +110,19 @@ class SandwichedHessian:
     """Tᵀ Λ T for a dense post-head Jacobian T, (P, C, Z). It is built on request only: it has Z² values a position."""
 
     post_head: Tensor
-    inner: RankOneHessian
-
-    def _weighted(self) -> Tensor:
-        """Λ T"""
-        outer = self.inner.outer[..., None]
-        return self.inner.base[..., None] * self.post_head - outer * (outer.mT @ self.post_head)
+    inner: OutputHessian
 
     def dense(self) -> Tensor:
-        return self.post_head.mT @ self._weighted()
+        return self.post_head.mT @ self.inner.times(self.post_head)
 
     def diagonal(self) -> Tensor:
-        return (self.post_head * self._weighted()).sum(1)
+        return (self.post_head * self.inner.times(self.post_head)).sum(1)
 
     def sum(self) -> Tensor:
-        return self.post_head.flatten(0, 1).T @ self._weighted().flatten(0, 1)
+        return self.post_head.flatten(0, 1).T @ self.inner.times(self.post_head).flatten(0, 1)
 
-
-def hessian_along(hessian: Hessian, directions: Tensor) -> Tensor:
-    """uᵀ Λ u for each column u of `directions`, (Z, K) -> (P, K)."""
-    if isinstance(hessian, RankOneHessian):
-        return hessian.base @ directions.square() - (hessian.outer @ directions).square()
-    assert isinstance(hessian, SandwichedHessian)
-    return SandwichedHessian(hessian.post_head @ directions, hessian.inner).diagonal()
+    def along(self, directions: Tensor) -> Tensor:
+        return SandwichedHessian(self.post_head @ directions, self.inner).diagonal()
 
 
 def join(parts: Sequence[Linearised]) -> Linearised:

@@ -114,9 +114,10 @@ class Categorical(Labels):
 class WeightedCrossEntropy(Loss):
     """−Σ t log p, with t = weight ⊙ ((1 − ε) y + ε / C). Its Hessian is Σ t times the softmax's."""
 
+    scale_is_arbitrary = True
+
     def __init__(self, weight: Any, smoothing: float):
         self._weight, self._smoothing = OutputWeights("weight", weight), smoothing
-        self.scale_is_arbitrary = weight is not None
 
     def value(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> Tensor:
         return -(_log_softmax(outputs) * self._weighted(targets)).sum(-1)

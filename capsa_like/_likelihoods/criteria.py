@@ -28,6 +28,8 @@ class Meaning:
     least_variance: float = 0.0
     variance: str | None = None
     """What the model's second output is."""
+    checks_variance: bool = False
+    """No option says that it is a variance. A criterion does not, since training may have converted it first."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,13 @@ def checked_loss(loss: Any) -> Any:
                 raise OptionError(f"loss={function.__name__} cannot be honoured with {unknown[0]}. Leave that out.")
             loss = known.kind(**given)
     if (data := as_data(loss)) is not None:
-        return from_data(data) if "criterion" in data else loss
+        again = type(loss)(**data.get("config", {})) if isinstance(loss, Likelihood) else from_data(data)
+        if as_data(again) != data:
+            raise OptionError(
+                f"{type(loss).__name__} must keep each argument unchanged under its own name, to be copied and saved. "
+                "Keep what it computes from one under another name."
+            )
+        return loss if isinstance(loss, Likelihood) else again
     if type(loss).__module__.startswith("torch.nn."):
         raise OptionError(
             f"loss={type(loss).__name__} is not supported. Use one of {', '.join(_CRITERIA)}, or pass task and a "

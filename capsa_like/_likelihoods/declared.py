@@ -9,7 +9,7 @@ from .._runtime import registry
 from .criteria import Meaning, meaning_of
 from .function import FunctionLoss
 from .gaussian import Heteroscedastic, Regression
-from .likelihood import Likelihood, named
+from .likelihood import IGNORED, Likelihood, named
 
 
 def from_task(task: Any) -> Likelihood:
@@ -28,6 +28,8 @@ def declared(options: Mapping[str, Any]) -> Meaning:
         if (own := from_task(task)).predicts_noise:
             raise OptionError(f"A function as loss cannot be honoured for task={task!r}. Use nn.GaussianNLLLoss.")
         meaning = Meaning(own, FunctionLoss(options["loss"], own, from_logits=from_logits is not False))
+        if isinstance(index := getattr(loss, "ignore_index", None), int) and index != IGNORED:
+            meaning = replace(meaning, ignore_index=index)
     elif meaning.likelihood is None:
         meaning, stated = Meaning(task and from_task(task)), f"task={task!r}"
     else:
@@ -48,4 +50,5 @@ def declared(options: Mapping[str, Any]) -> Meaning:
                 raise OptionError(f'{name} is for task="{implied.name}", but {stated}. Leave it out.')
     logits = meaning.from_logits if from_logits is None else from_logits
     variance = None if options.get("variance") == "variance" else options.get("variance")
+    meaning = replace(meaning, checks_variance=task is None and "variance" not in options)
     return replace(meaning, likelihood=likelihood, from_logits=logits, ignore_index=index, variance=variance)

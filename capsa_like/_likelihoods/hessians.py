@@ -1,4 +1,4 @@
-"""The Hessian of a loss in the outputs, at each position, in a form that costs C values and not C²."""
+"""The Hessian of a loss in the outputs, at each position. Where it can, it costs C values and not C²."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -20,6 +20,9 @@ class Hessian(Protocol):
     def sum(self) -> Tensor:
         """Σ over positions, (C, C)."""
 
+    def along(self, directions: Tensor) -> Tensor:
+        """uᵀ Λ u for each column u of `directions`, (C, K) -> (P, K)."""
+
 
 @dataclass(frozen=True)
 class RankOneHessian:
@@ -37,6 +40,14 @@ class RankOneHessian:
     def sum(self) -> Tensor:
         return torch.diag(self.base.sum(0)) - self.outer.T @ self.outer
 
+    def along(self, directions: Tensor) -> Tensor:
+        return self.base @ directions.square() - (self.outer @ directions).square()
+
+    def times(self, matrices: Tensor) -> Tensor:
+        """Λ T, for T (P, C, Z)."""
+        outer = self.outer[..., None]
+        return self.base[..., None] * matrices - outer * (outer.mT @ matrices)
+
     def scaled(self, scale: Tensor) -> "RankOneHessian":
         return RankOneHessian(self.base * scale.square(), self.outer * scale)
 
@@ -53,6 +64,38 @@ class RankOneHessian:
         if vectors.shape[-1] == root.shape[-1]:
             return root * vectors
         return root * orthogonal_to((root / root.norm(dim=-1, keepdim=True)).nan_to_num(), vectors)
+
+
+@dataclass(frozen=True)
+class DenseHessian:
+    """Λ = R Rᵀ"""
+
+    root: Tensor
+    """(P, C, rank)"""
+
+    def dense(self) -> Tensor:
+        return self.root @ self.root.mT
+
+    def diagonal(self) -> Tensor:
+        return self.root.square().sum(-1)
+
+    def sum(self) -> Tensor:
+        return torch.einsum("pcr,pdr->cd", self.root, self.root)
+
+    def along(self, directions: Tensor) -> Tensor:
+        return (directions.T @ self.root).square().sum(-1)
+
+    def times(self, matrices: Tensor) -> Tensor:
+        return self.root @ (self.root.mT @ matrices)
+
+    def scaled(self, scale: Tensor) -> "DenseHessian":
+        return DenseHessian(scale[..., None] * self.root)
+
+    def root_times(self, vectors: Tensor) -> Tensor:
+        return torch.einsum("pcr,...pr->...pc", self.root, vectors)
+
+
+OutputHessian = RankOneHessian | DenseHessian
 
 
 def orthogonal_to(unit: Tensor, vectors: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import json
 import math
 from functools import cached_property
 from statistics import NormalDist
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -86,7 +86,7 @@ class Likelihood(Loss):
         """Raises a `ValueError` for targets that cannot occur. They come as a vector, without the missing ones."""
 
     def config(self) -> dict[str, Any]:
-        names = _arguments(type(self))
+        names = _arguments(cast(Any, type(self)))
         if absent := [name for name in names if not hasattr(self, name)]:
             raise OptionError(f"{type(self).__name__} must keep its argument as self.{absent[0]}, to be saved with it.")
         return {name: getattr(self, name) for name in names}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._kernel.layout import Layout
-from .hessians import RankOneHessian
+from .hessians import OutputHessian, RankOneHessian
 
 
 class Loss:
@@ -33,7 +33,7 @@ class Loss:
             gradient = derivative(terms, leaf)
         return (terms.detach() / noise).sum(-1), gradient / noise
 
-    def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> RankOneHessian:
+    def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> OutputHessian:
         """For outputs (P, C). Where the second derivative is negative, it is 0."""
         with torch.enable_grad():
             terms = self._terms(leaf := outputs.detach().requires_grad_(), targets)

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from .._errors import OptionError
 from .._kernel.terms import Family
-from .._runtime import registry
-from .hessians import RankOneHessian
+from .._runtime import budgets, registry
+from .._runtime.chunks import chunks
+from .hessians import OutputHessian, RankOneHessian
 from .likelihood import Likelihood
 from .loss import Loss
 from .noise import squared_residuals
 
 _FEWEST_CURVED = 0.25  # of the targets. With fewer, those few would decide the whole Hessian
 _WINDOW = 8.0  # it holds a share 8 (τ(1 − τ))^⅔ n^−⅓ of the residuals, of which a share τ is negative
+_TRUST = 100.0  # times the share of missed targets. Focal logits are shrunk, and hold about four times the information
 _NARROWEST = 0.1  # of the median spread, since quantiles can cross
 
 
@@ -52,7 +54,7 @@ class TunedLoss(Loss):
         value, gradient = self._loss.value_and_gradient(outputs, targets, noise)
         return scale.squeeze() * value, scale * gradient
 
-    def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> RankOneHessian:
+    def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> OutputHessian:
         if self._tuning.density is None:
             return self._loss.hessian(outputs, targets, noise).scaled(self._scale(outputs).sqrt())
         curvature = outputs.new_tensor(self._tuning.density) / self._spread(outputs)
@@ -79,7 +81,10 @@ def tuning_of(
 
     def moments(own: Loss) -> tuple[Tensor, Tensor]:
         squares = own.value_and_gradient(outputs, targets, one)[1].square()
-        return own.hessian(outputs, targets, one).diagonal(), mean(squares).clamp(min=1e-300)
+        parts = chunks(len(outputs), cost=outputs.shape[1] * min(outputs.shape[1], budgets.DENSE_LOSS_CLASSES))
+        return torch.cat([own.hessian(outputs[part], targets[part], one).diagonal() for part in parts]), mean(
+            squares
+        ).clamp(min=1e-300)
 
     (curvature, squares), spread, density = moments(loss), likelihood.spread(outputs), None
     least = _NARROWEST * float(spread.median()) or 1.0
@@ -93,9 +98,13 @@ def tuning_of(
     if likelihood.fits_noise:  # which it will be divided by
         scale = scale * mean(squared_residuals(outputs, targets).nan_to_num())
     elif not likelihood.in_target_units:
-        # Against the likelihood's own, as training shrinks both gradients. No loss tells more than the likelihood.
+        # Overfitting shrinks B, as it shrinks the likelihood's own against its H. And where no target is missed, B
+        # says nothing, so the loss may claim no more information than the likelihood.
         plain, plain_squares = moments(likelihood)
-        scale = (scale * plain_squares / mean(plain)).minimum(mean(plain) / mean(curvature))
+        missed = likelihood.value_and_gradient(outputs, targets, one)[1].abs() > 0.5
+        missed = missed.any(1, keepdim=True).expand_as(missed) if classes else missed
+        most = (1 + _TRUST * mean(missed.double())) * mean(plain) / mean(curvature)
+        scale = (scale * (plain_squares / mean(plain)).clamp(max=1)).minimum(most)
     scale = scale.where(scale > 0, 1) if rescale or density is not None else one[None]
     refits = density is None and (classes or loss.is_elementwise(outputs[:2], targets[:2]))
     surrogate = None if density is None else density.tolist()

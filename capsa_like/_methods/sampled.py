@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol
@@ -14,10 +14,12 @@ from .._data.batches import Batch
 from .._data.data import Data
 from .._data.targets import flat_targets
 from .._errors import ModelError, WrongTypeError
+from .._likelihoods.probabilities import ROWS_TO_TELL
 from .._model.functional_copy import functional_copy, placement
 from .._model.inputs import Inputs
 from .._model.outputs import Returned, Runner
 from .._model.task import FlatOutputs, Task, stack
+from .._model.trials import plain_output
 from .._runtime import budgets
 from .._runtime.seeds import derive, generator, seeded_globals
 from .fit import Fit
@@ -34,6 +36,13 @@ class Sampler(Protocol):
     def draws(self, model: nn.Module, generator: torch.Generator, *args: Any, **kwargs: Any) -> Iterable[Any]: ...
 
     def learn(self, model: nn.Module, generator: torch.Generator, data: Iterable["TrainingBatch"]) -> Any: ...
+
+    def _attribute_marks(self) -> dict[str, Any]:
+        """What stands for each attribute that the user's code has set, for comparisons."""
+
+
+def first_difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+    return next((name for name in first | second if first.get(name) != second.get(name)), None)
 
 
 class TrainingBatch:
@@ -77,6 +86,7 @@ class Sampled(WholeModel):
         super().__init__(model, options)
         self._sampler, self._name = sampler, type(sampler).__name__
         self.needs, self.sources = needs, (sampler.source,)
+        self._checked_rows = 0
 
     def require_exportable(self, fit: Fit) -> None:
         raise ModelError(f"{self._name} draws random numbers as it runs, so it cannot be exported. Use save and load.")
@@ -87,7 +97,12 @@ class Sampled(WholeModel):
         epochs = _Epochs(data.whole(), fit.task, self.runner, generator(self.seed, "order"))
         with seeded_globals(derive(self.seed, "learn"), self.device), torch.enable_grad():
             module, source = self._own_copy(trainable=True), generator(self.seed, "learn", device=self.device)
-            state = self._sampler.learn(module, source, epochs)
+            before, state = self._sampler._attribute_marks(), self._sampler.learn(module, source, epochs)
+        if changed := first_difference(before, self._sampler._attribute_marks()):
+            raise ModelError(
+                f"{self._name}.learn set self.{changed}, which would not be saved, and which the members of a nest "
+                "would share. Return it as a tensor, and read it from self.state."
+            )
         if not isinstance(state, Mapping) or not all(
             type(k) is str and isinstance(v, Tensor) for k, v in state.items()
         ):
@@ -100,7 +115,10 @@ class Sampled(WholeModel):
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
         held: list[FlatOutputs] = []
         count = 0
-        for returned in self._returned(inputs, fit):
+        checks = min(inputs.rows or 0, ROWS_TO_TELL) > self._checked_rows
+        for returned in self._returned(inputs, fit, watch=checks):
+            if checks and not count:
+                self._require_like_the_models(returned, inputs, fit.task)
             reading = fit.task.read(returned)
             if held and reading.layout != held[0].layout:
                 shapes = f"{held[0].layout.shape} and {reading.layout.shape}"
@@ -114,7 +132,23 @@ class Sampled(WholeModel):
             raise ModelError(f"{self._name}.draws must yield two or more outputs of the model, but it gave {count}.")
         yield stack(held)
 
-    def _returned(self, inputs: Inputs, fit: Fit) -> Iterator[Returned]:
+    def _require_like_the_models(self, returned: Returned, inputs: Inputs, task: Task) -> None:
+        must = f"{self._name}.draws must yield each draw as the model returns it, for all rows"
+        with torch.no_grad():
+            own, shape = plain_output(self.model, self.runner, inputs).shape, returned.output.shape
+        if (len(own), own[0]) != (len(shape), shape[0]):
+            raise ModelError(
+                f"{must}: shape {tuple(own)}. It gave {tuple(shape)}. Does it return one draw, not yield it?"
+            )
+        try:
+            task.check_scale(returned)
+        except ModelError as error:
+            raise ModelError(
+                f"{must}, with no softmax or sigmoid of its own. {error}".partition(" Pass ")[0]
+            ) from error
+        self._checked_rows = inputs.rows or 0
+
+    def _returned(self, inputs: Inputs, fit: Fit, *, watch: bool) -> Iterator[Returned]:
         """Each draw is made inside the runner, as if it were one call of the model."""
         module, source = self._own_copy(trainable=False), generator(self.seed, "draws", device=self.device)
         dtype = placement(self.model)[1]
@@ -124,17 +158,20 @@ class Sampled(WholeModel):
 
         def draw(*args: Any, **kwargs: Any) -> Any:
             token = STATE.set(state)
+            # The next draw may overwrite the weights that this one's backward pass needs.
+            kept = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
             try:
-                if not draws:
-                    draws.append(iter(self._sampler.draws(module, source, *args, **kwargs)))
-                return next(draws[0])
+                with kept if inputs.wants_gradient else nullcontext():
+                    if not draws:
+                        draws.append(iter(self._sampler.draws(module, source, *args, **kwargs)))
+                    return next(draws[0])
             except StopIteration:
                 raise _Exhausted from None
             finally:
                 STATE.reset(token)
 
         with suppress(_Exhausted):
-            yield from self.runner.each(itertools.repeat(draw), inputs)
+            yield from self.runner.each(itertools.repeat(draw), inputs, watch=watch)
 
     def _own_copy(self, *, trainable: bool) -> nn.Module:
         """The user's code may write to anything, so it shares no tensor with the model, and gets copies of inputs."""

@@ -57,14 +57,14 @@ class Runner:
         """`watch` looks for a final softmax or sigmoid even in a model that should have none."""
         return self._run(module, inputs.map(Tensor.clone), watch)  # a model may write to its input
 
-    def each(self, modules: Iterable[Callable[..., Any]], inputs: Inputs) -> Iterator[Returned]:
+    def each(self, modules: Iterable[Callable[..., Any]], inputs: Inputs, *, watch: bool = False) -> Iterator[Returned]:
         """Several modules on the same inputs, which are copied again only after one has written to them."""
         own = None
         for module in modules:
             if own is None or any(map(was_written, own.tensors)):
                 with torch.inference_mode(False):  # inference tensors do not count writes
                     own = inputs.map(Tensor.clone)
-            yield self._run(module, own, False)
+            yield self._run(module, own, watch)
 
     def picked(self, result: Any) -> tuple[Tensor, Tensor | None]:
         """The output in what a model returned, and the second of a pair."""

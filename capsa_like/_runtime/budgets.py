@@ -60,6 +60,7 @@ EKFAC_PARAMETERS = 2**20  # past which the default is KFAC
 DENSE_HEAD_FACTOR = 2048  # outputs of a last layer, past which its factor G is diagonal
 DENSE_FACTOR = 5000  # the width past which any other Kronecker factor is diagonal
 EXACT_GGN = 2**25  # outputs × positions × parameters, past which an example's outputs are sampled
+DENSE_LOSS_CLASSES = 32  # past which a user's loss has the softmax's Hessian, scaled
 BACKWARD_CLASSES = 128  # past which "mc" draws weights, and takes no backward passes
 BACKWARD_OUTPUTS = 256  # the same for a row's real-valued outputs
 POST_HEAD_JACOBIAN = 2**28  # values in a dense Jacobian of what follows the last layer

@@ -54,6 +54,8 @@ class Nest:
     given: dict[str, Any] = field(default_factory=dict)
     """The shared options that any of its wrappers set."""
     listed: bool = False
+    own_methods: tuple[MakeMethod, ...] = ()
+    """Of a list whose members each came in a post-hoc wrapper."""
 
     @classmethod
     def of_members(cls, members: list["Nest"]) -> "Nest":
@@ -70,7 +72,8 @@ class Nest:
                     f"{_wrapping(member, first)}. Wrap the whole ensemble once."
                 )
             given = merged(given, member.given)
-        return cls(nn.ModuleList(member.model for member in members), first.levels, given, listed=True)
+        methods = tuple(level.method for member in members for level in member.levels.values() if level.method)
+        return cls(nn.ModuleList(member.model for member in members), first.levels, given, True, methods)
 
     def within(self, level: Level, given: dict[str, Any]) -> "Nest":
         if (other := self.levels.get(level.slot)) is not None:
@@ -87,7 +90,7 @@ class Nest:
                 f"{levels[POST_HOC].name} cannot be nested with a retrained bootstrap, which has resampled the data "
                 "already. Use LaplaceWrapper or DropoutWrapper there."
             )
-        nest = Nest(self.model, levels, merged(self.given, given), self.listed)
+        nest = Nest(self.model, levels, merged(self.given, given), self.listed, self.own_methods)
         require_consistent(nest.given)
         return nest
 
@@ -125,7 +128,11 @@ class Nest:
             assert members is not None
             return members
         make, options = post_hoc.method, shared | post_hoc.options
-        return make(self.model, options) if members is None else Nested(members, make, options, inner_fits)
+        return (
+            make(self.model, options)
+            if members is None
+            else Nested(members, self.own_methods or [make], options, inner_fits)
+        )
 
     def options_of(self, level: Level) -> dict[str, Any]:
         """All that this level's wrapper takes, with what it inherits and what its loss implies."""

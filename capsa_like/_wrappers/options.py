@@ -16,6 +16,7 @@ from .._likelihoods.likelihood import Likelihood
 from .._model.outputs import OutputFn
 from .._runtime import registry
 from .._runtime.digest import digest
+from .._runtime.torch_private import tree_leaves
 
 
 class SharedOptions(TypedDict, total=False):
@@ -109,8 +110,8 @@ def checked_layers(layers: Any) -> str | list[str]:
 
 
 def is_function(value: Any) -> bool:
-    """A file holds no code, and a known criterion is data."""
-    return callable(value) and as_data(value) is None
+    """A file holds no code, alone or in a list. A known criterion is data."""
+    return any(map(callable, tree_leaves(value))) and as_data(value) is None
 
 
 def comparable(name: str, value: Any) -> Any:

@@ -9,12 +9,18 @@ from typing import Any, ClassVar, Unpack
 import torch
 from torch import Tensor, nn
 
-from .._errors import ModelError, WrongTypeError
+from .._errors import ModelError, OptionError, WrongTypeError
 from .._methods.needs import Needs
-from .._methods.sampled import STATE, Sampled, TrainingBatch
+from .._methods.sampled import STATE, Sampled, TrainingBatch, first_difference
+from .._runtime.digest import digest
+from .._runtime.seeds import derive, seeded_globals
+from .._runtime.torch_private import tree_leaves
 from .base import Wrapper
 from .nest import POST_HOC, Level
 from .options import SHARED, SharedOptions, given_options
+from .stored import Node
+
+_OURS = {*vars(nn.Module()), "_arguments", "_estimator", "_building", "_compiled_call_impl"}
 
 
 class SamplingWrapper(Wrapper):
@@ -86,6 +92,37 @@ class SamplingWrapper(Wrapper):
         if (state := STATE.get(None)) is None:
             raise ModelError("state can be read only inside draws, since each member of a nest has its own.")
         return state
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that the user's code has set."""
+        own = {name: value for name, value in vars(self).items() if name not in _OURS}
+        return own | dict(self.named_buffers(recurse=False)) | dict(self.named_parameters(recurse=False))
+
+    def _attribute_marks(self) -> dict[str, Any]:
+        def mark(leaf: Any) -> Any:
+            plain = leaf is None or isinstance(leaf, int | float | str)
+            return digest([leaf]) if isinstance(leaf, Tensor) else repr(leaf) if plain else type(leaf).__name__
+
+        return {name: list(map(mark, tree_leaves(value))) for name, value in self._attributes().items()}
+
+    def _stored_form(self) -> Node:
+        """A file holds only the constructor's arguments, so it must make the rest again."""
+        with seeded_globals(derive(self.seed, "again"), self._estimator.method.device):
+            again = type(self)(self.model, **self._arguments)
+        if changed := first_difference(self._attribute_marks(), again._attribute_marks()):
+            raise OptionError(
+                f"{type(self).__name__} cannot be saved: its {changed} is not what its constructor makes again from "
+                "the same arguments. Pass that value as an argument, or return it from learn."
+            )
+        return super()._stored_form()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"attributes": self._attributes()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, value in state["attributes"].items():
+            nn.Module.__setattr__(self, name, value)
 
     @classmethod
     def _stored_class(cls) -> Any:

@@ -1,10 +1,10 @@
 """A nest of wrappers as JSON and tensors, without the user's weights or functions."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from .._errors import ModelError, NotFittedError, OptionError, WrongTypeError
@@ -68,12 +68,21 @@ def describe(root: Node) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def _as_json(name: str, value: Any) -> Any:
-    try:
-        return json.loads(json.dumps(as_data(value) if name == "loss" else value))
-    except TypeError as error:
+    """It must come back the same, but for tuples, which become lists."""
+
+    def plain(own: Any) -> Any:
+        if isinstance(own, list | tuple):
+            return list(map(plain, own))
+        if isinstance(own, dict) and all(isinstance(key, str) for key in own):
+            return {key: plain(item) for key, item in own.items()}
+        if own is None or isinstance(own, int | float | str | np.number):
+            return own.item() if isinstance(own, np.number) else own
         raise WrongTypeError(
-            f"{name}={value!r} cannot be saved. An option must be a plain value, a tensor or a function."
-        ) from error
+            f"{name}={value!r} cannot be saved. An option must be a tensor, a function, or numbers and strings in "
+            "lists and in dicts with strings for keys."
+        )
+
+    return plain(as_data(value) if name == "loss" else value)
 
 
 def rebuild(

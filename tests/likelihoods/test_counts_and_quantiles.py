@@ -121,6 +121,13 @@ def test_targets_and_links_that_cannot_be_right_are_refused():
         with pytest.raises(cl.CapsaError, match=message):
             cl.LaplaceWrapper(model, loss=own).fit(x, y - 1)
 
+    class Inverted(Gamma):
+        def __init__(self, shape):
+            self.shape = 1 / shape
+
+    with pytest.raises(cl.CapsaError, match="keep each argument unchanged"):
+        cl.LaplaceWrapper(model, loss=Inverted(3.0))
+
     class Unlinked(Likelihood):
         loss, moments, shape = Gamma.loss, Gamma.moments, 3.0
 

@@ -69,6 +69,18 @@ def test_both_engines_have_the_dense_covariance(name, layers, as_function):
     assert_close(wrapped.fit(x, y).covariance(x), expected, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal", "full"])
+@pytest.mark.parametrize("layers", ["last", "all"])
+@pytest.mark.parametrize("dense_classes", [0, 32])
+def test_a_function_is_exact_for_a_weighted_cross_entropy(curvature, layers, dense_classes, monkeypatch):
+    monkeypatch.setattr("capsa_like._runtime.budgets.DENSE_LOSS_CLASSES", dense_classes)
+    x, y, weight = torch.randn(60, 4).double(), torch.randint(7, (60,)), torch.rand(7).double()
+    model = nn.Sequential(nn.Linear(4, 7), nn.Softplus()).double()
+    options = {"curvature": curvature, "layers": layers, "prior_precision": 1.0, "task": "classification"}
+    losses = nn.CrossEntropyLoss(weight), lambda z, t: F.cross_entropy(z, t, weight, reduction="none")
+    assert_close(*(cl.LaplaceWrapper(model, loss=loss, **options).fit(x, y).covariance(x) for loss in losses))
+
+
 @pytest.mark.parametrize("name", CRITERIA)
 def test_both_engines_have_the_dense_diagonal(name):
     model, x, y, criterion, each, options = case(name)
@@ -185,8 +197,33 @@ def test_a_focal_loss_has_a_positive_curvature_that_both_engines_share():
     last, named = (
         cl.LaplaceWrapper(model, layers=own, **options).fit(x, y).covariance(x) for own in ("last", ["head"])
     )
-    assert_close(last, named)
+    outputs, j = dense.jacobian(model, HEAD, x)
+    values, vectors = torch.linalg.eigh(hessians(focal, outputs, y))
+    positive = (j.mT @ (vectors * values.clamp(min=0)[:, None]) @ vectors.mT @ j).sum(0)
+    assert_close([last, named], [dense.covariance(model, HEAD, x, positive, 1e-3)] * 2, rtol=1e-5, atol=1e-5)
     assert torch.linalg.eigvalsh(last).min() > 0
+
+
+@pytest.mark.parametrize("classes", [2, 3, 8])
+@pytest.mark.parametrize(
+    "wrap",
+    [functools.partial(cl.LaplaceWrapper, n_samples=2000), functools.partial(WRAPPERS["influence"], n_members=300)],
+)
+def test_a_focal_loss_has_its_sandwich_variance(wrap, classes):
+    x, angles = torch.randn(3000, 2, dtype=torch.float64), torch.arange(classes) * 2 * torch.pi / classes
+    y = torch.multinomial((x @ torch.stack([angles.cos(), angles.sin()]).double()).softmax(1), 1)[:, 0]
+    model = trained(nn.Linear(2, classes).double(), x, y, lambda z, t: focal(z, t).mean())
+    draws = wrap(model, task="classification", loss=focal).fit(x, y, batch_size=1000).sample(x[:10])
+    assert 0.7 < (contrast(draws).var(0) / sandwich(model, x, y, focal)).mean() < 1.6
+
+
+def test_a_model_that_misses_no_target_is_no_surer_under_a_function():
+    """Under label smoothing its gradients vanish, while the likelihood's do not."""
+    model, x = nn.Linear(3, 3).double(), torch.eye(3, dtype=torch.float64).repeat(40, 1)
+    model = trained(model, x, y := x.argmax(1), nn.CrossEntropyLoss(label_smoothing=0.1))
+    each = functools.partial(F.cross_entropy, label_smoothing=0.1, reduction="none")
+    wrapped = cl.LaplaceWrapper(model, task="classification", loss=lambda z, t: each(z, t))
+    assert_same(wrapped.fit(x, y)(x), cl.LaplaceWrapper(model).fit(x, y)(x))
 
 
 @pytest.mark.parametrize("name", [*CRITERIA, "focal"])
@@ -226,6 +263,27 @@ def test_a_loss_is_saved_as_data(kind, name, tmp_path):
         assert_close(other.loss.to(x.device)(model(x), y), criterion(model(x), y))
         if kind in ("laplace", "network", "bootstrap", "influence"):
             assert_close(cl.attribute(other, x[:2], (x, y)), cl.attribute(wrapped, x[:2], (x, y)))
+
+
+def test_a_module_of_the_users_keeps_its_ignore_index_under_any_reduction():
+    class Own(nn.CrossEntropyLoss):
+        pass
+
+    model, x, y = problem()
+    y[::4], criterion = 255, Own(ignore_index=255)
+    out = cl.LaplaceWrapper(model, task="classification", loss=criterion).fit(x, y)(x)
+    assert_same(out, cl.LaplaceWrapper(model, ignore_index=255).fit(x, y)(x), 1e-3)
+    assert criterion.reduction == "mean"
+
+
+def test_a_criterion_does_not_say_that_a_standard_deviation_is_a_variance():
+    x = torch.randn(500, 2)
+    model = Then(nn.Linear(2, 1), lambda mean: (mean, torch.full_like(mean, 0.1)))
+    y = torch.normal(*model(x)).detach()
+    with pytest.raises(cl.CapsaError, match='variance="std"'):
+        cl.DropoutWrapper(model, p=0.01, loss=nn.GaussianNLLLoss()).fit(x, y)
+    out = cl.LaplaceWrapper(model, loss=nn.GaussianNLLLoss(), variance="std").fit(x, y)(x)
+    assert_close(out.aleatoric, torch.full_like(y, 0.01))
 
 
 def test_a_later_change_to_the_criterion_does_not_reach_the_wrapper():
@@ -273,6 +331,7 @@ def test_a_fit_under_another_loss_is_refused(tmp_path):
         ({"loss": nn.CrossEntropyLoss(-torch.ones(3))}, "at least 0"),
         ({"loss": functools.partial(F.mse_loss, weight=torch.ones(3))}, "cannot be honoured with weight"),
         ({"loss": lambda z, y: F.cross_entropy(z, y), "task": "classification"}, 'reduction="none"'),
+        ({"loss": lambda z, y: focal(z, y) + z.softmax(1)[:, 0].mean(), "task": "classification"}, "as Dice does"),
         ({"loss": lambda z, y: focal(z.detach(), y), "task": "classification"}, "no gradient"),
         ({"loss": lambda z, y: -z[:, 0], "task": "classification"}, "no positive curvature"),
         ({"loss": nn.CrossEntropyLoss(WEIGHT), "backend": "backpack"}, "BackPACK cannot honour"),

@@ -19,6 +19,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from capsa_like import BootstrapWrapper, CapsaError, EnsembleWrapper, LaplaceWrapper, NotFittedError
+from capsa_like.extend import SamplingWrapper
 
 RANKS = 3
 KINDS = WRAPPERS | {
@@ -93,6 +94,27 @@ def sorted_targets(rank, group):
     ]
 
 
+def users_code(rank, group):
+    """Neither a lambda nor a local class can be sent to another rank."""
+
+    class Shifted(SamplingWrapper):
+        def learn(self, model, generator, data):
+            return {"std": torch.cat([batch.args[0] for batch in data]).std(0)}
+
+        def draws(self, model, generator, x):
+            return model(x + self.state["std"] / 9), model(x)
+
+    def on_members(model, **options):
+        return LaplaceWrapper(BootstrapWrapper(model, **TRAINS), **options)
+
+    (model, *own), (_, x, y) = shard("regression", rank), problem("regression")
+    options = {"task": "regression", "loss": lambda outputs, targets: (outputs - targets).abs()}
+    return [
+        [quietly(wrap(model, **options).fit, *data, group=g)(x) for data, g in ((own, group), ((x, y), None))]
+        for wrap in (LaplaceWrapper, BootstrapWrapper, on_members, Shifted)
+    ]
+
+
 def divided_members(rank, group):
     def train(member, loader):
         rows.append(sum(len(x) for x, _ in loader))
@@ -147,7 +169,7 @@ SCENARIOS = {
     **{name: functools.partial(failure, name) for name in FAILURES},
     **{(task, kind): functools.partial(sharded, task, kind) for task in CUTS for kind in KINDS},
     **{(form, kind): functools.partial(in_form, form, kind) for form in FORMS for kind in ON_FORMS},
-    **{function.__name__: function for function in (two_ranks, sorted_targets, divided_members)},
+    **{function.__name__: function for function in (two_ranks, sorted_targets, users_code, divided_members)},
 }
 
 
@@ -180,6 +202,11 @@ def test_uneven_and_empty_shards_give_the_fit_of_one_process(results, task, kind
     assert_same(first, whole(task, kind), tolerance=1e-4)
     for other in others:
         assert_same(other, first, tolerance=0)
+
+
+def test_the_users_own_loss_and_method_give_the_fit_of_one_process(results):
+    for together, alone in (pair for pairs in results["users_code"] for pair in pairs):
+        assert_same(together, alone)
 
 
 @pytest.mark.parametrize("kind", ON_FORMS)

@@ -6,7 +6,6 @@ George et al. (2018). For a last layer, the second pass may be over a sample of 
 import torch
 from torch import Tensor
 
-from ..._last_layer.linearised import hessian_along
 from ..._likelihoods.hessians import Hessian
 from .curvature import BlockEigen, BlockJob
 from .diagonal import DiagonalGGN
@@ -30,7 +29,7 @@ class EKFAC(KFAC):
             return super().add(features, hessian)
         basis, scale, values = self._fixed
         u = basis.preactivations
-        along = scale.square() * hessian.diagonal() if u is None else hessian_along(hessian, scale[:, None] * u)
+        along = scale.square() * hessian.diagonal() if u is None else hessian.along(scale[:, None] * u)
         values.addmm_(along.T, (features @ basis.features).square())
 
     def extrapolate(self, sample: KFAC) -> None:

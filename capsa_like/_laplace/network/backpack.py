@@ -17,7 +17,7 @@ from ..._autodiff.jacobians import DenseJacobian
 from ..._autodiff.trace import Trace
 from ..._errors import WARNING_FILTERS, ModelError, OptionError
 from ..._kernel.terms import Family
-from ..._likelihoods.hessians import RankOneHessian
+from ..._likelihoods.hessians import OutputHessian
 from ..._likelihoods.likelihood import Likelihood
 from ..._model.inputs import Inputs
 from ..._runtime.torch_private import unwrap
@@ -34,7 +34,7 @@ class BackpackPasses(Passes):
     _module: "_Extended | None" = None
 
     def add_roots(
-        self, sums: Sequence[BlockSum], trace: Trace, inputs: Inputs, present: Tensor, hessian: RankOneHessian
+        self, sums: Sequence[BlockSum], trace: Trace, inputs: Inputs, present: Tensor, hessian: OutputHessian
     ) -> None:
         task, keep = self.tracer.network.task, present.any(1)
         if not present[keep].all():
@@ -51,7 +51,7 @@ class BackpackPasses(Passes):
         self._module.add(sums, inputs.select(keep.nonzero()[:, 0].tolist()), hessian)
 
     def _checked(
-        self, sums: Sequence[BlockSum], trace: Trace, inputs: Inputs, keep: Tensor, hessian: RankOneHessian
+        self, sums: Sequence[BlockSum], trace: Trace, inputs: Inputs, keep: Tensor, hessian: OutputHessian
     ) -> "_Extended":
         try:
             import backpack  # noqa: F401
@@ -93,7 +93,7 @@ class _Extended:
         assert likelihood.summed_criterion is not None
         self._loss = extend(likelihood.summed_criterion(reduction="sum"))
 
-    def add(self, sums: Sequence[BlockSum], inputs: Inputs, hessian: RankOneHessian) -> None:
+    def add(self, sums: Sequence[BlockSum], inputs: Inputs, hessian: OutputHessian) -> None:
         from backpack import backpack, extensions
 
         def diagonal(one: BlockSum) -> bool:
@@ -128,14 +128,14 @@ class _Extended:
     def _found(self, name: str, field: str) -> Any:
         return getattr(self._chosen[name], field)
 
-    def _loss_of(self, outputs: Tensor, hessian: RankOneHessian) -> Tensor:
+    def _loss_of(self, outputs: Tensor, hessian: OutputHessian) -> Tensor:
         """The Gauss-Newton matrix does not depend on the targets."""
         from backpack import extend
 
         if self._likelihood.family is Family.CATEGORICAL:
             return self._loss(outputs, outputs.new_zeros(len(outputs), dtype=torch.long))
         if self._likelihood.fits_noise:  # squared error has the Hessian 2
-            precision = hessian.base[0]
+            precision = hessian.diagonal()[0]
             whiten = nn.utils.skip_init(nn.Linear, len(precision), len(precision), bias=False)
             whiten.weight = nn.Parameter((precision / 2).sqrt().diag().to(outputs), requires_grad=False)
             outputs = extend(whiten)(outputs)

@@ -12,7 +12,7 @@ from ..._autodiff.trace import Trace
 from ..._autodiff.tracer import Tracer
 from ..._data.data import TRAINING, Data
 from ..._data.targets import flat_targets
-from ..._likelihoods.hessians import RankOneHessian
+from ..._likelihoods.hessians import OutputHessian
 from ..._model.functional_copy import functional_copy
 from ..._model.inputs import Inputs
 from ..._runtime import budgets
@@ -96,7 +96,7 @@ class Passes:
         self.reached = set(data.ranks.joined("the parameters", self.reached))
 
     def add_roots(
-        self, sums: Sequence[BlockSum], trace: Trace, inputs: Inputs, present: Tensor, hessian: RankOneHessian
+        self, sums: Sequence[BlockSum], trace: Trace, inputs: Inputs, present: Tensor, hessian: OutputHessian
     ) -> None:
         """Adds the Jacobians of Λ's roots for one trace. `present` marks the outputs that have a target, (P, C)."""
         labelled = present.any(1).view(trace.examples, -1)

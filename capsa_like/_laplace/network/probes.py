@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..._likelihoods.hessians import RankOneHessian
+from ..._likelihoods.hessians import OutputHessian
 from ..._model.task import Task
 from ..._runtime import budgets
 from ..._runtime.chunks import chunks
@@ -38,7 +38,7 @@ class Probes:
         """For each pass over the data. Each process has signs of its own."""
         self._source = generator(self._seed, "probes", *[process] * (process > 0))
 
-    def cotangents(self, outputs: Tensor, hessian: RankOneHessian, keep: Tensor, most: int) -> Iterator[Tensor]:
+    def cotangents(self, outputs: Tensor, hessian: OutputHessian, keep: Tensor, most: int) -> Iterator[Tensor]:
         """(K, P, C), at most `most` at a time. `keep` is (B, positions each), and marks those with a label."""
         free = self._task.likelihood.rank(outputs.shape[-1])
         counts = keep.sum(1).tolist()
