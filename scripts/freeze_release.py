@@ -68,15 +68,24 @@ def exported(wrapped, x):
     return file.getvalue()
 
 
-def wrappers(x):
+def cases():
     for task in OUTPUTS:
-        options = {"task": task} | ({"output_fn": PAIR} if task == "heteroscedastic" else {})
+        yield task, task, {"task": task} | ({"output_fn": PAIR} if task == "heteroscedastic" else {})
+    if hasattr(cl, "QuantileLoss"):
+        yield "weighted", "classification", {"loss": nn.CrossEntropyLoss(torch.arange(1.0, 4), ignore_index=9)}
+        yield "count", "multilabel", {"loss": nn.PoissonNLLLoss()}
+        yield "quantile", "regression", {"loss": cl.QuantileLoss([0.1, 0.9])}
+        yield "log variance", "heteroscedastic", {"variance": "log", "output_fn": PAIR}
+
+
+def wrappers(x):
+    for name, task, options in cases():
         for kind, wrap in KINDS.items():
             wrapped = wrap(model := network(task), **options).fit(x, targets(task, x))
             entry = {"model": model, "pickle": wrapped, "state_dict": wrapped.state_dict(), "file": saved(wrapped)}
-            if (task, kind) in (("classification", "laplace"), ("regression", "heads"), ("binary", "nested")):
+            if (name, kind) in (("classification", "laplace"), ("regression", "heads"), ("binary", "nested")):
                 entry["program"] = exported(wrapped, x[:3])
-            yield (task, kind), entry | {"out": fields(wrapped(x[:3])), "functions": options.keys() - {"task"}}
+            yield (name, kind), entry | {"out": fields(wrapped(x[:3])), "functions": options.keys() & {"output_fn"}}
 
 
 def others(x):

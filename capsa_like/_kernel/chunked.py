@@ -1,6 +1,6 @@
 """Build a result a few positions at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
@@ -25,3 +25,12 @@ def in_chunks(
     for chunk in others:
         map_fields(Tensor.copy_, whole[chunk], compute(chunk))
     return whole
+
+
+def gathered(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
+    """Results joined along their rows as they come, in pairs. Many small ones that were kept would fragment the heap."""
+    held: list[UncertaintyOutput] = []
+    for count, part in enumerate(parts, 1):
+        merged = (count & -count).bit_length()  # as in a binary counter
+        held[len(held) + 1 - merged :] = [concatenate([*held[len(held) + 1 - merged :], part])]
+    return concatenate(held)

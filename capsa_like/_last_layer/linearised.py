@@ -1,5 +1,6 @@
 """Positions of a model that is linear in its last layer's weights: outputs + post_head @ (ΔW @ features)."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -51,7 +52,7 @@ class Linearised:
     @property
     def width(self) -> int:
         """The values held for one position."""
-        return sum(field[:1].numel() for field in vars(self).values() if field is not None)
+        return sum(math.prod(field.shape[1:]) for field in vars(self).values() if field is not None)
 
     def cost(self, n_draws: int) -> int:
         """The values that one position needs for its covariance and for draws from it."""

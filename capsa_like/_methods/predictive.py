@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._kernel.chunked import in_chunks
+from .._kernel.chunked import gathered, in_chunks
 from .._kernel.covariance import Covariance
 from .._kernel.draws import from_draws
 from .._kernel.gaussian import from_gaussian
 from .._kernel.layout import Layout
-from .._kernel.output import UncertaintyOutput, concatenate
+from .._kernel.output import UncertaintyOutput
 from .._kernel.pooling import nest, pool
 from .._kernel.terms import Family, of_moments
 from .._likelihoods.likelihood import Likelihood
@@ -137,7 +137,7 @@ def flat_result(
 ) -> tuple[Layout, UncertaintyOutput]:
     if isinstance(group, RowGroup):
         return group.layout, split(group.predictive, task.likelihood, noise, transform)
-    each = [concatenate([result(own, task, noise, transform) for own in member]) for member in group.members]
+    each = [gathered(result(own, task, noise, transform) for own in member) for member in group.members]
     layout = task.layout(each[0].prediction.shape)
     return layout, task.likelihood.stamped(nest(list(map(layout.flatten_output, each)), group.levels, task.family))
 

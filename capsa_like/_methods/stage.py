@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._data.data import Data
 from .._errors import OptionError
-from .._kernel.output import UncertaintyOutput, concatenate
+from .._kernel.chunked import gathered
+from .._kernel.output import UncertaintyOutput
 from .._model.inputs import Inputs
 from .fit import Fit
 from .method import Method
@@ -68,5 +69,5 @@ class Pipeline:
             return replace(own, extras=extras) if extras else own
 
         noise = fit.required_noise()
-        out = concatenate(list(map(with_extras, self.method.predictive(inputs, fit))))
+        out = gathered(map(with_extras, self.method.predictive(inputs, fit)))
         return functools.reduce(lambda own, stage: stage.finish(own, fit), self.stages, out)

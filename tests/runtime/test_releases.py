@@ -40,7 +40,7 @@ def loaded(contents, folder, *model, **functions):
 
 
 def test_wrappers_as_pickles_files_and_state_dicts(release, tmp_path):
-    assert len(release["wrappers"]) == 35
+    assert len(release["wrappers"]) >= 35
     for entry in release["wrappers"].values():
         from_file = loaded(entry["file"], tmp_path, entry["model"], **dict.fromkeys(entry["functions"], PAIR))
         for wrapped in (entry["pickle"], from_file):

@@ -23,7 +23,7 @@ class DenseBasis:
 
     def covariance(self, features: Tensor, variances: Tensor) -> Covariance:
         def covariance(rows: slice) -> Tensor:
-            root = (torch.einsum("pd,zdk->pzk", features[rows], self.vectors) * variances.sqrt()).double()
+            root = ((features[rows] @ self.vectors).transpose(0, 1) * variances.sqrt()).double()
             return root @ root.mT
 
         cost = len(self.vectors) * len(variances)
