@@ -22,3 +22,12 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that runs on every wrapper, a quick run leaves out the kinds that add most time and least code."""
+    for item in items:
+        kind = getattr(item, "callspec", None) and item.callspec.params.get("kind")
+        if kind in ("probit", "retrained", "influence", "influence in all", "nested"):
+            item.add_marker(pytest.mark.slow)

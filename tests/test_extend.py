@@ -109,6 +109,7 @@ def test_the_examples_are_short_and_public(method):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_they_nest_compare_and_acquire(method):
     model, x, y = problem()
@@ -265,6 +266,7 @@ def test_a_broken_promise_is_named(draws, promise):
         cl.testing.check_wrapper(wrapper(draws), problem())
 
 
+@pytest.mark.slow
 def test_only_broken_promises_are_named_and_the_check_leaves_no_trace():
     before = torch.get_rng_state()
     with pytest.raises(AssertionError) as caught:

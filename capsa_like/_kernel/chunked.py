@@ -28,7 +28,7 @@ def in_chunks(
 
 
 def gathered(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
-    """Results joined along their rows as they come, in pairs. Many small ones that were kept would fragment the heap."""
+    """Results joined along their rows as they come, in pairs. Many small ones, if kept, would fragment the heap."""
     held: list[UncertaintyOutput] = []
     for count, part in enumerate(parts, 1):
         merged = (count & -count).bit_length()  # as in a binary counter

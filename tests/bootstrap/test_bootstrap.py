@@ -11,6 +11,7 @@ from capsa_like._data.resampling import example_weights
 from capsa_like._runtime.seeds import generator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("weights", ["dirichlet", "multinomial"])
 def test_each_member_minimises_its_own_objective(task, weights):

@@ -153,6 +153,7 @@ def test_retraining_to_convergence_gives_the_refitted_heads():
     assert_close(retrained.sample(x), heads.sample(x), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", [0, None])
 @pytest.mark.parametrize("options", [{}, {"method": "influence"}, {"method": "influence", "layers": "all"}], ids=str)
 def test_least_squares_under_uneven_noise_has_the_sandwich_variance_where_laplace_has_not(options, prior):
@@ -183,6 +184,7 @@ def test_without_a_prior_a_step_is_close_to_the_refit_under_the_same_weights(lay
     assert (refits - steps).norm() < 0.1 * refits.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", ["last", "all"])
 @pytest.mark.parametrize("curvature", ["full", "kfac"])
 def test_the_automatic_prior_holds_back_steps_that_would_overshoot(layers, curvature):

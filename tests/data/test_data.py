@@ -235,6 +235,7 @@ def spoil(tensor, value):
     return tensor
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "options", "form", "message"),
     [

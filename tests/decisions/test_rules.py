@@ -81,6 +81,7 @@ def test_abstention_at_its_extremes():
         AbstentionRule(0.05).fit(out[1:], right[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("score", ["epistemic", "total"])
 @pytest.mark.parametrize(("rows", "rate"), [(9, 1 / 10), (25, 2 / 26), (199, 1 / 10)])
 def test_false_alarms_have_the_rate_of_their_order_statistic(rows, rate, score):
@@ -101,6 +102,7 @@ def covered(result, y):
     return result.gather(-1, y.long()[..., None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "shape"), CASES)
 @pytest.mark.parametrize("rows", [9, 200])
 def test_sets_and_intervals_cover(task, shape, rows):

@@ -64,6 +64,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_draws_match_train_mode_in_distribution(case):
     model, x, count = CASES[case]().eval(), torch.randn(4, 4, 4), 800

@@ -113,6 +113,7 @@ def test_frozen_parts_stay_frozen_and_are_not_stored_again():
     assert sorted(wrapped._estimator.fit.tensors) == ["0/head.bias", "0/head.weight", "1/head.bias", "1/head.weight"]
 
 
+@pytest.mark.slow
 def test_a_weighted_sampler_is_drawn_again_in_every_epoch():
     model, x, y = problem()
     seen = set()

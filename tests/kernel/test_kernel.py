@@ -25,6 +25,7 @@ def exact(logits):
         return float(total), float(aleatoric), float(total - aleatoric)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("task", ["classification", "binary"])
 def test_float32_is_within_a_percent_down_to_tiny_information(seed, task):
@@ -186,6 +187,7 @@ def test_gaussian_form_is_theorem_1_at_small_variance(variance):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 3, 10, 60])
 @pytest.mark.parametrize("variance", [0.5, 5, 25])
 def test_gaussian_form_is_within_a_factor_of_two_of_sampling(classes, variance):

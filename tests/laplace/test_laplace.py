@@ -192,6 +192,7 @@ def test_the_automatic_prior_does_not_wash_out_a_model_that_fits_its_data(overfi
     assert validated.epistemic.mean() > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["classification", "multilabel"])
 @pytest.mark.parametrize("curvature", ["kfac", "diagonal"])
 def test_nor_one_with_many_rare_classes_that_is_fitted_on_a_sample(task, curvature):

@@ -138,6 +138,7 @@ def sentences():
     return ids, torch.randint(3, (14, 5)).masked_fill(ids == 0, -100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal"])
 @pytest.mark.parametrize("kind", ["attention", "convolution", "recurrent"])
@@ -172,6 +173,7 @@ def test_sampled_outputs_give_the_exact_curvature_on_average(curvature, monkeypa
     assert not torch.equal(sampled, exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["mc", "probit"])
 @pytest.mark.parametrize("per_token", [False, True])
 def test_both_routes_give_theorem_1_at_small_variance(link, per_token):
@@ -184,6 +186,7 @@ def test_both_routes_give_theorem_1_at_small_variance(link, per_token):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal"])
 def test_a_draw_is_one_smooth_function_with_the_covariance_of_the_call(curvature):
     model, x = nn.Sequential(nn.Linear(1, 6), nn.Tanh(), nn.Linear(6, 2)), torch.randn(30, 1)
@@ -255,6 +258,7 @@ UNUSUAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", UNUSUAL)
 def test_any_use_of_a_parameter_is_exact(case):
     parts = {"first": nn.Linear(3, 4), "other": nn.Linear(4, 4), "cell": nn.LSTMCell(4, 4), "head": nn.Linear(4, 3)}

@@ -115,6 +115,7 @@ def test_gradients_reach_the_input_through_the_tail(wrapper, case):
     assert torch.autograd.gradcheck(lambda rows: wrapped(rows).epistemic, x[:1].requires_grad_(), fast_mode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SLOW)
 def test_laplace_is_exact_on_a_last_layer_with_no_fast_rule(case):
     forward, names = SLOW[case]

@@ -13,6 +13,7 @@ from capsa_like._runtime.seeds import generator
 PRIOR = 2.0
 
 
+@pytest.mark.slow
 @on_every_case
 def test_full_laplace_has_the_dense_covariance(name, case):
     wrapped = LaplaceWrapper(case.model, curvature="full", prior_precision=PRIOR, **case.options).fit(case.batches())
@@ -20,6 +21,7 @@ def test_full_laplace_has_the_dense_covariance(name, case):
     assert case.on_new(wrapped).task == case.task
 
 
+@pytest.mark.slow
 @on_every_case
 def test_default_laplace_predicts_as_the_model_does_under_a_tight_prior(name, case):
     out = case.on_new(LaplaceWrapper(case.model, prior_precision=1e10, **case.options).fit(case.batches()))
@@ -28,6 +30,7 @@ def test_default_laplace_predicts_as_the_model_does_under_a_tight_prior(name, ca
     assert relative_error(positions(case, out.logits), expected) < max(tolerance(case), 1e-4)
 
 
+@pytest.mark.slow
 @on_every_case
 def test_each_bootstrap_head_minimises_its_own_objective(name, case):
     wrapped = BootstrapWrapper(case.model, n_members=2, prior_precision=PRIOR, **case.options).fit(case.batches())

@@ -153,6 +153,7 @@ def groups_of_quantiles(levels, stds, rows=3000):
     return model, x, y.flatten()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [

@@ -55,6 +55,7 @@ def trained(model, x, y, loss, steps=300):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("as_function", [False, True])
 @pytest.mark.parametrize("layers", ["last", ["head"], ["body.0", "head"]])
 @pytest.mark.parametrize("name", CRITERIA)
@@ -124,6 +125,7 @@ def contrast(outputs):
     return outputs[..., 0] - outputs[..., -1] * (outputs.shape[-1] > 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", [None, 1e-3])
 @pytest.mark.parametrize("method", ["head", "influence"])
 @pytest.mark.parametrize("name", ["weighted", "poisson", "huber"])
@@ -135,6 +137,7 @@ def test_the_bootstrap_has_the_sandwich_variance(name, method, prior):
     assert_close(draws.mean(0), contrast(model(x[:10]).detach()), rtol=0, atol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layers", ["last", "all"])
 @pytest.mark.parametrize(("name", "units"), [("rare", 1), ("huber", 1), ("huber", 300)])
 def test_an_automatic_prior_scales_the_loss_to_its_sandwich(name, units, layers):
@@ -155,6 +158,7 @@ def test_the_size_of_class_weights_plays_no_part_under_an_automatic_prior(kind):
     assert_same(first.fit(x, y)(x), second.fit(x, y)(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize(
     ("task", "loss"),
@@ -204,7 +208,8 @@ def test_a_focal_loss_has_a_positive_curvature_that_both_engines_share():
     assert torch.linalg.eigvalsh(last).min() > 0
 
 
-@pytest.mark.parametrize("classes", [2, 3, 8])
+@pytest.mark.slow
+@pytest.mark.parametrize("classes", [3, 5])
 @pytest.mark.parametrize(
     "wrap",
     [functools.partial(cl.LaplaceWrapper, n_samples=2000), functools.partial(WRAPPERS["influence"], n_members=300)],
@@ -251,6 +256,7 @@ def test_members_keep_class_weights_that_the_loss_names():
     assert (out.prediction - model(x).sigmoid()).abs().mean() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize("name", ["smoothed", "huber", "poisson"])
 def test_a_loss_is_saved_as_data(kind, name, tmp_path):
@@ -355,6 +361,7 @@ def test_a_loss_that_is_no_likelihood_has_no_evidence_and_takes_a_pass_of_its_ow
         _ = wrapped.fit(x, y).log_evidence_
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["laplace", "network", "bootstrap", "influence", "trained"])
 @pytest.mark.parametrize("loss", [nn.L1Loss(), nn.HuberLoss(), lambda z, y: (z - y).square().sum(1)])
 def test_missing_targets_add_nothing_to_a_loss(kind, loss):

@@ -39,6 +39,7 @@ def loaded(contents, folder, *model, **functions):
     return cl.load(folder / "file", *model, **functions)
 
 
+@pytest.mark.slow
 def test_wrappers_as_pickles_files_and_state_dicts(release, tmp_path):
     assert len(release["wrappers"]) >= 35
     for entry in release["wrappers"].values():

@@ -55,6 +55,7 @@ def checkpointed(folder, members):
     return wrapped, x, x[:, :3].argmax(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
     ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), fit.FORMAT + 1)]
@@ -68,6 +69,7 @@ def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
         assert_close({name: getattr(out, name) for name in FIELDS}, saved["out"], rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("version", range(1, files.FORMAT + 1))

@@ -108,6 +108,7 @@ def test_the_trainer_keeps_a_weight_with_its_example(form):
     assert wrapped.example_weights_.sum(1).tolist() == [7 if form == "subset" else 12] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("route")
 def test_dirichlet_weights_give_the_weighted_mean_in_small_batches():
     x, y = torch.ones(16, 1), torch.randn(16)
@@ -115,6 +116,7 @@ def test_dirichlet_weights_give_the_weighted_mean_in_small_batches():
     assert_close(wrapped.sample(x[:1]).flatten(), wrapped.example_weights_.to(y) @ y / 16, atol=0.04, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", LOADERS)
 def test_the_loader_repeats_each_example_by_its_weight(form):
     seen = []
@@ -179,6 +181,7 @@ def test_arrays_reach_train_fn_as_the_model_takes_them():
     assert_same(*(retrained(model, train_fn=one_epoch).fit(*data)(x) for data in ((x, y), arrays)))
 
 
+@pytest.mark.slow
 def test_streams_whose_examples_cannot_be_followed_are_refused():
     model, x, y = problem()
     with pytest.raises(CapsaError, match="change from pass to pass.*Dataset"):
@@ -333,6 +336,7 @@ def looped(monkeypatch):
     monkeypatch.setattr("capsa_like._model.committee.Committee._how_many", lambda *_: 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("wrap", [EnsembleWrapper, retrained])
 def test_a_stack_gives_the_members_of_a_loop(wrap, task, monkeypatch):

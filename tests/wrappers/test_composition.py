@@ -104,6 +104,7 @@ def test_a_resampled_members_posterior_is_that_of_its_own_data():
             assert_close(covariance, (x @ torch.linalg.inv(weights * x.T @ x + 2 * torch.eye(2)) @ x.T).diag())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", POST_HOC)
 def test_the_order_of_nesting_makes_no_difference(kind):
     (model, x, y), wrap = problem(), POST_HOC[kind]

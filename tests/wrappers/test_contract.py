@@ -73,6 +73,7 @@ def test_decomposing_the_samples_gives_the_call(kind, wrap, task):
     assert_close(again.prediction, out.prediction, rtol=0, atol=0.04 if laplace else 1e-5)
 
 
+@pytest.mark.slow
 @every_task
 def test_a_call_repeats_and_a_row_ignores_its_batch(wrap, task):
     model, x, y = problem(task)
