@@ -1,5 +1,6 @@
 """Laplace and the bootstrap on the last layer of every model in the zoo, against dense references."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from zoo_case import TRAINING_ROWS
