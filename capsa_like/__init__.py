@@ -18,10 +18,12 @@ from ._wrappers.bootstrap import BootstrapWrapper
 from ._wrappers.dropout import DropoutWrapper
 from ._wrappers.ensemble import EnsembleWrapper
 from ._wrappers.laplace import LaplaceWrapper
+from ._wrappers.staged import CalibrationWrapper, NoveltyWrapper, wrap
 
 __all__ = [
     "AbstentionRule",
     "BootstrapWrapper",
+    "CalibrationWrapper",
     "CapsaError",
     "CapsaWarning",
     "ConformalRule",
@@ -31,6 +33,7 @@ __all__ = [
     "LaplaceWrapper",
     "NotFittedError",
     "NoveltyRule",
+    "NoveltyWrapper",
     "QuantileLoss",
     "Report",
     "UncertaintyOutput",
@@ -48,4 +51,5 @@ __all__ = [
     "plot_risk_coverage",
     "testing",
     "top_attributions",
+    "wrap",
 ]

@@ -19,12 +19,11 @@ from .._runtime.memory import require_draws
 class ChangedHeads(Method):
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
         for captured in self._captures(inputs, fit):
-            yield RowGroup(
-                captured.layout, draws_of_heads(captured.rows, fit.tensors["changes"]), captured.rows.features
-            )
+            draws = draws_of_heads(captured.rows, fit.tensors["changes"])
+            yield RowGroup(captured.layout, draws, captured.tapped if self.is_tapped(fit) else None)
 
-    def offers(self, fit: Fit) -> tuple[str, ...]:
-        return ("features",) if fit.metadata["heads"] else ()
+    def is_tapped(self, fit: Fit) -> bool:
+        return bool(fit.metadata["heads"])
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         def draws(captured: Capture) -> Tensor:
@@ -44,13 +43,15 @@ class ChangedHeads(Method):
             )
 
     def _captures(self, inputs: Inputs, fit: Fit) -> Iterator[Capture]:
-        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata).captures(inputs)
+        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata).captures(
+            inputs, fit.sites if self.is_tapped(fit) else None
+        )
 
 
 def draws_of_heads(rows: Linearised, changes: Tensor) -> ByPositions:
     def at(part: slice) -> Draws:
         some = rows[part]
-        return Draws(some.shifted(changes), ["bootstrap"], some.variance, some.features)
+        return Draws(some.shifted(changes), ["bootstrap"], some.variance)
 
     changes = changes.to(rows.outputs.dtype)
     return ByPositions(at, rows.positions, changes.shape[0] * changes.shape[1])

@@ -89,8 +89,8 @@ class Influence(Method):
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup | Mixture]:
         return self._drawn(fit).predictive(inputs, fit)
 
-    def offers(self, fit: Fit) -> tuple[str, ...]:
-        return self._drawn(fit).offers(fit)
+    def is_tapped(self, fit: Fit) -> bool:
+        return self._drawn(fit).is_tapped(fit)
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         return self._drawn(fit).sample(inputs, fit)

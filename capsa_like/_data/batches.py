@@ -30,6 +30,8 @@ class Batch:
     examples: Tensor | None
     """Each row's index in its dataset, where there is one."""
     name: str
+    labels_itself: bool = False
+    """It has no targets, and the model's predictions are to stand for them."""
 
     def select(self, index: slice | list[int]) -> "Batch":
         """Some of its rows. Targets that do not have as many stay whole, for their reader to refuse."""
@@ -38,7 +40,7 @@ class Batch:
             targets = targets if len(targets) == rows else targets.squeeze()
             targets = targets[index] if targets.shape[:1] == (rows,) else self.targets
         examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
-        return Batch(self.inputs.select(index), targets, examples, self.name)
+        return Batch(self.inputs.select(index), targets, examples, self.name, self.labels_itself)
 
     def take(self, rows: np.ndarray) -> "Batch":
         return self.select(rows.tolist())
@@ -165,7 +167,7 @@ class BatchReader:
         return items, {}, target
 
     def _ends_in_target(self, items: Any, name: str) -> bool:
-        if len(items) == 1 or self.labelled:
+        if len(items) == 1 or (self.labelled and not (len(items) == self._required and all(map(is_array, items)))):
             return len(items) > 1
         if self.n_items:
             return len(items) > self.n_items

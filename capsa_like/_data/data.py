@@ -30,6 +30,10 @@ class Data:
     """The processes that each hold a part of it. What a pass learns has to be exchanged among them."""
     start = 0
     """Where this part begins in a stream of random numbers with one for each example."""
+    labels_itself = False
+    """Set by a `fit` that can do without the targets which it lacks."""
+    is_judged = False
+    """Set for held-out data that has to tell whether the outputs suit the task, as there is no other."""
 
     def __init__(
         self,
@@ -86,6 +90,10 @@ class Data:
         return itertools.chain.from_iterable(map(self._split, counted))
 
     def _split(self, batch: Batch) -> list[Batch]:
+        if self.labels_itself:
+            if batch.targets is not None:
+                raise DataError(f"There are targets in {batch.name}, but none in the first. Pass all of them, or none.")
+            batch = replace(batch, labels_itself=True)
         beside = (tensor for tensor in (batch.targets, batch.examples) if tensor is not None)
         if self._splitter is None or any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in beside):
             return [batch]

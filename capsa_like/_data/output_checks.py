@@ -24,8 +24,9 @@ class OutputChecks:
         self._task, self._data_name, self._ranks = task, data.name, data.ranks
         self._sample = Thinned(budgets.CHECKED_OUTPUTS, fewest=8 * FEWEST)  # of outputs, targets and any variance
         self._kept, likelihood = data.kept, task.likelihood
+        self._judges = (data.name == TRAINING or data.is_judged) and not data.labels_itself
         self._keeping: dict[str, RowSample | Steps] = {"steps": Steps()} if likelihood.fits_noise else {}
-        if (likelihood.fits_noise or likelihood.predicts_noise) and data.name == TRAINING:
+        if (likelihood.fits_noise or likelihood.predicts_noise) and data.name == TRAINING and self._judges:
             self._keeping["rows"] = RowSample(data.start)
 
     def targets(self, batch: Batch, reading: FlatOutputs, prediction: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,7 @@ class OutputChecks:
         for keeper in self._keeping.values():
             keeper.add(batch, reading if prediction is None else replace(reading, outputs=prediction), targets)
         some = self._sample.choose(keep)
-        if self._data_name == TRAINING:
+        if self._judges:
             fields = reading.outputs, targets, reading.variance
             self._sample.add(torch.stack([field[some] for field in fields if field is not None], 1))
         return targets, keep
@@ -48,7 +49,7 @@ class OutputChecks:
         for keeper in self._keeping.values():
             keeper.merge(self._ranks)
         self._kept |= self._keeping
-        if sum(counts) >= FEWEST and self._data_name == TRAINING:
+        if sum(counts) >= FEWEST and self._judges:
             outputs, y, *second = torch.cat([rows for sample in samples for rows in sample]).double().unbind(1)
             variance = second[0] if second else None
             if variance is not None and task.declared.checks_variance and not task.guessed:

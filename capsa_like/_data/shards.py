@@ -159,7 +159,7 @@ def _rows(batches: Iterable[Batch]) -> int:
 
 def _row_marks(batches: Iterable[Batch]) -> Iterator[str]:
     rows = (batch.select(slice(row, row + 1)) for batch in batches for row in range(batch.inputs.rows or 1))
-    return (digest([*row.inputs.tensors, row.required_targets()]) for row in rows)
+    return (digest([*row.inputs.tensors, *([] if row.targets is None else [row.targets])]) for row in rows)
 
 
 def _mark(batches: Iterable[Batch], most: int | None = None) -> str:

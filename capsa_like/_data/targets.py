@@ -23,13 +23,18 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     Outside classification, an output with no target gets NaN. `real` marks the positions or the outputs that are
     not padding, where the batch's own mask does not say.
     """
-    likelihood, layout, outputs, given = task.likelihood, reading.layout, reading.outputs, batch.required_targets()
+    likelihood, layout, outputs = task.likelihood, reading.layout, reading.outputs
+    given = None if batch.labels_itself else batch.required_targets()
     require_finite("inputs", batch, *batch.inputs.tensors)
     require_finite("model's outputs", batch, outputs if _is_finite(outputs) else likelihood.usable(outputs))
     require_finite("model's outputs", batch, reading.variance)
-    require_no_infinite_targets(batch)
     if real is None and (tokens := real_tokens(batch.inputs.kwargs, layout)) is not None:
         real = spread_over(tokens, layout.positions)
+    if given is None:
+        return likelihood.mean(outputs), outputs.new_ones(
+            len(outputs), dtype=torch.bool
+        ) if real is None else real.flatten()
+    require_no_infinite_targets(batch)
     if layout.axis is not None and _squeezed(given.shape) == _squeezed(layout.positions):
         each = _one_for_each_position(task, given.reshape(layout.positions), layout, outputs.dtype, real)
         if (flat := likelihood.from_one_target(each, layout.n_outputs, batch.name)) is not None:

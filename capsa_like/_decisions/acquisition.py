@@ -15,6 +15,7 @@ from .._kernel.information import no_labels, own_information, predictive_informa
 from .._kernel.output import UncertaintyOutput
 from .._kernel.terms import Family
 from .._likelihoods.likelihood import likelihood_of
+from .._methods.plain import Bare
 from .._runtime import budgets
 from .._runtime.seeds import generator
 from .._wrappers.base import Wrapper, call_on, estimator_of
@@ -48,6 +49,8 @@ def acquire(
         seed: for the strategy's own randomness. `None` is the wrapper's.
     """
     estimator = estimator_of(wrapped)
+    if isinstance(estimator.method, Bare):
+        raise OptionError("A bare model has no epistemic uncertainty to rank rows by. Use capsa_like.wrap(model).")
     if isinstance(pool, UncertaintyOutput):
         raise WrongTypeError("pool must be the rows themselves, but it is a wrapper's result.")
     check_choice("strategy", strategy, ["bald", "batchbald", "epig", "power"])

@@ -13,7 +13,7 @@ from .._data.collate import CollateFn
 from .._data.data import Data
 from .._errors import CapsaError, DataError, WrongTypeError, optional
 from .._evaluation.labelled import Labelled, on_host, require_known, row_scores
-from .._evaluation.metrics import auroc, metrics
+from .._evaluation.metrics import metrics, separation
 from .._evaluation.report import Report
 from .._evaluation.scores import Scores
 from .._kernel.output import UncertaintyOutput
@@ -119,7 +119,7 @@ class _Entrant:
     def note(self, batch: Batch, familiar: bool) -> None:
         out, seconds = self._call(batch.inputs)
         require_known(out := on_host(out), "The result")
-        for kind in self.kinds:
+        for kind in (*self.kinds, *["novelty"] * (out.novelty is not None)):
             self._uncertainty[kind, familiar].append(row_scores(out, kind))
         if familiar:
             targets, shifted = batch.required_targets(), self._task.next_token
@@ -130,9 +130,9 @@ class _Entrant:
 
     def row(self) -> dict[str, float]:
         found, each = metrics(self._joined()), self._uncertainty
-        for kind in self.kinds:
+        for kind in (*self.kinds, "novelty"):
             if each[kind, False]:
-                found[f"auroc_{kind}"] = auroc(torch.cat(each[kind, True]), torch.cat(each[kind, False]))
+                found |= separation(kind, torch.cat(each[kind, True]), torch.cat(each[kind, False]))
         return found | {"seconds_per_row": self._seconds / self._rows}
 
     def _joined(self) -> Scores:

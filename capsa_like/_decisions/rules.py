@@ -20,6 +20,7 @@ from .._errors import (
     warn,
 )
 from .._evaluation.labelled import (
+    SCORES,
     Labelled,
     by_row,
     counted,
@@ -197,17 +198,20 @@ class NoveltyRule(_Rule):
 
     Args:
         false_alarms: the share of familiar rows that may be flagged.
-        score: "epistemic" or "total", averaged over a row's outputs.
+        score: "novelty", or "epistemic" or "total", averaged over a row's outputs. `None` takes `novelty` where the
+            result has it, and otherwise `epistemic`.
     """
 
-    def __init__(self, false_alarms: float = 0.05, *, score: str = "epistemic"):
-        check_choice("score", score, ["epistemic", "total"])
+    def __init__(self, false_alarms: float = 0.05, *, score: str | None = None):
+        if score is not None:
+            check_choice("score", score, SCORES)
         self.false_alarms, self.score = check_share("false_alarms", false_alarms), score
 
     def fit(self, out: UncertaintyOutput, *, mask: Any = None) -> Self:
         """`mask` marks the real tokens of padded rows, where the result does not. The call then needs one too."""
-        require_known(own := on_host(out))
-        scores, miss = row_scores(own, self.score, mask), _exact(self.false_alarms)
+        score = self._score(own := on_host(out))
+        require_known(own, score=score)
+        scores, miss = row_scores(own, score, mask), _exact(self.false_alarms)
         self._require_rows(len(scores), rows_for_quantile(miss))
         self._keep(own, mask, conformal_quantile(scores, torch.ones_like(scores), len(scores), miss), scores)
         return self
@@ -215,7 +219,10 @@ class NoveltyRule(_Rule):
     def __call__(self, out: UncertaintyOutput, *, mask: Any = None) -> Tensor:
         """(rows,), `True` for unfamiliar ones, and for NaN."""
         own, threshold = self._read(out, mask)
-        return ~(row_scores(own, self.score, mask) <= threshold + self._margin).to(out.total.device)
+        return ~(row_scores(own, self._score(own), mask) <= threshold + self._margin).to(out.total.device)
+
+    def _score(self, out: UncertaintyOutput) -> str:
+        return self.score or ("epistemic" if out.novelty is None else "novelty")
 
 
 class ConformalRule(_Rule):

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._errors import warn
 from .._methods.fit import Fit
-from .._methods.needs import Needs
+from .._methods.needs import NOTHING_NEEDED
 from .._methods.whole_model import WholeModel
 from .._model.inputs import Inputs
 from .._model.task import FlatOutputs
@@ -19,7 +19,7 @@ from .plan import DropoutPlan, make_plan
 
 class Dropout(WholeModel):
     sources = ("dropout",)
-    needs = Needs(data=False)
+    needs = NOTHING_NEEDED
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)

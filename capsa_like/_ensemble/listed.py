@@ -9,7 +9,7 @@ from torch import nn
 from .._data.first_look import Seen
 from .._errors import ModelError, warn
 from .._methods.fit import Fit
-from .._methods.needs import Needs
+from .._methods.needs import NOTHING_NEEDED
 from .._methods.whole_model import WholeModel
 from .._model import offsets
 from .._model.inputs import Inputs
@@ -21,7 +21,8 @@ from .._runtime.torch_private import has_values, is_symbolic
 
 class Listed(WholeModel):
     sources = ("seeds",)
-    needs = Needs(data=False)
+    needs = NOTHING_NEEDED
+    has_members = True
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)

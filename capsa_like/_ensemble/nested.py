@@ -42,14 +42,16 @@ NO_INNER_FITS = InnerFits(lambda: None, lambda: None)
 
 
 class Nested(Method):
+    has_members = True
+
     def __init__(
         self, members: Listed | Trained, makers: Sequence[MakeMethod], options: Mapping[str, Any], inner_fits: InnerFits
     ):
         """`makers` has one for all members, or one for each."""
         super().__init__(members.model, options)
         self.members, self._makers, self._inner_fits = members, makers, inner_fits
-        own = makers[0](members.models[0], options).needs
-        self._learns, self.needs = own.data, own | members.needs | Needs(data=False, passes=2)
+        own, self._own_trains = (first := makers[0](members.models[0], options)).needs, first.trains
+        self._learns, self.needs = own.data, own | members.needs | Needs(data=False, targets=False, passes=2)
         self.levels = members.levels if isinstance(members, Trained) else {"seeds": len(members.models)}
         self.grid = grid(list(self.levels.values()), self.seed)
         self._ready: tuple[Any, Any, list[Method]] | None = None
@@ -57,6 +59,10 @@ class Nested(Method):
     @property
     def models(self) -> list[nn.Module]:
         return self.members.models
+
+    @property
+    def trains(self) -> bool:
+        return self._own_trains or (self.members.trains and not self._inner_fits.members())
 
     def trained_model(self, fit: Fit) -> nn.Module:
         return self.members.trained_model(fit)

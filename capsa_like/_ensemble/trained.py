@@ -26,6 +26,7 @@ from .._training.recipe import longer, tuned
 
 class Trained(Copies):
     needs = Needs(passes=2)
+    has_members = True
 
     @property
     def refits(self) -> bool:

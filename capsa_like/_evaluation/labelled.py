@@ -22,6 +22,8 @@ from .._model.inputs import Inputs
 from .._model.padding import largest, padded, pads_left, spread_over
 from .._model.task import FlatOutputs, Task
 
+SCORES = ("epistemic", "total", "novelty")
+
 
 def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
     if not isinstance(out, UncertaintyOutput):
@@ -73,8 +75,12 @@ def by_row(values: Tensor) -> Tensor:
 
 
 def row_scores(out: UncertaintyOutput, score: str, mask: Any = None) -> Tensor:
-    """The mean of "total" or "epistemic" over each row's outputs, (rows,)."""
-    check_choice("score", score, ["epistemic", "total"])
+    """`novelty`, or the mean of "total" or "epistemic" over each row's outputs, (rows,)."""
+    check_choice("score", score, SCORES)
+    if score == "novelty":
+        if out.novelty is None:
+            raise DataError("This result has no novelty. Use capsa_like.wrap or NoveltyWrapper, or another score.")
+        return out.novelty
     return row_means(getattr(out, score), counted(out, mask))
 
 
@@ -88,10 +94,10 @@ def log_probabilities(out: UncertaintyOutput, layout: Layout) -> Tensor:
     return logits[:, None] if is_categorical(out) else F.logsigmoid(torch.stack([-logits, logits], -1))
 
 
-def require_known(out: UncertaintyOutput, name: str = "out") -> None:
+def require_known(out: UncertaintyOutput, name: str = "out", score: str = "total") -> None:
     if not len(out):
         raise DataError(f"{name} has no rows.")
-    if rows := row_scores(out, "total").isfinite().logical_not().nonzero()[:, 0].tolist():
+    if rows := row_scores(out, score).isfinite().logical_not().nonzero()[:, 0].tolist():
         raise DataError(
             f"{name} is NaN or infinite in {len(rows)} of its rows, first in row {rows[0]}. Leave them out."
         )

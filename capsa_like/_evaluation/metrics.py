@@ -29,15 +29,22 @@ def evaluate(
     Returns:
         For labels: `accuracy`, `nll`, `brier`, `ece`, `ace` and `aurc`. In regression and for counts: `rmse`, `nll`
         and `coverage_95`. For quantiles: `pinball`, and the share of targets under each, such as `below_0.05`.
-        With `unfamiliar`, also `auroc_total` and `auroc_epistemic`.
+        With `unfamiliar`, also `auroc_` and `fpr95_` of `total`, of `epistemic`, and of `novelty` if there is one.
     """
     labelled = Labelled.of(out, targets, ignore_index=ignore_index)
     found = metrics(Scores.of(labelled))
     if unfamiliar is not None:
         other = checked_unfamiliar(unfamiliar, out)
-        for score in ("total", "epistemic"):
-            found[f"auroc_{score}"] = auroc(row_scores(labelled.out, score), row_scores(other, score))
+        for score in ("total", "epistemic", *["novelty"] * (out.novelty is not None)):
+            found |= separation(score, row_scores(labelled.out, score), row_scores(other, score))
     return found
+
+
+def separation(score: str, familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:
+    """FPR95 is the share of unfamiliar rows that pass the threshold which 95% of familiar ones pass."""
+    threshold = familiar.kthvalue(-(-19 * len(familiar) // 20)).values
+    missed = float((unfamiliar <= threshold).double().mean())
+    return {f"auroc_{score}": auroc(familiar, unfamiliar), f"fpr95_{score}": missed}
 
 
 def checked_unfamiliar(unfamiliar: Any, out: UncertaintyOutput) -> UncertaintyOutput:

@@ -13,6 +13,10 @@ WIDE = 64
 
 
 class Covariance(Protocol):
+    @property
+    def width(self) -> int:
+        """Z"""
+
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
         """Standard normal draws (S, Z) -> draws from N(mean, V), (S, P, C)."""
 
@@ -28,7 +32,7 @@ class Covariance(Protocol):
     def scaled(self, scale: Tensor) -> "Covariance":
         """diag(scale) V diag(scale), for a scale that broadcasts against (P, C)."""
 
-    def at(self, positions: slice) -> "Covariance":
+    def at(self, positions: slice | Tensor) -> "Covariance":
         """V at some of the positions."""
 
     def precise(self) -> "Covariance":
@@ -46,6 +50,10 @@ class EigenCovariance:
     basis: Tensor | None
     std: Tensor
     scale: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.std.shape[-1]
 
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
         if is_symbolic(positions := mean.shape[0]) or positions < mean.shape[1] or mean.shape[1] >= WIDE:
@@ -76,7 +84,7 @@ class EigenCovariance:
     def scaled(self, scale: Tensor) -> "EigenCovariance":
         return EigenCovariance(self.basis, self.std, self.scale * scale)
 
-    def at(self, positions: slice) -> "EigenCovariance":
+    def at(self, positions: slice | Tensor) -> "EigenCovariance":
         return EigenCovariance(self.basis, self.std[positions], self.scale.expand_as(self.std)[positions])
 
     def precise(self) -> Covariance:
@@ -90,6 +98,10 @@ class DenseCovariance:
     """V = R Rᵀ with a root R (P, C, Z) for each position."""
 
     factor: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.factor.shape[-1]
 
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
         return mean + torch.einsum("pcz,sz->spc", self.factor, normal)
@@ -106,7 +118,7 @@ class DenseCovariance:
     def scaled(self, scale: Tensor) -> "DenseCovariance":
         return DenseCovariance(scale[..., None] * self.factor)
 
-    def at(self, positions: slice) -> "DenseCovariance":
+    def at(self, positions: slice | Tensor) -> "DenseCovariance":
         return DenseCovariance(self.factor[positions])
 
     def precise(self) -> Covariance:

@@ -64,6 +64,11 @@ class UncertaintyOutput:
     task_config: str = ""
     extras: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def novelty(self) -> Tensor | None:
+        """For each row, −log of the chance that a familiar one looks as unusual. `None` without `NoveltyWrapper`."""
+        return self.extras.get("novelty")
+
     def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
         """Move or cast every field, as `Tensor.to` does."""
         moved = map_fields(lambda tensor: tensor.to(*args, **kwargs), self)
@@ -96,6 +101,7 @@ class UncertaintyOutput:
         parts = {"total": self.total, "aleatoric": self.aleatoric, "epistemic": self.epistemic}
         real: Any = ... if self.mask is None else self.mask
         means = ", ".join(f"{name} {part.detach()[real].nanmean():.3g}" for name, part in parts.items())
+        means += "" if self.novelty is None else f"; mean novelty {self.novelty.nanmean():.3g}"
         return (
             f"UncertaintyOutput(task={self.task!r}, shape={tuple(self.prediction.shape)}, "
             f"components={list(self.components)}; mean {unit}: {means})"
@@ -105,7 +111,9 @@ class UncertaintyOutput:
         if name in vars(self).get("extras", ()):
             return self.extras[name]
         hint = (
-            _NOT_A_TENSOR if hasattr(Tensor, name) else f"Its fields are {', '.join(_CHILDREN)}, mask, method and task."
+            _NOT_A_TENSOR
+            if hasattr(Tensor, name)
+            else f"Its fields are {', '.join(_CHILDREN)}, novelty, mask, method and task."
         )
         raise MissingAttributeError(f"UncertaintyOutput has no attribute {name!r}. {hint}")
 

@@ -1,7 +1,7 @@
 """Linearised Laplace, by the engine that suits the layers."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ class Laplace(Method):
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
         settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
-        self.needs = Needs(passes=CURVATURES[settings.curvature].passes if settings.curvature else 1)
+        self.needs = Needs(targets=False, passes=CURVATURES[settings.curvature].passes if settings.curvature else 1)
         self._last = LastLayerLaplace(model, self.runner, settings)
         self._network = NetworkLaplace(model, self.runner, settings)
 
@@ -37,6 +37,15 @@ class Laplace(Method):
         return self._network if "factors" in fit.metadata else self._last
 
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+        """The curvature of a likelihood does not depend on the targets, but its evidence does."""
+        if not task.loss_is_nll:
+            data.preview()[0].required_targets()
+        fit = self._learnt(task, data, validation)
+        if data.has_targets:
+            return fit
+        return replace(fit, metadata={name: value for name, value in fit.metadata.items() if name != "log_evidence"})
+
+    def _learnt(self, task: Task, data: Data, validation: Data | None) -> Fit:
         arguments = with_tuned_loss(self, task, data, local=True), data, validation, self.given_noise(task)
         if self.options["layers"] != "last":
             return self._network.learn(*arguments)
@@ -61,8 +70,8 @@ class Laplace(Method):
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
         return self.engine(fit).predictive(inputs, fit)
 
-    def offers(self, fit: Fit) -> tuple[str, ...]:
-        return ("features",) if self.engine(fit) is self._last else ()
+    def is_tapped(self, fit: Fit) -> bool:
+        return self.engine(fit) is self._last
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         return self.engine(fit).sample(inputs, fit)

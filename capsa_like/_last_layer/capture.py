@@ -14,6 +14,7 @@ from .._model.functional_copy import functional_copy, named_tensors
 from .._model.graph import probe
 from .._model.inputs import Inputs
 from .._model.outputs import Runner
+from .._model.taps import Inside, Tapped
 from .._model.task import Task
 from .._model.trials import independent_rows
 from .discovery import OTHER_WRAPPERS, Head
@@ -28,6 +29,13 @@ class Capture:
     rows: Linearised
     parameters: list[tuple[Tensor, Tensor | None]]
     """Each head's weight (Z, D) and bias."""
+    inside: Inside | None = None
+
+    @property
+    def tapped(self) -> Tapped:
+        rows = self.rows
+        features = rows.features[:, :-1] if self.biased else rows.features
+        return Tapped(self.layout, rows.outputs, rows.variance, features, self.inside)
 
     @property
     def biased(self) -> bool:

@@ -16,10 +16,12 @@ from .._data.output_checks import OutputChecks
 from .._data.targets import flat_targets
 from .._errors import ModelError, NoFastRule, TooLargeError
 from .._model import offsets
+from .._model.early_layers import Site
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.outputs import Runner
 from .._model.row_groups import batched, row_groups, size
+from .._model.taps import read_inside
 from .._model.task import FlatOutputs, Task
 from .._model.trials import independent_rows
 from .._runtime import registry
@@ -119,14 +121,14 @@ class LastLayer:
             return capture_dense(self.model, self.runner, self.task, self.parameters, inputs)
         return capture(self.model, self.runner, self.task, self.heads, self.post_head, inputs, exact=exact)
 
-    def captures(self, inputs: Inputs, *, exact: bool = False) -> Iterator[Capture]:
-        """For one group of rows after another."""
+    def captures(self, inputs: Inputs, sites: list[Site] | None = None, *, exact: bool = False) -> Iterator[Capture]:
+        """For one group of rows after another, with the summaries of these early layers."""
         known = self.grouping
         groups = row_groups(inputs, known["cost"]) if known and known["batched"] == batched(inputs) else []
         for part in map(inputs.select, groups) if len(groups) > 1 else [inputs]:
-            captured = self.capture(part, exact=exact)
+            captured, inside = read_inside(sites, self.model, part, functools.partial(self.capture, exact=exact))
             offsets.note(self.model, self.task, captured.rows.outputs)
-            yield captured
+            yield captured if inside is None else replace(captured, inside=inside)
 
     def labelled_rows(self, data: Data, *, judge: bool = True) -> Iterator[tuple[Linearised, Tensor, Batch]]:
         """For each batch: its positions that have a target, and the mask that picked them, (rows, positions each)."""

@@ -5,6 +5,7 @@ import json
 import operator
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import safetensors
@@ -15,6 +16,7 @@ from torch import Tensor
 from .._errors import DataError, NotFittedError
 from .._likelihoods.criteria import Meaning
 from .._likelihoods.tuning import Tuning
+from .._model.early_layers import Site
 from .._model.task import Task
 from .._runtime import registry
 from .._runtime.files import on_host
@@ -45,7 +47,23 @@ class Fit:
     parts: tuple["Fit", ...] = ()
     """Those of other methods that this one is built on."""
     stages: dict[str, Tensor] = field(default_factory=dict)
-    """What the stages around the method have learnt."""
+    """What the stages around the method have learnt, as "stage/name"."""
+    stage_metadata: dict[str, Any] = field(default_factory=dict)
+    """By stage, and under "layer" and "sites" where in the model they read."""
+
+    @cached_property
+    def sites(self) -> list[Site] | None:
+        stored = self.stage_metadata.get("sites")
+        return None if stored is None else [Site(*site) for site in stored]
+
+    def of_stage(self, stage: str, like: Tensor) -> dict[str, Tensor]:
+        """Its tensors, with the real-valued ones in this one's type."""
+        own = by_folder(self.stages)[stage]
+        return {name: tensor.to(like.dtype) if tensor.is_floating_point() else tensor for name, tensor in own.items()}
+
+    def with_stage(self, stage: str, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> "Fit":
+        own = {f"{stage}/{name}": tensor.contiguous() for name, tensor in tensors.items()}
+        return replace(self, stages=self.stages | own, stage_metadata=self.stage_metadata | {stage: metadata})
 
     def required_noise(self) -> Tensor | None:
         if self.noise is None and self.task.likelihood.fits_noise:
@@ -69,7 +87,7 @@ class Fit:
 def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A header that JSON can hold, and the tensors by name."""
     header = {"format": FORMAT, "task": fit.task.stored(), "n_items": fit.n_items, "columns": fit.columns}
-    header |= {"marks": fit.marks} | _metadata(fit)
+    header |= {"marks": fit.marks, "stages": fit.stage_metadata} | _metadata(fit)
     tensors = {"fingerprint": fit.fingerprint, "noise_scale": fit.noise_scale} | _tensors(fit, "")
     tensors |= {f"stages/{name}": tensor for name, tensor in fit.stages.items()}
     return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -83,7 +101,7 @@ def unflattened(header: dict[str, Any], stored: dict[str, Tensor], options: dict
     if header["format"] < 4:  # which took a Laplace fit's curvature from the options
         fit = _with_curvature(fit, options.get("curvature") or options.get("curvature (of the post hoc level)"))
     kept: Any = {name: header.get(name) for name in ("n_items", "columns", "marks")}
-    kept["stages"] = by_folder(stored)["stages"]
+    kept |= {"stages": by_folder(stored)["stages"], "stage_metadata": header.get("stages", {})}
     return replace(fit, fingerprint=stored.get("fingerprint"), noise_scale=stored.get("noise_scale"), **kept)
 
 

@@ -19,7 +19,7 @@ from .._model.outputs import Runner
 from .._model.task import Task
 from .fit import Fit
 from .needs import Needs
-from .predictive import Mixture, RowGroup, result
+from .predictive import Mixture, RowGroup, results
 
 
 class Method:
@@ -28,6 +28,10 @@ class Method:
     needs = Needs()
     assumes_noise = False
     """Whether what `learn` finds depends on the regression noise."""
+    has_members = False
+    """Whether its draws are models in their own right, as against variations around the user's."""
+    needs_noise = True
+    """Whether a regression's `fit` has to find it."""
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         """`options` are a wrapper's own and the shared ones, checked, with what they say of the task as "declared"."""
@@ -47,11 +51,11 @@ class Method:
 
     def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         """The result without any stage."""
-        return concatenate([result(group, fit.task, fit.required_noise()) for group in self.predictive(inputs, fit)])
+        return concatenate(list(results(self.predictive(inputs, fit), fit.task, fit.required_noise())))
 
-    def offers(self, fit: Fit) -> tuple[str, ...]:
-        """What a stage may tap."""
-        return ()
+    def is_tapped(self, fit: Fit) -> bool:
+        """Whether its groups of rows come with what stages read. The fit's `metadata` are then a `LastLayer`'s."""
+        return False
 
     def require_exportable(self, fit: Fit) -> None:
         """Raises if no trace could follow a call."""
@@ -89,6 +93,11 @@ class Method:
     def refits(self) -> bool:
         """Whether its draws are fitted to the targets, so that it does not matter how well the model's outputs are."""
         return False
+
+    @property
+    def trains(self) -> bool:
+        """Whether it takes the training data, so that held-out rows cannot stand in."""
+        return self.refits
 
     def given_noise(self, task: Task) -> Tensor | None:
         """The variance of each output that `noise_std` states."""

@@ -4,7 +4,8 @@ A predictive is `Draws` or `GaussianOutputs`, over flat outputs (P, C). The othe
 so that memory stays bounded. Each is read once, in order.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from .._kernel.output import UncertaintyOutput
 from .._kernel.pooling import nest, pool
 from .._kernel.terms import Family, of_moments
 from .._likelihoods.likelihood import Likelihood
+from .._model.taps import Tapped
 from .._model.task import Task
 from .._runtime import budgets
 
@@ -29,8 +31,6 @@ class Draws:
     sources: Sequence[str]
     variance: Tensor | None = None
     """The noise that a heteroscedastic model predicts. It broadcasts against the outputs."""
-    features: Tensor | None = None
-    """The last layer's input, (P, D), where the method has it. A bias adds a last column of ones."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,13 @@ class GaussianOutputs:
     normal: Tensor | None = None
     """Standard draws (S, Z) with which to average labels. `None` integrates."""
     variance: Tensor | None = None
-    features: Tensor | None = None
     cost: int = 0
     """The values that those draws hold for one position, if they should not all be made at once."""
 
 
 Chunk = Draws | GaussianOutputs
+Transform = Callable[[Chunk, int], Chunk]
+"""It also gets the number of the chunk's first position."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class RowGroup:
 
     layout: Layout
     predictive: Predictive
-    features: Tensor | None = None
+    tapped: Tapped | None = None
 
 
 @dataclass(frozen=True)
@@ -88,17 +89,18 @@ def split(
     predictive: Predictive,
     likelihood: Likelihood,
     noise: Tensor | None = None,
-    transform: Callable[[Chunk], Chunk] | None = None,
+    transform: Transform | None = None,
+    start: int = 0,
 ) -> UncertaintyOutput:
     """The flat result. `noise` is a regression's fitted variance, and `transform` meets each chunk first."""
     family = likelihood.family
 
-    def of(own: Predictive) -> UncertaintyOutput:
+    def of(own: Predictive, first: int = 0) -> UncertaintyOutput:
         if isinstance(own, ByPositions):
-            return in_chunks(lambda some: of(own.at(some)), own.positions, cost=own.cost, budget=own.budget)
+            return in_chunks(lambda some: of(own.at(some), some.start), own.positions, cost=own.cost, budget=own.budget)
         if isinstance(own, ByDraws):
             return pooled(own.parts)
-        chunk = own if transform is None else transform(own)
+        chunk = own if transform is None else transform(own, start + first)
         variance = chunk.variance if noise is None or not likelihood.fits_noise else noise.to(chunk.outputs)
         return of_draws(chunk, variance) if isinstance(chunk, Draws) else of_gaussian(chunk, variance)
 
@@ -133,18 +135,24 @@ def split(
 
 
 def flat_result(
-    group: RowGroup | Mixture, task: Task, noise: Tensor | None, transform: Callable[[Chunk], Chunk] | None = None
+    group: RowGroup | Mixture, task: Task, noise: Tensor | None, transform: Transform | None = None, start: int = 0
 ) -> tuple[Layout, UncertaintyOutput]:
     if isinstance(group, RowGroup):
-        return group.layout, split(group.predictive, task.likelihood, noise, transform)
-    each = [gathered(result(own, task, noise, transform) for own in member) for member in group.members]
+        return group.layout, split(group.predictive, task.likelihood, noise, transform, start)
+    each = [gathered(results(member, task, noise, transform, start)) for member in group.members]
     layout = task.layout(each[0].prediction.shape)
     return layout, task.likelihood.stamped(nest(list(map(layout.flatten_output, each)), group.levels, task.family))
 
 
-def result(
-    group: RowGroup | Mixture, task: Task, noise: Tensor | None, transform: Callable[[Chunk], Chunk] | None = None
-) -> UncertaintyOutput:
+def results(
+    groups: Iterable[RowGroup | Mixture],
+    task: Task,
+    noise: Tensor | None,
+    transform: Transform | None = None,
+    start: int = 0,
+) -> Iterator[UncertaintyOutput]:
     """In the model's own shape."""
-    layout, out = flat_result(group, task, noise, transform)
-    return layout.restore_output(out)
+    for group in groups:
+        layout, out = flat_result(group, task, noise, transform, start)
+        start += math.prod(layout.positions)
+        yield layout.restore_output(out)

@@ -60,6 +60,7 @@ class TrainingBatch:
 
     def loss(self, model: Callable[..., Any]) -> Tensor:
         """The wrapper's loss for this model, averaged over the positions that have a target."""
+        self._batch.required_targets()
         reading = self._task.read(self._runner(model, self._batch.inputs))
         targets, keep = flat_targets(self._task, self._batch, reading)
         return self._task.loss.value(reading.outputs, targets, reading.noise)[keep].sum() / keep.sum().clamp(min=1)
@@ -87,6 +88,10 @@ class Sampled(WholeModel):
         self._sampler, self._name = sampler, type(sampler).__name__
         self.needs, self.sources = needs, (sampler.source,)
         self._checked_rows = 0
+
+    @property
+    def trains(self) -> bool:
+        return self.needs.data
 
     def require_exportable(self, fit: Fit) -> None:
         raise ModelError(f"{self._name} draws random numbers as it runs, so it cannot be exported. Use save and load.")
@@ -159,9 +164,9 @@ class Sampled(WholeModel):
         def draw(*args: Any, **kwargs: Any) -> Any:
             token = STATE.set(state)
             # The next draw may overwrite the weights that this one's backward pass needs.
-            kept = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
+            copies = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
             try:
-                with kept if inputs.wants_gradient else nullcontext():
+                with copies if inputs.wants_gradient else nullcontext():
                     if not draws:
                         draws.append(iter(self._sampler.draws(module, source, *args, **kwargs)))
                     return next(draws[0])

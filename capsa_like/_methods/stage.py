@@ -1,73 +1,105 @@
-"""Steps that go around any method, in its one pass through the model."""
+"""Steps that go around any method, and read what its pass through the model shows."""
 
-import functools
-import operator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from .._data.batches import Batch
 from .._data.data import Data
-from .._errors import OptionError
-from .._kernel.chunked import gathered
 from .._kernel.output import UncertaintyOutput
-from .._model.inputs import Inputs
+from .._model.taps import Tapped
+from .._model.task import Task
 from .fit import Fit
 from .method import Method
 from .needs import Needs
-from .predictive import Chunk, Mixture, RowGroup, result
+from .predictive import Chunk
 
-
-class Stage:
-    """A subclass overrides what it uses. It keeps what it learns in the fit, under `stages` or a field of its own."""
-
-    needs = Needs()
-    taps: tuple[str, ...] = ()
-    """What it reads besides the outputs: "features"."""
-
-    def learn(self, earlier: "Pipeline", fit: Fit, data: Data, validation: Data | None) -> Fit:
-        """`earlier` is the method with the stages inside this one, and `fit` is theirs."""
-        return fit
-
-    def transform(self, chunk: Chunk, fit: Fit) -> Chunk:
-        """Changes the predictive before the kernel splits it."""
-        return chunk
-
-    def fields(self, group: RowGroup | Mixture, fit: Fit) -> dict[str, Tensor]:
-        """What it adds to a result's `extras`: one value for each row of the group."""
-        return {}
-
-    def finish(self, out: UncertaintyOutput, fit: Fit) -> UncertaintyOutput:
-        """Changes the result of a whole call, in the model's own shape."""
-        return out
+Readings = dict[str, Tensor]
+"""What stages made of a pass, by name. Each tensor has the positions, or the rows, on axis 0."""
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    method: Method
-    stages: tuple[Stage, ...] = ()
-    """From the inside out."""
+class Observed:
+    """One batch of a `fit`, as the model met it."""
+
+    batch: Batch
+    tapped: Tapped
+    targets: Tensor
+    """(P, C). Without labels they are the model's own predictions."""
+    keep: Tensor
+    """Which positions have any, (P,)."""
+    ids: Tensor
+    """A hash of the inputs behind each row of the output."""
+
+
+class Learner:
+    """A stage during one `fit`. The learners of all stages share one pass over each data set."""
+
+    reads_features = True
+    reads_early_layers = False
+
+    def observe(self, observed: Observed, *, held_out: bool) -> None:
+        raise NotImplementedError
+
+    def learnt(self, fit: Fit) -> Fit:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Sets:
+    """The data of a `fit`. At least one is there."""
+
+    training: Data | None
+    held_out: Data | None
 
     @property
-    def needs(self) -> Needs:
-        return functools.reduce(operator.or_, (stage.needs for stage in self.stages), self.method.needs)
+    def first(self) -> Data:
+        return next(filter(None, (self.training, self.held_out)))
 
-    def learn(self, fit: Fit, data: Data, validation: Data | None) -> Fit:
-        """The stages' part of a fit, given the method's."""
-        for number, stage in enumerate(self.stages):
-            if lacking := [tap for tap in stage.taps if tap not in self.method.offers(fit)]:
-                raise OptionError(f"{type(stage).__name__} needs the {lacking[0]}, which this wrapper does not have.")
-            fit = stage.learn(Pipeline(self.method, self.stages[:number]), fit, data, validation)
+    @property
+    def labelled_held_out(self) -> Data | None:
+        return self.held_out if self.held_out and self.held_out.has_targets else None
+
+
+class Stage:
+    """A subclass overrides what it uses. It keeps what it learns in the fit."""
+
+    needs = Needs()
+
+    def reserves_held_out(self, task: Task) -> bool:
+        """Whether the method must do without the held-out rows."""
+        return False
+
+    def after_method(self, method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
+        """For a stage that learns from what the method's own passes have kept."""
         return fit
 
-    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        def transform(chunk: Chunk) -> Chunk:
-            return functools.reduce(lambda own, stage: stage.transform(own, fit), self.stages, chunk)
+    def learner(self, method: Method, inner: Sequence["Stage"], fit: Fit, sets: Sets) -> Learner | None:
+        """`inner` are the stages inside this one."""
+        return None
 
-        def with_extras(group: RowGroup | Mixture) -> UncertaintyOutput:
-            own = result(group, fit.task, noise, transform)
-            extras = {name: values for stage in self.stages for name, values in stage.fields(group, fit).items()}
-            return replace(own, extras=extras) if extras else own
+    def reads(self, fit: Fit) -> bool:
+        """Whether a call needs `read`."""
+        return False
 
-        noise = fit.required_noise()
-        out = gathered(map(with_extras, self.method.predictive(inputs, fit)))
-        return functools.reduce(lambda own, stage: stage.finish(own, fit), self.stages, out)
+    def read(self, tapped: Tapped, fit: Fit) -> Readings:
+        raise NotImplementedError
+
+    def transform(self, chunk: Chunk, start: int, readings: Readings, fit: Fit) -> Chunk:
+        """Changes the predictive before the kernel splits it. The chunk begins at position `start` of the readings."""
+        return chunk
+
+    def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
+        """Changes the result of a whole call, in the model's own shape."""
+        return out
+
+    def summary(self, fit: Fit) -> str | None:
+        """What it learnt, in plain words."""
+        return None
+
+
+def joined(parts: Iterable[Readings]) -> Readings:
+    first, *others = parts
+    return {name: torch.cat([first[name], *(part[name] for part in others)]) for name in first} if others else first

@@ -15,19 +15,43 @@ from .._kernel.output import UncertaintyOutput, concatenate, joined_extras, map_
 from .._runtime.torch_private import unwrap
 from .inputs import Inputs
 
-_MARKS_PADDING = ("src_key_padding_mask", "key_padding_mask")  # torch's own, which are True where a token is absent
+_OF_THE_INPUT = ("attention_mask", "src_key_padding_mask", "key_padding_mask")  # torch's are True where one is absent
 _OF_THE_DECODER = ("decoder_input_ids", "decoder_inputs_embeds", "tgt")
+
+
+def real_inputs(model: nn.Module, inputs: Inputs) -> Tensor | None:
+    """(rows, tokens) of a call's input, if an argument with one of the usual names says."""
+    arguments = _by_name(model, inputs)
+    return next((real for name in _OF_THE_INPUT if (real := _real(name, arguments.get(name))) is not None), None)
+
+
+def may_hide_padding(model: nn.Module, inputs: Inputs) -> bool:
+    """Whether ids, lengths or a mask of another name might tell the model of padding."""
+    model = unwrap(model)
+    if hasattr(vars(model).get("config"), "model_type"):  # Hugging Face's know of none without their mask
+        return False
+    return any(not t.is_floating_point() or (t.ndim == 2 and ((t == 0) | (t == 1)).all()) for t in inputs.tensors)
+
+
+def _real(name: str, mask: Any) -> Tensor | None:
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return None
+    if name.endswith("padding_mask"):
+        return mask == 0
+    return torch.where((mask < 0).any(), mask == 0, mask != 0) if mask.is_floating_point() else mask != 0
+
+
+def real_outputs(model: nn.Module, inputs: Inputs, layout: Layout) -> Tensor | None:
+    return real_tokens(_by_name(model, inputs), layout)
 
 
 def real_tokens(arguments: Mapping[str, Any], layout: Layout) -> Tensor | None:
     """(rows, tokens), from a call's arguments by name, if its output has a prediction for each token of its mask."""
     decodes = any(arguments.get(name) is not None for name in (*_OF_THE_DECODER, "decodes"))
-    for name in ("decoder_attention_mask", "tgt_key_padding_mask") if decodes else ("attention_mask", *_MARKS_PADDING):
+    for name in ("decoder_attention_mask", "tgt_key_padding_mask") if decodes else _OF_THE_INPUT:
         mask = arguments.get(name)
         if isinstance(mask, Tensor) and mask.ndim == 2 and mask.shape == layout.positions[:2]:
-            if name.endswith("padding_mask"):
-                return mask == 0
-            return torch.where((mask < 0).any(), mask == 0, mask != 0) if mask.is_floating_point() else mask != 0
+            return _real(name, mask)
     return None
 
 
@@ -48,7 +72,7 @@ def spread_over(mask: Tensor, shape: Sequence[int]) -> Tensor:
 
 def with_mask(out: UncertaintyOutput, model: nn.Module, inputs: Inputs, layout: Layout) -> UncertaintyOutput:
     """The result of a call, with the padding that its arguments show."""
-    real = real_tokens(_by_name(model, inputs), layout)
+    real = real_outputs(model, inputs, layout)
     if real is not None and out.total.ndim == len(layout.shape) and layout.axis == 1 - len(layout.shape):
         real = spread_over(real[:, None], layout.shape).contiguous()  # outputs come before tokens
     return out if real is None else replace(out, mask=real.to(out.total.device))

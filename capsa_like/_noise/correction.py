@@ -13,7 +13,7 @@ from .._kernel.output import UncertaintyOutput
 from .._methods.fit import Fit
 from .._methods.method import Method
 from .._methods.needs import NOTHING_NEEDED
-from .._methods.stage import Pipeline, Stage
+from .._methods.stage import Readings, Stage
 from .._model.task import FlatOutputs
 from .._model.trials import independent_rows
 from .._runtime.digest import digest
@@ -25,14 +25,14 @@ class NoiseCorrection(Stage):
 
     needs = NOTHING_NEEDED
 
-    def learn(self, earlier: Pipeline, fit: Fit, data: Data, validation: Data | None) -> Fit:
-        likelihood, method = fit.task.likelihood, earlier.method
+    def after_method(self, method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
+        likelihood = fit.task.likelihood
         finds_noise = likelihood.fits_noise and method.options["noise_std"] is None
         if likelihood.predicts_noise or (finds_noise and validation is None):
             fit = _unmemorised(method, fit, data)
         return replace(fit, noise_scale=_profile(fit, validation or data)) if finds_noise else fit
 
-    def finish(self, out: UncertaintyOutput, fit: Fit) -> UncertaintyOutput:
+    def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
         """Rows of another shape than in training keep the common level."""
         scale, predicted = fit.noise_scale, fit.task.likelihood.predicts_noise
         if scale is None or not (predicted or scale.shape == out.prediction.shape[1:]):

@@ -50,6 +50,15 @@ NOISE_ROWS = 1024  # rows that are checked for memorisation
 NOISE_INPUTS = 2**24  # their inputs
 TANGENT_KERNEL = 2**33  # rows × parameters of their gradients
 MEMBER_ERRORS = 2**22  # errors by which members are compared with the model
+EARLY_CHANNELS = 256  # that are read of an early layer
+EARLY_POSITIONS = 1024  # from which their deviations are taken, up to twice this many
+NOVELTY_ROWS = 2**25  # features and summaries of the rows that novelty compares with
+EVIDENCE_ROWS = 2**26  # features of the rows that calibration compares with
+SAMPLED_ROWS = 2**15  # the most rows in either
+FEATURES = 2048  # more than this many are folded
+CENTRES = 4096  # of close rows, besides one for each class
+CALIBRATION_DRAWS = 2**22  # logits on which a calibration is fitted
+NOISE_RESIDUALS = 2**17  # residuals on which uneven noise is fitted
 BATCHBALD_DRAWS = 2**27  # draws of BatchBALD's candidates
 BATCHBALD_OUTCOMES = 1000  # outcomes of the labels chosen so far. More are sampled
 

@@ -53,7 +53,7 @@ class Wrapper(nn.Module):
 
     def fit(
         self,
-        data: Any,
+        data: Any = None,
         targets: Any = None,
         *,
         validation: Any = None,
@@ -65,9 +65,11 @@ class Wrapper(nn.Module):
         """Learn from the data that the model was trained on. If this fails, the wrapper stays as it was.
 
         Args:
-            data: a `DataLoader` or other iterable of batches, a `Dataset`, or tensors or arrays.
-            targets: the targets, if `data` is tensors or arrays.
-            validation: held-out data in any of those forms, or `(x, y)`, for the prior and the regression noise.
+            data: a `DataLoader` or other iterable of batches, a `Dataset`, or tensors or arrays. A wrapper that
+                trains nothing can do with `validation` alone.
+            targets: the targets, if `data` is tensors or arrays. Novelty, and Laplace on a classifier, need none.
+            validation: held-out data in any of those forms, or `(x, y)`, for calibration, the scale of novelty, the
+                prior and the regression noise.
             batch_size: for data that is not in batches yet.
             collate_fn: makes a batch from a list of a dataset's rows, such as texts of different lengths.
             progress: whether to show a bar. `None` shows one on a terminal or in a notebook.
@@ -89,9 +91,7 @@ class Wrapper(nn.Module):
 
         Each draw is one function over all rows, and the same function in every call.
         """
-        inputs = Inputs(args, kwargs)
-        with self._estimator.calling(inputs) as fit:
-            return self._estimator.method.sample(inputs, fit)
+        return self._estimator.sample(Inputs(args, kwargs))
 
     def predict(self, data: Any, *, batch_size: int = 128, collate_fn: CollateFn | None = None) -> UncertaintyOutput:
         """One result on the CPU for a whole loader, dataset or tensor, in the dataset's order. Targets are ignored.

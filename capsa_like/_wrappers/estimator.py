@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from .._data.batches import BatchReader
 from .._data.collate import CollateFn
 from .._data.data import TRAINING, Data
-from .._data.first_look import require_batch, require_built, with_task
+from .._data.first_look import require_batch, require_built
 from .._data.shards import Shard
 from .._deployment.export import export
 from .._ensemble.nested import NO_INNER_FITS, InnerFits, Nested
-from .._errors import NotFittedError
+from .._errors import DataError, NotFittedError
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._methods.fit import Fit, from_first_rank
-from .._methods.stage import Pipeline
+from .._methods.pipeline import Pipeline
+from .._methods.stage import Sets
 from .._model import autocast, fingerprint, watch
 from .._model.inputs import Inputs
 from .._model.padding import with_mask
@@ -46,17 +47,35 @@ class Estimator:
         method, ranks = self.method, Ranks(group, self.method.device)
         with self.working(), ranks.together():
             agreement.require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
-            training = self.labelled(data, targets, **reading, ranks=ranks, like_fit=False)
-            held_out = training.held_out(validation)
-            training.split_for(method.models[0], method.runner)
-            self.pipeline.needs.require(self.name, training, held_out)
-            learn = functools.partial(method.learn, data=training, validation=held_out)
-            fit = with_task(method.models, method.runner, training, method.infer_task, learn)
-            fit = self.pipeline.learn(fit, training, held_out)
+            sets = self._sets(data, targets, validation, ranks, reading)
+            (training := sets.first).split_for(method.models[0], method.runner)
+            fit = self.pipeline.learn(self.name, sets, self._inner_fit())
             fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
             fit = replace(fit, fingerprint=fingerprint.fingerprint(self._model), marks=watch.marks(self._model))
             fit = from_first_rank(fit, ranks)
         self.adopt(fit, verified=True)
+
+    def _sets(self, data: Any, targets: Any, validation: Any, ranks: Ranks, reading: dict[str, Any]) -> Sets:
+        given, held_out = map(
+            any, zip(*ranks.gather("the data", (data is not None, validation is not None)), strict=True)
+        )
+        if given:
+            training = self.labelled(data, targets, **reading, ranks=ranks, like_fit=False)
+            return Sets(training, training.held_out(validation))
+        if targets is not None or not held_out:
+            raise DataError("fit has no data. Pass the training data, or held-out rows alone as validation=(x, y).")
+        only = self.labelled(validation, None, **reading, name="validation data", ranks=ranks, like_fit=False)
+        only.is_judged = True
+        return Sets(None, only)
+
+    def _inner_fit(self) -> tuple[Fit, int] | None:
+        """For a stage: the current fit of a wrapper inside that has the same method, and its number of stages."""
+        for inner in self._inside if self.level.stage else ():
+            alike = inner.nest.model is self.nest.model and inner.nest.same_method(self.nest)
+            if alike and inner.fit is not None:
+                with suppress(NotFittedError):  # the weights have changed, so it is all learnt again
+                    return inner.current_fit() or inner.fit, len(inner.pipeline.stages)
+        return None
 
     def adopt(self, fit: Fit | None, *, verified: bool = False) -> None:
         self._watch = None if fit is None else watch.Watch(self._model, fit.marks, verified=verified)
@@ -70,6 +89,10 @@ class Estimator:
     def decompose(self, inputs: Inputs) -> UncertaintyOutput:
         with self.calling(inputs) as fit:
             return self._result(self.pipeline, inputs, fit)
+
+    def sample(self, inputs: Inputs) -> Tensor:
+        with self.calling(inputs) as fit:
+            return self.pipeline.sample(inputs, fit, self.nest.n_sources)
 
     def _result(self, pipeline: Pipeline, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         out = pipeline.decompose(inputs, fit)
@@ -98,7 +121,7 @@ class Estimator:
     def calling(self, inputs: Inputs) -> Iterator[Fit]:
         """The fit that a call is to use, on the model's device."""
         fit, device = self.fit, self.method.device
-        if not (fit and self.method.passes_once(fit)):
+        if not (fit and self.pipeline.passes_once(fit)):
             inputs.require_no_cache()
         with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
             if fit is None:

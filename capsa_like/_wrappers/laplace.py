@@ -82,7 +82,7 @@ class LaplaceWrapper(Wrapper):
                 "This loss is no negative log likelihood, so there is no evidence. Leave loss out for it."
             )
         if "log_evidence" not in fit.metadata:
-            raise NotFittedError("This fit was saved without its log evidence. Call .fit again.")
+            raise NotFittedError("This fit has no log evidence. Call .fit again, with targets.")
         return fit.metadata["log_evidence"]
 
     def summary(self) -> str:

@@ -16,7 +16,9 @@ from .._errors import OptionError
 from .._likelihoods.criteria import Meaning
 from .._likelihoods.declared import declared
 from .._methods.method import Method
-from .._methods.stage import Pipeline, Stage
+from .._methods.pipeline import Pipeline
+from .._methods.plain import Bare
+from .._methods.stage import Stage
 from .._noise.correction import NoiseCorrection
 from .options import DEFAULTS, TRAINING, comparable, merged, require_consistent
 
@@ -114,6 +116,19 @@ class Nest:
         counts = {slot: self.levels[slot].options["n_members"] for slot in (RESAMPLING, SEEDS) if slot in self.levels}
         return {} if self.listed else {"bootstrap": counts[RESAMPLING]} if list(counts) == [RESAMPLING] else counts
 
+    @property
+    def n_sources(self) -> int:
+        """Of `epistemic`."""
+        return max(1, sum(level.stage is None for level in self.levels.values()))
+
+    def same_method(self, other: "Nest") -> bool:
+        """Of two nests, one inside the other: whether they differ only in stages, and in how batches are read."""
+        own, theirs = (
+            ([slot for slot, level in nest.levels.items() if level.stage is None], nest.given.keys() - {"batch_fn"})
+            for nest in (self, other)
+        )
+        return own == theirs
+
     def pipeline(self, inner_fits: InnerFits) -> Pipeline:
         stages = (level.stage for level in self.levels.values() if level.stage is not None)
         return Pipeline(self._method(inner_fits), (NoiseCorrection(), *stages))
@@ -125,8 +140,7 @@ class Nest:
             weights = self.levels[RESAMPLING].options["weights"] if RESAMPLING in self.levels else None
             members = Trained(self.model, shared | {"weights": weights}, self.trained_levels)
         if post_hoc is None or post_hoc.method is None:
-            assert members is not None
-            return members
+            return members or Bare(self.model, shared)
         make, options = post_hoc.method, shared | post_hoc.options
         return (
             make(self.model, options)

@@ -82,7 +82,7 @@ class LastLayerLaplace(Engine):
         return HeadPosterior(registry.from_stored(kind, basis), tensors["variances"], tensors["units"], standard)
 
     def _captures(self, inputs: Inputs, fit: Fit, *, exact: bool) -> Iterator[Capture]:
-        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata).captures(inputs, exact=exact)
+        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata).captures(inputs, fit.sites, exact=exact)
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
         return (self._group(captured, fit) for captured in self._captures(inputs, fit, exact=False))
@@ -95,10 +95,10 @@ class LastLayerLaplace(Engine):
             """A covariance reads all the weights' variances, so it takes more positions at once than draws do."""
             some, normal = rows[block], self.shared_normal(len(posterior.prior_scale), rows.outputs) if draws else None
             cost = some.cost(self.settings.n_samples)
-            return GaussianOutputs(some.outputs, posterior.covariance(some), normal, some.variance, some.features, cost)
+            return GaussianOutputs(some.outputs, posterior.covariance(some), normal, some.variance, cost)
 
         predictive = ByPositions(at, rows.positions, rows.cost(1), budgets.LARGE_CHUNK)
-        return RowGroup(captured.layout, predictive, rows.features)
+        return RowGroup(captured.layout, predictive, captured.tapped)
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
         def covariance(captured: Capture) -> Tensor:

@@ -88,8 +88,9 @@ class PassStatistics:
         each = ((key, part.units, row) for part in self._reservoir.parts() for row, key in enumerate(part.keys))
         for key, examples, row in sorted(each, key=lambda entry: -entry[0]):
             example = examples.take(np.array([row])).batch
-            stacks = all(tensor.shape[:1] == (1,) for tensor in (*example.inputs.tensors, example.required_targets()))
-            forms[(example.inputs.form, example.required_targets().shape) if stacks else key].append(example)
+            shapes = [] if example.targets is None else [example.targets.shape]
+            stacks = all(shape[:1] == (1,) for shape in (*(tensor.shape for tensor in example.inputs.tensors), *shapes))
+            forms[(example.inputs.form, *shapes) if stacks else key].append(example)
         return [_stacked(same[at : at + _BATCH]) for same in forms.values() for at in range(0, len(same), _BATCH)]
 
 
@@ -98,4 +99,4 @@ def _stacked(examples: list[Batch]) -> Batch:
         return torch.cat(leaves) if isinstance(leaves[0], Tensor) and len(leaves) > 1 else leaves[0]
 
     args, kwargs, targets = tree_map(join, *((e.inputs.args, e.inputs.kwargs, e.targets) for e in examples))
-    return Batch(Inputs(args, kwargs), targets, None, examples[0].name)
+    return Batch(Inputs(args, kwargs), targets, None, examples[0].name, examples[0].labels_itself)

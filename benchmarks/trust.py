@@ -1,0 +1,197 @@
+"""`wrap` beside a temperature and pytorch-ood: calibration, novelty, uneven noise, and what they cost."""
+
+import functools
+import time
+from collections import defaultdict
+from statistics import geometric_mean, mean
+
+import torch
+import torch.nn.functional as F
+from classifiers import Shuffled, cached, mlp
+from racing import race, with_peak
+from regressors import regressors
+from shared import print_table, run_parts, trained
+from sklearn.metrics import roc_auc_score
+from speed_models import bert, resnet
+from trust_peers import detectors, temperature
+from trust_problems import PROBLEMS
+
+import capsa_like as cl
+
+CPU = torch.device("cpu")
+
+
+def loader(batches):
+    return [(*x, y) for x, y in batches]
+
+
+def labels(batches):
+    return torch.cat([y for _, y in batches])
+
+
+def auroc(familiar, unfamiliar):
+    return roc_auc_score([0] * len(familiar) + [1] * len(unfamiliar), torch.cat([familiar, unfamiliar]).double())
+
+
+def features_of(problem, sets):
+    found, seen = {}, []
+    hook = problem.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    for name, batches in sets.items():
+        for x, _ in batches:
+            problem.model(*x)
+        found[name] = torch.cat(seen)
+        seen.clear()
+    hook.remove()
+    return found
+
+
+def measured(problem, cache):
+    """The peers and plain Laplace run on the head's features, which gives what the whole model would."""
+    sets = {"test": problem.test, "near": problem.near, **problem.far, **problem.accidents}
+    known = {"train": problem.train, "held out": problem.held_out}
+    features = cached(cache, lambda: features_of(problem, sets | known))
+    head, y, test = problem.head, labels(problem.train), labels(problem.test)
+    wrapped = cl.wrap(problem.model).fit(loader(problem.train), validation=loader(problem.held_out))
+    outs = {name: wrapped.predict(loader(batches)) for name, batches in sets.items()}
+    laplace = cl.LaplaceWrapper(head).fit(features["train"], y)
+    cooled = head(features["test"]) / temperature(head(features["held out"]), labels(problem.held_out))
+    results = {"wrap": outs["test"], "Laplace": laplace(features["test"])}
+    base = cl.evaluate(cl.decompose(cooled.expand(2, -1, -1)), test)
+    found = {"accuracy": base["accuracy"], "method": wrapped.method_}
+    for name, out in results.items():
+        found |= {f"{key}, {name}": cl.evaluate(out, test)[key] / base[key] for key in ("nll", "aurc")}
+    scorers = detectors(head, features["train"], y) | {"Laplace's epistemic": lambda own: laplace(own).epistemic}
+    scores = {name: {key: scorer(features[key]) for key in sets} for name, scorer in scorers.items()}
+    scores |= {f"wrap's {name}": {key: getattr(outs[key], name) for key in sets} for name in ("epistemic", "novelty")}
+    found["above 3"] = float((outs["test"].novelty > 3).double().mean())
+    found["auroc"] = {
+        name: {key: auroc(own["test"], own[key]) for key in ("near", *problem.far)} for name, own in scores.items()
+    }
+    found["flagged"] = {
+        name: {key: float((own[key] > own["test"].quantile(0.95)).double().mean()) for key in problem.accidents}
+        for name, own in scores.items()
+    }
+    return found
+
+
+def averaged(runs):
+    if isinstance(runs[0], dict):
+        return {key: averaged([run[key] for run in runs]) for key in runs[0]}
+    return ", ".join(dict.fromkeys(runs)) if isinstance(runs[0], str) else mean(runs)
+
+
+@torch.no_grad()
+def classifiers(data, cache, out):
+    found = {}
+    for number, (name, (make, seeds)) in enumerate(PROBLEMS.items()):
+        runs = [measured(make(data, cache, seed), cache / f"trust_sets_{number}_{seed}.pt") for seed in range(seeds)]
+        found[name] = averaged(runs)
+    ratios = [f"{key}, {name}" for key in ("nll", "aurc") for name in ("Laplace", "wrap")]
+    rows = [
+        {"model": name, "accuracy": f"{own['accuracy']:.3f}", "method": own["method"]}
+        | {key: f"{own[key]:.3f}" for key in (*ratios, "above 3")}
+        | {f"near, {key}": f"{own['auroc'][key]['near']:.3f}" for key in own["auroc"] if "'s" in key}
+        for name, own in found.items()
+    ]
+    overall = {key: f"{geometric_mean(own[key] for own in found.values()):.3f}" for key in ratios}
+    print_table([*rows, dict.fromkeys(rows[0], "") | {"model": "geometric mean"} | overall])
+    print_table([detector_row(name, found.values()) for name in next(iter(found.values()))["auroc"]])
+    return found
+
+
+def detector_row(name, models):
+    near = [own["auroc"][name]["near"] for own in models]
+    far = [value for own in models for key, value in own["auroc"][name].items() if key != "near"]
+    flagged = defaultdict(list)
+    for key, share in (pair for own in models for pair in own["flagged"][name].items()):
+        flagged[key].append(share)
+    aurocs = {"near": mean(near), "far": mean(far), "worst far": min(far), "mean": (mean(near) + mean(far)) / 2}
+    worst = {key: f"{min(shares):.0%}" for key, shares in flagged.items()}
+    return {"score": name} | {key: f"{value:.3f}" for key, value in aurocs.items()} | worst
+
+
+def uneven(seed, rows):
+    """The noise's deviation grows tenfold along one of five inputs."""
+    source = torch.Generator().manual_seed(seed)
+    x = 4 * torch.rand(rows, 5, generator=source) - 2
+    std = 0.1 * 10 ** ((x[:, :1] + 2) / 4)
+    return x, (2 * x[:, :1]).sin() + x[:, 1:2] * x[:, 2:3] / 2 + std * torch.randn(rows, 1, generator=source), std[:, 0]
+
+
+@torch.no_grad()
+def noise(data, cache, out):
+    found = {"uneven": [], "uci": defaultdict(list)}
+    for seed in range(3):
+        x, y, std = uneven(seed, 13000)
+        train, held_out, (x, y, std) = (
+            (x[:4000], y[:4000]),
+            (x[4000:5000], y[4000:5000]),
+            (x[5000:], y[5000:], std[5000:]),
+        )
+        recipe = {"seed": seed, "epochs": 40, "lr": 3e-3, "cache": cache / f"uneven_{seed}.pt"}
+        model = trained(lambda: mlp(5, 64, 64, 1), Shuffled(train, 64), F.mse_loss, **recipe)
+        own = {}
+        for name, make in {"Laplace": cl.LaplaceWrapper, "wrap": cl.wrap}.items():
+            result = make(model).fit(*train, validation=held_out)(x)
+            quarters = ((y - result.prediction).abs() <= 1.645 * result.total.sqrt())[std.argsort()].view(4, -1)
+            quietest, *_, noisiest = quarters.double().mean(1).tolist()
+            own[name] = {"quietest": quietest, "noisiest": noisiest, "nll": cl.evaluate(result, y)["nll"]}
+        found["uneven"].append(own)
+        for name, regime, model, train, (x, y) in regressors(data, cache, seed):
+            half = min(1000, len(x) // 2)
+            fits = (make(model).fit(*train, validation=(x[:half], y[:half])) for make in (cl.LaplaceWrapper, cl.wrap))
+            before, after = (cl.evaluate(own(x[half:]), y[half:])["nll"] for own in fits)
+            found["uci"][name].append({"regime": regime, "change": after - before})
+    each = averaged(found["uneven"]).items()
+    print_table([{"wrapper": name} | {key: f"{value:.3f}" for key, value in own.items()} for name, own in each])
+    rows = []
+    for name, runs in found["uci"].items():
+        regimes = {run["regime"]: [own["change"] for own in runs if own["regime"] == run["regime"]] for run in runs}
+        rows.append({"NLL, wrap − Laplace": name} | {regime: f"{mean(own):+.3f}" for regime, own in regimes.items()})
+    print_table(rows)
+    return found
+
+
+@torch.no_grad()
+def speed(data, cache, out):
+    """Calibration is made to use neighbours, which cost the most."""
+    found = []
+    for name, (model, x, _), rows in (
+        ("ResNet-18", resnet(18, 224, 400, CPU), 16),
+        ("MiniLM", bert("MiniLM", 3000, CPU), 32),
+    ):
+        y, cut = torch.arange(len(x)) % 3, 3 * len(x) // 4
+        staged = cl.NoveltyWrapper(cl.CalibrationWrapper(cl.LaplaceWrapper(model), method="neighbours"))
+        staged.fit(x[:cut], y[:cut], validation=(x[cut:], y[cut:]), batch_size=32)
+        calls = {"bare": model, "Laplace": cl.LaplaceWrapper(model).fit(x[:64], y[:64]), "wrap": staged}
+        times = race({key: functools.partial(call, x[:rows]) for key, call in calls.items()}, CPU, duration=30)
+        found.append({"model": name, "rows": rows} | {key: f"{times[key]['ratio']:.2f}" for key in ("Laplace", "wrap")})
+    print_table(found)
+    return found
+
+
+@torch.no_grad()
+def size(data, cache, out):
+    """On a linear head, so that all of the time is the library's."""
+    found = []
+    for rows, width, classes in ((15_000, 384, 150), (150_000, 384, 150), (50_000, 2048, 1000)):
+        torch.manual_seed(0)
+        head, y = torch.nn.Linear(width, classes), torch.randint(classes, (rows + 3000,))
+        head.weight.normal_(std=3 / width**0.5)
+        x = head.weight[y] + torch.randn(len(y), width)
+        row = {"rows": f"{rows:,}", "features": width, "classes": classes}
+        staged = cl.NoveltyWrapper(cl.CalibrationWrapper(cl.LaplaceWrapper(head), method="neighbours"))
+        for name, wrapped in {"Laplace": cl.LaplaceWrapper(head), "wrap": staged}.items():
+            start = time.perf_counter()
+            fit = functools.partial(wrapped.fit, x[:rows], y[:rows], validation=(x[rows:], y[rows:]))
+            peak, seconds = with_peak(fit, CPU)[1], time.perf_counter() - start
+            call = race({name: functools.partial(wrapped, x[:128])}, CPU, duration=1)[name]["seconds"]
+            state = wrapped.get_extra_state().numel() / 2**20
+            row[name] = f"{seconds:.0f} s, {peak:.0f} MiB; {state:.1f} MiB; {1000 * call:.0f} ms"
+        found.append(row)
+    print_table(found)
+    return found
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {"classifiers": classifiers, "noise": noise, "speed": speed, "size": size})

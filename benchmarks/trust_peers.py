@@ -1,0 +1,37 @@
+"""Temperature scaling and pytorch-ood's detectors, on a model's own features and logits."""
+
+import importlib
+import importlib.util
+import sys
+
+import torch
+import torch.nn.functional as F
+from scipy.optimize import minimize_scalar
+
+
+def temperature(logits, labels):
+    found = minimize_scalar(lambda t: float(F.cross_entropy(logits / t, labels)), bounds=(0.05, 20), method="bounded")
+    return found.x
+
+
+def _detectors():
+    """Without the package's own `__init__`, which imports torchvision for its data sets."""
+    if "pytorch_ood" not in sys.modules:
+        sys.modules["pytorch_ood"] = importlib.util.module_from_spec(importlib.util.find_spec("pytorch_ood"))
+    return importlib.import_module("pytorch_ood.detector")
+
+
+def detectors(head, features, labels):
+    """Functions from features to scores, by name. ViM keeps half the dimensions, and the others have their defaults."""
+    ood = _detectors()
+    fitted = {
+        "Mahalanobis": ood.Mahalanobis(None),
+        "relative Mahalanobis": ood.RMD(None),
+        "kNN": ood.KNN(None),
+        "ViM": ood.ViM(None, head.in_features // 2, head.weight.detach(), head.bias.detach()),
+        "fDBD": ood.fDBD(torch.nn.Identity(), head),
+    }
+    return {
+        "max softmax": lambda own: ood.MaxSoftmax(None).predict_logits(head(own)),
+        "energy": lambda own: ood.EnergyBased(None).predict_logits(head(own)),
+    } | {name: detector.fit_features(features, labels).predict_features for name, detector in fitted.items()}

@@ -1,0 +1,1 @@
+"""Corrections to a predictive, learnt and chosen on held-out rows."""

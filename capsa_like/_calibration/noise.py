@@ -1,0 +1,158 @@
+"""Calibration of a regression: one factor on each output's noise, or a factor that follows the features.
+
+The log of that factor is linear in the features. Ridge Gamma regressions of squared residuals give candidates, under
+several penalties and raised to several powers. Held-out rows weigh those, so that few rows leave it near a constant.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._errors import OptionError
+from .._features.sample import Sample, Table, folds, narrowed, require_rows, some
+from .._likelihoods.noise import solve_noise, squared_residuals
+from .._methods.fit import Fit
+from .._methods.method import Method
+from .._methods.pipeline import Pipeline
+from .._methods.stage import Observed, Sets, Stage
+from .._runtime import budgets
+from .choice import Calibrator, Candidate
+
+_PENALTIES = (0.003, 0.03, 0.3, 3.0)  # for each row, on standard features
+_POWERS = torch.linspace(0, 1.5, 11, dtype=torch.float64, device="cpu")
+_STEPS = 20
+_LARGEST_STEP = 25.0  # a squared residual counts as at most this many times its variance
+_EXTREME = 0.01  # the share of rows at each end beyond which the factor stops changing
+_MARGIN = 1.0
+
+
+def factor_of(features: Tensor, tensors: Table) -> Tensor:
+    """(P, C)"""
+    linear = (features - tensors["origin"]) @ tensors["weights"]
+    return linear.maximum(tensors["limits"][0]).minimum(tensors["limits"][1]).exp()
+
+
+class NoiseCalibrator(Calibrator):
+    def __init__(self, wanted: str, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets):
+        super().__init__(wanted)
+        assert sets.held_out is not None
+        if wanted == "noise" and fit.task.likelihood.predicts_noise:
+            raise OptionError('method="noise" is for a model with no variance output. Use "temperature" or "auto".')
+        self.reads_features = fit.task.likelihood.fits_noise and wanted != "temperature"
+        self._pipeline = Pipeline(method, tuple(stage for stage in inner if not stage.needs.data))
+        self._fit, self._held_out = fit, sets.held_out
+        most = budgets.NOISE_RESIDUALS // fit.task.n_outputs
+        labelled = {False: sets.training, True: sets.held_out}.items()
+        self._samples = {
+            held_out: Sample(data, method.seed, budgets.RESERVOIR, min(most, budgets.SAMPLED_ROWS))
+            for held_out, data in labelled
+            if data and data.has_targets
+        }
+
+    def observe(self, observed: Observed, *, held_out: bool) -> None:
+        (kept,), tapped = observed.keep.nonzero(as_tuple=True), observed.tapped
+
+        def units(index: Tensor) -> Table:
+            at, prediction = kept[index], tapped.outputs
+            rows = {"ids": observed.ids[at // (len(observed.keep) // len(observed.ids))]}
+            rows |= {"features": narrowed(tapped.features[at])} if self.reads_features else {}
+            if held_out:
+                out = tapped.layout.flatten_output(self._pipeline.decompose(observed.batch.inputs, self._fit))
+                rows, prediction = rows | {"noise": out.aleatoric[at], "epistemic": out.epistemic[at]}, out.prediction
+            return rows | {"squared": squared_residuals(prediction[at], observed.targets[at])}
+
+        if held_out in self._samples:
+            self._samples[held_out].add(len(kept), min(tapped.features.shape[1], budgets.FEATURES), units)
+
+    def candidates(self) -> dict[str, Candidate]:
+        table = self._samples[True].table()
+        require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
+        rows = {name: own.double() if own.is_floating_point() else own for name, own in table.items()}
+        found = {
+            "none": Candidate({}, _losses(rows, 1.0)),
+            "temperature": _cross_validated(rows, lambda own: {"gain": _gain(own, 1.0)}, lambda _, own: own["gain"]),
+        }
+        if self.reads_features:
+            found["noise"] = self._following(rows)
+        like = table["noise"]
+        return {
+            name: own._replace(tensors={k: t.to(like) for k, t in own.tensors.items()}) for name, own in found.items()
+        }
+
+    def _following(self, rows: Table) -> Candidate:
+        """Candidates come from the training rows, and from the held-out ones, since a model may have memorised."""
+        origin = rows["features"].mean(0)
+        training = [_gamma_regressions(self._samples[False].table())] if False in self._samples else []
+
+        def fitted(own: Table) -> Table:
+            centred = own["features"] - origin
+            crossed = centred.new_empty(len(_PENALTIES), *own["squared"].shape)
+            for fold in folds(own["ids"]):
+                others = some(own, ~fold)
+                crossed[:, fold] = (own["features"][fold] - others["features"].mean(0)) @ _gamma_regressions(others)
+            shapes = torch.cat([*(centred @ weights for weights in training), crossed])
+            weights = (_shares(own, shapes)[:, None] * torch.cat([*training, _gamma_regressions(own)])).sum(0)
+            limits = (centred @ weights).quantile(centred.new_tensor([_EXTREME, 1 - _EXTREME]), 0)
+            honest = (_shares(own, shapes)[:, None] * shapes).sum(0).maximum(limits[0]).minimum(limits[1])
+            return {"origin": origin, "weights": weights, "limits": limits, "gain": _gain(own, honest.exp())}
+
+        return _cross_validated(rows, fitted, lambda own, t: t["gain"] * factor_of(own["features"], t))
+
+
+def _losses(rows: Table, factor: Tensor | float) -> Tensor:
+    total = rows["noise"] * factor + rows["epistemic"]
+    return (rows["squared"] / total + (2 * math.pi * total).log()).nanmean(1) / 2
+
+
+def _gain(rows: Table, factor: Tensor | float) -> Tensor:
+    """At which each output's squared residuals, divided by `total`, average 1."""
+    squared, noise = rows["squared"], rows["noise"] * factor
+
+    def misfit(gain: Tensor) -> Tensor:
+        return (squared / (gain * noise + rows["epistemic"])).nanmean(0).nan_to_num(1)
+
+    return solve_noise((squared / noise).nanmean(0).nan_to_num(1), misfit, tolerance=1e-8, least=0.1)
+
+
+def _cross_validated(
+    rows: Table, fitted: Callable[[Table], Table], factor: Callable[[Table, Table], Tensor]
+) -> Candidate:
+    each = rows["squared"].new_empty(len(rows["ids"]))
+    for fold in folds(rows["ids"]):
+        each[fold] = _losses(own := some(rows, fold), factor(own, fitted(some(rows, ~fold))))
+    return Candidate(fitted(rows), each, _MARGIN)
+
+
+def _gamma_regressions(rows: Table) -> Tensor:
+    """The weights of log E[r²] on the features, (penalties, D, C), by Fisher scoring, whose matrix never changes."""
+    features, squared = rows["features"].double(), rows["squared"]
+    std = features.std(0, correction=0)
+    scale = torch.where(std > 1e-6 * features.abs().amax(0), 1 / std.clamp(min=0.1 * float(std.mean())), 0)
+    standard = (features - features.mean(0)) * scale
+    left, values, right = torch.linalg.svd(standard, full_matrices=False)
+    rotated, penalties = left * values, values.new_tensor(_PENALTIES)[:, None, None]
+    weights = values.new_zeros(len(_PENALTIES), len(values), squared.shape[1])
+    for _ in range(_STEPS):
+        ratios = squared / (rotated @ weights).clamp(-20, 20).exp()
+        ratios = (ratios / ratios.nanmean(1, keepdim=True)).clamp(max=_LARGEST_STEP)
+        gradient = rotated.T @ (ratios / ratios.nanmean(1, keepdim=True) - 1).nan_to_num() / len(squared)
+        weights += 0.5 * (gradient - penalties * weights) / (values.square()[:, None] / len(squared) + penalties)
+    return scale[:, None] * (right.T @ weights)
+
+
+def _shares(rows: Table, shapes: Tensor) -> Tensor:
+    """The posterior mean of the power of each candidate (K, P, C), as (K, C)."""
+    ends = shapes.quantile(shapes.new_tensor([_EXTREME, 1 - _EXTREME]), 1, keepdim=True)
+    shapes, powers, present = shapes.maximum(ends[0]).minimum(ends[1]), _POWERS.to(shapes), ~rows["squared"].isnan()
+    nll, excess = [], []
+    for power in powers:
+        total = rows["noise"] * (power * shapes).exp() + rows["epistemic"]
+        ratios = rows["squared"] / total
+        level = ratios.nanmean(1)
+        nll.append((present.sum(0) * level.log() + (total.log() * present).sum(1)) / 2)
+        excess.append((ratios / level[:, None] - 1).square().nanmean(1) / 2)
+    heavy = torch.stack(excess).amin((0, 1)).clamp(min=1)  # under heavy tails, a difference in NLL means less
+    posterior = (-torch.stack(nll) / heavy - powers[:, None, None]).nan_to_num().flatten(0, 1).softmax(0)
+    return (powers[:, None, None] * posterior.unflatten(0, (len(powers), -1))).sum(0)

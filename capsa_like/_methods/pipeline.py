@@ -1,0 +1,113 @@
+"""A method with its stages: their `fit`, and a call."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._data.first_look import with_task
+from .._errors import DataError
+from .._kernel.chunked import gathered
+from .._kernel.output import UncertaintyOutput
+from .._model.inputs import Inputs
+from .._model.taps import Tapped
+from .._model.task import Task
+from .fit import Fit
+from .method import Method
+from .needs import NOTHING_NEEDED
+from .plain import PlainPass
+from .predictive import Chunk, Draws, RowGroup, results
+from .stage import Readings, Sets, Stage, joined
+from .survey import survey
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    method: Method
+    stages: tuple[Stage, ...] = ()
+    """From the inside out."""
+
+    def learn(self, who: str, sets: Sets, inner: tuple[Fit, int] | None) -> Fit:
+        """`inner` is a fit of the method and of so many stages, which is kept."""
+        method, new = self.method, self.stages[inner[1] if inner else 0 :]
+        needs = functools.reduce(
+            operator.or_, (stage.needs for stage in new), NOTHING_NEEDED if inner else method.needs
+        )
+        if sets.training is None and method.trains and not inner:
+            raise DataError(f"{who} trains on its data, so held-out rows cannot stand in. Pass the training data too.")
+        needs.require(who, sets.first, sets.held_out)
+        if sets.training and sets.held_out and not any(stage.needs.data for stage in new):  # or it would go unused
+            sets.held_out.preview()[0].required_targets()
+        for data in filter(None, (sets.training, sets.held_out)):
+            data.labels_itself = not data.has_targets
+        if inner:
+            return self._with_stages(inner[0], sets, inner[1])
+        telling = sets.first if sets.first.has_targets else sets.labelled_held_out or sets.first
+        learn = functools.partial(self._learnt, sets)
+        return with_task(method.models, method.runner, telling, method.infer_task, learn)
+
+    def _learnt(self, sets: Sets, task: Task) -> Fit:
+        method, data, validation = self.method, sets.first, sets.training and sets.labelled_held_out
+        lacks_noise = task.likelihood.fits_noise and method.options["noise_std"] is None
+        if lacks_noise and method.needs_noise and not (validation or data).has_targets:
+            raise DataError(
+                f"There are no targets in the {data.name}, and a regression's noise needs some. Pass fit(x, y), "
+                "validation=(x, y) or noise_std. For novelty alone, use NoveltyWrapper(model, task='regression')."
+            )
+        validation = None if any(stage.reserves_held_out(task) for stage in self.stages) else validation
+        fit = method.learn(task, data, validation)
+        for stage in self.stages:
+            fit = stage.after_method(method, fit, data, validation)
+        return self._with_stages(fit, sets, 0)
+
+    def _with_stages(self, fit: Fit, sets: Sets, known: int) -> Fit:
+        each = (
+            stage.learner(self.method, self.stages[:at], fit, sets) for at, stage in [*enumerate(self.stages)][known:]
+        )
+        learners = list(filter(None, each))
+        return survey(learners, self.method, fit, sets) if learners else fit
+
+    def passes_once(self, fit: Fit) -> bool:
+        return self.method.passes_once(fit) and (self.method.is_tapped(fit) or not self._readers(fit))
+
+    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        noise, groups, parts = fit.required_noise(), self.method.predictive(inputs, fit), list[Readings]()
+
+        def in_its_pass() -> Iterator[UncertaintyOutput]:
+            for group in groups:
+                assert isinstance(group, RowGroup) and group.tapped is not None
+                parts.append(self._read(group.tapped, fit))
+                yield from results([group], fit.task, noise, functools.partial(self._transform, parts[-1], fit))
+
+        if self._readers(fit) and self.method.is_tapped(fit):
+            out, readings = gathered(in_its_pass()), joined(parts)
+        else:
+            readings = self._in_a_pass_of_their_own(inputs, fit)
+            out = gathered(results(groups, fit.task, noise, functools.partial(self._transform, readings, fit)))
+        return functools.reduce(lambda own, stage: stage.finish(own, readings, fit), self.stages, out)
+
+    def sample(self, inputs: Inputs, fit: Fit, levels: int) -> Tensor:
+        """The method's draws have so many leading axes."""
+        draws = self.method.sample(inputs, fit)
+        if not fit.stages:
+            return draws
+        layout = fit.task.layout(torch.Size(draws.shape[levels:]))
+        chunk = self._transform(self._in_a_pass_of_their_own(inputs, fit), fit, Draws(layout.flatten(draws), []), 0)
+        return layout.restore(chunk.outputs)
+
+    def _readers(self, fit: Fit) -> list[Stage]:
+        return [stage for stage in self.stages if stage.reads(fit)]
+
+    def _read(self, tapped: Tapped, fit: Fit) -> Readings:
+        return {name: own for stage in self._readers(fit) for name, own in stage.read(tapped, fit).items()}
+
+    def _in_a_pass_of_their_own(self, inputs: Inputs, fit: Fit) -> Readings:
+        if not self._readers(fit):
+            return {}
+        return joined(self._read(tapped, fit) for tapped in PlainPass.of(self.method, fit)(inputs))
+
+    def _transform(self, readings: Readings, fit: Fit, chunk: Chunk, start: int) -> Chunk:
+        return functools.reduce(lambda own, stage: stage.transform(own, start, readings, fit), self.stages, chunk)

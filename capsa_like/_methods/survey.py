@@ -1,0 +1,71 @@
+"""The one pass over each data set that all stages learn from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._data.data import Data
+from .._data.output_checks import OutputChecks
+from .._data.overlap import require_unseen, row_ids
+from .._model.taps import Inside, Tapped
+from .._model.task import FlatOutputs
+from .fit import Fit
+from .method import Method
+from .plain import PlainPass
+from .stage import Learner, Observed, Sets
+
+
+def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) -> Fit:
+    features = any(learner.reads_features for learner in learners)
+    early = any(learner.reads_early_layers for learner in learners)
+    plain = PlainPass.found(method, fit, sets.first, features=features, early=early)
+    held_out = None if sets.held_out is None else _pass(learners, plain, sets.held_out, held_out=True)
+    if sets.training is not None:
+        seen = _pass([own for own in learners if own.reads_features], plain, sets.training, held_out=False)
+        if held_out is not None:
+            require_unseen(held_out, seen)
+    if plain.layer and plain.layer.post_head.learning:
+        plain.layer.post_head.merge(sets.first.ranks.gather("the last layer", plain.layer.post_head))
+    fit = plain.noted(fit) if features else fit
+    for learner in learners:
+        fit = learner.learnt(fit)
+    return fit
+
+
+def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out: bool) -> Tensor:
+    """Gives the id of every row. Without learners the model does not run."""
+    checks, every = OutputChecks(plain.task, data), [torch.zeros(0, dtype=torch.int64, device="cpu")]
+    data.split_for(
+        plain.model, plain.runner, plain.layer.grouping["cost"] if plain.layer and plain.layer.grouping else 0
+    )
+    for batch in data:
+        every.append(ids := row_ids(plain.model, batch.inputs))
+        if learners:
+            tapped = _whole(list(plain(batch.inputs)))
+            targets, keep = checks.targets(batch, FlatOutputs(tapped.layout, tapped.outputs, tapped.variance))
+            rows = tapped.layout.shape[0]
+            own = ids.repeat_interleave(-(-rows // len(ids)))[:rows].to(keep.device)
+            for learner in learners:
+                learner.observe(Observed(batch, tapped, targets, keep, own), held_out=held_out)
+    if learners:
+        checks.finish()
+    return torch.cat(data.ranks.gather("the rows", torch.cat(every)))
+
+
+def _whole(groups: list[Tapped]) -> Tapped:
+    def cat(parts: Sequence[Tensor | None]) -> Tensor | None:
+        return None if parts[0] is None else torch.cat(parts)  # type: ignore[arg-type]
+
+    first, insides = groups[0], [group.inside for group in groups if group.inside]
+    if len(groups) == 1:
+        return first
+    early = list(map(torch.cat, zip(*(inside.early for inside in insides), strict=True)))
+    return Tapped(
+        replace(first.layout, shape=(sum(group.layout.shape[0] for group in groups), *first.layout.shape[1:])),
+        torch.cat([group.outputs for group in groups]),
+        cat([group.variance for group in groups]),
+        torch.cat([group.features for group in groups]),
+        Inside(early, cat([inside.real for inside in insides])) if insides else None,
+    )

@@ -1,0 +1,1 @@
+"""How unusual a row is among those that the model knows."""

@@ -1,0 +1,80 @@
+"""The ways in which a row can be unusual. Each is one number, and higher is stranger."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._features.centres import centres, distinct, group_size
+from .._features.covariance import covariance, ledoit_wolf, whitening
+from .._features.sample import Table, narrowed
+from .._kernel.terms import Family
+from .._model.taps import Tapped
+from .._runtime import budgets
+from .._runtime.chunks import chunks
+
+_LEAST_SHRINKAGE = 0.01  # so that rounding, as under autocast, is not taken for news
+_LEAST_DEVIATION = 0.05  # of a channel's usual one, before its logarithm is taken
+_LEAST_SPREAD = 1e-3  # of a layer's widest, for a statistic that hardly varies
+_RULED_OUT = -1e3  # a lower log probability is that of a masked class
+
+
+def described(tapped: Tapped, family: Family) -> Table:
+    """For each row: its "features", a classifier's "doubt", and the summary of each early layer under its number."""
+    assert tapped.inside is not None
+    rows, real = tapped.layout.shape[0], tapped.inside.real
+    each = torch.Size(tapped.layout.positions[1:]).numel()
+
+    def by_row(values: Tensor) -> Tensor:
+        values = values.detach().unflatten(0, (rows, each))
+        if real is None:
+            return values.mean(1)
+        counted = real.view(rows, each, 1)
+        return values.where(counted, 0).sum(1) / counted.sum(1).clamp(min=1)
+
+    table = {"features": F.normalize(narrowed(by_row(tapped.features)))}
+    if family is not Family.MOMENTS:
+        parts = chunks(tapped.outputs.shape[0], cost=tapped.outputs.shape[1])
+        table["doubt"] = by_row(torch.cat([_doubt(tapped.outputs.detach()[part], family) for part in parts]))
+    return table | {str(number): own.to(tapped.outputs.dtype) for number, own in enumerate(tapped.inside.early)}
+
+
+def _doubt(logits: Tensor, family: Family) -> Tensor:
+    """The mean log probability of the classes, (P, 1). It ranks like an energy score, but ignores a shared shift."""
+    if family is Family.BERNOULLI:
+        return (F.logsigmoid(logits) + F.logsigmoid(-logits)).mean(1, keepdim=True) / 2
+    log_p = logits.log_softmax(1)
+    masked = (log_p < _RULED_OUT) & (logits < 10 * _RULED_OUT + 1)
+    return log_p.masked_fill(masked, 0).sum(1, keepdim=True) / (~masked).sum(1, keepdim=True)
+
+
+def reference_of(familiar: Table) -> Table:
+    """What `scores` compares with: centres of the features, and a Gaussian for each early layer."""
+    points = familiar["features"][distinct(familiar["ids"])]
+    reference = {"centres": centres(points, group_size(len(points)))}
+    for layer in filter(str.isdigit, familiar):
+        floors = _LEAST_DEVIATION * familiar[layer][:, 1:].mean(0) + 1e-12
+        values = _logged(familiar[layer], floors)
+        mean, std = values.mean(0), values.std(0)
+        std = std.clamp(min=_LEAST_SPREAD * float(std.median()) or _LEAST_SPREAD * float(std.max()) or 1.0)
+        matrix = covariance(standard := (values - mean) / std)
+        root = whitening(matrix, max(_LEAST_SHRINKAGE, ledoit_wolf(standard, matrix))).to(std) / std[:, None]
+        reference |= {f"{layer} floors": floors, f"{layer} mean": mean, f"{layer} whitening": root}
+    return reference
+
+
+def _logged(summary: Tensor, floors: Tensor) -> Tensor:
+    """The means, and the logs of the deviations: a gain then moves all of those by one step."""
+    return torch.cat([summary[:, :1], (summary[:, 1:] + floors).log()], 1).flatten(1)
+
+
+def scores(rows: Table, reference: Table) -> Table:
+    """The distance to the nearest centre as "features", "doubt", and each layer's squared Mahalanobis distance."""
+    features, bank = rows["features"], reference["centres"]
+    parts = chunks(features.shape[0], cost=len(bank), budget=budgets.LARGE_CHUNK)
+    nearest = torch.cat([(features[part] @ bank.T).argmax(1) for part in parts])
+    found = {"features": (features - bank[nearest]).square().sum(1).sqrt()}  # from the cosine it would lose digits
+    found |= {"doubt": rows["doubt"][:, 0]} if "doubt" in rows else {}
+    for layer in filter(str.isdigit, rows):
+        centred = _logged(rows[layer], reference[f"{layer} floors"]) - reference[f"{layer} mean"]
+        found[layer] = (centred @ reference[f"{layer} whitening"]).square().sum(1)
+    return found

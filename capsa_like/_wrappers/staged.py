@@ -1,0 +1,88 @@
+"""The wrappers that add a stage to any other or to a bare model, and the one line that has them all."""
+
+from typing import Unpack
+
+from torch import nn
+
+from .._calibration.stage import METHODS, Calibration, chosen
+from .._errors import OptionError, check_choice
+from .._novelty.stage import Novelty
+from .base import Wrapper
+from .laplace import LaplaceWrapper
+from .nest import Level
+from .options import SharedOptions
+
+_CALIBRATION, _NOVELTY = "calibration", "novelty"
+
+
+class _Staged(Wrapper):
+    @property
+    def method_(self) -> str | None:
+        """The calibration in use: "temperature", "neighbours", "noise" or "none". `None` if it was left out."""
+        return chosen(self._estimator.required_fit())
+
+    def summary(self) -> str:
+        """What `fit` chose, and what that gained on held-out rows."""
+        estimator = self._estimator
+        fit, sources = estimator.required_fit(), [own.name for own in estimator.nest.levels.values() if not own.stage]
+        lines = [f"Task: {fit.task.likelihood.name}."]
+        if fit.noise is not None and fit.noise.isnan().any():
+            lines[0] += " Without targets its noise is unknown, so aleatoric and total are NaN."
+        lines.append(f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare.")
+        return "\n".join([*lines, *filter(None, (stage.summary(fit) for stage in estimator.pipeline.stages))])
+
+    def extra_repr(self) -> str:
+        fit, own = self._estimator.fit, super().extra_repr()
+        if fit is None or _CALIBRATION not in self._estimator.nest.levels:
+            return own
+        return f"{own}, calibration: {chosen(fit) or 'left out'}"
+
+
+class CalibrationWrapper(_Staged):
+    """Probabilities, or a regression's noise, corrected on held-out rows: `fit(train, validation=(x, y))`.
+
+    Args:
+        model: a trained module, which is never changed, or any wrapper. One that is fitted keeps its fit.
+        method: "temperature" is one scale, and for a binary label a shift too. "neighbours" adds evidence from the
+            training rows' features to the logits. "noise" lets a regression's `aleatoric` follow the input.
+            "auto" takes whichever wins by cross-validation, or none.
+        required: `False` leaves calibration out where `fit` has no held-out targets, as `wrap` does.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, method: str = "auto", required: bool = True, **options: Unpack[SharedOptions]
+    ):
+        check_choice("method", method, ["auto", *METHODS])
+        if not isinstance(required, bool):
+            raise OptionError(f"required must be True or False, but it is {required!r}.")
+        own, stage = {"method": method, "required": required}, Calibration(method, required=required)
+        super().__init__(
+            model, Level(_CALIBRATION, "CalibrationWrapper", own, stage=stage, free=("required",)), options
+        )
+
+
+class NoveltyWrapper(_Staged):
+    """Adds `novelty` to a result: −log of the chance that a familiar row looks as unusual. It needs no labels.
+
+    Args:
+        model: a trained module, which is never changed, or any wrapper. One that is fitted keeps its fit.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
+    """
+
+    def __init__(self, model: nn.Module, **options: Unpack[SharedOptions]):
+        super().__init__(model, Level(_NOVELTY, "NoveltyWrapper", {}, stage=Novelty()), options)
+
+
+def wrap(model: nn.Module, **options: Unpack[SharedOptions]) -> NoveltyWrapper:
+    """The best answer that one forward pass can give: `NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model)))`.
+
+    Its `fit` uses what it is given. Without labelled held-out rows it leaves calibration out.
+
+    Args:
+        model: a trained module, which is never changed. A wrapper takes the place of Laplace.
+        options: those of every wrapper, such as `task`, `loss`, `output_fn` and `seed`.
+    """
+    if isinstance(model, Wrapper):
+        return NoveltyWrapper(CalibrationWrapper(model, required=False, **options))
+    return NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model, **options), required=False))
