@@ -19,6 +19,7 @@ from torch.testing import assert_close
 
 from ._errors import CapsaError, CapsaWarning, NotFittedError, WrongTypeError
 from ._kernel.output import UncertaintyOutput
+from ._methods.plain import Bare
 from ._model.functional_copy import placement
 from ._runtime.digest import digest
 from ._runtime.registry import load
@@ -42,7 +43,12 @@ class _Case:
     y: Tensor
 
     def fitted(self, model: nn.Module | None = None) -> Any:
-        return self.wrap(self.model if model is None else model).fit(self.x, self.y, progress=False)
+        """A wrapper with a stage gets the last third of the rows as held-out ones."""
+        wrapped = self.wrap(self.model if model is None else model)
+        if not any(level.stage for level in estimator_of(wrapped).nest.levels.values()):
+            return wrapped.fit(self.x, self.y, progress=False)
+        cut = 2 * len(self.x) // 3
+        return wrapped.fit(self.x[:cut], self.y[:cut], validation=(self.x[cut:], self.y[cut:]), progress=False)
 
 
 _PROMISES: dict[str, Callable[[_Case], None]] = {}
@@ -53,7 +59,8 @@ def check_wrapper(wrap: Callable[..., Any], example: tuple[nn.Module, Tensor, Te
 
     Args:
         wrap: a wrapper's class, or a function from a model to a wrapper, such as `partial(Jitter, std=0.3)`.
-        example: `(model, x, y)` with eight or more rows, for a method that needs its own kind of model or input.
+        example: `(model, x, y)` with eight or more rows (60 for calibration or novelty), for
+            a method that needs its own kind of model or input.
             `None` takes a small classifier and a small regression model, on rows of four numbers.
     """
     if example is not None and not all(isinstance(part, Tensor) for part in example[1:]):
@@ -96,9 +103,10 @@ def _promise(name: str) -> Callable[[Callable[[_Case], None]], None]:
 
 
 def _same(first: UncertaintyOutput, second: UncertaintyOutput, *, exactly: bool = True) -> None:
-    for name in _FIELDS:
+    for name in (*_FIELDS, *first.extras):
         own, other = getattr(first, name), getattr(second, name)
-        close = own.shape == other.shape and torch.allclose(own, other, *((0, 0) if exactly else (1e-3, 1e-5)))
+        tolerances = (0, 0) if exactly else (1e-3, 1e-3 if name in first.extras else 1e-5)
+        close = own.shape == other.shape and torch.allclose(own, other, *tolerances)
         _require(close, f"{name} differs.")
 
 
@@ -109,10 +117,11 @@ def _require(holds: Any, otherwise: str) -> None:
 
 @_promise("a result's fields add up")
 def _(case: _Case) -> None:
-    out = case.fitted()(case.x)
+    out = (wrapped := case.fitted())(case.x)
     _require(len(out) == len(case.x), f"{len(case.x)} rows gave {len(out)}.")
     _require(out.total.isfinite().all() and (out.epistemic >= 0).all(), "Some are negative or not finite.")
-    _require(out.epistemic.sum() > 0, "epistemic is 0, so the draws are all the same.")
+    bare = isinstance(estimator_of(wrapped).method, Bare)
+    _require(bare or out.epistemic.sum() > 0, "epistemic is 0, so the draws are all the same.")
     assert_close(out.aleatoric + sum(out.components.values()), out.total)
 
 
@@ -186,7 +195,7 @@ def _(case: _Case) -> None:
         wrapped, spoiled = case.fitted(), case.x.clone()
         spoiled[0] = torch.nan
         out = wrapped(spoiled)
-        _require(out.total[0].isnan().all(), "A row of NaN got a number.")
+        _require(all(own[0].isnan().all() for own in (out.total, *out.extras.values())), "A row of NaN got a number.")
         _same(out[1:], wrapped(case.x)[1:], exactly=False)
 
 
@@ -206,7 +215,8 @@ def _(case: _Case) -> None:
     with torch.inference_mode():
         _same(wrapped(case.x.clone()), out, exactly=False)
     if case.x.is_floating_point():
-        total = wrapped(case.x.requires_grad_()).total
+        out = wrapped(case.x.requires_grad_())
+        total = out.total if out.epistemic.any() else out.prediction.square()  # a bare model's may be one constant
         _require(total.requires_grad and torch.autograd.grad(total.sum(), case.x)[0].any(), "None reach the input.")
 
 

@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
+from capsa_like import (
+    BootstrapWrapper,
+    CalibrationWrapper,
+    DropoutWrapper,
+    EnsembleWrapper,
+    LaplaceWrapper,
+    NoveltyWrapper,
+)
 
 TASKS = {"classification": 3, "binary": 1, "multilabel": 3, "regression": 2, "heteroscedastic": 1}
 FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "prediction_std")
@@ -44,10 +51,7 @@ def _problem(task):
     with torch.random.fork_rng():
         torch.manual_seed(1)
         x = torch.randn(97, 4)
-        signal = x @ torch.randn(4, TASKS[task])
-        noisy = signal + torch.randn_like(signal)
-        labels = (noisy > 0).float()
-        y = {"classification": noisy.argmax(1), "binary": labels, "multilabel": labels}.get(task, noisy)
+        y = _targets(task, x @ torch.randn(4, TASKS[task]))
         loss = {
             "classification": F.cross_entropy,
             "regression": F.mse_loss,
@@ -61,6 +65,23 @@ def _problem(task):
             optimiser.step()
         optimiser.zero_grad()
     return model.eval(), x, y
+
+
+def new_rows(task="classification", count=200, seed=2):
+    """More (x, y) like those of `problem`."""
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        torch.randn(97, 4)
+        slopes = torch.randn(4, TASKS[task])
+        torch.manual_seed(seed)
+        x = torch.randn(count, 4)
+        return x, _targets(task, x @ slopes)
+
+
+def _targets(task, signal):
+    noisy = signal + torch.randn_like(signal)
+    labels = (noisy > 0).float()
+    return {"classification": noisy.argmax(1), "binary": labels, "multilabel": labels}.get(task, noisy)
 
 
 def problem(task="classification"):
@@ -116,6 +137,11 @@ TRAINING = ("trained", "retrained", "nested")
 TWO_PASSES = (*TRAINING, "influence", "influence in all")
 
 
+def staged(inner, method):
+    """`wrap`, with one method of calibration."""
+    return NoveltyWrapper(CalibrationWrapper(inner, method=method))
+
+
 def innermost(wrapped):
     """What `load` needs."""
     if isinstance(wrapped, nn.ModuleList):
@@ -125,6 +151,9 @@ def innermost(wrapped):
 
 def assert_same(first, second, tolerance=1e-4):
     assert first.task == second.task
+    torch.testing.assert_close(
+        first.novelty, second.novelty, rtol=10 * tolerance, atol=20 * tolerance, check_device=False
+    )
     for name in FIELDS:
         a, b = getattr(first, name), getattr(second, name)
         torch.testing.assert_close(

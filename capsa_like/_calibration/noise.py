@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._errors import OptionError
+from .._features.covariance import covariance
 from .._features.sample import Sample, Table, folds, narrowed, require_rows, some
 from .._likelihoods.noise import solve_noise, squared_residuals
 from .._methods.fit import Fit
@@ -25,6 +26,8 @@ _POWERS = torch.linspace(0, 1.5, 11, dtype=torch.float64, device="cpu")
 _STEPS = 20
 _LARGEST_STEP = 25.0  # a squared residual counts as at most this many times its variance
 _EXTREME = 0.01  # the share of rows at each end beyond which the factor stops changing
+_QUIETEST = 20  # rows share the lowest factor, at least
+_COMPONENTS = 128
 _MARGIN = 1.0
 
 
@@ -83,22 +86,40 @@ class NoiseCalibrator(Calibrator):
 
     def _following(self, rows: Table) -> Candidate:
         """Candidates come from the training rows, and from the held-out ones, since a model may have memorised."""
-        origin = rows["features"].mean(0)
-        training = [_gamma_regressions(self._samples[False].table())] if False in self._samples else []
+        training = [self._samples[False].table()] if False in self._samples else []
+        origin, basis = _components(torch.cat([own["features"].double() for own in (rows, *training)]))
+        rows, *training = (own | {"features": (own["features"] - origin) @ basis} for own in (rows, *training))
+        known = list(map(_gamma_regressions, training))
 
         def fitted(own: Table) -> Table:
-            centred = own["features"] - origin
-            crossed = centred.new_empty(len(_PENALTIES), *own["squared"].shape)
+            features = own["features"]
+            crossed = features.new_empty(len(_PENALTIES), *own["squared"].shape)
             for fold in folds(own["ids"]):
-                others = some(own, ~fold)
-                crossed[:, fold] = (own["features"][fold] - others["features"].mean(0)) @ _gamma_regressions(others)
-            shapes = torch.cat([*(centred @ weights for weights in training), crossed])
-            weights = (_shares(own, shapes)[:, None] * torch.cat([*training, _gamma_regressions(own)])).sum(0)
-            limits = (centred @ weights).quantile(centred.new_tensor([_EXTREME, 1 - _EXTREME]), 0)
-            honest = (_shares(own, shapes)[:, None] * shapes).sum(0).maximum(limits[0]).minimum(limits[1])
-            return {"origin": origin, "weights": weights, "limits": limits, "gain": _gain(own, honest.exp())}
+                crossed[:, fold] = features[fold] @ _gamma_regressions(some(own, ~fold))
+            shapes = torch.cat([*(features @ weights for weights in known), crossed])
+            shares = _shares(own, shapes)[:, None]
+            weights, honest = (shares * torch.cat([*known, _gamma_regressions(own)])).sum(0), (shares * shapes).sum(0)
+            limits = _limits(features @ weights)
+            return {"weights": weights, "limits": limits, "gain": _gain(own, honest.clamp(*limits).exp())}
 
-        return _cross_validated(rows, fitted, lambda own, t: t["gain"] * factor_of(own["features"], t))
+        def factor(own: Table, tensors: Table) -> Tensor:
+            return tensors["gain"] * factor_of(own["features"], tensors | {"origin": origin.new_zeros(())})
+
+        found = _cross_validated(rows, fitted, factor)
+        return found._replace(tensors=found.tensors | {"origin": origin, "weights": basis @ found.tensors["weights"]})
+
+
+def _components(features: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean, and the map to the leading principal components of the standard features."""
+    mean, std = features.mean(0), features.std(0)
+    scale = torch.where(std > 1e-6 * features.abs().amax(0), 1 / std.clamp(min=0.1 * float(std.mean())), 0)
+    return mean, scale[:, None] * torch.linalg.eigh(covariance((features - mean) * scale))[1][:, -_COMPONENTS:]
+
+
+def _limits(logs: Tensor) -> Tensor:
+    """Where the log factors (..., P, C) stop changing. Too small a noise costs more than too large a one."""
+    low = min(0.4, max(_EXTREME, _QUIETEST / logs.shape[-2]))
+    return logs.quantile(logs.new_tensor([low, 1 - _EXTREME]), -2)
 
 
 def _losses(rows: Table, factor: Tensor | float) -> Tensor:
@@ -127,25 +148,21 @@ def _cross_validated(
 
 def _gamma_regressions(rows: Table) -> Tensor:
     """The weights of log E[r²] on the features, (penalties, D, C), by Fisher scoring, whose matrix never changes."""
-    features, squared = rows["features"].double(), rows["squared"]
-    std = features.std(0, correction=0)
-    scale = torch.where(std > 1e-6 * features.abs().amax(0), 1 / std.clamp(min=0.1 * float(std.mean())), 0)
-    standard = (features - features.mean(0)) * scale
-    left, values, right = torch.linalg.svd(standard, full_matrices=False)
-    rotated, penalties = left * values, values.new_tensor(_PENALTIES)[:, None, None]
+    centred, squared = rows["features"] - rows["features"].mean(0), rows["squared"]
+    values, basis = torch.linalg.eigh(covariance(centred))
+    rotated, penalties = centred @ basis, values.new_tensor(_PENALTIES)[:, None, None]
     weights = values.new_zeros(len(_PENALTIES), len(values), squared.shape[1])
     for _ in range(_STEPS):
         ratios = squared / (rotated @ weights).clamp(-20, 20).exp()
         ratios = (ratios / ratios.nanmean(1, keepdim=True)).clamp(max=_LARGEST_STEP)
         gradient = rotated.T @ (ratios / ratios.nanmean(1, keepdim=True) - 1).nan_to_num() / len(squared)
-        weights += 0.5 * (gradient - penalties * weights) / (values.square()[:, None] / len(squared) + penalties)
-    return scale[:, None] * (right.T @ weights)
+        weights += 0.5 * (gradient - penalties * weights) / (values[:, None] + penalties)
+    return basis @ weights
 
 
 def _shares(rows: Table, shapes: Tensor) -> Tensor:
     """The posterior mean of the power of each candidate (K, P, C), as (K, C)."""
-    ends = shapes.quantile(shapes.new_tensor([_EXTREME, 1 - _EXTREME]), 1, keepdim=True)
-    shapes, powers, present = shapes.maximum(ends[0]).minimum(ends[1]), _POWERS.to(shapes), ~rows["squared"].isnan()
+    shapes, powers, present = shapes.clamp(*_limits(shapes)[:, :, None]), _POWERS.to(shapes), ~rows["squared"].isnan()
     nll, excess = [], []
     for power in powers:
         total = rows["noise"] * (power * shapes).exp() + rows["epistemic"]

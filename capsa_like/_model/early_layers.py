@@ -20,9 +20,10 @@ from .outputs import Runner
 from .padding import may_hide_padding, real_inputs
 from .trials import attempt, plain_output
 
+_WITHOUT_MATRIX = (F.layer_norm, torch.lstm, torch.gru)  # as their second argument
 _CHANNEL_AXES: dict[Any, int] = {
     **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d], 1),
-    **dict.fromkeys([F.linear, F.embedding, F.layer_norm, torch.lstm, torch.gru], -1),
+    **dict.fromkeys([F.linear, F.embedding, *_WITHOUT_MATRIX], -1),
 }
 _DEPTHS = (0, 0.1, 0.2, 0.3)  # of the layers that are read, as shares of all
 _SHORTEST_SIGNAL, _SMALLEST_SIGNAL = 8, 64  # the last axis and the whole row of an input that has a texture
@@ -34,11 +35,17 @@ class Site(NamedTuple):
 
     operation: str
     channels: int
+    weights: int
     use: int
-    """Which of the operations with that name and that many channels it is."""
+    """Which of the operations with that name and those sizes it is."""
     reading: str = MOMENTS
     """`MOMENTS` of its result, or its `INPUT`, or that input's `TEXTURE`."""
     row_axis: int = 0
+    line: int = 0
+    """The width of a picture that the model has flattened."""
+
+
+Place = tuple[str, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Summaries:
 class _Operations(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Inputs):
         super().__init__()
-        self.real, self._uses = real_inputs(model, inputs), Counter[tuple[str, int]]()
+        self.real, self._uses = real_inputs(model, inputs), Counter[tuple[str, int, int]]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -62,12 +69,12 @@ class _Operations(TorchFunctionMode):
                 padding = (kwargs or {}).get("padding_idx", args[2] if len(args) > 2 else None)
                 if func is F.embedding and padding is not None and self.real is None and not self._uses:
                     self.real = args[0] != padding if args[0].ndim == 2 else None
-                kind = func.__name__, int(own.shape[axis])
+                kind = func.__name__, int(own.shape[axis]), 0 if func in _WITHOUT_MATRIX else int(args[1].numel())
                 self.meet((*kind, self._uses[kind]), args, own, axis)
                 self._uses[kind] += 1
         return result
 
-    def meet(self, place: tuple[str, int, int], args: Any, result: Tensor, axis: int) -> None:
+    def meet(self, place: Place, args: Any, result: Tensor, axis: int) -> None:
         raise NotImplementedError
 
 
@@ -79,10 +86,11 @@ class Reader(_Operations):
         self._found: dict[Site, Tensor] = {}
         self._sites = sites
 
-    def meet(self, place: tuple[str, int, int], args: Any, result: Tensor, axis: int) -> None:
+    def meet(self, place: Place, args: Any, result: Tensor, axis: int) -> None:
         for site in self._sites:
-            if site[:3] == place:
+            if site[:4] == place:
                 values = (result if site.reading == MOMENTS else args[0]).detach().movedim(site.row_axis, 0)
+                values = values.unflatten(1, (values.shape[1] // site.line, site.line)) if site.line else values
                 with torch.autocast(values.device.type, enabled=False):
                     self._found[site] = _texture(values) if site.reading == TEXTURE else self._moments(values, axis)
 
@@ -137,10 +145,10 @@ class _Lister(_Operations):
 
     def __init__(self, model: nn.Module, inputs: Inputs):
         super().__init__(model, inputs)
-        self.uses: dict[tuple[str, int, int], _Use] = {}
+        self.uses: dict[Place, _Use] = {}
         self._weights: list[Tensor] = []
 
-    def meet(self, place: tuple[str, int, int], args: Any, result: Tensor, axis: int) -> None:
+    def meet(self, place: Place, args: Any, result: Tensor, axis: int) -> None:
         if not any(args[1] is weight for weight in self._weights):
             self.uses[place] = _Use(args[0].shape if args[0].is_floating_point() else None, result.shape, axis)
             self._weights += [args[1]] if isinstance(args[1], Tensor) else []
@@ -167,10 +175,10 @@ def find_sites(model: nn.Module, runner: Runner, inputs: Inputs) -> list[Site]:
             positions = use.shape.numel() // (2 * place[1])
             if len(use.shape) != 3 or (not hidden if real is None else positions == real.shape[1]):
                 usable[Site(*place, row_axis=axes[0])] = use
-    return _chosen(usable, padded=real is not None or hidden)
+    return _chosen(usable, inputs.tensors[0].shape, padded=real is not None or hidden)
 
 
-def _chosen(usable: dict[Site, _Use], *, padded: bool) -> list[Site]:
+def _chosen(usable: dict[Site, _Use], given: torch.Size, *, padded: bool) -> list[Site]:
     if not usable:
         return []
     (first, use), grids = next(iter(usable.items())), [site for site, own in usable.items() if len(own.shape) > 2]
@@ -182,5 +190,6 @@ def _chosen(usable: dict[Site, _Use], *, padded: bool) -> list[Site]:
         narrow = use.given[1] <= first.channels or len(usable) == 1
         sites.append(first._replace(reading=INPUT if narrow else MOMENTS))
     if use.given[-1] >= _SHORTEST_SIGNAL and use.given.numel() >= 2 * _SMALLEST_SIGNAL:
-        sites += [] if padded and len(use.given) == 3 else [first._replace(reading=TEXTURE)]
+        flattened = len(given) > 2 and use.given[1:] == (given[1:].numel(),) and given[-1] >= _SHORTEST_SIGNAL
+        sites += [] if padded and len(use.given) == 3 else [first._replace(reading=TEXTURE, line=flattened * given[-1])]
     return sites

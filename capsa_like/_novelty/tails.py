@@ -17,11 +17,11 @@ _ROUNDING = 1e-4  # of the scores' size: closer ones count as tied, and tied one
 def fit_tail(scores: Tensor, rarest: float) -> Tensor:
     """It follows the scores down to a chance of `rarest`, if there are enough."""
     ordered, n = scores.double().sort().values, len(scores)
-    levels = torch.linspace(0, -math.log(min(0.5, max(rarest, _BEYOND / n))), _KNOTS).to(ordered)
+    levels = torch.linspace(0, -math.log(min(0.5, max(rarest, _BEYOND / n))), _KNOTS, device=scores.device).double()
     places = ((n + 1) * (1 - (-levels).exp()) - 1).clamp(0.5, n - 1)
     knots = torch.lerp(ordered[places.floor().long()], ordered[places.ceil().long()], places.frac())
     least = _ROUNDING * float(knots[_KNOTS // 2].abs()) + 1e-6
-    steps = least * torch.arange(_KNOTS).to(ordered)
+    steps = least * torch.arange(_KNOTS, dtype=ordered.dtype, device=scores.device)
     knots = (knots - steps).cummax(0).values + steps
     excess = (ordered[int(places[-1]) + 1 :] - knots[-1]).mean().clamp(min=100 * least)
     return torch.stack([torch.cat([knots, knots[-1:] + excess]), torch.cat([levels, levels[-1:] + 1])]).to(scores)

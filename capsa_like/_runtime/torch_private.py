@@ -44,7 +44,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
     if isinstance(module, _PARALLEL):
         return unwrap(module.module)
-    inner = module._modules.get("_orig_mod")
+    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (a trace's has no get)
     return module if inner is None else unwrap(inner)
 
 

@@ -6,13 +6,13 @@ import functools
 import onnxruntime
 import pytest
 import torch
-from problems import WRAPPERS, Then, assert_same, listed, problem
+from problems import WRAPPERS, Then, assert_same, listed, new_rows, problem, staged
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 from zoo import ZOO
 
-from capsa_like import CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, NotFittedError
+from capsa_like import CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, NotFittedError, NoveltyWrapper
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,22 @@ KINDS = WRAPPERS | {"two levels": lambda model: DropoutWrapper(listed(model), n_
 def test_onnx_runtime_matches(kind, task):
     model, x, y = problem(task)
     check(KINDS[kind](model).fit(x, y), (x[:4],))
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "method"),
+    [("laplace", "classification", "neighbours"), ("dropout", "regression", "noise"), (None, "binary", "neighbours")],
+)
+def test_stages_are_exported(kind, task, method):
+    model, x, y = problem(task)
+    check(staged(KINDS[kind](model) if kind else model, method).fit(x, y, validation=new_rows(task)), (x[:4],))
+
+
+def test_early_layers_are_exported():
+    case, ids = ZOO["hf_sequence"](), torch.randint(7, (60, 5))
+    check(NoveltyWrapper(case.model).fit({"input_ids": ids, "attention_mask": ids > 0}), (), case.new_kwargs)
+    x = torch.randn(60, 2, 8, 8)
+    check(NoveltyWrapper(ZOO["hf_image"]().model).fit(x), (x[:4],))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from problems import WRAPPERS, assert_same, listed, quietly
+from problems import WRAPPERS, assert_same, listed, new_rows, quietly, staged
 from problems import double_problem as problem  # Adam would amplify the rounding of float32
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -115,6 +115,18 @@ def users_code(rank, group):
     ]
 
 
+def stages(rank, group):
+    """Rank 1 has no held-out rows, and in the last case no rank has training rows."""
+    found = []
+    for task, method in (("classification", "neighbours"), ("regression", "noise"), ("classification", "auto")):
+        (model, *own), (_, *every), held_out = shard(task, rank), problem(task), new_rows(task)
+        part = None if rank == 1 else tuple(column[[slice(70), None, slice(70, None)][rank]] for column in held_out)
+        fits = ((own, part, group), (every, held_out, None))
+        wrapped = staged(LaplaceWrapper(model), method)
+        found.append([wrapped.fit(*data * (method != "auto"), validation=v, group=g)(every[0]) for data, v, g in fits])
+    return found
+
+
 def divided_members(rank, group):
     def train(member, loader):
         rows.append(sum(len(x) for x, _ in loader))
@@ -169,7 +181,7 @@ SCENARIOS = {
     **{name: functools.partial(failure, name) for name in FAILURES},
     **{(task, kind): functools.partial(sharded, task, kind) for task in CUTS for kind in KINDS},
     **{(form, kind): functools.partial(in_form, form, kind) for form in FORMS for kind in ON_FORMS},
-    **{function.__name__: function for function in (two_ranks, sorted_targets, users_code, divided_members)},
+    **{function.__name__: function for function in (two_ranks, sorted_targets, users_code, stages, divided_members)},
 }
 
 
@@ -204,8 +216,9 @@ def test_uneven_and_empty_shards_give_the_fit_of_one_process(results, task, kind
         assert_same(other, first, tolerance=0)
 
 
-def test_the_users_own_loss_and_method_give_the_fit_of_one_process(results):
-    for together, alone in (pair for pairs in results["users_code"] for pair in pairs):
+@pytest.mark.parametrize("scenario", ["users_code", "stages"])
+def test_stages_and_the_users_own_code_give_the_fit_of_one_process(results, scenario):
+    for together, alone in (pair for pairs in results[scenario] for pair in pairs):
         assert_same(together, alone)
 
 
