@@ -6,6 +6,7 @@ validation:
   anchors: warn
 nav:
   - Getting started: index.md
+  - wrap.md
   - choosing.md
   - models-and-data.md
   - losses.md

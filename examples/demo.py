@@ -1,4 +1,4 @@
-"""Train on the digits 0 to 6, wrap the model four ways, and see which wrappers notice 7, 8 and 9."""
+"""Train on the digits 0 to 6, wrap the model, and see what notices 7, 8 and 9, or pixels that were not scaled."""
 
 import time
 from pathlib import Path
@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
+from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, wrap
 
 KNOWN, EPOCHS, LR, SHOWN = 7, 20, 3e-3, 8
 PICTURE = Path("results/demo.png")
@@ -56,12 +56,20 @@ def draw(outputs, x, y):
 def main():
     torch.manual_seed(0)
     images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
-    images, in_test = images.float() / 16, torch.rand(len(labels)) < 0.3
-    in_training = ~in_test & (labels < KNOWN)
+    images, part = images.float() / 16, torch.rand(len(labels))
+    in_test, in_training, held_out = part < 0.3, (part > 0.5) & (labels < KNOWN), (part >= 0.3) & (part <= 0.5)
+    validation = images[held_out & (labels < KNOWN)], labels[held_out & (labels < KNOWN)]
     loader = DataLoader(TensorDataset(images[in_training], labels[in_training]), batch_size=32, shuffle=True)
     x, y = images[in_test], labels[in_test]
     unseen = y >= KNOWN
     model = train(loader)
+
+    print(f"Trained on the digits 0 to {KNOWN - 1}. The others are unseen.\n")
+
+    trusted = wrap(model).fit(loader, validation=validation, progress=False)
+    print(trusted.summary(), end="\n\n")
+    for name, rows in {"seen digits": x[~unseen], "unseen digits": x[unseen], "pixels × 16": 16 * x[~unseen]}.items():
+        print(f"{name:<14}{(trusted(rows).novelty > 3).float().mean():>5.0%} have a novelty above 3")
 
     wrappers = {
         "Laplace": LaplaceWrapper(model),
@@ -69,8 +77,7 @@ def main():
         "dropout": DropoutWrapper(model),
         "ensemble": EnsembleWrapper(model, epochs=EPOCHS, lr=LR),
     }
-    print(f"Trained on the digits 0 to {KNOWN - 1}. The others are unseen.\n")
-    print(f"{'':<10}{'on seen digits':>17}{'mean epistemic':>18}")
+    print(f"\n{'':<10}{'on seen digits':>17}{'mean epistemic':>18}")
     print(f"{'':<10}{'accuracy':>10}{'NLL':>7}{'seen':>10}{'unseen':>8}{'AUROC':>8}{'fit, s':>8}")
     with torch.no_grad():
         print(f"{'the model':<10}{scores(model(x), y)}")

@@ -49,8 +49,11 @@ KINDS = {
 }
 
 
+STAGED = {"classification": "neighbours", "binary": "temperature", "regression": "noise"} if hasattr(cl, "wrap") else {}
+
+
 def fields(out):
-    return {name: getattr(out, name).detach() for name in FIELDS}
+    return {name: getattr(out, name).detach() for name in (*FIELDS, *getattr(out, "extras", ()))}
 
 
 def saved(thing):
@@ -88,6 +91,15 @@ def wrappers(x):
             yield (name, kind), entry | {"out": fields(wrapped(x[:3])), "functions": options.keys() & {"output_fn"}}
 
 
+def staged(x):
+    for task, method in STAGED.items():
+        model, held_out = network(task), torch.randn(60, 4)
+        wrapped = cl.NoveltyWrapper(cl.CalibrationWrapper(cl.LaplaceWrapper(model, task=task), method=method))
+        wrapped.fit(x, targets(task, x), validation=(held_out, targets(task, held_out)))
+        entry = {"model": model, "pickle": wrapped, "state_dict": wrapped.state_dict(), "file": saved(wrapped)}
+        yield (task, method), entry | {"out": fields(wrapped(x[:3])), "functions": set()}
+
+
 def others(x):
     y = targets("classification", x)
     wrapped = cl.LaplaceWrapper(network("classification")).fit(x, y)
@@ -114,6 +126,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     x = torch.randn(60, 4)
-    contents = {"torch": str(torch.__version__), "x": x[:3].clone(), "wrappers": dict(wrappers(x))} | others(x)
+    contents = {"torch": str(torch.__version__), "x": x[:3].clone(), "wrappers": dict([*wrappers(x), *staged(x)])} | others(x)
     with zipfile.ZipFile(sys.argv[1], "x", zipfile.ZIP_LZMA) as archive:
         archive.writestr("everything.pickle", pickle.dumps(contents))

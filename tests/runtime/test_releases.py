@@ -31,7 +31,7 @@ def release(request):
 
 
 def assert_gives(out, fields):
-    assert_close({name: getattr(out, name) for name in FIELDS}, fields, rtol=1e-3, atol=1e-6)
+    assert_close({name: getattr(out, name) for name in (*FIELDS, *out.extras)}, fields, rtol=1e-3, atol=1e-6)
 
 
 def loaded(contents, folder, *model, **functions):
