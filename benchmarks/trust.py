@@ -64,6 +64,8 @@ def measured(problem, cache):
     scores = {name: {key: scorer(features[key]) for key in sets} for name, scorer in scorers.items()}
     scores |= {f"wrap's {name}": {key: getattr(outs[key], name) for key in sets} for name in ("epistemic", "novelty")}
     found["above 3"] = float((outs["test"].novelty > 3).double().mean())
+    alone = cl.wrap(problem.model).fit(loader(problem.train)).predict(loader(problem.test))
+    found["above 3, no validation"] = float((alone.novelty > 3).double().mean())
     found["auroc"] = {
         name: {key: auroc(own["test"], own[key]) for key in ("near", *problem.far)} for name, own in scores.items()
     }
@@ -89,7 +91,7 @@ def classifiers(data, cache, out):
     ratios = [f"{key}, {name}" for key in ("nll", "aurc") for name in ("Laplace", "wrap")]
     rows = [
         {"model": name, "accuracy": f"{own['accuracy']:.3f}", "method": own["method"]}
-        | {key: f"{own[key]:.3f}" for key in (*ratios, "above 3")}
+        | {key: f"{own[key]:.3f}" for key in (*ratios, "above 3", "above 3, no validation")}
         | {f"near, {key}": f"{own['auroc'][key]['near']:.3f}" for key in own["auroc"] if "'s" in key}
         for name, own in found.items()
     ]

@@ -126,6 +126,10 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     x = torch.randn(60, 4)
-    contents = {"torch": str(torch.__version__), "x": x[:3].clone(), "wrappers": dict([*wrappers(x), *staged(x)])} | others(x)
+    contents = {
+        "torch": str(torch.__version__),
+        "x": x[:3].clone(),
+        "wrappers": dict([*wrappers(x), *staged(x)]),
+    } | others(x)
     with zipfile.ZipFile(sys.argv[1], "x", zipfile.ZIP_LZMA) as archive:
         archive.writestr("everything.pickle", pickle.dumps(contents))
