@@ -6,13 +6,18 @@ from ._decisions.attribution import attribute, top_attributions
 from ._decisions.comparison import compare
 from ._decisions.datamodel import Datamodel
 from ._decisions.decompose import decompose
-from ._decisions.rules import AbstentionRule, ConformalRule, NoveltyRule
 from ._errors import CapsaError, CapsaWarning, NotFittedError
 from ._evaluation.metrics import evaluate
 from ._evaluation.plots import plot_bands, plot_decomposition, plot_histograms, plot_reliability, plot_risk_coverage
 from ._evaluation.report import Report
 from ._kernel.output import UncertaintyOutput
+from ._likelihoods.likelihood import OUT_OF_SCOPE
 from ._likelihoods.quantile import QuantileLoss
+from ._rules.abstention import AbstentionRule
+from ._rules.conformal import ConformalRule
+from ._rules.drift import DriftMonitor, plot_drift
+from ._rules.novelty import NoveltyRule
+from ._rules.risk import RiskRule
 from ._runtime.registry import load
 from ._wrappers.bootstrap import BootstrapWrapper
 from ._wrappers.dropout import DropoutWrapper
@@ -52,4 +57,8 @@ __all__ = [
     "testing",
     "top_attributions",
     "wrap",
+    "OUT_OF_SCOPE",
+    "DriftMonitor",
+    "RiskRule",
+    "plot_drift",
 ]

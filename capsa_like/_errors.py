@@ -91,6 +91,12 @@ def check_choice(name: str, value: Any, valid: Collection[str]) -> None:
         raise OptionError(f"{name}={value!r} is not valid. Use one of: {', '.join(map(repr, valid))}.")
 
 
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise OptionError(f"{name} must be True or False, but it is {value!r}.")
+    return bool(value)
+
+
 def check_integer(name: str, value: Any, *, minimum: int | None = None) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or (minimum is not None and value < minimum):  # type: ignore[operator]
         bound = "" if minimum is None else f" of at least {minimum}"

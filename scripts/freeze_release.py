@@ -3,6 +3,7 @@
 Run it with the release on the path: `PYTHONPATH=<its checkout> python scripts/freeze_release.py <new .zip>`.
 """
 
+import copy
 import functools
 import io
 import pickle
@@ -106,6 +107,10 @@ def others(x):
     out, new = wrapped(x), wrapped(x + 0.1)
     agreed = out.prediction.argmax(1)
     rules = cl.AbstentionRule(0.3).fit(out, agreed), cl.NoveltyRule(0.3).fit(out), cl.ConformalRule(0.7).fit(out, y)
+    rules += (cl.ConformalRule(0.7, by="class", score="adaptive").fit(out, y).update(out, y),)
+    monitor = cl.DriftMonitor().fit(out)
+    monitor.update(new)
+    watched = (copy.deepcopy(monitor), saved(monitor), monitor.update(new), monitor.evidence_)
     datamodel, report = cl.Datamodel(x[:3], x[3]), cl.compare({"Laplace": wrapped}, (x, y))
     try:
         cl.LaplaceWrapper(wrapped.model, link="none")
@@ -114,6 +119,7 @@ def others(x):
     return {
         "result": (new, fields(new)),
         "rules": [(rule, saved(rule), rule(new)) for rule in rules],
+        "monitors": [watched],
         "datamodel": (datamodel, saved(datamodel), datamodel(torch.eye(3))),
         "report": (report, {name: dict(row) for name, row in report.items()}),
         "as_model": (wrapped.as_model(), wrapped.as_model()(x[:3])),

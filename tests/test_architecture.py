@@ -14,6 +14,7 @@ from capsa_like._runtime import registry
 PACKAGE = Path(capsa_like.__file__).parent
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
 PUBLIC = [(module, name) for module in (capsa_like, capsa_like.extend, capsa_like.testing) for name in module.__all__]
+PUBLIC.remove((capsa_like, "OUT_OF_SCOPE"))
 
 
 def nodes(kind):

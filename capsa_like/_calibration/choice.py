@@ -9,6 +9,7 @@ from .._methods.fit import Fit
 from .._methods.stage import Learner
 
 NAME = "calibration"
+COUNT = "count"  # the key of the number of held-out positions
 
 
 class Candidate(NamedTuple):
@@ -35,5 +36,5 @@ class Calibrator(Learner):
         chosen = best if self.wanted == "auto" else self.wanted
         nll = {name: float(own.losses.mean()) for name, own in found.items()}
         return fit.with_stage(
-            NAME, found[chosen].tensors, {"method": chosen, "nll": nll, "count": len(found[best].losses)}
+            NAME, found[chosen].tensors, {"method": chosen, "nll": nll, COUNT: len(found[best].losses)}
         )

@@ -19,7 +19,7 @@ from .._methods.method import Method
 from .._methods.pipeline import Pipeline
 from .._methods.stage import Observed, Sets, Stage
 from .._runtime import budgets
-from .choice import Calibrator, Candidate
+from .choice import COUNT, NAME, Calibrator, Candidate
 
 _PENALTIES = (0.003, 0.03, 0.3, 3.0)  # for each row, on standard features
 _POWERS = torch.linspace(0, 1.5, 11, dtype=torch.float64, device="cpu")
@@ -29,6 +29,7 @@ _EXTREME = 0.01  # the share of rows at each end beyond which the factor stops c
 _QUIETEST = 20  # rows share the lowest factor, at least
 _COMPONENTS = 128
 _MARGIN = 1.0
+_MANY = 2000  # held-out positions, from which on their own part in the noise is too small to matter
 
 
 def factor_of(features: Tensor, tensors: Table) -> Tensor:
@@ -45,7 +46,7 @@ class NoiseCalibrator(Calibrator):
             raise OptionError('method="noise" is for a model with no variance output. Use "temperature" or "auto".')
         self.reads_features = fit.task.likelihood.fits_noise and wanted != "temperature"
         self._pipeline = Pipeline(method, tuple(stage for stage in inner if not stage.needs.data))
-        self._fit, self._held_out = fit, sets.held_out
+        self._fit, self._held_out, self._optimism = fit, sets.held_out, 1.0
         most = budgets.NOISE_RESIDUALS // fit.task.n_outputs
         labelled = {False: sets.training, True: sets.held_out}.items()
         self._samples = {
@@ -69,13 +70,17 @@ class NoiseCalibrator(Calibrator):
         if held_out in self._samples:
             self._samples[held_out].add(len(kept), min(tapped.features.shape[1], budgets.FEATURES), units)
 
+    def optimism(self, fit: Fit) -> float:
+        own = fit.stage_metadata[NAME]
+        return self._optimism if own["method"] == "noise" and own[COUNT] < _MANY else 1.0
+
     def candidates(self) -> dict[str, Candidate]:
         table = self._samples[True].table()
         require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
         rows = {name: own.double() if own.is_floating_point() else own for name, own in table.items()}
         found = {
             "none": Candidate({}, _losses(rows, 1.0)),
-            "temperature": _cross_validated(rows, lambda own: {"gain": _gain(own, 1.0)}, lambda _, own: own["gain"]),
+            "temperature": _cross_validated(rows, lambda own: {"gain": _gain(own, 1.0)}, lambda _, own: own["gain"])[0],
         }
         if self.reads_features:
             found["noise"] = self._following(rows)
@@ -105,7 +110,9 @@ class NoiseCalibrator(Calibrator):
         def factor(own: Table, tensors: Table) -> Tensor:
             return tensors["gain"] * factor_of(own["features"], tensors | {"origin": origin.new_zeros(())})
 
-        found = _cross_validated(rows, fitted, factor)
+        found, crossed = _cross_validated(rows, fitted, factor)
+        new, own = (_misses(rows, factors) for factors in (crossed, factor(rows, found.tensors)))
+        self._optimism = float((new / own).nan_to_num(1, 1).clamp(min=1))
         return found._replace(tensors=found.tensors | {"origin": origin, "weights": basis @ found.tensors["weights"]})
 
 
@@ -127,6 +134,11 @@ def _losses(rows: Table, factor: Tensor | float) -> Tensor:
     return (rows["squared"] / total + (2 * math.pi * total).log()).nanmean(1) / 2
 
 
+def _misses(rows: Table, factor: Tensor) -> Tensor:
+    """The mean distance of a target, in standard deviations."""
+    return (rows["squared"] / (rows["noise"] * factor + rows["epistemic"])).sqrt().nanmean()
+
+
 def _gain(rows: Table, factor: Tensor | float) -> Tensor:
     """At which each output's squared residuals, divided by `total`, average 1."""
     squared, noise = rows["squared"], rows["noise"] * factor
@@ -139,11 +151,12 @@ def _gain(rows: Table, factor: Tensor | float) -> Tensor:
 
 def _cross_validated(
     rows: Table, fitted: Callable[[Table], Table], factor: Callable[[Table, Table], Tensor]
-) -> Candidate:
-    each = rows["squared"].new_empty(len(rows["ids"]))
+) -> tuple[Candidate, Tensor]:
+    """Also each position's factor, as the other folds give it."""
+    crossed = torch.empty_like(rows["squared"])
     for fold in folds(rows["ids"]):
-        each[fold] = _losses(own := some(rows, fold), factor(own, fitted(some(rows, ~fold))))
-    return Candidate(fitted(rows), each, _MARGIN)
+        crossed[fold] = factor(some(rows, fold), fitted(some(rows, ~fold)))
+    return Candidate(fitted(rows), _losses(rows, crossed), _MARGIN), crossed
 
 
 def _gamma_regressions(rows: Table) -> Tensor:

@@ -14,7 +14,7 @@ from .._methods.predictive import Chunk
 from .._methods.stage import Learner, Readings, Sets, Stage
 from .._model.taps import Tapped
 from .._model.task import Task
-from .choice import NAME
+from .choice import COUNT, NAME
 from .labels import LabelCalibrator, shift_of, transformed
 from .noise import NoiseCalibrator, factor_of
 
@@ -79,13 +79,16 @@ class Calibration(Stage):
 
     def summary(self, fit: Fit) -> str:
         if (method := chosen(fit)) is None:
-            return "Calibration: left out. It needs held-out rows with targets, and labels or a noise that fit finds."
+            return (
+                "Calibration: left out. It needs held-out rows with targets, and does not apply to counts, quantiles "
+                "or a given noise_std."
+            )
         own = fit.stage_metadata[NAME]
         what = "none, as nothing helped" if method == "none" else f"{method} ({METHODS[method]})"
         others = [f"{nll:.4g} with {name}" for name, nll in own["nll"].items() if name not in ("none", method)]
         gained = "is" if method == "none" else f"goes from {own['nll']['none']:.4g} to"
         return (
-            f"Calibration: {what}. By cross-validation on {own['count']:,} held-out predictions, the NLL {gained} "
+            f"Calibration: {what}. By cross-validation on {own[COUNT]:,} held-out predictions, the NLL {gained} "
             f"{own['nll'][method]:.4g}{f', against {_listed(others)}' if others else ''}."
         )
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError
+from .._likelihoods.likelihood import is_out_of_scope
 from .._model.functional_copy import functional_copy, placement
 from .._model.inputs import Inputs
 from .._runtime.torch_private import tree_map_only, unwrap
@@ -41,6 +42,15 @@ class Batch:
             targets = targets[index] if targets.shape[:1] == (rows,) else self.targets
         examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
         return Batch(self.inputs.select(index), targets, examples, self.name, self.labels_itself)
+
+    def in_scope(self) -> "Batch | None":
+        """Without the rows for which every answer is wrong. `None` if that leaves none."""
+        if self.targets is None or not (outside := is_out_of_scope(self.targets)).any():
+            return self
+        if outside.shape[:1] != (self.inputs.rows,):
+            return self
+        rows = (~outside.reshape(len(outside), -1).any(1)).nonzero()[:, 0].tolist()
+        return self.select(rows) if rows else None
 
     def take(self, rows: np.ndarray) -> "Batch":
         return self.select(rows.tolist())

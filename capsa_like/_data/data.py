@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from .._runtime.ranks import ALONE
 from .batches import Batch, BatchReader
 from .sources import Indexed, shuffled, source_of
 
-TRAINING = "training data"
+TRAINING, VALIDATION = "training data", "validation data"
 PREVIEW_ROWS = 128
 
 
@@ -111,7 +112,7 @@ class Data:
         )
 
     def held_out(self, data: Any) -> "Data | None":
-        return None if data is None else self.instead(data, "validation data")
+        return None if data is None else self.instead(data, VALIDATION)
 
     def whole(self) -> "Data":
         """Every rank's part, for work that one rank does alone."""
@@ -126,8 +127,9 @@ class Data:
     def repeats(self) -> bool:
         return not isinstance(self.source, Iterator)
 
-    @property
+    @cached_property
     def has_targets(self) -> bool:
+        """Kept, since a stream that has been read has no preview."""
         return self.preview()[0].targets is not None
 
     def require_passes(self) -> None:
@@ -209,7 +211,7 @@ class Data:
                 self.require_passes()
             batches = (batch for _, _, batch in self.stream(generator))
         self._passes += 1
-        for batch in batches:
+        for batch in filter(None, map(Batch.in_scope, batches)) if self.name == VALIDATION else batches:
             if batch.inputs.rows != 0:
                 empty = False
                 yield batch

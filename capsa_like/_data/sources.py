@@ -105,6 +105,8 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
         return _collated(data, targets, reader, name, batch_size)
     if isinstance(data, list) and data and _is_numbers(data[0]):
         data = np.asarray(data)
+    if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and is_array(data[1]):
+        data = (*data[0], data[1])
     if _are_columns(data, reader):
         if targets is not None:
             column = targets if is_array(targets) else np.asarray(targets)

@@ -11,7 +11,7 @@ from .._errors import DataError
 from .._kernel.layout import Layout
 from .._kernel.terms import Family
 from .._likelihoods.categorical import one_target_advice
-from .._likelihoods.likelihood import IGNORED, WrongGuess
+from .._likelihoods.likelihood import IGNORED, WrongGuess, is_out_of_scope
 from .._model.padding import real_tokens, spread_over
 from .._model.task import FlatOutputs, Task
 from .batches import Batch
@@ -35,6 +35,10 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
             len(outputs), dtype=torch.bool
         ) if real is None else real.flatten()
     require_no_infinite_targets(batch)
+    if is_out_of_scope(given).any():
+        raise DataError(
+            f"Some targets in {batch.name} are OUT_OF_SCOPE, which a fit cannot learn from. Leave them out."
+        )
     if layout.axis is not None and _squeezed(given.shape) == _squeezed(layout.positions):
         each = _one_for_each_position(task, given.reshape(layout.positions), layout, outputs.dtype, real)
         if (flat := likelihood.from_one_target(each, layout.n_outputs, batch.name)) is not None:

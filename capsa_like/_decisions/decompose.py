@@ -23,7 +23,7 @@ def decompose(
     *,
     sources: Sequence[str] = ("seeds",),
     task: str | Likelihood | nn.Module = "classification",
-    class_dim: int = -1,
+    class_dim: int | None = None,
     variance: Tensor | float | None = None,
 ) -> UncertaintyOutput:
     """Split the uncertainty of draws made elsewhere.
@@ -33,7 +33,7 @@ def decompose(
         sources: a name for each leading axis, outermost first. They are the keys of `components`.
         task: "classification", "binary", "multilabel", "regression", "heteroscedastic" or "count". Or a
             `QuantileLoss`, or a `Likelihood` of your own.
-        class_dim: the class axis of a single draw, so the source axes are not counted.
+        class_dim: the class axis of a single draw, so the source axes are not counted. `None` is the last.
         variance: the regression noise, broadcast against `draws`. Without it, "regression" has none.
     """
     likelihood = _likelihood(task)
@@ -47,13 +47,15 @@ def decompose(
             f"The draws have shape {tuple(draws.shape)}."
         )
     given, draws = draws, draws.to(statistics_dtype(draws.dtype))
-    layout = Layout(shape, _class_axis(shape, class_dim) if likelihood.couples_outputs else None)
+    labels = likelihood.family is Family.BERNOULLI and likelihood.has_class_axis() and len(shape) > 2
+    named = likelihood.couples_outputs or (labels and class_dim is not None)
+    layout = Layout(shape, _class_axis(shape, -1 if class_dim is None else class_dim, 2 - labels) if named else None)
     likelihood = likelihood.for_outputs(layout, labelled=True)
     if likelihood.family is not Family.MOMENTS and given.is_floating_point() and has_values(given):
         _refuse_probabilities(layout.flatten(given.detach()), likelihood.family)
     noise = _noise(variance, draws, likelihood)
     flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
-    return layout.restore_output(split(flat, likelihood))
+    return likelihood.placed(layout.restore_output(split(flat, likelihood)), layout)
 
 
 def _likelihood(task: Any) -> Likelihood:
@@ -61,8 +63,8 @@ def _likelihood(task: Any) -> Likelihood:
     return meaning.likelihood if meaning and meaning.likelihood else from_task(task)
 
 
-def _class_axis(shape: tuple[int, ...], class_dim: int) -> int:
-    if not -len(shape) <= check_integer("class_dim", class_dim) < len(shape) or shape[class_dim] < 2:
+def _class_axis(shape: tuple[int, ...], class_dim: int, fewest: int) -> int:
+    if not -len(shape) <= check_integer("class_dim", class_dim) < len(shape) or shape[class_dim] < fewest:
         raise OptionError(
             f"Classification needs two or more classes on class_dim={class_dim}, but one draw has shape {shape}. "
             'Pass the right class_dim, or task="binary" for a single logit.'

@@ -8,21 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._data import reuse
 from .._data.arrays import is_array, to_tensor
 from .._data.batches import Batch
 from .._data.targets import flat_targets
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
 from .._kernel.layout import Layout
-from .._kernel.output import UncertaintyOutput, map_fields
+from .._kernel.output import UncertaintyOutput, map_fields, with_fields
 from .._kernel.terms import Family
 from .._likelihoods.bernoulli import Multilabel
 from .._likelihoods.criteria import Meaning
-from .._likelihoods.likelihood import IGNORED, likelihood_of
+from .._likelihoods.likelihood import IGNORED, is_out_of_scope, likelihood_of
 from .._model.inputs import Inputs
 from .._model.padding import largest, padded, pads_left, spread_over
 from .._model.task import FlatOutputs, Task
 
-SCORES = ("epistemic", "total", "novelty")
+_FIELDS = ("epistemic", "total", "aleatoric", "prediction_std")
 
 
 def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
@@ -30,7 +31,12 @@ def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
         raise WrongTypeError(f"{name} must be a wrapper's result, but it is a {type(out).__name__}. Use its predict.")
     if out.total.ndim < 1 + isinstance(likelihood_of(out), Multilabel):
         raise DataError(f"{name} is one row without its row axis. Index it with a slice, as in out[:1].")
-    return map_fields(Tensor.detach, out).to("cpu", torch.float64)
+    extras = {name: _on_host(values) for name, values in out.extras.items()}
+    return with_fields(map_fields(_on_host, out), mask=None if out.mask is None else out.mask.cpu(), extras=extras)
+
+
+def _on_host(values: Tensor) -> Tensor:
+    return (values.detach() if values.requires_grad else values).to("cpu", torch.float64)
 
 
 def layout_of(out: UncertaintyOutput) -> Layout:
@@ -74,14 +80,23 @@ def by_row(values: Tensor) -> Tensor:
     return values.flatten(1) if values.ndim > 1 else values[:, None]
 
 
+def field_of(out: UncertaintyOutput, name: str) -> Tensor:
+    """A field or a component, shaped as `total`, or an extra, which has one value a row."""
+    if name in _FIELDS:
+        values = getattr(out, name)
+        return values if values.shape == out.total.shape else values.mean(layout_of(out).axis)
+    if name == "novelty" and out.novelty is None:
+        raise DataError("This result has no novelty. Use capsa_like.wrap or NoveltyWrapper, or another score.")
+    others = out.components | {key: own for key, own in out.extras.items() if key not in reuse.EXTRAS}
+    check_choice("score", name, [*_FIELDS, *others])
+    return others[name]
+
+
 def row_scores(out: UncertaintyOutput, score: str, mask: Any = None) -> Tensor:
-    """`novelty`, or the mean of "total" or "epistemic" over each row's outputs, (rows,)."""
-    check_choice("score", score, SCORES)
-    if score == "novelty":
-        if out.novelty is None:
-            raise DataError("This result has no novelty. Use capsa_like.wrap or NoveltyWrapper, or another score.")
-        return out.novelty
-    return row_means(getattr(out, score), counted(out, mask))
+    """The mean of `field_of` over each row's real outputs, (rows,)."""
+    values = field_of(out, score)
+    used = None if values.ndim == 1 and mask is None else counted(out, mask)
+    return values if used is None or values.ndim == 1 else row_means(values, used)
 
 
 def row_means(values: Tensor, used: Tensor) -> Tensor:
@@ -103,8 +118,10 @@ def require_known(out: UncertaintyOutput, name: str = "out", score: str = "total
         )
 
 
-def _joined(targets: Any, rows: int, *, left: bool) -> Tensor:
+def joined_targets(targets: Any, rows: int, *, left: bool) -> Tensor:
     """A list of rows or of batches may differ in length."""
+    if targets is None:
+        raise DataError("This needs the rows' targets, but they are None.")
     if not (isinstance(targets, Sequence) and len(targets) and (is_array(targets[0]) or isinstance(targets[0], list))):
         return to_tensor(targets, "The targets").cpu()
     parts = [to_tensor(part, "The targets").cpu().double() for part in targets]
@@ -138,16 +155,21 @@ class Labelled:
     targets: Tensor
     """(P, C), with NaN for an output that has none."""
     keep: Tensor
-    """The positions that are not ignored, (P,)."""
+    """The positions that are in scope, and not ignored, (P,)."""
+    out_of_scope: Tensor
+    """Those for which every answer is wrong, (P,)."""
+    target_axes: int
+    """How many the targets had as they were given."""
 
     @classmethod
     def of(cls, out: Any, targets: Any, *, next_token: bool = False, ignore_index: int | None = None) -> "Labelled":
         require_known(out := on_host(out))
         index = out.ignore_index if ignore_index is None else check_integer("ignore_index", ignore_index)
-        targets = _on_the_side_of(out.mask, _joined(targets, len(out), left=pads_left(out.mask)), index)
+        targets = _on_the_side_of(out.mask, joined_targets(targets, len(out), left=pads_left(out.mask)), index)
         if targets.numel() % len(out):
             raise DataError(f"out has {len(out)} rows, but the targets have shape {tuple(targets.shape)}.")
-        layout = layout_of(out)
+        layout, outside = layout_of(out), is_out_of_scope(targets)
+        targets = targets.double().masked_fill(outside, torch.nan) if outside.any() else targets
         task = Task(likelihood_of(out), layout.axis, layout.n_outputs, next_token, declared=Meaning(ignore_index=index))
         batch = Batch(Inputs((), {}), targets.reshape(1) if not targets.ndim else targets, None, "the held-out data")
         real = None if out.mask is None else counted(out)
@@ -155,7 +177,13 @@ class Labelled:
         predictions = FlatOutputs(
             layout, layout.flatten(out.prediction).nan_to_num(), None
         )  # padding can hold anything
-        labelled = cls(out, layout, *flat_targets(task, batch, predictions, real))
+        flat, keep = flat_targets(task, batch, predictions, real)
+        each = outside.numel() == len(keep)
+        outside = outside.flatten() if each else layout.flatten(outside.reshape(layout.shape)).any(1)
+        outside = F.pad(outside.view(len(out), -1)[:, 1:], (0, 1)).flatten() if next_token else outside
+        outside = outside if real is None else outside & real.reshape(len(keep), -1).any(1)
+        flat = flat if is_categorical(out) else flat.masked_fill(outside[:, None], torch.nan)
+        labelled = cls(out, layout, flat, keep & ~outside, outside, targets.ndim)
         if is_categorical(out) and len(layout.positions) == 2 and not next_token:
             labelled._require_aligned()
         return labelled
@@ -177,6 +205,10 @@ class Labelled:
     def present(self) -> Tensor:
         """Which choices have a target, (P, L), as `log_probabilities` lays them out."""
         return self.keep[:, None] if is_categorical(self.out) else ~self.targets.isnan()
+
+    @property
+    def labelled_rows(self) -> Tensor:
+        return (self.keep | self.out_of_scope).view(len(self.out), -1).any(1)
 
     @property
     def regression(self) -> bool:

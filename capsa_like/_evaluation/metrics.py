@@ -1,14 +1,19 @@
 """How good a result's predictions are, and how well its uncertainty tells unfamiliar rows."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import DataError, optional
+from .._errors import DataError, check_flag, check_share, optional
 from .._kernel.output import UncertaintyOutput
-from .labelled import Labelled, on_host, require_known, row_scores
+from .._likelihoods.likelihood import likelihood_of
+from .labelled import Labelled, is_categorical, log_probabilities, on_host, require_known, row_scores
 from .scores import BINS, Scores
+
+RISK = 0.05
 
 
 def evaluate(
@@ -16,6 +21,8 @@ def evaluate(
     targets: Any,
     unfamiliar: UncertaintyOutput | None = None,
     *,
+    risk: float = RISK,
+    per_class: bool = False,
     ignore_index: int | None = None,
 ) -> dict[str, float]:
     """Metrics of a result on held-out data. It needs the extra "eval".
@@ -23,16 +30,25 @@ def evaluate(
     Args:
         out: a wrapper's result.
         targets: its rows' targets, in any form that `fit` takes. Missing targets and padding are left out.
+            `OUT_OF_SCOPE` makes any label wrong, and is left out of `nll`, `brier` and the metrics of real targets.
         unfamiliar: the same wrapper's result on rows that it should not trust.
+        risk: the error rate at which `coverage_at_risk` is read.
+        per_class: whether to add metrics for each class, binary label or regression output, such as `recall_3`.
         ignore_index: a target that is left out. `None` takes the wrapper's.
 
     Returns:
-        For labels: `accuracy`, `nll`, `brier`, `ece`, `ace` and `aurc`. In regression and for counts: `rmse`, `nll`
-        and `coverage_95`. For quantiles: `pinball`, and the share of targets under each, such as `below_0.05`.
+        For labels: `accuracy`, `nll`, `brier`, `ece`, `ace`, `aurc`, `augrc` and `coverage_at_risk`. In regression and
+        for counts: `rmse`, `nll` and `coverage_95`. For quantiles: `pinball`, and the share of targets under each,
+        such as `below_0.05`.
         With `unfamiliar`, also `auroc_` and `fpr95_` of `total`, of `epistemic`, and of `novelty` if there is one.
     """
     labelled = Labelled.of(out, targets, ignore_index=ignore_index)
-    found = metrics(Scores.of(labelled))
+    found = metrics(scores := Scores.of(labelled), check_share("risk", risk))
+    if check_flag("per_class", per_class):
+        coupled = likelihood_of(out).couples_outputs
+        each = _of_each_output(scores, coupled) if scores.regression else _of_each_class(labelled)
+        for number, own in enumerate(each):
+            found |= {f"{name}_{number}": value for name, value in own.items()}
     if unfamiliar is not None:
         other = checked_unfamiliar(unfamiliar, out)
         for score in ("total", "epistemic", *["novelty"] * (out.novelty is not None)):
@@ -55,7 +71,7 @@ def checked_unfamiliar(unfamiliar: Any, out: UncertaintyOutput) -> UncertaintyOu
     return other
 
 
-def metrics(scores: Scores) -> dict[str, float]:
+def metrics(scores: Scores, risk: float = RISK) -> dict[str, float]:
     risks, means = scores.risks(), {name: float(values.mean()) for name, values in scores.means.items()}
     if scores.regression:
         return ({"rmse": means.pop("mse") ** 0.5} if "mse" in means else {}) | means
@@ -66,7 +82,35 @@ def metrics(scores: Scores) -> dict[str, float]:
         "ece": _calibration_error(scores),
         "ace": float(shares @ (confidence - accuracy).abs()),
         "aurc": float(risks.mean()),
+        "augrc": float((risks * torch.ones_like(risks).cumsum(0)).mean() - risks[-1] / 2) / len(risks),
+        "coverage_at_risk": scores.coverage_at(risk),
     }
+
+
+def _of_each_output(scores: Scores, coupled: bool) -> Iterator[dict[str, float]]:
+    """Of outputs that describe one target together, only the first score is each one's own."""
+    named = list(scores.means.items())[: 1 if coupled else None]
+    assert scores.output is not None
+    for number in range(int(scores.output.max()) + 1):
+        means = {name: float(values[scores.output == number].mean()) for name, values in named}
+        yield ({"rmse": means.pop("mse") ** 0.5} if "mse" in means else {}) | means
+
+
+def _of_each_class(labelled: Labelled) -> Iterator[dict[str, float]]:
+    """Each class, or each binary label's 1, against the rest. A metric of no rows is NaN."""
+    log_p, y = log_probabilities(labelled.out, labelled.layout), labelled.distributions * labelled.present[..., None]
+    used, guesses = labelled.present | labelled.out_of_scope[:, None], log_p.argmax(-1)
+    for number in range(labelled.layout.n_outputs):
+        label, value = (0, number) if is_categorical(labelled.out) else (number, 1)
+        rows = used[:, label]
+        own, truth, chosen = log_p[rows, label, value], y[rows, label, value], guesses[rows, label] == value
+        yield {
+            "support": float(truth.sum()),
+            "recall": float(truth[chosen].sum() / truth.sum()),
+            "precision": float(truth[chosen].sum() / chosen.sum()),
+            "nll": float(-(truth * own)[truth > 0].sum() / truth.sum()),
+            "ece": _calibration_error(Scores(False, -own, 1 - truth, {})) if len(own) else math.nan,
+        }
 
 
 def _calibration_error(scores: Scores) -> float:

@@ -25,7 +25,7 @@ class Scores:
     error: Tensor
     """1 for a wrong label, or the likelihood's error of a real target."""
     means: dict[str, Tensor]
-    """The values whose means are metrics."""
+    """The values whose means are metrics. They leave out what is out of scope."""
     output: Tensor | None = None
     """For real targets, the output that each is of."""
 
@@ -41,12 +41,14 @@ class Scores:
             means = ({"mse": errors} if likelihood.predicts_the_mean else {}) | means
             kept = {name: values[present] for name, values in means.items()}
             return cls(True, labelled.variances[present], errors[present], kept, present.nonzero()[:, 1])
-        log_p, y = log_probabilities(labelled.out, labelled.layout)[keep], labelled.distributions[keep]
-        (top, guess), used = log_p.max(-1), present[keep]
+        judged = keep | labelled.out_of_scope
+        log_p, y = log_probabilities(labelled.out, labelled.layout)[judged], labelled.distributions[judged]
+        (top, guess), used = log_p.max(-1), present[judged]
+        answered = used | labelled.out_of_scope[judged, None]
         nll = -torch.where(y > 0, y * log_p, 0).sum(-1)
         brier = (log_p.exp() - y).square().sum(-1) / (1 if is_categorical(labelled.out) else 2)
-        wrong = 1 - y.gather(-1, guess[..., None])[..., 0]
-        return cls(False, -top[used], wrong[used], {"nll": nll[used], "brier": brier[used]})
+        wrong = 1 - y.gather(-1, guess[..., None])[..., 0] * used
+        return cls(False, -top[answered], wrong[answered], {"nll": nll[used], "brier": brier[used]})
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> Self:
@@ -75,6 +77,13 @@ class Scores:
         """The mean error of the k least doubtful predictions, for k from 1 to N."""
         errors = self.ranked()[1]
         return errors.cumsum(0) / torch.ones_like(errors).cumsum(0)
+
+    def coverage_at(self, risk: float) -> float:
+        """The largest share that a threshold on the doubt answers with a mean error of at most `risk`."""
+        doubts = self.ranked()[0]
+        ends = torch.cat([doubts[1:] > doubts[:-1], doubts.new_ones(1, dtype=torch.bool)])
+        safe = (ends & (self.risks() <= risk + 1e-12)).nonzero()
+        return (int(safe.max()) + 1) / len(doubts) if len(safe) else 0.0
 
     def bins(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean confidence, the accuracy and the share of bins of equal mass, by rising confidence."""

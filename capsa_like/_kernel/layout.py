@@ -53,6 +53,10 @@ class Layout:
             return tensor.reshape((*tensor.shape[:-2], *self.shape))
         return tensor.reshape(*tensor.shape[:-2], *self.positions, self.n_outputs).movedim(-1, self.axis)
 
+    def restore_like(self, tensor: Tensor, total: Tensor) -> Tensor:
+        """(P, C), or (P, 1) in classification, in the shape of a result's `total`."""
+        return self.restore(tensor) if total.ndim == len(self.shape) else tensor.reshape(total.shape)
+
     def restore_covariance(self, matrices: Tensor) -> Tensor:
         """(P, C, C) -> (*positions, C, C). A last axis of size 1 counts as the output axis."""
         lone = self.axis is None and len(self.shape) > 1 and self.shape[-1] == 1

@@ -1,5 +1,6 @@
 """Labels that are each 0 or 1, or a fraction between. The outputs are their logits."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from .._errors import ModelError
 from .._kernel.layout import Layout
+from .._kernel.output import UncertaintyOutput, with_fields
 from .._kernel.terms import Family
 from .criteria import Meaning, criterion
 from .hessians import RankOneHessian
@@ -68,6 +70,14 @@ class Binary(Bernoulli):
 class Multilabel(Bernoulli):
     def for_outputs(self, layout: Layout, *, labelled: bool) -> Likelihood:
         return self
+
+    def placed(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
+        dense = layout.axis is not None and len(layout.shape) > 2
+        return with_fields(out, task_config=f'{{"class_dim": {layout.axis}}}') if dense else out
+
+    def layout_of(self, out: UncertaintyOutput) -> Layout:
+        axis = json.loads(out.task_config).get("class_dim") if out.task_config else None
+        return super().layout_of(out) if axis is None else Layout(tuple(out.prediction.shape), axis)
 
 
 class WeightedBinaryCrossEntropy(Loss):

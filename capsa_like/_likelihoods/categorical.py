@@ -108,6 +108,8 @@ class Categorical(Labels):
         """The class axis is the one that `total` lacks. If several are as long, the probabilities sum to 1 along it."""
         layouts = [Layout(tuple(out.prediction.shape), -axis) for axis in range(1, out.prediction.ndim)]
         fitting = [layout for layout in layouts if layout.positions == out.total.shape]
+        if len(fitting) == 1:
+            return fitting[0]
         return min(fitting, key=lambda layout: float((out.prediction.sum(layout.axis) - 1).abs().nansum()))
 
 

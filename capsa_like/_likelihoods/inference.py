@@ -31,7 +31,7 @@ def without_targets(layout: Layout, from_logits: bool) -> Likelihood:
     if layout.axis is None and from_logits:
         raise ModelError(
             f"The model returned shape {layout.shape}: one output per row, which could be a logit or a regression. "
-            'Pass task="binary" or task="regression", or call fit.'
+            'Pass task="binary" or task="regression", or call fit with targets.'
         )
     return Binary() if layout.axis is None else Categorical()
 

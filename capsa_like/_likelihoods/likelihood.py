@@ -21,6 +21,8 @@ from .._runtime import registry
 from .loss import Loss, derivative
 
 IGNORED = -100
+OUT_OF_SCOPE = -(2**30)
+"""The target of a row for which every answer is wrong. It is exact in int32 and float32."""
 _NODES = 24
 
 
@@ -61,6 +63,8 @@ class Likelihood(Loss):
     """Whether the model returns that variance, as the second of a pair."""
     predicts_the_mean = True
     """Whether an interval around the prediction says where the target lies."""
+    least_target = -math.inf
+    """No interval reaches below it."""
     couples_outputs = False
     """Whether a position's outputs have a meaning only together, as classes do."""
     activation: str | None = None
@@ -200,6 +204,14 @@ class Likelihood(Loss):
         """For a flat result, the values (P, C) whose means `evaluate` reports. The first is a proper score."""
         return gaussian_scores((targets - out.prediction).square(), out.total)
 
+    def interval(self, out: UncertaintyOutput, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
+        """What a conformal interval starts from: two ends, and the variance by whose root they move apart."""
+        return out.prediction, out.prediction, out.total
+
+    def placed(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
+        """The result with whatever `layout_of` needs beyond its shapes."""
+        return out
+
     def layout_of(self, out: UncertaintyOutput) -> Layout:
         shape = tuple(out.prediction.shape)
         return Layout(shape, -1 if len(shape) == 2 else None)
@@ -208,6 +220,11 @@ class Likelihood(Loss):
 @functools.lru_cache(maxsize=64)
 def _arguments(kind: type) -> list[str]:
     return list(inspect.signature(kind).parameters)
+
+
+def is_out_of_scope(targets: Tensor) -> Tensor:
+    """In a narrow type the code would wrap around to 0, or round to −∞."""
+    return targets == OUT_OF_SCOPE if targets.element_size() >= 4 else torch.zeros_like(targets, dtype=torch.bool)
 
 
 def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:

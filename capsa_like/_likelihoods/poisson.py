@@ -12,6 +12,7 @@ from .likelihood import Likelihood
 
 class Poisson(Likelihood):
     name = "count"
+    least_target = 0.0
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.exp() - targets * outputs + (targets + 1).lgamma()

@@ -100,6 +100,16 @@ class Quantile(Likelihood):
         shares = {f"below_{level:g}": below[:, [k]].expand_as(below) for k, level in enumerate(self.levels)}
         return {"pinball": self.loss(out.prediction, targets)} | shares
 
+    def interval(self, out: UncertaintyOutput, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
+        """The two quantiles that are nearest to the interval's own (Romano, Patterson and Candès, 2019)."""
+        if self.fits_noise:
+            return out.prediction, out.prediction, torch.ones_like(out.total)
+        order = sorted(range(len(self.levels)), key=self.levels.__getitem__)
+        low = min(order[:-1], key=lambda place: abs(self.levels[place] - (1 - coverage) / 2))
+        high = min(order[order.index(low) + 1 :], key=lambda place: abs(self.levels[place] - (1 + coverage) / 2))
+        first, second = (out.prediction.narrow(self.axis or -1, place, 1) for place in (low, high))
+        return first.minimum(second), first.maximum(second), torch.ones_like(first)
+
     def layout_of(self, out: UncertaintyOutput) -> Layout:
         return Layout(tuple(out.prediction.shape), self.axis)
 

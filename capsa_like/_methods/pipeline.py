@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._data import reuse
 from .._data.first_look import with_task
+from .._data.overlap import row_ids
 from .._errors import DataError
 from .._kernel.chunked import gathered
-from .._kernel.output import UncertaintyOutput
+from .._kernel.output import UncertaintyOutput, with_fields
 from .._model.inputs import Inputs
 from .._model.taps import Tapped
 from .._model.task import Task
+from .._runtime.torch_private import has_values
 from .fit import Fit
 from .method import Method
 from .needs import NOTHING_NEEDED
@@ -87,7 +90,18 @@ class Pipeline:
         else:
             readings = self._in_a_pass_of_their_own(inputs, fit)
             out = gathered(results(groups, fit.task, noise, functools.partial(self._transform, readings, fit)))
-        return functools.reduce(lambda own, stage: stage.finish(own, readings, fit), self.stages, out)
+        out = functools.reduce(lambda own, stage: stage.finish(own, readings, fit), self.stages, out)
+        return self._with_reuse(out, inputs, fit) if reuse.NAME in fit.stage_metadata else out
+
+    def _with_reuse(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        """Only a rule's `fit` reads these extras, so a traced call leaves them out."""
+        if not has_values(out.total) or out.total.shape[:1] != (inputs.rows,):
+            return out
+        table = fit.of_stage(reuse.NAME, out.total)["table"]
+        ids = row_ids(self.method.models[0], inputs) if len(out) else table.new_zeros(0, dtype=torch.long)
+        extras, nan = reuse.extras_of(ids, table, **fit.stage_metadata[reuse.NAME]), out.total.isnan()
+        nan = nan.flatten(1).any(1) if nan.ndim > 1 else nan
+        return with_fields(out, extras=out.extras | {k: own.masked_fill(nan, torch.nan) for k, own in extras.items()})
 
     def sample(self, inputs: Inputs, fit: Fit, levels: int) -> Tensor:
         """The method's draws have so many leading axes."""

@@ -46,6 +46,13 @@ class Learner:
     def learnt(self, fit: Fit) -> Fit:
         raise NotImplementedError
 
+    def optimism(self, fit: Fit) -> float:
+        """After `learnt`: the ratio of new rows' standard residuals to the held-out ones'.
+
+        It is 1 where a rule can use the held-out rows again as they are, and infinite where it cannot use them.
+        """
+        return 1.0
+
 
 @dataclass(frozen=True)
 class Sets:

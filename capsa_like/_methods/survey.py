@@ -6,9 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .._data import reuse
 from .._data.data import Data
 from .._data.output_checks import OutputChecks
 from .._data.overlap import require_unseen, row_ids
+from .._model.padding import padding_id
 from .._model.taps import Inside, Tapped
 from .._model.task import FlatOutputs
 from .fit import Fit
@@ -29,8 +31,13 @@ def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) ->
     if plain.layer and plain.layer.post_head.learning:
         plain.layer.post_head.merge(sets.first.ranks.gather("the last layer", plain.layer.post_head))
     fit = plain.noted(fit) if features else fit
+    if (padding := padding_id(plain.model)) is not None:
+        fit = replace(fit, stage_metadata=fit.stage_metadata | {"padding": padding})
     for learner in learners:
         fit = learner.learnt(fit)
+    if held_out is not None and (optimism := max(learner.optimism(fit) for learner in learners)) > 1:
+        tensors, metadata = reuse.sketch_of(held_out, optimism)
+        fit = fit.with_stage(reuse.NAME, {name: own.to(method.device) for name, own in tensors.items()}, metadata)
     return fit
 
 

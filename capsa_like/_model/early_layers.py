@@ -98,7 +98,7 @@ class Reader(_Operations):
         if absent := [site for site in self._sites if site not in self._found]:
             raise ModelError(
                 f"This call skips a layer that fit read ({absent[0].operation} with {absent[0].channels} channels), so "
-                "its novelty is unknown. Call the model with the same arguments as fit did."
+                "its novelty is unknown. Call the model with the same arguments as fit did, with the rows on axis 0."
             )
         return Summaries([self._found[site] for site in self._sites], self.real)
 

@@ -70,9 +70,27 @@ def spread_over(mask: Tensor, shape: Sequence[int]) -> Tensor:
     return mask[(..., *[None] * (len(shape) - mask.ndim))].expand(*shape)
 
 
-def with_mask(out: UncertaintyOutput, model: nn.Module, inputs: Inputs, layout: Layout) -> UncertaintyOutput:
-    """The result of a call, with the padding that its arguments show."""
+def padding_id(model: nn.Module) -> int | None:
+    """The `padding_idx` of its embeddings, if they agree. A Hugging Face model goes by its mask alone."""
+    found = {module.padding_idx for module in model.modules() if isinstance(module, nn.Embedding)} - {None}
+    return found.pop() if len(found) == 1 and not hasattr(vars(unwrap(model)).get("config"), "model_type") else None
+
+
+def _between_padding(inputs: Inputs, layout: Layout, padding: int) -> Tensor | None:
+    """Within a row, that id may stand for an unknown token."""
+    ids = [t for t in inputs.tensors if t.dtype in (torch.int64, torch.int32) and t.ndim == 2]
+    if len(ids) != 1 or ids[0].shape != layout.positions[:2]:
+        return None
+    seen = (ids[0] != padding).cumsum(1)
+    return (seen > 0) & ((seen < seen[:, -1:]) | (ids[0] != padding))
+
+
+def with_mask(
+    out: UncertaintyOutput, model: nn.Module, inputs: Inputs, layout: Layout, padding: int | None = None
+) -> UncertaintyOutput:
+    """The result of a call, with the padding that its arguments show, or else the id `padding`."""
     real = real_outputs(model, inputs, layout)
+    real = _between_padding(inputs, layout, padding) if real is None and padding is not None else real
     if real is not None and out.total.ndim == len(layout.shape) and layout.axis == 1 - len(layout.shape):
         real = spread_over(real[:, None], layout.shape).contiguous()  # outputs come before tokens
     return out if real is None else replace(out, mask=real.to(out.total.device))

@@ -109,6 +109,9 @@ class _Learner(Learner):
         metadata = {"scores": names, "scored": len(found["features"]), "held_out": sets.held_out is not None}
         return fit.with_stage(NAME, reference, metadata)
 
+    def optimism(self, fit: Fit) -> float:
+        return math.inf if self._sets.training is None else 1.0
+
 
 def _cross_fitted(rows: Table) -> Table:
     """The scores of rows against the other folds."""

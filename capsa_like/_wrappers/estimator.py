@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._data import reuse
 from .._data.batches import BatchReader
 from .._data.collate import CollateFn
-from .._data.data import TRAINING, Data
+from .._data.data import TRAINING, VALIDATION, Data
 from .._data.first_look import require_batch, require_built
 from .._data.shards import Shard
 from .._deployment.export import export
@@ -64,7 +65,7 @@ class Estimator:
             return Sets(training, training.held_out(validation))
         if targets is not None or not held_out:
             raise DataError("fit has no data. Pass the training data, or held-out rows alone as validation=(x, y).")
-        only = self.labelled(validation, None, **reading, name="validation data", ranks=ranks, like_fit=False)
+        only = self.labelled(validation, None, **reading, name=VALIDATION, ranks=ranks, like_fit=False)
         only.is_judged = True
         return Sets(None, only)
 
@@ -97,15 +98,18 @@ class Estimator:
     def _result(self, pipeline: Pipeline, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         out = pipeline.decompose(inputs, fit)
         out = with_fields(out, method=self.nest.name, ignore_index=self.nest.declared.ignore_index)
-        if len(inputs.args) + len(inputs.kwargs) == 1:
+        out = fit.task.likelihood.placed(out, layout := fit.task.layout(out.prediction.shape))
+        padding = fit.stage_metadata.get("padding")
+        if len(inputs.args) + len(inputs.kwargs) == 1 and padding is None:
             return out
-        return with_mask(out, self.method.models[0], inputs, fit.task.layout(out.prediction.shape))
+        return with_mask(out, self.method.models[0], inputs, layout, padding)
 
     def export(self, inputs: Inputs) -> "torch.export.ExportedProgram":
         def call_of(model: nn.Module) -> Callable[[Inputs], UncertaintyOutput]:
             pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS)
             pipeline.method.require_exportable(fit)
-            return functools.partial(self._result, pipeline, fit=fit)
+            kept = {name: own for name, own in fit.stage_metadata.items() if name != reuse.NAME}
+            return functools.partial(self._result, pipeline, fit=replace(fit, stage_metadata=kept))
 
         with torch.inference_mode(False), self.calling(inputs) as fit:
             return export(self.nest.model, call_of, inputs)

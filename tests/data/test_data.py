@@ -21,8 +21,11 @@ from torch.utils.data import (
 
 from capsa_like import CapsaError, DropoutWrapper, LaplaceWrapper
 
+READERS = [kind for kind in WRAPPERS if kind not in ("probit", "retrained", "influence in all", "nested")]
+on_weighted_training_too = pytest.mark.parametrize("kind", [*READERS, "retrained"])
 
-@pytest.fixture(params=[kind for kind in WRAPPERS if kind != "probit"])
+
+@pytest.fixture(params=READERS)
 def kind(request):
     return request.param
 
@@ -86,6 +89,7 @@ STREAMED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("form", "task"), list(zip(INDEXED, itertools.cycle(["classification", "regression"]))))
+@on_weighted_training_too
 def test_forms_with_indices(wrap, form, task):
     model, x, y = problem(task)
     assert_same(wrap(model).fit(*INDEXED[form](x, y), batch_size=32)(x), wrap(model).fit(x, y, batch_size=32)(x))
@@ -94,6 +98,7 @@ def test_forms_with_indices(wrap, form, task):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "regression"])
 @pytest.mark.parametrize("form", STREAMED)
+@on_weighted_training_too
 def test_streams(kind, wrap, form, task):
     model, x, y = problem(task)
     data = STREAMED[form](x, y)
@@ -241,7 +246,7 @@ def spoil(tensor, value):
     [
         ("classification", {}, lambda x, y: ([],), "empty"),
         ("classification", {}, lambda x, y: (DataLoader(TensorDataset(x[:0], y[:0])),), "empty"),
-        ("classification", {}, lambda x, y: (x,), "no targets"),
+        ("regression", {"task": "regression"}, lambda x, y: (x,), "no targets"),
         ("classification", {}, lambda x, y: (x, y[:-1]), "same number of rows"),
         ("classification", {}, lambda x, y: (x, ["cat"] * 97), "numbers"),
         ("classification", {}, lambda x, y: (list(zip(x, y, strict=True)),), "single example"),

@@ -48,6 +48,8 @@ def test_classification_metrics():
             "ece": sum(abs((confidence - right)[bins == number].sum()) for number in range(15)) / 300,
             "ace": np.mean([abs((confidence - right)[rows].mean()) for rows in np.split(order, 15)]),
             "aurc": np.mean([1 - right[order[:count]].mean() for count in range(1, 301)]),
+            "augrc": np.trapezoid([0, *np.cumsum(~right[order])]) / 300**2,
+            "coverage_at_risk": max(k for k in range(301) if (~right[order[:k]]).sum() <= 0.05 * k) / 300,
         }
     )
 

@@ -208,4 +208,4 @@ def test_mistakes_with_quantiles_are_refused():
         cl.LaplaceWrapper(model).fit(x, y)
     out = cl.LaplaceWrapper(model, loss=cl.QuantileLoss(LEVELS)).fit(x, y)(x)
     with pytest.raises(cl.CapsaError, match="target's mean"):
-        cl.ConformalRule().fit(out, y)
+        cl.AbstentionRule(0.2, tolerance=1).fit(out, y)

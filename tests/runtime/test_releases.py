@@ -1,5 +1,6 @@
 """Everything that a release could save opens whole. `scripts/freeze_release.py` adds a release."""
 
+import copy
 import functools
 import io
 import pickle
@@ -67,6 +68,9 @@ def test_results_rules_and_the_rest(release, tmp_path):
     assert_gives(out[:].to("cpu"), fields)
     for rule, file, expected in release["rules"]:
         assert rule(out).equal(expected) and loaded(file, tmp_path)(out).equal(expected)
+    for monitor, file, *expected in release.get("monitors", []):
+        for own in (copy.deepcopy(monitor), loaded(file, tmp_path)):
+            assert [own.update(out), own.evidence_] == pytest.approx(expected)
     datamodel, file, expected = release["datamodel"]
     assert_close([own(torch.eye(3)) for own in (datamodel, loaded(file, tmp_path))], [expected] * 2)
     assert dict(release["report"][0]) == release["report"][1]

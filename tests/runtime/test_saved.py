@@ -93,7 +93,8 @@ def file_name(task, kind):
 def others():
     out = decompose(3 * torch.arange(600.0).view(2, 100, 3).square().remainder(17).sin())
     y = out.prediction.argmax(1).where(torch.arange(100) % 9 > 0, 0)
-    rules = AbstentionRule(0.2).fit(out, y), NoveltyRule(0.3).fit(out), ConformalRule(0.95).fit(out, y)
+    sets = ConformalRule(0.95, by="overall", allow_empty=True)
+    rules = AbstentionRule(0.2).fit(out, y), NoveltyRule(0.3).fit(out), sets.fit(out, y)
     datamodel = Datamodel(torch.arange(6.0).view(3, 2), torch.ones(2))
     new = decompose(3 * torch.arange(600.0).view(2, 100, 3).square().remainder(19).sin())  # none is on a threshold
     return {type(rule).__name__: (rule, new) for rule in rules} | {"Datamodel": (datamodel, torch.eye(3))}

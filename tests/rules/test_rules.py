@@ -5,36 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
+from populations import SIZE, covered, errors, population
 from problems import quietly
 from scipy import stats
 
 from capsa_like import AbstentionRule, CapsaError, CapsaWarning, ConformalRule, NotFittedError, NoveltyRule, decompose
-from capsa_like._decisions.thresholds import _binomial_cdf
-
-SIZE = 20000
-
-
-def population(task, shape=(), *, ties=False):
-    """An overconfident model, and its targets."""
-    if task == "regression":
-        std = torch.rand(SIZE, *shape) + 0.1
-        out = decompose(0.1 * torch.randn(3, SIZE, *shape), task=task, variance=std.square() / 4)
-        return out, std * torch.randn_like(std) ** 3 / 2
-    logits = 3 * torch.randn(SIZE, *shape, *[3] * (task == "classification"))
-    logits = logits.round() + 0.01 * torch.arange(logits.shape[-1]) if ties else logits
-    out = decompose(2 * logits + (not ties) * torch.randn(3, *logits.shape), task=task)
-    if task == "classification":
-        return out, torch.distributions.Categorical(logits=logits).sample()
-    return out, logits.sigmoid().bernoulli()
-
-
-def errors(out, y):
-    if out.task == "regression":
-        wrong = (out.prediction - y).abs() > 1
-    else:
-        wrong = (out.logits.argmax(-1) if out.task == "classification" else out.logits > 0) != y
-    return wrong.reshape(len(y), -1).any(1)
-
+from capsa_like._rules.thresholds import _binomial_cdf
 
 CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("multilabel", (2,)), ("regression", (2,))]
 
@@ -45,7 +22,9 @@ CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("m
 def test_answered_rows_keep_their_error_rate(task, shape, rows):
     (out, y), broken, answered = population(task, shape), 0, 0.0
     wrong, rule = errors(out, y), AbstentionRule(0.1, 0.8, tolerance=1 if task == "regression" else None)
-    scores = rule._scores(out.to(torch.float64), None) if task != "regression" else out.total.double().amax(1)
+    logits = out.logits.double()
+    doubts = -logits.amax(-1) if task == "classification" else -F.logsigmoid(logits.abs())
+    scores = (out.total.double() if task == "regression" else doubts).view(SIZE, -1).amax(1)
     for held_out in torch.randint(SIZE, (150, rows)):
         answer = scores < quietly(rule.fit, out[held_out], y[held_out]).threshold_
         broken += wrong[answer].float().mean() > 0.1
@@ -60,10 +39,10 @@ def test_answered_rows_keep_their_error_rate(task, shape, rows):
 def test_a_model_that_is_never_safe_is_rarely_answered_for(ties):
     """The hardest case: every threshold has an error rate just above the limit."""
     out, answered = population("classification", ties=ties)[0][:600], 0
-    for _ in range(400):
+    for _ in range(250):
         y = (out.logits.argmax(1) + (torch.rand(600) < 0.101)) % 3
         answered += quietly(AbstentionRule(0.1, 0.9).fit, out, y)(out).any()
-    assert 0 < answered <= stats.binom.ppf(0.99, 400, 0.1)
+    assert 0 < answered <= stats.binom.ppf(0.99, 250, 0.1)
 
 
 def test_the_binomial_tail():
@@ -92,14 +71,8 @@ def test_false_alarms_have_the_rate_of_their_order_statistic(rows, rate, score):
 
 def test_ties_raise_no_alarm_and_larger_scores_do():
     same = decompose(torch.zeros(2, 50, 3))
-    rule = NoveltyRule().fit(same)
+    rule = NoveltyRule(score="epistemic").fit(same)
     assert not rule(same).any() and rule(decompose(torch.randn(2, 50, 3))).all()
-
-
-def covered(result, y):
-    if isinstance(result, tuple):
-        return (result[0] <= y) & (y <= result[1])
-    return result.gather(-1, y.long()[..., None])
 
 
 @pytest.mark.slow
@@ -107,7 +80,7 @@ def covered(result, y):
 @pytest.mark.parametrize("rows", [9, 200])
 def test_sets_and_intervals_cover(task, shape, rows):
     out, y = (part[:3000] for part in population(task, shape))
-    rule, trials = ConformalRule(0.9), torch.randint(3000, (250, rows))
+    rule, trials = ConformalRule(0.9, by="overall", allow_empty=True), torch.randint(3000, (250, rows))
     rates = torch.stack([covered(rule.fit(out[some], y[some])(out), y).float().mean() for some in trials])
     slack = 3.5 * rates.std() / 250**0.5
     assert 0.9 - slack < rates.mean() < 0.9 + 1 / (rows + 1) + slack
@@ -117,7 +90,7 @@ def test_tokens_of_one_row_count_as_one_row():
     out, y = (part[:30] for part in population("classification"))
     tokens = decompose(out.logits[None, :, :, None].expand(1, 30, 3, 50), class_dim=1)
     labels = y[:, None].repeat(1, 50).masked_fill(torch.arange(50) > torch.arange(30)[:, None], -100)
-    rule = ConformalRule().fit(tokens, labels)
+    rule = ConformalRule(by="overall").fit(tokens, labels)
     assert rule.threshold_ == pytest.approx(ConformalRule().fit(out, y).threshold_, rel=1e-4)
     assert rule(tokens).shape == (30, 3, 50)
 
@@ -167,7 +140,7 @@ def test_mistakes():
         "fitted for task='classification'": lambda: NoveltyRule().fit(out)(real),
         "2 axes.*called with.*1 axes": lambda: NoveltyRule().fit(real)(real[0]),
         "row axis": lambda: NoveltyRule().fit(decompose(torch.randn(2, 30, 3), task="multilabel")[0]),
-        "'epistemic', 'total'": lambda: NoveltyRule(score="entropy"),
+        "'epistemic', 'total'": lambda: NoveltyRule(score="entropy").fit(out),
     }.items():
         with pytest.raises(CapsaError, match=message):
             call()

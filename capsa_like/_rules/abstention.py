@@ -1,0 +1,156 @@
+"""Which rows to answer, and which to hand over."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._errors import DataError, OptionError, check_each_positive, check_share, warn
+from .._evaluation.labelled import Labelled, by_row, has_real_targets, log_probabilities, require_means
+from .base import State
+from .reading import Reading, Score, checked_score
+from .rule import Found, Rule, require_finite_scores, share_of
+from .thresholds import complement, rows_for_risk, selective_limit
+
+_SLOPE, _ODDS = 0.75, -3.7  # the log odds that a row is out of scope, against its novelty
+_FLOOR = math.log1p(math.exp(_ODDS))
+
+
+class AbstentionRule(Rule):
+    """Which rows to answer. With a chance of `confidence`, the answered ones err at most `max_error` of the time.
+
+    That chance is over the held-out rows, which must be drawn independently from the distribution of later ones, and
+    be unseen by the model. A row with several outputs is an error if any of them is.
+
+    Args:
+        max_error: the share of answered rows that may be wrong.
+        confidence: the chance that the promise holds.
+        answer_share: in place of `max_error`, the share of rows to answer, at least and on average.
+        tolerance: in regression, the largest miss that is not an error, or one for each output.
+        score: what ranks the rows, lowest first: the name of a field or a component, or a function of the result.
+            `None` ranks by the top probability or the variance, and by `novelty` if the result has it.
+    """
+
+    def __init__(
+        self,
+        max_error: float | None = None,
+        confidence: float = 0.95,
+        *,
+        answer_share: float | None = None,
+        tolerance: float | Sequence[float] | None = None,
+        score: Score = None,
+    ):
+        if (max_error is None) == (answer_share is None):
+            raise OptionError("Pass either max_error, the share of answers that may be wrong, or answer_share.")
+        self.max_error = None if max_error is None else check_share("max_error", max_error)
+        self.answer_share = None if answer_share is None else check_share("answer_share", answer_share)
+        self.confidence, self.score = check_share("confidence", confidence), checked_score(score)
+        self.tolerance = None if tolerance is None else check_each_positive("tolerance", tolerance)
+
+    def fit(
+        self,
+        out: Any,
+        targets: Any = None,
+        *,
+        weights: Any = None,
+        groups: Any = None,
+        mask: Any = None,
+        ignore_index: int | None = None,
+    ) -> Self:
+        """Finds the threshold.
+
+        Args:
+            out: a result for held-out rows, or a model's bare logits.
+            targets: theirs. `OUT_OF_SCOPE` makes any answer an error. With `answer_share` they may be left out.
+            weights: for each row, how much commoner its kind will be later than it is here.
+            groups: each row's group, a name or a number. The promise then holds within each.
+            mask: the real tokens of padded rows, where the result does not know them. The call then needs one too.
+            ignore_index: a target that is left out. `None` takes the wrapper's.
+        """
+        if targets is None and self.max_error is not None:
+            raise DataError("max_error needs the held-out rows' targets. Call fit(out, targets).")
+        reading = self._held_out(out, targets, mask)
+        novelty = self.score is None and reading.out.novelty is not None
+        labelled = None if targets is None else Labelled.of(reading.out, targets, ignore_index=ignore_index)
+        judged = self.max_error is not None or (self.tolerance is not None) == has_real_targets(reading.out)
+        wrong = self._wrong(labelled) if labelled is not None and judged else None
+        scores = require_finite_scores(self._scores(reading, novelty))
+
+        def find(own: Tensor, where: str) -> Found:
+            if self.answer_share is not None:
+                limit = self._quantile_of_rows(scores, own, complement(self.answer_share), where)
+            else:
+                assert labelled is not None and wrong is not None and self.max_error is not None
+                own, doubt = own * labelled.labelled_rows, 1 - self.confidence
+                self._require_rows(own, rows_for_risk(self.max_error, doubt), where)
+                limit = selective_limit(scores[own > 0], wrong[own > 0], own[own > 0], self.max_error, doubt)
+                if limit.threshold == -math.inf:
+                    warn(
+                        f"{self!r} will answer nothing{where}: {share_of(wrong, own):.1%} of the "
+                        f"{own.count_nonzero():,} held-out rows are errors, and no part of them could be shown to be "
+                        "safe. Raise max_error, or pass more rows."
+                    )
+            answered = self._answers(scores, limit.threshold, limit.margin)
+            note = f"it answers {share_of(answered, own):.1%} of {own.count_nonzero():,}"
+            if labelled is not None and wrong is not None and (known := own * answered * labelled.labelled_rows).any():
+                note += f", and errs on {share_of(wrong, known):.1%} of those"
+            return Found([limit], f"{note}.")
+
+        self._learn(reading, groups, weights, find, novelty=novelty)
+        return self
+
+    def __call__(self, out: Any, *, groups: Any = None, mask: Any = None) -> Tensor:
+        """(rows,), `True` for those to answer. A NaN row is never answered."""
+        reading = self._read(state := self._fitted(), out, mask)
+        threshold, margin = self._limits(state, groups, len(reading))
+        scores = self._scores(reading, state.get("novelty", False))
+        return self._answers(scores, threshold[:, 0], margin[:, 0]).to(reading.result.total.device)
+
+    def _answers(self, scores: Tensor, threshold: Tensor | float, margin: Tensor | float) -> Tensor:
+        """Rows that are tied with the threshold fall on the side that keeps the promise."""
+        return scores < threshold - margin if self.answer_share is None else scores <= threshold + margin
+
+    def _promise(self, state: State) -> str:
+        if self.max_error is None:
+            return f"a row is answered with a chance of at least {self.answer_share:.4g}. Errors are not bounded."
+        return f"with a confidence of {self.confidence:.4g}, at most {self.max_error:.4g} of its answers are wrong."
+
+    def _scores(self, reading: Reading, novelty: bool) -> Tensor:
+        """By default, −log of the chance that a row is in scope and that its least sure prediction is right."""
+        if self.score is not None:
+            return reading.row_scores(self.score)
+        out, layout = reading.out, reading.layout
+        doubts, real = out.total, has_real_targets(out)
+        if not real:
+            doubts = layout.restore_like(-log_probabilities(out, layout).amax(-1), doubts)
+        elif self.tolerance is not None:  # against the tolerance of each output
+            doubts = layout.restore(layout.flatten(doubts) / self._tolerances(layout.n_outputs).square())
+        doubts = by_row(doubts.where(reading.real, 0)).amax(1)
+        if not novelty:
+            return doubts
+        foreign = F.softplus(_SLOPE * reading.row_scores("novelty") + _ODDS) - _FLOOR
+        return doubts * foreign.clamp(max=300).exp() if real else doubts + foreign
+
+    def _tolerances(self, outputs: int) -> Tensor:
+        values = torch.tensor(self.tolerance, dtype=torch.float64, device="cpu")
+        if values.numel() not in (1, outputs):
+            raise OptionError(f"tolerance has {values.numel()} values, for {outputs} outputs. Pass one, or one each.")
+        return values
+
+    def _wrong(self, labelled: Labelled) -> Tensor:
+        require_means(labelled.out, "AbstentionRule")
+        if labelled.regression != (self.tolerance is not None):
+            raise OptionError(
+                "In regression, an error is a miss by more than tolerance. Pass it, in the targets' units."
+                if labelled.regression
+                else f"tolerance is for regression, but out has task={labelled.out.task!r}. Leave it out."
+            )
+        if self.tolerance is not None:
+            wrong = labelled.residuals.abs() > self._tolerances(labelled.layout.n_outputs)
+        else:
+            guesses, y = log_probabilities(labelled.out, labelled.layout).argmax(-1, True), labelled.distributions
+            wrong = y.gather(-1, guesses)[..., 0] < y.amax(-1)
+        return ((wrong & labelled.present).any(1) | labelled.out_of_scope).view(len(labelled.out), -1).any(1)

@@ -1,0 +1,146 @@
+"""What the rules and the monitor share: a fit that knows which results it holds for, and that can be saved."""
+
+import inspect
+import threading
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._data.arrays import is_array
+from .._data.reuse import optimism_of
+from .._errors import DataError, NotFittedError, WrongTypeError
+from .._evaluation.labelled import require_known
+from .._kernel.output import with_fields
+from .._kernel.terms import Family
+from .._runtime import files, registry
+from .reading import Reading, Score
+
+State = dict[str, Any]
+"""Values that JSON can hold, and arrays. The keys are part of the saved format. A change replaces the whole dict."""
+
+
+class Fitted:
+    score: Score
+    _state: State | None = None
+    _implied: ClassVar[dict[str, Any]] = {}
+    """Of options that an older release lacked, the values that give what it did."""
+
+    def __init_subclass__(cls, *, abstract: bool = False) -> None:
+        if registry.home_of(cls) is None and not abstract:
+            registry.register("rule", cls.__name__, cls)
+            registry.pickled(cls)
+
+    @property
+    def _lock(self) -> threading.Lock:
+        """Held by whatever replaces the state with a function of itself."""
+        return vars(self).setdefault("_mutex", threading.Lock())
+
+    def _fitted(self) -> State:
+        if (state := self._state) is None:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call .fit on held-out rows first.")
+        return state
+
+    def _keep(self, reading: Reading, state: State) -> None:
+        origin = [reading.out.method, sorted(reading.out.components)]
+        with self._lock:
+            self._state = {"kind": _kind(reading, reading.mask), "origin": origin, "bare": reading.bare} | state
+
+    def _held_out(self, out: Any, targets: Any = None, mask: Any = None, *, labels: bool = False) -> Reading:
+        reading = Reading.held_out(out, targets, mask, labels=labels)
+        alone = reading.out.novelty is not None and reading.out.total.isnan().all()  # a regression with no noise
+        require_known(reading.out, score="novelty" if alone else "total")
+        return replace(reading, optimism=optimism_of(reading.out, type(self).__name__))
+
+    def _read(self, state: State, out: Any, mask: Any = None) -> Reading:
+        if is_array(out) != (state["bare"] is not None):
+            fitted = "a wrapper's result" if state["bare"] is None else "bare logits"
+            raise WrongTypeError(f"{self!r} was fitted on {fitted}, but is called with a {type(out).__name__}.")
+        reading = Reading.of(out, state["bare"], mask)
+        if state["origin"] is None:  # from before 0.6, whose thresholds were found with any padding counted
+            reading = replace(reading, out=with_fields(reading.out, mask=None))
+        own = reading.out
+        kinds = [_kind(reading, mask), *([] if own.mask is None else [_kind(reading, True), _kind(reading, None)])]
+        if state["kind"] not in kinds:
+            raise DataError(f"{self!r} was fitted for {state['kind']}, but is called with {kinds[0]}.")
+        method, components = state["origin"] or ("", sorted(own.components))
+        if components != sorted(own.components) or (method and own.method and method != own.method):
+            raise DataError(
+                f"{self!r} was fitted on a result of {method or components}, but is called with one of "
+                f"{own.method or list(own.components)}. It holds only for the wrapper of its fit."
+            )
+        return reading
+
+    def save(self, path: files.FilePath) -> None:
+        """Write one safetensors file for `capsa_like.load`, whole or not at all."""
+        state, kind = self._fitted(), self._stored_class()
+        options = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
+        options |= {"score": {"function": _name(self.score)}} if callable(self.score) else {}
+        arrays = {name: torch.as_tensor(own, device="cpu") for name, own in state.items() if _is_array(own)}
+        facts = {name: own for name, own in state.items() if name not in arrays}
+        files.save(path, {"rule": kind.__name__, "options": options, **facts}, arrays)
+
+    def _restore(self, state: State) -> None:
+        """Arrays come back from a file as tensors."""
+        self._state = state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_mutex"}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """Pickles hold the attributes by name. Before 0.9, the fit was three of them."""
+        own = self._defaults() | self._implied | attributes
+        fitted, older = (
+            own.pop("_fitted", None),
+            {"margin": own.pop("_margin", 0.0), "origin": own.pop("_origin", None)},
+        )
+        vars(self).update(own)
+        if fitted:
+            self._restore({"kind": fitted[0], "threshold": fitted[1], **older})
+
+    @classmethod
+    def _stored_class(cls) -> Any:
+        return next(kind for kind in cls.__mro__ if registry.home_of(kind) is None)
+
+    @classmethod
+    def _defaults(cls) -> dict[str, Any]:
+        return {option.name: option.default for option in inspect.signature(cls._stored_class()).parameters.values()}
+
+    def __repr__(self) -> str:
+        given = ((name, value) for name, value in vars(self).items() if name[0] != "_")
+        shown = (f"{name}={_name(value)}" for name, value in given if value is not None and value is not False)
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@registry.reader("rule")
+def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], _: Any, callables: dict[str, Any]) -> Fitted:
+    kind = registry.lookup("rule", contents.pop("rule"))
+    options = kind._implied | contents.pop("options")
+    function = options["score"]["function"] if isinstance(options.get("score"), dict) else None
+    if function and not callable(callables.get("score")):
+        raise WrongTypeError(f"Its score was the function {function}, which no file holds. Pass it to load as score=.")
+    if unwanted := callables.keys() - ({"score"} if function else set()):
+        raise WrongTypeError(f"The file holds a {kind.__name__} that takes no {min(unwanted)}.")
+    rule = kind(**options | callables)
+    rule._restore(contents | tensors)
+    return rule
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def _name(value: Any) -> str:
+    return getattr(value, "__name__", None) or repr(value)
+
+
+def _kind(reading: Reading, mask: Any) -> str:
+    """What a threshold's meaning depends on. The numbers of tokens or pixels may vary.
+
+    Saved rules hold this text and are compared with it, so its wording is part of their format.
+    """
+    out = reading.out
+    count = 1 if reading.likelihood.family is Family.BERNOULLI and out.logits.ndim > 2 else reading.layout.n_outputs
+    return f"task={out.task!r}, {count} outputs on {out.logits.ndim} axes and {'no' if mask is None else 'a'} mask"

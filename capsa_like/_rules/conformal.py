@@ -1,0 +1,235 @@
+"""Split conformal prediction: sets of classes, and intervals."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from .._errors import DataError, OptionError, check_choice, check_flag, check_share
+from .._evaluation.labelled import Labelled, has_real_targets, is_categorical
+from .base import State
+from .nonconformity import Entries, band, entries_of, label_scores, miss_scores
+from .reading import Reading, Score, checked_score
+from .rows import places
+from .rule import Found, Rule, share_of, worth_of
+from .thresholds import Limit, complement, rows_for_quantile, tracked
+
+_ROUNDING = 8 * torch.finfo(torch.float32).eps
+
+
+class ConformalRule(Rule):
+    """Sets of classes, or intervals, that hold the target with a chance of at least `coverage`.
+
+    That chance is over the held-out rows and the new one, which must be exchangeable. Where a row has several
+    outputs, it is the expected share of them that is covered.
+
+    Args:
+        coverage: that chance.
+        by: "class" gives the promise to each class, and to each value of a binary label. "overall" gives it on
+            average. `None` is "overall" for one prediction a row. On tokens and pixels it is "class", with one
+            threshold for all the classes that have too few rows.
+        score: "adaptive" for regularised adaptive sets. A field, a component or a function of the result scales the
+            set, or takes the place of `total` in an interval. A function that is shaped as the sets is the
+            nonconformity itself.
+        allow_empty: whether a set may lack even the top class. Such sets are the smallest.
+        joint: whether the promise is that all of a row's outputs are covered at once.
+    """
+
+    _implied: ClassVar[dict[str, Any]] = {"by": "overall", "allow_empty": True}
+
+    def __init__(
+        self,
+        coverage: float = 0.9,
+        *,
+        by: str | None = None,
+        score: Score = None,
+        allow_empty: bool = False,
+        joint: bool = False,
+    ):
+        if by is not None:
+            check_choice("by", by, ["class", "overall"])
+        if joint and by == "class":
+            raise OptionError('joint=True covers whole rows, which have no one class. Leave out by="class".')
+        self.coverage, self.by, self.score = check_share("coverage", coverage), by, checked_score(score)
+        self.allow_empty, self.joint = check_flag("allow_empty", allow_empty), check_flag("joint", joint)
+
+    def fit(
+        self, out: Any, targets: Any, *, weights: Any = None, groups: Any = None, ignore_index: int | None = None
+    ) -> Self:
+        """As `AbstentionRule.fit`. No set covers `OUT_OF_SCOPE`, which is a miss unless the promise is by class."""
+        reading = self._held_out(out, targets)
+        labelled = Labelled.of(reading.out, targets, ignore_index=ignore_index)
+        cells, miss = self._cells(reading), complement(self.coverage)
+        every, held = self._entries(reading, labelled)
+
+        def find(own: Tensor, where: str) -> Found:
+            used = (own[every.rows] > 0) & (every.in_scope | (not cells))
+            entries = every.some(used)
+            counted = entries.worst_of_each_row(len(own)) if self.joint else entries
+            self._require_rows(counted.row_weights(own), rows_for_quantile(miss), where)
+            limits, pooled = [counted.limit(own, miss)], 0
+            if cells:
+                limits, pooled = self._by_class(entries, own, limits[0], reading, math.prod(cells), where)
+            elif math.isinf(limits[0].threshold):
+                _require_coverable(counted, own, miss, labelled.regression, where)
+            reach = own.new_tensor([limit.threshold + limit.margin for limit in limits])
+            covered = ((entries.scores <= reach[entries.cells * bool(cells)]) | held[used]) & entries.in_scope
+            return Found(limits, self._note(reading, entries, covered, own, pooled))
+
+        squeezed = labelled.target_axes < reading.out.prediction.ndim
+        self._learn(reading, groups, weights, find, cells=cells, squeezed=squeezed)
+        return self
+
+    def __call__(self, out: Any, *, groups: Any = None) -> Tensor | tuple[Tensor, Tensor]:
+        """For real targets, `(lower, upper)`. Otherwise a mask, which is empty at padding, and full for NaN.
+
+        It is shaped as `prediction` in classification. For binary labels it has one more axis, for 0 and for 1.
+        """
+        reading = self._read(state := self._fitted(), out)
+        threshold, margin = self._limits(state, groups, len(reading))
+        if has_real_targets(reading.out):
+            return self._interval(reading, threshold + margin, margin > 0, state.get("squeezed", False))
+        (scores, log_p), layout = label_scores(reading, self.score), reading.layout
+        _require_cells(state, scores)
+        reach = threshold + margin
+        reach = reach if groups is None else reach.repeat_interleave(len(scores) // max(1, len(reading)), 0)
+        inside = ~(scores.flatten(1) > reach).view_as(scores)
+        if not self.allow_empty:
+            inside.scatter_(-1, log_p.argmax(-1, keepdim=True), value=True)
+        if is_categorical(reading.out):
+            inside = layout.restore(inside[:, 0] & reading.real.reshape(-1, 1))
+        else:
+            inside = layout.restore(inside.movedim(-1, 0)).movedim(0, -1) & reading.real[..., None]
+        return inside.to(reading.result.total.device)
+
+    def update(self, out: Any, targets: Any, *, groups: Any = None, ignore_index: int | None = None) -> Self:
+        """Moves the thresholds by what they missed of these rows, so that coverage holds in the long run, under drift.
+
+        This is adaptive conformal inference (Gibbs and Candès, 2021). It replaces the promise for the next row.
+        """
+        with self._lock:
+            reading = self._read(state := self._fitted(), out)
+            if not len(reading):
+                return self
+            labelled = Labelled.of(reading.out, targets, ignore_index=ignore_index)
+            entries, threshold = self._entries(reading, labelled, state)[0], state["threshold"]
+            entries = entries.worst_of_each_row(len(reading)) if self.joint else entries
+            entries = entries.some(entries.in_scope) if state["cells"] else entries
+            cell = entries.cells * bool(state["cells"])
+            at = places(groups, state["groups"], len(reading))[entries.rows] * threshold.shape[1] + cell
+            pair = (entries.rows * threshold.shape[1] + cell).unique(return_inverse=True)[1]
+            shares = entries.mass / pair.bincount(entries.mass).clamp(min=1)[pair]
+            missed = entries.scores > (threshold + state["margin"]).flatten()[at]
+            rows, misses = (at.bincount(own, threshold.numel()).view_as(threshold) for own in (shares, shares * missed))
+            moved = tracked(threshold, state["unit"], rows, misses, complement(self.coverage))
+            self._state = state | {"threshold": moved, "updates": state.get("updates", 0) + len(reading)}
+        return self
+
+    def _promise(self, state: State) -> str:
+        what = "all of a row's targets are" if self.joint else "a target is"
+        each = ", whatever its class" if state["cells"] else ", on average over all rows"
+        if updates := state.get("updates"):
+            return f"{what} covered {self.coverage:.4g} of the time in the long run{each}. Updates: {updates:,} rows."
+        return f"{what} covered with a chance of at least {self.coverage:.4g}{each}."
+
+    def _cells(self, reading: Reading) -> list[int]:
+        """The shape of the thresholds. It is empty for a single one."""
+        out, layout = reading.out, reading.layout
+        if has_real_targets(out):
+            if self.by == "class":
+                raise OptionError(f'by="class" is for labels, but out has task={out.task!r}. Use groups.')
+            return []
+        if self.by == "overall" or self.joint or (self.by is None and layout.one_a_row):
+            return []
+        if self.by == "class" and layout.axis is None and not layout.one_a_row and reading.likelihood.has_class_axis():
+            raise OptionError(f"The result does not say which axis of {layout.shape} has the labels. Pass class_dim.")
+        return [layout.n_outputs] if is_categorical(out) else [layout.n_outputs, 2]
+
+    def _entries(self, reading: Reading, labelled: Labelled, state: State | None = None) -> tuple[Entries, Tensor]:
+        """Also which of them every set holds."""
+        if labelled.regression:
+            entries = entries_of(labelled, miss_scores(reading, labelled, self.score, self.coverage))
+            return entries, torch.zeros_like(entries.in_scope)
+        scores, log_p = label_scores(reading, self.score)
+        if state:
+            _require_cells(state, scores)
+        others = torch.ones_like(scores).scatter_(-1, log_p.argmax(-1, keepdim=True), float(self.allow_empty))
+        return entries_of(labelled, scores), entries_of(labelled, others).scores == 0
+
+    def _by_class(
+        self, entries: Entries, weights: Tensor, overall: Limit, reading: Reading, count: int, where: str
+    ) -> tuple[list[Limit], int]:
+        """Also how many classes share a threshold. Large objects count both as one row and by their size."""
+        miss, name = complement(self.coverage), _namer(reading)
+        needed, sizes = rows_for_quantile(miss), entries.cells.bincount(minlength=count).tolist()
+
+        def limit_of(own: Entries) -> Limit | None:
+            enough = len(own.rows) >= needed and worth_of(own.row_weights(weights)) >= needed - 1e-9
+            return max(own.limit(weights, miss), own.limit(weights, miss, each_alike=True)) if enough else None
+
+        parts = entries.cells.argsort().split(sizes)
+        limits = [limit_of(entries.some(part)) if len(part) >= needed else None for part in parts]
+        if not (rare := [cell for cell, limit in enumerate(limits) if limit is None]):
+            return list(filter(None, limits)), 0
+        if self.by == "class":
+            others = f" (and so for {len(rare) - 1} more)" * (len(rare) > 1)
+            own = entries.some(parts[rare[0]]).row_weights(weights)
+            self._require_rows(own, needed, f" of {name(rare[0])}{others}{where}")
+        pool = entries.some(torch.cat([parts[cell] for cell in rare]))
+        worst = max([overall.threshold, *pool.scores.tolist()])
+        shared = limit_of(pool) or overall._replace(threshold=worst)
+        return [limit or shared for limit in limits], len(rare)
+
+    def _interval(self, reading: Reading, reach: Tensor, padded: Tensor, squeezed: bool) -> tuple[Tensor, Tensor]:
+        lower, upper, unit = band(reading, self.score, self.coverage, on_host=False)
+        reach, padded = (own.view(-1, *[1] * (lower.ndim - 1)).to(lower) for own in (reach, padded))
+        half = reach * unit + padded * _ROUNDING * lower.abs()
+        half = half if self.allow_empty else half.maximum((lower - upper) / 2)
+        lower, upper = (lower - half).clamp(min=reading.likelihood.least_target), upper + half
+        if squeezed and lower.shape != reading.layout.shape and (axis := reading.layout.axis) is not None:
+            return lower.squeeze(axis), upper.squeeze(axis)
+        return lower, upper
+
+    def _note(self, reading: Reading, entries: Entries, covered: Tensor, weights: Tensor, pooled: int) -> str:
+        judged = entries._replace(scores=(~covered).double())
+        judged = judged.worst_of_each_row(len(weights)) if self.joint else judged
+        rows = entries.row_weights(weights).count_nonzero()
+        note = f"it covers {1 - share_of(judged.scores, judged.shares(weights)):.1%} of the targets of {rows:,} rows."
+        own, covered = entries.some(entries.in_scope), covered[entries.in_scope]
+        if has_real_targets(reading.out) or not len(covered):
+            return note
+        mass = own.mass * weights[own.rows]
+        shares = (own.cells.bincount(mass * covered) / own.cells.bincount(mass)).nan_to_num(2)
+        worst = int(shares.argmin())
+        note += f" Its worst class is {_namer(reading)(worst)}, with {shares[worst]:.1%} of "
+        note += f"{own.mass[own.cells == worst].sum():,.0f} covered."
+        return note + f" Classes with too few rows share one threshold: there are {pooled:,}." * bool(pooled)
+
+
+def _namer(reading: Reading) -> Callable[[int], str]:
+    if is_categorical(reading.out):
+        return lambda cell: f"class {cell}"
+    return lambda cell: f"label {cell // 2} = {cell % 2}" if reading.layout.n_outputs > 1 else f"class {cell}"
+
+
+def _require_cells(state: State, scores: Tensor) -> None:
+    if state["cells"] and math.prod(state["cells"]) != scores.shape[1] * scores.shape[2]:
+        raise DataError(f"The rule was fitted for {state['cells'][0]} labels, but is called with {scores.shape[1]}.")
+
+
+def _require_coverable(entries: Entries, weights: Tensor, miss: float, regression: bool, where: str) -> None:
+    """The threshold is infinite. For labels that gives every class, which covers all but what is out of scope."""
+    shares, worth = entries.shares(weights), worth_of(entries.row_weights(weights))
+    if ((outside := share_of(~entries.in_scope, shares)) * worth + 1) / (worth + 1) > miss + 1e-9:
+        raise DataError(
+            f"{outside:.1%} of the held-out targets{where} are OUT_OF_SCOPE, and nothing covers those, so a coverage "
+            f"of {1 - miss:.4g} cannot be promised. Leave them out, for a promise among the rows that are in scope."
+        )
+    if regression:
+        raise DataError(
+            f"{share_of(entries.scores.isinf(), shares):.0%} of the held-out targets{where} are missed by a prediction "
+            "with a variance of 0, so no multiple of the standard deviation covers enough of them. Give the result a "
+            "noise: variance= in decompose, or noise_std in a wrapper."
+        )

@@ -1,0 +1,62 @@
+"""Which rows are unfamiliar."""
+
+from typing import Any, Self
+
+from torch import Tensor
+
+from .._errors import check_share
+from .._evaluation.labelled import Labelled
+from .base import State
+from .reading import Reading, Score, checked_score
+from .rule import Found, Rule, require_finite_scores, share_of
+
+
+class NoveltyRule(Rule):
+    """Which rows are unfamiliar. A familiar row is flagged with a chance of at most `false_alarms`.
+
+    That chance is over the held-out rows and the new one, which must be exchangeable. It promises nothing about how
+    many unfamiliar rows are caught.
+
+    Args:
+        false_alarms: the share of familiar rows that may be flagged.
+        score: the name of a field or a component, or a function of the result, averaged over a row's outputs. `None`
+            takes the first that the result has of `novelty`, an `epistemic` above 0, and `total`.
+    """
+
+    def __init__(self, false_alarms: float = 0.05, *, score: Score = None):
+        self.false_alarms, self.score = check_share("false_alarms", false_alarms), checked_score(score)
+
+    def fit(self, out: Any, targets: Any = None, *, weights: Any = None, groups: Any = None, mask: Any = None) -> Self:
+        """As `AbstentionRule.fit`. `targets` serve only to leave out the rows that are `OUT_OF_SCOPE`."""
+        reading = self._held_out(out, targets, mask)
+        default = _default(reading)
+        scores = require_finite_scores(reading.row_scores(self.score or default))
+        outside = None if targets is None else Labelled.of(reading.out, targets).out_of_scope.view(len(reading), -1)
+
+        def find(own: Tensor, where: str) -> Found:
+            familiar = own if outside is None else own * ~outside.any(1)
+            limit = self._quantile_of_rows(scores, familiar, self.false_alarms, where)
+            flagged = scores > limit.threshold + limit.margin
+            note = f"it flags {share_of(flagged, familiar):.1%} of {familiar.count_nonzero():,} familiar ones"
+            if (others := own - familiar).any():
+                note += f", and {share_of(flagged, others):.1%} of {others.count_nonzero():,} that are out of scope"
+            return Found([limit], f"{note}.")
+
+        self._learn(reading, groups, weights, find, default=default)
+        return self
+
+    def __call__(self, out: Any, *, groups: Any = None, mask: Any = None) -> Tensor:
+        """(rows,), `True` for unfamiliar ones, and for NaN."""
+        reading = self._read(state := self._fitted(), out, mask)
+        threshold, margin = self._limits(state, groups, len(reading))
+        default = state.get("default", "epistemic" if reading.out.novelty is None else "novelty")
+        scores = reading.row_scores(self.score or default)
+        return ~(scores <= (threshold + margin)[:, 0]).to(reading.result.total.device)
+
+    def _promise(self, state: State) -> str:
+        by = f", by its {state['default']}" if self.score is None and "default" in state else ""
+        return f"a familiar row is flagged with a chance of at most {self.false_alarms:.4g}{by}."
+
+
+def _default(reading: Reading) -> str:
+    return "novelty" if reading.out.novelty is not None else "epistemic" if reading.out.epistemic.any() else "total"

@@ -1,0 +1,78 @@
+"""Conformal risk control (Angelopoulos et al., 2024) of the positives that a mask misses."""
+
+from typing import Any, Self
+
+from torch import Tensor
+
+from .._errors import OptionError, check_share
+from .._evaluation.labelled import Labelled, has_real_targets, is_categorical
+from .base import State
+from .nonconformity import entries_of, label_scores
+from .reading import Reading, Score, checked_score
+from .rule import Found, Rule, share_of
+from .thresholds import rows_for_quantile
+
+
+class RiskRule(Rule):
+    """Masks of labels or pixels that miss at most `max_missed` of a row's positives, on average.
+
+    That average is over the held-out rows and a new one that has positives, which must be exchangeable.
+
+    Args:
+        max_missed: the share of a row's positives that may be left out.
+        score: a function of the result that is shaped as the mask, and low where a positive is likely. Or the name of
+            a field or a component, by which −log of the probability is divided. `None` takes that as it is.
+    """
+
+    def __init__(self, max_missed: float = 0.1, *, score: Score = None):
+        self.max_missed, self.score = check_share("max_missed", max_missed), checked_score(score)
+
+    def fit(
+        self, out: Any, targets: Any, *, weights: Any = None, groups: Any = None, ignore_index: int | None = None
+    ) -> Self:
+        """As `AbstentionRule.fit`. A row without positives, or out of scope, is left out."""
+        reading = self._held_out(out, targets, labels=True)
+        if has_real_targets(reading.out) or (is_categorical(reading.out) and reading.layout.n_outputs != 2):
+            raise OptionError(
+                f"RiskRule is for binary labels or two classes, but out has task={reading.out.task!r} with "
+                f"{reading.layout.n_outputs} outputs. Use ConformalRule."
+            )
+        labelled, scores = Labelled.of(reading.out, targets, ignore_index=ignore_index), self._scores(reading)
+        every = entries_of(labelled, scores[..., None].expand(-1, -1, 2))
+        every = every.some(every.in_scope)
+
+        def find(own: Tensor, where: str) -> Found:
+            used = own[every.rows] > 0
+            positives, negatives = (every.some(used & (every.cells % 2 == value)) for value in (1, 0))
+            rows = positives.row_weights(own)
+            self._require_rows(rows, rows_for_quantile(self.max_missed), f" with positives{where}")
+            limit = positives.limit(own, self.max_missed)
+            missed, spared = (
+                share_of(part.scores > limit.threshold + limit.margin, part.shares(own))
+                for part in (positives, negatives)
+            )
+            note = f"it misses {missed:.1%} of the positives of {rows.count_nonzero():,} rows"
+            return Found(
+                [limit], note + f", and marks {1 - spared:.1%} of the negatives" * bool(len(negatives.rows)) + "."
+            )
+
+        self._learn(reading, groups, weights, find)
+        return self
+
+    def __call__(self, out: Any, *, groups: Any = None) -> Tensor:
+        """A mask of the positives, shaped as `total`. It is empty at padding, and full for NaN."""
+        reading = self._read(state := self._fitted(), out)
+        threshold, margin = self._limits(state, groups, len(reading))
+        scores = reading.layout.restore_like(self._scores(reading), reading.out.total)
+        reach = (threshold + margin).view(-1, *[1] * (scores.ndim - 1))
+        return (~(scores > reach) & reading.real).to(reading.result.total.device)
+
+    def _promise(self, state: State) -> str:
+        return f"a mask misses at most {self.max_missed:.4g} of a row's positives, on average."
+
+    def _scores(self, reading: Reading) -> Tensor:
+        """(P, L)"""
+        if not callable(self.score):
+            return label_scores(reading, self.score)[0][..., 1]
+        values = reading.as_total(reading.called(self.score)) + 0 * reading.out.total
+        return values.reshape(-1, 1) if is_categorical(reading.out) else reading.layout.flatten(values)

@@ -1,0 +1,56 @@
+"""One held-out set for both `wrap` and a rule."""
+
+import pytest
+import torch
+from populations import assert_rate, covered
+from problems import new_rows, problem
+from torch import nn
+
+import capsa_like as cl
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_rules_refuse_the_rows_that_alone_taught_what_is_familiar(task, tmp_path):
+    (model, train, labels), (x, y), (new, targets) = problem(task), new_rows(task), new_rows(task, seed=3)
+    cl.wrap(model).fit(validation=(x, y)).save(tmp_path / "wrapper")
+    wrapped, some = cl.load(tmp_path / "wrapper", model), torch.randperm(200)[:150]
+    for fit in (cl.ConformalRule().fit, cl.NoveltyRule().fit, lambda out, _: cl.DriftMonitor().fit(out)):
+        with pytest.raises(cl.CapsaError, match="from these very rows"):
+            fit(wrapped.predict(x[some], batch_size=7), y[some])
+        assert fit(wrapped(new), targets).summary()
+    assert cl.ConformalRule().fit(cl.wrap(model).fit(train, labels, validation=(x, y))(x), y).summary()
+
+
+def test_inputs_that_repeat_by_nature_are_not_taken_for_reused():
+    model, (x, y) = problem()[0], new_rows(count=300)
+    for _ in range(5):
+        first, second = (torch.rand(2, 200) ** 4 * 300).long()
+        wrapped = cl.wrap(model).fit(validation=(x[first], y[first]))
+        assert cl.NoveltyRule().fit(wrapped(x[second])).threshold_ > 0
+
+
+@pytest.mark.slow
+def test_intervals_cover_when_the_noise_was_fitted_to_the_same_rows():
+    model, rates = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)), []
+
+    def rows(count):
+        x = torch.randn(count, 8)
+        return x, model(x).detach() + x[:, :1].exp() * torch.randn(count, 1)
+
+    train, (new, targets) = rows(200), rows(4000)
+    for x, y in (rows(200) for _ in range(40)):
+        wrapped = cl.CalibrationWrapper(model, method="noise").fit(*train, validation=(x, y))
+        rates.append(covered(cl.ConformalRule().fit(known := wrapped(x), y)(wrapped(new)), targets).float().mean())
+        plain = ((y - known.prediction).abs() / known.total.sqrt()).flatten().sort().values[180]
+        ratio = cl.ConformalRule().fit(known, y).threshold_ / plain
+        assert float(ratio) == pytest.approx(float(known.extras.get("optimism", [1])[0]), rel=1e-4)
+    assert_rate(rates, 0.9, 0.92)
+
+
+def test_validation_takes_several_inputs_as_the_training_data_does():
+    model, (a, b), y = nn.Bilinear(4, 4, 3), torch.randn(2, 120, 4), torch.arange(120) % 3
+    nested, flat = (
+        cl.wrap(model).fit((a[:60], b[:60]), y[:60], validation=own)(a, b)
+        for own in (((a[60:], b[60:]), y[60:]), (a[60:], b[60:], y[60:]))
+    )
+    assert nested.novelty.equal(flat.novelty)
