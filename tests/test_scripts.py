@@ -1,12 +1,16 @@
 """The examples run, and so does each reproduction on generated data."""
 
+import contextlib
+import http.client
 import json
 import math
 import os
+import random
 import runpy
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib
@@ -76,3 +80,34 @@ def test_distributed_fit(tmp_path):
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, *launch, ROOT / "examples/distributed.py"], cwd=tmp_path, env=env, check=True)
     assert (tmp_path / "wrapper.safetensors").stat().st_size > 1000
+
+
+@contextlib.contextmanager
+def service(folder):
+    env = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, ROOT / "examples/service.py", "--port", "0", "--folder", folder]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            port = int(process.stdout.readline().rpartition(":")[2])
+
+            def ask(body=None):
+                with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+                    connection.request(*("POST", "/ask", json.dumps(body)) if body else ("GET", "/status"))
+                    return json.load(connection.getresponse())
+
+            yield ask
+        finally:
+            process.terminate()
+
+
+def test_the_service_answers_hands_over_and_keeps_its_alarm_over_a_restart(tmp_path):
+    made_up, source = runpy.run_path(str(ROOT / "examples/service.py"))["made_up"], random.Random(1)
+    with service(tmp_path) as ask, ThreadPoolExecutor(4) as pool:
+        assert ask({"text": "what is the balance of my account"})["intent"] == "balance"
+        assert "error" in ask({"text": 3})
+        replies = list(pool.map(ask, [{"text": made_up(source, 0.1)[0]} for _ in range(200)]))
+        assert 5 < sum(reply["hand_over"] for reply in replies) < 80 and not ask()["drift"]
+        replies = [ask({"text": made_up(source, 1.0)[0]}) for _ in range(40)]
+        assert sum(reply["hand_over"] for reply in replies) > 24 and replies[-1]["drift"]
+    with service(tmp_path) as ask:
+        assert ask()["drift"] and ask()["requests"] == 241
