@@ -10,6 +10,8 @@ nav:
   - choosing.md
   - models-and-data.md
   - losses.md
+  - rules.md
+  - drift.md
   - decisions.md
   - deployment.md
   - extending.md

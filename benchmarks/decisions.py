@@ -1,0 +1,285 @@
+"""The rules and the drift monitor, beside MAPIE and TorchCP: their promises, their sizes, and their time."""
+
+import functools
+import warnings
+from statistics import mean, median
+
+import torch
+import torch.nn.functional as F
+from classifiers import Shuffled, cached, mlp
+from decisions_peers import mapie_interval, mapie_sets, torchcp_sets
+from images import load
+from racing import race
+from shared import print_table, run_parts, trained
+from torch import nn
+from transformers import AutoTokenizer
+from trust import CPU, labels, loader, uneven
+from trust_problems import MINILM, PROBLEMS, table
+
+import capsa_like as cl
+from capsa_like._kernel.output import concatenate
+
+IMAGES, TEXT = ("LeNet, MNIST", "CNN, CIFAR-10"), ("MiniLM head, CLINC150", "MiniLM whole, CLINC150")
+
+
+def results(name, data, cache):
+    """For each set of rows: the result of `wrap`, and the bare logits. `wrap` has the held-out rows as validation."""
+
+    def computed():
+        problem = PROBLEMS[name][0](data, cache, 0)
+        wrapped = cl.wrap(problem.model).fit(loader(problem.train), validation=loader(problem.held_out))
+        sets = {"held out": problem.held_out, "test": problem.test, "near": problem.near, **problem.accidents}
+        if name in TEXT:
+            texts = [text for text, intent in table(data / "clinc150_dev.tsv") if intent == "oos"]
+            tokens = AutoTokenizer.from_pretrained(MINILM)(texts, padding=True, return_tensors="pt")
+            sets["held-out near"] = [((tokens["input_ids"], tokens["attention_mask"]), torch.zeros(len(texts)))]
+        return {
+            key: (wrapped.predict(loader(own)), torch.cat([problem.model(*x) for x, _ in own]), labels(own))
+            for key, own in sets.items()
+        }
+
+    return cached(cache / f"decisions_{list(PROBLEMS).index(name)}.pt", computed)
+
+
+def with_strangers(known, unknown):
+    y = torch.cat([known[2], torch.full((len(unknown[2]),), cl.OUT_OF_SCOPE)])
+    return {"wrap": concatenate([known[0], unknown[0]]), "softmax": torch.cat([known[1], unknown[1]])}, y
+
+
+def wrong_in(out, y):
+    return getattr(out, "logits", out).argmax(1) != y
+
+
+def percent(values):
+    return f"{mean(map(float, values)):.1%}"
+
+
+@torch.no_grad()
+def abstention(data, cache, out):
+    warnings.simplefilter("ignore", cl.CapsaWarning)  # of rules that answer nothing
+    splits, shifted = [], []
+    for name in TEXT:
+        sets = results(name, data, cache)
+        (outs, y), (devs, known) = (
+            with_strangers(sets[a], sets[b]) for a, b in (("test", "near"), ("held out", "held-out near"))
+        )
+        later, now = ((own == cl.OUT_OF_SCOPE).double().mean() for own in (y, known))
+        weights = torch.where(known == cl.OUT_OF_SCOPE, later / now, (1 - later) / (1 - now))
+        for kind, own in outs.items():
+            torch.manual_seed(0)
+            wrong, halves = wrong_in(own, y), [torch.randperm(len(y)).chunk(2) for _ in range(100)]
+            rules = [cl.AbstentionRule(0.05).fit(own[fit], y[fit]) for fit, _ in halves]
+            answers = [(rule(own[test]), wrong[test]) for rule, (_, test) in zip(rules, halves, strict=True)]
+            errs = [errors[answer].double().mean().nan_to_num() for answer, errors in answers]
+            row = {"answers": percent(answer.double().mean() for answer, _ in answers), "errs": percent(errs)}
+            exact = (
+                cl.AbstentionRule(0.05).fit(own[at], y[at])(own) for at in torch.randint(len(y), (100, len(y) // 2))
+            )
+            row["promises broken"] = sum(int(wrong[answer].double().mean() > 0.05) for answer in exact)
+            splits.append({"model": name, "on": kind} | row | {"splits over 5%": sum(int(e > 0.05) for e in errs)})
+            row = {"model": name, "on": kind, "best threshold answers": f"{best_share(own, wrong):.1%}"}
+            for label, given in {"plain": None, "weights": weights}.items():
+                answer = cl.AbstentionRule(0.05).fit(devs[kind], known, weights=given)(own)
+                row[f"{label}: answers; errs"] = f"{answer.double().mean():.1%}; {wrong[answer].double().mean():.1%}"
+            shifted.append(row)
+    print_table(splits)
+    print_table(shifted)
+    return {"splits": splits, "shifted": shifted}
+
+
+def best_share(out, wrong):
+    """With hindsight, to within half a percent."""
+    answers = (cl.AbstentionRule(answer_share=step / 200).fit(out)(out) for step in range(1, 200))
+    return max((float(own.double().mean()) for own in answers if wrong[own].double().mean() <= 0.05), default=0)
+
+
+def held(sets, y):
+    return sets.gather(1, y[:, None])[:, 0].double()
+
+
+@torch.no_grad()
+def sets(data, cache, out):
+    found = []
+    for name in (*IMAGES, *TEXT):
+        torch.manual_seed(0)
+        wrapped, logits, y = results(name, data, cache)["test"]
+        runs = {key: [] for key in ("MAPIE", "TorchCP", "ours, bare", "wrap, allow_empty", "wrap")}
+        gap = 0.0
+        for fit, test in (torch.randperm(len(y)).chunk(2) for _ in range(20)):
+            bare = cl.ConformalRule(allow_empty=True).fit(logits[fit], y[fit])
+            peers = {"MAPIE": mapie_sets, "TorchCP": torchcp_sets}
+            peers = {key: peer(logits[fit], y[fit], logits[test]) for key, peer in peers.items()}
+            gap = max(
+                gap,
+                *(abs(threshold + torch.tensor(-bare.threshold_).expm1().item()) for threshold, _ in peers.values()),
+            )
+            each = {key: own for key, (_, own) in peers.items()} | {"ours, bare": bare(logits[test])}
+            for key, empty in (("wrap, allow_empty", True), ("wrap", False)):
+                each[key] = cl.ConformalRule(allow_empty=empty).fit(wrapped[fit], y[fit])(wrapped[test])
+            for key, own in each.items():
+                runs[key].append(torch.stack([own.double().sum(1).mean(), held(own, y[test]).mean()]))
+        cells = {key: "{:.3f}; {:.3f}".format(*torch.stack(own).mean(0)) for key, own in runs.items()}
+        found.append({"size; coverage": name} | cells | {"thresholds differ by": f"{gap:.0e}"})
+    print_table(found)
+    model, (x, y) = regressor(cache), uneven(1, 1000)[:2]
+    ours = cl.ConformalRule().fit(model(x), y).threshold_
+    print(f"Half the width of a regression's interval: {ours:.6f}, and MAPIE's {mapie_interval(model(x), y):.6f}\n")
+    return found
+
+
+def regressor(cache):
+    recipe = {"seed": 0, "epochs": 40, "lr": 3e-3, "cache": cache / "decisions_uneven.pt"}
+    return trained(lambda: mlp(5, 64, 64, 1), Shuffled(uneven(0, 4000)[:2], 64), F.mse_loss, **recipe)
+
+
+def faint_digits(data, start, stop):
+    """A digit under heavy noise, in a frame of three times its area. Its strokes are the foreground."""
+    images = F.pad(load(data / "mnist_train.npz", stop)[0][start:], [10] * 4)
+    noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(start))
+    return images + noise, (images > 0.5).float()
+
+
+@torch.no_grad()
+def rare(data, cache, out):
+    torch.manual_seed(0)
+    wrapped, logits, y = results(IMAGES[1], data, cache)["test"]
+    chances, runs = torch.where(y == 3, 0.02 / (y == 3).sum(), 0.98 / (y != 3).sum()), []
+    for fit, test in (torch.randperm(len(y)).chunk(2) for _ in range(100)):
+        fit, test = fit[chances[fit].multinomial(2000, replacement=True)], test[y[test] == 3]
+        each = [cl.ConformalRule(by=by).fit(wrapped[fit], y[fit])(wrapped[test]) for by in (None, "class")]
+        each.append(torchcp_sets(logits[fit], y[fit], logits[test], by_class=True)[1])
+        runs.append(torch.stack([own[:, 3].double().mean() for own in each]))
+    found = dict(zip(("2% class", "by class", "TorchCP by class"), torch.stack(runs).mean(0).tolist(), strict=True))
+
+    def segmenter():
+        return nn.Sequential(
+            nn.Conv2d(1, 8, 5, padding=2), nn.ReLU(), nn.Conv2d(8, 8, 5, padding=2), nn.ReLU(), nn.Conv2d(8, 1, 1)
+        )
+
+    train, held_out, (x, y) = (faint_digits(data, *ends) for ends in ((0, 1000), (1000, 1200), (1200, 2200)))
+    recipe = {"seed": 0, "epochs": 5, "lr": 3e-3, "cache": cache / "decisions_segmenter.pt"}
+    model = trained(segmenter, Shuffled(train, 32), F.binary_cross_entropy_with_logits, **recipe)
+    masks, runs = cl.wrap(model).fit(*train, validation=held_out).predict(x), []
+    for order in (torch.randperm(len(y)) for _ in range(10)):
+        fit, test = order[:200], order[200:]
+        each = [cl.ConformalRule(by=by).fit(masks[fit], y[fit])(masks[test])[..., 1] for by in ("overall", None)]
+        marked = cl.RiskRule(0.1).fit(masks[fit], y[fit])(masks[test])
+        missed = ((y[test] * ~marked).sum((1, 2, 3)) / y[test].sum((1, 2, 3))).mean()
+        runs.append(torch.stack([*(own[y[test] == 1].float().mean() for own in each), missed, y.mean()]))
+    names = "foreground, overall", "foreground, default", "RiskRule misses", "share of foreground"
+    found |= dict(zip(names, torch.stack(runs).mean(0).tolist(), strict=True))
+    print_table([{name: f"{value:.3f}" for name, value in found.items()}])
+    return found
+
+
+@torch.no_grad()
+def updates(data, cache, out):
+    """The noise triples after 1,000 of 5,000 rows, which come one at a time."""
+    wrapped = cl.wrap(regressor(cache)).fit(*uneven(0, 4000)[:2], validation=uneven(1, 1000)[:2])
+    (x, y), (stream, targets, std) = uneven(2, 500)[:2], uneven(3, 5000)
+    targets[1000:] += 8**0.5 * std[1000:, None] * torch.randn(4000, 1, generator=torch.Generator().manual_seed(0))
+    result, found = wrapped(stream), []
+    for updated in (False, True):
+        rule, hits = cl.ConformalRule(0.9).fit(wrapped(x), y), []
+        for row in range(len(stream)):
+            lower, upper = rule(own := result[row : row + 1])
+            hits.append(bool(lower <= targets[row] <= upper))
+            if updated:
+                rule.update(own, targets[row : row + 1])
+        found.append({"update": updated, "coverage": f"{mean(hits):.3f}", "last 3,000": f"{mean(hits[2000:]):.3f}"})
+    print_table(found)
+    return found
+
+
+@torch.no_grad()
+def reuse(data, cache, out):
+    """200 held-out rows serve both `wrap` and the rules."""
+    warnings.simplefilter("ignore", cl.CapsaWarning)
+    torch.manual_seed(0)
+    slopes, found = 0.7 * torch.randn(20, 5), []
+
+    def classes(seed, rows):
+        x = torch.randn(rows, 20, generator=(source := torch.Generator().manual_seed(seed)))
+        return x, (x @ slopes).softmax(1).multinomial(1, generator=source)[:, 0]
+
+    recipe = {"seed": 0, "epochs": 20, "lr": 3e-3, "cache": cache / "decisions_classes.pt"}
+    classifier = trained(lambda: mlp(20, 64, 64, 5), Shuffled(classes(0, 1000), 64), F.cross_entropy, **recipe)
+    for name, model, rows, tolerance in (
+        ("classifier", classifier, classes, None),
+        ("regression", regressor(cache), uneven, 0.7),
+    ):
+        runs, (new, truth) = {"other rows": [], "the same rows": []}, rows(1, 4000)[:2]
+        for seed in range(2, 62):
+            held_out = {"other rows": rows(100 + seed, 200)[:2], "the same rows": rows(seed, 200)[:2]}
+            wrapped = cl.wrap(model).fit(
+                *rows(0, 4000 if tolerance else 1000)[:2], validation=held_out["the same rows"]
+            )
+            later = wrapped(new)
+            wrong = ((later.prediction - truth).abs() > tolerance)[:, 0] if tolerance else wrong_in(later, truth)
+            for key, (x, y) in held_out.items():
+                own = cl.ConformalRule(allow_empty=True).fit(known := wrapped(x), y)(later)
+                inside = (own[0] <= truth) & (truth <= own[1]) if tolerance else held(own, truth)
+                answer = cl.AbstentionRule(0.2, tolerance=tolerance).fit(known, y)(later)
+                rates = inside, cl.NoveltyRule().fit(known)(later), wrong[answer].double().mean() > 0.2
+                runs[key].append([float(rate.double().mean()) for rate in rates])
+        found.append(
+            {"model": name}
+            | {key: "{:.3f}; {:.3f}; {:.2f}".format(*torch.tensor(own).mean(0)) for key, own in runs.items()}
+        )
+    print_table(found)
+    return found
+
+
+def drawn(out, rows):
+    return out[torch.randint(len(out), (rows,))]
+
+
+@torch.no_grad()
+def drift(data, cache, out):
+    """Rows are drawn with replacement, so that held-out rows and unchanged streams have one distribution."""
+    found = []
+    for name in (*IMAGES, *TEXT):
+        torch.manual_seed(0)
+        outs = {key: own[0] for key, own in results(name, data, cache).items()}
+        familiar, row = outs["test"], {"model": name}
+        monitors = (cl.DriftMonitor(0.01, seed=seed).fit(drawn(familiar, 1000)) for seed in range(500))
+        if name in IMAGES:
+            row["false alarms in 500"] = sum(monitor.update(drawn(familiar, 20000)) for monitor in monitors)
+        mixed = concatenate([drawn(familiar, 4000), drawn(outs["near"], 2000)])
+        changes = {key: outs[key] for key in ("dimmed", "blurred", "× 255") if key in outs} | {"a third new": mixed}
+        for key, changed in changes.items():
+            delays = []
+            for seed in range(41):
+                monitor = cl.DriftMonitor(0.01, seed=seed).fit(drawn(familiar, 1000))
+                alarmed = not monitor.update(drawn(familiar, 2000)) and monitor.update(drawn(changed, 5000))
+                delays.append(monitor.alarmed_at_ - 1999 if alarmed else float("inf"))
+            row[key] = median(delays)
+        found.append(dict.fromkeys(found[0] if found else (), "") | row)
+        cl.plot_drift(monitor).figure.savefig(out / f"drift_{len(found)}.png")
+    print_table(found)
+    return found
+
+
+@torch.no_grad()
+def speed(data, cache, out):
+    problem = PROBLEMS[IMAGES[0]][0](data, cache, 0)
+    wrapped = cl.wrap(problem.model).fit(loader(problem.train), validation=loader(problem.held_out))
+    known, y, x = wrapped.predict(loader(problem.test)), labels(problem.test), problem.test[0][0][0][:1]
+    rules = cl.AbstentionRule(0.05), cl.NoveltyRule(), cl.ConformalRule()
+    calls = {"wrap": functools.partial(wrapped, x), "bare model": functools.partial(problem.model, x)}
+    calls |= {type(rule).__name__: functools.partial(rule.fit(known, y), wrapped(x)) for rule in rules}
+    monitor, rows = cl.DriftMonitor(1e-9).fit(known), [drawn(known, 1) for _ in range(100_000)]
+    calls["DriftMonitor"] = lambda: monitor.update(rows.pop())
+    found = race(calls, CPU, duration=5)
+    assert monitor.alarmed_at_ is None, "after an alarm, an update does less"
+    print_table(
+        [
+            {"one row": name, "µs": f"{1e6 * own['seconds']:.0f}", "÷ wrap": f"{own['ratio']:.2f}"}
+            for name, own in found.items()
+        ]
+    )
+    return found
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, {part.__name__: part for part in (abstention, sets, rare, updates, reuse, drift, speed)})
