@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 
+# Packages are installed without bytecode, so each process that a test starts would otherwise compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-quick lint docs install-check test-torch peers
 
 demo: .venv/bench.ready

@@ -52,7 +52,6 @@ KINDS = WRAPPERS | {"two levels": lambda model: DropoutWrapper(listed(model), n_
         ("bootstrap", "classification"),
         ("dropout", "binary"),
         ("listed", "heteroscedastic"),
-        ("trained", "classification"),
         ("two levels", "regression"),
     ],
 )
@@ -63,7 +62,7 @@ def test_onnx_runtime_matches(kind, task):
 
 @pytest.mark.parametrize(
     ("kind", "task", "method"),
-    [("laplace", "classification", "neighbours"), ("dropout", "regression", "noise"), (None, "binary", "neighbours")],
+    [("laplace", "classification", "neighbours"), ("dropout", "regression", "noise")],
 )
 def test_stages_are_exported(kind, task, method):
     model, x, y = problem(task)

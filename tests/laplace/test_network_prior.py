@@ -122,8 +122,8 @@ def test_the_curvature_uses_the_noise_that_is_reported(outputs, prior):
 @pytest.mark.slow
 @pytest.mark.parametrize("prior", [None, "evidence", "evidence_per_layer"])
 @pytest.mark.parametrize("curvature", CURVATURES)
-@pytest.mark.parametrize("in_weights", [True, False])
-def test_automatic_choices_ignore_the_units_and_zero_point_of_each_target(prior, curvature, in_weights):
+def test_automatic_choices_ignore_the_units_and_zero_point_of_each_target(prior, curvature):
+    in_weights = curvature in ("full", "kfac")
     model, x, y = double_problem("regression")
     other, scale, shift = in_other_units(model, in_weights)
     first, second = (

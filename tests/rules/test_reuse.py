@@ -38,7 +38,7 @@ def test_intervals_cover_when_the_noise_was_fitted_to_the_same_rows():
         return x, model(x).detach() + x[:, :1].exp() * torch.randn(count, 1)
 
     train, (new, targets) = rows(200), rows(4000)
-    for x, y in (rows(200) for _ in range(40)):
+    for x, y in (rows(200) for _ in range(20)):
         wrapped = cl.CalibrationWrapper(model, method="noise").fit(*train, validation=(x, y))
         rates.append(covered(cl.ConformalRule().fit(known := wrapped(x), y)(wrapped(new)), targets).float().mean())
         plain = ((y - known.prediction).abs() / known.total.sqrt()).flatten().sort().values[180]

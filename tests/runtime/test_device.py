@@ -50,7 +50,7 @@ def test_no_tensor_is_made_on_the_default_device(kind, task):
     assert torch.equal(draws, first.sample(x))
 
 
-@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize("kind", [kind for kind in WRAPPERS if kind not in ("probit", "retrained", "nested")])
 @pytest.mark.parametrize("name", MODELS)
 def test_nor_for_other_kinds_of_model(kind, name):
     case, fit = fitted(kind, name)

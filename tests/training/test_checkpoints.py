@@ -55,13 +55,14 @@ def test_an_interrupted_fit_resumes_to_the_unbroken_result(kind, tmp_path):
 @pytest.mark.parametrize("stacked", [True, False])
 def test_a_write_that_fails_leaves_no_file_and_the_trainer_resumes(stacked, tmp_path, monkeypatch):
     model, x, y = problem()
-    data, wrapped = (x, y) if stacked else Jittered(x, y), retrained(model, n_members=4, checkpoint_dir=tmp_path)
+    options = {"n_members": 4, "epochs": 2, "lr": 1e-3, "init": "trained"}
+    data, wrapped = (x, y) if stacked else Jittered(x, y), retrained(model, checkpoint_dir=tmp_path, **options)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", lambda _: len(files(tmp_path)) < 3 or 1 / 0)
         with pytest.raises(ZeroDivisionError):
             wrapped.fit(data)
     assert list(files(tmp_path)) == ["member_0.safetensors", "member_1.safetensors"]
-    assert torch.equal(wrapped.fit(data).sample(x), retrained(model, n_members=4).fit(data).sample(x))
+    assert torch.equal(wrapped.fit(data).sample(x), retrained(model, **options).fit(data).sample(x))
 
 
 @pytest.mark.slow
