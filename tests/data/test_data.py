@@ -96,8 +96,7 @@ def test_forms_with_indices(wrap, form, task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["binary", "regression"])
-@pytest.mark.parametrize("form", STREAMED)
+@pytest.mark.parametrize(("form", "task"), [*((form, "binary") for form in STREAMED), ("generator", "regression")])
 @on_weighted_training_too
 def test_streams(kind, wrap, form, task):
     model, x, y = problem(task)

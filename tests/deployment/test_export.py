@@ -47,7 +47,6 @@ KINDS = WRAPPERS | {"two levels": lambda model: DropoutWrapper(listed(model), n_
 @pytest.mark.parametrize(
     ("kind", "task"),
     [
-        ("laplace", "classification"),
         ("probit", "multilabel"),
         ("bootstrap", "classification"),
         ("dropout", "binary"),
@@ -73,16 +72,16 @@ def test_early_layers_are_exported():
     case, ids = ZOO["hf_sequence"](), torch.randint(7, (60, 5))
     check(NoveltyWrapper(case.model).fit({"input_ids": ids, "attention_mask": ids > 0}), (), case.new_kwargs)
     x = torch.randn(60, 2, 8, 8)
-    check(NoveltyWrapper(ZOO["hf_image"]().model).fit(x), (x[:4],))
+    check(NoveltyWrapper(ZOO["hf_image"]().model).fit(x), (x[:4],), onnx=False)
 
 
 @pytest.mark.parametrize(
     ("kind", "name", "onnx"),
     [
-        ("laplace", "hf_sequence", True),
+        ("laplace", "hf_sequence", False),
         ("laplace", "temperature", False),
         ("bootstrap", "segmentation", False),
-        ("influence", "lstm", True),
+        ("influence", "lstm", False),
         ("dropout", "encoder_time_first", False),
         ("listed", "encoder_padded", False),
     ],

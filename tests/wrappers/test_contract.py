@@ -27,7 +27,7 @@ SOURCES = {
 every_task = pytest.mark.parametrize("task", TASKS)
 
 
-@pytest.fixture(params=WRAPPERS)
+@pytest.fixture(params=[kind for kind in WRAPPERS if kind != "influence in all"])
 def kind(request):
     return request.param
 

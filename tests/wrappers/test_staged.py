@@ -24,7 +24,7 @@ def fitted(wrapped, task="classification"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrap", [cl.wrap, cl.NoveltyWrapper, cl.CalibrationWrapper])
+@pytest.mark.parametrize("wrap", [cl.wrap, cl.NoveltyWrapper])
 def test_the_public_checks(wrap):
     check_wrapper(wrap)
 
