@@ -39,11 +39,11 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
         raise DataError(
             f"Some targets in {batch.name} are OUT_OF_SCOPE, which a fit cannot learn from. Leave them out."
         )
-    if layout.axis is not None and _squeezed(given.shape) == _squeezed(layout.positions):
+    if layout.axis is not None and squeezed(given.shape) == squeezed(layout.positions):
         each = _one_for_each_position(task, given.reshape(layout.positions), layout, outputs.dtype, real)
         if (flat := likelihood.from_one_target(each, layout.n_outputs, batch.name)) is not None:
             return flat, ~each.isnan()
-    if _squeezed(given.shape) != _squeezed(layout.shape):
+    if squeezed(given.shape) != squeezed(layout.shape):
         one_target = task.family is Family.MOMENTS and given.numel() == len(outputs)
         raise DataError(
             f"The targets of {batch.name} have shape {tuple(given.shape)}, which does not suit "
@@ -83,7 +83,7 @@ def _without_ignored(task: Task, targets: Tensor, layout: Layout, *, codes: bool
     return targets
 
 
-def _squeezed(shape: Sequence[int]) -> list[int]:
+def squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 

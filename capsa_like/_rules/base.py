@@ -5,7 +5,6 @@ import threading
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,7 +77,7 @@ class Fitted:
         state, kind = self._fitted(), self._stored_class()
         options = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
         options |= {"score": {"function": _name(self.score)}} if callable(self.score) else {}
-        arrays = {name: torch.as_tensor(own, device="cpu") for name, own in state.items() if _is_array(own)}
+        arrays = {name: torch.as_tensor(own, device="cpu") for name, own in state.items() if is_array(own)}
         facts = {name: own for name, own in state.items() if name not in arrays}
         files.save(path, {"rule": kind.__name__, "options": options, **facts}, arrays)
 
@@ -126,10 +125,6 @@ def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], _: Any, callab
     rule = kind(**options | callables)
     rule._restore(contents | tensors)
     return rule
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray)
 
 
 def _name(value: Any) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, OptionError, check_choice, check_flag, check_share
-from .._evaluation.labelled import Labelled, has_real_targets, is_categorical
+from .._evaluation.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
 from .base import State
 from .nonconformity import Entries, band, entries_of, label_scores, miss_scores
 from .reading import Reading, Score, checked_score
@@ -62,7 +62,8 @@ class ConformalRule(Rule):
         reading = self._held_out(out, targets)
         labelled = Labelled.of(reading.out, targets, ignore_index=ignore_index)
         cells, miss = self._cells(reading), complement(self.coverage)
-        every, held = self._entries(reading, labelled)
+        every = self._entries(reading, labelled)
+        held = self._always_held(labelled, every)
 
         def find(own: Tensor, where: str) -> Found:
             used = (own[every.rows] > 0) & (every.in_scope | (not cells))
@@ -114,7 +115,7 @@ class ConformalRule(Rule):
             if not len(reading):
                 return self
             labelled = Labelled.of(reading.out, targets, ignore_index=ignore_index)
-            entries, threshold = self._entries(reading, labelled, state)[0], state["threshold"]
+            entries, threshold = self._entries(reading, labelled, state), state["threshold"]
             entries = entries.worst_of_each_row(len(reading)) if self.joint else entries
             entries = entries.some(entries.in_scope) if state["cells"] else entries
             cell = entries.cells * bool(state["cells"])
@@ -147,16 +148,20 @@ class ConformalRule(Rule):
             raise OptionError(f"The result does not say which axis of {layout.shape} has the labels. Pass class_dim.")
         return [layout.n_outputs] if is_categorical(out) else [layout.n_outputs, 2]
 
-    def _entries(self, reading: Reading, labelled: Labelled, state: State | None = None) -> tuple[Entries, Tensor]:
-        """Also which of them every set holds."""
+    def _entries(self, reading: Reading, labelled: Labelled, state: State | None = None) -> Entries:
         if labelled.regression:
-            entries = entries_of(labelled, miss_scores(reading, labelled, self.score, self.coverage))
-            return entries, torch.zeros_like(entries.in_scope)
-        scores, log_p = label_scores(reading, self.score)
+            return entries_of(labelled, miss_scores(reading, labelled, self.score, self.coverage))
+        scores = label_scores(reading, self.score)[0]
         if state:
             _require_cells(state, scores)
-        others = torch.ones_like(scores).scatter_(-1, log_p.argmax(-1, keepdim=True), float(self.allow_empty))
-        return entries_of(labelled, scores), entries_of(labelled, others).scores == 0
+        return entries_of(labelled, scores)
+
+    def _always_held(self, labelled: Labelled, entries: Entries) -> Tensor:
+        """Which entries every set holds, as the top class."""
+        if labelled.regression or self.allow_empty:
+            return torch.zeros_like(entries.in_scope)
+        log_p = log_probabilities(labelled.out, labelled.layout)
+        return entries_of(labelled, torch.ones_like(log_p).scatter_(-1, log_p.argmax(-1, keepdim=True), 0)).scores == 0
 
     def _by_class(
         self, entries: Entries, weights: Tensor, overall: Limit, reading: Reading, count: int, where: str

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._data.arrays import is_array, to_tensor
+from .._data.targets import squeezed
 from .._decisions.decompose import decompose
 from .._errors import DataError, ModelError, OptionError
 from .._evaluation.labelled import counted, field_of, joined_targets, layout_of, on_host, row_means, row_scores
@@ -142,7 +143,7 @@ def _inferred(given: Any, targets: Any, labels: bool) -> Bare:
         raise DataError(f"The logits have {shape[0]} rows, but the targets have shape {tuple(y.shape)}.")
     if y.numel() != outputs.numel():
         each = (Layout(shape, -axis) for axis in range(1, len(shape)))
-        axes = [own.axis for own in each if _long(own.positions) == _long(y.shape) and own.n_outputs > 1]
+        axes = [own.axis for own in each if squeezed(own.positions) == squeezed(y.shape) and own.n_outputs > 1]
         if len(axes) != 1:
             raise DataError(f"Logits {shape} and targets {tuple(y.shape)} do not tell the class axis. {_DECOMPOSE}")
         return [Categorical.name, axes[0]]
@@ -154,7 +155,3 @@ def _inferred(given: Any, targets: Any, labels: bool) -> Bare:
     if found.family is Family.CATEGORICAL:
         return [Multilabel.name if labels else found.name, -1]
     return [found.name, None]
-
-
-def _long(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]
