@@ -54,3 +54,12 @@ def test_validation_takes_several_inputs_as_the_training_data_does():
         for own in (((a[60:], b[60:]), y[60:]), (a[60:], b[60:], y[60:]))
     )
     assert nested.novelty.equal(flat.novelty)
+
+
+def test_new_rows_are_told_from_reused_ones_where_the_noise_is_unknown():
+    x, new = torch.randn(2, 200, 4)
+    wrapped = cl.NoveltyWrapper(problem("regression")[0], task="regression").fit(validation=x)
+    assert cl.NoveltyRule().fit(wrapped(new))(wrapped(new)).sum() == 9
+    with pytest.raises(cl.CapsaError, match="from these very rows"):
+        cl.NoveltyRule().fit(wrapped(x))
+    assert wrapped(x[:1] * torch.nan).extras["reused"].isnan().all()
