@@ -13,6 +13,7 @@ from .._methods.fit import Fit
 from .._methods.method import Method
 from .._methods.predictive import Chunk, Draws, results
 from .._methods.stage import Observed
+from .._model.padding import padded
 from .._runtime import budgets
 from .._runtime.chunks import chunks
 from .._runtime.seeds import generator
@@ -34,7 +35,10 @@ def drawn(method: Method, fit: Fit, observed: Observed, positions: Tensor) -> Ta
     draws = (draws - draws.amax(2, keepdim=True)).clamp(min=_LOWEST) if classes else draws.clamp(_LOWEST, -_LOWEST)
     own = targets[positions[:, None], columns]
     own = own.masked_fill(draws.amax(1) == _LOWEST, 0) if classes else own  # no scale would save a class that is masked
-    return {"draws": draws, "columns": columns, "log_counts": counts.log(), "targets": own}
+    table = {"draws": draws, "columns": columns, "log_counts": counts.log(), "targets": own}
+    if fit.task.likelihood.classes_vary:
+        return {name: padded(own, [COLUMNS], _LOWEST * (name == "draws")) for name, own in table.items()}
+    return table
 
 
 def _columns(logits: Tensor, targets: Tensor, classes: bool) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError
-from .._likelihoods.likelihood import is_out_of_scope
+from .._likelihoods.likelihood import IGNORED, is_out_of_scope
 from .._model.functional_copy import functional_copy, placement
 from .._model.inputs import Inputs
 from .._runtime.torch_private import tree_map_only, unwrap
@@ -21,6 +21,7 @@ from .collate import Collate, CollateFn
 BatchFn = Callable[[Any], tuple[Any, Any, Any]]
 
 _TARGET_KEYS = ("labels", "label", "target", "y")
+_SPAN_KEYS = ("start_positions", "end_positions")
 _BATCH_FN = "batch_fn, a function from a batch to (args, kwargs, target)."
 
 
@@ -104,6 +105,7 @@ class BatchReader:
         # A Hugging Face encoder-decoder makes its decoder's inputs from the labels, which are not passed on to it.
         self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         config: Any = getattr(model, "config", None)
+        self._config = config
         if self._shift is None and getattr(config, "is_encoder_decoder", False) and getattr(model, "lm_head", None):
             self._shift = functools.partial(_shifted_right, config)
         scripted = isinstance(model, torch.jit.ScriptModule)
@@ -128,6 +130,12 @@ class BatchReader:
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
         if self._shift and targets is not None and not {"decoder_input_ids", "decoder_inputs_embeds"} & set(kwargs):
             inputs.kwargs["decoder_input_ids"] = self._shift(targets)
+            targets = _without_filling(self._config, targets)
+        if self._shift and "input_ids" in kwargs and not any(key.startswith("decoder_") for key in inputs.kwargs):
+            raise DataError(
+                f"An encoder-decoder needs the answers too, and {name} has none. Pass labels, as "
+                "tokenizer(prompts, text_target=answers) gives them."
+            )
         return Batch(inputs, targets, examples, name)
 
     def _as_floats(self, inputs: Inputs) -> Inputs:
@@ -193,6 +201,9 @@ class BatchReader:
         return True
 
     def _split_mapping(self, raw: Mapping[str, Any], name: str) -> tuple[Any, Any, Any]:
+        if all(key in raw for key in _SPAN_KEYS):
+            ends = [to_tensor(raw[key], f"The {key} of {name}").flatten() for key in _SPAN_KEYS]
+            raw = {key: value for key, value in raw.items() if key not in _SPAN_KEYS} | {"labels": torch.stack(ends, 1)}
         required = {p.name for p in self._positional[: self._required]}
         keys = [key for key in _TARGET_KEYS if key in raw and key not in required]
         if len(keys) > 1:
@@ -221,6 +232,14 @@ class BatchReader:
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
 
         return tree_map_only(is_array, convert, values)
+
+
+def _without_filling(config: Any, labels: Tensor) -> Tensor:
+    """A tokenizer pads labels with its pad token. Those that follow the end token are no targets."""
+    pad, end = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
+    if not isinstance(pad, int) or not isinstance(end, int) or labels.ndim != 2:
+        return labels
+    return labels.masked_fill((labels == pad) & ((labels == end).cumsum(1) > (labels == end).long()), IGNORED)
 
 
 def _shifted_right(config: Any, labels: Tensor) -> Tensor:

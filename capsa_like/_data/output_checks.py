@@ -25,6 +25,7 @@ class OutputChecks:
         self._sample = Thinned(budgets.CHECKED_OUTPUTS, fewest=8 * FEWEST)  # of outputs, targets and any variance
         self._kept, likelihood = data.kept, task.likelihood
         self._judges = (data.name == TRAINING or data.is_judged) and not data.labels_itself
+        self._judges &= not likelihood.classes_vary
         self._keeping: dict[str, RowSample | Steps] = {"steps": Steps()} if likelihood.fits_noise else {}
         if (likelihood.fits_noise or likelihood.predicts_noise) and data.name == TRAINING and self._judges:
             self._keeping["rows"] = RowSample(data.start)

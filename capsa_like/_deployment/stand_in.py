@@ -1,14 +1,13 @@
 """A copy of the model's modules whose `forward` is the wrapper's.
 
 It has the model's class and attributes, so whatever the model's own methods do through `self(...)`, such as
-Lightning's `predict_step` or Hugging Face's `generate`, they do through the wrapper.
+Lightning's `predict_step`, they do through the wrapper.
 """
 
-import copy
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -44,10 +43,16 @@ def stand_in(wrapped: nn.Module, model: nn.Module, runner: Runner, task_for: Cal
         forward=forward if scripted else functools.wraps(module.forward)(forward),
         __reduce_ex__=lambda _: (operator.methodcaller("as_model"), (wrapped,)),
     )
-    if (generation := copy.copy(vars(module).get("generation_config"))) is not None:
-        generation.use_cache = False
-        vars(module)["generation_config"] = generation
+    if vars(module).get("generation_config") is not None or hasattr(module, "get_base_model"):
+        vars(module)["generate"] = _refuse_to_generate
     return module
+
+
+def _refuse_to_generate(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ModelError(
+        "as_model() cannot generate: it would lose the model's cache, and write other text. Call "
+        "capsa_like.generate(wrapped, ...) for the model's own text with its uncertainty."
+    )
 
 
 def _warn_of_bypass(name: str, layer: nn.Module, args: Any) -> None:

@@ -184,7 +184,7 @@ class Labelled:
         outside = outside if real is None else outside & real.reshape(len(keep), -1).any(1)
         flat = flat if is_categorical(out) else flat.masked_fill(outside[:, None], torch.nan)
         labelled = cls(out, layout, flat, keep & ~outside, outside, targets.ndim)
-        if is_categorical(out) and len(layout.positions) == 2 and not next_token:
+        if is_categorical(out) and len(layout.positions) == 2 and not (next_token or task.likelihood.classes_vary):
             labelled._require_aligned()
         return labelled
 

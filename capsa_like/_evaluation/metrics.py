@@ -1,15 +1,17 @@
 """How good a result's predictions are, and how well its uncertainty tells unfamiliar rows."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._errors import DataError, check_flag, check_share, optional
+from .._errors import DataError, OptionError, check_flag, check_share, optional
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.likelihood import likelihood_of
+from .._text.generation import Generation, is_text, joined
+from .._text.quality import is_binary, prediction_rejection_ratio, quality_of, require_scored, require_varied
 from .labelled import Labelled, is_categorical, log_probabilities, on_host, require_known, row_scores
 from .scores import BINS, Scores
 
@@ -17,7 +19,7 @@ RISK = 0.05
 
 
 def evaluate(
-    out: UncertaintyOutput,
+    out: UncertaintyOutput | Generation | Sequence[Generation],
     targets: Any,
     unfamiliar: UncertaintyOutput | None = None,
     *,
@@ -28,7 +30,7 @@ def evaluate(
     """Metrics of a result on held-out data. It needs the extra "eval".
 
     Args:
-        out: a wrapper's result.
+        out: a wrapper's result, or that of `generate`. The targets of that are the answers' quality, from 0 to 1.
         targets: its rows' targets, in any form that `fit` takes. Missing targets and padding are left out.
             `OUT_OF_SCOPE` makes any label wrong, and is left out of `nll`, `brier` and the metrics of real targets.
         unfamiliar: the same wrapper's result on rows that it should not trust.
@@ -41,19 +43,36 @@ def evaluate(
         for counts: `rmse`, `nll` and `coverage_95`. For quantiles: `pinball`, and the share of targets under each,
         such as `below_0.05`.
         With `unfamiliar`, also `auroc_` and `fpr95_` of `total`, of `epistemic`, and of `novelty` if there is one.
+        For generated text: the mean `quality`, the prediction-rejection ratio `prr` of `uncertainty`, and that of each
+        score, such as `prr_nll`. Where answers are right or wrong, also `auroc`.
     """
+    if is_text(out):
+        if unfamiliar is not None or per_class or ignore_index is not None:
+            raise OptionError("unfamiliar, per_class and ignore_index do not apply to generated text. Leave them out.")
+        return _of_text(joined(out), targets)
     labelled = Labelled.of(out, targets, ignore_index=ignore_index)
     found = metrics(scores := Scores.of(labelled), check_share("risk", risk))
     if check_flag("per_class", per_class):
-        coupled = likelihood_of(out).couples_outputs
+        coupled = likelihood_of(labelled.out).couples_outputs
         each = _of_each_output(scores, coupled) if scores.regression else _of_each_class(labelled)
         for number, own in enumerate(each):
             found |= {f"{name}_{number}": value for name, value in own.items()}
     if unfamiliar is not None:
-        other = checked_unfamiliar(unfamiliar, out)
-        for score in ("total", "epistemic", *["novelty"] * (out.novelty is not None)):
+        other = checked_unfamiliar(unfamiliar, labelled.out)
+        for score in ("total", "epistemic", *["novelty"] * (labelled.out.novelty is not None)):
             found |= separation(score, row_scores(labelled.out, score), row_scores(other, score))
     return found
+
+
+def _of_text(gen: Generation, given: Any) -> dict[str, float]:
+    judged = ~(quality := quality_of(given, len(gen))).isnan()
+    require_varied(quality := quality[judged], "no order of them is better than another")
+    named = {"prr": gen.uncertainty} | {f"prr_{name}": own for name, own in gen.scores.items()}
+    doubts = {name: require_scored(own.to("cpu", torch.float64))[judged] for name, own in named.items()}
+    found = {"quality": float(quality.mean())}
+    if is_binary(quality):
+        found["auroc"] = auroc(doubts["prr"][quality == 1], doubts["prr"][quality == 0])
+    return found | {name: prediction_rejection_ratio(own, quality) for name, own in doubts.items()}
 
 
 def separation(score: str, familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:

@@ -26,12 +26,7 @@ _RARE = -6.0  # the log of the relative error that a rare class's probability ma
 
 def from_gaussian(mean: Tensor, covariance: Covariance, source: str, family: Family) -> UncertaintyOutput:
     """`mean` is (P, C)."""
-    sorts = (
-        family is Family.CATEGORICAL
-        and mean.shape[1] > budgets.INTEGRATED_CLASSES
-        and waiting_is_free(mean)
-        and len(mean)
-    )
+    sorts = has_long_tail(mean, family)
 
     def split(rows: slice) -> UncertaintyOutput:
         own, part = mean[rows], covariance.at(rows)
@@ -43,6 +38,12 @@ def from_gaussian(mean: Tensor, covariance: Covariance, source: str, family: Fam
         return of_labels(found.log_mean, found.std, found.aleatoric, {source: found.epistemic}, family, own.shape)
 
     return in_chunks(split, mean.shape[0], cost=mean.shape[1] * (2 if sorts else _NODES))
+
+
+def has_long_tail(mean: Tensor, family: Family) -> bool:
+    """Whether it pays to tell the common classes from the rare ones, which takes a look at their values."""
+    many = family is Family.CATEGORICAL and mean.shape[1] > budgets.INTEGRATED_CLASSES
+    return many and waiting_is_free(mean) and len(mean) > 0
 
 
 class _Marginals(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._errors import MissingAttributeError, WrongTypeError
+from .._errors import MissingAttributeError, WrongTypeError, check_choice
 from .._runtime import registry
 from .._runtime.torch_private import GetAttrKey, register_pytree_node
 
@@ -68,6 +68,20 @@ class UncertaintyOutput:
     def novelty(self) -> Tensor | None:
         """For each row, −log of the chance that a familiar one looks as unusual. `None` without `NoveltyWrapper`."""
         return self.extras.get("novelty")
+
+    def span(self, start: Any, end: Any, *, score: str = "nll") -> Tensor:
+        """One number a row for the tokens `start:end`. Higher is less to be trusted.
+
+        Args:
+            start: the position of the first token, or one for each row.
+            end: one past the last token, as in a slice.
+            score: "nll" is −log of the chance that every token of the span has its predicted label, or in question
+                answering that the answer is this span. "total", "aleatoric" and "epistemic" add up that field.
+        """
+        check_choice("score", score, ["nll", "total", "aleatoric", "epistemic"])
+        described = json.loads(self.task_config or "{}")
+        likelihood = registry.lookup("likelihood", self.task, described.get("module"))(**described.get("config", {}))
+        return likelihood.span(self, start, end, score)
 
     def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
         """Move or cast every field, as `Tensor.to` does."""

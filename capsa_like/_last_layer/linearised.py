@@ -11,6 +11,7 @@ from torch import Tensor
 from .._kernel.covariance import Covariance, DenseCovariance
 from .._likelihoods.hessians import Hessian, OutputHessian
 from .._likelihoods.loss import Loss
+from .._model.padding import padded
 
 
 @dataclass(frozen=True)
@@ -126,11 +127,23 @@ class SandwichedHessian:
         return SandwichedHessian(self.post_head @ directions, self.inner).diagonal()
 
 
+def _with_classes(rows: Linearised, count: int) -> Linearised:
+    """Where the classes are tokens, a shorter batch gets more that it rules out."""
+    return replace(
+        rows,
+        outputs=padded(rows.outputs, [count], -math.inf),
+        post_head=padded(rows.post_head, [count, rows.post_head.shape[2]], 0),
+        targets=None if rows.targets is None else padded(rows.targets, [count], 0),
+    )
+
+
 def join(parts: Sequence[Linearised]) -> Linearised:
     if len(parts) == 1:
         return parts[0]
     if any(part.post_head.ndim == 3 for part in parts):
         parts = [part.with_dense_tail() for part in parts]
+    if len(widths := {part.outputs.shape[1] for part in parts}) > 1:
+        parts = [_with_classes(part.with_dense_tail(), max(widths)) for part in parts]
     fields: Any = {name: [getattr(part, name) for part in parts] for name in vars(parts[0])}
     joined: Any = {name: None if values[0] is None else torch.cat(values) for name, values in fields.items()}
     return Linearised(**joined)

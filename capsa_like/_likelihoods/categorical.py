@@ -18,6 +18,7 @@ from .labels import Labels, OutputWeights, brier
 from .likelihood import IGNORED, Likelihood
 from .loss import Loss
 from .probabilities import are_distributions
+from .tokens import bounds_of
 
 
 class Categorical(Labels):
@@ -108,9 +109,26 @@ class Categorical(Labels):
         """The class axis is the one that `total` lacks. If several are as long, the probabilities sum to 1 along it."""
         layouts = [Layout(tuple(out.prediction.shape), -axis) for axis in range(1, out.prediction.ndim)]
         fitting = [layout for layout in layouts if layout.positions == out.total.shape]
+        if not fitting:
+            raise DataError(
+                "This result has only the chosen tokens' probabilities, as gen.tokens does. Pass the whole of gen."
+            )
         if len(fitting) == 1:
             return fitting[0]
         return min(fitting, key=lambda layout: float((out.prediction.sum(layout.axis) - 1).abs().nansum()))
+
+    def span(self, out: UncertaintyOutput, start: Any, end: Any, score: str) -> Tensor:
+        if out.total.ndim != 2:
+            return super().span(out, start, end, score)
+        first, past = bounds_of(
+            start, end, torch.ones_like(out.total, dtype=torch.bool) if out.mask is None else out.mask
+        )
+        if score != "nll":
+            values = getattr(out, score)
+        else:
+            values = -(out.logits if out.logits.ndim == 2 else out.logits.amax(self.layout_of(out).axis or -1))
+        places = torch.arange(values.shape[1], device=values.device)
+        return values.where((places >= first) & (places < past), 0).sum(1)
 
 
 class WeightedCrossEntropy(Loss):

@@ -67,6 +67,8 @@ class Likelihood(Loss):
     """No interval reaches below it."""
     couples_outputs = False
     """Whether a position's outputs have a meaning only together, as classes do."""
+    classes_vary = False
+    """Whether the classes are a row's tokens, so that their number follows the input."""
     activation: str | None = None
     """The function that ends a model which is wrapped with `from_logits=False`."""
     summed_criterion: type[nn.Module] | None = None
@@ -207,6 +209,12 @@ class Likelihood(Loss):
     def interval(self, out: UncertaintyOutput, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
         """What a conformal interval starts from: two ends, and the variance by whose root they move apart."""
         return out.prediction, out.prediction, out.total
+
+    def span(self, out: UncertaintyOutput, start: Any, end: Any, score: str) -> Tensor:
+        raise DataError(
+            f"span needs one class for each token, (rows, tokens, classes), but this result has task={self.name!r} and "
+            f"shape {tuple(out.prediction.shape)}. Index one row with a slice, as in out[:1]."
+        )
 
     def placed(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
         """The result with whatever `layout_of` needs beyond its shapes."""

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -92,6 +92,12 @@ class Pipeline:
             out = gathered(results(groups, fit.task, noise, functools.partial(self._transform, readings, fit)))
         out = functools.reduce(lambda own, stage: stage.finish(own, readings, fit), self.stages, out)
         return self._with_reuse(out, inputs, fit) if reuse.NAME in fit.stage_metadata else out
+
+    def by_position(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        """Without the stages that judge whole rows, for a call on some of a row's tokens."""
+        stages = tuple(stage for stage in self.stages if not stage.reads(fit))
+        kept = {name: own for name, own in fit.stage_metadata.items() if name not in ("sites", reuse.NAME)}
+        return Pipeline(self.method, stages).decompose(inputs, replace(fit, stage_metadata=kept))
 
     def _with_reuse(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         """Only a rule's `fit` reads these extras, so a traced call leaves them out."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._data.data import Data
@@ -22,6 +23,8 @@ from .method import Method
 from .needs import NOTHING_NEEDED
 from .passes import check_data, with_noise
 from .predictive import ByPositions, Draws, RowGroup
+
+_RANKS = 8
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class PlainPass:
         own, inside = read_inside(self.sites, self.model, inputs, self._read)
         offsets.note(self.model, self.task, own.outputs)
         features = own.outputs.log_softmax(1).clamp(min=-50) if self.task.likelihood.couples_outputs else own.outputs
+        if self.task.likelihood.classes_vary:  # only their order tells anything
+            features = F.pad(features, (0, _RANKS), value=-50).topk(_RANKS).values
         yield Tapped(own.layout, own.outputs, own.variance, features, inside)
 
     def _read(self, inputs: Inputs) -> FlatOutputs:

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._kernel.chunked import gathered, in_chunks
-from .._kernel.covariance import Covariance
+from .._kernel.covariance import Covariance, EigenCovariance
 from .._kernel.draws import from_draws
-from .._kernel.gaussian import from_gaussian
+from .._kernel.gaussian import from_gaussian, has_long_tail
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput
 from .._kernel.pooling import nest, pool
 from .._kernel.terms import Family, of_moments
+from .._kernel.vocabulary import from_common_classes
 from .._likelihoods.likelihood import Likelihood
 from .._model.taps import Tapped
 from .._model.task import Task
@@ -126,10 +127,18 @@ def split(
         if normal is None:
             return from_gaussian(mean, covariance, "posterior", family)
 
-        def drawn(some: slice) -> UncertaintyOutput:
-            return from_draws(covariance.at(some).draw(mean[some], normal), ["posterior"], family, None)
+        def drawn(rows: slice | Tensor) -> UncertaintyOutput:
+            centres, own = mean[rows], covariance.at(rows)
+            return in_chunks(
+                lambda some: from_draws(own.at(some).draw(centres[some], normal), ["posterior"], family, None),
+                centres.shape[0],
+                cost=gaussian.cost,
+            )
 
-        return in_chunks(drawn, mean.shape[0], cost=gaussian.cost)
+        independent = isinstance(covariance, EigenCovariance) and covariance.basis is None
+        if independent and has_long_tail(mean, family):
+            return from_common_classes(mean, covariance.variances(), normal, "posterior", drawn)
+        return drawn(slice(None))
 
     return likelihood.stamped(of(predictive))
 

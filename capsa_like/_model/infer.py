@@ -13,6 +13,7 @@ from .._likelihoods.categorical import Categorical
 from .._likelihoods.criteria import Meaning
 from .._likelihoods.inference import from_problem_type, from_targets, without_targets
 from .._likelihoods.likelihood import Likelihood
+from .._likelihoods.spans import Span
 from .._runtime.torch_private import unwrap
 from .outputs import Returned
 from .task import Task
@@ -25,9 +26,12 @@ def infer_task(
     model = unwrap(model)
     config: Any = getattr(model, "config", None)
     hugging_face = hasattr(config, "problem_type") or hasattr(config, "model_type")
-    stated = declared.likelihood or from_problem_type(getattr(config, "problem_type", None))
     returned, targets = seen[0]
+    stated = Span() if returned.is_span else from_problem_type(getattr(config, "problem_type", None))
+    if not (returned.is_span and declared.likelihood == Categorical()):  # which a cross-entropy loss declares
+        stated = declared.likelihood or stated
     shape = tuple(returned.output.shape)
+    class_dim = -1 if stated and stated.classes_vary else class_dim
     if class_dim is None and len(shape) > 3 and shape[-1] == getattr(config, "vocab_size", None):
         class_dim = -1
     layout = Layout(shape, _class_axis(shape, targets, stated, class_dim, hugging_face))

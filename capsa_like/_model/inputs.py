@@ -18,6 +18,8 @@ class Inputs:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    shortcut: Callable[..., Any] | None = None
+    """`shortcut(module, *args, **kwargs)` stands for the call, for arguments that enter the model half way."""
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -59,7 +61,13 @@ class Inputs:
         def apply(value: Any) -> Any:
             return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
 
-        return Inputs(tuple(map(apply, self.args)), {name: apply(value) for name, value in self.kwargs.items()})
+        kwargs = {name: apply(value) for name, value in self.kwargs.items()}
+        return Inputs(tuple(map(apply, self.args)), kwargs, self.shortcut)
+
+    def run(self, module: Callable[..., Any]) -> Any:
+        if self.shortcut is not None:
+            return self.shortcut(module, *self.args, **self.kwargs)
+        return module(*self.args, **self.kwargs)
 
     @property
     def trial_rows(self) -> list[int]:

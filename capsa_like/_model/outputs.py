@@ -46,6 +46,8 @@ class Returned:
     activation: FinalActivation | None
     next_token: bool | None = None
     """Whether the model's own loss scores each position against the next label, where that has been tried."""
+    is_span: bool = False
+    """Whether the output is a question-answering model's logits of the start and of the end, (rows, 2, tokens)."""
 
 
 @dataclass(frozen=True)
@@ -74,17 +76,31 @@ class Runner:
         tap = _ActivationTap() if watch or not self.from_logits else None
         backward = _RecurrentBackward() if inputs.wants_gradient else None
         with autocast.given_back(), tap or nullcontext(), backward or nullcontext():
-            result = module(*inputs.args, **inputs.kwargs)
+            result = inputs.run(module)
             output, second = self.picked(result)
+            if is_span := self.output_fn is None and _has_span(result):
+                output = _without_padding(output, inputs.kwargs.get("attention_mask", (*inputs.args, None, None)[1]))
             loss = output.ndim == 0 and inputs.kwargs.get("labels") is not None
             if output.shape[:1] != (1,) and inputs.rows == 1 and not loss:  # the model squeezed its batch of one
                 output, second = output[None], None if second is None else second[None]
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
-        return Returned(output, second, None if tap is None else tap.activations.get(output))
+        return Returned(output, second, None if tap is None else tap.activations.get(output), is_span=is_span)
+
+
+def _has_span(result: Any) -> bool:
+    return isinstance(result, Mapping) and "start_logits" in result and "end_logits" in result
+
+
+def _without_padding(logits: Tensor, mask: Any) -> Tensor:
+    """No answer starts or ends there, and a row must get what it would alone."""
+    is_mask = isinstance(mask, Tensor) and mask.shape == logits[:, 0].shape
+    return logits.masked_fill(mask[:, None] == 0, -torch.inf) if is_mask else logits
 
 
 def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:
+    if _has_span(result):
+        return torch.stack([result["start_logits"], result["end_logits"]], 1), None
     found = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
     second = None
     if isinstance(found, tuple | list) and found:

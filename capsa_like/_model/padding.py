@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .._errors import DataError
 from .._kernel.layout import Layout
-from .._kernel.output import UncertaintyOutput, concatenate, joined_extras, map_fields
+from .._kernel.output import UncertaintyOutput, concatenate, joined_extras, map_fields, with_fields
+from .._likelihoods.likelihood import likelihood_of
 from .._runtime.torch_private import unwrap
 from .inputs import Inputs
 
@@ -110,8 +111,15 @@ def largest(tensors: Sequence[Tensor]) -> list[int]:
     return [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
 
 
+def _with_classes(out: UncertaintyOutput, count: int) -> UncertaintyOutput:
+    fills = {"prediction": 0, "prediction_std": 0, "logits": -torch.inf}
+    return with_fields(out, **{name: padded(getattr(out, name), [count], fill) for name, fill in fills.items()})
+
+
 def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
     """Rows that are shorter than others get zeros, on the side where the batches have their padding."""
+    if outputs and likelihood_of(outputs[0]).classes_vary:
+        outputs = [_with_classes(out, max(own.logits.shape[-1] for own in outputs)) for out in outputs]
     shapes = sorted({tuple(out.prediction.shape[1:]) for out in outputs})
     if len(shapes) == 1 and len({None if out.mask is None else out.mask.ndim for out in outputs}) == 1:
         return concatenate(outputs)

@@ -101,7 +101,7 @@ class Task:
 
     def layout(self, shape: torch.Size) -> Layout:
         axis = self.class_dim
-        varies = self.family is not Family.MOMENTS and len(shape) == 2 and axis == -1
+        varies = self.likelihood.classes_vary or (self.family is not Family.MOMENTS and len(shape) == 2 and axis == -1)
         if axis is not None and not varies and (len(shape) < -axis or shape[axis] != self.n_outputs):
             raise ModelError(
                 f"The model returned shape {tuple(shape)}, where {self.n_outputs} outputs on axis {axis} were "

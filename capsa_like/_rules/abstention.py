@@ -10,9 +10,11 @@ from torch import Tensor
 
 from .._errors import DataError, OptionError, check_each_positive, check_share, warn
 from .._evaluation.labelled import Labelled, by_row, has_real_targets, log_probabilities, require_means
+from .._text.confidence import Confidence
 from .base import State
 from .reading import Reading, Score, checked_score
 from .rule import Found, Rule, require_finite_scores, share_of
+from .text import UNCERTAINTY, TextReading
 from .thresholds import complement, rows_for_risk, selective_limit
 
 _SLOPE, _ODDS = 0.75, -3.7  # the log odds that a row is out of scope, against its novelty
@@ -31,8 +33,11 @@ class AbstentionRule(Rule):
         answer_share: in place of `max_error`, the share of rows to answer, at least and on average.
         tolerance: in regression, the largest miss that is not an error, or one for each output.
         score: what ranks the rows, lowest first: the name of a field or a component, or a function of the result.
-            `None` ranks by the top probability or the variance, and by `novelty` if the result has it.
+            `None` ranks by the top probability or the variance, and by `novelty` if the result has it. Generated text
+            is ranked by its `uncertainty`, by one of its `scores`, or by a fitted `Confidence`, highest first.
     """
+
+    _reads_text = True
 
     def __init__(
         self,
@@ -63,8 +68,9 @@ class AbstentionRule(Rule):
         """Finds the threshold.
 
         Args:
-            out: a result for held-out rows, or a model's bare logits.
-            targets: theirs. `OUT_OF_SCOPE` makes any answer an error. With `answer_share` they may be left out.
+            out: a result for held-out rows, or a model's bare logits, or what `generate` returned.
+            targets: theirs. `OUT_OF_SCOPE` makes any answer an error. With `answer_share` they may be left out. For
+                generated text, whether each answer is correct.
             weights: for each row, how much commoner its kind will be later than it is here.
             groups: each row's group, a name or a number. The promise then holds within each.
             mask: the real tokens of padded rows, where the result does not know them. The call then needs one too.
@@ -74,17 +80,15 @@ class AbstentionRule(Rule):
             raise DataError("max_error needs the held-out rows' targets. Call fit(out, targets).")
         reading = self._held_out(out, targets, mask)
         novelty = self.score is None and reading.out.novelty is not None
-        labelled = None if targets is None else Labelled.of(reading.out, targets, ignore_index=ignore_index)
-        judged = self.max_error is not None or (self.tolerance is not None) == has_real_targets(reading.out)
-        wrong = self._wrong(labelled) if labelled is not None and judged else None
+        wrong, judged = self._errors(reading, targets, ignore_index)
         scores = require_finite_scores(self._scores(reading, novelty))
 
         def find(own: Tensor, where: str) -> Found:
             if self.answer_share is not None:
                 limit = self._quantile_of_rows(scores, own, complement(self.answer_share), where)
             else:
-                assert labelled is not None and wrong is not None and self.max_error is not None
-                own, doubt = own * labelled.labelled_rows, 1 - self.confidence
+                assert self.max_error is not None
+                own, doubt = own * judged, 1 - self.confidence
                 self._require_rows(own, rows_for_risk(self.max_error, doubt), where)
                 limit = selective_limit(scores[own > 0], wrong[own > 0], own[own > 0], self.max_error, doubt)
                 if limit.threshold == -math.inf:
@@ -95,7 +99,7 @@ class AbstentionRule(Rule):
                     )
             answered = self._answers(scores, limit.threshold, limit.margin)
             note = f"it answers {share_of(answered, own):.1%} of {own.count_nonzero():,}"
-            if labelled is not None and wrong is not None and (known := own * answered * labelled.labelled_rows).any():
+            if (known := own * answered * judged).any():
                 note += f", and errs on {share_of(wrong, known):.1%} of those"
             return Found([limit], f"{note}.")
 
@@ -109,6 +113,21 @@ class AbstentionRule(Rule):
         scores = self._scores(reading, state.get("novelty", False))
         return self._answers(scores, threshold[:, 0], margin[:, 0]).to(reading.result.total.device)
 
+    def _errors(self, reading: Reading, targets: Any, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+        """Which rows are wrong, and of which that is known."""
+        unknown = torch.zeros(len(reading), dtype=torch.bool, device="cpu")
+        if isinstance(reading, TextReading):
+            if self.tolerance is not None:
+                raise OptionError("tolerance is for regression, but this is generated text. Leave it out.")
+            if self.max_error and isinstance(self.score, Confidence) and self.score.has_seen(reading.given):
+                raise DataError("The Confidence was fitted on these answers, so they flatter it. Give the rule others.")
+            return (unknown, unknown) if targets is None else reading.errors(targets)
+        labelled = None if targets is None else Labelled.of(reading.out, targets, ignore_index=ignore_index)
+        judged = self.max_error is not None or (self.tolerance is not None) == has_real_targets(reading.out)
+        return (
+            (self._wrong(labelled), labelled.labelled_rows) if labelled is not None and judged else (unknown, unknown)
+        )
+
     def _answers(self, scores: Tensor, threshold: Tensor | float, margin: Tensor | float) -> Tensor:
         """Rows that are tied with the threshold fall on the side that keeps the promise."""
         return scores < threshold - margin if self.answer_share is None else scores <= threshold + margin
@@ -120,8 +139,8 @@ class AbstentionRule(Rule):
 
     def _scores(self, reading: Reading, novelty: bool) -> Tensor:
         """By default, −log of the chance that a row is in scope and that its least sure prediction is right."""
-        if self.score is not None:
-            return reading.row_scores(self.score)
+        if self.score is not None or isinstance(reading, TextReading):
+            return reading.row_scores(self.score or UNCERTAINTY)
         out, layout = reading.out, reading.layout
         doubts, real = out.total, has_real_targets(out)
         if not real:

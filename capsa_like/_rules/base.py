@@ -15,7 +15,9 @@ from .._evaluation.labelled import require_known
 from .._kernel.output import with_fields
 from .._kernel.terms import Family
 from .._runtime import files, registry
+from .._text.generation import is_text, origin_of
 from .reading import Reading, Score
+from .text import TextReading
 
 State = dict[str, Any]
 """Values that JSON can hold, and arrays. The keys are part of the saved format. A change replaces the whole dict."""
@@ -26,6 +28,7 @@ class Fitted:
     _state: State | None = None
     _implied: ClassVar[dict[str, Any]] = {}
     """Of options that an older release lacked, the values that give what it did."""
+    _reads_text: ClassVar[bool] = False
 
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
         if registry.home_of(cls) is None and not abstract:
@@ -48,12 +51,18 @@ class Fitted:
             self._state = {"kind": _kind(reading, reading.mask), "origin": origin, "bare": reading.bare} | state
 
     def _held_out(self, out: Any, targets: Any = None, mask: Any = None, *, labels: bool = False) -> Reading:
+        if is_text(out):
+            return self._text(out, mask)
         reading = Reading.held_out(out, targets, mask, labels=labels)
         alone = reading.out.novelty is not None and reading.out.total.isnan().all()  # a regression with no noise
         require_known(reading.out, score="novelty" if alone else "total")
         return replace(reading, optimism=optimism_of(reading.out, type(self).__name__))
 
     def _read(self, state: State, out: Any, mask: Any = None) -> Reading:
+        if is_text(out):
+            if (kind := _kind(text := self._text(out, mask), None)) != state["kind"]:
+                raise DataError(f"{self!r} was fitted for {state['kind']}, but is called with {kind}.")
+            return text
         if is_array(out) != (state["bare"] is not None):
             fitted = "a wrapper's result" if state["bare"] is None else "bare logits"
             raise WrongTypeError(f"{self!r} was fitted on {fitted}, but is called with a {type(out).__name__}.")
@@ -71,6 +80,11 @@ class Fitted:
                 f"{own.method or list(own.components)}. It holds only for the wrapper of its fit."
             )
         return reading
+
+    def _text(self, gen: Any, mask: Any) -> Reading:
+        if not self._reads_text:
+            raise WrongTypeError(f"{type(self).__name__} does not take generated text. Use AbstentionRule.")
+        return TextReading.of_text(gen, mask)
 
     def save(self, path: files.FilePath) -> None:
         """Write one safetensors file for `capsa_like.load`, whole or not at all."""
@@ -136,6 +150,9 @@ def _kind(reading: Reading, mask: Any) -> str:
 
     Saved rules hold this text and are compared with it, so its wording is part of their format.
     """
+    if isinstance(reading, TextReading):
+        return origin_of(reading.given)
     out = reading.out
-    count = 1 if reading.likelihood.family is Family.BERNOULLI and out.logits.ndim > 2 else reading.layout.n_outputs
+    varies = reading.likelihood.classes_vary or (reading.likelihood.family is Family.BERNOULLI and out.logits.ndim > 2)
+    count = 1 if varies else reading.layout.n_outputs
     return f"task={out.task!r}, {count} outputs on {out.logits.ndim} axes and {'no' if mask is None else 'a'} mask"

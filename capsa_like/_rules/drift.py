@@ -16,6 +16,7 @@ from .rule import require_finite_scores
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+from .text import UNCERTAINTY, TextReading
 
 _FEWEST = 20
 _CHUNK = 1024  # rows at a time
@@ -33,9 +34,11 @@ class DriftMonitor(Fitted):
     Args:
         false_alarms: that chance.
         score: the one thing to watch: the name of a field or a component, or a function of the result. `None` watches
-            `novelty`, `total`, `epistemic` and the prediction.
+            `novelty`, `total`, `epistemic` and the prediction. Of generated text, it watches `uncertainty` and length.
         seed: of the noise that breaks ties between scores.
     """
+
+    _reads_text = True
 
     def __init__(self, false_alarms: float = 0.01, *, score: Score = None, seed: int = 0):
         self.false_alarms, self.score = check_share("false_alarms", false_alarms), checked_score(score)
@@ -55,7 +58,8 @@ class DriftMonitor(Fitted):
             "total": own.total.isfinite().any(),
             "epistemic": own.epistemic.any(),
         }
-        watched = [_OWN] if self.score is not None else [*filter(has.get, has), _PREDICTION]
+        watched = [UNCERTAINTY, "length"] if isinstance(reading, TextReading) else [*filter(has.get, has), _PREDICTION]
+        watched = watched if self.score is None else [_OWN]
         scores = np.stack([require_finite_scores(self._score(reading, name)).numpy() for name in watched], 1)
         jitter = _JITTER * scores.std(0) + _ROUNDING * np.abs(scores).mean(0) + 1e-30
         edges, gaps = bins_of(scores + jitter * self._noise(0, scores.shape))

@@ -64,7 +64,7 @@ def reader(key: str) -> Callable[[Reader], Reader]:
 
 
 def load(path: files.FilePath, model: Any = None, **callables: Any) -> Any:
-    """The wrapper, rule, monitor or datamodel that was saved at `path`.
+    """The wrapper, rule, monitor, confidence or datamodel that was saved at `path`.
 
     Args:
         path: a file that `save` wrote.

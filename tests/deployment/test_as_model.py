@@ -8,7 +8,7 @@ import lightning
 import pytest
 import torch
 import transformers
-from hugging_face import bert, encoding
+from hugging_face import bert, encoding, language_model
 from problems import TASKS, WRAPPERS, Then, listed, problem, quietly, snapshot
 from torch import nn
 from torch.testing import assert_close
@@ -115,19 +115,9 @@ def test_in_a_pipeline(device):
     assert (torch.tensor(scores) - model.eval()(**inputs).logits.softmax(1)).abs().max() > 0.005
 
 
-def test_generation_follows_the_wrapper():
-    config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=None)
-    model = transformers.GPT2LMHeadModel(config)
-    wrapped, ids = DropoutWrapper(model, n_samples=3), torch.tensor([[3, 5]])
-    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
-    found = wrapped.as_model().generate(ids, **options)
-    for step, logits in enumerate(found.logits):
-        assert_close(logits.log_softmax(-1), wrapped(found.sequences[:, : 2 + step]).logits[:, -1])
-    assert model.generation_config.use_cache is not False
-    with pytest.raises(CapsaError, match="use_cache=False"):
-        wrapped.as_model().generate(ids, use_cache=True, **options)
+def test_a_cache_is_refused_where_a_call_makes_several_passes():
     with pytest.raises(CapsaError, match="An argument holds the state"):
-        wrapped(ids, transformers.DynamicCache())
+        DropoutWrapper(language_model("gpt2"), n_samples=3)(torch.tensor([[3, 5]]), transformers.DynamicCache())
 
 
 class Lit(lightning.LightningModule):

@@ -49,7 +49,8 @@ class PassStatistics:
         every, keep = self._checks.targets(batch, reading)
         outputs, targets = reading.outputs[keep], every[keep]
         self.count += len(outputs)
-        self._counts = self._counts + (~targets.isnan()).sum(0)
+        counted = targets[:, :1] if self._task.likelihood.classes_vary else targets
+        self._counts = self._counts + (~counted.isnan()).sum(0)
         if self._task.likelihood.fits_noise:
             self._summed = self._summed + squared_residuals(outputs, targets).nansum(0)
         elif len(outputs):

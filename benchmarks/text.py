@@ -1,0 +1,186 @@
+"""Generated text: how well uncertainty ranks answers, beside lm-polygraph, and what it costs.
+
+Run `--only answers` first, then text_peer.py in the peer's own environment, and then the other parts.
+"""
+
+import json
+import multiprocessing
+import resource
+import time
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import torch
+from shared import print_table, run_parts
+from text_answers import answers, laplace
+from text_problems import TASKS
+
+import capsa_like
+from capsa_like import AbstentionRule, Confidence
+from capsa_like._text.generation import uncertainty_of
+from capsa_like._text.quality import prediction_rejection_ratio as prr
+
+JUDGED, SPLITS, RESAMPLES = 200, 100, 1000
+
+
+def forms(name, data, cache):
+    """The same answers as `generate` gives them with each of its options."""
+    parts, quality = answers(name, data, cache)
+    whole = capsa_like.cat(parts)
+
+    def without(*names):
+        scores = {key: own for key, own in whole.scores.items() if key not in names}
+        return replace(whole, scores=scores, uncertainty=uncertainty_of(scores))
+
+    found = {"": without("epistemic", "disagreement"), ", Laplace": without("disagreement")}
+    return found | {", 5 samples": without("epistemic")}, quality.double()
+
+
+def interval(statistic, rows):
+    """With the central 95% of a bootstrap over prompts."""
+    draws = torch.randint(rows, (RESAMPLES, rows), generator=torch.Generator().manual_seed(0))
+    low, high = np.quantile([statistic(own) for own in draws], [0.025, 0.975])
+    return f"{statistic(torch.arange(rows)):.2f} ({low:.2f} to {high:.2f})"
+
+
+def ratio(doubt, quality):
+    return interval(lambda rows: prr(doubt[rows], quality[rows]), len(quality))
+
+
+def splits(rows):
+    return [torch.randperm(rows, generator=torch.Generator().manual_seed(seed)) for seed in range(SPLITS)]
+
+
+def peer(name, cache):
+    found = json.loads((cache / f"{name}.peer").read_text())
+    scores = {key: torch.tensor(own, dtype=torch.float64).nan_to_num() for key, own in found["scores"].items()}
+    return scores, torch.tensor(found["quality"], dtype=torch.float64)
+
+
+def ranking(data, cache, out):
+    table = {}
+    for name in TASKS:
+        (gens, quality), (theirs, their_quality) = forms(name, data, cache), peer(name, cache)
+        scores, ours = gens[", Laplace"].scores, gens[""].uncertainty
+        doubts = {key: scores[key] for key in ("nll", "perplexity", "mean_entropy", "epistemic")}
+        doubts |= {"uncertainty": ours, "uncertainty, 5 samples": gens[", 5 samples"].uncertainty}
+        column = {"mean quality": f"{quality.mean():.2f}"} | {key: ratio(own, quality) for key, own in doubts.items()}
+        better = scores[max(("nll", "perplexity"), key=lambda key: prr(scores[key], quality))]
+        column["uncertainty less the better of nll and perplexity"] = interval(
+            lambda rows, a=ours, b=better, q=quality: prr(a[rows], q[rows]) - prr(b[rows], q[rows]), len(quality)
+        )
+        for key, own in theirs.items():
+            column[f"lm-polygraph, {key}"] = ratio(own, their_quality)
+        for key, value in column.items():
+            table.setdefault(key, {"": key} | dict.fromkeys(TASKS, "–"))[name] = value
+    print_table(list(table.values()))
+    return table
+
+
+def confidence(data, cache, out):
+    """Means over splits. The interval resamples prompts, with each one's confidence from fits that left it out."""
+    rows = []
+    for name in TASKS:
+        (gens, quality), (theirs, their_quality) = forms(name, data, cache), peer(name, cache)
+        for form, gen in gens.items():
+            usable = [key for key in theirs if key.startswith("free") or "samples" in form]
+            best = max(usable, key=lambda key: prr(theirs[key], their_quality))
+            found, each = [], torch.full((SPLITS, len(gen)), torch.nan)
+            for number, order in enumerate(splits(len(gen))):
+                judged, new = order[:JUDGED], order[JUDGED:]
+                own = each[number, new] = Confidence().fit(gen[judged], quality[judged])(gen[new])
+                ratios = [prr(-own, quality[new]), prr(gen.uncertainty[new], quality[new])]
+                found.append(
+                    [*ratios, prr(theirs[best][new], their_quality[new]), abs(own.mean() - quality[new].mean())]
+                )
+            means, pooled = np.mean(found, 0), -each.nanmean(0)
+            apart = interval(
+                lambda at, a=pooled, q=quality, b=theirs[best], r=their_quality: prr(a[at], q[at]) - prr(b[at], r[at]),
+                len(gen),
+            )
+            names = ["Confidence", "uncertainty", "peer's best", "|confidence − quality|"]
+            rows.append({"": name + form} | {key: f"{own:.3f}" for key, own in zip(names, means, strict=True)})
+            rows[-1] |= {"which": best, "less the peer's": apart}
+    print_table(rows)
+    return rows
+
+
+def abstention(data, cache, out):
+    """The prompts are the population, whose error is then known. Each rule is fitted on 500 draws from it."""
+    rows = []
+    for name, task in TASKS.items():
+        gens, quality = forms(name, data, cache)
+        gen, wrong = gens[""], (quality < task.good).double()
+        errors = wrong[gen.uncertainty.argsort()].cumsum(0) / torch.arange(1, len(gen) + 1)
+        for max_error in (round(float(wrong.mean()) * share, 2) for share in (0.5, 0.7, 0.85)):
+            found = []
+            for seed in range(SPLITS):
+                own = torch.randint(len(gen), (500,), generator=torch.Generator().manual_seed(seed))
+                with warnings.catch_warnings(action="ignore", category=capsa_like.CapsaWarning):
+                    answered = AbstentionRule(max_error).fit(gen[own], wrong[own] == 0)(gen)
+                found.append([float(answered.double().mean()), wrong[answered].sum() > max_error * answered.sum()])
+            share, broken = np.mean(found, 0)
+            best = (max([-1, *(errors <= max_error).nonzero()[:, 0].tolist()]) + 1) / len(gen)
+            rows.append({"": name, "errs on all": f"{wrong.mean():.2f}", "max_error": max_error})
+            rows[-1] |= {"broken": round(SPLITS * broken), "answers": f"{share:.2f}", "best threshold": f"{best:.2f}"}
+    print_table(rows)
+    return rows
+
+
+def speed(data, cache, out):
+    """The fastest of three interleaved rounds, on prompts of middling length."""
+    rows = []
+    for name, task in TASKS.items():
+        model, tokenizer = task.load()
+        wrapped, pairs = laplace(task, model, tokenizer, data, cache), task.prompts(data, tokenizer)
+        for count, beams in ((1, 1), (1, 4), (8, 1)):
+            inputs = tokenizer(
+                [prompt for prompt, _ in pairs[len(pairs) // 2 :][:count]], padding=True, return_tensors="pt"
+            )
+            options, times = {**inputs, "max_new_tokens": task.max_new_tokens, "num_beams": beams}, []
+            for _ in range(3):
+                for own in (None, model, wrapped):
+                    start = time.perf_counter()
+                    gen = model.generate(**options) if own is None else capsa_like.generate(own, **options)
+                    times.append(time.perf_counter() - start)
+            bare, ours, with_laplace = np.reshape(times, (3, 3)).min(0)
+            apart = (capsa_like.score_text(model, gen.answers, **inputs).log_prob - gen.log_prob).abs().max()
+            rows.append({"": name, "rows": count, "beams": beams, "model.generate, s": f"{bare:.2f}"})
+            rows[-1] |= {
+                "bare": f"{ours / bare:.2f}",
+                "Laplace": f"{with_laplace / bare:.2f}",
+                "log p off by": f"{apart:.0e}",
+            }
+    print_table(rows)
+    return rows
+
+
+def _peak(way, tokens, data, cache):
+    task = TASKS["t5-small, NTREX"]
+    model, tokenizer = task.load()
+    own = laplace(task, model, tokenizer, data, cache) if way == "Laplace" else model
+    options = {**tokenizer("translate English to German: Hello.", return_tensors="pt")}
+    options |= {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    model.generate(**options) if way == "model.generate" else capsa_like.generate(own, **options)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def memory(data, cache, out):
+    """Peak resident MiB of a process that writes one answer with t5-small."""
+    rows = []
+    for way in ("model.generate", "bare", "Laplace"):
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            short, long = (pool.apply(_peak, (way, tokens, data, cache)) for tokens in (100, 1000))
+        rows.append({"": way, "100 tokens": round(short), "1,000 tokens": round(long), "more": round(long - short)})
+    print_table(rows)
+    return rows
+
+
+def every_answer(data, cache, out):
+    return {name: len(answers(name, data, cache)[1]) for name in TASKS}
+
+
+if __name__ == "__main__":
+    parts = {"answers": every_answer, "ranking": ranking, "confidence": confidence, "text-abstention": abstention}
+    run_parts(__doc__, parts | {"text-speed": speed, "text-memory": memory})

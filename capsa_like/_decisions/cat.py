@@ -1,0 +1,32 @@
+"""Join the results of several batches."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from .._errors import DataError, WrongTypeError
+from .._kernel.output import UncertaintyOutput
+from .._model.padding import join_ragged
+from .._text.generation import Generation, is_text, joined
+
+Result = TypeVar("Result", UncertaintyOutput, Generation)
+
+
+def cat(outs: Iterable[Result]) -> Result:
+    """One result with the rows of all these, in turn. Rows of different lengths are padded, as the `mask` says.
+
+    Args:
+        outs: results of one wrapper, or of `generate` on one model.
+    """
+    parts: list[Any] = [outs] if isinstance(outs, UncertaintyOutput | Generation) else list(outs)
+    if is_text(parts):
+        return joined(parts)  # type: ignore[return-value]
+    if not parts or not all(isinstance(part, UncertaintyOutput) for part in parts):
+        kinds = sorted({type(part).__name__ for part in parts})
+        raise WrongTypeError(f"cat joins results of one kind, but it got {' and '.join(kinds) or 'none'}.")
+    if len(set(map(_origin, parts))) > 1:
+        raise DataError("These results differ in their task or their method. Join those of one wrapper.")
+    return join_ragged(parts)  # type: ignore[return-value]
+
+
+def _origin(out: UncertaintyOutput) -> tuple[str, ...]:
+    return out.task, out.task_config, out.method, *out.components, *out.extras

@@ -1,0 +1,1 @@
+"""Run a Hugging Face language model, and score what it writes."""

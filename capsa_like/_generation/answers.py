@@ -1,0 +1,74 @@
+"""Answers that the user gives, as token ids that are padded on the right with −100."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._data.arrays import to_tensor
+from .._errors import DataError, WrongTypeError
+from .._likelihoods.likelihood import IGNORED
+from .language_model import LanguageModel
+from .recorder import Scored
+
+_ONLY_NEW = "Pass only the new tokens, such as gen.answers."
+
+
+def read_answers(model: LanguageModel, given: Any, prompts: Tensor | None, vocabulary: int) -> Tensor:
+    """`prompts` are the ids that a causal model continues."""
+    answers = _as_tensor(given).to(model.device)
+    if answers.ndim != 2 or not len(answers) or answers.is_floating_point():
+        raise DataError(
+            f"answers must have a row of token ids for each prompt, but it is {answers.dtype} of shape "
+            f"{tuple(answers.shape)}."
+        )
+    answers = answers.long()
+    real = answers != IGNORED
+    if len(wrong := answers[real & ((answers < 0) | (answers >= vocabulary))]):
+        raise DataError(f"The token {int(wrong[0])} of answers is not among the model's {vocabulary:,}. Pad with -100.")
+    if prompts is not None and len(prompts) == len(answers):
+        _require_no_prompt(answers, prompts.to(answers.device), real)
+    is_end = torch.isin(answers, answers.new_tensor(model.ends))
+    filling = (~real | (answers == model.pad) | is_end).flip(1).cummin(1).values.flip(1)
+    ended = (is_end & filling).cumsum(1) > is_end.long()
+    real &= ~(filling & ended)  # a tokenizer's own padding, after the token that ends the answer
+    if rows := real.any(1).logical_not().nonzero()[:, 0].tolist():
+        raise DataError(f"The answer of row {rows[0]} has no token. An empty answer is the model's end token alone.")
+    order = real.int().argsort(dim=1, descending=True, stable=True)[:, : int(real.sum(1).max())]
+    return answers.masked_fill(~real, IGNORED).gather(1, order)
+
+
+def _as_tensor(given: Any) -> Tensor:
+    if isinstance(given, Mapping):
+        ids, mask = _as_tensor(given["input_ids"]), given.get("attention_mask")
+        return ids if mask is None else ids.masked_fill(_as_tensor(mask) != 1, IGNORED)
+    if isinstance(given, str) or (isinstance(given, Sequence) and any(isinstance(row, str) for row in given)):
+        raise WrongTypeError("answers must be token ids, not text. Pass tokenizer(text_target=answers).")
+    if isinstance(given, Sequence) and given and all(hasattr(row, "__len__") for row in given):
+        rows = [to_tensor(row, "The answers") if len(row) else torch.zeros(0, dtype=torch.long) for row in given]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=IGNORED)
+    return to_tensor(given, "The answers")
+
+
+def _require_no_prompt(answers: Tensor, prompts: Tensor, real: Tensor) -> None:
+    """Whole sequences, or a trainer's labels, would be scored as if the model had said its prompt again."""
+    width = prompts.shape[1]
+    if answers.shape[1] < width or len(prompts.unique()) < 3:
+        return
+    same, own = answers[:, :width] == prompts, real[:, :width]
+    labels = answers.shape[1] == width and not own[:, 0].any() and same[own].all()
+    if labels or same.all():
+        raise DataError(f"answers repeats input_ids, which must hold the prompts alone. {_ONLY_NEW}")
+
+
+def require_no_filling(model: LanguageModel, scored: Scored, start: Tensor, vocabulary: int) -> None:
+    """A pad token at the end, or a start token in front, is not the answer's own if the model all but rules it out."""
+    real = scored.answers != IGNORED
+    unlikely = torch.zeros_like(real).masked_scatter(real, scored.log_prob < -math.log(100 * vocabulary))
+    last = real.sum(1, keepdim=True) - 1
+    if model.pad not in model.ends and (unlikely & (scored.answers == model.pad)).gather(1, last).any():
+        raise DataError("Some answers end in the pad token. Pad them with -100, or pass the tokenizer's whole output.")
+    if not model.is_causal and unlikely[:, 0].all() and (scored.answers[:, 0] == start[:, 0]).all():
+        raise DataError(f"answers begins with the decoder's start token. {_ONLY_NEW}")

@@ -1,0 +1,119 @@
+"""Prompts with given answers, as the arguments of a teacher-forced pass."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import DataError, WrongTypeError
+from .._likelihoods.likelihood import IGNORED
+from .._model.inputs import Inputs
+from .language_model import LanguageModel
+
+_FOR_EACH_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "position_ids")
+_OF_THE_LOOP = ("use_cache", "return_dict", "labels", "logits_to_keep", "output_attentions", "output_hidden_states")
+
+
+def require_tokenised(name: str, value: Any) -> None:
+    if value is not None and not (isinstance(value, Tensor) and value.ndim >= 2 and value.numel()):
+        found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+        raise (DataError if isinstance(value, Tensor) else WrongTypeError)(
+            f"{name} must be a tensor with a row of tokens for each prompt, but it {found}. "
+            'Pass **tokenizer(prompts, padding=True, return_tensors="pt").'
+        )
+
+
+def real_tokens(model: LanguageModel, arguments: Mapping[str, Any]) -> Tensor | None:
+    """Of the prompts, (rows, tokens). Without a mask, `generate` takes a causal model's own pad token for padding."""
+    ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
+    if mask is not None:
+        return mask != 0
+    if ids is not None and model.is_causal and model.setting("pad_token_id") not in (None, *model.ends):
+        return ids != model.pad
+    like = arguments.get("inputs_embeds") if ids is None else ids
+    return None if like is None else torch.ones(like.shape[:2], dtype=torch.bool, device=like.device)
+
+
+def require_prompts(model: LanguageModel, arguments: Mapping[str, Any], *, continued: bool) -> None:
+    """`continued`: the model is to write on from the last column."""
+    for name in ("input_ids", "inputs_embeds", "attention_mask"):
+        require_tokenised(name, arguments.get(name))
+    if (real := real_tokens(model, arguments)) is None:
+        return
+    if rows := real.any(1).logical_not().nonzero()[:, 0].tolist():
+        raise DataError(f"The prompt of row {rows[0]} is empty: it is all padding. Leave it out, or give it a token.")
+    short, ids = ~real[:, -1], arguments.get("input_ids")
+    if ids is not None and arguments.get("attention_mask") is None and not (ids[:, -1] == model.pad).all():
+        short |= ids[:, -1] == model.pad
+    if model.is_causal and continued and short.any():
+        raise DataError(
+            f"Row {int(short.nonzero()[0])} is padded on the right, so a causal model would write on from padding. "
+            'Set tokenizer.padding_side = "left", and pass its attention_mask.'
+        )
+
+
+@dataclass(frozen=True)
+class Forced:
+    model: LanguageModel
+    arguments: Inputs
+    """Those of the prompts that the model's `forward` takes."""
+    first_tokens: Tensor
+    """Of an encoder-decoder's decoder, (rows, some)."""
+    answers: Tensor
+
+    @classmethod
+    def of(cls, model: LanguageModel, arguments: Mapping[str, Any], first_tokens: Tensor, answers: Tensor) -> "Forced":
+        """A prompt may have several answers, one after another."""
+        own = {name: value for name, value in arguments.items() if value is not None and name not in _OF_THE_LOOP}
+        own.pop("decoder_input_ids", None)
+        if model.is_causal and not own.keys() & {"input_ids", "inputs_embeds"}:
+            own["input_ids"] = first_tokens
+        inputs = Inputs((), own)
+        inputs.require_no_cache()
+        if (rows := inputs.rows or 1) != len(answers):
+            inputs = inputs.select([row * rows // len(answers) for row in range(len(answers))])
+        return cls(model, inputs, first_tokens.repeat_interleave(len(answers) // len(first_tokens), 0), answers)
+
+    def row(self, row: int) -> "Forced":
+        some = slice(row, row + 1)
+        answer = self.answers[some]
+        return Forced(self.model, self.arguments.select(some), self.first_tokens[some], answer[answer != IGNORED][None])
+
+    def inputs(self) -> tuple[dict[str, Any], Tensor]:
+        """The call's keywords, and which of the decoder's positions predict a token of an answer.
+
+        Padding moves to the right, where no causal model can see it, and so each row gets what it would alone.
+        """
+        model, own, given = self.model, dict(self.arguments.kwargs), self.answers != IGNORED
+        tokens, real = self.answers.masked_fill(~given, model.pad)[:, :-1], real_tokens(model, own)
+        if not model.is_causal:
+            if real is not None and not real.all() and own.keys() & {"input_ids", "inputs_embeds"} and len(real) == 1:
+                own |= {name: own[name][real][None] for name in (*_FOR_EACH_TOKEN, "attention_mask") if name in own}
+            if (mask := own.get("decoder_attention_mask")) is not None:
+                own["decoder_attention_mask"] = _padded_to(mask, self.first_tokens.shape[1], tokens.shape[1])
+            own["decoder_input_ids"] = torch.cat([self.first_tokens, tokens], 1)
+            predicts = torch.cat([torch.zeros_like(self.first_tokens[:, 1:], dtype=torch.bool), given], 1)
+            return own | {"use_cache": False}, predicts
+        assert real is not None
+        seen = torch.cat([real, given[:, 1:]], 1)
+        order = seen.int().argsort(dim=1, descending=True, stable=True)[:, : int(seen.sum(1).max())]
+        rows, last = torch.arange(len(seen), device=seen.device)[:, None], real.cumsum(1).argmax(1, keepdim=True)
+        for name in own.keys() & _FOR_EACH_TOKEN:
+            more = self._continued(name, own[name].expand(len(seen), *own[name].shape[1:])[rows, last], tokens)
+            own[name] = torch.cat([own[name].expand(len(seen), *own[name].shape[1:]), more], 1)[rows, order]
+        own["attention_mask"] = (seen := seen[rows, order]).long()
+        return own | {"use_cache": False}, seen & (seen.cumsum(1) >= real.sum(1, keepdim=True))
+
+    def _continued(self, name: str, last: Tensor, tokens: Tensor) -> Tensor:
+        if name == "input_ids":
+            return tokens.to(last.dtype)
+        if name == "inputs_embeds":
+            return self.model.core.get_input_embeddings()(tokens)
+        return last + (name == "position_ids") * torch.ones_like(tokens).cumsum(1)
+
+
+def _padded_to(mask: Tensor, first: int, more: int) -> Tensor:
+    """The decoder's mask, with the start token that `generate` adds, and the answer."""
+    return torch.nn.functional.pad(mask, (first - mask.shape[1], more), value=1)

@@ -1,0 +1,107 @@
+"""Score given answers: under the model itself in one pass, and under a wrapper."""
+
+import torch
+from torch import Tensor
+
+from .._errors import ModelError
+from .._kernel.chunked import gathered, in_chunks
+from .._kernel.output import UncertaintyOutput, with_fields
+from .._kernel.tokens import log_softmax_and_entropy, of_chosen
+from .._likelihoods.categorical import Categorical
+from .._likelihoods.likelihood import IGNORED
+from .._model.inputs import Inputs
+from .._model.outputs import alike
+from .._model.trials import attempt
+from .._runtime import budgets
+from .._runtime.chunks import chunks
+from .._wrappers.estimator import Estimator
+from .language_model import LanguageModel
+from .prompts import Forced
+from .recorder import Scored
+
+
+def teacher_forced(forced: Forced) -> Scored:
+    """The head runs on a few positions at a time, unless the model's cannot be had without its trunk."""
+    model, (inputs, predicts) = forced.model, forced.inputs()
+    tokens = forced.answers[forced.answers != IGNORED]
+    states = attempt("run its head alone", lambda: _states(model, inputs, predicts))
+    if states is None:
+        parts = iter([(_last(model.module(**inputs).logits, predicts), tokens)])
+    else:
+        size = model.logits(states[:1]).numel()
+        parts = ((model.logits(states[some]), tokens[some]) for some in _chunks(len(tokens), size))
+    found = [
+        (log_p.gather(1, own[:, None])[:, 0], entropy)
+        for logits, own in parts
+        for log_p, entropy in [log_softmax_and_entropy(logits)]
+    ]
+    log_prob, entropy = map(torch.cat, zip(*found, strict=True))
+    return Scored(forced.answers, log_prob, entropy, states)
+
+
+def _chunks(positions: int, vocabulary: int) -> list[slice]:
+    return chunks(positions, cost=vocabulary, budget=budgets.VOCABULARY_CHUNK)
+
+
+def _states(model: LanguageModel, inputs: dict[str, Tensor], predicts: Tensor) -> Tensor | None:
+    found: list[Tensor] = []
+
+    def watch(states: Tensor) -> Tensor:
+        found.extend([_last(states, predicts), states[:1, -1]])
+        return states[:, -1:]
+
+    with model.watching_states(watch):
+        logits = model.module(**inputs).logits
+    return found[0] if len(found) == 2 and alike(logits[:1, -1], model.logits(found[1])) else None
+
+
+def _last(values: Tensor, predicts: Tensor) -> Tensor:
+    """A prompt of peft's virtual tokens comes before the positions of the input."""
+    return values[:, -predicts.shape[1] :][predicts]
+
+
+def varies_the_head(estimator: Estimator) -> bool:
+    """Whether its result follows from the decoder's states."""
+    return estimator.fit is not None and estimator.method.is_tapped(estimator.fit)
+
+
+def from_states(estimator: Estimator, model: LanguageModel, scored: Scored) -> UncertaintyOutput | None:
+    """For the real tokens in turn. `None` if the head, run alone, does not give the model's own probabilities."""
+    states, tokens = scored.states, scored.answers[scored.answers != IGNORED]
+    if states is None or (logits := attempt("run its head alone", lambda: model.logits(states[:1]))) is None:
+        return None
+    log_p, entropy = log_softmax_and_entropy(logits)
+    tolerance = max(1e-3, 8 * torch.finfo(logits.dtype).eps * float(logits[0, tokens[0]].abs() + 1))
+    if (log_p[0, tokens[0]] - scored.log_prob[0]).abs() + (entropy[0] - scored.entropy[0]).abs() > tolerance:
+        return None
+    with estimator.calling(model.head_inputs(states[:1])) as fit:
+
+        def some_tokens(some: slice) -> UncertaintyOutput:
+            return _chosen(
+                estimator, estimator.pipeline.by_position(model.head_inputs(states[some]), fit), tokens[some]
+            )
+
+        return in_chunks(some_tokens, len(tokens), cost=logits.numel(), budget=budgets.VOCABULARY_CHUNK)
+
+
+def from_whole_passes(estimator: Estimator, forced: Forced) -> UncertaintyOutput:
+    """For the real tokens in turn. Each row is a call of its own, so its draws do not depend on its batch."""
+
+    def call_of(row: Forced) -> Inputs:
+        last = {"logits_to_keep": row.answers.shape[1]} if row.model.takes("logits_to_keep") else {}
+        return Inputs((), row.inputs()[0] | last)
+
+    with estimator.calling(call_of(forced.row(0))) as fit:
+        rows = map(forced.row, range(len(forced.answers)))
+        return gathered(
+            _chosen(estimator, estimator.pipeline.by_position(call_of(row), fit), row.answers[0]) for row in rows
+        )
+
+
+def _chosen(estimator: Estimator, out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutput:
+    if out.task != Categorical.name or out.total.ndim != 2 or out.total.shape[1] < len(tokens):
+        raise ModelError(
+            f"To score text, the {estimator.name} must predict each next token, but it has task={out.task!r} and "
+            f"outputs of shape {tuple(out.prediction.shape)}. Leave out task and output_fn."
+        )
+    return with_fields(of_chosen(out, tokens), method=estimator.nest.name, extras={})

@@ -1,0 +1,175 @@
+"""`generate` and `score_text`."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import DataError, ModelError, OptionError, WrongTypeError, check_integer
+from .._kernel.tokens import of_one_model, spread
+from .._likelihoods.categorical import Categorical
+from .._likelihoods.likelihood import IGNORED
+from .._model.inputs import Inputs
+from .._text.generation import DISAGREEMENT, Generation, scores_of, uncertainty_of
+from .._wrappers.base import Wrapper, estimator_of
+from .._wrappers.estimator import Estimator
+from .answers import read_answers, require_no_filling
+from .language_model import LanguageModel
+from .prefill import Prefill
+from .prompts import Forced, require_prompts, require_tokenised
+from .recorder import Recorder, Scored
+from .samples import Sampler, Similarity, token_f1
+from .scoring import from_states, from_whole_passes, teacher_forced, varies_the_head
+
+
+@torch.no_grad()
+def generate(
+    model: nn.Module,
+    inputs: Tensor | None = None,
+    *,
+    n_samples: int = 0,
+    similarity: Similarity | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Generation:
+    """What `model.generate` writes, with its uncertainty, for about the same cost.
+
+    Args:
+        model: a Hugging Face causal or encoder-decoder model, with or without peft adapters. It runs in eval mode. A
+            wrapper around one adds `epistemic`, and leaves the text as it is.
+        inputs: the prompts' token ids, if they are not among the keywords.
+        n_samples: how many more answers to draw for each prompt, so that `uncertainty` counts their disagreement with
+            the answer. The prompts are read once, and each sample costs the writing of one answer.
+        similarity: takes the answers and one sample of each, as two lists of lists of token ids, and gives a number
+            from 0 to 1 for each pair. `None` takes the share of tokens that they have in common.
+        seed: of those samples. The answer itself uses torch's global generator, as `model.generate` does.
+        options: the tokenizer's output, and any other keyword of `model.generate`.
+    """
+    count, seed = check_integer("n_samples", n_samples, minimum=0), check_integer("seed", seed, minimum=0)
+    if similarity is not None and not (count and callable(similarity)):
+        raise OptionError("similarity is a function that compares answers with samples. Pass one, with n_samples.")
+    estimator, own = _opened(model, options)
+    require_tokenised("The second argument", inputs)
+    arguments = ({} if inputs is None else {own.core.main_input_name: inputs}) | options
+    require_prompts(own, arguments, continued=True)
+    head_only = estimator is not None and varies_the_head(estimator)
+    if count or (estimator and not head_only):
+        Inputs((), options).require_no_cache()
+
+    recorder, call = Recorder(own, states=head_only), () if inputs is None else (inputs,)
+    prefill = Prefill(own)
+    with prefill.shared() if count else nullcontext():
+        output = recorder.run(call, options)
+    sequences = output if isinstance(output, Tensor) else output["sequences"]
+    tokens = recorder.new_tokens(sequences)
+
+    def forced(answers: Tensor) -> Forced:
+        assert recorder.prompts is not None
+        return Forced.of(own, _of_forward(own, arguments), recorder.prompts, answers)
+
+    scored = recorder.scored(tokens) or teacher_forced(forced(_until_the_end(own, tokens)))
+    gen = _result(estimator, own, scored, forced, sequences, sequences.shape[1] - tokens.shape[1])
+    if count:
+        apart = Sampler(own, prefill, call, options, seed).disagreement(scored.answers, count, similarity or token_f1)
+        scores = gen.scores | {DISAGREEMENT: apart.to(gen.log_prob)}
+        gen = replace(gen, scores=scores, uncertainty=uncertainty_of(scores))
+    return gen if output is sequences else replace(gen, output=output)
+
+
+@torch.no_grad()
+def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
+    """The result of `generate` for answers that are given, from one pass.
+
+    Args:
+        model: as for `generate`.
+        answers: the token ids that follow each prompt, padded with −100. Lists of ids, and a tokenizer's output, work
+            too. `generate` counts the token that ends an answer, so include it for scores that compare with its.
+        inputs: the tokenizer's output for the prompts, padded on either side. Without any, a causal model starts from
+            its `bos_token_id`.
+    """
+    estimator, own = _opened(model, {})
+    if unknown := inputs.keys() - _of_forward(own, inputs).keys():
+        raise OptionError(f"score_text takes the model's inputs, and {min(unknown)} is none of them. Leave it out.")
+    require_prompts(own, inputs, continued=False)
+    prompts, vocabulary = inputs.get("input_ids") if own.is_causal else None, _vocabulary(own)
+    given = read_answers(own, answers, prompts, vocabulary)
+    if (rows := Inputs((), inputs).rows or 1) not in (1, len(given)):
+        raise DataError(f"There are {rows} prompts and {len(given)} answers. Give each its own, or all one prompt.")
+    first = _first_tokens(own, inputs) if prompts is None else prompts
+    forced = Forced.of(own, inputs, first, given)
+    scored = teacher_forced(forced)
+    require_no_filling(own, scored, forced.first_tokens, vocabulary)
+    sequences = torch.cat([forced.first_tokens, given.masked_fill(given == IGNORED, own.pad)], 1)
+    return _result(estimator, own, scored, lambda _: forced, sequences, first.shape[1])
+
+
+def _opened(model: Any, options: dict[str, Any]) -> tuple[Estimator | None, LanguageModel]:
+    """A wrapper that cannot answer says so before any text is written."""
+    if not isinstance(model, nn.Module):
+        raise WrongTypeError(f"model must be a Hugging Face model or a wrapper, but it is a {type(model).__name__}.")
+    if not isinstance(model, Wrapper):
+        return None, LanguageModel(model, options)
+    estimator = estimator_of(model)
+    own = LanguageModel(estimator.method.models[0], options)
+    if estimator.fit is None and estimator.needs_fit():
+        estimator.required_fit()
+    return estimator, own
+
+
+def _result(
+    estimator: Estimator | None,
+    model: LanguageModel,
+    scored: Scored,
+    forced: Callable[[Tensor], Forced],
+    sequences: Tensor,
+    prompt_length: int,
+) -> Generation:
+    mask = scored.answers != IGNORED
+    tokens = own = spread(of_one_model(scored.log_prob, scored.entropy, Categorical.name), mask)
+    if estimator is not None:
+        out = from_states(estimator, model, scored) if varies_the_head(estimator) else None
+        tokens = spread(from_whole_passes(estimator, forced(scored.answers)) if out is None else out, mask)
+    scores = scores_of(own.logits, own.total, tokens)
+    return Generation(
+        sequences, scored.answers, own.logits, tokens, scores, uncertainty_of(scores), prompt_length, model.pad
+    )
+
+
+def _of_forward(model: LanguageModel, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Without those that steer `generate`."""
+    steering = inspect.signature(model.core.generate).parameters.keys() | vars(model.core.generation_config).keys()
+    return {
+        name: value
+        for name, value in arguments.items()
+        if model.takes(name) or (isinstance(value, Tensor) and name not in steering)
+    }
+
+
+def _until_the_end(model: LanguageModel, tokens: Tensor) -> Tensor:
+    is_end = torch.isin(tokens, tokens.new_tensor(model.ends))
+    return tokens.masked_fill(is_end.cumsum(1) > is_end.long(), IGNORED)
+
+
+def _vocabulary(model: LanguageModel) -> int:
+    return model.core.config.get_text_config(decoder=True).vocab_size
+
+
+def _first_tokens(model: LanguageModel, inputs: dict[str, Any]) -> Tensor:
+    """Those that `generate` would start the decoder with, where no `input_ids` are they."""
+    if model.is_causal and "inputs_embeds" in inputs:
+        return torch.zeros(1, 0, dtype=torch.long, device=model.device)
+    start = model.setting("bos_token_id")
+    start, given = (
+        start if model.is_causal else model.setting("decoder_start_token_id", start),
+        inputs.get("decoder_input_ids"),
+    )
+    if given is not None and (start is None or (given[:, 0] == start).any()):
+        return given
+    if start is None:
+        raise ModelError("The model has no token to start from. Pass a prompt, or decoder_input_ids.")
+    first = torch.full((1 if given is None else len(given), 1), start, device=model.device)
+    return first if given is None else torch.cat([first, given], 1)

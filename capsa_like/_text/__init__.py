@@ -1,0 +1,1 @@
+"""Generated text with its uncertainty, as metrics and rules read it."""

@@ -1,0 +1,123 @@
+"""From the scores of an answer to its expected quality."""
+
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._errors import DataError, NotFittedError
+from .._runtime import files, registry
+from .._runtime.seeds import generator
+from .generation import DISAGREEMENT, Generation, joined, origin_of
+from .quality import quality_of, require_scored, require_varied
+
+_FEWEST = 30
+_FLOOR = 0.01  # nats. Below it, differences between sure answers say little
+_PENALTIES = (1000.0, 30.0, 3.0)  # on all but `uncertainty`, strongest first
+_FOLDS, _STEPS = 10, 12
+
+
+@registry.pickled
+class Confidence:
+    """The expected quality of an answer, from 0 to 1, learnt from a few hundred judged ones.
+
+    It is a logistic regression on the logs of `gen.uncertainty` and of its parts, which stays close to the first unless
+    cross-validation shows that the others help. It holds for the model, decoding and kind of prompts of its fit.
+    """
+
+    def __init__(self) -> None:
+        self._state: dict[str, Any] | None = None
+
+    def fit(self, gen: Any, quality: Any) -> Self:
+        """If this fails, it stays as it was.
+
+        Args:
+            gen: what `generate` or `score_text` returned, or a list of that.
+            quality: of each answer, as booleans or from 0 to 1. NaN leaves an answer out.
+        """
+        gen = joined(gen)
+        judged = ~(y := quality_of(quality, len(gen))).isnan()
+        x, y = require_scored(_features(gen, names := list(gen.scores)))[judged], y[judged]
+        if len(y) < _FEWEST:
+            raise DataError(
+                f"Confidence needs at least {_FEWEST} judged answers, and is best with 200. It got {len(y)}."
+            )
+        require_varied(y, "nothing tells the good from the bad")
+        bounds, centre, scale = torch.stack([x.amin(0), x.amax(0)]), x.mean(0), x.std(0).clamp(min=0.05)
+        weights = _cross_validated(F.pad((x - centre) / scale, (1, 0), value=1), y)
+        slopes, seen = weights[1:] / scale, gen.scores["nll"].cpu()[judged].double().unique()
+        fitted = {"slopes": slopes, "intercept": weights[0] - slopes @ centre, "bounds": bounds, "seen": seen}
+        self._state = {"origin": origin_of(gen), "scores": names} | fitted
+        return self
+
+    def __call__(self, gen: Any) -> Tensor:
+        """(rows,). Higher is more to be trusted."""
+        state, gen = self._fitted(), joined(gen)
+        if origin_of(gen) != state["origin"]:
+            raise DataError(f"This Confidence was fitted on {state['origin']}, but is called with {origin_of(gen)}.")
+        x = _features(gen, state["scores"])
+        x[:, 1:] = x[:, 1:].clamp(*state["bounds"][:, 1:])  # only `uncertainty` is trusted past what was seen
+        return (x @ state["slopes"] + state["intercept"]).sigmoid().to(gen.uncertainty)
+
+    def has_seen(self, gen: Generation) -> bool:
+        """Whether these answers hold nearly all of those of its fit, or are nearly all among them."""
+        own, seen = gen.scores["nll"].cpu().double().unique(), self._fitted()["seen"]
+        return int(torch.isin(own, seen).sum()) > max(_FEWEST / 2, 0.9 * min(len(own), len(seen)))
+
+    def save(self, path: files.FilePath) -> None:
+        """Write one safetensors file for `capsa_like.load`, whole or not at all."""
+        tensors = {name: own for name, own in self._fitted().items() if isinstance(own, Tensor)}
+        files.save(path, {"confidence": {k: own for k, own in self._fitted().items() if k not in tensors}}, tensors)
+
+    def _fitted(self) -> dict[str, Any]:
+        if self._state is None:
+            raise NotFittedError("This Confidence is not fitted. Call .fit(gen, quality) first.")
+        return self._state
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"state": self._state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._state = state["state"]
+
+    def __repr__(self) -> str:
+        return "Confidence()"
+
+
+@registry.reader("confidence")
+def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], *_: Any) -> Confidence:
+    confidence = Confidence()
+    confidence.__setstate__({"state": contents["confidence"] | tensors})
+    return confidence
+
+
+def _features(gen: Generation, names: list[str]) -> Tensor:
+    """(rows, 1 + names). Saved fits depend on these formulas."""
+
+    def feature(name: str, values: Tensor) -> Tensor:
+        values = values.to("cpu", torch.float64)
+        values = values.log() if name == "perplexity" else values
+        return values if name == DISAGREEMENT else (values.clamp(max=1e4) + _FLOOR).log()
+
+    return torch.stack([feature("", gen.uncertainty), *(feature(name, gen.scores[name]) for name in names)], 1)
+
+
+def _cross_validated(x: Tensor, y: Tensor) -> Tensor:
+    """The weights under the penalty with the least loss on left-out folds."""
+    folds = torch.randperm(len(y), generator=generator(0, "folds"), device="cpu") % _FOLDS
+    used = (folds != torch.arange(_FOLDS + 1, device="cpu")[:, None]).double()  # the last has every row
+    each = [_logistic(x, y, used, penalty) for penalty in _PENALTIES]
+    losses = [float(F.binary_cross_entropy_with_logits((x * weights[folds]).sum(1), y)) for weights in each]
+    return each[losses.index(min(losses))][-1]
+
+
+def _logistic(x: Tensor, y: Tensor, used: Tensor, penalty: float) -> Tensor:
+    """Newton's method, for each set of `used` rows at once. Columns 0 and 1 are the intercept and `uncertainty`."""
+    ridge = torch.cat([x.new_tensor([1e-3, 0.5]), x.new_full((x.shape[1] - 2,), penalty)])
+    weights = x.new_zeros(len(used), x.shape[1])
+    for _ in range(_STEPS):
+        p = (weights @ x.T).sigmoid()
+        hessian = (x.T * (used * p * (1 - p))[:, None]) @ x + ridge.diag()
+        weights = weights - torch.linalg.solve(hessian, (used * (p - y)) @ x + ridge * weights)
+    return weights

@@ -1,0 +1,158 @@
+"""What `generate` and `score_text` return."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._errors import DataError, WrongTypeError, check_choice
+from .._kernel.output import UncertaintyOutput, concatenate, map_fields, with_fields
+from .._likelihoods.likelihood import IGNORED
+from .._model.padding import padded
+from .._runtime import registry
+from .highlight import Highlight, pieces
+
+DISAGREEMENT = "disagreement"
+_AGREED = 0.2  # what is left of the doubt in an answer that every sample repeats
+
+
+@registry.pickled
+@dataclass(frozen=True, eq=False, repr=False)
+class Generation:
+    """Answers, and how far to trust them. Indexing picks rows, and `capsa_like.cat` joins batches.
+
+    Attributes:
+        sequences: the tokens that `model.generate` returns. A causal model's begin with the prompt.
+        answers: the new tokens alone, with the one that ends each answer, padded with −100: (rows, tokens).
+        log_prob: of each new token under the model itself, before any temperature or penalty. It is 0 at padding.
+        tokens: the uncertainty at each new token, with a `mask`. Its `prediction` is the chosen token's probability.
+        scores: the parts, each with one number a row: "nll", "perplexity", "mean_entropy", "max_nll" and "length",
+            with "epistemic" from a wrapper and "disagreement" from samples.
+        uncertainty: one number a row. Higher is less to be trusted.
+        prompt_length: how many columns of `sequences` come before the answers.
+        pad_token_id: what fills `sequences` when batches are joined.
+        output: all that `model.generate` returned, under `return_dict_in_generate=True`.
+    """
+
+    sequences: Tensor
+    answers: Tensor
+    log_prob: Tensor
+    tokens: UncertaintyOutput
+    scores: dict[str, Tensor]
+    uncertainty: Tensor
+    prompt_length: int
+    pad_token_id: int
+    output: Any = field(default=None)
+
+    def text(self, tokenizer: Any) -> list[str]:
+        """Each answer, without its prompt or any special token."""
+        return tokenizer.batch_decode(unpadded(self.answers), skip_special_tokens=True)
+
+    def highlight(self, tokenizer: Any, *, by: str = "probability") -> Highlight:
+        """The answers, shaded where the model is unsure. Show it in a notebook, `print` it, or take its `.html`.
+
+        Args:
+            tokenizer: the model's.
+            by: "probability" shades by the chance that another token had come. "total", "aleatoric" and "epistemic"
+                shade by that field of `tokens`, against its largest value in the answer.
+        """
+        check_choice("by", by, ["probability", "total", "aleatoric", "epistemic"])
+        values = 1 - self.log_prob.exp() if by == "probability" else getattr(self.tokens, by)
+        shades = values if by == "probability" else values / values.amax(1, keepdim=True).clamp(min=1e-30)
+        rows = zip(unpadded(self.answers), shades.nan_to_num(1).tolist(), strict=True)
+        return Highlight([pieces(tokenizer, tokens, own) for tokens, own in rows])
+
+    def to(self, device: torch.device | str) -> "Generation":
+        return self._mapped(lambda own: own.to(device))
+
+    def __getitem__(self, rows: Any) -> "Generation":
+        """A single row keeps its row axis."""
+        if isinstance(rows, str | tuple):
+            raise WrongTypeError("A Generation is indexed by row. Read a field as in gen.sequences[:, 1:].")
+        index = torch.arange(len(self), device=self.answers.device)[rows].view(-1)
+        return self._mapped(lambda own: own[index])
+
+    def _mapped(self, function: Any) -> "Generation":
+        each = map(function, (self.sequences, self.answers, self.log_prob, self.tokens))
+        scores = {name: function(own) for name, own in self.scores.items()}
+        sequences, answers, log_prob, tokens = each
+        uncertainty = function(self.uncertainty)
+        return Generation(
+            sequences, answers, log_prob, tokens, scores, uncertainty, self.prompt_length, self.pad_token_id
+        )
+
+    def __len__(self) -> int:
+        return len(self.answers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"output": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def __repr__(self) -> str:
+        means = ", ".join(f"{name} {own.mean():.3g}" for name, own in self.scores.items())
+        return f"Generation({len(self)} answers; mean uncertainty {self.uncertainty.mean():.3g}, {means})"
+
+
+def unpadded(answers: Tensor) -> list[list[int]]:
+    return [[token for token in row if token != IGNORED] for row in answers.tolist()]
+
+
+def scores_of(log_prob: Tensor, entropy: Tensor, tokens: UncertaintyOutput) -> dict[str, Tensor]:
+    """`log_prob` and `entropy` are the model's own, and 0 at padding."""
+    assert tokens.mask is not None
+    length, nll = tokens.mask.sum(1).to(log_prob.dtype), log_prob.sum(1).abs()
+    scores = {"nll": nll, "perplexity": (nll / length).exp(), "mean_entropy": entropy.sum(1) / length}
+    scores |= {"max_nll": log_prob.amin(1).abs(), "length": length}
+    return scores | ({"epistemic": tokens.epistemic.sum(1) / length} if tokens.method else {})
+
+
+def uncertainty_of(scores: dict[str, Tensor]) -> Tensor:
+    doubt = scores["nll"] / scores["length"].sqrt()
+    return doubt * (_AGREED + scores[DISAGREEMENT]) if DISAGREEMENT in scores else doubt
+
+
+def origin_of(gen: Generation) -> str:
+    """What the meaning of its numbers depends on. Saved rules hold this text, so it is part of their format."""
+    samples = "with" if DISAGREEMENT in gen.scores else "without"
+    return f"generated text from {gen.tokens.method or 'a bare model'}, {samples} samples"
+
+
+def is_text(given: Any) -> bool:
+    """A `Generation`, or a list of them."""
+    several = isinstance(given, list | tuple) and len(given) > 0
+    return all(isinstance(part, Generation) for part in (given if several else [given]))
+
+
+def joined(given: Any) -> Generation:
+    """One `Generation`, or several as one. Prompts are padded on the left and answers on the right."""
+    if not is_text(given):
+        raise WrongTypeError(f"This takes what generate returns, or a list of that, not a {type(given).__name__}.")
+    if isinstance(given, Generation):
+        return given
+    if len(origins := sorted({origin_of(part) for part in given})) > 1:
+        raise DataError(f"These batches cannot be joined: one is {origins[0]}, and another is {origins[1]}.")
+    width, prompt = max(part.answers.shape[1] for part in given), max(part.prompt_length for part in given)
+    pad = given[0].pad_token_id
+    shifted = [F.pad(part.sequences, (prompt - part.prompt_length, 0), value=pad) for part in given]
+
+    def join(parts: Sequence[Tensor], value: float, width: int = width) -> Tensor:
+        return torch.cat([padded(part, [width], value) for part in parts])
+
+    answers = join([part.answers for part in given], IGNORED)
+    each = [with_fields(map_fields(lambda own: join([own], 0), part.tokens), mask=None) for part in given]
+    tokens, mask = concatenate(each), answers != IGNORED
+    return Generation(
+        join(shifted, pad, max(own.shape[1] for own in shifted)),
+        answers,
+        join([part.log_prob for part in given], 0),
+        with_fields(tokens, prediction=tokens.prediction.masked_fill(~mask, 1), mask=mask),
+        {name: torch.cat([part.scores[name] for part in given]) for name in given[0].scores},
+        torch.cat([part.uncertainty for part in given]),
+        prompt,
+        pad,
+    )
