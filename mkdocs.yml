@@ -10,6 +10,7 @@ nav:
   - choosing.md
   - models-and-data.md
   - losses.md
+  - text.md
   - rules.md
   - drift.md
   - decisions.md

@@ -14,6 +14,7 @@ import zipfile
 from pathlib import Path
 
 import torch
+import transformers
 from torch import nn
 
 import capsa_like as cl
@@ -128,6 +129,15 @@ def others(x):
     }
 
 
+def text():
+    sizes = {"vocab_size": 9, "n_embd": 4, "n_layer": 1, "n_head": 1, "n_positions": 8, "initializer_range": 1.0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    gen = cl.generate(model, torch.randint(1, 9, (60, 3)), max_new_tokens=3, n_samples=1)
+    correct = gen.uncertainty < gen.uncertainty.median()
+    fitted = cl.Confidence().fit(gen, correct), cl.AbstentionRule(0.3).fit(gen, correct)
+    return gen, [(own, saved(own), own(gen)) for own in fitted]
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
@@ -136,6 +146,7 @@ if __name__ == "__main__":
         "torch": str(torch.__version__),
         "x": x[:3].clone(),
         "wrappers": dict([*wrappers(x), *staged(x)]),
+        "text": text(),
     } | others(x)
     with zipfile.ZipFile(sys.argv[1], "x", zipfile.ZIP_LZMA) as archive:
         archive.writestr("everything.pickle", pickle.dumps(contents))

@@ -1,5 +1,7 @@
 """Tiny Hugging Face models, built from configs."""
 
+import huggingface_hub
+import pytest
 import torch
 import transformers
 
@@ -58,3 +60,11 @@ def one_by_one(model, inputs, answers):
             yield answer, {"input_ids": prompt[None], "decoder_input_ids": torch.cat([start, answer[:-1]])[None]}
         else:
             yield answer, {"input_ids": torch.cat([prompt, answer[:-1]])[None]}
+
+
+def require_download(name):
+    """The suite also runs where there is no network."""
+    try:
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.model", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")

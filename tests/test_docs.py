@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from hugging_face import require_download
 
 import capsa_like
 
@@ -21,6 +22,8 @@ PAGES = {
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     scope = {}
+    for name in set(re.findall(r'from_pretrained\("(.+?)"', "".join(PAGES[page]))):
+        require_download(name)
     exec("\n".join(PAGES[page]), scope)
     assert scope["out"].total.isfinite().all()
 

@@ -17,6 +17,7 @@ import matplotlib
 import pytest
 import torch
 import transformers
+from hugging_face import require_download
 from torch.utils._pytree import tree_leaves
 
 matplotlib.use("agg")
@@ -63,6 +64,13 @@ def test_tabular_regression(run):
 def test_active_learning(run):
     accuracies = run("examples/active_learning.py")["accuracies"]
     assert accuracies["batchbald"] > accuracies["random"]
+
+
+def test_answer_or_abstain(run):
+    require_download("google/flan-t5-small")
+    scope = run("examples/answer_or_abstain.py", "--questions", "180")
+    correct = scope["correct"][scope["new"]].float()
+    assert correct[scope["answered"]].mean() > max(0.85, correct.mean())
 
 
 def test_hugging_face(run, tmp_path):

@@ -1,6 +1,7 @@
 """A private copy of a Hugging Face model that can generate, and its head without its trunk."""
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -84,6 +85,4 @@ def _from_states(name: str, output: type, is_causal: bool, model: Any, states: T
 
 
 def _encoded(states: Tensor) -> Any:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    return BaseModelOutput(last_hidden_state=states[:, :1])  # type: ignore[arg-type]
+    return importlib.import_module("transformers.modeling_outputs").BaseModelOutput(last_hidden_state=states[:, :1])

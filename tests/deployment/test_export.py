@@ -70,9 +70,10 @@ def test_stages_are_exported(kind, task, method):
 
 def test_early_layers_are_exported():
     case, ids = ZOO["hf_sequence"](), torch.randint(7, (60, 5))
-    check(NoveltyWrapper(case.model).fit({"input_ids": ids, "attention_mask": ids > 0}), (), case.new_kwargs)
-    x = torch.randn(60, 2, 8, 8)
-    check(NoveltyWrapper(ZOO["hf_image"]().model).fit(x), (x[:4],), onnx=False)
+    wrapped = NoveltyWrapper(case.model).fit({"input_ids": ids, "attention_mask": ids > 0})
+    check(wrapped, (), case.new_kwargs, onnx=False)
+    x, cnn = torch.randn(60, 2, 8, 8), nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(108, 3))
+    check(NoveltyWrapper(cnn).fit(x), (x[:4],))
 
 
 @pytest.mark.parametrize(

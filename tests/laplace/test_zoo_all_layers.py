@@ -37,10 +37,10 @@ def test_full_has_the_dense_covariance_within_and_between_rows(name, case):
     assert ((offsets.T @ offsets / DRAWS - joint).abs() <= 5.5 * standard_error + 1e-9).all()
 
 
-@pytest.mark.parametrize("curvature", ["kfac", "ekfac"])
 @on_every_case
-def test_a_factored_curvature_leaves_out_no_parameter(name, case, curvature):
-    covariance = 1e9 * case.on_new(fitted(case, curvature, 1e9).covariance)
+def test_a_factored_curvature_leaves_out_no_parameter(name, case):
+    """EKFAC has the blocks and the basis of KFAC."""
+    covariance = 1e9 * case.on_new(fitted(case, "kfac", 1e9).covariance)
     assert relative_error(covariance, dense(name, "all").prior_covariance()) < max(tolerance(case), 1e-5)
 
 

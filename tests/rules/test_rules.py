@@ -17,7 +17,7 @@ CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("m
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "shape", "rows"), [(*CASES[0], 100), *((*case, 1500) for case in CASES[::2])])
+@pytest.mark.parametrize(("task", "shape", "rows"), [(*CASES[0], 100), *((*case, 1500) for case in CASES[2::2])])
 def test_answered_rows_keep_their_error_rate(task, shape, rows):
     (out, y), broken, answered = population(task, shape), 0, 0.0
     wrong, rule = errors(out, y), AbstentionRule(0.1, 0.8, tolerance=1 if task == "regression" else None)

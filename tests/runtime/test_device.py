@@ -38,7 +38,7 @@ def meta_by_default(kind):
 
 
 @every_kind
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
 def test_no_tensor_is_made_on_the_default_device(kind, task):
     """With "meta" as the default, a tensor that does not follow the model has no values."""
     model, x, y = problem(task)

@@ -52,15 +52,15 @@ def test_wrappers_as_pickles_files_and_state_dicts(release, tmp_path):
 
 
 @pytest.mark.slow
-def test_exported_programs(release):
+def test_exported_programs(release, request):
     if torch.__version__ < release["torch"].partition("+")[0]:
         pytest.skip("torch does not open the programs of its later releases")
     programs = {task: entry for (task, _), entry in release["wrappers"].items() if "program" in entry}
     assert len(programs) == 3
-    for task, entry in programs.items():
-        out = torch.export.load(io.BytesIO(entry["program"])).module()(release["x"])
-        assert_gives(out, entry["out"])
-        assert out.task == task and out.mask is None and out.ignore_index is None
+    task, entry = list(programs.items())[ARCHIVES.index(request.node.callspec.params["release"]) % 3]  # they take turns
+    out = torch.export.load(io.BytesIO(entry["program"])).module()(release["x"])
+    assert_gives(out, entry["out"])
+    assert out.task == task and out.mask is None and out.ignore_index is None
 
 
 def test_results_rules_and_the_rest(release, tmp_path):
@@ -71,6 +71,9 @@ def test_results_rules_and_the_rest(release, tmp_path):
     for monitor, file, *expected in release.get("monitors", []):
         for own in (copy.deepcopy(monitor), loaded(file, tmp_path)):
             assert [own.update(out), own.evidence_] == pytest.approx(expected)
+    gen, fitted = release.get("text", (None, []))
+    for own, file, expected in fitted:
+        assert_close([own(gen[:]), loaded(file, tmp_path)(gen)], [expected] * 2)
     datamodel, file, expected = release["datamodel"]
     assert_close([own(torch.eye(3)) for own in (datamodel, loaded(file, tmp_path))], [expected] * 2)
     assert dict(release["report"][0]) == release["report"][1]

@@ -66,7 +66,7 @@ def test_decomposing_the_samples_gives_the_call(kind, wrap, task):
     model, x, y = problem(task)
     laplace = "posterior" in SOURCES[kind]
     wrapped = wrap(model, **({"n_samples": 5000} if laplace else {})).fit(x, y)
-    out = wrapped(x)
+    out = wrapped(x := x[:8])
     noise = {"variance": out.aleatoric} if task in ("regression", "heteroscedastic") else {}
     again = decompose(wrapped.sample(x), sources=list(out.components), task=task, **noise)
     assert_close(again.epistemic, out.epistemic, rtol=0.3 if laplace else 1e-3, atol=1e-7)

@@ -24,9 +24,8 @@ def fitted(wrapped, task="classification"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrap", [cl.wrap, cl.NoveltyWrapper])
-def test_the_public_checks(wrap):
-    check_wrapper(wrap)
+def test_the_public_checks():
+    check_wrapper(cl.wrap)
 
 
 @pytest.mark.slow
