@@ -130,7 +130,7 @@ class BatchReader:
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
         if self._shift and targets is not None and not {"decoder_input_ids", "decoder_inputs_embeds"} & set(kwargs):
             inputs.kwargs["decoder_input_ids"] = self._shift(targets)
-            targets = _without_filling(self._config, targets)
+        targets = _without_filling(self._config, targets) if self._shift and targets is not None else targets
         if self._shift and "input_ids" in kwargs and not any(key.startswith("decoder_") for key in inputs.kwargs):
             raise DataError(
                 f"An encoder-decoder needs the answers too, and {name} has none. Pass labels, as "
