@@ -37,8 +37,8 @@ def to_tensor(value: Any, what: str) -> Tensor:
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"{what} are not an array of numbers. Encode them as numbers, or pass batch_fn, a function from a batch "
-            "to (args, kwargs, target)."
+            f"{what} are not an array of numbers. Encode them as numbers. A wrapper can also take batch_fn, a function "
+            "from a batch to (args, kwargs, target)."
         ) from error
 
 

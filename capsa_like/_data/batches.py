@@ -108,6 +108,7 @@ class BatchReader:
         self._config = config
         if self._shift is None and getattr(config, "is_encoder_decoder", False) and getattr(model, "lm_head", None):
             self._shift = functools.partial(_shifted_right, config)
+        self._numbers_tokens = labelled and _counts_from_the_first_column(model)
         scripted = isinstance(model, torch.jit.ScriptModule)
         self._signature = inspect.signature((lambda *args, **kwargs: None) if scripted else model.forward)
         named = self._signature.parameters.values()
@@ -136,6 +137,12 @@ class BatchReader:
                 f"An encoder-decoder needs the answers too, and {name} has none. Pass labels, as "
                 "tokenizer(prompts, text_target=answers) gives them."
             )
+        if (
+            self._numbers_tokens
+            and "position_ids" not in kwargs
+            and _is_padded_in_front(inputs.kwargs.get("attention_mask"))
+        ):
+            inputs.kwargs["position_ids"] = (inputs.kwargs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)
         return Batch(inputs, targets, examples, name)
 
     def _as_floats(self, inputs: Inputs) -> Inputs:
@@ -232,6 +239,17 @@ class BatchReader:
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
 
         return tree_map_only(is_array, convert, values)
+
+
+def _counts_from_the_first_column(model: Any) -> bool:
+    """A Hugging Face causal model's `forward` counts padding among the positions, where its `generate` does not."""
+    core = model.get_base_model() if hasattr(model, "get_base_model") else model
+    causal = any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in type(core).__mro__)
+    return causal and "position_ids" in inspect.signature(core.forward).parameters
+
+
+def _is_padded_in_front(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, 0].all()
 
 
 def _without_filling(config: Any, labels: Tensor) -> Tensor:

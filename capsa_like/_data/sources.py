@@ -28,6 +28,7 @@ from .arrays import is_array, is_frame, to_array
 from .batches import BatchReader
 from .collate import is_hugging_face
 
+_TOKENISE = 'For text, pass tokenizer(texts, padding=True, return_tensors="pt").'
 _LOADING = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory")
 
 
@@ -104,7 +105,11 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
     if reader.collate_fn is not None:
         return _collated(data, targets, reader, name, batch_size)
     if isinstance(data, list) and data and _is_numbers(data[0]):
+        if len({np.shape(row) for row in data}) > 1:
+            raise DataError(f"The rows of the {name} differ in length. {_TOKENISE}")
         data = np.asarray(data)
+    if isinstance(data, list) and data and isinstance(data[0], str) and not reader.splits_its_own:
+        raise DataError(f"The {name} is text. {_TOKENISE}")
     if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and is_array(data[1]):
         data = (*data[0], data[1])
     if _are_columns(data, reader):
@@ -126,7 +131,7 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
         return data
     raise WrongTypeError(
         f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, an iterable of batches, "
-        "or tensors or arrays."
+        "or tensors or arrays." + f" {_TOKENISE}" * (isinstance(data, Mapping) and "input_ids" in data)
     )
 
 

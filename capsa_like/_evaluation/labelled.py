@@ -28,7 +28,10 @@ _FIELDS = ("epistemic", "total", "aleatoric", "prediction_std")
 
 def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
     if not isinstance(out, UncertaintyOutput):
-        raise WrongTypeError(f"{name} must be a wrapper's result, but it is a {type(out).__name__}. Use its predict.")
+        raise WrongTypeError(
+            f"{name} must be a wrapper's result, but it is a {type(out).__name__}. Pass all that its predict, or "
+            "generate, returned."
+        )
     if out.total.ndim < 1 + isinstance(likelihood_of(out), Multilabel):
         raise DataError(f"{name} is one row without its row axis. Index it with a slice, as in out[:1].")
     extras = {name: _on_host(values) for name, values in out.extras.items()}

@@ -10,14 +10,14 @@ from torch import Tensor
 from .._data.arrays import to_tensor
 from .._errors import DataError, WrongTypeError
 from .._likelihoods.likelihood import IGNORED
+from .._text.generation import unpadded
 from .language_model import LanguageModel
 from .recorder import Scored
 
 _ONLY_NEW = "Pass only the new tokens, such as gen.answers."
 
 
-def read_answers(model: LanguageModel, given: Any, prompts: Tensor | None, vocabulary: int) -> Tensor:
-    """`prompts` are the ids that a causal model continues."""
+def read_answers(model: LanguageModel, given: Any, vocabulary: int) -> Tensor:
     answers = _as_tensor(given).to(model.device)
     if answers.ndim != 2 or not len(answers) or answers.is_floating_point():
         raise DataError(
@@ -28,12 +28,15 @@ def read_answers(model: LanguageModel, given: Any, prompts: Tensor | None, vocab
     real = answers != IGNORED
     if len(wrong := answers[real & ((answers < 0) | (answers >= vocabulary))]):
         raise DataError(f"The token {int(wrong[0])} of answers is not among the model's {vocabulary:,}. Pad with -100.")
-    if prompts is not None and len(prompts) == len(answers):
-        _require_no_prompt(answers, prompts.to(answers.device), real)
     is_end = torch.isin(answers, answers.new_tensor(model.ends))
     filling = (~real | (answers == model.pad) | is_end).flip(1).cummin(1).values.flip(1)
     ended = (is_end & filling).cumsum(1) > is_end.long()
     real &= ~(filling & ended)  # a tokenizer's own padding, after the token that ends the answer
+    if model.pad in model.ends:  # or before the answer, as nothing can follow that token
+        real &= filling | ~(~real | (answers == model.pad)).cummin(1).values
+    if model.is_causal and isinstance(given, Mapping):  # a tokenizer's start token, which belongs before the prompt
+        starts = real & (real.cumsum(1) == 1) & (answers == model.setting("bos_token_id", IGNORED))
+        real &= ~(starts & starts.any(1).all() & (real.sum(1, keepdim=True) > 1))
     if rows := real.any(1).logical_not().nonzero()[:, 0].tolist():
         raise DataError(f"The answer of row {rows[0]} has no token. An empty answer is the model's end token alone.")
     order = real.int().argsort(dim=1, descending=True, stable=True)[:, : int(real.sum(1).max())]
@@ -41,6 +44,9 @@ def read_answers(model: LanguageModel, given: Any, prompts: Tensor | None, vocab
 
 
 def _as_tensor(given: Any) -> Tensor:
+    if isinstance(given, Mapping) and "labels" in given:
+        return _as_tensor(given["labels"])
+    given = given.tolist() if hasattr(given, "iloc") and given.ndim == 1 else given
     if isinstance(given, Mapping):
         ids, mask = _as_tensor(given["input_ids"]), given.get("attention_mask")
         return ids if mask is None else ids.masked_fill(_as_tensor(mask) != 1, IGNORED)
@@ -52,23 +58,28 @@ def _as_tensor(given: Any) -> Tensor:
     return to_tensor(given, "The answers")
 
 
-def _require_no_prompt(answers: Tensor, prompts: Tensor, real: Tensor) -> None:
+def require_no_prompt(model: LanguageModel, answers: Tensor, prompts: Tensor, real: Any, given: Any) -> None:
     """Whole sequences, or a trainer's labels, would be scored as if the model had said its prompt again."""
-    width = prompts.shape[1]
-    if answers.shape[1] < width or len(prompts.unique()) < 3:
-        return
-    same, own = answers[:, :width] == prompts, real[:, :width]
-    labels = answers.shape[1] == width and not own[:, 0].any() and same[own].all()
-    if labels or same.all():
+    each = [row[own].tolist() for row, own in zip(prompts, real & (prompts != model.pad), strict=True)] * (
+        len(answers) // len(prompts)
+    )
+    pairs = list(zip(each, unpadded(answers.masked_fill(answers == model.pad, IGNORED)), strict=True))
+    echo = all(prompt in (answer[: len(prompt)], prompt[:1] + answer[: len(prompt) - 1]) for prompt, answer in pairs)
+    raw = _as_tensor(given).to(prompts.device)
+    labels = raw.shape == prompts.shape and (raw[:, 0] == IGNORED).all() and (raw == prompts)[raw != IGNORED].all()
+    if (echo or labels) and len(prompts[real].unique()) > 2:
         raise DataError(f"answers repeats input_ids, which must hold the prompts alone. {_ONLY_NEW}")
 
 
 def require_no_filling(model: LanguageModel, scored: Scored, start: Tensor, vocabulary: int) -> None:
-    """A pad token at the end, or a start token in front, is not the answer's own if the model all but rules it out."""
+    """A pad token at an edge, or a start token in front, is not the answer's own if the model all but rules it out."""
     real = scored.answers != IGNORED
-    unlikely = torch.zeros_like(real).masked_scatter(real, scored.log_prob < -math.log(100 * vocabulary))
-    last = real.sum(1, keepdim=True) - 1
-    if model.pad not in model.ends and (unlikely & (scored.answers == model.pad)).gather(1, last).any():
-        raise DataError("Some answers end in the pad token. Pad them with -100, or pass the tokenizer's whole output.")
-    if not model.is_causal and unlikely[:, 0].all() and (scored.answers[:, 0] == start[:, 0]).all():
-        raise DataError(f"answers begins with the decoder's start token. {_ONLY_NEW}")
+    unlikely = torch.zeros_like(real).masked_scatter(real, scored.log_prob < -math.log(max(1000, vocabulary)))
+    edges = (real.sum(1, keepdim=True) - 1) * torch.arange(2, device=real.device)
+    first = model.setting("bos_token_id", IGNORED) if model.is_causal else start[:, 0]
+    if (unlikely[:, 0] & real[:, 1:].any(1) & (scored.answers[:, 0] == first)).all():
+        raise DataError(
+            f"answers begins with the model's start token. {_ONLY_NEW} Tokenise with add_special_tokens=False."
+        )
+    if model.pad not in model.ends and (unlikely & (scored.answers == model.pad)).gather(1, edges).any():
+        raise DataError("Some answers begin or end in the pad token. Pad with -100, or pass the tokenizer's output.")

@@ -44,6 +44,10 @@ class LanguageModel:
         value = next((own for own in found if own is not None), default)
         return value.tolist() if isinstance(value, Tensor) else value
 
+    @property
+    def has_its_own_loop(self) -> bool:
+        return type(self.core).generate is not importlib.import_module("transformers").GenerationMixin.generate
+
     def takes(self, name: str) -> bool:
         return name in inspect.signature(self.core.forward).parameters
 

@@ -47,6 +47,10 @@ def require_prompts(model: LanguageModel, arguments: Mapping[str, Any], *, conti
     short, ids = ~real[:, -1], arguments.get("input_ids")
     if ids is not None and arguments.get("attention_mask") is None and not (ids[:, -1] == model.pad).all():
         short |= ids[:, -1] == model.pad
+    if model.is_causal and ids is not None and arguments.get("attention_mask") is None and real.all():
+        leading = (ids == model.pad).cummin(1).values.sum(1)
+        if leading.max() > max(1, int(leading.min())):
+            raise DataError("The prompts are padded with the end token, so only a mask tells. Pass attention_mask.")
     if model.is_causal and continued and short.any():
         raise DataError(
             f"Row {int(short.nonzero()[0])} is padded on the right, so a causal model would write on from padding. "

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._errors import ModelError
+from .._errors import DataError, ModelError
 from .._kernel.chunked import gathered, in_chunks
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._kernel.tokens import log_softmax_and_entropy, of_chosen
@@ -26,7 +26,7 @@ def teacher_forced(forced: Forced) -> Scored:
     tokens = forced.answers[forced.answers != IGNORED]
     states = attempt("run its head alone", lambda: _states(model, inputs, predicts))
     if states is None:
-        parts = iter([(_last(model.module(**inputs).logits, predicts), tokens)])
+        parts = iter([(_last(_whole_logits(model, inputs, predicts.shape[1]), predicts), tokens)])
     else:
         size = model.logits(states[:1]).numel()
         parts = ((model.logits(states[some]), tokens[some]) for some in _chunks(len(tokens), size))
@@ -37,6 +37,15 @@ def teacher_forced(forced: Forced) -> Scored:
     ]
     log_prob, entropy = map(torch.cat, zip(*found, strict=True))
     return Scored(forced.answers, log_prob, entropy, states)
+
+
+def _whole_logits(model: LanguageModel, inputs: dict[str, Tensor], length: int) -> Tensor:
+    try:
+        return model.module(**inputs).logits
+    except IndexError as error:
+        if length <= (most := getattr(model.core.config, "max_position_embeddings", length)):
+            raise
+        raise DataError(f"A prompt with its answer has {length:,} tokens, and the model takes {most:,}.") from error
 
 
 def _chunks(positions: int, vocabulary: int) -> list[slice]:

@@ -17,13 +17,15 @@ from .._model.inputs import Inputs
 from .._text.generation import DISAGREEMENT, Generation, scores_of, uncertainty_of
 from .._wrappers.base import Wrapper, estimator_of
 from .._wrappers.estimator import Estimator
-from .answers import read_answers, require_no_filling
+from .answers import read_answers, require_no_filling, require_no_prompt
 from .language_model import LanguageModel
 from .prefill import Prefill
-from .prompts import Forced, require_prompts, require_tokenised
+from .prompts import Forced, real_tokens, require_prompts, require_tokenised
 from .recorder import Recorder, Scored
 from .samples import Sampler, Similarity, token_f1
 from .scoring import from_states, from_whole_passes, teacher_forced, varies_the_head
+
+_STEERING = ("tokenizer", "assistant_tokenizer", "trust_remote_code", "streamer", "assistant_model")
 
 
 @torch.no_grad()
@@ -56,6 +58,8 @@ def generate(
     require_tokenised("The second argument", inputs)
     arguments = ({} if inputs is None else {own.core.main_input_name: inputs}) | options
     require_prompts(own, arguments, continued=True)
+    if estimator is not None:
+        _of_forward(own, arguments)
     head_only = estimator is not None and varies_the_head(estimator)
     if count or (estimator and not head_only):
         Inputs((), options).require_no_cache()
@@ -93,12 +97,17 @@ def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
     """
     estimator, own = _opened(model, {})
     if unknown := inputs.keys() - _of_forward(own, inputs).keys():
-        raise OptionError(f"score_text takes the model's inputs, and {min(unknown)} is none of them. Leave it out.")
+        raise OptionError(
+            f"score_text takes the model's inputs, and {min(unknown)} is for generate. If that sets the decoder's "
+            "first tokens, pass those as decoder_input_ids."
+        )
     require_prompts(own, inputs, continued=False)
     prompts, vocabulary = inputs.get("input_ids") if own.is_causal else None, _vocabulary(own)
-    given = read_answers(own, answers, prompts, vocabulary)
+    given = read_answers(own, answers, vocabulary)
     if (rows := Inputs((), inputs).rows or 1) not in (1, len(given)):
         raise DataError(f"There are {rows} prompts and {len(given)} answers. Give each its own, or all one prompt.")
+    if prompts is not None:
+        require_no_prompt(own, given, prompts, real_tokens(own, inputs), answers)
     first = _first_tokens(own, inputs) if prompts is None else prompts
     forced = Forced.of(own, inputs, first, given)
     scored = teacher_forced(forced)
@@ -140,13 +149,17 @@ def _result(
 
 
 def _of_forward(model: LanguageModel, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Without those that steer `generate`."""
-    steering = inspect.signature(model.core.generate).parameters.keys() | vars(model.core.generation_config).keys()
-    return {
-        name: value
-        for name, value in arguments.items()
-        if model.takes(name) or (isinstance(value, Tensor) and name not in steering)
-    }
+    """Without those that steer `generate`. Others could change the model in a way that a later pass would miss."""
+    steering = {*inspect.signature(model.core.generate).parameters, *vars(model.core.generation_config), *_STEERING}
+    own = {name: value for name, value in arguments.items() if model.takes(name) or name not in steering}
+    if odd := [
+        name for name, value in own.items() if not (model.takes(name) or value is None or torch.is_tensor(value))
+    ]:
+        raise OptionError(
+            f"{odd[0]} works only where a bare model writes one token a step, as no other pass could be given it. "
+            "To choose an adapter, call model.set_adapter."
+        )
+    return own
 
 
 def _until_the_end(model: LanguageModel, tokens: Tensor) -> Tensor:
@@ -162,6 +175,11 @@ def _first_tokens(model: LanguageModel, inputs: dict[str, Any]) -> Tensor:
     """Those that `generate` would start the decoder with, where no `input_ids` are they."""
     if model.is_causal and "inputs_embeds" in inputs:
         return torch.zeros(1, 0, dtype=torch.long, device=model.device)
+    if model.has_its_own_loop and not model.is_causal and "decoder_input_ids" not in inputs:
+        raise DataError(
+            f"{type(model.core).__name__}.generate chooses the decoder's first tokens itself, such as a language and a "
+            "task. Pass them as decoder_input_ids."
+        )
     start = model.setting("bos_token_id")
     start, given = (
         start if model.is_causal else model.setting("decoder_start_token_id", start),

@@ -73,7 +73,7 @@ class UncertaintyOutput:
         """One number a row for the tokens `start:end`. Higher is less to be trusted.
 
         Args:
-            start: the position of the first token, or one for each row.
+            start: the position of the first token, or one for each row. A result of one row takes any number.
             end: one past the last token, as in a slice.
             score: "nll" is −log of the chance that every token of the span has its predicted label, or in question
                 answering that the answer is this span. "total", "aleatoric" and "epistemic" add up that field.

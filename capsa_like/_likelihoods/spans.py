@@ -34,5 +34,5 @@ class Span(Categorical):
             raise DataError("This is one row without its row axis. Index it with a slice, as in out[:1].")
         first, past = bounds_of(start, end, out.logits[:, 0] != -torch.inf)
         if score != "nll":
-            return getattr(out, score).sum(1)
-        return out.logits.gather(2, torch.stack([first, past - 1], 1)).sum((1, 2)).abs()
+            return getattr(out, score).sum(1).expand(len(first))
+        return out.logits.expand(len(first), -1, -1).gather(2, torch.stack([first, past - 1], 1)).sum((1, 2)).abs()

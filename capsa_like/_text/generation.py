@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._errors import DataError, WrongTypeError, check_choice
+from .._errors import DataError, OptionError, WrongTypeError, check_choice
 from .._kernel.output import UncertaintyOutput, concatenate, map_fields, with_fields
 from .._likelihoods.likelihood import IGNORED
 from .._model.padding import padded
@@ -60,6 +60,8 @@ class Generation:
                 shade by that field of `tokens`, against its largest value in the answer.
         """
         check_choice("by", by, ["probability", "total", "aleatoric", "epistemic"])
+        if by == "epistemic" and not self.tokens.method:
+            raise OptionError("A bare model has no epistemic uncertainty to show. Pass a wrapper to generate.")
         values = 1 - self.log_prob.exp() if by == "probability" else getattr(self.tokens, by)
         shades = values if by == "probability" else values / values.amax(1, keepdim=True).clamp(min=1e-30)
         rows = zip(unpadded(self.answers), shades.nan_to_num(1).tolist(), strict=True)
@@ -72,6 +74,7 @@ class Generation:
         """A single row keeps its row axis."""
         if isinstance(rows, str | tuple):
             raise WrongTypeError("A Generation is indexed by row. Read a field as in gen.sequences[:, 1:].")
+        rows = rows.to_numpy().copy() if hasattr(rows, "to_numpy") else rows
         index = torch.arange(len(self), device=self.answers.device)[rows].view(-1)
         return self._mapped(lambda own: own[index])
 

@@ -140,6 +140,8 @@ class Wrapper(nn.Module):
         return ", ".join(f"{name}={value!r}" for name, value in self._estimator.options.items() if value is not None)
 
     def __getattr__(self, name: str) -> Any:
+        if name == "generate":
+            raise MissingAttributeError("A wrapper has no generate of its own. Call capsa_like.generate(wrapped, ...).")
         options = _options_of(self)
         return options[name] if name in options else super().__getattr__(name)
 

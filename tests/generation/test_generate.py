@@ -85,6 +85,24 @@ def test_answers_in_the_forms_that_a_tokenizer_gives():
     assert_as_a_plain_pass(model, one, score_text(model, lists, **one))
 
 
+def test_a_causal_tokenizers_start_token_and_padding_are_not_part_of_an_answer():
+    model = language_model("gpt2", pad_token_id=END)
+    inputs = prompts(model, 2)
+    expected = score_text(model, [[4], [5, 6]], **inputs).log_prob
+    labels = inputs | {"labels": [[4], [5, 6]]}
+    for form in ({"input_ids": [[2, 4], [2, 5, 6]]}, torch.tensor([[END, 4], [5, 6]]), labels):
+        assert score_text(model, form, **inputs).log_prob.equal(expected)
+
+
+def test_a_corpus_gives_the_same_fit_whichever_side_it_is_padded_on():
+    model = language_model("gpt2")
+    left, inputs = corpus(model), prompts(model)
+    order = left["attention_mask"].argsort(dim=1, descending=True, stable=True)
+    right = {name: own.gather(1, order) for name, own in left.items()}
+    found = [generate(LaplaceWrapper(model).fit(own), **inputs, max_new_tokens=2) for own in (left, right)]
+    assert_close(found[0].tokens.epistemic, found[1].tokens.epistemic, rtol=1e-3, atol=1e-6)
+
+
 def test_a_head_that_cannot_run_alone_is_scored_from_whole_logits(monkeypatch):
     model = language_model("llama")
     monkeypatch.setattr(type(model), "get_decoder", lambda self: self.lm_head)
@@ -299,7 +317,20 @@ def test_what_cannot_work_is_refused_with_its_cause():
         ("repeats input_ids", lambda: score_text(model, ids.masked_fill(torch.arange(6) < 5, -100), **inputs)),
         ("end in the pad token", lambda: score_text(never_pads, [[3, PAD]], input_ids=ids[:1])),
         ("start token", lambda: score_text(never_pads, [[2, 3]], input_ids=ids[:1])),
-        ("none of them", lambda: score_text(model, [[3]], input_ids=ids[:1], temperature=2)),
+        ("is for generate", lambda: score_text(model, [[3]], input_ids=ids[:1], temperature=2)),
+        (
+            "repeats input_ids",
+            lambda: score_text(model, [[3, 4, 5, 6], [3, 4, 5, 7]], input_ids=torch.tensor([[3, 4, 5]])),
+        ),
+        ("only a mask", lambda: generate(model, torch.tensor([[0, 0, 3], [3, 4, 5]]), eos_token_id=PAD)),
+        (
+            "set_adapter",
+            lambda: generate(DropoutWrapper(with_adapter(language_model("llama"))), ids, adapter_names=["b"] * 5),
+        ),
+        ("the model takes 4", lambda: score_text(language_model("gpt2", n_positions=4), [[3]], input_ids=ids[:1])),
+        ("For text, pass", lambda: LaplaceWrapper(model).fit([[3, 4], [5]])),
+        ("For text, pass", lambda: LaplaceWrapper(model).fit({"input_ids": [[3, 4], [5]]})),
+        ("capsa_like.generate", lambda: LaplaceWrapper(model).generate),
         ("whole of gen", lambda: capsa_like.evaluate(generate(model, ids, **two).tokens, ids[:, :2])),
     ]
     for message, call in cases:

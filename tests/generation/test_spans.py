@@ -28,7 +28,8 @@ def test_a_span_of_labels_adds_up_its_tokens():
     p = sum(model(**inputs).logits.softmax(2) for model in members) / 2
     assert_close(out.span(1, ends), torch.stack([-p[row, 1:end].amax(1).prod().log() for row, end in enumerate(ends)]))
     assert_close(out.span(0, 2, score="epistemic"), out.epistemic[:, :2].sum(1))
-    for start, end in ((1, 1), (-1, 2), (0, ends + 1), (0.5, 2), ([0, 0], 2)):
+    assert_close(out[:1].span([0, 1], 2), torch.cat([out.span(0, 2)[:1], out.span(1, 2)[:1]]))
+    for start, end in ((1, None), (1, 1), (-1, 2), (0, ends + 1), (0.5, 2), ([0, 0], 2)):
         with pytest.raises(CapsaError, match="token"):
             out.span(start, end)
     with pytest.raises(CapsaError, match=r"out\[:1\]"):
