@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from ._errors import CapsaError, CapsaWarning, NotFittedError, WrongTypeError
 from ._kernel.output import UncertaintyOutput
 from ._methods.plain import Bare
-from ._model.functional_copy import placement
+from ._model.placement import placement
 from ._runtime.digest import digest
 from ._runtime.registry import load
 from ._runtime.seeds import global_state, seeded_globals

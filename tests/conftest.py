@@ -14,7 +14,6 @@ def device(request):
     chosen = torch.device(request.config.getoption("--device"))
     if chosen.type != "cpu":
         torch.set_default_device(chosen)
-        torch.backends.cudnn.allow_tf32 = False  # the references are compared at float32's precision
         torch.backends.cudnn.deterministic = True
     return chosen
 

@@ -110,7 +110,7 @@ def listed(model, **options):
     generator = torch.Generator(torch.get_default_device()).manual_seed(0)
     with torch.no_grad():
         for parameter in other.parameters():
-            parameter += 0.05 * torch.randn(parameter.shape, generator=generator)
+            parameter += 0.05 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
     return EnsembleWrapper([model, other], **options)
 
 

@@ -51,18 +51,21 @@ class Tangents:
         moved = outputs.new_zeros(len(next(iter(changes.values()))), *outputs.shape)
         if self._rows is not None:
             for name, rows in zip(self._leaves, self._rows, strict=True):
-                moved = moved + (changes[name] @ rows.T.to(outputs.dtype)).view_as(moved)
+                moved = moved + (changes[name] @ rows.T.to(outputs)).view_as(moved)
             return moved
         live = {name: pulled for name, pulled in zip(self._leaves, self._pulled, strict=True) if pulled.requires_grad}
         options = {"retain_graph": True, "create_graph": self._keeps_graph, "materialize_grads": True}
         for draw in range(len(moved) if live else 0):
-            directions = [changes[name][draw].view(pulled.shape).to(pulled.dtype) for name, pulled in live.items()]
+            directions = [changes[name][draw].view(pulled.shape).to(pulled) for name, pulled in live.items()]
             moved[draw] = torch.autograd.grad(list(live.values()), self._dummy, directions, **options)[0]
         return moved
 
     def error(self) -> float:
         """How far ⟨v, J Δ⟩ is from ⟨Jᵀv, Δ⟩. A backward pass that leaves autograd makes the first too small."""
-        pulled = {name: part.detach().double() for name, part in zip(self._leaves, self._pulled, strict=True)}
+        pulled = {
+            name: part.detach().to(self._dummy.device).double()
+            for name, part in zip(self._leaves, self._pulled, strict=True)
+        }
         norms = {name: part.norm().clamp(min=1e-30) for name, part in pulled.items()}
         if not pulled:
             return 0.0

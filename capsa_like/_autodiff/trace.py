@@ -139,7 +139,7 @@ class Trace:
 
     def vjp(self, cotangents: Tensor) -> tuple[list[Pulled], dict[str, Tensor]]:
         """Each use with its gradient, and the rest as (1, K, elements) by parameter."""
-        gradients, pulled = [gradient.to(cotangents.dtype) for gradient in self.backward(cotangents)], []
+        gradients, pulled = [gradient.to(cotangents) for gradient in self.backward(cotangents)], []
         for site, axis, gradient in zip(self.sites, self._axes, gradients, strict=False):
             split = _whole if axis is None else functools.partial(axis.split, self.examples)
             pulled += [Pulled(use, self.place(use.weight), split(gradient, 1), split) for use in site.uses]
@@ -163,13 +163,13 @@ class Trace:
             parts = torch.autograd.grad(
                 weight,
                 [self.leaves[name] for name in names],
-                gradients.reshape(-1, *weight.shape).to(weight.dtype),
+                gradients.reshape(-1, *weight.shape).to(weight),
                 retain_graph=True,
                 create_graph=self.keeps_graph,
                 is_grads_batched=True,
             )
             for name, part in zip(names, parts, strict=True):
-                yield name, part.reshape(*gradients.shape[:2], -1).to(gradients.dtype)
+                yield name, part.reshape(*gradients.shape[:2], -1).to(gradients)
 
 
 def _empty_stack(count: int, like: Tensor, examples: int) -> Tensor:

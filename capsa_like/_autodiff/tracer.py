@@ -20,7 +20,7 @@ from .._model.outputs import alike
 from .._model.trials import attempt, rows_agree
 from .._runtime import budgets
 from .._runtime.chunks import chunks
-from .._runtime.memory import remembered
+from .._runtime.memory import is_out_of_memory, remembered
 from .._runtime.seeds import generator
 from .tangents import Tangents
 from .trace import Network, RowAxis, Trace
@@ -96,7 +96,9 @@ class Tracer:
         if plan.has_jvp is None:
             try:
                 plan = replace(plan, has_jvp=Tangents(self.network, self.few(inputs)).error() < plan.tolerance)
-            except RuntimeError:
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
                 plan = replace(plan, has_jvp=False)
             self._remember(inputs, plan)
         cost = 3 * plan.activations + draws * plan.positions * self.network.task.n_outputs
@@ -172,7 +174,7 @@ def _row_axes(trace: Trace, tolerance: float) -> list[RowAxis] | None:
     scaled = (scales[:, None] * cotangent.view(examples, -1)).view_as(outputs)
 
     def find(site: Site, gradients: Tensor) -> RowAxis | None:
-        plain, other = gradients
+        plain, other = gradients.to(scales.device)
         for axis in sorted(site.axes, key=lambda axis: plain.shape[axis] != examples):
             for interleaved in (False, True) if plain.shape[axis] % examples == 0 else ():
                 guess = RowAxis(axis, interleaved)

@@ -6,6 +6,7 @@ Such a gradient arrives as (B, K, *the result's shape for one example): K output
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from .._model.window import Window
@@ -26,7 +27,7 @@ class Elementwise:
     def dense(self, gradient: Tensor, split: Split) -> Tensor:
         """(B, K, the weight's elements)"""
         if self.slope is not None:
-            gradient = gradient * split(self.slope)[:, None]
+            gradient = gradient * split(self.slope.to(gradient.device))[:, None]
         ones = [1] * (gradient.ndim - 2 - len(self.shape))
         return gradient.sum_to_size(*gradient.shape[:2], *ones, *self.shape).reshape(*gradient.shape[:2], -1)
 
@@ -54,12 +55,12 @@ class Product:
             gradient = self.window.patches(gradient) if self.transposed else self._channels_last(gradient)
         preactivations = gradient.reshape(*gradient.shape[:2], -1, groups, n_preactivations).movedim(3, 1)
         if self.lookup:
-            indices = split(self.input).reshape(len(preactivations), -1).long()
+            indices = split(self.input).reshape(len(preactivations), -1).to(gradient.device, torch.long)
             if self.padding_index is not None:
                 preactivations = preactivations * (indices != self.padding_index % n_features)[:, None, None, :, None]
             return EmbeddingJacobian(preactivations, indices, n_features)
         if not self._features:
-            features = split(self.input).to(gradient.dtype)
+            features = split(self.input).to(gradient)
             if self.window is not None:
                 features = self._channels_last(features) if self.transposed else self.window.patches(features)
             self._features.append(features.reshape(len(features), -1, groups, n_features).movedim(2, 1))

@@ -22,8 +22,8 @@ from .._methods.method import Method
 from .._methods.needs import Needs
 from .._methods.passes import check_data, with_noise, with_tuned_loss
 from .._methods.predictive import Mixture, RowGroup
-from .._model.functional_copy import placement
 from .._model.inputs import Inputs
+from .._model.placement import placement
 from .._model.selection import parameters_of, select
 from .._model.task import Task
 from .._runtime.memory import require_free

@@ -180,6 +180,9 @@ class HeadProblem:
             return value, std * (rotation.coordinates(prior_scale * gradient) + delta * offset)
 
         start = std.new_zeros(len(members), len(std))
+        if self.rough and len(self.rows) * len(std) > budgets.REFITTED_HEAD:  # one Newton step, which is influence
+            step = objective(start, torch.arange(len(members), device=start.device))[1]
+            return posterior.weights(plain.weights(-std * step))
         tolerance = _ROUGH * len(std) ** 0.5 if self.rough and len(std) > budgets.PRECISE_HEAD else _TOLERANCE
         points, remaining = minimise(objective, start, tolerance=tolerance, steps=steps)
         if not delta and not self.task.likelihood.in_target_units:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError
+from .._kernel.terms import statistics_dtype
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope
-from .._model.functional_copy import functional_copy, placement
+from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
+from .._model.placement import entrance, placement
 from .._runtime.torch_private import tree_map_only, unwrap
 from .arrays import Frames, is_array, is_frame, to_tensor
 from .collate import Collate, CollateFn
@@ -100,7 +102,7 @@ class BatchReader:
         self.frames, self.collate_fn, self._model = Frames(columns), collate_fn, model
         self._takes_integers: bool | None = None
         self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
-        self._device, self._dtype = placement(model)
+        (self._device, self._dtype), self._home = entrance(model), placement(model)[0]
         model = unwrap(model)
         # A Hugging Face encoder-decoder makes its decoder's inputs from the labels, which are not passed on to it.
         self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
@@ -128,9 +130,9 @@ class BatchReader:
         inputs = Inputs(self.convert(tuple(args), name), self.convert(dict(kwargs), name))
         inputs = self._as_floats(inputs) if self.frames.whole_numbers else inputs
         target = self.frames.array(target, name) if is_frame(target) else target
-        targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._device)
+        targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._home)
         if self._shift and targets is not None and not {"decoder_input_ids", "decoder_inputs_embeds"} & set(kwargs):
-            inputs.kwargs["decoder_input_ids"] = self._shift(targets)
+            inputs.kwargs["decoder_input_ids"] = self._shift(targets.to(self._device))
         targets = _without_filling(self._config, targets) if self._shift and targets is not None else targets
         if self._shift and "input_ids" in kwargs and not any(key.startswith("decoder_") for key in inputs.kwargs):
             raise DataError(
@@ -233,8 +235,21 @@ class BatchReader:
             return False
         return True
 
+    def placed(self, raw: Any, name: str) -> Any:
+        """A batch of arrays in its own form, as `convert` gives it. Targets are not rounded to a half type."""
+        target, whole = None if self._batch_fn else self._split(raw, name)[2], statistics_dtype(self._dtype)
+
+        def place(value: Any) -> Tensor:
+            exact = value is target and isinstance(value, Tensor) and value.is_floating_point()
+            return value.to(self._device, whole) if exact else self.convert(value, name)
+
+        return tree_map_only(is_array, place, raw)
+
     def convert(self, values: Any, name: str) -> Any:
         def convert(value: Any) -> Tensor:
+            if isinstance(value, Tensor):  # one copy, be it to another device or not
+                dtype = self._dtype if value.is_floating_point() else value.dtype
+                return value.detach().to(self._device, dtype, copy=True)
             tensor = to_tensor(self.frames.array(value, name) if is_frame(value) else value, f"The inputs of {name}")
             return tensor.to(self._device, self._dtype if tensor.is_floating_point() else tensor.dtype)
 

@@ -29,7 +29,10 @@ from .batches import BatchReader
 from .collate import is_hugging_face
 
 _TOKENISE = 'For text, pass tokenizer(texts, padding=True, return_tensors="pt").'
-_LOADING = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory")
+_LOADING = (
+    *("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"),
+    *("pin_memory", "prefetch_factor", "persistent_workers"),
+)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from .._data.collate import CollateFn
 from .._errors import DataError, OptionError, check_integer
 from .._kernel.terms import statistics_dtype
 from .._laplace.method import Laplace
-from .._model.functional_copy import placement
+from .._model.placement import placement
 from .._wrappers.base import Wrapper, estimator_of
 
 Effects = Iterator[tuple[Tensor, Tensor]]

@@ -15,6 +15,7 @@ from .._likelihoods.declared import from_task
 from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.probabilities import are_fractions, look_like_probabilities
 from .._methods.predictive import Draws, split
+from .._runtime.chunks import sized_for
 from .._runtime.torch_private import has_values
 
 
@@ -55,7 +56,8 @@ def decompose(
         _refuse_probabilities(layout.flatten(given.detach()), likelihood.family)
     noise = _noise(variance, draws, likelihood)
     flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
-    return likelihood.placed(layout.restore_output(split(flat, likelihood)), layout)
+    with sized_for(draws.device):
+        return likelihood.placed(layout.restore_output(split(flat, likelihood)), layout)
 
 
 def _likelihood(task: Any) -> Likelihood:

@@ -18,6 +18,7 @@ from .._errors import CapsaError, ModelError
 from .._kernel.output import UncertaintyOutput
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
+from .._model.lazy_weights import require_whole
 from .._model.row_groups import batched
 from .._model.stacking import traces_vmap
 from .._runtime.torch_private import trace_by_rows, tree_flatten, tree_leaves, tree_unflatten
@@ -34,6 +35,7 @@ def export(
     """`call_of` gives the wrapper's call for a model. The program has its own copy of the weights."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript cannot be exported. Pass the model that was scripted.")
+    require_whole(model, "export")
     eager = call_of(model)
     expected = eager(example)  # mistakes in the example show as they do in a call
     try:

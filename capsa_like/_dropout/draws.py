@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError
-from .._model.functional_copy import functional_copy, placement
+from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
-from .._model.outputs import Runner, alike
+from .._model.outputs import Runner, alike, rounding
+from .._model.placement import placement
 from .._model.stacking import read_together, traces_vmap, vectorises
 from .._model.task import FlatOutputs, Task, stack
+from .._model.twins import borrowed
 from .._runtime import budgets
 from .._runtime.chunks import chunks
 from .._runtime.seeds import generator
@@ -36,7 +38,9 @@ class DropoutDraws:
     def vectorises(self, inputs: Inputs) -> bool:
         """Whether `vmap` runs this model, and agrees with a loop."""
         looped = self._draw(inputs, slice(0, 2), vectorise=False).outputs
-        return vectorises(lambda: alike(looped, self._draw(inputs, slice(0, 2), vectorise=True).outputs))
+        return vectorises(
+            lambda: alike(looped, self._draw(inputs, slice(0, 2), vectorise=True).outputs, rounding(self.model))
+        )
 
     def by_rows(self, inputs: Inputs, count: int, *, vectorise: bool) -> Iterator[FlatOutputs]:
         """All draws, for as many rows at a time as memory allows. If one row is too much, they come in parts."""
@@ -68,25 +72,29 @@ class DropoutDraws:
     def _draw(self, inputs: Inputs, draws: slice, *, vectorise: bool) -> FlatOutputs:
         masks = _Masks(self.seed)
 
-        def run(span: slice, index: Tensor | None) -> FlatOutputs:
+        def run(module: nn.Module, span: slice, index: Tensor | None) -> FlatOutputs:
             sites = itertools.count()
 
             def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
                 site = next(sites)
-                stack = masks.get(site, self._shared(site, shape, inputs.rows), p, span, x.device).to(x.dtype)
+                stack = masks.get(site, self._shared(site, shape, inputs.rows), p, span, x.device).to(x)
                 return stack[0] if index is None else stack.index_select(0, index[None].to(x.device))[0]
 
-            module = functional_copy(self.model, awake=self.plan.awake)
             with self.plan.running(module, inputs, keep, in_place=index is None):
                 returned = self.runner(module, inputs)
             if not next(sites):
                 raise ModelError("No dropout ran on these inputs, so every draw would be the same.")
             return self.task.read(returned)
 
+        def alone(draw: int) -> FlatOutputs:
+            with borrowed(self.model, self.plan.awake) as twin:
+                return run(twin.module, slice(draw, draw + 1), None)
+
         if not vectorise:
-            return stack([run(slice(draw, draw + 1), None) for draw in range(draws.start, draws.stop)])
+            return stack(list(map(alone, range(draws.start, draws.stop))))
         numbers = torch.arange(draws.stop - draws.start, device=placement(self.model)[0])
-        return read_together(lambda index: run(draws, index), numbers, randomness="same")
+        with borrowed(self.model, self.plan.awake) as twin:
+            return read_together(lambda index: run(twin.module, draws, index), numbers, randomness="same")
 
     def _tiled(self, inputs: Inputs, count: int) -> FlatOutputs:
         """One pass over `count` copies of the rows, which keeps a program small where `vmap` cannot be used."""

@@ -10,6 +10,7 @@ from .._errors import warn
 from .._methods.fit import Fit
 from .._methods.needs import NOTHING_NEEDED
 from .._methods.whole_model import WholeModel
+from .._model import autocast
 from .._model.inputs import Inputs
 from .._model.task import FlatOutputs
 from .._runtime.memory import remembered
@@ -27,7 +28,7 @@ class Dropout(WholeModel):
         self._plans: dict[Any, tuple[DropoutPlan, bool]] = {}
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
-        form = inputs.form
+        form = inputs.form, autocast.is_held()
         known = self._plans.get(form)
         if known is None:
             with torch.no_grad():

@@ -20,8 +20,8 @@ from .._model.dropout_ops import DropoutOps, Keep
 from .._model.functional_copy import functional_copy, named_tensors
 from .._model.inputs import Inputs
 from .._model.outputs import Runner, alike, writes_in_place
-from .._model.trials import attempt, rows_agree
-from .._runtime.torch_private import NormWithStatistics
+from .._model.trials import across_batches, attempt, rows_agree
+from .._runtime.torch_private import NormWithStatistics, storage_of
 
 _ONLY_DROPOUT = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout),
@@ -84,7 +84,7 @@ class _DryRun(TorchFunctionMode):
         self.masks: list[tuple[int, ...]] = []
         self.widest = self.side_effects = 0
         module = functional_copy(model, awake=plan.awake)
-        self._state = {t.untyped_storage().data_ptr() for _, t in named_tensors(module) if t.layout == torch.strided}
+        self._state = {storage_of(t) for _, t in named_tensors(module) if t.layout == torch.strided}
         with self, plan.running(module, inputs, keep or self._note, in_place=False):
             self.output = runner(module, inputs).output
 
@@ -95,7 +95,7 @@ class _DryRun(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         target = args[0] if args and isinstance(args[0], Tensor) and args[0].layout == torch.strided else None
-        if target is not None and writes_in_place(name) and target.untyped_storage().data_ptr() in self._state:
+        if target is not None and writes_in_place(name) and storage_of(target) in self._state:
             self.side_effects += 1
             return target
         with ExitStack() as fence:
@@ -104,7 +104,7 @@ class _DryRun(TorchFunctionMode):
                 fence.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
             result = func(*args, **(kwargs or {}))
         if self.masks and isinstance(result, Tensor) and result.layout == torch.strided:
-            weight = result.untyped_storage().data_ptr() in self._state
+            weight = storage_of(result) in self._state
             self.widest = max(self.widest, 0 if weight else result.numel())
         return result
 
@@ -118,7 +118,9 @@ def make_plan(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None)
     plan = DropoutPlan(frozenset(classes.intersection(_ONLY_DROPOUT)))
     last = (inputs.rows or 1) - 1
     two, three = [0, last], [last, last, 0]
-    separable = bool(rows_agree(lambda some: _DryRun(model, runner, plan, some).output, inputs, two, [three]))
+    separable = bool(
+        rows_agree(lambda some: _DryRun(model, runner, plan, some).output, inputs, two, [three], across_batches(model))
+    )
     few = inputs.select(two) if separable else inputs
     plan = _wake_custom_modules(model, runner, plan, few, classes)
     run = _DryRun(model, runner, plan, few)
@@ -165,7 +167,7 @@ def _rows_meet(
     if (found := attempt("run on some of its rows", lambda: list(itertools.starmap(output, trials)))) is None:
         return False  # so nothing speaks against the first test
     whole, dropped, apart = found
-    return not (alike(whole[1:], dropped[1:]) and alike(whole[[0, -1]], apart))
+    return not (alike(whole[1:], dropped[1:]) and across_batches(model)(whole[[0, -1]], apart))
 
 
 def _wake_custom_modules(

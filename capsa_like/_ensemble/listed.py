@@ -1,6 +1,8 @@
 """An ensemble of the user's own trained models."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from .._model.inputs import Inputs
 from .._model.outputs import Returned
 from .._model.task import FlatOutputs, Task, stack
 from .._model.trunk import Trunk, common_modules, harmless
+from .._model.twins import borrowed
 from .._runtime.torch_private import has_values, is_symbolic
 
 
@@ -44,8 +47,16 @@ class Listed(WholeModel):
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
         def read(trunk: Trunk) -> FlatOutputs:
-            members = (trunk.member(model, {}, first=not number) for number, model in enumerate(self.models))
-            results = list(self.runner.each(members, inputs))
+            with ExitStack() as lent:
+
+                def member(number: int, model: nn.Module) -> Callable[..., Any]:
+                    return (
+                        trunk.member(model, {}, first=not number)
+                        if trunk
+                        else lent.enter_context(borrowed(model)).module
+                    )
+
+                results = list(self.runner.each(itertools.starmap(member, enumerate(self.models)), inputs))
             _require_one_shape(results)
             return stack([fit.task.read(result) for result in results])
 

@@ -16,8 +16,9 @@ from .._methods.method import Method
 from .._methods.needs import Needs
 from .._methods.passes import check_data, with_noise
 from .._methods.predictive import Mixture
-from .._model.functional_copy import placement, standing_alone
+from .._model.functional_copy import standing_alone
 from .._model.inputs import Inputs
+from .._model.placement import placement
 from .._model.task import Task
 from .._runtime.seeds import derive
 from .._training.job import grid

@@ -12,6 +12,7 @@ from .._methods.fit import Fit
 from .._methods.needs import Needs
 from .._methods.passes import check_data, with_noise
 from .._model.functional_copy import standing_alone
+from .._model.lazy_weights import require_whole
 from .._model.outputs import alike
 from .._model.task import Task
 from .._runtime.memory import require_free
@@ -61,6 +62,7 @@ class Trained(Copies):
         return grid(list(self.levels.values()), self.seed)
 
     def job(self, task: Task, data: Data) -> Job:
+        require_whole(self.model, "Training members")
         recipe = {name: self.options[name] for name in ("init", "train_fn", "seed", "loss")}
         recipe |= {"epochs": self.options["epochs"] or EPOCHS, "lr": self.options["lr"] or LR}
         return Job(self.model, self.runner, task, data, weights=self.options["weights"], **recipe)

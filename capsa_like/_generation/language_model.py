@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError
-from .._model.functional_copy import placement, tree_of
+from .._model.functional_copy import tree_of
 from .._model.inputs import Inputs
+from .._model.placement import entrance
 from .._runtime.torch_private import intercept, release
 
 
@@ -33,7 +34,7 @@ class LanguageModel:
         if "__reduce_ex__" in vars(module):
             raise ModelError("This model comes from as_model(). Pass the wrapper itself.")
         self.is_causal: bool = not self.core.config.is_encoder_decoder
-        self.device, self._options = placement(self.module)[0], options
+        self.device, self._options = entrance(self.module)[0], options
         self.ends: list[int] = torch.tensor(self.setting("eos_token_id", []), device="cpu").flatten().tolist()
         self.pad: int = self.setting("pad_token_id", [*self.ends, 0][0])
         self._trunk: tuple[str, type] | None = None

@@ -10,7 +10,7 @@ from .._kernel.tokens import log_softmax_and_entropy, of_chosen
 from .._likelihoods.categorical import Categorical
 from .._likelihoods.likelihood import IGNORED
 from .._model.inputs import Inputs
-from .._model.outputs import alike
+from .._model.outputs import alike, rounding
 from .._model.trials import attempt
 from .._runtime import budgets
 from .._runtime.chunks import chunks
@@ -61,7 +61,9 @@ def _states(model: LanguageModel, inputs: dict[str, Tensor], predicts: Tensor) -
 
     with model.watching_states(watch):
         logits = model.module(**inputs).logits
-    return found[0] if len(found) == 2 and alike(logits[:1, -1], model.logits(found[1])) else None
+    return (
+        found[0] if len(found) == 2 and alike(logits[:1, -1], model.logits(found[1]), rounding(model.module)) else None
+    )
 
 
 def _last(values: Tensor, predicts: Tensor) -> Tensor:
@@ -80,7 +82,7 @@ def from_states(estimator: Estimator, model: LanguageModel, scored: Scored) -> U
     if states is None or (logits := attempt("run its head alone", lambda: model.logits(states[:1]))) is None:
         return None
     log_p, entropy = log_softmax_and_entropy(logits)
-    tolerance = max(1e-3, 8 * torch.finfo(logits.dtype).eps * float(logits[0, tokens[0]].abs() + 1))
+    tolerance = max(1e-3, rounding(model.module) * float(logits[0, tokens[0]].abs() + 1))
     if (log_p[0, tokens[0]] - scored.log_prob[0]).abs() + (entropy[0] - scored.entropy[0]).abs() > tolerance:
         return None
     with estimator.calling(model.head_inputs(states[:1])) as fit:

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from .._runtime import budgets
+from .._runtime.chunks import is_all
 from .._runtime.torch_private import is_plain
 from .chunked import in_chunks
 from .covariance import WIDE, safe_sqrt
 from .output import UncertaintyOutput
-from .terms import LOG_ZERO, Family, divergence, log_probabilities, of_labels, of_moments
+from .terms import LOG_ZERO, Family, divergence, log_probabilities, of_classes, of_labels, of_moments
+
+_FAINTEST = -70.0  # of a draw against its class's highest. Fainter ones would be subnormal, and slow
 
 
 def from_draws(draws: Tensor, sources: Sequence[str], family: Family, noise: Tensor | None) -> UncertaintyOutput:
     """The decomposition of draws (*levels, P, C). `noise` broadcasts against them, and is for `MOMENTS` alone."""
 
     def split(rows: slice) -> UncertaintyOutput:
-        part = draws[..., rows, :]
+        part = draws if is_all(rows, draws.shape[-2]) else draws[..., rows, :]
         if noise is not None:
             return _total_variance(part, noise.expand_as(draws)[..., rows, :], sources)
         return _chain_rule(part, sources, family)
@@ -59,23 +62,18 @@ def _chain_rule(draws: Tensor, sources: Sequence[str], family: Family) -> Uncert
     This equals H(mean) − mean H, which cancels in float32; here every term is non-negative.
     """
     logits, axis = _laid_out(draws, family)
-    room = _room(logits, axis)
-    entropy, inner, d = _against_their_mean(logits, axis, room)
-    terms, excess = divergence(d, room[:2])
-    components: dict[str, Tensor] = {}
-    level = inner.squeeze(-3)
-    for source in reversed(sources):
-        if components:
-            parent = _log_mean(level)
-            level, terms = parent.squeeze(-3), divergence(level - parent)[0]
+    level, information, spread, aleatoric = _innermost(logits, axis)
+    components = {sources[-1]: _mean_over_draws(information, 1)}
+    for source in reversed(sources[:-1]):
+        parent = _log_mean(level)
+        terms, excess = divergence(level - parent)
+        level, spread = parent.squeeze(-3), (spread * (1 + excess).square() + excess.square()).mean(-3)
         components[source] = _mean_over_draws(level.exp() * terms.mean(-3).clamp(min=0)).sum(axis)
-    if len(sources) > 1:
-        excess = torch.expm1(d + (inner - level))
-    std = level.exp() * safe_sqrt(
-        _mean_over_draws(torch.mul(excess, excess, out=room[2])) - _mean_over_draws(excess).square()
-    )
-    level, std, aleatoric = level.movedim(axis, 0), std.movedim(axis, 0), _mean_over_draws(entropy).squeeze(axis)
-    return of_labels(level, std, aleatoric, {s: components[s] for s in sources}, family, draws.shape[-2:])
+    std, aleatoric = level.exp() * safe_sqrt(spread), _mean_over_draws(aleatoric, 1)
+    components = {source: components[source] for source in sources}
+    if axis == -1:
+        return of_classes(level, std, aleatoric, components)
+    return of_labels(level, std, aleatoric, components, family, draws.shape[-2:])
 
 
 def _laid_out(draws: Tensor, family: Family) -> tuple[Tensor, int]:
@@ -88,36 +86,40 @@ def _laid_out(draws: Tensor, family: Family) -> tuple[Tensor, int]:
     return draws.mT.contiguous(), -2
 
 
-def _room(logits: Tensor, axis: int) -> Sequence[Tensor | None]:
-    """Four places to write steps into, where no derivative needs them. New memory for each would double the time.
+def _innermost(logits: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For draws along axis −3: log p̄, E KL(p ‖ p̄), Var p / p̄², and E H(p).
 
-    Long rows come first in memory, so that every step divides them among threads in the same way.
+    Nearly all its time is one exponential and one logarithm of each logit. The exponential is taken below each class's
+    peak, so no mean underflows, and equal draws give exactly 0. The logarithm is of the ratio x = p / p̄ as it was
+    rounded, so that x log x − (x − 1) keeps its digits where it is tiny.
     """
-    if not is_plain(logits):
-        return [None] * 4
-    if axis == -1:
-        return logits.new_empty(4, *logits.movedim(-2, 0).shape).movedim(1, -2).unbind()
-    return logits.new_empty(4, *logits.shape).unbind()
+    plain = is_plain(logits)
 
+    def spent(values: Tensor) -> Tensor | None:
+        """Where no derivative needs them, a step writes over these. New memory for each would double the time."""
+        return values if plain else None
 
-def _against_their_mean(logits: Tensor, axis: int, room: Sequence[Tensor | None]) -> tuple[Tensor, Tensor, Tensor]:
-    """For draws along axis −3: each one's entropy, log p̄, and in the last of `room` log p − log p̄.
+    def fixed(values: Tensor) -> Tensor:
+        return values if plain else values.detach()
 
-    One exponential serves the softmax and the mean. It is taken below each class's peak, so no mean underflows, and
-    equal draws give exactly 0.
-    """
-    shifted = torch.sub(logits, logits.detach().amax(axis, keepdim=True), out=room[0]).clamp_min_(LOG_ZERO)
-    peak = shifted.detach().amax(-3, keepdim=True)
-    below = torch.sub(shifted, peak, out=room[3])
-    scaled = torch.exp(below, out=room[1])
-    weight = torch.mul(scaled, peak.exp(), out=room[2])
-    weighted, total = (part.sum(axis, keepdim=True) for part in (torch.mul(shifted, weight, out=room[0]), weight))
+    shifted = logits - fixed(logits).amax(axis, keepdim=True)
+    peak = fixed(shifted).amax(-3, keepdim=True).clamp_min(LOG_ZERO)
+    below = torch.clamp(torch.sub(shifted, peak, out=spent(shifted)), min=_FAINTEST, out=spent(shifted))
+    scaled = below.exp()
+    total = (weight := scaled * peak.exp()).sum(axis, keepdim=True)
     # The top class weighs exactly 1. Summing the rest apart from it keeps the digits of a confident draw.
-    rest = torch.frac(weight, out=room[0]).sum(axis, keepdim=True)
-    log_total = torch.log1p(rest + ((total - rest).detach().round() - 1))
-    least = log_total.detach().amin(-3, keepdim=True)
-    offset = torch.mul(scaled, (least - log_total).exp(), out=room[0]).mean(-3, keepdim=True).log()
-    return log_total - weighted / total, peak - least + offset, below.sub_(log_total - least).sub_(offset)
+    rest = torch.frac(weight, out=spent(weight)).sum(axis, keepdim=True)
+    log_total = torch.log1p(rest + (fixed(total - rest).round() - 1))
+    least = fixed(log_total).amin(-3, keepdim=True)
+    scaled = torch.mul(scaled, (least - log_total).exp(), out=spent(scaled))  # p, over its class's exp(peak − least)
+    mean, depth = scaled.mean(-3, keepdim=True), torch.mul(below, scaled, out=spent(below)).mean(-3, keepdim=True)
+    ratio = torch.div(scaled, mean, out=spent(scaled))
+    excess, log_ratio = torch.sub(ratio, 1, out=spent(weight)), torch.log(ratio, out=spent(below))
+    gain = torch.addcmul(excess, ratio, log_ratio, value=-1, out=spent(log_ratio)).mean(-3)
+    log_mean = (peak - least + mean.log()).squeeze(-3)
+    p, spread = log_mean.exp(), torch.mul(excess, excess, out=spent(excess)).mean(-3)
+    aleatoric = log_total.mean((-3, axis)) - (p * (peak + depth / mean).squeeze(-3)).sum(axis)
+    return log_mean, (p * gain).sum(axis).abs(), spread, aleatoric
 
 
 def _log_mean(log_p: Tensor) -> Tensor:
@@ -126,8 +128,8 @@ def _log_mean(log_p: Tensor) -> Tensor:
     return peak + (log_p - peak).exp().mean(-3, keepdim=True).log()
 
 
-def _mean_over_draws(values: Tensor) -> Tensor:
-    return values.mean(tuple(range(values.ndim - 2))) if values.ndim > 2 else values
+def _mean_over_draws(values: Tensor, kept: int = 2) -> Tensor:
+    return values.mean(tuple(range(values.ndim - kept))) if values.ndim > kept else values
 
 
 def distortion(outputs: Tensor, out: UncertaintyOutput, family: Family) -> tuple[Tensor, Tensor]:

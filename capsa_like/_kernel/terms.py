@@ -61,13 +61,19 @@ def of_labels(
     shape: torch.Size,
 ) -> UncertaintyOutput:
     """Lay results with the class axis first out as (P, C)."""
-    log_mean = F.threshold(log_mean, LOG_ZERO / 2, -math.inf)
     if family is Family.CATEGORICAL:
-        return _output(log_mean.exp().T, log_mean.T, std.T, aleatoric, components)
+        return of_classes(log_mean.T, std.T, aleatoric, components)
+    log_mean = F.threshold(log_mean, LOG_ZERO / 2, -math.inf)
     prediction, logits, std, aleatoric = (
         field.reshape(shape) for field in (log_mean[0].exp(), log_mean[0] - log_mean[1], std[0], aleatoric)
     )
     return _output(prediction, logits, std, aleatoric, {s: c.reshape(shape) for s, c in components.items()})
+
+
+def of_classes(log_mean: Tensor, std: Tensor, aleatoric: Tensor, components: dict[str, Tensor]) -> UncertaintyOutput:
+    """The first two are (P, C)."""
+    log_mean = F.threshold(log_mean, LOG_ZERO / 2, -math.inf)
+    return _output(log_mean.exp(), log_mean, std, aleatoric, components)
 
 
 def of_moments(mean: Tensor, noise: Tensor, components: dict[str, Tensor]) -> UncertaintyOutput:

@@ -15,7 +15,7 @@ from .chunked import in_chunks
 from .covariance import safe_sqrt
 from .draws import from_draws
 from .output import UncertaintyOutput, map_fields
-from .terms import LOG_ZERO, Family, of_labels
+from .terms import LOG_ZERO, Family, of_classes
 
 _WIDEST = 0.5  # s², past which T is too far from a log-normal
 
@@ -55,4 +55,4 @@ def _with_one_tail(mean: Tensor, variances: Tensor, normal: Tensor, source: str)
     std = shares * safe_sqrt(torch.addcmul(-tail.square(), growth, (tail.square() + tail_std.square()) / spread.exp()))
     std = std.scatter_(1, common, drawn.prediction_std[:, :-1])
     components = {source: drawn.epistemic + within}
-    return of_labels(log_mean.T, std.T, aleatoric, components, Family.CATEGORICAL, mean.shape), spread[:, 0]
+    return of_classes(log_mean, std, aleatoric, components), spread[:, 0]

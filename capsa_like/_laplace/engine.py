@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,9 @@ from .._errors import TooLargeError
 from .._kernel.covariance import matched_normal
 from .._methods.fit import Fit
 from .._methods.predictive import RowGroup
-from .._model.functional_copy import placement
 from .._model.inputs import Inputs
 from .._model.outputs import Runner
+from .._model.placement import placement
 from .._model.task import Task
 from .._runtime.memory import require_free
 from .._runtime.seeds import generator
@@ -40,7 +41,7 @@ class Engine:
 
     def __init__(self, model: nn.Module, runner: Runner, settings: Settings):
         self.model, self.runner, self.settings = model, runner, settings
-        self._normal: Tensor | None = None
+        self._normal: tuple[Any, Tensor] | None = None
 
     def learn(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> Fit:
         """`noise` is the variance that the user gave, if any."""
@@ -97,10 +98,11 @@ class Engine:
 
     def shared_normal(self, size: int, like: Tensor) -> Tensor:
         """The standard draws of the "mc" link, (n_samples, size)."""
-        normal = self._normal
-        if normal is None or normal.shape[1] != size:
+        key = size, like.device, like.dtype
+        if (kept := self._normal) is None or kept[0] != key:
             what = f"n_samples={self.settings.n_samples:,} of {size:,} outputs"
             require_free(64 * self.settings.n_samples * size, like.device, what, 'Pass fewer, or link="probit".')
-            normal = matched_normal(self.settings.n_samples, size, generator(self.settings.seed, "link"))
-        normal = self._normal = normal.to(like.device)
-        return normal.to(like.dtype, copy=True)
+            with torch.inference_mode(False):
+                normal = matched_normal(self.settings.n_samples, size, generator(self.settings.seed, "link"))
+                kept = self._normal = key, normal.to(like.dtype).to(like.device)
+        return kept[1]

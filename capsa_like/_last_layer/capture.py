@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from .._errors import ModelError, NoFastRule
 from .._kernel.layout import Layout
 from .._kernel.terms import Family
-from .._model.functional_copy import functional_copy, named_tensors
+from .._model.functional_copy import named_tensors
 from .._model.graph import probe
 from .._model.inputs import Inputs
+from .._model.lazy_weights import gathered
 from .._model.outputs import Runner
 from .._model.taps import Inside, Tapped
 from .._model.task import Task
 from .._model.trials import independent_rows
+from .._model.twins import borrowed
 from .discovery import OTHER_WRAPPERS, Head
 from .linear_ops import LinearCall, LinearOps, by_position
 from .linearised import Linearised
@@ -43,8 +45,9 @@ class Capture:
 
     def weights(self) -> Tensor:
         """The layer's weights in the outputs' type, with the bias as a last column as in the features: (Z, D)."""
-        joined = [w if b is None else torch.cat([w, b.expand(len(w))[:, None]], 1) for w, b in self.parameters]
-        return (joined[0] if len(joined) == 1 else torch.cat(joined)).detach().to(self.rows.outputs.dtype)
+        whole = [(gathered(w), None if b is None else gathered(b)) for w, b in self.parameters]
+        joined = [w if b is None else torch.cat([w, b.expand(len(w))[:, None]], 1) for w, b in whole]
+        return (joined[0] if len(joined) == 1 else torch.cat(joined)).detach().to(self.rows.outputs)
 
 
 def capture(
@@ -72,8 +75,8 @@ def capture(
         calls[call.key].append((call, features, zeros, result, result.grad_fn))
         return result
 
-    with torch.inference_mode(False), torch.enable_grad():
-        module = functional_copy(model)
+    with torch.inference_mode(False), torch.enable_grad(), borrowed(model) as twin:
+        module = twin.module
         with LinearOps(module, record, keys):
             returned = runner(module, inputs if wants_gradient else inputs.map(Tensor.detach))
         if any(len(calls[head.key]) < head.uses - head.use for head in heads):
@@ -85,7 +88,7 @@ def capture(
         ]
         reading = task.read(returned)
         outputs, n_rows = reading.outputs, reading.layout.shape[0]
-        features = _shared_features(heads, inputs_of, biases, n_rows, wait=post_head.learning).to(outputs.dtype)
+        features = _shared_features(heads, inputs_of, biases, n_rows, wait=post_head.learning).to(outputs)
 
         def vjp(cotangent: Tensor) -> Tensor:
             graph = wants_gradient or cotangent.requires_grad
@@ -94,10 +97,12 @@ def capture(
             )
             if any(gradient is None for gradient in gradients):
                 raise _unused(heads)
-            by_head = [by_position(g, call.axis) for g, call in zip(gradients, used, strict=True)]
-            return torch.cat(by_head, -1).to(cotangent.dtype)
+            by_head = [by_position(gathered(g), call.axis) for g, call in zip(gradients, used, strict=True)]
+            return torch.cat(by_head, -1).to(cotangent)
 
-        untouched = len(heads) == 1 and task.logits(returned) is results[0] and results[0].grad_fn is nodes[0]
+        untouched = (
+            len(heads) == 1 and returned.is_from(results[0], task.logits(returned)) and results[0].grad_fn is nodes[0]
+        )
         if untouched and features.shape[0] == outputs.shape[0] and task.class_dim in (None, used[0].axis):
             slopes = outputs.new_ones(()).expand(outputs.shape)
         elif not outputs.requires_grad:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._errors import ModelError
 from .._model.functional_copy import alias, functional_copy
 from .._model.inputs import Inputs
-from .._model.outputs import Runner
+from .._model.outputs import RecurrentBackward, Runner
 from .._model.task import Task
 from .._runtime import budgets
 from .._runtime.chunks import chunks
@@ -26,7 +26,8 @@ def capture_dense(model: nn.Module, runner: Runner, task: Task, names: Sequence[
 
     with torch.inference_mode(False), torch.enable_grad():
         module = functional_copy(model, substitute=differentiable)
-        reading = task.read(runner(module, inputs if graph else inputs.map(Tensor.detach)))
+        with RecurrentBackward():
+            reading = task.read(runner(module, inputs if graph else inputs.map(Tensor.detach)))
         outputs, weights = reading.outputs, [leaves[name] for name in names]
         size, cost = sum(map(Tensor.numel, weights)), outputs.numel() + sum(map(Tensor.numel, inputs.tensors))
         jacobian = None
@@ -36,7 +37,7 @@ def capture_dense(model: nn.Module, runner: Runner, task: Task, names: Sequence[
             jacobian = _jacobian(outputs.flatten(), weights, cost, graph)
     rows = Linearised(outputs, outputs.new_ones(len(outputs), 1), jacobian.view(*outputs.shape, size), reading.variance)
     column = torch.cat([weight.detach().flatten() for weight in weights])[:, None]
-    return Capture(reading.layout, rows if graph else rows.map(Tensor.detach), [(column, None)])
+    return Capture(reading.layout, rows if graph else rows.map(Tensor.detach), [(column.to(outputs.device), None)])
 
 
 def _by_columns(outputs: Tensor, weights: list[Tensor], cost: int, graph: bool) -> Tensor | None:
@@ -44,7 +45,11 @@ def _by_columns(outputs: Tensor, weights: list[Tensor], cost: int, graph: bool) 
     cotangent = torch.zeros_like(outputs, requires_grad=True)
     try:
         pulled = torch.autograd.grad(outputs, weights, cotangent, create_graph=True)
-        return _jacobian(torch.cat([part.flatten() for part in pulled]), [cotangent], cost, graph).T.contiguous()
+        return (
+            _jacobian(torch.cat([part.flatten() for part in pulled]), [cotangent], cost, graph)
+            .T.contiguous()
+            .to(outputs.device)
+        )
     except RuntimeError:
         return None
 
@@ -71,7 +76,7 @@ def _jacobian(values: Tensor, leaves: list[Tensor], cost: int, graph: bool) -> T
             blocks.append(gradients(units, True))
         except RuntimeError:  # an operation that cannot be batched; a fault of another kind recurs
             blocks.append(torch.stack([gradients(unit, False) for unit in units]))
-    return torch.cat(blocks).to(torch.promote_types(values.dtype, blocks[0].dtype))
+    return torch.cat(blocks).to(values.device, torch.promote_types(values.dtype, blocks[0].dtype))
 
 
 def _unused() -> ModelError:

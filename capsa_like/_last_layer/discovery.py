@@ -12,7 +12,7 @@ from .._errors import ModelError, NoFastRule
 from .._model.functional_copy import alias, functional_copy
 from .._model.graph import leaves_behind, probe
 from .._model.inputs import Inputs
-from .._model.outputs import Runner
+from .._model.outputs import Runner, rounding
 from .._model.trials import attempt
 from .._runtime import budgets, registry
 from .._runtime.seeds import generator
@@ -105,7 +105,7 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayerO
     tags = WeakTensorKeyDictionary()
 
     def differentiable(name: str, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor.element_size() > 1:
             return parameters.setdefault(name, tensor.detach().requires_grad_())
         return alias(name, tensor)
 
@@ -157,7 +157,8 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayerO
     names = unusual.union(*(use.parameters for use in (*last, *_adapters(found, maps))))
     if unusual:
         names |= ops.added & after.keys()
-    ordered = [name for name in parameters if name in names or any(name == head.added_bias for head in heads)]
+    every = (name for name, _ in module.named_parameters() if name in parameters or name in names)
+    ordered = [name for name in every if name in names or any(name == head.added_bias for head in heads)]
     feature_values = max((_feature_values(use, output) for use in last), default=0)
     last_ops = LastLayerOps(
         heads, others, ordered, [name for name in ordered if name in unusual], output.numel(), feature_values
@@ -212,7 +213,7 @@ def _with_added_biases(
         if place not in axes:
             return None
         summed = by_position(gradients[place], axes[place]).sum(0)
-        tolerance = torch.finfo(summed.dtype).eps ** 0.5 * summed.abs().max()
+        tolerance = max(rounding(model), torch.finfo(summed.dtype).eps ** 0.5) * summed.abs().max()
         alike = (name for name, own in gradients.items() if name in candidates and own.numel() == len(summed))
         return next((name for name in alike if (gradients[name].flatten() - summed).abs().max() < tolerance), None)
 

@@ -19,14 +19,18 @@ from .._model import offsets
 from .._model.early_layers import Site
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
+from .._model.lazy_weights import require_whole
 from .._model.outputs import Runner
 from .._model.row_groups import batched, row_groups, size
 from .._model.taps import read_inside
 from .._model.task import FlatOutputs, Task
 from .._model.trials import independent_rows
+from .._model.twins import borrowed, lends
 from .._runtime import registry
+from .._runtime.torch_private import is_symbolic
 from .capture import Capture, capture, require_independent_rows
 from .dense import capture_dense
+from .direct import capture_directly
 from .discovery import Head, LastLayerOps, find_last_layer
 from .linearised import Linearised
 from .positions import PositionSample
@@ -74,6 +78,7 @@ class LastLayer:
                 raise ModelError(str(error)) from None
             if dense_gib is None:
                 raise NoFastRule(str(error), last_ops.parameters) from None
+        require_whole(model, "A last layer that is not linear")
         values = _jacobian_values(model, last_ops, inputs, dense_gib)
         return replace(layer, heads=[], post_head=PostHead())._tried(data, inputs, values)
 
@@ -119,7 +124,17 @@ class LastLayer:
     def capture(self, inputs: Inputs, *, exact: bool = False) -> Capture:
         if not self.heads:
             return capture_dense(self.model, self.runner, self.task, self.parameters, inputs)
+        if self._is_one_layer and lends(self.model) and not is_symbolic(inputs.rows):
+            with borrowed(self.model) as twin:
+                if captured := capture_directly(twin, self.runner, self.task, self.heads[0], inputs):
+                    return captured
         return capture(self.model, self.runner, self.task, self.heads, self.post_head, inputs, exact=exact)
+
+    @property
+    def _is_one_layer(self) -> bool:
+        """As far as `fit` has seen, nothing follows it."""
+        plain = len(self.heads) == 1 and not self.post_head.forms and not self.post_head.learning
+        return plain and self.task.class_dim in (None, -1)
 
     def captures(self, inputs: Inputs, sites: list[Site] | None = None, *, exact: bool = False) -> Iterator[Capture]:
         """For one group of rows after another, with the summaries of these early layers."""

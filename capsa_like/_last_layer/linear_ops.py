@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._model.lazy_weights import Arrivals, gathered
 from .._model.weight_tracker import WeightTracker, tensors_in
 from .._model.window import Window
 
@@ -44,7 +45,7 @@ class LinearCall:
     def features(self) -> Tensor:
         """a at each position, (Q, D), as a copy that later writes to the input do not reach."""
         if self.window is None:
-            return by_position(self.input, self.axis).clone()
+            return by_position(gathered(self.input), self.axis).clone()
         return by_position(self.window.patches(self.input.clone()), -1)
 
 
@@ -61,7 +62,8 @@ class LinearOps(TorchFunctionMode):
         self._on_linear, self._keys = on_linear, keys
         parameters = dict(module.named_parameters())
         self._parameters = frozenset(parameters)
-        self._own = WeightTracker((*parameters.items(), *module.named_buffers()))
+        self._arrivals = Arrivals(module, parameters)
+        self._own = WeightTracker((*parameters.items(), *module.named_buffers()), arrivals=self._arrivals)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -12,6 +12,7 @@ from .._kernel.covariance import Covariance, DenseCovariance
 from .._likelihoods.hessians import Hessian, OutputHessian
 from .._likelihoods.loss import Loss
 from .._model.padding import padded
+from .._runtime.chunks import is_all
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Linearised:
         return self.outputs.shape[0]
 
     def __getitem__(self, index: Any) -> "Linearised":
+        if is_all(index, self.positions):
+            return self
         outputs = self.outputs[index]
 
         def take(field: Tensor) -> Tensor:
@@ -85,7 +88,14 @@ class Linearised:
             else torch.einsum("pcz,...pc->...pz", self.post_head, gradient)
         )
 
+    @property
+    def _is_the_layer(self) -> bool:
+        """Nothing follows it, so `post_head` is a single 1 in memory."""
+        return self.post_head.stride() == (0, 0) and self.post_head.shape[1] > 1
+
     def output_covariance(self, covariance: Covariance) -> Covariance:
+        if self._is_the_layer:
+            return covariance
         return (
             covariance.scaled(self.post_head)
             if self.post_head.ndim == 2

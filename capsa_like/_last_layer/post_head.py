@@ -1,8 +1,8 @@
 """Differentiate whatever follows the last layer: a temperature, a reshape, a log-softmax, pooling, upsampling.
 
 Each form is built from products with its Jacobian, and then tested on a random vector. `fit` tries the forms
-in turn and notes those that pass. A call takes a noted one. On the CPU it searches again if the test fails.
-Elsewhere it does not wait for the test, and a row that fails gets NaN.
+in turn and notes those that pass. A call takes a noted one. It searches again if the test fails. An accelerator is
+spared that wait unless some operation after the layer routes by value, and a row that fails there gets NaN.
 """
 
 import math
@@ -15,12 +15,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._errors import ModelError, NoFastRule
+from .._model.graph import nodes_behind
 from .._runtime import budgets, registry
+from .._runtime.memory import is_out_of_memory
 from .._runtime.seeds import generator
-from .._runtime.torch_private import is_symbolic, waiting_is_free
+from .._runtime.torch_private import has_values, is_symbolic, waiting_is_free
 
 _GOLDEN = 0.618034  # its multiples never repeat
 _FORMS = ("diagonal", "pooled", "mixed", "dense")  # cheapest first. Fits store these names
+
+_ROUTING = (
+    *("Sort", "Topk", "Kthvalue", "Median", "Max", "Min", "Amax", "Amin", "AdaptiveMax", "Cummax", "Cummin"),
+    *("Where", "Gather", "Scatter", "Index", "Masked", "Relu", "LeakyRelu", "Clamp", "Threshold", "Hardtanh"),
+)
 
 Followed = tuple[Tensor, Tensor, Tensor]
 """Features (P, D) and a post-head Jacobian, as `Linearised` holds them, and where the test failed, by row."""
@@ -57,8 +64,8 @@ class PostHeadForms:
     def passed(self, form: str) -> tuple[Tensor, Tensor] | None:
         try:
             features, post_head, failed = self.follow(form)
-        except RuntimeError:
-            if form != "mixed":  # which needs second derivatives, and some operations have none
+        except RuntimeError as error:
+            if form != "mixed" or is_out_of_memory(error):  # it needs second derivatives, which some operations lack
                 raise
             return None
         return None if failed.any() else (features, post_head)
@@ -135,7 +142,7 @@ class PostHeadForms:
     def _differs(self, guess: Tensor, expected: Tensor) -> Tensor:
         error = (guess.reshape(expected.shape) - expected).abs()
         size = expected.nan_to_num().abs().amax(-1, keepdim=True) + 0.1 * expected.abs().nanmean()
-        return (error > torch.finfo(self.dtype).eps ** 0.5 * size).any(-1)
+        return (error > _tolerance(self.dtype) * size).any(-1)
 
 
 @registry.stored_as("forms", "shift")
@@ -169,7 +176,7 @@ class PostHead:
         if self.learning or not known:
             return self._search(trial, known, require_rows)
         features, post_head, failed = trial.follow(known[0])
-        if waiting_is_free(failed) and failed.any():
+        if (waiting_is_free(failed) or _may_change(outputs, known[0])) and failed.any():
             return self._search(trial, [], require_rows)
         return spoiled(features, failed, trial.rows), post_head
 
@@ -194,11 +201,23 @@ class PostHead:
         )
 
 
+def _tolerance(dtype: torch.dtype) -> float:
+    """Products in float32 may be rounded to TF32, in a call if not in `fit`."""
+    return 0.01 if dtype == torch.float32 else torch.finfo(dtype).eps ** 0.5
+
+
 def spoiled(features: Tensor, failed: Tensor, rows: int) -> Tensor:
     """NaN in the features of each row that has a failure, or in all of them if rows cannot be told apart."""
     rows = rows if rows and not features.shape[0] % rows and not failed.shape[0] % rows else 1
     bad = failed.view(rows, failed.shape[0] // rows).any(1)[:, None, None]
     return features.unflatten(0, (rows, features.shape[0] // rows)).masked_fill(bad, math.nan).flatten(0, 1)
+
+
+def _may_change(outputs: Tensor, form: str) -> bool:
+    """Whether values choose where each pre-activation goes, so that the wait for the test cannot be spared."""
+    if form == "dense" or not has_values(outputs) or is_symbolic(outputs.shape[0]):
+        return False
+    return any(type(node).__name__.startswith(_ROUTING) for node in nodes_behind(outputs))
 
 
 def _shift(trial: PostHeadForms, form: str) -> str | None:

@@ -40,7 +40,7 @@ class WeightOps(LinearOps):
     def __init__(self, module: nn.Module, inputs: Inputs, on_call: Callable[[LinearCall | OtherCall], Any]):
         super().__init__(module, lambda call: self._marked(on_call(call), None))
         self._on_call = on_call
-        self._weights = WeightTracker(module.named_parameters(), inputs.tensors)
+        self._weights = WeightTracker(module.named_parameters(), inputs.tensors, self._arrivals)
         self.added: set[str] = set()
         """The parameters that were added to features."""
 

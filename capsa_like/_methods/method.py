@@ -12,10 +12,10 @@ from .._data.first_look import Seen
 from .._errors import OptionError
 from .._kernel.output import UncertaintyOutput, concatenate
 from .._likelihoods.criteria import Meaning
-from .._model.functional_copy import placement
 from .._model.infer import infer_task
 from .._model.inputs import Inputs
 from .._model.outputs import Runner
+from .._model.placement import placement
 from .._model.task import Task
 from .fit import Fit
 from .needs import Needs
@@ -37,7 +37,7 @@ class Method:
         """`options` are a wrapper's own and the shared ones, checked, with what they say of the task as "declared"."""
         self.model, self.options = model, options
         self.declared: Meaning = options["declared"]
-        self.runner = Runner(options["output_fn"], self.declared.from_logits)
+        self.runner = Runner(options["output_fn"], self.declared.from_logits, model)
         self.seed: int = options["seed"]
 
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:

@@ -12,12 +12,12 @@ from .._data.first_look import require_repeatable
 from .._last_layer.layer import LastLayer
 from .._model import offsets
 from .._model.early_layers import Site, find_sites
-from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.outputs import Runner
 from .._model.taps import Tapped, read_inside
 from .._model.task import FlatOutputs, Task
 from .._model.trials import attempt
+from .._model.twins import borrowed
 from .fit import Fit
 from .method import Method
 from .needs import NOTHING_NEEDED
@@ -71,7 +71,8 @@ class PlainPass:
         yield Tapped(own.layout, own.outputs, own.variance, features, inside)
 
     def _read(self, inputs: Inputs) -> FlatOutputs:
-        return self.task.read(self.runner(functional_copy(self.model), inputs))
+        with borrowed(self.model) as twin:
+            return self.task.read(self.runner(twin.module, inputs))
 
 
 def _noted(fit: Fit, **metadata: object) -> Fit:

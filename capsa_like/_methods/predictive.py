@@ -23,6 +23,7 @@ from .._likelihoods.likelihood import Likelihood
 from .._model.taps import Tapped
 from .._model.task import Task
 from .._runtime import budgets
+from .._runtime.chunks import is_all
 
 
 @dataclass(frozen=True)
@@ -128,12 +129,13 @@ def split(
             return from_gaussian(mean, covariance, "posterior", family)
 
         def drawn(rows: slice | Tensor) -> UncertaintyOutput:
-            centres, own = mean[rows], covariance.at(rows)
-            return in_chunks(
-                lambda some: from_draws(own.at(some).draw(centres[some], normal), ["posterior"], family, None),
-                centres.shape[0],
-                cost=gaussian.cost,
-            )
+            centres, own = _at(mean, covariance, rows)
+
+            def of_some(some: slice) -> UncertaintyOutput:
+                centre, part = _at(centres, own, some)
+                return from_draws(part.draw(centre, normal), ["posterior"], family, None)
+
+            return in_chunks(of_some, centres.shape[0], cost=gaussian.cost)
 
         independent = isinstance(covariance, EigenCovariance) and covariance.basis is None
         if independent and has_long_tail(mean, family):
@@ -141,6 +143,10 @@ def split(
         return drawn(slice(None))
 
     return likelihood.stamped(of(predictive))
+
+
+def _at(mean: Tensor, covariance: Covariance, rows: slice | Tensor) -> tuple[Tensor, Covariance]:
+    return (mean, covariance) if is_all(rows, mean.shape[0]) else (mean[rows], covariance.at(rows))
 
 
 def flat_result(

@@ -15,9 +15,11 @@ from .._data.data import Data
 from .._data.targets import flat_targets
 from .._errors import ModelError, WrongTypeError
 from .._likelihoods.probabilities import ROWS_TO_TELL
-from .._model.functional_copy import functional_copy, placement
+from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
+from .._model.lazy_weights import require_whole
 from .._model.outputs import Returned, Runner
+from .._model.placement import placement
 from .._model.task import FlatOutputs, Task, stack
 from .._model.trials import plain_output
 from .._runtime import budgets
@@ -189,6 +191,7 @@ class Sampled(WholeModel):
             own = Inputs(args, kwargs).map(Tensor.clone)
             return own.args, own.kwargs
 
+        require_whole(self.model, self._name)
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.model.modules()):
             raise ModelError(f"TorchScript cannot be copied for {self._name}. Pass the model that was scripted.")
         module = functional_copy(self.model, substitute=copied, apart=True)

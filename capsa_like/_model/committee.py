@@ -11,9 +11,10 @@ from .._runtime import budgets, registry
 from .._runtime.chunks import chunks
 from .._runtime.torch_private import is_symbolic
 from . import autocast
-from .functional_copy import functional_copy, placement, with_tensors
+from .functional_copy import functional_copy, with_tensors
 from .inputs import Inputs
-from .outputs import Runner, alike
+from .outputs import Runner, alike, rounding
+from .placement import placement
 from .row_groups import size
 from .stacking import Activations, is_small, read_together, stack_size, traces_vmap, vectorises
 from .task import FlatOutputs, Task, stack
@@ -53,7 +54,10 @@ class Committee:
         stacks = all(own.keys() == self.members[0].keys() for own in self.members)
         stacks &= len(self.members) * sum(map(Tensor.numel, self.members[0].values())) <= budgets.STACKED_WEIGHTS
         plain = in_turn(Trunk([]))
-        if not (stacks and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs))):
+        if not (
+            stacks
+            and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs, rounding(self.model)))
+        ):
             return Shortcuts(trunk=names)
         with Activations() as counted:
             pair._together(inputs, slice(0, 2))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .._runtime.torch_private import is_plain
 from . import unfused
 
 Keep = Callable[[Tensor, tuple[int, ...], float], Tensor | None]
@@ -25,6 +26,12 @@ _DROPOUTS = {
     )
     for name in names
 }
+
+
+def _stays_fused(args: Any, kwargs: dict[str, Any]) -> bool:
+    """An attention with no dropout, unless `vmap` would loop over it or a derivative may be taken twice."""
+    plain = all(is_plain(own) for own in (*args, *kwargs.values()) if isinstance(own, Tensor))
+    return plain and not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0)
 
 
 class DropoutOps(TorchFunctionMode):
@@ -49,7 +56,7 @@ class DropoutOps(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             with self:
                 return unfused.multi_head_attention(*args, **kwargs)
-        if func is F.scaled_dot_product_attention:
+        if func is F.scaled_dot_product_attention and not _stays_fused(args, kwargs):
             return unfused.attention(self._drop, *args, **kwargs)
         if func in unfused.RECURRENT:
             return self._recur(func, args)

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from .._errors import ModelError
 from .._runtime import budgets
 from .inputs import Inputs
+from .lazy_weights import gathered
 from .outputs import Runner
 from .padding import may_hide_padding, real_inputs
 from .trials import attempt, plain_output
@@ -57,13 +58,15 @@ class Summaries:
 
 
 class _Operations(TorchFunctionMode):
+    is_done = False
+
     def __init__(self, model: nn.Module, inputs: Inputs):
         super().__init__()
         self.real, self._uses = real_inputs(model, inputs), Counter[tuple[str, int, int]]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _CHANNEL_AXES and len(args) > 1:
+        if not self.is_done and func in _CHANNEL_AXES and len(args) > 1:
             own, axis = result[0] if isinstance(result, tuple) else result, _CHANNEL_AXES[func]
             if own.ndim > 1 and not own.is_nested:
                 padding = (kwargs or {}).get("padding_idx", args[2] if len(args) > 2 else None)
@@ -89,10 +92,11 @@ class Reader(_Operations):
     def meet(self, place: Place, args: Any, result: Tensor, axis: int) -> None:
         for site in self._sites:
             if site[:4] == place:
-                values = (result if site.reading == MOMENTS else args[0]).detach().movedim(site.row_axis, 0)
+                values = gathered((result if site.reading == MOMENTS else args[0]).detach()).movedim(site.row_axis, 0)
                 values = values.unflatten(1, (values.shape[1] // site.line, site.line)) if site.line else values
                 with torch.autocast(values.device.type, enabled=False):
                     self._found[site] = _texture(values) if site.reading == TEXTURE else self._moments(values, axis)
+                self.is_done = len(self._found) == len(self._sites)
 
     def summaries(self) -> Summaries:
         if absent := [site for site in self._sites if site not in self._found]:

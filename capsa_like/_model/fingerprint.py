@@ -1,56 +1,90 @@
 """A sample of a model's weights, for changes that leave version counters alone: fused optimisers, `.data` edits."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._runtime.torch_private import saved_tensors
+from .._runtime.torch_private import local_part, saved_tensors, waiting_is_free
 
 _SAMPLES = 64
 _GOLDEN = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column of a matrix
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint(model: nn.Module) -> Tensor:
+    """As a fit stores it."""
     return _join(_samples(model))
 
 
-def comparing(model: nn.Module, recorded: Tensor | None) -> Callable[[], bool]:
-    """Starts to copy the samples to the host, and returns a function that says whether they match.
-
-    Asked after the call's own work is queued, it waits only for that copy, so an accelerator never runs dry.
-    """
+def matches(model: nn.Module, recorded: Tensor | None) -> bool:
     samples = _samples(model)
-    if not samples or recorded is None:
-        return lambda: recorded is not None and not len(recorded)
-    joined = torch.cat(samples)
-    copy, backend = joined.to("cpu", non_blocking=True), torch.get_device_module(joined.device)
-    done = backend.Event()
-    done.record(backend.current_stream(joined.device))
-
-    def matches() -> bool:
-        done.synchronize()
-        current = copy.double().nan_to_num()
-        if current.shape != recorded.shape or torch.equal(current, recorded):
-            return current.shape == recorded.shape
-        # Casting the model rounds its weights, and is not a change.
-        parts = recorded.split([len(sample) for sample in samples])
-        return torch.equal(current, _join([part.to(s.dtype) for part, s in zip(parts, samples, strict=True)]))
-
-    return matches
+    if recorded is None or sum(map(len, samples)) != len(recorded):
+        return False
+    # Casting the model rounds its weights, and is not a change.
+    parts = recorded.split([len(sample) for sample in samples])
+    return torch.equal(_join(samples), _join([part.to(own.dtype) for part, own in zip(parts, samples, strict=True)]))
 
 
-@torch.no_grad()
+class Values:
+    """Compares some values of every tensor with what they are now, in two operations for each device and size."""
+
+    def __init__(self, model: nn.Module):
+        views: dict[Any, list[Tensor]] = defaultdict(list)
+        with torch.inference_mode(False):
+            for tensor in filter(Tensor.numel, _dense(model)):
+                views[tensor.device, tensor.element_size()].append(_spaced(tensor).view(_BITS[tensor.element_size()]))
+            self._groups = [(own, torch.cat(own), _flag(device)) for (device, _), own in views.items()]
+
+    def unchanged(self, *, wait: bool) -> bool:
+        """Unless it may `wait`, an accelerator's answer is that of an earlier call: the latest that it has finished."""
+        for views, kept, flag in self._groups:
+            if wait or waiting_is_free(kept) or flag.numpy():
+                flag.numpy()[...] = differs = not torch.cat(views).equal(kept)
+                if differs:
+                    return False
+            else:
+                flag.copy_((torch.cat(views) != kept).any(), non_blocking=True)
+        return True
+
+
+def _flag(device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
+
+
+def _spaced(tensor: Tensor) -> Tensor:
+    """A view of evenly spaced elements in memory. The step shares no factor with a size, so it meets every column."""
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if extent != tensor.numel():  # a part of a larger tensor, whose other values may change
+        own = tensor.view(tensor.shape or (1,))
+        return own[(0,) * (own.ndim - 1)][:_SAMPLES]
+    step = max(1, extent // _SAMPLES)
+    while math.gcd(step, extent) > 1:
+        step -= 1
+    return tensor.as_strided([min(_SAMPLES, extent)], [step])
+
+
+def _dense(model: nn.Module) -> list[Tensor]:
+    """Weights that are offloaded have no values here."""
+    tensors = (local_part(tensor).detach() for tensor in saved_tensors(model))
+    return [own for own in tensors if own.is_floating_point() and own.layout == torch.strided and not own.is_meta]
+
+
 def _samples(model: nn.Module) -> list[Tensor]:
-    dense = [t for t in saved_tensors(model) if t.is_floating_point() and t.layout == torch.strided]
-    return [tensor.take(_indices(tensor.numel(), tensor.device)) for tensor in dense]
+    def sample(tensor: Tensor) -> Tensor:
+        indices = _indices(tensor.numel(), tensor.device)
+        return tensor.view(_BITS[tensor.element_size()]).take(indices).view(tensor.dtype)  # float8 has no `take`
+
+    return list(map(sample, _dense(model)))
 
 
 def _join(samples: list[Tensor]) -> Tensor:
-    if not samples:
-        return torch.zeros(0, dtype=torch.float64, device="cpu")
-    return torch.cat(samples).cpu().double().nan_to_num()
+    return torch.cat(
+        [torch.zeros(0, dtype=torch.float64, device="cpu"), *(own.cpu().double() for own in samples)]
+    ).nan_to_num()
 
 
 @functools.lru_cache(maxsize=1024)

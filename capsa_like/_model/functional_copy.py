@@ -1,12 +1,10 @@
 """Run a model without touching it.
 
 A functional copy is a copy of the module tree with its own `training` flags, whose parameters are detached aliases of
-the model's. It costs no weight memory, gradients stop short of the model, and each call makes its own, so
-threads never share one.
+the model's. It costs no weight memory, gradients stop short of the model, and no two calls use one at a time.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -17,7 +15,8 @@ from torch.nn.utils import parametrize
 
 from .._errors import ModelError
 from .._runtime import budgets
-from .._runtime.torch_private import CHILD_REGISTRY, TENSOR_REGISTRIES, is_bare, separate_state, unwrap
+from .._runtime.torch_private import CHILD_REGISTRY, TENSOR_REGISTRIES, is_bare, keep_flat, separate_state, unwrap
+from .lazy_weights import gather_in_turn, is_fsdp_unit
 
 Substitute = Callable[[str, Tensor], Tensor]
 
@@ -34,8 +33,11 @@ _HOLDERS: Any = (dict, list, tuple, set, MethodType, FunctionType, functools.par
 
 def alias(name: str, tensor: Tensor) -> Tensor:
     """The default stand-in for a parameter or a buffer."""
-    shared = isinstance(tensor, nn.Parameter) or tensor.numel() > budgets.COPIED_BUFFER
-    return tensor.detach() if shared else tensor.detach().clone()
+    return tensor.detach().clone() if is_copied(tensor) else tensor.detach()
+
+
+def is_copied(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and tensor.numel() <= budgets.COPIED_BUFFER
 
 
 def functional_copy(
@@ -55,6 +57,9 @@ def functional_copy(
                 copier.copies[id(value)] = value.detach().clone()
             if type(value) not in _PLAIN and not (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
                 state[name] = _repoint(value, copier.copies)
+        keep_flat(state)
+    for unit in copier.units:
+        gather_in_turn(unit)
     return root
 
 
@@ -63,6 +68,7 @@ class _Copier:
         self._awake, self._substitute, self._stock, self._graph = awake, substitute, stock, torch.is_grad_enabled()
         self.copies: dict[int, Any] = {id(None): None}
         self.states: list[dict[str, Any]] = []
+        self.units: list[nn.Module] = []
 
     def copy(self, module: nn.Module, prefix: str) -> nn.Module:
         copies = self.copies
@@ -81,12 +87,13 @@ class _Copier:
         state.update(vars(module), training=type(module) in self._awake or kind in self._awake)
         if not stock:
             self.states.append(state)
+            self.units += [clone] if is_fsdp_unit(module) else []
         for registry in TENSOR_REGISTRIES:
             tensors = state[registry] = state[registry].copy()
             for name, tensor in tensors.items():
                 if id(tensor) not in copies:
                     usable = _ordinary(tensor) if self._graph and tensor.is_inference() else tensor
-                    stand_in = self._substitute(prefix + name, usable)
+                    stand_in = _placeholder(tensor) if tensor.is_meta else self._substitute(prefix + name, usable)
                     shared = state.get("max_norm") is None or stand_in.requires_grad  # such embeddings rescale rows
                     copies[id(tensor)] = stand_in if shared else stand_in.clone()
                 tensors[name] = copies[id(tensor)]
@@ -114,6 +121,11 @@ def _parametrised(base: type, home: str, *names: str) -> type:
         )
 
     return type(f"Parametrized{base.__name__}", (base,), {"__module__": home} | {n: computed(n) for n in names})
+
+
+def _placeholder(tensor: Tensor) -> Tensor:
+    """Of an offloaded weight. accelerate gives its class and its need of a gradient to the one that it loads."""
+    return nn.Parameter(tensor.detach(), requires_grad=False) if isinstance(tensor, nn.Parameter) else tensor
 
 
 def _ordinary(tensor: Tensor) -> Tensor:
@@ -180,7 +192,7 @@ def with_tensors(model: nn.Module, own: Mapping[str, Tensor], *, apart: bool = F
     def substitute(name: str, tensor: Tensor) -> Tensor:
         if name not in own:
             return alias(name, tensor)
-        mine = own[name] if own[name].dtype == tensor.dtype else own[name].to(tensor.dtype)
+        mine = own[name].to(tensor)
         return mine if type(tensor) is nn.Parameter else mine.clone()
 
     return functional_copy(model, substitute=substitute, apart=apart)
@@ -192,7 +204,7 @@ def standing_alone(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
     def substitute(name: str, tensor: Tensor) -> Tensor:
         if name not in own:
             return tensor
-        mine = own[name].to(tensor.dtype)
+        mine = own[name].to(tensor)
         return nn.Parameter(mine, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else mine
 
     with torch.inference_mode(False), torch.no_grad():
@@ -208,11 +220,3 @@ def tree_of(model: nn.Module) -> nn.Module:
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_parameters()
     yield from module.named_buffers()
-
-
-def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
-    """Where the model takes its inputs, and as which floating type."""
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        if tensor.is_floating_point():
-            return tensor.device, tensor.dtype
-    return torch.get_default_device(), torch.get_default_dtype()

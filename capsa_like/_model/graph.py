@@ -1,5 +1,7 @@
 """Mark places in an autograd graph, and read which of them a tensor depends on."""
 
+from typing import Any
+
 from torch import Tensor
 
 
@@ -12,10 +14,16 @@ def leaves_behind(tensor: Tensor) -> list[Tensor]:
     """The leaves of its graph."""
     if tensor.grad_fn is None:
         return [tensor] if tensor.requires_grad else []
-    nodes, seen = [tensor.grad_fn], {tensor.grad_fn}
+    nodes = nodes_behind(tensor)
+    return [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]
+
+
+def nodes_behind(tensor: Tensor) -> list[Any]:
+    nodes = [] if tensor.grad_fn is None else [tensor.grad_fn]
+    seen = set(nodes)
     for node in nodes:
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 nodes.append(parent)
-    return [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]
+    return nodes

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.digest import digest
-from .._runtime.torch_private import named_saved_tensors
 from .functional_copy import tree_of
+from .lazy_weights import whole_tensors
 
 Identity = dict[str, dict[str, Any]]
 
@@ -18,7 +18,7 @@ _HEADS = ("num_heads", "num_attention_heads")  # in any library, no weight's sha
 def identity(model: nn.Module) -> Identity:
     """A cast that loses nothing changes no digest. Counters are left out."""
     tree = tree_of(model)
-    tensors = ((name, t) for name, t in named_saved_tensors(tree) if t.is_floating_point() or t.numel() > 1)
+    tensors = ((name, t) for name, t in whole_tensors(tree) if t.is_floating_point() or t.numel() > 1)
     parts = dict(tree.named_modules(remove_duplicate=False))
     return {
         "weights": {name: f"{tuple(t.shape)} {digest([_canonical(t)])[:20]}" for name, t in tensors},

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -15,6 +15,7 @@ from .._errors import ModelError
 from .._runtime.torch_private import was_written
 from . import autocast, unfused
 from .inputs import Inputs
+from .placement import placement
 
 OutputFn = Callable[[Any], Any]
 
@@ -48,12 +49,19 @@ class Returned:
     """Whether the model's own loss scores each position against the next label, where that has been tried."""
     is_span: bool = False
     """Whether the output is a question-answering model's logits of the start and of the end, (rows, 2, tokens)."""
+    before_moving: Tensor | None = None
+
+    def is_from(self, result: Tensor, logits: Tensor) -> bool:
+        """Whether the logits that were read from it are this very result of an operation, or its copy from a device."""
+        return logits is result or (logits is self.output and self.before_moving is result)
 
 
 @dataclass(frozen=True)
 class Runner:
     output_fn: OutputFn | None
     from_logits: bool
+    model: nn.Module
+    """Whose `placement` the outputs are brought to, wherever its last layer is."""
 
     def __call__(self, module: Callable[..., Any], inputs: Inputs, *, watch: bool = False) -> Returned:
         """`watch` looks for a final softmax or sigmoid even in a model that should have none."""
@@ -74,7 +82,7 @@ class Runner:
 
     def _run(self, module: Callable[..., Any], inputs: Inputs, watch: bool) -> Returned:
         tap = _ActivationTap() if watch or not self.from_logits else None
-        backward = _RecurrentBackward() if inputs.wants_gradient else None
+        backward = RecurrentBackward() if inputs.wants_gradient else None
         with autocast.given_back(), tap or nullcontext(), backward or nullcontext():
             result = inputs.run(module)
             output, second = self.picked(result)
@@ -85,7 +93,15 @@ class Runner:
                 output, second = output[None], None if second is None else second[None]
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
-        return Returned(output, second, None if tap is None else tap.activations.get(output), is_span=is_span)
+        activation, own = None if tap is None else tap.activations.get(output), output
+        if output.device != (device := placement(self.model)[0]):
+            output, second = output.to(device), None if second is None else second.to(device)
+            activation = activation and _moved(activation, device)
+        return Returned(output, second, activation, is_span=is_span, before_moving=own)
+
+
+def _moved(activation: FinalActivation, device: torch.device) -> FinalActivation:
+    return FinalActivation(activation.kind, lambda: activation.logits().to(device))
 
 
 def _has_span(result: Any) -> bool:
@@ -116,7 +132,7 @@ def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:
     return found, second
 
 
-class _RecurrentBackward(TorchFunctionMode):
+class RecurrentBackward(TorchFunctionMode):
     """cuDNN refuses the backward pass of an RNN in eval mode. Train mode without dropout is the same function."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -156,12 +172,22 @@ def writes_in_place(name: str) -> bool:
     return name in operators or (name.endswith("_") and not name.endswith("__"))
 
 
-def alike(first: Tensor, second: Tensor) -> bool:
-    """Equal up to what a different order of summation explains."""
+def rounding(model: nn.Module) -> float:
+    """How far, as a share of their size, its outputs may differ between kernels, as for two sizes of batch.
+
+    Torch lets float32 convolutions round their operands to the 10 bits of TF32, which moves outputs by up to 0.002.
+    """
+    dtype = placement(model)[1]
+    return 0.05 if dtype.itemsize < 4 or autocast.is_held() else 0.005 if dtype.itemsize == 4 else 0.0
+
+
+def alike(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
+    """Equal up to what a different order of summation explains, or to that share of their size."""
     if first.shape != second.shape:
         return False
     first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    return bool(((first - second).abs() <= min(0.03, 200 * torch.finfo(first.dtype).eps) * _scales(first)).all())
+    tolerance = max(tolerance, min(0.03, 200 * torch.finfo(first.dtype).eps))
+    return bool(((first - second).abs() <= tolerance * _scales(first)).all())
 
 
 def _scales(values: Tensor) -> Tensor:

@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from .._errors import WARNING_FILTERS, CapsaError
 from .._runtime import budgets
+from .._runtime.memory import is_out_of_memory
 from .._runtime.torch_private import has_values
+from . import autocast
 from .task import FlatOutputs
 
 _ACCELERATED = 32  # how much larger both may be on another device
@@ -39,7 +41,9 @@ def vectorises(trial: Callable[[], bool]) -> bool:
         warnings.filterwarnings("error", "There is a performance drop")
         try:
             return trial()
-        except (RuntimeError, UserWarning, TypeError, ValueError, IndexError, CapsaError):
+        except (RuntimeError, UserWarning, TypeError, ValueError, IndexError, CapsaError) as error:
+            if is_out_of_memory(error):
+                raise
             return False  # a fault that is not vmap's comes up again in the loop
 
 
@@ -52,7 +56,8 @@ def read_together(read: Callable[..., FlatOutputs], *batched: Any, randomness: s
         layouts.append(reading.layout)
         return (reading.outputs,) if reading.variance is None else (reading.outputs, reading.variance)
 
-    outputs, *variance = torch.func.vmap(fields, randomness=randomness)(*batched)
+    with autocast.under_vmap():
+        outputs, *variance = torch.func.vmap(fields, randomness=randomness)(*batched)
     return FlatOutputs(layouts[0], outputs, variance[0] if variance else None)
 
 

@@ -10,6 +10,7 @@ from .._kernel.layout import Layout
 from .early_layers import Reader, Site
 from .inputs import Inputs
 from .padding import real_outputs, spread_over
+from .placement import placement
 
 
 @dataclass(frozen=True)
@@ -54,4 +55,6 @@ def read_inside(
     real = None if found.layout.one_a_row else real_outputs(model, inputs, found.layout)
     if real is None and summaries.real is not None and summaries.real.shape == positions[:2]:
         real = summaries.real
-    return found, Inside(summaries.values, None if real is None else spread_over(real, positions).flatten())
+    device = placement(model)[0]
+    real = None if real is None else spread_over(real, positions).flatten().to(device)
+    return found, Inside([own.to(device) for own in summaries.values], real)

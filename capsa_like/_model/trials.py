@@ -1,5 +1,6 @@
 """Try the model in a way that it may not support, and find out whether it treats its rows independently."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -7,9 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._runtime.memory import is_out_of_memory
 from .functional_copy import functional_copy
 from .inputs import Inputs
-from .outputs import Runner, alike
+from .outputs import Runner, alike, rounding
 
 T = TypeVar("T")
 
@@ -23,9 +25,9 @@ def attempt(what: str, trial: Callable[[], T]) -> T | None:
     """
     try:
         return trial()
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
         _log.debug("The model cannot %s.", what, exc_info=True)
         return None
 
@@ -35,7 +37,7 @@ def rows_agree(
     inputs: Inputs,
     together: list[int],
     apart: Sequence[list[int]],
-    same: Callable[[Tensor, Tensor], bool] = alike,
+    same: Callable[[Tensor, Tensor], bool],
 ) -> bool | None:
     """Whether rows give the same outputs in the batch `together` as in the batches `apart`.
 
@@ -54,7 +56,13 @@ def rows_agree(
 def independent_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool | None:
     """`rows_agree`, for the rows that would interact if any do."""
     trial = inputs.trial_rows
-    return rows_agree(lambda some: plain_output(model, runner, some), inputs, trial, [[row, row] for row in trial[1:]])
+    pairs = [[row, row] for row in trial[1:]]
+    return rows_agree(lambda some: plain_output(model, runner, some), inputs, trial, pairs, across_batches(model))
+
+
+def across_batches(model: nn.Module) -> Callable[[Tensor, Tensor], bool]:
+    """`alike`, for the model's outputs in batches of different sizes."""
+    return functools.partial(alike, tolerance=rounding(model))
 
 
 def plain_output(model: nn.Module, runner: Runner, inputs: Inputs) -> Tensor:

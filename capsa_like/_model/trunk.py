@@ -71,6 +71,9 @@ class Trunk:
         self._calls: dict[tuple[str, int], _Call] = {}
         self.reused: set[str] = set()
 
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
     def member(self, model: nn.Module, own: Mapping[str, Tensor], *, first: bool) -> Callable[..., Any]:
         """A functional copy, to be called once, with its shared modules taken over."""
         member = with_tensors(model, own, apart=bool(self._names))

@@ -4,14 +4,16 @@ Only after one are all the weights read, since loading the same weights again, o
 """
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from .._runtime import budgets
-from .._runtime.torch_private import saved_tensors, unwrap, version
+from .._runtime.torch_private import local_part, saved_tensors, unwrap, version, versions
+from . import fingerprint
 from .identity import describe, settings
+from .snapshot import Snapshot
 
 Marks = dict[str, Any]
 """What a fit keeps of its model, as JSON holds it: "checksums" and "adapters"."""
@@ -20,27 +22,51 @@ _CASTS = (torch.float32, torch.float16, torch.bfloat16)
 _STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type)}
 
 
+class _Quick(NamedTuple):
+    """What tells that nothing at all has happened to the model."""
+
+    snapshot: Snapshot
+    tensors: list[Tensor]
+    versions: list[int]
+    values: fingerprint.Values
+
+
 def marks(model: nn.Module) -> Marks:
     checksums = [[_checksum(tensor, dtype) for dtype in _casts(tensor)] for tensor in _weights(model)]
     return {"checksums": checksums, "adapters": _adapters(_modules(model))}
 
 
 class Watch:
-    def __init__(self, model: nn.Module, recorded: Marks | None, *, verified: bool):
+    def __init__(self, model: nn.Module, recorded: Marks | None, sample: Tensor | None, *, verified: bool):
         """`verified`: the model is as `recorded` now. A fit that has no record takes the model as it first finds it."""
-        self._model, self._recorded, self._layers = model, recorded or {}, _layers(model)
+        self._model, self._recorded, self._sample, self._layers = model, recorded or {}, sample, _layers(model)
         self._state = self._current() if verified else None
+        self._quick: _Quick | None = None
 
-    def unchanged(self) -> bool:
-        if (state := self._current()) != self._state:
-            if not self._matches():
+    def unchanged(self, *, wait: bool) -> bool:
+        """`wait` is as for `fingerprint.Values`."""
+        if (quick := self._quick) is not None:
+            if quick.snapshot.holds() and versions(quick.tensors) == quick.versions:
+                return quick.values.unchanged(wait=wait)
+            if self._current() == self._state and not quick.values.unchanged(wait=wait):
                 return False
-            self._state = state
+        snapshot, tensors = Snapshot(self._model), [own for own in saved_tensors(self._model) if not own.is_inference()]
+        counts, state = versions(tensors), self._current()
+        if quick is not None and state == self._state:  # only an attribute was set, such as the mode
+            self._quick = _Quick(snapshot, tensors, counts, quick.values)
+            return True
+        if not ((state == self._state or self._matches()) and fingerprint.matches(self._model, self._sample)):
+            return False
+        self._state, self._quick = state, _Quick(snapshot, tensors, counts, fingerprint.Values(self._model))
         return True
+
+    def drop(self) -> None:
+        """Lets go of the tensors, which the model may no longer have."""
+        self._quick = None
 
     def _current(self) -> list[Any]:
         modules, tensors = _modules(self._model), saved_tensors(self._model)
-        storages = [t.data_ptr() for t in tensors if type(t) is nn.Parameter and t.layout == torch.strided]
+        storages = [t.data_ptr() for t in tensors if type(t) in (nn.Parameter, Tensor) and t.layout == torch.strided]
         kinds: list[Any] = list(map(type, modules))
         stock = (vars(module) for module in modules if not module._modules and type(module) in _STOCK)
         kinds += [value for state in stock for value in state.values() if type(value) is float]  # a slope, a rate
@@ -76,8 +102,9 @@ def _adapters(modules: list[nn.Module]) -> list[str]:
 
 
 def _weights(model: nn.Module) -> list[Tensor]:
-    """Counters are left out."""
-    return [t for t in saved_tensors(model) if t.layout == torch.strided and (t.is_floating_point() or t.numel() > 1)]
+    """Counters are left out, and so are offloaded weights."""
+    tensors = (local_part(tensor) for tensor in saved_tensors(model) if not tensor.is_meta)
+    return [t for t in tensors if t.layout == torch.strided and (t.is_floating_point() or t.numel() > 1)]
 
 
 def _casts(tensor: Tensor) -> tuple[torch.dtype, ...]:

@@ -1,11 +1,17 @@
 """Every limit on size, in one table. A number counts tensor elements, unless its name or its note says otherwise."""
 
+
+class ForACache(int):
+    """A size that suits a CPU. On an accelerator, `chunks` takes `ACCELERATOR_CHUNK` in its place."""
+
+
 # Pieces of work: the values that one step holds. These change only speed and memory.
-SMALL_CHUNK = 2**18  # stays in a CPU's second cache
-CHUNK = 2**20
-LARGE_CHUNK = 2**22
+ACCELERATOR_CHUNK = 2**25
+SMALL_CHUNK = ForACache(2**18)  # stays in a CPU's second cache
+CHUNK = ForACache(2**20)
+LARGE_CHUNK = ForACache(2**22)
 HUGE_CHUNK = 2**24
-KERNEL_CHUNK = 5 * 2**17  # fewer cost more calls, and more leave a CPU's cache
+KERNEL_CHUNK = ForACache(5 * 2**17)  # fewer cost more calls, and more leave a CPU's cache
 VOCABULARY_CHUNK = 2**21  # logits of the tokens that are scored together
 ROW_GROUP = 2**24  # outputs of one group of rows
 HELD_DRAWS = 2**25  # draws that are held together
@@ -75,6 +81,7 @@ BACKWARD_CLASSES = 128  # past which "mc" draws weights, and takes no backward p
 BACKWARD_OUTPUTS = 256  # the same for a row's real-valued outputs
 POST_HEAD_JACOBIAN = 2**28  # values in a dense Jacobian of what follows the last layer
 DENSE_PRECONDITIONER = 2048  # weights of a head whose whole Hessian guides its refit
+REFITTED_HEAD = 2**28  # positions × weights, past which a head under the automatic prior takes one step
 PRECISE_HEAD = 4096  # weights of a head that converges to the last digits
 INTEGRATED_CLASSES = 2048  # past which a CPU integrates, or draws, only the common ones
 DRAWN_CLASSES = 32  # how many of those it draws

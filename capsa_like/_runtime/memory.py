@@ -23,6 +23,14 @@ def require_free(n_bytes: float, device: torch.device, what: str, advice: str) -
         ) from None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Which says nothing of the model, so no plan may be made from it. Only CUDA has a class for it."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "can't allocate" in text
+    )
+
+
 def require_draws(count: int, one: Tensor) -> None:
     """For `sample`, which joins its draws and so holds them twice."""
     what = f"A sample of {count:,} draws of {one.numel():,} outputs"

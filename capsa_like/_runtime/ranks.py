@@ -96,7 +96,10 @@ class Ranks:
     def _talking(self) -> Iterator[None]:
         """An error in here has reached every rank, or the connection is lost."""
         try:
-            yield
+            with torch.accelerator.device_index(
+                self._device.index if self._device and self._device.type == "cuda" else None
+            ):
+                yield  # NCCL sends objects through the current device
         except BaseException as error:
             self._known = error
             raise

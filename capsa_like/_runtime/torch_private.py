@@ -1,6 +1,8 @@
 """Every use of a name that torch does not make public, so that a torch upgrade is checked in one place."""
 
 import functools
+import operator
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -84,6 +86,14 @@ def drop_hooks(module: nn.Module) -> None:
     vars(module).update(zip(_HOOK_REGISTRIES, iter(OrderedDict, None), strict=False))
 
 
+def drop_hooks_of(module: nn.Module, package: str) -> None:
+    """The forward hooks that this package defines."""
+    for name in ("_forward_pre_hooks", "_forward_hooks"):
+        hooks = vars(module)[name].items()
+        kept = [(key, own) for key, own in hooks if not getattr(own, "__module__", "").startswith(package)]
+        vars(module)[name] = OrderedDict(kept)
+
+
 def move_along(module: nn.Module, other: nn.Module) -> None:
     """`module.to(...)` and its kin then move and cast `other` too."""
 
@@ -97,6 +107,12 @@ def move_along(module: nn.Module, other: nn.Module) -> None:
 def outside_compile(function: Any) -> Any:
     """`torch.compiler.disable`, only while compiling, as it imports all of the compiler."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+def constant_to_the_compiler(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, which would import all of the compiler."""
+    function._dynamo_marked_constant = True
+    return function
 
 
 def initialiser(module: nn.Module) -> Callable[[], None] | None:
@@ -136,6 +152,16 @@ def was_written(tensor: Tensor) -> bool:
 def version(tensor: Tensor) -> int:
     """Counts writes to the tensor and to all its views. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    """Of tensors that all keep a count."""
+    return list(map(operator.attrgetter("_version"), tensors))
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for a tensor and its views. An address would not do: some tensors have none."""
+    return tensor.untyped_storage()._cdata
 
 
 def viewed(tensor: Tensor) -> Tensor:
@@ -199,3 +225,30 @@ def trace_by_rows(
     symbol = rows[0].node._expr
     guards = [guard.expr for guard in rows[0].node.shape_env.guards if guard.expr.free_symbols == {symbol}]
     return graph, [n for guard in guards for n in [size for size in sizes if not guard.subs(symbol, size)][:1]]
+
+
+def keep_flat(state: dict[str, Any]) -> None:
+    """A copy of an RNN would take its weights for new ones, and on a GPU copy them all into one block again."""
+    if (references := state.get("_flat_weight_refs")) is not None:
+        own = [state["_parameters"].get(name) for name in state["_flat_weights_names"]]
+        if (
+            len(own) == len(references)
+            and all(map(operator.is_, own, state["_flat_weights"]))
+            and all(t is not None for t in own)
+        ):
+            state["_flat_weight_refs"] = list(map(weakref.ref, own))
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one operation."""
+    torch._foreach_copy_(targets, sources)
+
+
+def is_transforming() -> bool:
+    """Whether a function transform or a trace is under way, whose tensors must not outlive it."""
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch.jit.is_tracing()
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This process's shard of a `DTensor`, and any other tensor itself."""
+    return tensor if type(tensor) in (Tensor, nn.Parameter) else getattr(tensor, "_local_tensor", tensor)

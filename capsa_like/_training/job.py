@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from .._data.data import Data
 from .._data.resampling import dataset_weights
 from .._errors import ModelError
-from .._model.functional_copy import placement
 from .._model.outputs import Runner
+from .._model.placement import placement
 from .._model.task import Task
 from .._runtime.seeds import derive, generator
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from .._data.arrays import is_array
 from .._data.batches import Batch
@@ -39,11 +39,11 @@ def member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Calla
         sampler = _Repeatable(epochs.chosen, len(source.groups))
         loader = MemberLoader(source.dataset, batch_sampler=sampler, **source.loading)
     else:
-        dataset = source.dataset
-        if isinstance(dataset, Columns):
-            dataset = Columns(data.reader.convert(dataset.arrays, f"the {data.name}"))
-        sampler = _Repeatable(epochs.indices, sum(map(len, source.groups)))
-        loader = MemberLoader(dataset, source.batch_size, sampler=sampler, drop_last=source.drop_last, **source.loading)
+        loading = source.loading
+        if isinstance(source.dataset, Columns):
+            loading = {"collate_fn": lambda rows: data.reader.placed(default_collate(rows), f"the {data.name}")}
+        sampler, size = _Repeatable(epochs.indices, sum(map(len, source.groups))), source.batch_size
+        loader = MemberLoader(source.dataset, size, sampler=sampler, drop_last=source.drop_last, **loading)
     loader.epochs, loader.generator = epochs, worker_seeds(derive(seed, "workers"))
     return loader
 

@@ -19,7 +19,7 @@ from .._model import autocast
 from .._model.dropout_ops import DropoutOps
 from .._model.functional_copy import functional_copy, named_tensors
 from .._model.inputs import Inputs
-from .._model.outputs import alike
+from .._model.outputs import alike, rounding
 from .._model.stacking import Activations, read_together, stack_size, vectorises
 from .._model.task import FlatOutputs
 from .._runtime.seeds import global_state, seeded_globals
@@ -129,7 +129,7 @@ class Stacker:
                     before = global_state()
                     with Masks(member).in_force():
                         alone = job.task.read(job.runner(module, inputs)).outputs
-                    if before != global_state() or not alike(alone, outputs):
+                    if before != global_state() or not alike(alone, outputs, rounding(job.model)):
                         return False
             return True
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._data.arrays import is_array
 from .._data.batches import Batch
 from .._data.collate import CollateFn
+from .._deployment.compiled import fits_in_graph
 from .._deployment.stand_in import stand_in
 from .._ensemble.nested import InnerFits
 from .._errors import DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
@@ -84,6 +85,8 @@ class Wrapper(nn.Module):
         """The prediction and its uncertainty. Takes whatever the model takes."""
         if torch.compiler.is_exporting():
             raise ModelError("A wrapper has to prepare before it is traced. Call wrapped.export(*example) instead.")
+        if torch.compiler.is_compiling() and fits_in_graph(args, kwargs):
+            return self._estimator.in_graphs(args, kwargs)
         return outside_compile(self._estimator.decompose)(Inputs(args, kwargs))
 
     def sample(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -101,6 +104,7 @@ class Wrapper(nn.Module):
         with torch.no_grad(), nullcontext() if is_array(data) else self._estimator.fenced():
             batches = self._estimator.unlabelled(data, "data", batch_size, collate_fn)
             outputs = [call_on(self, batch).to("cpu") for batch in batches]
+        self._estimator.current_fit()  # a call on an accelerator learns of an unrecorded change one call late
         return join_ragged(outputs)
 
     def save(self, path: files.FilePath) -> None:
@@ -135,6 +139,11 @@ class Wrapper(nn.Module):
         """Sets the wrapper's own flag, and leaves the model's alone."""
         self.training = mode
         return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        """Every move and cast comes through here."""
+        self._estimator.let_go()
+        return super()._apply(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._estimator.options.items() if value is not None)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,17 +15,21 @@ from .._data.collate import CollateFn
 from .._data.data import TRAINING, VALIDATION, Data
 from .._data.first_look import require_batch, require_built
 from .._data.shards import Shard
+from .._deployment.compiled import InGraphs
 from .._deployment.export import export
 from .._ensemble.nested import NO_INNER_FITS, InnerFits, Nested
-from .._errors import DataError, NotFittedError
+from .._errors import DataError, NotFittedError, OptionError
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._methods.fit import Fit, from_first_rank
 from .._methods.pipeline import Pipeline
 from .._methods.stage import Sets
 from .._model import autocast, fingerprint, watch
 from .._model.inputs import Inputs
+from .._model.lazy_weights import is_sharded
 from .._model.padding import with_mask
 from .._model.task import Task
+from .._model.twins import Twins
+from .._runtime.chunks import sized_for
 from .._runtime.ranks import ALONE, Ranks
 from .._runtime.seeds import derive, seeded_globals
 from . import agreement
@@ -43,9 +47,15 @@ class Estimator:
         self._model, self._inside = model, inside
         self.fit: Fit | None = None
         self._watch: watch.Watch | None = None
+        self._twins, self.in_graphs = Twins(self.method.models), InGraphs(self.decompose)
 
     def learn(self, data: Any, targets: Any, validation: Any, group: Any, **reading: Any) -> None:
         method, ranks = self.method, Ranks(group, self.method.device)
+        if ranks.size > 1 and any(map(is_sharded, self._model.parameters())):
+            raise OptionError(
+                "A sharded model needs every rank in each of its passes, and under group= their numbers differ. Leave "
+                "group out, and give every rank the same data."
+            )
         with self.working(), ranks.together():
             agreement.require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
             sets = self._sets(data, targets, validation, ranks, reading)
@@ -79,8 +89,14 @@ class Estimator:
         return None
 
     def adopt(self, fit: Fit | None, *, verified: bool = False) -> None:
-        self._watch = None if fit is None else watch.Watch(self._model, fit.marks, verified=verified)
+        self._watch = None if fit is None else watch.Watch(self._model, fit.marks, fit.fingerprint, verified=verified)
         self.fit = fit
+
+    def let_go(self) -> None:
+        """Of all that is kept for calls and holds the model's tensors."""
+        self._twins.drop()
+        if self._watch:
+            self._watch.drop()
 
     def options_of_fit(self) -> dict[str, Any]:
         return agreement.options_of_fit(self.name, self.level, self.nest)
@@ -127,19 +143,17 @@ class Estimator:
         fit, device = self.fit, self.method.device
         if not (fit and self.pipeline.passes_once(fit)):
             inputs.require_no_cache()
-        with torch.set_grad_enabled(inputs.wants_gradient), autocast.held_back(device):
+        graph = inputs.wants_gradient
+        twins = nullcontext() if graph else self._twins.at_hand()
+        with torch.set_grad_enabled(graph), autocast.held_back(device), sized_for(device), twins:
             if fit is None:
                 require_built(self._model)
                 yield self._without_fit(inputs)
                 return
-            unchanged = self._comparing(fit)
+            self._require_unchanged(wait=False)
             if (moved := fit.to(device)) is not fit:
                 self.fit = moved
-            try:
-                yield moved
-            finally:
-                if not unchanged():
-                    raise self._stale()
+            yield moved
 
     def task_for(self, inputs: Inputs) -> Task:
         return (self.fit or self._without_fit(inputs)).task
@@ -156,8 +170,7 @@ class Estimator:
     def current_fit(self) -> Fit | None:
         """For use outside a call: checked against the weights, and on the model's device."""
         if (fit := self.fit) is not None:
-            if not self._comparing(fit)():
-                raise self._stale()
+            self._require_unchanged(wait=True)
             fit = self.fit = fit.to(self.method.device)
         return fit
 
@@ -165,16 +178,12 @@ class Estimator:
         learnt = any(stage.needs.data for stage in self.pipeline.stages)
         return (None if learnt else self.method.without_fit(inputs)) or self.required_fit()
 
-    def _comparing(self, fit: Fit) -> Callable[[], bool]:
-        """As `fingerprint.comparing`, with the changes that torch records."""
-        if self._watch and not self._watch.unchanged():
-            raise self._stale()
-        return fingerprint.comparing(self._model, fit.fingerprint)
-
-    def _stale(self) -> NotFittedError:
-        return NotFittedError(
-            f"The model's weights, layers or adapters have changed since the {self.name} was fitted. Call .fit again."
-        )
+    def _require_unchanged(self, *, wait: bool) -> None:
+        if self._watch and not self._watch.unchanged(wait=wait):
+            raise NotFittedError(
+                f"The model's weights, layers or adapters have changed since the {self.name} was fitted. "
+                "Call .fit again."
+            )
 
     # Data
 
@@ -185,7 +194,8 @@ class Estimator:
     def working(self) -> Iterator[None]:
         """For passes over labelled data, whatever modes the caller is in."""
         require_built(self._model)
-        with torch.inference_mode(False), torch.no_grad(), self.fenced(), autocast.held_back(self.method.device):
+        device = self.method.device
+        with torch.inference_mode(False), torch.no_grad(), self.fenced(), autocast.held_back(device), sized_for(device):
             yield
 
     def labelled(

@@ -126,6 +126,16 @@ def test_a_model_that_no_trace_can_follow_is_refused(tail, cause):
         DropoutWrapper(Then(net, tail), n_samples=2).export(x[:3])
 
 
+def test_compiled_wrappers_do_not_share_a_graph_and_keep_their_gradients():
+    model, x, y = problem()
+    for prior in (1, 100):
+        wrapped = LaplaceWrapper(model, prior_precision=prior).fit(x, y)
+        compiled = torch.compile(wrapped, backend="aot_eager")
+        assert_same(compiled(x), wrapped(x), tolerance=0)
+    x.requires_grad_()
+    assert_close(*(torch.autograd.grad(own(x).total.sum(), x) for own in (compiled, wrapped)))
+
+
 def test_what_cannot_be_exported_says_so():
     (model, x, y), case = problem(), ZOO["cross_attention"]()
     with pytest.raises(NotFittedError):
@@ -145,7 +155,10 @@ def test_what_cannot_be_exported_says_so():
 def test_compiling_changes_no_value(kind):
     model, x, y = problem()
     wrapped = WRAPPERS[kind](model).fit(x, y)
-    for compiled in (torch.compile(wrapped), torch.compile(nn.Sequential(wrapped))):
+    torch.compiler.reset()
+    for compiled in (
+        torch.compile(own, fullgraph=True, backend="aot_eager") for own in (wrapped, nn.Sequential(wrapped))
+    ):
         for rows in (x, x[:3]):
             assert_same(compiled(rows), wrapped(rows), tolerance=0)
     model.head.bias.data += 1

@@ -226,7 +226,7 @@ def test_finding_the_last_layer_keeps_no_activations():
         assert earlier[-1]() is None
         return m.head(features[:, 0])
 
-    ends = find_last_layer(Model(forward), Runner(None, True), Inputs((torch.randn(3, 5, 4),), {}))
+    ends = find_last_layer(model := Model(forward), Runner(None, True, model), Inputs((torch.randn(3, 5, 4),), {}))
     assert ends.parameters == HEAD
 
 

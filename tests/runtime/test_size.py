@@ -41,9 +41,9 @@ def test_a_batch_with_a_large_output_is_read_in_groups_of_rows(kind, streamed, m
 
 def test_the_last_layer_of_a_large_batch_is_found_from_its_first_rows(monkeypatch):
     model, inputs = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Conv1d(8, 2, 5)), Inputs((torch.randn(12, 4, 9),), {})
-    expected, sizes = find_last_layer(model, Runner(None, True), inputs), batch_sizes(model)
+    expected, sizes = find_last_layer(model, Runner(None, True, model), inputs), batch_sizes(model)
     monkeypatch.setattr("capsa_like._runtime.budgets.DISCOVERY", 5 * 8 * 9)
-    assert find_last_layer(model, Runner(None, True), inputs) == expected and max(sizes) == 5
+    assert find_last_layer(model, Runner(None, True, model), inputs) == expected and max(sizes) == 5
 
 
 def test_rows_that_depend_on_each_other_stay_together(monkeypatch):

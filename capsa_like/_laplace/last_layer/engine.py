@@ -32,6 +32,9 @@ from .solver import LaplaceFit
 
 
 class LastLayerLaplace(Engine):
+    _layer: tuple[Fit, LastLayer] | None = None
+    _ready: tuple[Fit, torch.dtype, HeadPosterior] | None = None
+
     def learn(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> Fit:
         settings, prior = self.settings, self.settings.prior_precision
         assert not isinstance(prior, dict)
@@ -75,14 +78,23 @@ class LastLayerLaplace(Engine):
         return sample.rows()
 
     def _posterior(self, fit: Fit, like: Tensor) -> HeadPosterior:
-        tensors = {name: tensor.to(like.dtype) for name, tensor in fit.tensors.items()}
+        """The latest is kept for the next call."""
+        if (ready := self._ready) is None or ready[0] is not fit or ready[1] != like.dtype:
+            with torch.inference_mode(False):
+                ready = self._ready = fit, like.dtype, self._restored(fit, like.dtype)
+        return ready[2]
+
+    def _restored(self, fit: Fit, dtype: torch.dtype) -> HeadPosterior:
+        tensors = {name: tensor.to(dtype) for name, tensor in fit.tensors.items()}
         basis = {name.removeprefix("basis/"): t for name, t in tensors.items() if name.startswith("basis/")}
         standard = registry.from_stored(Standard, tensors) if "shift" in tensors else None
         kind = CURVATURES[fit.metadata["curvature"]].basis
         return HeadPosterior(registry.from_stored(kind, basis), tensors["variances"], tensors["units"], standard)
 
     def _captures(self, inputs: Inputs, fit: Fit, *, exact: bool) -> Iterator[Capture]:
-        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata).captures(inputs, fit.sites, exact=exact)
+        if (known := self._layer) is None or known[0] is not fit:
+            known = self._layer = fit, LastLayer.of(self.model, self.runner, fit.task, fit.metadata)
+        return known[1].captures(inputs, fit.sites, exact=exact)
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
         return (self._group(captured, fit) for captured in self._captures(inputs, fit, exact=False))

@@ -18,6 +18,7 @@ from ..._methods.predictive import RowGroup
 from ..._model import offsets
 from ..._model.functional_copy import alias, functional_copy
 from ..._model.inputs import Inputs
+from ..._model.lazy_weights import require_whole
 from ..._model.outputs import Runner, alike
 from ..._model.selection import members, parameters_of, select
 from ..._model.task import Task
@@ -48,6 +49,7 @@ class NetworkLaplace(Engine):
     def learn_on(
         self, names: Sequence[str], task: Task, data: Data, validation: Data | None, noise: Tensor | None
     ) -> Fit:
+        require_whole(self.model, "Laplace or influence on more than a linear last layer")
         settings, network = self.settings, Network(self.model, self.runner, task, frozenset(names))
         inputs = data.preview()[0].inputs
         require_repeatable(self.model, self.runner, inputs)
@@ -62,7 +64,7 @@ class NetworkLaplace(Engine):
             "fewer layers",
         )
         self._check_gradients(network, few, trace.reached())
-        weights = {name: leaf.detach().flatten().to(like.dtype) for name, leaf in trace.leaves.items()}
+        weights = {name: leaf.detach().flatten().to(like) for name, leaf in trace.leaves.items()}
         prior = settings.prior_precision
         relative = task.likelihood.in_target_units and not isinstance(prior, float | dict)
         prior_scale: list[Tensor | None] = (
@@ -119,7 +121,8 @@ class NetworkLaplace(Engine):
             return 1.5 * tensor.detach() + 0.1 if name in hidden else alias(name, tensor)
 
         modules = functional_copy(self.model), functional_copy(self.model, substitute=changed)
-        if not alike(*(self.runner(module, inputs).output for module in modules)):
+        before, after = (self.runner(module, inputs).output for module in modules)
+        if not alike(before, after):
             warn(
                 f"The output has no gradient in {hidden[:5]}{' and others' * (len(hidden) > 5)}, though it depends on "
                 "some of them, so they count as certain. Remove the no_grad or detach that hides them, or freeze them."

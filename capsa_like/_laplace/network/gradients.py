@@ -54,7 +54,7 @@ class NetworkGradients:
     def members(self, steps: list[Tensor]) -> list[dict[str, Tensor]]:
         """θ̂ + each step."""
         trained, flat = parameters_of(self.tracer.network.model), self.posterior.by_parameter(steps)
-        moved = {name: step.view(-1, *trained[name].shape).add_(trained[name]) for name, step in flat.items()}
+        moved = {n: step.view(-1, *trained[n].shape).add_(trained[n].to(step.device)) for n, step in flat.items()}
         return [{name: each[member] for name, each in moved.items()} for member in range(len(steps[0]))]
 
     def zeros(self, count: int) -> list[Tensor]:

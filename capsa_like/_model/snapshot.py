@@ -1,0 +1,68 @@
+"""What a tree of modules holds, by identity, so that any assignment in it can be noticed and undone."""
+
+import itertools
+import operator
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._runtime.torch_private import TENSOR_REGISTRIES, local_part
+
+_DEPTH = 3  # of containers in containers, as a functional copy follows them
+_MUTABLE = frozenset((dict, OrderedDict, defaultdict, list, set))
+
+
+class Snapshot:
+    """It covers attributes, hooks, children, and the storage of parameters and buffers, but not the values in those.
+
+    A check runs no Python for each module, which is what makes it ten times quicker than a copy.
+    """
+
+    def __init__(self, root: nn.Module, leave_out: Collection[int] = ()):
+        """`leave_out` has the ids of containers that belong to another tree."""
+        states = [state for state in map(vars, root.modules()) if id(state) not in leave_out]
+        self.containers: dict[int, Any] = {id(state): state for state in states}
+        level: list[Any] = states
+        for _ in range(_DEPTH):
+            values = itertools.chain.from_iterable(map(_values, level))
+            level = [
+                own for own in values if (type(own) in _MUTABLE or type(own) is tuple) and id(own) not in leave_out
+            ]
+            self.containers |= {id(own): own for own in level if type(own) is not tuple}
+            level = list(filter(None, level))
+        self._empty = [own for own in self.containers.values() if not own]
+        self._filled = [(own, own.copy()) for own in self.containers.values() if own]
+        self._views = [_values(own) for own, _ in self._filled]
+        self._held = list(itertools.chain.from_iterable(self._views))
+        tensors = (own for state in states for name in TENSOR_REGISTRIES for own in state[name].values())
+        self._tensors = [
+            own for own in tensors if own is not None and own.layout == torch.strided and local_part(own) is own
+        ]
+        self._storages = list(map(Tensor.data_ptr, self._tensors))
+
+    def holds(self) -> bool:
+        return self.has_its_storages() and self._has_its_values()
+
+    def has_its_storages(self) -> bool:
+        return list(map(Tensor.data_ptr, self._tensors)) == self._storages
+
+    def _has_its_values(self) -> bool:
+        now = list(itertools.chain.from_iterable(self._views))
+        return len(now) == len(self._held) and all(map(operator.is_, now, self._held)) and not any(self._empty)
+
+    def restore(self) -> None:
+        if self._has_its_values():
+            return
+        for container in filter(None, self._empty):
+            container.clear()
+        for container, kept in self._filled:
+            if len(container) != len(kept) or not all(map(operator.is_, _values(container), _values(kept))):
+                container.clear()
+                container.extend(kept) if isinstance(container, list) else container.update(kept)
+
+
+def _values(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container

@@ -1,0 +1,119 @@
+"""What accelerators do that a CPU does not, played by the CPU."""
+
+import contextlib
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from capsa_like._model import placement
+
+OTHER = torch.device("cpu", 1)
+
+
+class TF32(TorchDispatchMode):
+    """Rounds the operands of float32 convolutions to 10 bits, in a way that depends on the size of the batch.
+
+    With `products`, those of matrix products too, as under `set_float32_matmul_precision("high")`.
+    """
+
+    def __init__(self, products=False):
+        super().__init__()
+        self.places = {"convolution": (0, 1), "convolution_backward": (0, 1, 2)}
+        self.places |= dict.fromkeys(("mm", "bmm", "addmm", "baddbmm"), (-2, -1)) if products else {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        args = list(args)
+        for place in self.places.get(func.overloadpacket.__name__.rstrip("_"), ()):
+            if args[place].dtype == torch.float32:
+                nearest = 0x1000 + 0x100 * (len(args[0]) % 3 - 1)
+                args[place] = (args[place].contiguous().view(torch.int32) + nearest & -0x2000).view(torch.float32)
+        return func(*args, **(kwargs or {}))
+
+
+class Elsewhere(torch.Tensor):
+    """A tensor on the device `OTHER`."""
+
+    @staticmethod
+    def __new__(cls, values):
+        shape = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        own = torch.Tensor._make_wrapper_subclass(cls, values.shape, **shape, device=OTHER)
+        own.values_ = values
+        return own
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return _SecondDevice(True).__torch_dispatch__(func, types, args, kwargs)
+
+    def __repr__(self):
+        return f"Elsewhere({self.values_})"
+
+    def tolist(self):
+        return self.values_.tolist()
+
+
+class _SecondDevice(TorchDispatchMode):
+    def __init__(self, has_float64):
+        super().__init__()
+        self.has_float64 = has_float64
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), func.overloadpacket.__name__
+        tensors = [own for own in tree_leaves((args, kwargs)) if isinstance(own, torch.Tensor)]
+        given = any(isinstance(own, Elsewhere) for own in tensors)
+        if not given and kwargs.get("device") != OTHER:
+            return func(*args, **kwargs)
+        indexes = name.startswith(("index", "_index_put")) and isinstance(args[1], list)
+        operands = [own for own in args if isinstance(own, torch.Tensor)] if indexes else tensors
+        mixed = any(not isinstance(own, Elsewhere) and own.ndim for own in operands)
+        if given and mixed and name not in ("copy_", "_foreach_copy_"):
+            raise RuntimeError(f"Expected all tensors to be on the same device, in {func}.")
+        there = kwargs["device"] == OTHER if kwargs.get("device") else name != "copy_" or isinstance(args[0], Elsewhere)
+        plain = kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})
+        own, plain = tree_map_only(Elsewhere, lambda tensor: tensor.values_, (args, plain))
+        result = func(*own, **plain)
+        if not there:
+            return result
+        if not self.has_float64 and any(getattr(own, "dtype", 0) == torch.float64 for own in tree_leaves(result)):
+            raise TypeError("This device has no float64.")
+        result = tree_map_only(torch.Tensor, Elsewhere, result)
+        return return_and_correct_aliasing(func, args, kwargs, result) if given else result
+
+
+class _Moves(TorchFunctionMode):
+    """Torch takes every CPU for one device in these."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func in (torch.tensor, torch.as_tensor) and kwargs.get("device") == OTHER:
+            return func(*args, **kwargs | {"device": "cpu"}).to(OTHER)
+        if func is torch.Tensor.new_tensor and isinstance(args[0], Elsewhere):
+            return func(args[0].values_, *args[1:], **kwargs).to(OTHER)
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def second_device(*, has_float64):
+    placement._has_float64.cache_clear()
+    try:
+        with _SecondDevice(has_float64), _Moves():
+            yield OTHER
+    finally:
+        placement._has_float64.cache_clear()
+
+
+def move(module, device):
+    """As `module.to`, which cannot change a tensor's class."""
+    moved = {}
+    for part in module.modules():
+        for registry in (part._parameters, part._buffers):
+            for name, own in registry.items():
+                if own is not None and id(own) not in moved:
+                    new = own.detach().to(device)
+                    is_parameter = isinstance(own, torch.nn.Parameter)
+                    moved[id(own)] = own, torch.nn.Parameter(new, own.requires_grad) if is_parameter else new
+                registry[name] = None if own is None else moved[id(own)][1]
+    return module

@@ -1,0 +1,100 @@
+"""The copy of the model that is kept between calls acts as a new one would."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from problems import assert_same, problem
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from capsa_like import DropoutWrapper, LaplaceWrapper, NotFittedError
+from capsa_like._model.functional_copy import functional_copy
+
+
+class Busy(nn.Module):
+    """It writes to itself in every way, and its output shows whether an earlier call did."""
+
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.head = nn.Dropout(0.3), nn.Linear(4, 3)
+        self.calls, self.seen, self.nested, self.gains = 0, [], {"names": set()}, [1.0]
+        self.register_buffer("count", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        past = self.calls + len(self.seen) + len(self.nested["names"]) + self.count + hasattr(self, "last")
+        self.calls, self.last = self.calls + 1, x
+        self.seen.append(x)
+        self.nested["names"].add(len(self.seen))
+        self.count += 1
+        return self.head(self.dropout(self.gains[0] * x + past))
+
+
+@pytest.mark.parametrize("make", [DropoutWrapper, LaplaceWrapper])
+def test_what_a_call_writes_lasts_that_call_and_what_the_user_writes_is_seen(make):
+    model, (_, x, y) = Busy(), problem()
+    wrapped = make(model).fit(x, y)
+    first = wrapped(x)
+    for _ in range(2):
+        assert_same(wrapped(x), first, tolerance=0)
+    assert (model.calls, model.seen, model.nested, model.count) == (0, [], {"names": set()}, 0)
+    model.gains[0] = 2.0
+    assert_same(wrapped(x / 2), first)
+    model.count.data += 1
+    assert_same(wrapped((x - 1) / 2), first)
+    with model.register_forward_pre_hook(lambda _, args: (args[0] / 2 - 0.5,)):
+        assert_same(wrapped(x), first)
+    assert_same(wrapped((x - 1) / 2), first)
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_warm_call_adds_as_many_operations_to_a_deep_model_as_to_a_shallow_one():
+    added = []
+    for depth in (1, 20):
+        layers = (layer for _ in range(depth) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        model, (_, x, y) = nn.Sequential(*layers, nn.Linear(4, 3)).eval(), problem()
+        (wrapped := LaplaceWrapper(model, prior_precision=1).fit(x, y))(x)
+        with torch.no_grad(), Operations() as own:
+            wrapped(x)
+        with torch.no_grad(), Operations() as bare:
+            model(x)
+        added.append(own.count - bare.count)
+    assert added[0] == added[1]
+
+
+def test_an_accelerator_learns_of_an_unrecorded_change_one_call_late(monkeypatch):
+    monkeypatch.setattr("capsa_like._model.fingerprint.waiting_is_free", lambda _: False)
+    model, x, y = problem()
+    first = (wrapped := LaplaceWrapper(model).fit(x, y))(x)
+    model.head.weight.data *= 2
+    with pytest.raises(NotFittedError):
+        wrapped.predict(x)
+    model.head.weight.data /= 2
+    assert_same(wrapped(x), first)
+    model.head.weight.data *= 2
+    wrapped(x)
+    with pytest.raises(NotFittedError):
+        wrapped(x)
+
+
+def test_moving_the_wrapper_frees_the_weights_that_calls_kept():
+    model, x, y = problem()
+    (wrapped := LaplaceWrapper(model).fit(x, y))(x)
+    storage = weakref.ref(model.head.weight.untyped_storage())
+    wrapped.double()
+    gc.collect()
+    assert storage() is None and wrapped(x.double()).total.dtype == torch.float64
+
+
+def test_a_copy_of_an_rnn_does_not_flatten_its_weights_again(monkeypatch):
+    rnn, x, flattened = nn.LSTM(2, 3), torch.randn(4, 1, 2), []
+    monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda self: flattened.append(self))
+    assert functional_copy(rnn)(x)[0].allclose(rnn(x)[0], atol=1e-6) and not flattened

@@ -1,0 +1,189 @@
+"""TF32, a device without float64, a model on two devices, and offloaded and sharded weights, played by the CPU."""
+
+import copy
+import sys
+
+import accelerate
+import pytest
+import torch
+import torch.distributed as dist
+from accelerators import TF32, move, second_device
+from problems import TRAINING, WRAPPERS, Then, assert_same, new_rows, problem, quietly
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.testing import assert_close
+from zoo import ZOO
+
+import capsa_like
+from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
+from capsa_like.check.__main__ import main
+
+pytestmark = pytest.mark.slow
+KINDS = WRAPPERS | {"wrap": capsa_like.wrap}
+ON_THE_HEAD = ["laplace", "bootstrap", "influence", "dropout", "wrap"]
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with torch.device("cpu"):
+        yield
+
+
+def convolutions(*end):
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Dropout(0.2), nn.Conv2d(8, 8, 3, padding=1), nn.ReLU()
+    return nn.Sequential(*layers, *end), torch.randn(12, 3, 6, 6)
+
+
+@pytest.mark.parametrize("kind", ["laplace", "bootstrap", "dropout"])
+def test_under_tf32_a_segmenter_is_accepted_and_its_rows_ignore_their_batch(kind):
+    model, x = convolutions(nn.Conv2d(8, 3, 1), nn.Upsample(scale_factor=2, mode="bilinear"))
+    options = {"class_dim": 1} | ({"n_samples": 8} if kind == "dropout" else {"prior_precision": 10})
+    y = torch.randint(3, (12, 12, 12))
+    expected = KINDS[kind](model, **options).fit(x, y)(x).epistemic
+    with TF32():
+        wrapped = KINDS[kind](model, **options).fit(x, y)
+        assert_close([wrapped(x).epistemic, wrapped(x.flip(0)).epistemic.flip(0)], [expected] * 2, rtol=0.05, atol=1e-6)
+
+
+def test_a_fit_in_float32_serves_calls_whose_products_are_in_tf32():
+    matrix, x = torch.randn(6, 3), torch.randn(256, 4)
+    model = Then(nn.Linear(4, 6), lambda z: nn.functional.normalize(z) @ matrix)
+    wrapped = LaplaceWrapper(model, prior_precision=1).fit(x, torch.randint(3, (256,)))
+    expected = wrapped(x).epistemic
+    with TF32(products=True), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("capsa_like._last_layer.post_head.waiting_is_free", lambda _: False)
+        assert_close(wrapped(x).epistemic, expected, rtol=0.05, atol=1e-5)
+
+
+def test_an_accelerator_follows_a_row_that_a_sort_first_reorders(monkeypatch):
+    layer, x = nn.Linear(1, 2), torch.rand(20, 1) + 1
+    layer.weight.data, layer.bias.data = torch.tensor([[1.0], [2.0]]), torch.zeros(2)
+    wrapped = LaplaceWrapper(Then(layer, lambda z: z.sort().values), noise_std=[1, 3], prior_precision=1)
+    expected = wrapped.fit(x, layer(x).detach())(-x)
+    monkeypatch.setattr("capsa_like._last_layer.post_head.waiting_is_free", lambda _: False)
+    assert_same(wrapped(-x), expected)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
+def test_dropout_in_half_precision_runs_the_trunk_once(precision):
+    model, x = convolutions(nn.Flatten(), nn.Linear(288, 3))
+    model, x = (model.bfloat16(), x.bfloat16()) if precision == "bfloat16" else (model, x)
+    passes, wrapped = [], DropoutWrapper(model, n_samples=20)
+    model[0].register_forward_hook(lambda *_: passes.append(1))
+    with torch.autocast("cpu", enabled=precision == "autocast"):
+        wrapped(x[:3])
+        passes.clear()
+        assert wrapped(x[:3]).epistemic.min() > 0 and len(passes) == 1
+
+
+def test_a_lack_of_memory_in_a_dry_run_is_not_kept_as_a_fact():
+    model, x, _ = problem()
+    expected, calls = DropoutWrapper(model)(x), []
+
+    def sometimes(*_):
+        calls.append(1)
+        if len(calls) == failing:
+            raise RuntimeError("MPS backend out of memory")
+
+    model.register_forward_pre_hook(sometimes)
+    for failing in range(1, 12):  # noqa: B007
+        calls.clear()
+        wrapped = DropoutWrapper(model)
+        with pytest.raises(RuntimeError, match="out of memory"):
+            wrapped(x)
+        assert_same(wrapped(x), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("layout", ["no float64", "spread"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("probit", "retrained", "nested")])
+def test_a_model_on_another_device_gives_what_it_gives_on_the_cpu(kind, layout):
+    task = "classification" if layout == "spread" else "regression"
+    (model, x, y), held_out = problem(task), new_rows(task)
+    expected = KINDS[kind](model).fit(x, y, validation=held_out)(x)
+    with second_device(has_float64=layout == "spread") as device:
+        move(model.head if layout == "spread" else model, device)
+        model.head.register_forward_pre_hook(lambda _, args: (args[0].to(device),))
+        wrapped = KINDS[kind](model).fit(x, y, validation=held_out)
+        outs = wrapped(x if layout == "spread" else x.to(device)), wrapped.predict(x)
+    for out in outs:
+        assert out.total.device == x.device
+        assert_same(out, expected, tolerance=0.03 if kind in TRAINING else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["residual", "tied_head", "segmentation", "temperature", "bare_parameters"])
+@pytest.mark.parametrize("kind", ["network", "bootstrap"])
+def test_so_do_other_kinds_of_model_without_float64(kind, name):
+    case = ZOO[name]()
+    batches = list(case.batches())
+    expected = quietly(KINDS[kind](case.model, **case.options).fit, batches).predict(batches[:1])
+    with second_device(has_float64=False) as device:
+        wrapped = quietly(KINDS[kind](move(case.model, device), **case.options).fit, batches)
+        assert_same(wrapped.predict(batches[:1]), expected, tolerance=1e-3)
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.device_mesh.init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("way", ["cpu", "disk", "fsdp", "tensor parallel"])
+def test_offloaded_and_sharded_models_work_on_the_last_layer_and_are_refused_elsewhere(way, tmp_path, request):
+    _, x, y = problem()
+    layers = nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(0.2), nn.Linear(8, 3)
+    model = copy.deepcopy(plain := nn.Sequential(*layers).eval())
+    if way == "fsdp":
+        fully_shard(model[2], mesh=(mesh := request.getfixturevalue("one_rank")))
+        fully_shard(model, mesh=mesh)
+    elif way == "tensor parallel":
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel(), "5": ColwiseParallel(output_layouts=Replicate())}
+        parallelize_module(model, request.getfixturevalue("one_rank"), plan)
+    else:
+        accelerate.cpu_offload(model, "cpu") if way == "cpu" else accelerate.disk_offload(model, tmp_path, "cpu")
+    before = [(id(own), own.is_meta) for own in model.parameters()]
+    for kind in ON_THE_HEAD:
+        expected = KINDS[kind](plain).fit(x, y, validation=new_rows())(x)
+        (wrapped := KINDS[kind](model).fit(x, y, validation=new_rows())).save(tmp_path / "file")
+        for own in (wrapped, wrapped, capsa_like.load(tmp_path / "file", model)):
+            assert_same(own(x), expected)
+    assert [(id(own), own.is_meta) for own in model.parameters()] == before
+    assert_close(model(x), plain(x))
+    for refused in (LaplaceWrapper(model, layers="all"), EnsembleWrapper(model)):
+        with pytest.raises(CapsaError, match="offloaded|sharded"):
+            refused.fit(x, y)
+
+
+def test_a_weight_in_float8():
+    class Narrow(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.to(x.dtype).T
+
+    _, x, y = problem()
+    model = nn.Sequential(Narrow(4, 8, bias=False), nn.Tanh(), nn.Linear(8, 3))
+    model[0].weight.data = (narrow := model[0].weight.data.to(torch.float8_e4m3fn)).float()
+    expected = BootstrapWrapper(model).fit(x, y)(x)
+    model[0].weight = nn.Parameter(narrow, requires_grad=False)
+    assert_same(BootstrapWrapper(model).fit(x, y)(x), expected)
+
+
+def test_a_training_function_gets_real_targets_unrounded():
+    x, y, seen = torch.randn(256, 2), 1000 + torch.randn(256, 1, dtype=torch.float64), []
+
+    def train_fn(member, loader):
+        for rows, targets in loader:
+            seen.append(targets)
+            member.bias.data = (member.bias - member(rows).mean() + targets.mean()).detach().to(rows.dtype)
+
+    quietly(EnsembleWrapper(nn.Linear(2, 1).bfloat16(), n_members=2, train_fn=train_fn, task="regression").fit, x, y)
+    assert torch.cat(seen).unique().equal(y.float().unique())
+
+
+def test_the_self_check_passes_and_can_fail(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["check", "--device", "cpu", "--small", "--precision", "bfloat16"])
+    assert main() == 0 and capsys.readouterr().out.count(" ok\n") == 16
+    monkeypatch.setattr("capsa_like.check.__main__.WRAPPERS", {"Laplace": LaplaceWrapper})
+    monkeypatch.setattr("capsa_like.check.__main__.TOLERANCES", {"bfloat16": 1e-9})
+    assert main() == 1
