@@ -15,6 +15,7 @@ nav:
   - drift.md
   - decisions.md
   - deployment.md
+  - devices.md
   - extending.md
   - The maths and its limits: [methods.md, laplace.md, bootstrap.md, training.md, composition.md]
   - API reference: reference.md

@@ -10,17 +10,20 @@ import warnings
 from functools import partial
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import speed_peers as peers
 import torch
 from racing import race, with_peak
 from shared import print_table
-from speed_models import bert, language_model, on_mnist, resnet
+from speed_models import UNet, bert, language_model, on_mnist, resnet, table
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
 
 import capsa_like
 from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, decompose
+from capsa_like._runtime.chunks import sized_for
 
 PASS = "a pass"
 
@@ -58,7 +61,7 @@ def calls(work, options, wrapped, model, x, others=None, tolerance=0.0, **timing
 
 
 def last_layer(options):
-    cases = [("ResNet-18", partial(resnet, 18, 224, 32))] + [("MiniLM", partial(bert, "MiniLM", n)) for n in (32, 128)]
+    cases = [("ResNet-18", partial(resnet, 18, 224, 32))] + [("MiniLM", partial(bert, "MiniLM", n)) for n in (16, 128)]
     cases += [("BERT-base", partial(bert, "BERT-base", 32))] if options.device.type != "cpu" else []
     for name, build in cases:
         model, x, y = build(options.device)
@@ -79,8 +82,58 @@ def probit(options):
 
 def tokens(options):
     model, x, y = language_model(36, options)
-    wrapped = LaplaceWrapper(model, link="probit").fit(x[4:], y[4:], batch_size=4)
-    yield from calls("probit on distilgpt2", options, wrapped, model, x[:4])
+    wrapped = LaplaceWrapper(model).fit(x[4:], y[4:], batch_size=4)
+    yield from calls("Laplace on distilgpt2", options, wrapped, model, x[:4])
+
+
+def one_row(options):
+    cases = {"an MLP": table, "MiniLM": partial(bert, "MiniLM", 128), "ResNet-18": partial(resnet, 18, 224, 64)}
+    for name, build in cases.items():
+        model, x, y = build(options.device)
+        for label, kind in {
+            "Laplace": LaplaceWrapper,
+            "head bootstrap": BootstrapWrapper,
+            "wrap": capsa_like.wrap,
+        }.items():
+            held_out = (x[-32:], y[-32:]) if label == "wrap" else None
+            wrapped = kind(model).fit(x[:-32], y[:-32], validation=held_out)
+            runners = {"ours": partial(wrapped, x[:1]), PASS: partial(model, x[:1])}
+            yield f"{label} on {name}, 1 row", race(runners, options.device, agree(0), duration=4)
+
+
+def pixels(options):
+    for classes in (2, 4, 21):
+        model, x = UNet(classes).eval().to(options.device), torch.randn(5, 3, 512, 512, device=options.device)
+        small = x[1:, :, :64, :64]
+        wrapped = LaplaceWrapper(model, class_dim=1).fit(small, model(small).argmax(1))
+        runners = {"ours": partial(wrapped, x[:1]), PASS: partial(model, x[:1])}
+        yield f"Laplace on a U-Net at 512 px, {classes} classes", race(runners, options.device, duration=1, rounds=2)
+
+
+def operations(options):
+    """How many a warm call adds to the model's, views included, with an accelerator's sizes of chunk."""
+
+    class Counter(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.count += 1
+            return func(*args, **(kwargs or {}))
+
+    def count(call, rows):
+        call(rows)
+        with Counter() as counter:
+            call(rows)
+        return counter.count
+
+    model, x, y = resnet(50, 32, 128, options.device)
+    wrapped = LaplaceWrapper(model, prior_precision=1e3).fit(x, y)
+    with mock.patch("capsa_like._wrappers.estimator.sized_for", lambda _: sized_for(torch.device("cuda"))):
+        for rows in (x[:1], x):
+            print(
+                f"Laplace on ResNet-50, {len(rows)} rows: {count(wrapped, rows) - count(model, rows)} more operations"
+            )
+    yield from ()
 
 
 def last_layer_fit(options):
@@ -203,7 +256,21 @@ def importing(options):
     yield "`import capsa_like`, after torch", {"ours": {"seconds": taken}}
 
 
-PARTS = (last_layer, probit, tokens, last_layer_fit, all_layers, all_layers_fit, large, dropout, ensembles, kernel)
+PARTS = (
+    last_layer,
+    one_row,
+    pixels,
+    operations,
+    probit,
+    tokens,
+    last_layer_fit,
+    all_layers,
+    all_layers_fit,
+    large,
+    dropout,
+    ensembles,
+    kernel,
+)
 PARTS = {part.__name__: part for part in (*PARTS, growth, importing)}
 
 
@@ -240,7 +307,8 @@ def main():
         torch.manual_seed(0)
         with torch.no_grad():
             results = dict(PARTS[part](options))
-        print_table([line(*pair) for pair in results.items()])
+        if results:
+            print_table([line(*pair) for pair in results.items()])
         (options.out / f"speed_{part}.json").write_text(json.dumps(results, indent=1))
 
 

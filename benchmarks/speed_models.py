@@ -8,6 +8,7 @@ import transformers
 from all_layers import mlp
 from images import lenet, load
 from shared import trained
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 RESNET_18 = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "num_labels": 10}
@@ -50,3 +51,35 @@ def language_model(rows, options):
     sentences = tokenizer([f" {sentence}" for sentence in list(dict.fromkeys(text))[: 8 * rows]]).input_ids
     x = torch.tensor([token for own in sentences for token in own][: 64 * rows], device=options.device).view(rows, 64)
     return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval().to(options.device), x, x
+
+
+def table(device):
+    """A 30-64-64-3 MLP, with rows whose labels it explains."""
+    model = (
+        nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)).eval().to(device)
+    )
+    x = torch.randn(512, 30, device=device)
+    return model, x, torch.multinomial(model(x).softmax(1), 1)[:, 0]
+
+
+class UNet(nn.Module):
+    """Of three levels, with 16 to 64 channels."""
+
+    def __init__(self, classes):
+        super().__init__()
+
+        def block(given, width):
+            first, second = nn.Conv2d(given, width, 3, padding=1), nn.Conv2d(width, width, 3, padding=1)
+            return nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
+
+        self.down = nn.ModuleList([block(3, 16), block(16, 32), block(32, 64)])
+        self.up, self.head = nn.ModuleList([block(96, 32), block(48, 16)]), nn.Conv2d(16, classes, 1)
+
+    def forward(self, x):
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(F.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for block in self.up:
+            x = block(torch.cat([F.interpolate(x, scale_factor=2), skips.pop()], 1))
+        return self.head(x)

@@ -60,9 +60,9 @@ def column_prior_scales(weights: Tensor, jacobian: Tensor) -> tuple[Tensor, floa
     return torch.where(squares > 0, squares.sqrt(), 1)[group], float((squares > 0).sum())
 
 
-def _by_column(field: Tensor) -> Tensor:
-    """In float64, with the positions last in memory, as the members' outputs have them."""
-    return field.movedim(0, -1).to(torch.float64, memory_format=torch.contiguous_format).contiguous().movedim(-1, 0)
+def _by_column(field: Tensor, dtype: torch.dtype) -> Tensor:
+    """With the positions last in memory, as the members' outputs have them."""
+    return field.movedim(0, -1).to(dtype, memory_format=torch.contiguous_format).contiguous().movedim(-1, 0)
 
 
 class _Rotation:
@@ -167,23 +167,24 @@ class HeadProblem:
         normal = [torch.randn(shape, generator=generator(self.seed, "centre", m), device="cpu") for m in members]
         centres = plain.coordinates(torch.stack(normal).to(std) * (delta**-0.5 if delta else 0))
         rotation = _Rotation(basis, on_features=len(self.rows) < len(members) * len(prior_scale))
+        rough = self.rough and len(std) > budgets.PRECISE_HEAD
+        # A rough search can do with float32 products, but not with the TF32 that an accelerator may make of them.
+        dtype = self.rows.outputs.dtype if rough and std.is_cpu else torch.float64
 
         def objective(points: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
             offset, change = std * points - centres[which], prior_scale * rotation.weights(std * points)
             value, gradient = delta / 2 * offset.square().sum(1), change.new_zeros(change.shape)
-            for part in chunks(len(self.rows), cost=len(which) * len(prior_scale), budget=budgets.SMALL_CHUNK):
-                rows, weight = self.rows[part].map(_by_column), weights[which, part]
-                rows = replace(rows, features=rotation.features(posterior.features(rows.features)))
-                loss, slope = self._weighted_loss(rows, part, rows.shifted(change), weight)
+            change, budget = change.to(dtype), budgets.CHUNK if rough else budgets.SMALL_CHUNK
+            for part in chunks(len(self.rows), cost=len(which) * len(prior_scale), budget=budget):
+                features = rotation.features(posterior.features(self.rows.features[part].double()))
+                rows = replace(self.rows[part], features=features).map(lambda field: _by_column(field, dtype))
+                loss, slope = self._weighted_loss(rows, part, rows.shifted(change), weights[which, part].to(dtype))
                 value += loss
-                gradient += rows.vjp(slope).mT @ rows.features
+                gradient += rows.vjp(slope).mT.to(dtype) @ rows.features
             return value, std * (rotation.coordinates(prior_scale * gradient) + delta * offset)
 
         start = std.new_zeros(len(members), len(std))
-        if self.rough and len(self.rows) * len(std) > budgets.REFITTED_HEAD:  # one Newton step, which is influence
-            step = objective(start, torch.arange(len(members), device=start.device))[1]
-            return posterior.weights(plain.weights(-std * step))
-        tolerance = _ROUGH * len(std) ** 0.5 if self.rough and len(std) > budgets.PRECISE_HEAD else _TOLERANCE
+        tolerance = _ROUGH * len(std) ** 0.5 if rough else _TOLERANCE
         points, remaining = minimise(objective, start, tolerance=tolerance, steps=steps)
         if not delta and not self.task.likelihood.in_target_units:
             # With no prior, a loss that does not rise when the step is doubled has its minimum at infinity.

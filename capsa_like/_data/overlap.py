@@ -11,10 +11,10 @@ _ODD = (0x5851F42D4C957F2D, 0x14057B7EF767814F)  # products wrap around
 _TOLERATED = 0.1  # the share of held-out rows that may be training rows, beyond what repeats explain
 
 
-def row_ids(model: nn.Module, inputs: Inputs) -> Tensor:
-    """One integer for each row, on the CPU. Padding plays no part, if it is zeros at the end or a mask marks it."""
+def row_ids(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu") -> Tensor:
+    """One integer for each row. Padding plays no part, if it is zeros at the end or a mask marks it."""
     rows, real = inputs.rows or 1, real_inputs(model, inputs)
-    ids = torch.zeros(rows, dtype=torch.int64, device="cpu")
+    ids = torch.zeros(rows, dtype=torch.int64, device=device)
     named = [tensor for _, value in sorted(inputs.kwargs.items()) for tensor in Inputs((value,), {}).tensors]
     for tensor in (*Inputs(inputs.args, {}).tensors, *named):
         if tensor.shape[:1] == (rows,):
@@ -26,7 +26,7 @@ def row_ids(model: nn.Module, inputs: Inputs) -> Tensor:
             else:
                 bits = bits.reshape(rows, -1)
                 places = torch.arange(1, 1 + bits.shape[1], device=bits.device)
-            ids = _mixed(ids + _mixed(bits * (_mixed(places) | 1)).sum(1).cpu())
+            ids = _mixed(ids + _mixed(bits * (_mixed(places) | 1)).sum(1).to(device))
     return ids
 
 

@@ -74,7 +74,7 @@ class LanguageModel:
         return Inputs((states[None],), {}, functools.partial(_from_states, *self._trunk, self.is_causal))
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.head_inputs(states).run(self.module).logits[0]
+        return self.head_inputs(states).run(self.module).logits[0].to(self.device)
 
 
 def _from_states(name: str, output: type, is_causal: bool, model: Any, states: Tensor) -> Any:

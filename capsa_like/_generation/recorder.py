@@ -109,7 +109,7 @@ class Recorder:
     def _on_logits(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self._running, (self._log_p, self._entropy) = input_ids, log_softmax_and_entropy(scores)
         if self._state is not None:
-            self._states.append(self._state)
+            self._states.append(self._state.to(scores.device))
         return scores
 
     def _on_tokens(self, input_ids: Tensor, done: Tensor) -> None:

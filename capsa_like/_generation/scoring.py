@@ -62,13 +62,15 @@ def _states(model: LanguageModel, inputs: dict[str, Tensor], predicts: Tensor) -
     with model.watching_states(watch):
         logits = model.module(**inputs).logits
     return (
-        found[0] if len(found) == 2 and alike(logits[:1, -1], model.logits(found[1]), rounding(model.module)) else None
+        found[0]
+        if len(found) == 2 and alike(logits[:1, -1].to(model.device), model.logits(found[1]), rounding(model.module))
+        else None
     )
 
 
 def _last(values: Tensor, predicts: Tensor) -> Tensor:
     """A prompt of peft's virtual tokens comes before the positions of the input."""
-    return values[:, -predicts.shape[1] :][predicts]
+    return values[:, -predicts.shape[1] :][predicts.to(values.device)].to(predicts.device)
 
 
 def varies_the_head(estimator: Estimator) -> bool:
@@ -115,4 +117,6 @@ def _chosen(estimator: Estimator, out: UncertaintyOutput, tokens: Tensor) -> Unc
             f"To score text, the {estimator.name} must predict each next token, but it has task={out.task!r} and "
             f"outputs of shape {tuple(out.prediction.shape)}. Leave out task and output_fn."
         )
-    return with_fields(of_chosen(out, tokens), method=estimator.nest.name, extras={})
+    return with_fields(
+        of_chosen(out, tokens.to(out.total.device)).to(tokens.device), method=estimator.nest.name, extras={}
+    )

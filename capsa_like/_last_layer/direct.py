@@ -27,11 +27,11 @@ def capture_directly(twin: Twin, runner: Runner, task: Task, head: Head, inputs:
     layer, arguments = twin.notes[head], (*inputs.args, *inputs.kwargs.values())
     if layer is None or not all(isinstance(own, _PLAIN) for own in arguments):  # a cache could not be run again
         return None
-    weight, bias, seen = layer.weight, layer.bias, list[Tensor]()
+    weight, bias, seen = layer.weight, layer.bias, list[Any]()
 
     def forward(input: Tensor) -> Tensor:
         result = F.linear(input, layer.weight, layer.bias)
-        seen[:] = result, input.clone() if bias is None else F.pad(input, (0, 1), value=1.0)
+        seen[:] = result, input.clone() if bias is None else F.pad(input, (0, 1), value=1.0), version(result)
         return result
 
     vars(layer)["forward"] = forward
@@ -41,7 +41,10 @@ def capture_directly(twin: Twin, runner: Runner, task: Task, head: Head, inputs:
     finally:
         del vars(layer)["forward"]
     if not (
-        seen and returned.is_from(seen[0], task.logits(returned)) and not version(seen[0]) and layer.weight is weight
+        seen
+        and returned.is_from(seen[0], task.logits(returned))
+        and version(seen[0]) == seen[2]
+        and layer.weight is weight
     ):
         twin.notes[head] = None
         return None

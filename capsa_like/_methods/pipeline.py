@@ -104,7 +104,7 @@ class Pipeline:
         if not has_values(out.total) or out.total.shape[:1] != (inputs.rows,):
             return out
         table = fit.of_stage(reuse.NAME, out.total)["table"]
-        ids = row_ids(self.method.models[0], inputs) if len(out) else table.new_zeros(0, dtype=torch.long)
+        ids = row_ids(self.method.models[0], inputs, table.device) if len(out) else table.new_zeros(0, dtype=torch.long)
         extras, nan = reuse.extras_of(ids, table, **fit.stage_metadata[reuse.NAME]), out.logits.isnan()
         nan = nan.flatten(1).any(1) if nan.ndim > 1 else nan
         return with_fields(out, extras=out.extras | {k: own.masked_fill(nan, torch.nan) for k, own in extras.items()})

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._errors import ModelError
-from .._runtime.torch_private import drop_hooks_of, local_part, named_saved_tensors, saved_tensors
+from .._runtime.torch_private import drop_hooks_of, local_part, named_saved_tensors, own_parameters, saved_tensors
 
 _FSDP = "torch.distributed.fsdp"
 
@@ -51,7 +51,9 @@ def _managed(module: nn.Module) -> Iterator[nn.Module]:
 
 def _gather(unit: nn.Module, args: Any) -> None:
     whole = functools.cache(lambda shard: nn.Parameter(gathered(shard.detach()), requires_grad=False))
-    places = [(part._parameters, name, own) for part in _managed(unit) for name, own in part._parameters.items()]
+    places = [
+        (own_parameters(part), name, own) for part in _managed(unit) for name, own in own_parameters(part).items()
+    ]
     vars(unit)["_shards"] = [place for place in places if place[2] is not None and is_sharded(place[2])]
     for registry, name, shard in vars(unit)["_shards"]:
         registry[name] = whole(shard)
@@ -69,9 +71,9 @@ class Arrivals:
         lazy = {id(own): name for name, own in parameters.items() if own.is_meta or is_sharded(own)}
         parts = module.modules() if lazy else ()
         self._places = [
-            (part._parameters, key, lazy[id(own)])
+            (own_parameters(part), key, lazy[id(own)])
             for part in parts
-            for key, own in part._parameters.items()
+            for key, own in own_parameters(part).items()
             if id(own) in lazy
         ]
 

@@ -37,7 +37,7 @@ class Snapshot:
         self._filled = [(own, own.copy()) for own in self.containers.values() if own]
         self._views = [_values(own) for own, _ in self._filled]
         self._held = list(itertools.chain.from_iterable(self._views))
-        tensors = (own for state in states for name in TENSOR_REGISTRIES for own in state[name].values())
+        tensors = (own for state in states for name in TENSOR_REGISTRIES for own in state.get(name, {}).values())
         self._tensors = [
             own for own in tensors if own is not None and own.layout == torch.strided and local_part(own) is own
         ]

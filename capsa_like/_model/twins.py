@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.torch_private import copy_each, is_transforming
-from .functional_copy import alias, functional_copy, is_copied
+from .functional_copy import alias, functional_copy, is_copied, named_tensors
 from .snapshot import Snapshot
 
 _at_hand: ContextVar["Twins | None"] = ContextVar("twins", default=None)
@@ -25,10 +25,9 @@ class Twin:
             self.module = functional_copy(model, awake=awake)
             return
         self._source = Snapshot(model)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False):
             self.module = functional_copy(model, awake=awake, substitute=self._noted)
         self._own = Snapshot(self.module, self._source.containers)
-        self._lasts = not any(vars(part).get("max_norm") for part in self.module.modules())  # whose weights are copies
 
     def _noted(self, name: str, tensor: Tensor) -> Tensor:
         own = alias(name, tensor)
@@ -49,7 +48,7 @@ class Twin:
     def cleared(self) -> bool:
         """Undoes what a call assigned. `False` if that cannot be done."""
         self._own.restore()
-        return self._lasts and self._own.has_its_storages()
+        return self._own.has_its_storages()
 
 
 class Twins:
@@ -75,8 +74,15 @@ class Twins:
         self._idle = {key: {} for key in self._idle}
 
 
+def _can_be_kept(model: nn.Module) -> bool:
+    """Not if a copy has weights of its own, which would go stale, or if a snapshot cannot see all of the model."""
+    if any(vars(part).get("max_norm") or isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
+        return False
+    return all(own.layout == torch.strided and not own.is_inference() for _, own in named_tensors(model))
+
+
 def lends(model: nn.Module) -> bool:
-    """Whether `borrowed` would give a copy that is kept."""
+    """Whether `borrowed` has the model's `Twins` at hand."""
     return (
         (twins := _at_hand.get()) is not None and twins.idle(model, frozenset()) is not None and not is_transforming()
     )
@@ -94,6 +100,9 @@ def borrowed(model: nn.Module, awake: frozenset[type] = frozenset()) -> Iterator
     except IndexError:
         twin = None
     if twin is None or not twin.renewed():
+        if not _can_be_kept(model):
+            yield Twin(model, awake, kept=False)
+            return
         twin = Twin(model, awake, kept=True)
     yield twin
     if twin.cleared():  # one whose call has raised is not used again

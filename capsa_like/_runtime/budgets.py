@@ -81,7 +81,6 @@ BACKWARD_CLASSES = 128  # past which "mc" draws weights, and takes no backward p
 BACKWARD_OUTPUTS = 256  # the same for a row's real-valued outputs
 POST_HEAD_JACOBIAN = 2**28  # values in a dense Jacobian of what follows the last layer
 DENSE_PRECONDITIONER = 2048  # weights of a head whose whole Hessian guides its refit
-REFITTED_HEAD = 2**28  # positions × weights, past which a head under the automatic prior takes one step
 PRECISE_HEAD = 4096  # weights of a head that converges to the last digits
 INTEGRATED_CLASSES = 2048  # past which a CPU integrates, or draws, only the common ones
 DRAWN_CLASSES = 32  # how many of those it draws

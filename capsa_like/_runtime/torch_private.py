@@ -104,6 +104,20 @@ def move_along(module: nn.Module, other: nn.Module) -> None:
     vars(module)["_apply"] = apply
 
 
+class NoticesMoves(nn.Module):
+    def _before_moving(self) -> None:
+        """`to`, `cuda`, `half` and their kin call this first."""
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_moving()
+        return super()._apply(*args, **kwargs)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The registry itself, which can be written to."""
+    return module._parameters
+
+
 def outside_compile(function: Any) -> Any:
     """`torch.compiler.disable`, only while compiling, as it imports all of the compiler."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

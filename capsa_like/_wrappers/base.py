@@ -20,14 +20,14 @@ from .._methods.fit import Fit, decode, encode, unflattened
 from .._model.inputs import Inputs
 from .._model.padding import join_ragged
 from .._runtime import files, registry
-from .._runtime.torch_private import outside_compile
+from .._runtime.torch_private import NoticesMoves, outside_compile
 from . import agreement, stored
 from .estimator import Estimator
 from .nest import SEEDS, Level, Nest
 from .options import DEFAULTS, Missing, SharedOptions, given_options
 
 
-class Wrapper(nn.Module):
+class Wrapper(NoticesMoves):
     """A subclass checks its own options, and says which level it adds."""
 
     def __init_subclass__(cls) -> None:
@@ -140,10 +140,8 @@ class Wrapper(nn.Module):
         self.training = mode
         return self
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        """Every move and cast comes through here."""
+    def _before_moving(self) -> None:
         self._estimator.let_go()
-        return super()._apply(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._estimator.options.items() if value is not None)

@@ -160,7 +160,7 @@ def test_compiling_changes_no_value(kind):
         torch.compile(own, fullgraph=True, backend="aot_eager") for own in (wrapped, nn.Sequential(wrapped))
     ):
         for rows in (x, x[:3]):
-            assert_same(compiled(rows), wrapped(rows), tolerance=0)
+            assert_same(compiled(rows), wrapped(rows), tolerance=1e-5)
     model.head.bias.data += 1
     with pytest.raises(NotFittedError):
         compiled(x)

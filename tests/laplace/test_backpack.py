@@ -12,6 +12,8 @@ from zoo_models import Net
 
 from capsa_like import CapsaError
 
+pytest.importorskip("backpack")
+
 
 def both(model, x, y, curvature, **options):
     for backend in ("backpack", "native"):

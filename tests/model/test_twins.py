@@ -48,6 +48,14 @@ def test_what_a_call_writes_lasts_that_call_and_what_the_user_writes_is_seen(mak
     assert_same(wrapped((x - 1) / 2), first)
 
 
+def test_an_edit_of_weights_that_were_made_in_inference_mode_is_seen():
+    with torch.inference_mode():
+        model, x = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 3)), torch.randn(5, 4)
+        (wrapped := DropoutWrapper(model))(x)
+        model[1].weight *= 2
+    assert_same(wrapped(x), DropoutWrapper(model)(x))
+
+
 class Operations(TorchDispatchMode):
     count = 0
 

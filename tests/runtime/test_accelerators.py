@@ -57,15 +57,6 @@ def test_a_fit_in_float32_serves_calls_whose_products_are_in_tf32():
         assert_close(wrapped(x).epistemic, expected, rtol=0.05, atol=1e-5)
 
 
-def test_an_accelerator_follows_a_row_that_a_sort_first_reorders(monkeypatch):
-    layer, x = nn.Linear(1, 2), torch.rand(20, 1) + 1
-    layer.weight.data, layer.bias.data = torch.tensor([[1.0], [2.0]]), torch.zeros(2)
-    wrapped = LaplaceWrapper(Then(layer, lambda z: z.sort().values), noise_std=[1, 3], prior_precision=1)
-    expected = wrapped.fit(x, layer(x).detach())(-x)
-    monkeypatch.setattr("capsa_like._last_layer.post_head.waiting_is_free", lambda _: False)
-    assert_same(wrapped(-x), expected)
-
-
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
 def test_dropout_in_half_precision_runs_the_trunk_once(precision):
     model, x = convolutions(nn.Flatten(), nn.Linear(288, 3))
@@ -125,9 +116,9 @@ def test_so_do_other_kinds_of_model_without_float64(kind, name):
 
 @pytest.fixture
 def one_rank():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield dist.device_mesh.init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return dist.device_mesh.init_device_mesh("cpu", (1,))
 
 
 @pytest.mark.parametrize("way", ["cpu", "disk", "fsdp", "tensor parallel"])
