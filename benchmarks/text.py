@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from shared import print_table, run_parts
 from text_answers import answers, laplace
-from text_problems import TASKS
+from text_problems import OTHERS, TASKS, batches
 
 import capsa_like
 from capsa_like import AbstentionRule, Confidence
@@ -76,6 +76,20 @@ def ranking(data, cache, out):
             table.setdefault(key, {"": key} | dict.fromkeys(TASKS, "–"))[name] = value
     print_table(list(table.values()))
     return table
+
+
+def others(data, cache, out):
+    rows = []
+    for name, task in OTHERS.items():
+        model, tokenizer = task.load()
+        pairs = task.prompts(data, tokenizer)
+        each = (tokenizer(prompts, padding=True, return_tensors="pt") for prompts in batches(pairs))
+        gen = capsa_like.cat(capsa_like.generate(model, **own, max_new_tokens=task.max_new_tokens) for own in each)
+        quality = [task.quality(text, own) for text, (_, own) in zip(gen.text(tokenizer), pairs, strict=True)]
+        doubts = {key: gen.scores[key] for key in ("nll", "perplexity")} | {"uncertainty": gen.uncertainty}
+        rows.append({"": name} | {key: ratio(own, torch.tensor(quality).double()) for key, own in doubts.items()})
+    print_table(rows)
+    return rows
 
 
 def confidence(data, cache, out):
@@ -182,5 +196,11 @@ def every_answer(data, cache, out):
 
 
 if __name__ == "__main__":
-    parts = {"answers": every_answer, "ranking": ranking, "confidence": confidence, "text-abstention": abstention}
+    parts = {
+        "answers": every_answer,
+        "ranking": ranking,
+        "others": others,
+        "confidence": confidence,
+        "text-abstention": abstention,
+    }
     run_parts(__doc__, parts | {"text-speed": speed, "text-memory": memory})

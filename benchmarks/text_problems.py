@@ -51,6 +51,10 @@ def sentences(data):
         return [(row, row["german"]) for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
 
 
+def originals(data):
+    return [(row, row["english"]) for row, _ in sentences(data)]
+
+
 @dataclass(frozen=True)
 class Task:
     model: str
@@ -61,6 +65,7 @@ class Task:
     """The quality from which an answer counts as correct."""
     max_new_tokens: int
     count: int
+    start: int = 0
 
     def load(self):
         causal = not transformers.AutoConfig.from_pretrained(self.model).is_encoder_decoder
@@ -72,7 +77,7 @@ class Task:
         """(prompt, reference) pairs by rising length, for batches with little padding. `corpus`: others, to fit on."""
         rows = self.rows(data)
         random.Random(0).shuffle(rows)
-        rows = rows[-(48 if tokenizer.chat_template else 150) :] if corpus else rows[: self.count]
+        rows = rows[-(48 if tokenizer.chat_template else 150) :] if corpus else rows[self.start :][: self.count]
         pairs = [(self.template.format(**row), reference) for row, reference in rows]
         if tokenizer.chat_template:
             chat = {"tokenize": False, "add_generation_prompt": True}
@@ -88,7 +93,16 @@ TASKS = {
     "t5-small, NTREX": Task(
         "google-t5/t5-small", sentences, "translate English to German: {english}", chrf, 0.45, 96, 600
     ),
-    "SmolLM2, XQuAD": Task("HuggingFaceTB/SmolLM2-135M-Instruct", questions, _ASKED, word_f1, 0.25, 24, 500),
+    "SmolLM2, XQuAD": Task("HuggingFaceTB/SmolLM2-135M-Instruct", questions, _ASKED, word_f1, 0.01, 24, 500),
+}
+
+OTHERS = {  # these played no part in the choice of `uncertainty`
+    "flan-t5-small, XQuAD, other questions and wording": Task(
+        "google/flan-t5-small", questions, "Read this: {context}\n\nNow answer: {question}", word_f1, 0.5, 20, 440, 600
+    ),
+    "flan-t5-small, NTREX, from German": Task(
+        "google/flan-t5-small", originals, "Translate to English: {german}", chrf, 0.45, 64, 400, 600
+    ),
 }
 
 

@@ -14,7 +14,8 @@ from .quality import quality_of, require_scored, require_varied
 
 _FEWEST = 30
 _FLOOR = 0.01  # nats. Below it, differences between sure answers say little
-_PENALTIES = (1000.0, 30.0, 3.0)  # on all but `uncertainty`, strongest first
+_PENALTIES = (1e6, 30.0, 3.0)  # on all but `uncertainty`, strongest first
+_MARGIN = 1.0  # standard errors by which a weaker penalty must win
 _FOLDS, _STEPS = 10, 12
 
 
@@ -104,12 +105,13 @@ def _features(gen: Generation, names: list[str]) -> Tensor:
 
 
 def _cross_validated(x: Tensor, y: Tensor) -> Tensor:
-    """The weights under the penalty with the least loss on left-out folds."""
+    """The weights under the strongest penalty, unless another clearly does better on left-out folds."""
     folds = torch.randperm(len(y), generator=generator(0, "folds"), device="cpu") % _FOLDS
     used = (folds != torch.arange(_FOLDS + 1, device="cpu")[:, None]).double()  # the last has every row
     each = [_logistic(x, y, used, penalty) for penalty in _PENALTIES]
-    losses = [float(F.binary_cross_entropy_with_logits((x * weights[folds]).sum(1), y)) for weights in each]
-    return each[losses.index(min(losses))][-1]
+    losses = [F.binary_cross_entropy_with_logits((x * own[folds]).sum(1), y, reduction="none") for own in each]
+    gains = torch.stack([losses[0] - own for own in losses])
+    return each[int((gains.mean(1) - _MARGIN * gains.std(1) / len(y) ** 0.5).argmax())][-1]
 
 
 def _logistic(x: Tensor, y: Tensor, used: Tensor, penalty: float) -> Tensor:

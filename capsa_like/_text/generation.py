@@ -16,7 +16,7 @@ from .._runtime import registry
 from .highlight import Highlight, pieces
 
 DISAGREEMENT = "disagreement"
-_AGREED = 0.2  # what is left of the doubt in an answer that every sample repeats
+_MORE_TOKENS = 2
 
 
 @registry.pickled
@@ -115,8 +115,10 @@ def scores_of(log_prob: Tensor, entropy: Tensor, tokens: UncertaintyOutput) -> d
 
 
 def uncertainty_of(scores: dict[str, Tensor]) -> Tensor:
-    doubt = scores["nll"] / scores["length"].sqrt()
-    return doubt * (_AGREED + scores[DISAGREEMENT]) if DISAGREEMENT in scores else doubt
+    """A sum over tokens punishes a long answer for its length, and a mean flatters a short one. This lies between."""
+    length = scores["length"]
+    doubt = (scores["nll"] + length * scores["mean_entropy"]) / (length + _MORE_TOKENS)
+    return doubt * (1 + scores[DISAGREEMENT]) if DISAGREEMENT in scores else doubt
 
 
 def origin_of(gen: Generation) -> str:
