@@ -67,6 +67,15 @@ def _fitted(name: str, model: nn.Module, problem: Problem) -> tuple[Wrapper, Ten
     return wrapped, x[-NEW:].to(like.device, like.dtype if x.is_floating_point() else x.dtype)
 
 
+def _in_float64(problem: Problem) -> dict[str, UncertaintyOutput]:
+    """No wrapper varies the trunk, so it runs once."""
+    model: Any = copy.deepcopy(problem.model).double()
+    features = model.trunk(problem.x.double() if problem.x.is_floating_point() else problem.x)
+    model.trunk = nn.Identity()
+    fitted = {name: _fitted(name, model, Problem(model, features, problem.y)) for name in WRAPPERS}
+    return {name: wrapped(x) for name, (wrapped, x) in fitted.items()}
+
+
 def _errors(out: UncertaintyOutput, expected: UncertaintyOutput) -> tuple[float, float]:
     """The largest in a probability, and that in `epistemic` as a share of it."""
     own = out.to("cpu").to(torch.float64)
@@ -101,8 +110,7 @@ def check(device: torch.device, precisions: list[str], *, small: bool) -> int:
         torch.manual_seed(0)
         with torch.device("cpu"):
             problem = build(small)
-        exact = copy.deepcopy(problem.model).double()
-        expected = {name: wrapped(x) for name in WRAPPERS for wrapped, x in [_fitted(name, exact, problem)]}
+        expected = _in_float64(problem)
         print(f"\n{build.__name__:<30}{'prediction':>12}{'epistemic':>11}{'passes':>8}")
         for precision in precisions:
             model = copy.deepcopy(problem.model).to(device, torch.bfloat16 if precision == "bfloat16" else None)
