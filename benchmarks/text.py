@@ -3,15 +3,16 @@
 Run `--only answers` first, then text_peer.py in the peer's own environment, and then the other parts.
 """
 
+import functools
 import json
 import multiprocessing
-import resource
 import time
 import warnings
 from dataclasses import replace
 
 import numpy as np
 import torch
+from racing import with_peak
 from shared import print_table, run_parts
 from text_answers import answers, laplace
 from text_problems import OTHERS, TASKS, batches
@@ -175,13 +176,14 @@ def _peak(way, tokens, data, cache):
     model, tokenizer = task.load()
     own = laplace(task, model, tokenizer, data, cache) if way == "Laplace" else model
     options = {**tokenizer("translate English to German: Hello.", return_tensors="pt")}
+    write = model.generate if way == "model.generate" else functools.partial(capsa_like.generate, own)
+    write(**options, max_new_tokens=2)  # which reads the weights from their file
     options |= {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    model.generate(**options) if way == "model.generate" else capsa_like.generate(own, **options)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return with_peak(lambda: write(**options), torch.device("cpu"))[1]
 
 
 def memory(data, cache, out):
-    """Peak resident MiB of a process that writes one answer with t5-small."""
+    """The resident MiB that one answer of t5-small adds at its peak, each in a process of its own."""
     rows = []
     for way in ("model.generate", "bare", "Laplace"):
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

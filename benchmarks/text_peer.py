@@ -1,6 +1,7 @@
 """lm-polygraph's scores that need no second model. Run it in an environment of its own, after `text.py --only answers`.
 
 It writes its own greedy answers. Its scores of samples get the five that ours got, so that the two are paired.
+Its scores of attention weights are left out: it reads them from the first row of a batch only.
 """
 
 import argparse
@@ -25,16 +26,14 @@ def run(name, data, cache):
     task = TASKS[name]
     model, tokenizer = task.load()
     causal = not model.config.is_encoder_decoder
-    if causal:  # RAUQ reads attention weights, and is for causal models only
-        model.set_attn_implementation("eager")
-    free = [kind() for kind in FREE] + [e.RAUQ(use_entropy=own, instruct=True) for own in (False, True) if causal]
+    free = [kind() for kind in FREE]
     peer = WhiteboxModel(model, tokenizer, model_type="CausalLM" if causal else "Seq2SeqLM")
     pairs, samples = task.prompts(data, tokenizer), json.loads((cache / f"{name}.samples").read_text())
     texts, scores, seconds = [], {}, 0.0
     for number, prompts in enumerate(batches(pairs)):
         start = time.perf_counter()
-        stats = GreedyProbsCalculator(output_attentions=causal)({}, prompts, peer, task.max_new_tokens)
-        stats |= EntropyCalculator()(stats, prompts, peer, task.max_new_tokens) | {"model": peer}
+        stats = GreedyProbsCalculator(output_attentions=False)({}, prompts, peer, task.max_new_tokens)
+        stats |= EntropyCalculator()(stats, prompts, peer, task.max_new_tokens)
         seconds += time.perf_counter() - start
         own = samples[number * BATCH :][:BATCH]
         stats["sample_tokens"], stats["sample_log_probs"] = ([[s[at] for s in row] for row in own] for at in (0, 1))

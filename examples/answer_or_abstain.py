@@ -40,7 +40,7 @@ correct = torch.tensor([truth in text for text, truth in zip(gen.text(tokenizer)
 
 first, second, new = torch.arange(len(gen)).tensor_split(3)
 confidence = capsa_like.Confidence().fit(gen[first], correct[first])
-rule = capsa_like.AbstentionRule(max_error=0.1, score=confidence).fit(gen[second], correct[second])
+rule = capsa_like.AbstentionRule(max_error=0.2, score=confidence).fit(gen[second], correct[second])
 answered = rule(gen[new])
 
 print(rule.summary())

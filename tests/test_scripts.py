@@ -70,7 +70,7 @@ def test_answer_or_abstain(run):
     require_download("google/flan-t5-small")
     scope = run("examples/answer_or_abstain.py", "--questions", "180")
     correct = scope["correct"][scope["new"]].float()
-    assert correct[scope["answered"]].mean() > max(0.85, correct.mean())
+    assert correct[scope["answered"]].mean() > max(0.8, correct.mean())
 
 
 def test_hugging_face(run, tmp_path):

@@ -18,6 +18,7 @@ from .._likelihoods.likelihood import IGNORED
 from .._model.padding import padded
 from .language_model import LanguageModel
 
+_FIRST_STEPS = 32
 _ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
@@ -46,14 +47,36 @@ class _Step(NamedTuple):
     entropy: Tensor
 
 
+class _Tape:
+    """Tensors of one form for each step, in blocks that double. Small ones, kept between logits, fragment the heap."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Tensor] = []
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def append(self, *values: Tensor) -> None:
+        if not self._blocks:
+            self._blocks = [own.new_empty(_FIRST_STEPS, *own.shape) for own in values]
+        elif self._count == len(self._blocks[0]):
+            self._blocks = [torch.cat([own, own]) for own in self._blocks]
+        for block, own in zip(self._blocks, values, strict=True):
+            block[self._count] = own
+        self._count += 1
+
+    def stacked(self) -> list[Tensor]:
+        return [own[: self._count] for own in self._blocks]
+
+
 class Recorder:
     def __init__(self, model: LanguageModel, *, states: bool = False):
         self._model, self._wants_states = model, states
         self.prompts: Tensor | None = None
         """The decoder's first tokens, for each group."""
         self._beams, self._follows = 1, True
-        self._steps: list[_Step] = []
-        self._states: list[Tensor] = []
+        self._steps, self._states = _Tape(), _Tape()
         self._state: Tensor | None = None
         self._candidates: Tensor
 
@@ -126,9 +149,7 @@ class Recorder:
             self.prompts = self._running[:: self._beams].clone()
         beam = beam + self._beams * torch.arange(groups, device=beam.device)[:, None]
         self._candidates = candidates
-        self._steps.append(
-            _Step(token, parent, beam, done.view_as(token), self._log_p[beam, token], self._entropy[beam])
-        )
+        self._steps.append(token, parent, beam, done.view_as(token), self._log_p[beam, token], self._entropy[beam])
 
     def new_tokens(self, sequences: Tensor) -> Tensor:
         """Most models return them after the decoder's first tokens, and some without those."""
@@ -144,7 +165,7 @@ class Recorder:
         """Follows each answer through the candidates. `None` if the steps do not lead to these `new_tokens`."""
         if not self._steps:
             return None
-        steps = _Step(*map(torch.stack, zip(*self._steps, strict=True)))
+        steps = _Step(*self._steps.stacked())
         tokens = padded(tokens, [len(self._steps)], [*self._model.ends, IGNORED][0])  # some models leave their end out
         groups = torch.arange(steps.token.shape[1], device=tokens.device)
         groups = groups.repeat_interleave(len(tokens) // len(groups))
@@ -163,8 +184,7 @@ class Recorder:
             return None
         states = None
         if len(self._states) == len(slots):
-            states, self._states = torch.stack(self._states), []
-            states = states[times.expand_as(real)[real], path.beam[real]]
+            states = self._states.stacked()[0][times.expand_as(real)[real], path.beam[real]]
         answers = tokens.masked_fill(~real, IGNORED)[:, : int(real.sum(1).max())]
         return Scored(answers, path.log_prob[real], path.entropy[real], states)
 

@@ -1,11 +1,11 @@
 """Score given answers: under the model itself in one pass, and under a wrapper."""
 
-import torch
 from torch import Tensor
 
 from .._errors import DataError, ModelError
 from .._kernel.chunked import gathered, in_chunks
 from .._kernel.output import UncertaintyOutput, with_fields
+from .._kernel.terms import statistics_dtype
 from .._kernel.tokens import log_softmax_and_entropy, of_chosen
 from .._likelihoods.categorical import Categorical
 from .._likelihoods.likelihood import IGNORED
@@ -26,16 +26,13 @@ def teacher_forced(forced: Forced) -> Scored:
     tokens = forced.answers[forced.answers != IGNORED]
     states = attempt("run its head alone", lambda: _states(model, inputs, predicts))
     if states is None:
-        parts = iter([(_last(_whole_logits(model, inputs, predicts.shape[1]), predicts), tokens)])
+        logits = _last(_whole_logits(model, inputs, predicts.shape[1]), predicts)
     else:
-        size = model.logits(states[:1]).numel()
-        parts = ((model.logits(states[some]), tokens[some]) for some in _chunks(len(tokens), size))
-    found = [
-        (log_p.gather(1, own[:, None])[:, 0], entropy)
-        for logits, own in parts
-        for log_p, entropy in [log_softmax_and_entropy(logits)]
-    ]
-    log_prob, entropy = map(torch.cat, zip(*found, strict=True))
+        logits = model.logits(states[:1])
+    log_prob, entropy = logits.new_empty(2, len(tokens), dtype=statistics_dtype(logits.dtype)).unbind()
+    for some in chunks(len(tokens), cost=logits.shape[1], budget=budgets.VOCABULARY_CHUNK):
+        log_p, entropy[some] = log_softmax_and_entropy(logits[some] if states is None else model.logits(states[some]))
+        log_prob[some] = log_p.gather(1, tokens[some, None])[:, 0]
     return Scored(forced.answers, log_prob, entropy, states)
 
 
@@ -46,10 +43,6 @@ def _whole_logits(model: LanguageModel, inputs: dict[str, Tensor], length: int) 
         if length <= (most := getattr(model.core.config, "max_position_embeddings", length)):
             raise
         raise DataError(f"A prompt with its answer has {length:,} tokens, and the model takes {most:,}.") from error
-
-
-def _chunks(positions: int, vocabulary: int) -> list[slice]:
-    return chunks(positions, cost=vocabulary, budget=budgets.VOCABULARY_CHUNK)
 
 
 def _states(model: LanguageModel, inputs: dict[str, Tensor], predicts: Tensor) -> Tensor | None:

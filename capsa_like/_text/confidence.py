@@ -14,8 +14,8 @@ from .quality import quality_of, require_scored, require_varied
 
 _FEWEST = 30
 _FLOOR = 0.01  # nats. Below it, differences between sure answers say little
-_PENALTIES = (1e6, 30.0, 3.0)  # on all but `uncertainty`, strongest first
-_MARGIN = 1.0  # standard errors by which a weaker penalty must win
+_PENALTIES = (1e6, 100.0, 10.0)  # on all but `uncertainty`, strongest first
+_MARGIN = 2.0  # standard errors by which a weaker penalty must win
 _FOLDS, _STEPS = 10, 12
 
 
