@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from zoo import ZOO
 
 
-def on_every_case(test):
+def on_every_case(test, names=ZOO):
     """For `test(name, case, ...)`. The model is in train mode, which wrappers must ignore."""
 
     @functools.wraps(test)
@@ -22,7 +22,12 @@ def on_every_case(test):
         assert _facts(model) == facts
 
     run.__signature__ = inspect.Signature([p for p in inspect.signature(test).parameters.values() if p.name != "case"])
-    return pytest.mark.parametrize("name", ZOO)(run)
+    return pytest.mark.parametrize("name", names)(run)
+
+
+def on_every_third_case(first):
+    """For a test of what a method adds to gradients that another test checks on every case."""
+    return functools.partial(on_every_case, names=list(ZOO)[first::3])
 
 
 def _facts(model):

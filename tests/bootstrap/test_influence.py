@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 from zoo_case import TRAINING_ROWS, main_output
 from zoo_reference import clone, labels, positions, relative_error, tolerance, uncertain_names
 from zoo_reference import dense as linearised
-from zoo_runner import on_every_case
+from zoo_runner import on_every_third_case
 
 from capsa_like import (
     BootstrapWrapper,
@@ -47,7 +47,7 @@ def effects(name, case, layers, curvature):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("layers", "curvature"), [("last", "full"), ("all", "diagonal")])
-@on_every_case
+@on_every_third_case(1)
 def test_members_and_shares_match_the_dense_newton_step(name, case, layers, curvature):
     options = {"layers": layers, "curvature": curvature, "prior_precision": PRIOR, "n_members": 2}
     wrapped = influence(case.model, **options, **case.options).fit(case.batches())

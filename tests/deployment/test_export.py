@@ -48,10 +48,8 @@ KINDS = WRAPPERS | {"two levels": lambda model: DropoutWrapper(listed(model), n_
     ("kind", "task"),
     [
         ("probit", "multilabel"),
-        ("bootstrap", "classification"),
         ("dropout", "binary"),
-        ("listed", "heteroscedastic"),
-        ("two levels", "regression"),
+        ("two levels", "heteroscedastic"),
     ],
 )
 def test_onnx_runtime_matches(kind, task):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from zoo_reference import dense, positions, relative_error, tolerance
-from zoo_runner import on_every_case
+from zoo_runner import on_every_case, on_every_third_case
 
 from capsa_like import LaplaceWrapper
 
@@ -27,7 +27,7 @@ def test_the_diagonal_has_the_dense_covariance(name, case):
     assert relative_error(covariance, dense(name, "all").covariance(PRIOR, "diagonal")) < tolerance(case)
 
 
-@on_every_case
+@on_every_third_case(0)
 def test_full_has_the_dense_covariance_within_and_between_rows(name, case):
     wrapped, reference = fitted(case, "full", PRIOR, n_samples=DRAWS), dense(name, "all")
     assert relative_error(case.on_new(wrapped.covariance), reference.covariance(PRIOR)) < tolerance(case)

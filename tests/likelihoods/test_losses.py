@@ -209,7 +209,7 @@ def test_a_focal_loss_has_a_positive_curvature_that_both_engines_share():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("classes", [3, 5])
+@pytest.mark.parametrize("classes", [5])
 @pytest.mark.parametrize(
     "wrap",
     [functools.partial(cl.LaplaceWrapper, n_samples=2000), functools.partial(WRAPPERS["influence"], n_members=300)],

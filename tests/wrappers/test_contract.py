@@ -38,6 +38,7 @@ def wrap(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["laplace", "dropout", "trained"])  # the tests below repeat them for every kind
 def test_it_passes_the_public_checks(wrap):
     check_wrapper(wrap, problem())
 
