@@ -1,5 +1,7 @@
 """One batch, in any of the forms that users hold, as the model's arguments and a target."""
 
+import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from .._model import hugging_face
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.placement import entrance, placement
+from .._model.trials import attempt
 from .._runtime.torch_private import tree_map_only, unwrap
 from .arrays import Frames, is_array, is_frame, to_tensor
 from .collate import Collate, CollateFn
@@ -32,6 +35,8 @@ class HeadName(NamedTuple):
 
     name: str
     among: tuple[str, ...]
+    alone: bool = False
+    """The data is read for this head only, so its targets need no name."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,16 @@ class Batch:
             )
         return self.targets
 
+    def holds_the_same(self, other: "Batch") -> bool:
+        """Values, whatever their names, shapes, types and devices."""
+
+        def values(batch: Batch) -> list[Tensor]:
+            tensors = [*batch.inputs.tensors, *([] if batch.targets is None else [batch.targets])]
+            return [tensor.flatten().cpu().double().nan_to_num() for tensor in tensors]
+
+        own, others = values(self), values(other)
+        return len(own) == len(others) and all(any(map(one.equal, others)) for one in own)
+
 
 class BatchReader:
     """Splits batches for one model, and puts them on its device in its floating type."""
@@ -108,6 +123,8 @@ class BatchReader:
         `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
         """
         self.frames, self.collate_fn, self._model = Frames(columns), collate_fn, model
+        self.also_for: dict[str, BatchReader] = {}
+        """The readers of other wrappers that will get these batches, by name. None may read a batch differently."""
         self._takes_integers: bool | None = None
         self._head, self.heads = head, head.among if head else ()
         self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
@@ -129,6 +146,19 @@ class BatchReader:
         return self.n_items or max(1, self._required)
 
     def read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
+        others = {
+            whose: attempt("read a batch", functools.partial(reader.read, copy.copy(raw), examples, name))
+            for whose, reader in self.also_for.items()
+        }
+        batch = self._read(raw, examples, name)
+        if unlike := [whose for whose, other in others.items() if other and not batch.holds_the_same(other)]:
+            raise DataError(
+                f"The batch_fn of {unlike[0]!r} finds other inputs or targets in {name} than the first wrapper does, "
+                "but all are judged on the same ones. Compare it in a call of its own."
+            )
+        return batch
+
+    def _read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
         args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
         inputs = Inputs(self.convert(tuple(args), name), self.convert(dict(kwargs), name))
         inputs = self._as_floats(inputs) if self.frames.whole_numbers else inputs
@@ -143,6 +173,8 @@ class BatchReader:
             raise DataError(f"The targets of {name} are a dict. For several heads, pass output_fn as a dict by head.")
         if self._head is None or target is None or not self.labelled:
             return None if self._head else target
+        if self._head.alone and not isinstance(target, Mapping):
+            return target
         if not isinstance(target, Mapping) or self._head.name not in target:
             found = f"have {list(target)}" if isinstance(target, Mapping) else f"are a {type(target).__name__}"
             raise DataError(f"The targets of {name} must be a dict by head, with {list(self.heads)}, but {found}.")

@@ -66,6 +66,12 @@ def compare(
     index = _ignored(runs) if ignore_index is None else ignore_index
     with torch.no_grad(), first.fenced():
         held_out = first.labelled(data, None, batch_size, collate_fn, progress, name="held-out data").each_once()[0]
+        held_out.reader.also_for = {
+            name: other.reader(collate_fn)
+            for name, run in runs.items()
+            for other in map(estimator_of, run)
+            if other.options["batch_fn"] not in (None, first.options["batch_fn"])
+        }
         held_out.split_for(first.method.models[0], first.method.runner)
         if (batch := held_out.preview()[0]).targets is None:
             raise DataError("The held-out data has no targets. Pass them with it, as in compare(wrappers, (x, y)).")
@@ -99,6 +105,9 @@ def _runs(wrappers: Any) -> dict[str, list[Wrapper]]:
     for name, run in runs.items():
         if len(methods := {estimator_of(wrapped).nest.name for wrapped in run}) > 1:
             raise DataError(f"A list is one method over seeds, but {name!r} holds {sorted(methods)}. Name each.")
+    heads = {own.head.name for run in runs.values() for own in map(estimator_of, run) if own.head}
+    if len(heads) > 1:
+        raise DataError(f"The heads {sorted(heads)} each have targets of their own. Call compare once for each head.")
     return runs
 
 

@@ -25,8 +25,8 @@ _KEY = "uncertainty"
 def pipeline(task: PipelineTask, wrapped: Wrapper, **options: Any) -> Any:
     """A `transformers` pipeline whose records also hold `aleatoric`, `epistemic` and `novelty`, ready for JSON.
 
-    A record's `score` is the wrapper's prediction. An entity has the mean over its tokens, and its text's `novelty`.
-    `novelty` is `None` if the wrapper has none.
+    A record's `score` is the wrapper's prediction. An entity's uncertainty is the mean over the same tokens as its
+    `score`, and it has its text's `novelty`. `novelty` is `None` if the wrapper has none.
 
     Args:
         task: "text-classification", "token-classification" or "image-classification", or an alias of theirs.
@@ -73,14 +73,23 @@ def _joined(own: type, base: type) -> type:
 class _Carrying:
     """A pipeline hands each row its item of a list, or the whole list if it makes no batches."""
 
+    _axes: int
+    """Of the logits that it takes."""
+
     def _forward(self, model_inputs: Any) -> dict[str, Any]:
         outputs = super()._forward(model_inputs)  # type: ignore[misc]
         out = outputs["logits"].uncertainty.cpu()
+        if out.logits.ndim != self._axes:
+            raise ModelError(
+                f"A {type(self).__name__} takes logits with {self._axes} axes, but the model's have shape "
+                f"{tuple(out.logits.shape)}. Name the task that the model was trained for."
+            )
         return {**outputs, _KEY: [out[row : row + 1] for row in range(len(out))]}
 
 
 class _Labels(_Carrying):
     model: Any
+    _axes = 2
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
         out = _result_in(model_outputs)
@@ -89,13 +98,14 @@ class _Labels(_Carrying):
         numbers = {label: number for number, label in self.model.config.id2label.items()}
 
         def extended(record: Record) -> Record:
-            return _extended(record, out, [numbers[record["label"]] if out.total.numel() > 1 else 0])
+            return _extended(record, out, [[numbers[record["label"]] if out.total.numel() > 1 else 0]])
 
         return extended(found) if isinstance(found, dict) else list(map(extended, found))
 
 
 class _Entities(_Carrying):
     _results: Iterator[UncertaintyOutput]
+    _axes = 3
 
     def postprocess(self, all_outputs: Any, **options: Any) -> list[Record]:
         """A long text comes in chunks, and each goes through `aggregate` in turn."""
@@ -108,24 +118,38 @@ class _Entities(_Carrying):
         if likelihood_of(out).family is not Family.CATEGORICAL:
             raise ModelError(f"This pipeline takes one class for each token, but the wrapper has task={out.task!r}.")
 
-        def tokens(entity: Record) -> list[int]:
+        def words(entity: Record) -> list[list[int]]:
             if "index" in entity:
-                return [entity["index"]]
+                return [[entity["index"]]]
             if entity["start"] is None:
                 raise OptionError("Entities need a tokenizer that gives offsets. Pass aggregation_strategy='none'.")
-            return [t["index"] for t in pre_entities if entity["start"] <= t["start"] and t["end"] <= entity["end"]]
+            tokens = [t for t in pre_entities if entity["start"] <= t["start"] and t["end"] <= entity["end"]]
+            return _scored_words(tokens, aggregation_strategy)
 
         entities = super().aggregate(pre_entities, aggregation_strategy)  # type: ignore[misc]
-        return [_extended(entity, out, tokens(entity)) for entity in entities]
+        return [_extended(entity, out, words(entity)) for entity in entities]
+
+
+def _scored_words(tokens: list[Record], strategy: str) -> list[list[int]]:
+    """For each word of an entity, the places of the pieces that its score comes from. Often only one was trained."""
+    words: list[list[Record]] = []
+    for token in tokens:
+        if not (words and token["is_subword"] and strategy != "simple"):
+            words.append([])
+        words[-1].append(token)
+    if strategy in ("first", "max"):
+        words = [[word[0] if strategy == "first" else max(word, key=lambda t: t["scores"].max())] for word in words]
+    return [[token["index"] for token in word] for word in words]
 
 
 def _result_in(outputs: Any) -> UncertaintyOutput:
     return outputs[_KEY][0] if isinstance(outputs[_KEY], list) else outputs[_KEY]
 
 
-def _extended(record: Record, out: UncertaintyOutput, places: list[int]) -> Record:
-    """With the mean over these labels or tokens of a result's one row."""
-    parts = {name: getattr(out, name).flatten()[places].mean() for name in ("aleatoric", "epistemic")}
+def _extended(record: Record, out: UncertaintyOutput, groups: list[list[int]]) -> Record:
+    """With the mean of the means of these groups of labels or tokens, in a result's one row."""
+    fields = {"aleatoric": out.aleatoric.flatten(), "epistemic": out.epistemic.flatten()}
+    parts = {name: sum(own[group].mean() for group in groups) / len(groups) for name, own in fields.items()}
     return {name: _plain(value) for name, value in (record | parts | {"novelty": out.novelty}).items()}
 
 

@@ -93,7 +93,7 @@ class Report(Mapping[str, dict[str, float]]):
 
         Args:
             metrics: the columns, in order. `None` takes all.
-            digits: the significant digits of a mean.
+            digits: the significant digits of a mean. Its spread gets as many decimal places.
         """
         return tables.as_markdown(self._lines(metrics, digits))
 
@@ -102,7 +102,7 @@ class Report(Mapping[str, dict[str, float]]):
 
         Args:
             metrics: the columns, in order. `None` takes all.
-            digits: the significant digits of a mean.
+            digits: the significant digits of a mean. Its spread gets as many decimal places.
         """
         return tables.as_latex(self._lines(metrics, digits))
 
@@ -111,7 +111,7 @@ class Report(Mapping[str, dict[str, float]]):
 
         Args:
             metrics: the columns, in order. `None` takes all.
-            digits: the significant digits of a mean.
+            digits: the significant digits of a mean. Its spread gets as many decimal places.
         """
         return tables.as_html(self._lines(metrics, digits))
 
@@ -159,14 +159,6 @@ class Report(Mapping[str, dict[str, float]]):
         digits = check_integer("digits", digits, minimum=1)
 
         def cell(name: str, key: str) -> str:
-            if math.isnan(mean := self[name].get(key, math.nan)):
-                return "-"
-            return _number(mean, digits) + (
-                f" ± {_number(self.spread[name][key], 2)}" if key in self.spread[name] else ""
-            )
+            return tables.number(self[name].get(key, math.nan), self.spread[name].get(key), digits)
 
         return [["", *map(str, columns)], *([str(name), *(cell(name, key) for key in columns)] for name in self)]
-
-
-def _number(value: float, digits: int) -> str:
-    return f"{value:#.{digits}g}".replace(".e", "e").removesuffix(".")

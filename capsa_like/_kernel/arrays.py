@@ -32,7 +32,7 @@ class UncertaintyArrays:
         mask: `True` at the real tokens or pixels, or `None` if no padding is known.
         task: the task's name.
         method: the wrappers that made the result.
-        measure: how the uncertainty of labels was measured.
+        measure: how the uncertainty was measured. It is "variance" for real targets.
 
     Example:
         ```python

@@ -53,7 +53,7 @@ class UncertaintyOutput:
 
     B draws understate `epistemic` by about 1/B, which is a fifth for an ensemble of five. Laplace matches its draws to
     the exact mean and variance, which removes that bias where the variance is small. Sampling error remains: with 100
-    draws, one confident row's `epistemic` can be off by half. Raise `n_samples` if single rows matter.
+    draws, a confident row's small `epistemic` can be several times off. Raise `n_samples` if single rows matter.
 
     Attributes:
         prediction: the mean over draws of the probabilities, or of the regression output.
@@ -157,7 +157,8 @@ class UncertaintyOutput:
             return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
         arrays = tree_map_only(Tensor, array, {name: getattr(self, name) for name in (*_CHILDREN, "novelty", "mask")})
-        return UncertaintyArrays(**arrays, task=self.task, method=self.method, measure=self.measure)
+        measure = "variance" if self.unit == "variance" else self.measure
+        return UncertaintyArrays(**arrays, task=self.task, method=self.method, measure=measure)
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain lists and strings, for JSON. NaN and infinities, which JSON lacks, become `None`."""
@@ -210,6 +211,8 @@ class UncertaintyOutput:
         vars(self).update({"corrected_components": {}, "extras": {}} | state)  # older pickles lack them
 
     def __len__(self) -> int:
+        if not self.total.ndim:
+            raise WrongTypeError("This result is one row, so it has no length. A slice, as in out[:1], keeps the rows.")
         return len(self.total)
 
     def __iter__(self) -> Iterator["UncertaintyOutput"]:

@@ -87,6 +87,10 @@ def selective_limit(scores: Tensor, wrong: Tensor, weights: Tensor, max_error: f
     binomial test applies, or with weights a bet. The tests run by rising k, and a level that passes one is carried to
     the next. A few starting points each add a share of `doubt`, so that one early error does not end the search. Any
     false claim then has a chance of at most `doubt` (the fallback procedure of Wiens). The plan depends on n alone.
+
+    If all n rows pass, t is just above their largest score, since they say nothing of rows that are more doubtful
+    still. The test holds there too: should such a t be unsafe, all n rows lie below the largest unsafe threshold, and
+    are a sample of those that it accepts.
     """
     n, (ordered, order) = len(scores), scores.sort()
     count = next(m for m in range(_MOST_STARTS, 0, -1) if rows_for_risk(max_error, doubt / m) * 2 ** (m - 1) <= n)
@@ -94,9 +98,10 @@ def selective_limit(scores: Tensor, wrong: Tensor, weights: Tensor, max_error: f
     starts = [round(fewest * (n / fewest) ** (step / count)) for step in range(count)]
     errors, level, best = [0, *wrong[order].cumsum(0).tolist()], 0.0, -math.inf
     bets = None if weights.min() == weights.max() else _betting_p_values(wrong[order], weights[order], max_error)
+    above_all = float(ordered[-1]) + max(_WIDEST * abs(float(ordered[-1])), 1e-30)
     for k in sorted({*starts, *range(n, fewest, -math.ceil(n / _TESTS))}):
         level += starts.count(k) * doubt / count
-        threshold = math.inf if k == n else float(ordered[k])
+        threshold = above_all if k == n else float(ordered[k])
         below = threshold - tie_margin(ordered, threshold)
         accepted = n if k == n else int(torch.searchsorted(ordered, below))  # fewer than k, under ties
         if level and (bets[accepted] if bets else _binomial_cdf(errors[accepted], accepted, max_error)) <= level:

@@ -14,7 +14,7 @@ from .._data.collate import CollateFn
 from .._deployment.compiled import fits_in_graph
 from .._deployment.stand_in import stand_in
 from .._ensemble.nested import InnerFits
-from .._errors import DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
+from .._errors import CapsaError, DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
 from .._kernel.output import Measure, UncertaintyOutput
 from .._methods.fit import Fit, decode, encode, unflattened
 from .._model.inputs import Inputs
@@ -139,7 +139,18 @@ class Wrapper(NoticesMoves):
             raise ModelError("A wrapper has to prepare before it is traced. Call wrapped.export(*example) instead.")
         if torch.compiler.is_compiling() and fits_in_graph(args, kwargs):
             return self._estimator.in_graphs(args, kwargs)
-        return outside_compile(self._estimator.decompose)(Inputs(args, kwargs))
+        return outside_compile(self._called)(Inputs(args, kwargs))
+
+    def _called(self, inputs: Inputs) -> UncertaintyOutput:
+        try:
+            return self._estimator.decompose(inputs)
+        except Exception as error:
+            if not isinstance(error, CapsaError) and (not inputs.tensors or "measure" in inputs.kwargs):
+                error.add_note(
+                    "A call passes its arguments to the model as they are. wrapped.predict(data) also takes arrays, "
+                    "frames, a dict of arguments, and measure=."
+                )
+            raise
 
     if TYPE_CHECKING:
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import itertools
 import json
 import pickle
 
@@ -52,19 +53,31 @@ def test_text(task, tokenizer):
     assert classify(TEXTS[0])[0] == pytest.approx(classify(TEXTS, top_k=None)[0][0])
 
 
-@pytest.mark.parametrize("strategy", ["none", "simple", "first"])
-def test_an_entity_has_the_mean_of_its_tokens(strategy, tokenizer):
+@pytest.mark.parametrize("strategy", ["none", "simple", "first", "max", "average"])
+def test_an_entity_is_uncertain_at_the_tokens_of_its_score(strategy, tokenizer):
     wrapped = wrap(bert(transformers.BertForTokenClassification)).fit(encoding(60))
     tag = pipeline("ner", wrapped, tokenizer=tokenizer, aggregation_strategy=strategy, batch_size=2)
     for text, row in zip(TEXTS, as_json(tag(TEXTS)), strict=True):
         inputs = tokenizer(text, return_tensors="pt", return_offsets_mapping=True)
-        starts, ends = inputs.pop("offset_mapping")[0].cpu().T
+        spans = inputs.pop("offset_mapping")[0].tolist()
         out = wrapped.predict(dict(inputs))[0]
+        owners, top = range(len(spans)) if strategy in ("none", "simple") else inputs.word_ids(), out.prediction.amax(1)
         assert row
         for record in row:
-            inside = (starts >= record["start"]) & (ends <= record["end"]) & (ends > 0)
-            expected = out.aleatoric[inside].mean(), out.epistemic[inside].mean(), out.novelty
-            assert_close(numbers(record), torch.stack(expected), rtol=1e-3, atol=1e-4)
+            inside = [at for at, (start, end) in enumerate(spans) if record["start"] <= start < end <= record["end"]]
+            words = [list(own) for _, own in itertools.groupby(inside, owners.__getitem__)]
+            words = [{"first": own[:1], "max": [own[top[own].argmax()]]}.get(strategy, own) for own in words]
+            means = torch.stack([torch.stack([out.aleatoric[own].mean(), out.epistemic[own].mean()]) for own in words])
+            assert_close(numbers(record), torch.stack([*means.mean(0), out.novelty]), rtol=1e-3, atol=1e-5)
+            score = sum(out.prediction[own].mean(0).max() for own in words) / len(words)
+            assert record["score"] == pytest.approx(score.item(), abs=1e-4)
+
+
+def test_a_task_that_is_not_the_models_is_refused(tokenizer):
+    for task, kind in [("ner", "Sequence"), ("text-classification", "Token")]:
+        wrapped = LaplaceWrapper(bert(getattr(transformers, f"BertFor{kind}Classification"))).fit(encoding())
+        with pytest.raises(CapsaError, match="Name the task"):
+            pipeline(task, wrapped, tokenizer=tokenizer)("a film")
 
 
 def test_each_chunk_of_a_long_text_keeps_its_own_numbers(tokenizer):

@@ -206,6 +206,7 @@ def test_a_map_is_the_field_of_one_row_with_its_unit():
     ax = plot_map(out, row=1, score="total", vmax=1.2)
     assert np.array_equal(pixels(ax), array(out.total[1])) and ax.images[0].get_clim() == (0, 1.2)
     assert ax.images[0].colorbar.ax.get_ylabel() == "total, nats"
+    assert np.array_equal(pixels(plot_map(out[1], score="total")), pixels(ax))
 
 
 @pytest.mark.parametrize("axis", [1, -1])
@@ -258,7 +259,6 @@ def test_mistakes_in_a_map():
     for message, (own, options) in {
         "wrapper's result": (out.total, {}),
         "each pixel": (classified()[0], {}),
-        "choose an image with row=": (out[0], {}),
         "Pass row, a number from 0 to 1": (out, {"row": None}),
         "out has 2 rows": (out, {"row": 2}),
         "out has 1 output": (out, {"output": 1}),

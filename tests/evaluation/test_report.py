@@ -52,10 +52,43 @@ def test_a_dict_of_arguments_is_one_set_and_a_loaded_wrapper_has_no_fit_time(tmp
     assert one.to_dict()["bare model"]["novel"] is None and one["own"]["novel"] > 0
 
 
+def test_wrappers_must_find_the_same_rows_in_a_batch():
+    model, x, y = problem()
+    halves = [{"x": x[:40], "a": y[:40], "b": y[:40]}, {"x": x[40:], "a": y[40:], "b": (y[40:] + 1) % 3}]
+
+    def report(batch_fn):
+        first = DropoutWrapper(model, batch_fn=lambda batch: (batch["x"], {}, batch["a"]))
+        return compare({"first": first, "second": DropoutWrapper(model, batch_fn=batch_fn)}, map(dict, halves))
+
+    for same in (None, lambda batch: (batch["x"], {}, batch.pop("a")[:, None]), lambda batch: batch["absent"]):
+        assert report(same)["second"]["nll"] == pytest.approx(evaluate(DropoutWrapper(model)(x), y)["nll"])
+    for other in (lambda batch: (batch["x"], {}, batch["b"]), lambda batch: (batch["x"] / 2, {}, batch["a"])):
+        with pytest.raises(CapsaError, match="'second' finds other inputs or targets"):
+            report(other)
+
+
 def test_cells_hold_the_mean_and_the_spread():
     report = Report({"a": [{"nll": 1.0, "n": 100}, {"nll": 2.0, "n": 100}], "b": {"nll": 0.25}})
     assert report.to_markdown(["nll"]) == "|  | nll |\n|---|--:|\n| a | 1.50 ± 0.71 |\n| b | 0.250 |"
-    assert r"a & 1.5 $\pm$ 0.71 & 1.0e+02 $\pm$ 0.0 \\" in report.to_latex(digits=2)
+    assert r"a & $1.5 \pm 0.7$ & $100 \pm 0$ \\" in report.to_latex(digits=2)
+
+
+@pytest.mark.parametrize(
+    ("values", "text", "latex"),
+    [
+        ([0.406, 0.606, 0.806], "0.606 ± 0.200", r"$0.606 \pm 0.200$"),
+        ([-0.3, 0.0001, 0.3002], "0.000 ± 0.300", r"$0.000 \pm 0.300$"),
+        ([-0.99996], "-1.00", "$-1.00$"),
+        ([0.0, 0.0], "0.00 ± 0.00", r"$0.00 \pm 0.00$"),
+        ([25200, 26400, 27600], "(2.64 ± 0.12)e4", r"$(2.64 \pm 0.12) \times 10^{4}$"),
+        ([3.21e-6], "3.21e-6", r"$3.21 \times 10^{-6}$"),
+        ([float("inf")], "inf", r"$\infty$"),
+        ([float("nan")], "-", "-"),
+    ],
+)
+def test_a_mean_and_its_spread_have_the_same_places(values, text, latex):
+    report = Report({"a": [{"m": value} for value in values]})
+    assert report.to_markdown().endswith(f"| a | {text} |") and f"a & {latex} " in report.to_latex()
 
 
 def test_names_stay_text():
@@ -64,7 +97,7 @@ def test_names_stay_text():
         rows = ElementTree.fromstring(page).findall("tbody/tr")
         assert [" ".join(row[0].text.split()) for row in rows] == [" ".join(name.split()) for name in NAMES]
         assert all(len(row) == 2 and not len(row[0]) for row in rows)
-    assert [line.removesuffix(r" & 1.00 \\") for line in report.to_latex().splitlines()[4:7]] == [
+    assert [line.removesuffix(r" & $1.00$ \\") for line in report.to_latex().splitlines()[4:7]] == [
         r"\textless{}b\textgreater{}a\textbar{}b\textless{}/b\textgreater{} \& `c`",
         r"\_x\_ {*}y{*} {[}z{]}(u) \textbackslash{}",
         r"\$1 " + r"\textasciitilde{}" * 2 + "2" + r"\textasciitilde{}" * 2 + r" 50\% \#\{\textasciicircum{}\} -{}-",

@@ -28,6 +28,22 @@ def test_arrays_and_lists_hold_the_fields(out):
     assert out.to(torch.bfloat16).numpy().total.dtype == np.float32
 
 
+def test_json_names_the_measure_of_its_numbers():
+    tasks = ("classification", "regression", "count")
+    measures = [decompose(torch.randn(3, 4, 2), task=task).to_dict()["measure"] for task in tasks]
+    assert measures == ["entropy", "variance", "variance"]
+
+
+def test_a_call_that_was_meant_for_predict_says_so(out):
+    model, x, y = problem()
+    wrapped = LaplaceWrapper(model).fit(x, y)
+    for call in (lambda: wrapped(x.cpu().numpy()), lambda: wrapped(x, measure="variance")):
+        with pytest.raises(TypeError, match=r"wrapped\.predict"):
+            call()
+    with pytest.raises(TypeError, match="one row"):
+        len(out[0])
+
+
 def test_what_json_lacks_is_none():
     out = decompose(torch.tensor([[[0.0, -torch.inf], [torch.nan, 0.0]]]))
     assert json.loads(json.dumps(out.to_dict(), allow_nan=False))["logits"] == [[0, None], [None, None]]

@@ -49,6 +49,28 @@ def test_the_binomial_tail():
         assert _binomial_cdf(count, trials, 0.05) == pytest.approx(stats.binom.cdf(count, trials, 0.05))
 
 
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize("weights", [None, torch.linspace(1, 2, 300)])
+def test_a_model_that_is_safe_on_every_held_out_row_is_not_trusted_beyond_them(task, weights):
+    real, novelty = task == "regression", torch.empty(300).exponential_()
+    out = replace(population(task, (1,) * real)[0][:300], extras={"novelty": novelty})
+    right = out.prediction if real else out.logits.argmax(1)
+    rule = AbstentionRule(0.1, tolerance=1 if real else None).fit(out, right, weights=weights)
+    assert rule(out).all() and not rule(replace(out, extras={"novelty": novelty + 500})).any()
+
+
+@pytest.mark.slow
+def test_a_threshold_above_all_held_out_rows_keeps_the_promise():
+    """Rows with the highest scores never err, and every threshold is just unsafe."""
+    broken = 0
+    for scores in torch.rand(400, 16):
+        out = decompose(torch.tensor([0.0, 9.0]).expand(1, 16, 2))
+        y = 1 - ((scores < 0.9) & (torch.rand(16) < 0.112)).long()
+        threshold = quietly(AbstentionRule(0.1, 0.8, score=lambda _, own=scores: own).fit, out, y).threshold_
+        broken += threshold > 0 and 0.112 * min(threshold, 0.9) / min(threshold, 1) > 0.1
+    assert 0 < broken <= stats.binom.ppf(0.99, 400, 0.2)
+
+
 def test_abstention_at_its_extremes():
     out = population("classification")[0][:59]
     right = out.logits.argmax(1)

@@ -128,7 +128,6 @@ def test_forms_of_data_give_one_fit():
         found = wrapped.fit(data).predict(data)
         for name in y:
             assert_same(found[name], expected[name].cpu())
-    assert compare({"size": wrapped["size"]}, (x, y))["size"]["rmse"] == pytest.approx(0.1, rel=0.3)
 
 
 def test_it_is_saved_copied_and_nested(tmp_path):
@@ -164,3 +163,13 @@ def test_mistakes_are_named_and_a_failed_fit_changes_no_head(tmp_path):
         with pytest.raises(CapsaError, match=message):
             call()
     assert_same(wrapped(x)["kind"], before)
+
+
+def test_a_head_is_compared_on_its_own_targets_alone():
+    wrapped, _, x, y = fitted(LaplaceWrapper)
+    for targets in (y, y["size"]):
+        assert compare({"size": wrapped["size"]}, (x, targets))["size"]["rmse"] == pytest.approx(0.1, rel=0.3)
+    twins = LaplaceWrapper(nn.Linear(4, 3), output_fn={"most": torch.positive, "least": torch.negative})
+    twins.fit(x[..., 0], labels := {"most": y["kind"], "least": 2 - y["kind"]})
+    with pytest.raises(CapsaError, match="once for each head"):
+        compare({name: twins[name] for name in twins}, (x[..., 0], labels))

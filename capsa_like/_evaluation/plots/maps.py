@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._data.arrays import to_tensor
 from ..._errors import DataError, OptionError, check_positive, optional
-from ..._kernel.output import UncertaintyOutput
+from ..._kernel.output import UncertaintyOutput, with_row_axis
 from ..labelled import counted, field_of, is_categorical, layout_of, on_host
 from .canvas import axes, check_place, with_unit
 from .marks import FittedRule, mark_of
@@ -64,7 +64,7 @@ def plot_map(
     References:
         Kendall and Gal (2017), What Uncertainties Do We Need in Bayesian Deep Learning for Computer Vision?
     """
-    _require_pixels(out)
+    _require_pixels(out := with_row_axis(out) if isinstance(out, UncertaintyOutput) else out)
     row = check_place("row", row, len(out))
     own = on_host(one := out[row : row + 1])
     if (field := field_of(own, score)).ndim == 1:
