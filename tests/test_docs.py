@@ -2,22 +2,14 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
 from hugging_face import require_download
+from pages import PAGES
 
 from capsa_like import UncertaintyOutput
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[1]
-PAGES = {
-    page.relative_to(ROOT).as_posix(): "\n".join(blocks)
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-    if not page.is_relative_to(ROOT / "docs" / "api")
-    and (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-}
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -1,12 +1,12 @@
-"""A type checker finds a user's mistakes, and none in the examples."""
+"""A type checker finds a user's mistakes, and none in the docs or the examples."""
 
 import re
 from pathlib import Path
 
 import mypy.api
 import pytest
+from pages import PAGES, ROOT
 
-ROOT = Path(__file__).parents[1]
 SCRIPT = """
 from typing import assert_type
 
@@ -42,10 +42,10 @@ wrapped.predict(x, measure="kl")  # wrong
 @pytest.mark.slow
 def test_mypy_finds_each_mistake_and_passes_every_example(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    first_steps = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    (readme := tmp_path / "readme.py").write_text("\n".join(first_steps))
-    report = mypy.api.run([str(script), str(readme), *map(str, ROOT.glob("examples/*.py"))])[0]
+    (tmp_path / "script.py").write_text(SCRIPT)
+    for page, code in PAGES.items():
+        (tmp_path / re.sub(r"\W", "_", page)).with_suffix(".py").write_text(code)
+    report = mypy.api.run([*map(str, tmp_path.glob("*.py")), *map(str, ROOT.glob("examples/*.py"))])[0]
     found = {(Path(path).name, int(line)) for path, line in re.findall(r"^(.+?):(\d+): error", report, re.MULTILINE)}
     wrong = {("script.py", at) for at, line in enumerate(SCRIPT.splitlines(), 1) if line.endswith("# wrong")}
     assert found == wrong, report
