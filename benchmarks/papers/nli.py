@@ -133,6 +133,9 @@ def main():
             found["std_ratio"] = found["MNLI"]["std"] / found["SNLI"]["std"]
         plot_reliability(own["MNLI"], labels_of(tests["MNLI"]), ax=left, label=method)
         plot_risk_coverage(own["MNLI"], labels_of(tests["MNLI"]), ax=right, label=method)
+    for ax in (left, right):
+        ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False)
+    figure.set_size_inches(10, 5.5)
     figure.suptitle("MNLI")
     finish(options, results, figure)
 
