@@ -1,7 +1,6 @@
 """One batch, in any of the forms that users hold, as the model's arguments and a target."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.placement import entrance, placement
 from .._model.trials import attempt
-from .._runtime.torch_private import tree_map_only, unwrap
+from .._runtime.torch_private import tree_leaves, tree_map_only, unwrap
 from .arrays import Frames, is_array, is_frame, to_tensor
 from .collate import Collate, CollateFn
 
@@ -94,14 +93,15 @@ class Batch:
         return self.targets
 
     def holds_the_same(self, other: "Batch") -> bool:
-        """Values, whatever their names, shapes, types and devices."""
+        """Values, whatever their names and shapes."""
 
         def values(batch: Batch) -> list[Tensor]:
-            tensors = [*batch.inputs.tensors, *([] if batch.targets is None else [batch.targets])]
-            return [tensor.flatten().cpu().double().nan_to_num() for tensor in tensors]
+            named = [batch.inputs.kwargs[key] for key in sorted(batch.inputs.kwargs)]
+            leaves = tree_leaves([batch.inputs.args, named, batch.targets])
+            return [leaf.flatten().cpu().double().nan_to_num() for leaf in leaves if isinstance(leaf, Tensor)]
 
         own, others = values(self), values(other)
-        return len(own) == len(others) and all(any(map(one.equal, others)) for one in own)
+        return len(own) == len(others) and all(map(torch.equal, own, others))
 
 
 class BatchReader:
@@ -123,8 +123,8 @@ class BatchReader:
         `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
         """
         self.frames, self.collate_fn, self._model = Frames(columns), collate_fn, model
-        self.also_for: dict[str, BatchReader] = {}
-        """The readers of other wrappers that will get these batches, by name. None may read a batch differently."""
+        self.also_for: list[tuple[str, BatchFn]] = []
+        """The name and the `batch_fn` of other wrappers that get these batches. None may read one differently."""
         self._takes_integers: bool | None = None
         self._head, self.heads = head, head.among if head else ()
         self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
@@ -146,20 +146,20 @@ class BatchReader:
         return self.n_items or max(1, self._required)
 
     def read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
-        others = {
-            whose: attempt("read a batch", functools.partial(reader.read, copy.copy(raw), examples, name))
-            for whose, reader in self.also_for.items()
-        }
-        batch = self._read(raw, examples, name)
-        if unlike := [whose for whose, other in others.items() if other and not batch.holds_the_same(other)]:
+        def read_by(batch_fn: BatchFn) -> Batch | None:
+            return attempt("read a batch", lambda: self._read(copy.deepcopy(raw), examples, name, batch_fn))
+
+        others = [(whose, read_by(batch_fn)) for whose, batch_fn in self.also_for]
+        batch = self._read(raw, examples, name, self._batch_fn)
+        if unlike := [whose for whose, other in others if other and not batch.holds_the_same(other)]:
             raise DataError(
                 f"The batch_fn of {unlike[0]!r} finds other inputs or targets in {name} than the first wrapper does, "
                 "but all are judged on the same ones. Compare it in a call of its own."
             )
         return batch
 
-    def _read(self, raw: Any, examples: Tensor | None, name: str) -> Batch:
-        args, kwargs, target = self._split(raw, name) if self._batch_fn is None else self._custom(raw)
+    def _read(self, raw: Any, examples: Tensor | None, name: str, batch_fn: BatchFn | None) -> Batch:
+        args, kwargs, target = self._split(raw, name) if batch_fn is None else self._custom(batch_fn(raw))
         inputs = Inputs(self.convert(tuple(args), name), self.convert(dict(kwargs), name))
         inputs = self._as_floats(inputs) if self.frames.whole_numbers else inputs
         target = self._of_head(target, name)
@@ -201,9 +201,7 @@ class BatchReader:
         """For a dataset with named columns."""
         return Collate(None if self._batch_fn else self.keys, (*_TARGET_KEYS, *self.heads), function)
 
-    def _custom(self, raw: Any) -> tuple[Any, Any, Any]:
-        assert self._batch_fn is not None
-        result = self._batch_fn(raw)
+    def _custom(self, result: Any) -> tuple[Any, Any, Any]:
         if not (isinstance(result, tuple | list) and len(result) == 3 and isinstance(result[1] or {}, Mapping)):
             raise DataError("batch_fn must return (args, kwargs, target), as in ((x,), {}, y).")
         args, kwargs, target = result

@@ -66,12 +66,8 @@ def compare(
     index = _ignored(runs) if ignore_index is None else ignore_index
     with torch.no_grad(), first.fenced():
         held_out = first.labelled(data, None, batch_size, collate_fn, progress, name="held-out data").each_once()[0]
-        held_out.reader.also_for = {
-            name: other.reader(collate_fn)
-            for name, run in runs.items()
-            for other in map(estimator_of, run)
-            if other.options["batch_fn"] not in (None, first.options["batch_fn"])
-        }
+        readers = [(name, wrapped.batch_fn) for name, run in runs.items() for wrapped in run]
+        held_out.reader.also_for = [(name, own) for name, own in readers if own not in (None, leading[0].batch_fn)]
         held_out.split_for(first.method.models[0], first.method.runner)
         if (batch := held_out.preview()[0]).targets is None:
             raise DataError("The held-out data has no targets. Pass them with it, as in compare(wrappers, (x, y)).")

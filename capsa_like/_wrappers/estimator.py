@@ -223,18 +223,14 @@ class Estimator:
         ranks: Ranks = ALONE,
         like_fit: bool = True,
     ) -> Data:
-        reader = self.reader(collate_fn, like_fit)
+        columns = (known.columns or []) if like_fit and (known := self._any_fit()) else None
+        model, batch_fn = self.method.models[0], self.options["batch_fn"]
+        head = self.head and self.head._replace(alone=like_fit)  # in `fit`, all heads get the same data
+        reader = BatchReader(model, batch_fn, labelled=True, columns=columns, collate_fn=collate_fn, head=head)
         options: Any = {"name": name, "batch_size": batch_size, "progress": progress}
         if ranks.size == 1:
             return Data(data, targets, reader, **options)
         return Shard(data, targets, reader, ranks, **options)
-
-    def reader(self, collate_fn: CollateFn | None, like_fit: bool = True) -> BatchReader:
-        """Of labelled data. `like_fit` is false in `fit` itself, where each of several heads gets the same data."""
-        columns = (known.columns or []) if like_fit and (known := self._any_fit()) else None
-        model, head = self.method.models[0], self.head and self.head._replace(alone=like_fit)
-        batch_fn = self.options["batch_fn"]
-        return BatchReader(model, batch_fn, labelled=True, columns=columns, collate_fn=collate_fn, head=head)
 
     def unlabelled(self, data: Any, name: str, batch_size: int, collate_fn: CollateFn | None) -> Data:
         model, fit = self.method.models[0], self._any_fit()

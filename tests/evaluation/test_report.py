@@ -58,11 +58,12 @@ def test_wrappers_must_find_the_same_rows_in_a_batch():
 
     def report(batch_fn):
         first = DropoutWrapper(model, batch_fn=lambda batch: (batch["x"], {}, batch["a"]))
-        return compare({"first": first, "second": DropoutWrapper(model, batch_fn=batch_fn)}, map(dict, halves))
+        second = [DropoutWrapper(model, batch_fn=own) for own in (batch_fn, lambda batch: first.batch_fn(batch))]
+        return compare({"first": first, "second": second}, map(dict, halves))
 
     for same in (None, lambda batch: (batch["x"], {}, batch.pop("a")[:, None]), lambda batch: batch["absent"]):
         assert report(same)["second"]["nll"] == pytest.approx(evaluate(DropoutWrapper(model)(x), y)["nll"])
-    for other in (lambda batch: (batch["x"], {}, batch["b"]), lambda batch: (batch["x"] / 2, {}, batch["a"])):
+    for other in (lambda batch: (batch["x"], {}, batch["b"]), lambda batch: (batch["x"].div_(2), {}, batch["a"])):
         with pytest.raises(CapsaError, match="'second' finds other inputs or targets"):
             report(other)
 
