@@ -1,3 +1,4 @@
+import gc
 import random
 from collections import Counter, defaultdict
 
@@ -35,6 +36,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
     repeats = set(_repeats(items))
     items[:] = [item for item in items if item not in repeats]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection, and every count of live tensors, walks all that has been imported
 
 
 def _repeats(items):

@@ -15,8 +15,11 @@ def jacobian(model, names, x, class_dim=-1):
         return out.flatten(0, -2)
 
     values = tuple(parameters[name].detach() for name in names)
-    parts = torch.autograd.functional.jacobian(outputs, values)
-    return outputs(*values).detach(), torch.cat([part.flatten(2) for part in parts], -1)
+    own = outputs(*values).detach()
+    tall = own.numel() > 4 * sum(value.numel() for value in values)  # a pass for each weight is then quicker
+    options = {"strategy": "forward-mode", "vectorize": True} if tall else {}
+    parts = torch.autograd.functional.jacobian(outputs, values, **options)
+    return own, torch.cat([part.flatten(2) for part in parts], -1)
 
 
 def output_hessians(outputs, task, variance=None):
@@ -24,7 +27,7 @@ def output_hessians(outputs, task, variance=None):
     if variance is not None:
         return torch.diag_embed((1 / variance).expand_as(outputs))
     loss = (lambda z: z.logsumexp(0)) if task == "classification" else (lambda z: (1 + z.exp()).log().sum())
-    return torch.stack([torch.autograd.functional.hessian(loss, row) for row in outputs])
+    return torch.vmap(torch.func.hessian(loss))(outputs)
 
 
 def gauss_newton(model, names, x, task="classification", variance=None, class_dim=-1):

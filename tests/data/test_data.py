@@ -167,6 +167,7 @@ def test_one_column_is_never_broadcast(wrap, task, flat_output, flat_targets):
     assert_same(out, wrap(model).fit(x, y, batch_size=32)(x))
 
 
+@pytest.mark.sparse
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "form"),

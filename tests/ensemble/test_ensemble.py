@@ -123,7 +123,8 @@ def test_a_weighted_sampler_is_drawn_again_in_every_epoch():
         return default_collate(examples)
 
     sampler = WeightedRandomSampler(torch.ones(len(x)), len(x))
-    EnsembleWrapper(model, init="trained").fit(DataLoader(TensorDataset(x, y), 97, sampler=sampler, collate_fn=collate))
+    loader = DataLoader(TensorDataset(x, y), 97, sampler=sampler, collate_fn=collate)
+    EnsembleWrapper(model, init="trained", epochs=12, lr=1e-3).fit(loader)
     assert len(seen) == len(x)
 
 

@@ -20,6 +20,7 @@ def both(model, x, y, curvature, **options):
         yield laplace(model, curvature, backend=backend, **options).fit(x, y, batch_size=8).covariance(x[:5])
 
 
+@pytest.mark.sparse
 @pytest.mark.slow
 @pytest.mark.parametrize("curvature", CURVATURES)
 @pytest.mark.parametrize("layers", ["all", "last", ["0"]])

@@ -138,6 +138,7 @@ def sentences():
     return ids, torch.randint(3, (14, 5)).masked_fill(ids == 0, -100)
 
 
+@pytest.mark.sparse
 @pytest.mark.slow
 @pytest.mark.parametrize("sampled", [False, True])
 @pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal"])

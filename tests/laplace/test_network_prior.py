@@ -119,6 +119,7 @@ def test_the_curvature_uses_the_noise_that_is_reported(outputs, prior):
         assert_close(out.epistemic, expected, rtol=0.01 if outputs > 1 else 1e-6, atol=0)
 
 
+@pytest.mark.sparse
 @pytest.mark.slow
 @pytest.mark.parametrize("prior", [None, "evidence", "evidence_per_layer"])
 @pytest.mark.parametrize("curvature", CURVATURES)

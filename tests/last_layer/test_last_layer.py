@@ -31,6 +31,7 @@ def test_covariance_matches_a_dense_jacobian(case):
     assert_close(wrapped.covariance(x[:4]).flatten(0, -3), expected)
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal"])
 def test_the_call_agrees_with_the_covariance(case, curvature):

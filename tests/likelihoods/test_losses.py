@@ -259,6 +259,7 @@ def test_members_keep_class_weights_that_the_loss_names():
     assert (out.prediction - model(x).sigmoid()).abs().mean() < 0.05
 
 
+@pytest.mark.sparse
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize("name", ["smoothed", "huber", "poisson"])

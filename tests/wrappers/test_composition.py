@@ -54,6 +54,7 @@ def chain_rule(draws, task, depth):
     return [upper - lower for upper, lower in zip(values, values[1:], strict=False)]
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("name", NESTS)
 def test_components_follow_the_chain_rule(name, task):

@@ -182,6 +182,7 @@ def test_threads_agree_with_a_single_one(wrap):
         assert torch.equal(bare, model(rows))
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_grad_modes(wrap, mode):
     inner, x, y = problem()

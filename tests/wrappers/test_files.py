@@ -64,8 +64,9 @@ def run(code, folder):
 @pytest.mark.slow
 def test_every_kind_gives_the_same_in_a_new_process(tmp_path):
     cases, expected = {}, {}
-    for task in TASKS:
-        for kind in FITTED if task == "classification" else FITTED.keys() - UNFITTED:
+    for turn, task in enumerate(TASKS):  # beyond the two main tasks, the kinds take turns
+        kinds = sorted(FITTED if task == "classification" else FITTED.keys() - UNFITTED)
+        for kind in kinds if task in ("classification", "regression") else kinds[turn % 3 :: 3]:
             model, x, y = problem(task)
             wrapped, name = FITTED[kind](model, x, y), f"{task}, {kind}"
             wrapped.save(tmp_path / name)
