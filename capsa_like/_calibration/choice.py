@@ -18,6 +18,8 @@ class Candidate(NamedTuple):
     """The cross-validated NLL at each held-out position."""
     margin: float = 0.0
     """By how many standard errors it has to win."""
+    optimism: float = 1.0
+    """As `Stage.optimism`."""
 
 
 class Calibrator(Learner):
@@ -35,6 +37,5 @@ class Calibrator(Learner):
             best = name if gains.mean() > own.margin * gains.std() / len(gains) ** 0.5 else best
         chosen = best if self.wanted == "auto" else self.wanted
         nll = {name: float(own.losses.mean()) for name, own in found.items()}
-        return fit.with_stage(
-            NAME, found[chosen].tensors, {"method": chosen, "nll": nll, COUNT: len(found[best].losses)}
-        )
+        metadata = {"method": chosen, "nll": nll, COUNT: len(found[best].losses), "optimism": found[chosen].optimism}
+        return fit.with_stage(NAME, found[chosen].tensors, metadata)

@@ -1,6 +1,5 @@
 """Calibration of a classifier: a temperature, or that with the evidence of the training rows' features."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -17,7 +16,7 @@ from .._methods.stage import Observed, Sets
 from .._model.taps import Tapped
 from .._runtime import budgets
 from .._runtime.chunks import chunks
-from .choice import NAME, Calibrator, Candidate
+from .choice import Calibrator, Candidate
 from .evidence import bank_of, evidence
 from .held_out import COLUMNS, DRAWS, drawn
 from .logits import Neighbours, Temperature, cross_validated, losses
@@ -54,9 +53,6 @@ class LabelCalibrator(Calibrator):
         self._columns = min(n_outputs, COLUMNS) if self._classes else n_outputs
         most = budgets.CALIBRATION_DRAWS // (DRAWS * self._columns)
         self._sample = Sample(sets.held_out, method.seed, budgets.EVIDENCE_ROWS, most)
-
-    def optimism(self, fit: Fit) -> float:
-        return math.inf if self._training is None and fit.stage_metadata[NAME]["method"] == "neighbours" else 1.0
 
     def observe(self, observed: Observed, *, held_out: bool) -> None:
         (kept,), tapped = observed.keep.nonzero(as_tuple=True), observed.tapped

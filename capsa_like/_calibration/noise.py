@@ -19,7 +19,7 @@ from .._methods.method import Method
 from .._methods.pipeline import Pipeline
 from .._methods.stage import Observed, Sets, Stage
 from .._runtime import budgets
-from .choice import COUNT, NAME, Calibrator, Candidate
+from .choice import Calibrator, Candidate
 
 _PENALTIES = (0.003, 0.03, 0.3, 3.0)  # for each row, on standard features
 _POWERS = torch.linspace(0, 1.5, 11, dtype=torch.float64, device="cpu")
@@ -46,7 +46,7 @@ class NoiseCalibrator(Calibrator):
             raise OptionError('method="noise" is for a model with no variance output. Use "temperature" or "auto".')
         self.reads_features = fit.task.likelihood.fits_noise and wanted != "temperature"
         self._pipeline = Pipeline(method, tuple(stage for stage in inner if not stage.needs.data))
-        self._fit, self._held_out, self._optimism = fit, sets.held_out, 1.0
+        self._fit, self._held_out = fit, sets.held_out
         most = budgets.NOISE_RESIDUALS // fit.task.n_outputs
         labelled = {False: sets.training, True: sets.held_out}.items()
         self._samples = {
@@ -69,10 +69,6 @@ class NoiseCalibrator(Calibrator):
 
         if held_out in self._samples:
             self._samples[held_out].add(len(kept), min(tapped.features.shape[1], budgets.FEATURES), units)
-
-    def optimism(self, fit: Fit) -> float:
-        own = fit.stage_metadata[NAME]
-        return self._optimism if own["method"] == "noise" and own[COUNT] < _MANY else 1.0
 
     def candidates(self) -> dict[str, Candidate]:
         table = self._samples[True].table()
@@ -112,7 +108,8 @@ class NoiseCalibrator(Calibrator):
 
         found, crossed = _cross_validated(rows, fitted, factor)
         new, own = (_misses(rows, factors) for factors in (crossed, factor(rows, found.tensors)))
-        self._optimism = float((new / own).nan_to_num(1, 1).clamp(min=1))
+        optimism = float((new / own).nan_to_num(1, 1).clamp(min=1)) if len(crossed) < _MANY else 1.0
+        found = found._replace(optimism=optimism)
         return found._replace(tensors=found.tensors | {"origin": origin, "weights": basis @ found.tensors["weights"]})
 
 

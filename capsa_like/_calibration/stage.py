@@ -1,5 +1,6 @@
 """Calibration as a stage: what it learns for each kind of target, and how a call applies that."""
 
+import math
 from collections.abc import Sequence
 
 from .._errors import OptionError
@@ -53,6 +54,11 @@ class Calibration(Stage):
         if wanted != "auto":
             raise OptionError(f'method={wanted!r} does not apply to task={likelihood.name!r}. Use method="auto".')
         return None
+
+    def optimism(self, fit: Fit, sets: Sets) -> float:
+        if chosen(fit) == "neighbours" and sets.training is None:
+            return math.inf
+        return fit.stage_metadata[NAME]["optimism"] if chosen(fit) else 1.0
 
     def reads(self, fit: Fit) -> bool:
         return chosen(fit) in ("neighbours", "noise")

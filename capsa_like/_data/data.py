@@ -16,7 +16,7 @@ from .._runtime import budgets
 from .._runtime.digest import digest
 from .._runtime.ranks import ALONE
 from .batches import Batch, BatchReader
-from .sources import Indexed, shuffled, source_of
+from .sources import Indexed, grouped, shuffled, source_of
 
 TRAINING, VALIDATION = "training data", "validation data"
 PREVIEW_ROWS = 128
@@ -51,6 +51,9 @@ class Data:
         self.source = source_of(data, targets, reader, name, self._batch_size)
         self._resume: Iterator[Batch] | None = None
         self._passes = 0
+        self.rows_read = 0
+        """The most rows that any pass has read."""
+        self._first_batches: list[Batch] = []  # of data that can be read only once
         self.kept: dict[str, Any] = {}
         """What the latest whole pass has kept for the checks of a regression's noise."""
         self._splitter: Splitter | None = None
@@ -176,6 +179,18 @@ class Data:
     def _reading(self, source: Indexed) -> "Data":
         return self.instead(source)
 
+    def sample(self, count: int) -> Iterator[Batch]:
+        """About `count` rows, spread evenly over data that has been read. Of a generator, only the first are left."""
+        source, stride = self.source, max(1, -(-(self.size or self.rows_read) // count))
+        if isinstance(source, Indexed) and source.batch_size:
+            indices = sorted(set(itertools.chain(*source.groups)))
+            batches = self._usable(self.picked(grouped(indices[::stride], source.batch_size)))
+        elif self.repeats and self.rows_read:
+            batches = itertools.islice(self._read(None), 0, None, stride)
+        else:
+            batches = iter(self._first_batches)
+        return itertools.chain.from_iterable(map(self._split, batches))
+
     def picked(self, groups: list[list[int]]) -> Iterator[Batch]:
         """These batches of indexed data."""
         assert isinstance(self.source, Indexed)
@@ -202,8 +217,13 @@ class Data:
                 batch = replace(batch, examples=examples)
             yield place, raw, batch
 
+    def _usable(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The batches that have rows, without those rows of validation data that are out of scope."""
+        kept = filter(None, map(Batch.in_scope, batches)) if self.name == VALIDATION else batches
+        return (batch for batch in kept if batch.inputs.rows != 0)
+
     def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:
-        source, empty = self.source, True
+        source, rows = self.source, 0
         if isinstance(source, Indexed):
             batches = self.picked(source.groups if generator is None else source.shuffled(generator))
         else:
@@ -211,13 +231,15 @@ class Data:
                 self.require_passes()
             batches = (batch for _, _, batch in self.stream(generator))
         self._passes += 1
-        for batch in filter(None, map(Batch.in_scope, batches)) if self.name == VALIDATION else batches:
-            if batch.inputs.rows != 0:
-                empty = False
-                yield batch
-        if empty and self._passes > 1:
+        for batch in self._usable(batches):
+            if isinstance(source, Iterator) and rows < PREVIEW_ROWS:
+                self._first_batches.append(batch)
+            rows += batch.inputs.rows or 1
+            self.rows_read = max(self.rows_read, rows)
+            yield batch
+        if not rows and self._passes > 1:
             raise self._spent()
-        if empty:
+        if not rows:
             raise Empty(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
 
 

@@ -21,7 +21,7 @@ Measure = Literal["entropy", "variance", "pairwise_kl"]
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
 _CHILDREN = (*_FIELDS, "corrected_components")
 _OPTIONAL = ("mask", "extras")
-_SETTINGS = {"ignore_index": None, "task_config": "", "measure": "entropy"}  # with their defaults
+_SETTINGS = {"ignore_index": None, "task_config": "", "measure": "entropy", "fit_id": ""}  # with their defaults
 _ONE_ROW = "one row"  # without its row axis, which shapes alone cannot always tell
 _ABOUT = "about"
 _TRAINERS_PADDING = -100
@@ -68,13 +68,15 @@ class UncertaintyOutput:
         corrected_components: unbiased estimates of "resampling" and "seeds" where there are both, and otherwise empty.
             One row's can be negative, and they need not sum to `epistemic`.
         mask: `True` at the real tokens or pixels, over the first axes of `total`. `None` if no padding is known.
-        method: the wrappers that made the result, so that a rule can refuse another's. It is empty for draws that were
-            made elsewhere.
+        method: the wrappers that made the result. It is empty for draws that were made elsewhere.
         ignore_index: the wrapper's, which metrics, plots and rules then leave out of the targets.
         task_config: what the task's name leaves open, such as the levels of quantiles, as JSON. Empty if nothing.
         extras: further fields with one value for each row, which can also be read as attributes.
         measure: how the uncertainty of labels was measured: "entropy", as in the table, or "variance" or "pairwise_kl",
             as in [`decompose`][capsa_like.decompose].
+        fit_id: which fit of which model made the result, so that a rule can refuse another's. It is empty where that
+            is unknown, as after joining the results of different fits.
+        learnt_rows: an opaque sketch, by which a rule's `fit` recognises the rows that the wrapper learnt from.
 
     Example:
         ```python
@@ -104,6 +106,8 @@ class UncertaintyOutput:
     task_config: str = ""
     extras: dict[str, Tensor] = field(default_factory=dict)
     measure: Measure = "entropy"
+    fit_id: str = ""
+    learnt_rows: str = ""
 
     @property
     def novelty(self) -> Tensor | Any:  # `Any` stands for `None`, so that users of `wrap` need no check
@@ -296,6 +300,15 @@ def as_tensors(out: UncertaintyOutput) -> dict[str, Any]:
     if out.mask is not None or out.prediction.ndim > 2:
         own["mask"] = (torch.ones_like(out.total) if out.mask is None else out.mask).to(torch.int8)
     return own | {_ABOUT: {_context(with_fields(out, mask=None, extras={})): out.total.new_zeros(len(out))}}
+
+
+def require_same_fit(who: str, fitted_on: str, given: str) -> None:
+    """Refuse a result whose `fit_id` is not the one that `who` was fitted on. An unknown id passes."""
+    if fitted_on and given and fitted_on != given:
+        raise DataError(
+            f"{who} was fitted on the results of another model, or of another fit of this wrapper, and holds only for "
+            "those. Fit it again on these results, or load the wrapper that was saved with it."
+        )
 
 
 def with_fields(out: UncertaintyOutput, **changes: Any) -> UncertaintyOutput:

@@ -19,10 +19,10 @@ from .._likelihoods.tuning import Tuning
 from .._model.early_layers import Site
 from .._model.task import Task
 from .._runtime import registry
-from .._runtime.files import on_host
+from .._runtime.files import checksum, on_host
 from .._runtime.ranks import Ranks
 
-FORMAT = 5
+FORMAT = 6
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,10 @@ class Fit:
     """What the stages around the method have learnt, as "stage/name"."""
     stage_metadata: dict[str, Any] = field(default_factory=dict)
     """By stage, and under "layer" and "sites" where in the model they read."""
+    id: str = ""
+    """A digest of all the rest and of the options, which results carry. Fits before format 6 have none."""
+    learnt_rows: str = ""
+    """Sketches of the data, as `_evaluation/learnt_rows.py` encodes them."""
 
     @cached_property
     def sites(self) -> list[Site] | None:
@@ -87,7 +91,8 @@ class Fit:
 def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A header that JSON can hold, and the tensors by name."""
     header = {"format": FORMAT, "task": fit.task.stored(), "n_items": fit.n_items, "columns": fit.columns}
-    header |= {"marks": fit.marks, "stages": fit.stage_metadata} | _metadata(fit)
+    header |= {"marks": fit.marks, "stages": fit.stage_metadata, "id": fit.id, "learnt_rows": fit.learnt_rows}
+    header |= _metadata(fit)
     tensors = {"fingerprint": fit.fingerprint, "noise_scale": fit.noise_scale} | _tensors(fit, "")
     tensors |= {f"stages/{name}": tensor for name, tensor in fit.stages.items()}
     return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -101,8 +106,15 @@ def unflattened(header: dict[str, Any], stored: dict[str, Tensor], options: dict
     if header["format"] < 4:  # which took a Laplace fit's curvature from the options
         fit = _with_curvature(fit, options.get("curvature") or options.get("curvature (of the post hoc level)"))
     kept: Any = {name: header.get(name) for name in ("n_items", "columns", "marks")}
+    kept |= {name: header.get(name, "") for name in ("id", "learnt_rows")}
     kept |= {"stages": by_folder(stored)["stages"], "stage_metadata": header.get("stages", {})}
     return replace(fit, fingerprint=stored.get("fingerprint"), noise_scale=stored.get("noise_scale"), **kept)
+
+
+def with_id(fit: Fit, options: dict[str, Any]) -> Fit:
+    """The fit with its id. The same model, data and options give the same id again."""
+    header, tensors = flattened(replace(fit, id="", learnt_rows=""))
+    return replace(fit, id=checksum(header | {"options": options}, tensors)[:16])
 
 
 def from_first_rank(fit: Fit, ranks: Ranks) -> Fit:

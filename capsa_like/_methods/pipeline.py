@@ -73,6 +73,10 @@ class Pipeline:
         learners = list(filter(None, each))
         return survey(learners, self.method, fit, sets) if learners else fit
 
+    def optimism(self, fit: Fit, sets: Sets, kept_stages: int) -> float:
+        """The largest `Stage.optimism` of the stages that have just learnt from these sets."""
+        return max((stage.optimism(fit, sets) for stage in self.stages[kept_stages:]), default=1.0)
+
     def passes_once(self, fit: Fit) -> bool:
         return self.method.passes_once(fit) and (self.method.is_tapped(fit) or not self._readers(fit))
 

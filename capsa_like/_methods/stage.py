@@ -46,13 +46,6 @@ class Learner:
     def learnt(self, fit: Fit) -> Fit:
         raise NotImplementedError
 
-    def optimism(self, fit: Fit) -> float:
-        """After `learnt`: the ratio of new rows' standard residuals to the held-out ones'.
-
-        It is 1 where a rule can use the held-out rows again as they are, and infinite where it cannot use them.
-        """
-        return 1.0
-
 
 @dataclass(frozen=True)
 class Sets:
@@ -86,6 +79,13 @@ class Stage:
     def learner(self, method: Method, inner: Sequence["Stage"], fit: Fit, sets: Sets) -> Learner | None:
         """`inner` are the stages inside this one."""
         return None
+
+    def optimism(self, fit: Fit, sets: Sets) -> float:
+        """How many times larger the errors on new rows are than on the held-out rows that this stage learnt from.
+
+        It is 1 where a rule can use those rows again as they are, and infinite where it cannot use them.
+        """
+        return 1.0
 
     def reads(self, fit: Fit) -> bool:
         """Whether a call needs `read`."""

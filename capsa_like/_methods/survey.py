@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._data import reuse
 from .._data.data import Data
 from .._data.output_checks import OutputChecks
 from .._data.overlap import require_unseen, row_ids
@@ -35,9 +34,6 @@ def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) ->
         fit = replace(fit, stage_metadata=fit.stage_metadata | {"padding": padding})
     for learner in learners:
         fit = learner.learnt(fit)
-    if held_out is not None and (optimism := max(learner.optimism(fit) for learner in learners)) > 1:
-        tensors, metadata = reuse.sketch_of(held_out, optimism)
-        fit = fit.with_stage(reuse.NAME, {name: own.to(method.device) for name, own in tensors.items()}, metadata)
     return fit
 
 

@@ -37,6 +37,9 @@ class Novelty(Stage):
     def learner(self, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets) -> Learner:
         return _Learner(fit, sets, method.seed)
 
+    def optimism(self, fit: Fit, sets: Sets) -> float:
+        return math.inf if sets.training is None else 1.0
+
     def reads(self, fit: Fit) -> bool:
         return True
 
@@ -108,9 +111,6 @@ class _Learner(Learner):
         _joint(torch.stack([found[name] for name in names], 1), names, fit.sites or [], reference)
         metadata = {"scores": names, "scored": len(found["features"]), "held_out": sets.held_out is not None}
         return fit.with_stage(NAME, reference, metadata)
-
-    def optimism(self, fit: Fit) -> float:
-        return math.inf if self._sets.training is None else 1.0
 
 
 def _cross_fitted(rows: Table) -> Table:

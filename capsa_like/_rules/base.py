@@ -1,6 +1,7 @@
 """What the rules and the monitor share: a fit that knows which results it holds for, and that can be saved."""
 
 import inspect
+import math
 import threading
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -8,11 +9,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .._data import reuse
 from .._data.arrays import is_array
-from .._data.reuse import optimism_of
 from .._errors import DataError, NotFittedError, WrongTypeError
 from .._evaluation.labelled import require_known
-from .._kernel.output import with_fields
+from .._evaluation.learnt_rows import learnt_sets
+from .._kernel.output import UncertaintyOutput, require_same_fit, with_fields
 from .._kernel.terms import Family
 from .._runtime import files, registry
 from .._text.generation import is_text, origin_of
@@ -29,6 +31,8 @@ class Fitted:
     _implied: ClassVar[dict[str, Any]] = {}
     """Of options that an older release lacked, the values that give what it did."""
     _reads_text: ClassVar[bool] = False
+    _judges_familiarity: ClassVar[bool] = False
+    """Whether it needs the `epistemic` and `novelty` of held-out rows to be like those of new ones."""
 
     def __init_subclass__(cls, *, abstract: bool = False) -> None:
         if registry.home_of(cls) is None and not abstract:
@@ -49,7 +53,7 @@ class Fitted:
         origin = [reading.out.method, sorted(reading.out.components)]
         with self._lock:
             known = {"kind": _kind(reading, reading.mask), "origin": origin, "bare": reading.bare}
-            self._state = known | {"measure": reading.out.measure} | state
+            self._state = known | {"measure": reading.out.measure, "fit_id": reading.out.fit_id} | state
 
     def _held_out(self, out: Any, targets: Any = None, mask: Any = None, *, labels: bool = False) -> Reading:
         if is_text(out):
@@ -57,9 +61,29 @@ class Fitted:
         reading = Reading.held_out(out, targets, mask, labels=labels)
         alone = reading.out.novelty is not None and reading.out.total.isnan().all()  # a regression with no noise
         require_known(reading.out, score="novelty" if alone else "total")
-        return replace(reading, optimism=optimism_of(reading.out, type(self).__name__))
+        return replace(reading, optimism=self._optimism(reading.out))
+
+    def _optimism(self, out: UncertaintyOutput) -> float:
+        """How many times larger the errors on new rows are than on these, if the wrapper learnt from them."""
+        found = [("validation data", reuse.optimism_of(out))]
+        for rows in learnt_sets(out):
+            unusable = rows.optimism is None or (rows.is_reference and self._judges_familiarity)
+            found.append((rows.name, math.inf if unusable else rows.optimism or 1.0))
+        name, optimism = max(found, key=lambda pair: pair[1])
+        if math.isinf(optimism):
+            raise DataError(
+                f"The wrapper learnt from these very rows, as its {name}. They look safer than new rows will, so "
+                f"{type(self).__name__} would break its promise. Fit it on other rows. The wrapper's validation data "
+                "will do if the wrapper had training data too."
+            )
+        return optimism
 
     def _read(self, state: State, out: Any, mask: Any = None) -> Reading:
+        reading = self._read_same_kind(state, out, mask)
+        require_same_fit(repr(self), state.get("fit_id", ""), reading.out.fit_id)
+        return reading
+
+    def _read_same_kind(self, state: State, out: Any, mask: Any) -> Reading:
         if is_text(out):
             if (kind := _kind(text := self._text(out, mask), None)) != state["kind"]:
                 raise DataError(f"{self!r} was fitted for {state['kind']}, but is called with {kind}.")

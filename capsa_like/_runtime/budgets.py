@@ -68,6 +68,8 @@ FEATURES = 2048  # more than this many are folded
 CENTRES = 4096  # of close rows, besides one for each class
 CALIBRATION_DRAWS = 2**22  # logits on which a calibration is fitted
 NOISE_RESIDUALS = 2**17  # residuals on which uneven noise is fitted
+SKETCHED_ROWS = 2048  # whose results are sketched, at most, so that a rule can recognise the data
+SKETCHED_WORK = 2**28  # rows × weights, for as many more rows than the least as that allows
 BATCHBALD_DRAWS = 2**27  # draws of BatchBALD's candidates
 BATCHBALD_OUTCOMES = 1000  # outcomes of the labels chosen so far. More are sampled
 

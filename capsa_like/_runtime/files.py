@@ -16,7 +16,7 @@ from torch import Tensor
 from .._errors import DataError, WrongTypeError
 from .digest import digest, text_digest
 
-FORMAT = 6
+FORMAT = 7
 """Of the files that `save` writes."""
 KEY = "capsa_like"
 FilePath = str | os.PathLike[str]
@@ -48,7 +48,7 @@ def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def save(path: FilePath, contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    write(path, {"format": FORMAT, "contents": contents, "checksum": _checksum(contents, tensors)}, tensors)
+    write(path, {"format": FORMAT, "contents": contents, "checksum": checksum(contents, tensors)}, tensors)
 
 
 def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -65,7 +65,7 @@ def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise DataError(f"{path} has the newer format {version}, and this release reads {FORMAT}. Upgrade capsa_like.")
     if "contents" not in header:
         raise DataError(f"{path} is a safetensors file, but not one that save wrote. Is it a model's or a member's?")
-    if header.get("checksum") != _checksum(header["contents"], tensors):
+    if header.get("checksum") != checksum(header["contents"], tensors):
         raise DataError(f"{path} is damaged: its contents do not match their checksum. Copy it or save it again.")
     return header["contents"], tensors
 
@@ -76,7 +76,7 @@ def _checked(path: Any) -> Path:
     return Path(path).expanduser()
 
 
-def _checksum(contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
+def checksum(contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
     names = sorted(tensors)
     described = json.dumps([contents, [(name, str(tensors[name].dtype)) for name in names]])
     return text_digest([described, digest(tensors[name] for name in names)])

@@ -21,7 +21,7 @@ from .._deployment.export import export
 from .._ensemble.nested import NO_INNER_FITS, InnerFits, Nested
 from .._errors import DataError, NotFittedError, OptionError
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
-from .._methods.fit import Fit, from_first_rank
+from .._methods.fit import Fit, from_first_rank, with_id
 from .._methods.pipeline import Pipeline
 from .._methods.predictive import checked_measure
 from .._methods.stage import Sets
@@ -36,6 +36,7 @@ from .._runtime.ranks import ALONE, Ranks
 from .._runtime.seeds import derive, seeded_globals
 from . import agreement
 from .nest import Level, Nest
+from .sketching import sketch_data
 
 
 class Estimator:
@@ -66,10 +67,11 @@ class Estimator:
             agreement.require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
             sets = self._sets(data, targets, validation, ranks, reading)
             (training := sets.first).split_for(method.models[0], method.runner)
-            fit = self.pipeline.learn(self.name, sets, self._inner_fit())
+            fit = self.pipeline.learn(self.name, sets, inner := self._inner_fit())
             fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
             fit = replace(fit, fingerprint=fingerprint.fingerprint(self._model), marks=watch.marks(self._model))
-            fit = from_first_rank(fit, ranks)
+            fit = replace(fit, learnt_rows=sketch_data(self.pipeline, self._result, fit, sets, inner))
+            fit = from_first_rank(with_id(fit, self.options_of_fit() | {"head": self.head}), ranks)
         self.adopt(fit, verified=True)
         self._seconds = time.perf_counter() - start
 
@@ -104,6 +106,7 @@ class Estimator:
     def adopt(self, fit: Fit | None, *, verified: bool = False) -> None:
         self._watch = None if fit is None else watch.Watch(self._model, fit.marks, fit.fingerprint, verified=verified)
         self.fit, self._seconds = fit, None
+        self.in_graphs = InGraphs(self.decompose)  # a compiled graph holds the fit's id, so it is traced again
 
     def let_go(self) -> None:
         """Of all that is kept for calls and holds the model's tensors."""
@@ -128,6 +131,7 @@ class Estimator:
     def _result(self, pipeline: Pipeline, inputs: Inputs, fit: Fit, measure: Measure = "entropy") -> UncertaintyOutput:
         out = pipeline.decompose(inputs, fit, measure)
         out = with_fields(out, method=self.nest.name, ignore_index=self.nest.declared.ignore_index)
+        out = with_fields(out, fit_id=fit.id, learnt_rows=fit.learnt_rows)
         out = fit.task.likelihood.placed(out, layout := fit.task.layout(out.prediction.shape))
         padding = fit.stage_metadata.get("padding")
         if len(inputs.args) + len(inputs.kwargs) == 1 and padding is None:

@@ -34,7 +34,6 @@ def check(wrapped, args, kwargs=None, *, onnx=True):
     for rows in ([1], [0, 1, 1, 0, 1, 0, 0, 1, 1]):
         own, named = tree_map(lambda x, rows=rows: x[rows], (args, kwargs or {}))
         expected = wrapped(*own, **named)
-        expected.extras.pop("reused", None), expected.extras.pop("optimism", None)
         assert_same(program.module()(*own, **named), expected)
         if run:
             assert_close(run(*own, **named), tree_leaves(expected), rtol=0, atol=1e-4)

@@ -40,10 +40,7 @@ def test_intervals_cover_when_the_noise_was_fitted_to_the_same_rows():
     train, (new, targets) = rows(200), rows(4000)
     for x, y in (rows(200) for _ in range(20)):
         wrapped = cl.CalibrationWrapper(model, method="noise").fit(*train, validation=(x, y))
-        rates.append(covered(cl.ConformalRule().fit(known := wrapped(x), y)(wrapped(new)), targets).float().mean())
-        plain = ((y - known.prediction).abs() / known.total.sqrt()).flatten().sort().values[180]
-        ratio = cl.ConformalRule().fit(known, y).threshold_ / plain
-        assert float(ratio) == pytest.approx(float(known.extras.get("optimism", [1])[0]), rel=1e-4)
+        rates.append(covered(cl.ConformalRule().fit(wrapped(x), y)(wrapped(new)), targets).float().mean())
     assert_rate(rates, 0.9, 0.92)
 
 
@@ -62,4 +59,3 @@ def test_new_rows_are_told_from_reused_ones_where_the_noise_is_unknown():
     assert cl.NoveltyRule().fit(wrapped(new))(wrapped(new)).sum() == 9
     with pytest.raises(cl.CapsaError, match="from these very rows"):
         cl.NoveltyRule().fit(wrapped(x))
-    assert wrapped(x[:1] * torch.nan).extras["reused"].isnan().all()
