@@ -100,8 +100,9 @@ class Quantile(Likelihood):
     def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
         """The share of targets below an output is its level. If those are a reordering of the levels, say so."""
         shares, levels = (targets < outputs).double().mean(0), outputs.new_tensor(self.levels)
-        own, reordered = (shares - levels).abs().max(), (shares.sort().values - levels.sort().values).abs().max()
-        if own > 0.25 and reordered < 0.05:
+        as_listed = (shares - levels).abs().max()
+        reordered = (shares.sort().values - levels.sort().values).abs().max()
+        if as_listed > 0.25 and reordered < 0.05:
             raise DataError(
                 f"The outputs are the targets' quantiles at {[round(share, 2) for share in shares.tolist()]}, but "
                 f"QuantileLoss has the levels {self.levels}. List them in the order of the outputs."

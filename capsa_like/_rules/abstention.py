@@ -101,24 +101,24 @@ class AbstentionRule(Rule):
         wrong, judged = self._errors(reading, targets, ignore_index)
         scores = require_finite_scores(self._scores(reading, novelty))
 
-        def find(own: Tensor, where: str) -> Found:
+        def find(rows: Tensor, row_weights: Tensor, where: str) -> Found:
             if self.answer_share is not None:
-                limit = self._quantile_of_rows(scores, own, complement(self.answer_share), where)
+                limit = self._quantile_of_rows(scores[rows], row_weights, complement(self.answer_share), where)
             else:
                 assert self.max_error is not None
-                own, doubt = own * judged, 1 - self.confidence
-                self._require_rows(own, rows_for_risk(self.max_error, doubt), where)
-                limit = selective_limit(scores[own > 0], wrong[own > 0], own[own > 0], self.max_error, doubt)
+                rows, row_weights, doubt = rows[judged[rows]], row_weights[judged[rows]], 1 - self.confidence
+                self._require_rows(row_weights, rows_for_risk(self.max_error, doubt), where)
+                limit = selective_limit(scores[rows], wrong[rows], row_weights, self.max_error, doubt)
                 if limit.threshold == -math.inf:
                     warn(
-                        f"{self!r} will answer nothing{where}: {share_of(wrong, own):.1%} of the "
-                        f"{own.count_nonzero():,} held-out rows are errors, and no part of them could be shown to be "
+                        f"{self!r} will answer nothing{where}: {share_of(wrong[rows], row_weights):.1%} of the "
+                        f"{len(rows):,} held-out rows are errors, and no part of them could be shown to be "
                         "safe. Raise max_error, or pass more rows."
                     )
-            answered = self._answers(scores, limit.threshold, limit.margin)
-            note = f"it answers {share_of(answered, own):.1%} of {own.count_nonzero():,}"
-            if (known := own * answered * judged).any():
-                note += f", and errs on {share_of(wrong, known):.1%} of those"
+            answered = self._answers(scores[rows], limit.threshold, limit.margin)
+            note = f"it answers {share_of(answered, row_weights):.1%} of {len(rows):,}"
+            if (known := row_weights * answered * judged[rows]).any():
+                note += f", and errs on {share_of(wrong[rows], known):.1%} of those"
             return Found([limit], f"{note}.")
 
         self._learn(reading, groups, weights, find, novelty=novelty)

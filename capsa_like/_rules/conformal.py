@@ -10,11 +10,13 @@ from torch import Tensor
 from .._errors import DataError, OptionError, check_choice, check_flag, check_share
 from .._evaluation.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
 from .base import State
+from .entries_by_row import EntriesByRow
 from .nonconformity import Entries, band, entries_of, label_scores, miss_scores
 from .reading import Reading, Score, checked_score
 from .rows import places
 from .rule import Found, Rule, share_of, worth_of
-from .thresholds import Limit, complement, rows_for_quantile, tracked
+from .thresholds import Limit, complement, rows_for_quantile
+from .tracking import Feedback, Tracker, new_tracker, tracked
 
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 
@@ -33,7 +35,8 @@ class ConformalRule(Rule):
         score: "adaptive" for regularised adaptive sets. A field, a component or a function of the result scales the
             set, or takes the place of `total` in an interval. A function that is shaped as the sets is the
             nonconformity itself.
-        allow_empty: whether a set may lack even the top class. Such sets are the smallest.
+        allow_empty: whether a set may lack even the top class. Such sets are the smallest. An interval is never empty:
+            at its narrowest it is one point.
         joint: whether the promise is that all of a row's outputs are covered at once.
 
     Example:
@@ -92,20 +95,22 @@ class ConformalRule(Rule):
         cells, miss = self._cells(reading), complement(self.coverage)
         every = self._entries(reading, labelled)
         held = self._always_held(labelled, every)
+        if cells:
+            every, held = every.some(every.in_scope), held[every.in_scope]
+        by_row = EntriesByRow(every, len(reading))
 
-        def find(own: Tensor, where: str) -> Found:
-            used = (own[every.rows] > 0) & (every.in_scope | (not cells))
-            entries = every.some(used)
-            counted = entries.worst_of_each_row(len(own)) if self.joint else entries
-            self._require_rows(counted.row_weights(own), rows_for_quantile(miss), where)
-            limits, pooled = [counted.limit(own, miss)], 0
+        def find(rows: Tensor, row_weights: Tensor, where: str) -> Found:
+            entries, index = by_row.select(rows)
+            counted = entries.worst_of_each_row(len(rows)) if self.joint else entries
+            self._require_rows(counted.row_weights(row_weights), rows_for_quantile(miss), where)
+            limits, pooled = [counted.limit(row_weights, miss)], 0
             if cells:
-                limits, pooled = self._by_class(entries, own, limits[0], reading, math.prod(cells), where)
+                limits, pooled = self._by_class(entries, row_weights, limits[0], reading, math.prod(cells), where)
             elif math.isinf(limits[0].threshold):
-                _require_coverable(counted, own, miss, labelled.regression, where)
-            reach = own.new_tensor([limit.threshold + limit.margin for limit in limits])
-            covered = ((entries.scores <= reach[entries.cells * bool(cells)]) | held[used]) & entries.in_scope
-            return Found(limits, self._note(reading, entries, covered, own, pooled))
+                _require_coverable(counted, row_weights, miss, labelled.regression, where)
+            reach = row_weights.new_tensor([limit.threshold + limit.margin for limit in limits])
+            covered = ((entries.scores <= reach[entries.cells * bool(cells)]) | held[index]) & entries.in_scope
+            return Found(limits, self._note(reading, entries, covered, row_weights, pooled))
 
         squeezed = labelled.target_axes < reading.out.prediction.ndim
         self._learn(reading, groups, weights, find, cells=cells, squeezed=squeezed)
@@ -142,7 +147,8 @@ class ConformalRule(Rule):
     def update(self, out: Any, targets: Any, *, groups: Any = None, ignore_index: int | None = None) -> Self:
         """Follow drift: widen the sets for each of these rows that they missed, and narrow them a little for each hit.
 
-        Coverage then holds in the long run, whatever the data does. That replaces the promise for the next row.
+        Coverage over all rows then holds in the long run, whatever the data does and whatever the sizes of the batches.
+        That replaces the promise for the next row.
 
         Args:
             out: a result for rows whose targets have arrived.
@@ -165,10 +171,12 @@ class ConformalRule(Rule):
             at = places(groups, state["groups"], len(reading))[entries.rows] * threshold.shape[1] + cell
             pair = (entries.rows * threshold.shape[1] + cell).unique(return_inverse=True)[1]
             shares = entries.mass / pair.bincount(entries.mass).clamp(min=1)[pair]
-            missed = entries.scores > (threshold + state["margin"]).flatten()[at]
-            rows, misses = (at.bincount(own, threshold.numel()).view_as(threshold) for own in (shares, shares * missed))
-            moved = tracked(threshold, state["unit"], rows, misses, complement(self.coverage))
-            self._state = state | {"threshold": moved, "updates": state.get("updates", 0) + len(reading)}
+            feedback = Feedback(at, entries.scores - state["margin"].flatten()[at], shares)
+            tracker = new_tracker(threshold, state["unit"])
+            if state.keys() >= set(Tracker._fields):
+                tracker = Tracker(*(state[name] for name in Tracker._fields))
+            tracker = tracked(tracker, feedback, complement(self.coverage))
+            self._state = state | tracker._asdict() | {"updates": state.get("updates", 0) + len(reading)}
         return self
 
     def _promise(self, state: State) -> str:
@@ -213,9 +221,9 @@ class ConformalRule(Rule):
         miss, name = complement(self.coverage), _namer(reading)
         needed, sizes = rows_for_quantile(miss), entries.cells.bincount(minlength=count).tolist()
 
-        def limit_of(own: Entries) -> Limit | None:
-            enough = len(own.rows) >= needed and worth_of(own.row_weights(weights)) >= needed - 1e-9
-            return max(own.limit(weights, miss), own.limit(weights, miss, each_alike=True)) if enough else None
+        def limit_of(part: Entries) -> Limit | None:
+            enough = len(part.rows) >= needed and worth_of(part.row_weights(weights)) >= needed - 1e-9
+            return max(part.limit(weights, miss), part.limit(weights, miss, each_alike=True)) if enough else None
 
         parts = entries.cells.argsort().split(sizes)
         limits = [limit_of(entries.some(part)) if len(part) >= needed else None for part in parts]
@@ -223,8 +231,8 @@ class ConformalRule(Rule):
             return list(filter(None, limits)), 0
         if self.by == "class":
             others = f" (and so for {len(rare) - 1} more)" * (len(rare) > 1)
-            own = entries.some(parts[rare[0]]).row_weights(weights)
-            self._require_rows(own, needed, f" of {name(rare[0])}{others}{where}")
+            rows = entries.some(parts[rare[0]]).row_weights(weights)
+            self._require_rows(rows, needed, f" of {name(rare[0])}{others}{where}")
         pool = entries.some(torch.cat([parts[cell] for cell in rare]))
         worst = max([overall.threshold, *pool.scores.tolist()])
         shared = limit_of(pool) or overall._replace(threshold=worst)
@@ -232,10 +240,11 @@ class ConformalRule(Rule):
 
     def _interval(self, reading: Reading, reach: Tensor, padded: Tensor, squeezed: bool) -> tuple[Tensor, Tensor]:
         lower, upper, unit = band(reading, self.score, self.coverage, on_host=False)
-        reach, padded = (own.view(-1, *[1] * (lower.ndim - 1)).to(lower) for own in (reach, padded))
+        reach, padded = (part.view(-1, *[1] * (lower.ndim - 1)).to(lower) for part in (reach, padded))
         half = reach * unit + padded * _ROUNDING * lower.abs()
-        half = half if self.allow_empty else half.maximum((lower - upper) / 2)
-        lower, upper = (lower - half).clamp(min=reading.likelihood.least_target), upper + half
+        half = half.maximum((lower - upper) / 2)  # a negative threshold narrows the band to its middle at most
+        lower = (lower - half).clamp(min=reading.likelihood.least_target)
+        upper = (upper + half).maximum(lower)  # rounding and the clamp can put the lower end above it
         if squeezed and lower.shape != reading.layout.shape and (axis := reading.layout.axis) is not None:
             return lower.squeeze(axis), upper.squeeze(axis)
         return lower, upper
@@ -245,14 +254,14 @@ class ConformalRule(Rule):
         judged = judged.worst_of_each_row(len(weights)) if self.joint else judged
         rows = entries.row_weights(weights).count_nonzero()
         note = f"it covers {1 - share_of(judged.scores, judged.shares(weights)):.1%} of the targets of {rows:,} rows."
-        own, covered = entries.some(entries.in_scope), covered[entries.in_scope]
+        scored, covered = entries.some(entries.in_scope), covered[entries.in_scope]
         if has_real_targets(reading.out) or not len(covered):
             return note
-        mass = own.mass * weights[own.rows]
-        shares = (own.cells.bincount(mass * covered) / own.cells.bincount(mass)).nan_to_num(2)
+        mass = scored.mass * weights[scored.rows]
+        shares = (scored.cells.bincount(mass * covered) / scored.cells.bincount(mass)).nan_to_num(2)
         worst = int(shares.argmin())
         note += f" Its worst class is {_namer(reading)(worst)}, with {shares[worst]:.1%} of "
-        note += f"{own.mass[own.cells == worst].sum():,.0f} covered."
+        note += f"{scored.mass[scored.cells == worst].sum():,.0f} covered."
         return note + f" Classes with too few rows share one threshold: there are {pooled:,}." * bool(pooled)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from .._errors import check_share
@@ -54,13 +55,14 @@ class NoveltyRule(Rule):
         default = _default(reading)
         scores = require_finite_scores(reading.row_scores(self.score or default))
         outside = None if targets is None else Labelled.of(reading.out, targets).out_of_scope.view(len(reading), -1)
+        in_scope = torch.ones_like(scores, dtype=torch.bool) if outside is None else ~outside.any(1)
 
-        def find(own: Tensor, where: str) -> Found:
-            familiar = own if outside is None else own * ~outside.any(1)
-            limit = self._quantile_of_rows(scores, familiar, self.false_alarms, where)
-            flagged = scores > limit.threshold + limit.margin
+        def find(rows: Tensor, row_weights: Tensor, where: str) -> Found:
+            familiar = row_weights * in_scope[rows]
+            limit = self._quantile_of_rows(scores[rows], familiar, self.false_alarms, where)
+            flagged = scores[rows] > limit.threshold + limit.margin
             note = f"it flags {share_of(flagged, familiar):.1%} of {familiar.count_nonzero():,} familiar ones"
-            if (others := own - familiar).any():
+            if (others := row_weights - familiar).any():
                 note += f", and {share_of(flagged, others):.1%} of {others.count_nonzero():,} that are out of scope"
             return Found([limit], f"{note}.")
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from .._errors import OptionError, check_share
 from .._evaluation.labelled import Labelled, has_real_targets, is_categorical
 from .base import State
+from .entries_by_row import EntriesByRow
 from .nonconformity import entries_of, label_scores
 from .reading import Reading, Score, checked_score
 from .rule import Found, Rule, share_of
@@ -62,19 +63,19 @@ class RiskRule(Rule):
             )
         labelled, scores = Labelled.of(reading.out, targets, ignore_index=ignore_index), self._scores(reading)
         every = entries_of(labelled, scores[..., None].expand(-1, -1, 2))
-        every = every.some(every.in_scope)
+        by_row = EntriesByRow(every.some(every.in_scope), len(reading))
 
-        def find(own: Tensor, where: str) -> Found:
-            used = own[every.rows] > 0
-            positives, negatives = (every.some(used & (every.cells % 2 == value)) for value in (1, 0))
-            rows = positives.row_weights(own)
-            self._require_rows(rows, rows_for_quantile(self.max_missed), f" with positives{where}")
-            limit = positives.limit(own, self.max_missed)
+        def find(rows: Tensor, row_weights: Tensor, where: str) -> Found:
+            entries = by_row.select(rows)[0]
+            positives, negatives = (entries.some(entries.cells % 2 == value) for value in (1, 0))
+            counted = positives.row_weights(row_weights)
+            self._require_rows(counted, rows_for_quantile(self.max_missed), f" with positives{where}")
+            limit = positives.limit(row_weights, self.max_missed)
             missed, spared = (
-                share_of(part.scores > limit.threshold + limit.margin, part.shares(own))
+                share_of(part.scores > limit.threshold + limit.margin, part.shares(row_weights))
                 for part in (positives, negatives)
             )
-            note = f"it misses {missed:.1%} of the positives of {rows.count_nonzero():,} rows"
+            note = f"it misses {missed:.1%} of the positives of {counted.count_nonzero():,} rows"
             return Found(
                 [limit], note + f", and marks {1 - spared:.1%} of the negatives" * bool(len(negatives.rows)) + "."
             )

@@ -15,10 +15,10 @@ Group = str | int | float
 
 def groups_of(groups: Any, rows: int) -> list[Group]:
     """A lone name or number is that of every row."""
-    own = _plain(groups)
-    if isinstance(own, Mapping | AbstractSet):
-        raise DataError(f"groups must list each row's group in order, but it is a {type(own).__name__}.")
-    names = [own] * rows if isinstance(own, str) or not isinstance(own, Iterable) else list(map(_plain, own))
+    given = _plain(groups)
+    if isinstance(given, Mapping | AbstractSet):
+        raise DataError(f"groups must list each row's group in order, but it is a {type(given).__name__}.")
+    names = [given] * rows if isinstance(given, str) or not isinstance(given, Iterable) else list(map(_plain, given))
     names = [name[0] if isinstance(name, list) and len(name) == 1 else name for name in names]
     if len(names) != rows:
         raise DataError(f"groups needs one entry for each of the {rows:,} rows, but has {len(names):,}.")
@@ -55,9 +55,9 @@ def places(groups: Any, known: list[Group] | None, rows: int) -> Tensor:
 def weights_of(weights: Any, rows: int) -> Tensor:
     if weights is None:
         return torch.ones(rows, dtype=torch.float64, device="cpu")
-    own = to_tensor(weights, "The weights").to("cpu", torch.float64)
-    if own.shape not in ((rows,), (rows, 1)):
-        raise DataError(f"weights needs one number for each of the {rows:,} rows, but has shape {tuple(own.shape)}.")
-    if not (own.isfinite().all() and (own >= 0).all() and own.any()):
+    values = to_tensor(weights, "The weights").to("cpu", torch.float64)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise DataError(f"weights needs one number for each of the {rows:,} rows, but has shape {tuple(values.shape)}.")
+    if not (values.isfinite().all() and (values >= 0).all() and values.any()):
         raise DataError("weights must be finite and at least 0, and not all 0.")
-    return own.flatten()
+    return values.flatten()

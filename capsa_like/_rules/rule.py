@@ -32,7 +32,7 @@ class Rule(Fitted, abstract=True):
     def threshold_(self) -> Any:
         """The threshold on the rule's score: a number, or a tensor by class. With groups, a dict of those."""
         state = self._fitted()
-        each = [own.view(state["cells"]).clone() if state["cells"] else float(own) for own in state["threshold"]]
+        each = [row.view(state["cells"]).clone() if state["cells"] else float(row) for row in state["threshold"]]
         return each[0] if state["groups"] is None else dict(zip(state["groups"], each, strict=True))
 
     def summary(self) -> str:
@@ -56,15 +56,16 @@ class Rule(Fitted, abstract=True):
         return mark
 
     def _learn(
-        self, reading: Reading, groups: Any, weights: Any, find: Callable[[Tensor, str], Found], **facts: Any
+        self, reading: Reading, groups: Any, weights: Any, find: Callable[[Tensor, Tensor, str], Found], **facts: Any
     ) -> None:
-        """`find` gets every row's weight, which is 0 outside the group, and the words that name the group."""
-        rows, each = len(reading), None if groups is None else groups_of(groups, len(reading))
+        """Call `find` for each group, with the indices of its rows, their weights (all above 0), and its name."""
+        n_rows, each = len(reading), None if groups is None else groups_of(groups, len(reading))
         names = None if each is None else list(dict.fromkeys(each))
-        own, at = weights_of(weights, rows), places(each, names, rows)
+        row_weights, at = weights_of(weights, n_rows), places(each, names, n_rows)
         wheres = [""] if names is None else [f" in group {name!r}" for name in names]
-        found = [find(own * (at == place), where) for place, where in enumerate(wheres)]
-        limits = own.new_tensor([group.limits for group in found]).unbind(-1)
+        members = [rows[row_weights[rows] > 0] for rows in at.argsort(stable=True).split(at.bincount().tolist())]
+        found = [find(rows, row_weights[rows], where) for rows, where in zip(members, wheres, strict=True)]
+        limits = row_weights.new_tensor([group.limits for group in found]).unbind(-1)
         notes = [f"On the held-out rows{where}, {group.note}" for where, group in zip(wheres, found, strict=True)]
         state = {"groups": names, "weighted": weights is not None, "cells": [], "notes": notes}
         self._keep(reading, state | dict(zip(Limit._fields, limits, strict=True)) | facts)

@@ -11,7 +11,6 @@ _MOST_STARTS = 5
 _TESTS = 200
 _ROUNDING, _TIED, _WIDEST = 1e-5, 1e-3, 0.05  # of the threshold
 _STAKES = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
-_STEP, _LARGEST_STEP, _FURTHEST = 0.05, 2.0, 12.0  # of asinh(threshold / unit)
 
 
 class Limit(NamedTuple):
@@ -62,17 +61,6 @@ def conformal_limit(scores: Tensor, weights: Tensor, rows: float, miss: float) -
     ordered, order = scores.sort(descending=True)
     allowed = miss * (rows + 1) - 1 + 1e-9
     return _limit(scores, float(ordered[(weights[order].cumsum(0) <= allowed).sum().clamp(max=len(scores) - 1)]))
-
-
-def tracked(thresholds: Tensor, units: Tensor, rows: Tensor, misses: Tensor, miss: float) -> Tensor:
-    """A step of quantile tracking (Angelopoulos, Candès and Tibshirani, 2023), after so many misses in so many rows.
-
-    The steps sum to a bounded change, so the share of misses tends to `miss`. They are taken in asinh(threshold /
-    unit), so that a threshold moves by a ratio where it is large, and can still cross 0.
-    """
-    steps = (_LARGEST_STEP / rows).clamp(max=_STEP) * (misses - miss * rows)
-    place = (thresholds / units).asinh().clamp(-_FURTHEST, _FURTHEST)
-    return (units * (place + steps).sinh()).where(rows > 0, thresholds)
 
 
 def rows_for_risk(max_error: float, doubt: float) -> int:

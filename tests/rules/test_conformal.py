@@ -168,3 +168,69 @@ def test_updates_move_each_group_and_class_alone():
         quietly(rule.update, out[some], shuffled[some], groups=1)
     assert rule.threshold_[0].equal(before[0])
     assert [torch.cat(hits)[shuffled == k].float().mean() for k in range(3)] == pytest.approx([0.9] * 3, abs=0.02)
+
+
+def followed(rule, batches, draw=torch.randn):
+    """Which targets the rule covered, for each batch of (rows, noise)."""
+    hits = []
+    for rows, noise in batches:
+        out, y = torch.zeros(rows, 1), noise * draw(rows, 1)
+        hits.append(covered(rule(out), y).flatten().float())
+        rule.update(out, y)
+    return hits
+
+
+@pytest.mark.parametrize("cycle", [[(1000, 2), (40, 1)], [(1000, 1), (30, 3)], [(400, 2), *[(40, 1)] * 10]])
+def test_updates_count_every_row_alike_whatever_its_batch(cycle, tmp_path):
+    rule = ConformalRule().fit(torch.zeros(500, 1), torch.randn(500, 1))
+    followed(rule, 10 * cycle)
+    rule.save(tmp_path / "rule")
+    assert torch.cat(followed(cl.load(tmp_path / "rule"), 15 * cycle)).mean() == pytest.approx(0.9, abs=0.012)
+
+
+def test_updates_by_class_and_group_count_every_row_alike():
+    def batch(rows, sharpness):
+        logits = 2 * torch.randn(rows, 3)
+        return logits, torch.distributions.Categorical(logits=sharpness * logits).sample(), torch.arange(rows) % 2
+
+    logits, y, groups = batch(900, 1)
+    rule, hits, cells = ConformalRule(by="class", allow_empty=True).fit(logits, y, groups=groups), [], []
+    for logits, y, groups in (batch(*kind) for kind in 40 * [(3000, 0.6), (150, 3)]):
+        hits.append(covered(rule(logits, groups=groups), y).flatten().double())
+        cells.append(2 * y + groups)
+        rule.update(logits, y, groups=groups)
+    hits, cells = torch.cat(hits[20:]), torch.cat(cells[20:])
+    assert [hits[cells == cell].mean().item() for cell in range(6)] == pytest.approx([0.9] * 6, abs=0.01)
+
+
+def test_huge_batches_neither_swing_the_threshold_nor_freeze_it():
+    def narrow(*shape):
+        return 10 + 0.1 * torch.randn(shape)
+
+    rule = ConformalRule().fit(torch.zeros(500, 1), narrow(500, 1))
+    assert all(0.86 < hits.mean() < 0.94 for hits in followed(rule, 12 * [(5000, 1)], narrow))
+    rule = ConformalRule().fit(torch.zeros(500, 1), torch.randn(500, 1))
+    hits = followed(rule, [(50000, 1), *[(20, 8)] * 200])
+    assert torch.cat(hits[-80:]).mean() == pytest.approx(0.9, abs=0.025)
+
+
+@pytest.mark.parametrize("allow_empty", [False, True])
+@pytest.mark.parametrize("sign", [1, -1], ids=["in order", "crossed"])
+def test_an_interval_narrows_to_a_point_and_no_further(allow_empty, sign):
+    centre, spread, model = torch.randn(2000), torch.randn(2000).exp(), nn.Linear(2, 2, bias=False)
+    x, y = torch.stack([centre, spread], 1), centre + spread * torch.randn(2000)
+    model.weight.data = torch.tensor([[1, -1.645 * sign], [1, 1.645 * sign]])
+    out = cl.DropoutWrapper(model, p=1e-9, loss=cl.QuantileLoss([0.05, 0.95]))(x)
+    lower, upper = ConformalRule(0.6, allow_empty=allow_empty).fit(out[:1000], y[:1000])(out[1000:])
+    points = (upper - lower).flatten() < 1e-5
+    assert (lower <= upper).all() and points.any() and covered((lower, upper), y[1000:].view_as(lower)).sum() > 550
+    torch.testing.assert_close(lower.flatten()[points], centre[1000:][points])
+
+
+def test_a_group_has_the_threshold_of_a_fit_on_its_rows_alone():
+    (out, y), groups, weights = rare(600, 5, odds=(0.0, 0.0)), torch.randint(3, (600,)), torch.rand(600).round() * 2
+    for rule in (ConformalRule(by="overall"), ConformalRule(joint=True), RiskRule()):
+        together = rule.fit(out, y, groups=groups, weights=weights).threshold_
+        for group, threshold in together.items():
+            rows = groups == group
+            assert rule.fit(out[rows], y[rows], weights=weights[rows]).threshold_ == threshold
