@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError, OptionError, WrongTypeError, check_integer
+from .._kernel.output import with_fields
 from .._kernel.tokens import of_one_model, spread
 from .._likelihoods.categorical import Categorical
 from .._likelihoods.likelihood import IGNORED
 from .._model.hugging_face import after_the_end
 from .._model.inputs import Inputs
+from .._model.weights_id import weights_id
+from .._runtime.digest import text_digest
 from .._text.generation import DISAGREEMENT, Generation, scores_of, uncertainty_of
 from .._wrappers.base import Wrapper, estimator_of
 from .._wrappers.estimator import Estimator
@@ -97,6 +100,7 @@ def generate(
         apart = Sampler(own, prefill, call, options, seed).disagreement(scored.answers, count, similarity or token_f1)
         scores = gen.scores | {DISAGREEMENT: apart.to(gen.log_prob)}
         gen = replace(gen, scores=scores, uncertainty=uncertainty_of(scores))
+    gen = _identified(gen, model, options)
     return gen if output is sequences else replace(gen, output=output)
 
 
@@ -143,7 +147,7 @@ def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
     scored = teacher_forced(forced)
     require_no_filling(own, scored, forced.first_tokens, vocabulary)
     sequences = torch.cat([forced.first_tokens, given.masked_fill(given == IGNORED, own.pad)], 1)
-    return _result(estimator, own, scored, lambda _: forced, sequences, first.shape[1])
+    return _identified(_result(estimator, own, scored, lambda _: forced, sequences, first.shape[1]), model, inputs)
 
 
 def _opened(model: Any, options: dict[str, Any]) -> tuple[Estimator | None, LanguageModel]:
@@ -176,6 +180,21 @@ def _result(
     return Generation(
         sequences, scored.answers, own.logits, tokens, scores, uncertainty_of(scores), prompt_length, model.pad
     )
+
+
+def _identified(gen: Generation, model: nn.Module, options: dict[str, Any]) -> Generation:
+    """With the id of the wrapper's fit, or else of the weights. Rows of different adapters have none."""
+    estimator = estimator_of(model) if isinstance(model, Wrapper) else None
+    adapters = set(options.get("adapter_names") or [None])
+    if estimator is not None and estimator.fit is not None:
+        fit_id = estimator.fit.id
+    elif len(adapters) > 1:
+        fit_id = ""
+    else:
+        members, (adapter,) = [model] if estimator is None else estimator.method.models, adapters
+        ids = [weights_id(member, wait=True, adapter=adapter) for member in members]
+        fit_id = text_digest(ids)[:16] if all(ids) else ""
+    return replace(gen, tokens=with_fields(gen.tokens, fit_id=fit_id))
 
 
 def _of_forward(model: LanguageModel, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -33,12 +33,13 @@ class _Known(NamedTuple):
 _KNOWN: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
 
 
-def weights_id(model: nn.Module, *, wait: bool = False) -> str:
+def weights_id(model: nn.Module, *, wait: bool = False, adapter: str | None = None) -> str:
     """Sixteen hex digits, or "" for unknown if the weights are offloaded or sharded, or there are none.
 
     A repeated call waits for no accelerator, and so misses uncounted writes there, unless it may `wait`.
+    `adapter` names one of peft's, to count in place of the active ones.
     """
-    tensors, settings = _in_use(model)
+    tensors, settings = _in_use(model, adapter)
     if not tensors or any(tensor.is_meta or local_part(tensor) is not tensor for tensor in tensors):
         return ""
     tensors = [tensor for tensor in tensors if _is_weight(tensor)]
@@ -53,7 +54,7 @@ def weights_id(model: nn.Module, *, wait: bool = False) -> str:
     return known.id
 
 
-def _in_use(model: nn.Module) -> tuple[list[Tensor], list[str]]:
+def _in_use(model: nn.Module, adapter: str | None) -> tuple[list[Tensor], list[str]]:
     """The saved tensors without those of peft's inactive adapters, and what else says how adapters are applied."""
     inactive: set[int] = set()
     settings: list[str] = []
@@ -65,7 +66,7 @@ def _in_use(model: nn.Module) -> tuple[list[Tensor], list[str]]:
             settings.append(str(state.get("active_adapter")))
         if "_active_adapter" not in state:
             continue
-        active = [] if state.get("_disable_adapters") else state["_active_adapter"]
+        active = [] if state.get("_disable_adapters") else adapter or state["_active_adapter"]
         active = [active] if isinstance(active, str) else active
         settings += [f"{scale:.6g}" for name, scale in state.get("scaling", {}).items() if name in active]
         for adapters in filter(None, map(module._modules.get, getattr(module, "adapter_layer_names", ()))):

@@ -1,5 +1,7 @@
 """From the scores of an answer to its expected quality."""
 
+import zlib
+from dataclasses import asdict
 from typing import Any, Self
 
 import torch
@@ -7,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._errors import DataError, NotFittedError
+from .._kernel.output import require_same_fit
 from .._runtime import files, registry
 from .._runtime.seeds import generator
+from .._runtime.sketch import RowSketch
 from .generation import DISAGREEMENT, Generation, joined, origin_of
 from .quality import quality_of, require_scored, require_varied
 
@@ -17,6 +21,7 @@ _FLOOR = 0.01  # nats. Below it, differences between sure answers say little
 _PENALTIES = (1e6, 100.0, 10.0)  # on all but `uncertainty`, strongest first
 _MARGIN = 2.0  # standard errors by which a weaker penalty must win
 _FOLDS, _STEPS = 10, 12
+_EXTREMES = 5  # answers whose mean is a bound, so that it is no single answer's score
 
 
 @registry.pickled
@@ -24,7 +29,8 @@ class Confidence:
     """The expected quality of an answer, from 0 to 1, learnt from a few hundred judged ones.
 
     It is a logistic regression on the logs of `gen.uncertainty` and of its parts, which stays close to the first unless
-    cross-validation shows that the others help. It holds for the model, decoding and kind of prompts of its fit.
+    cross-validation shows that the others help. It holds for the model, decoding and kind of prompts of its fit,
+    and refuses the answers of another model or of another fit of a wrapper.
 
     Example:
         ```python
@@ -58,11 +64,16 @@ class Confidence:
                 f"Confidence needs at least {_FEWEST} judged answers, and is best with 200. It got {len(y)}."
             )
         require_varied(y, "nothing tells the good from the bad")
-        bounds, centre, scale = torch.stack([x.amin(0), x.amax(0)]), x.mean(0), x.std(0).clamp(min=0.05)
+        ordered = x.sort(0).values
+        bounds = torch.stack([ordered[:_EXTREMES].mean(0), ordered[-_EXTREMES:].mean(0)])
+        x = _within(x, bounds)
+        centre, scale = x.mean(0), x.std(0).clamp(min=0.05)
         weights = _cross_validated(F.pad((x - centre) / scale, (1, 0), value=1), y)
-        slopes, seen = weights[1:] / scale, gen.scores["nll"].cpu()[judged].double().unique()
-        fitted = {"slopes": slopes, "intercept": weights[0] - slopes @ centre, "bounds": bounds, "seen": seen}
-        self._state = {"origin": origin_of(gen), "scores": names} | fitted
+        slopes = weights[1:] / scale
+        sketches = {name: _sketch(_SKETCHED[name](gen)[judged]) for name in ("scores", "text")}
+        fitted = {"slopes": slopes, "intercept": weights[0] - slopes @ centre, "bounds": bounds}
+        known = {"origin": origin_of(gen), "fit_id": gen.tokens.fit_id, "scores": names, "sketches": sketches}
+        self._state = known | fitted
         return self
 
     def __call__(self, gen: Any) -> Tensor:
@@ -74,18 +85,20 @@ class Confidence:
         state, gen = self._fitted(), joined(gen)
         if origin_of(gen) != state["origin"]:
             raise DataError(f"This Confidence was fitted on {state['origin']}, but is called with {origin_of(gen)}.")
-        x = _features(gen, state["scores"])
-        x[:, 1:] = x[:, 1:].clamp(*state["bounds"][:, 1:])  # only `uncertainty` is trusted past what was seen
+        require_same_fit("This Confidence", state.get("fit_id", ""), gen.tokens.fit_id)
+        x = _within(_features(gen, state["scores"]), state["bounds"])
         return (x @ state["slopes"] + state["intercept"]).sigmoid().to(gen.uncertainty)
 
     def has_seen(self, gen: Generation) -> bool:
-        """Whether these are nearly the answers of its fit. `AbstentionRule` refuses those, as they would flatter it.
+        """Whether many of these are answers of its fit. `AbstentionRule` refuses those, as they would flatter it.
 
         Args:
-            gen: the answers. It is `True` if they hold nearly all those of the fit, or are nearly all among them.
+            gen: the answers. They are compared with a sketch, which cannot tell a few of them from chance.
         """
-        own, seen = gen.scores["nll"].cpu().double().unique(), self._fitted()["seen"]
-        return int(torch.isin(own, seen).sum()) > max(_FEWEST / 2, 0.9 * min(len(own), len(seen)))
+        gen, sketches = joined(gen), self._fitted()["sketches"]
+        return len(gen) > 0 and any(
+            RowSketch(**sketch).overlap(_SKETCHED[name](gen)) > 0 for name, sketch in sketches.items()
+        )
 
     def save(self, path: files.FilePath) -> None:
         """Write one safetensors file, for [`load`][capsa_like.load].
@@ -106,6 +119,9 @@ class Confidence:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._state = state["state"]
+        if self._state is not None and "seen" in self._state:  # older releases listed each answer's "nll"
+            self._state = dict(self._state)
+            self._state["sketches"] = {"nll": _sketch(self._state.pop("seen")[:, None])}
 
     def __repr__(self) -> str:
         return "Confidence()"
@@ -127,6 +143,31 @@ def _features(gen: Generation, names: list[str]) -> Tensor:
         return values if name == DISAGREEMENT else (values.clamp(max=1e4) + _FLOOR).log()
 
     return torch.stack([feature("", gen.uncertainty), *(feature(name, gen.scores[name]) for name in names)], 1)
+
+
+def _within(x: Tensor, bounds: Tensor) -> Tensor:
+    """Clamp the features. Only `uncertainty`, the first, is trusted past what was seen."""
+    return torch.cat([x[:, :1], x[:, 1:].clamp(*bounds[:, 1:])], 1)
+
+
+def _sketch(rows: Tensor) -> dict[str, Any]:
+    return asdict(RowSketch.of(rows, len(rows)))
+
+
+def _text_columns(gen: Generation) -> Tensor:
+    """Two halves of a hash of each row's tokens, and its `uncertainty` to within a factor of e."""
+    texts = ([token for token in row if token != gen.pad_token_id] for row in gen.sequences.tolist())
+    hashes = [divmod(zlib.crc32(str(text).encode()), 2**16) for text in texts]
+    return torch.cat([torch.tensor(hashes, dtype=torch.float64, device="cpu"), _features(gen, []).round()], 1)
+
+
+# What an answer is recognised by. In half precision, scores change with the batch, and only the text stays. An
+# encoder-decoder's short answers repeat, and only their scores differ. Saved fits depend on these formulas.
+_SKETCHED = {
+    "scores": lambda gen: _features(gen, ["nll", "mean_entropy"])[:, 1:],
+    "text": _text_columns,
+    "nll": lambda gen: gen.scores["nll"][:, None],
+}
 
 
 def _cross_validated(x: Tensor, y: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class Generation:
         answers: the new tokens alone, with the one that ends each answer, padded with −100: `(rows, tokens)`.
         log_prob: of each new token under the model itself, before any temperature or penalty. It is 0 at padding.
         tokens: the uncertainty at each new token, with a `mask`. Its `prediction` is the chosen token's probability.
+            Its `fit_id` tells which fit, or which bare model, made the result.
         scores: one number a row for each of "nll" (−log p of the answer), "perplexity", "mean_entropy", "max_nll" (of
             the least likely token) and "length". A wrapper adds "epistemic", and samples add "disagreement".
         uncertainty: one number a row. Higher is less to be trusted. It is the sum over tokens of −log p and the
@@ -177,6 +178,8 @@ def joined(given: Any) -> Generation:
     answers = join([part.answers for part in given], IGNORED)
     each = [with_fields(map_fields(lambda own: join([own], 0), part.tokens), mask=None) for part in given]
     tokens, mask = concatenate(each), answers != IGNORED
+    if len({part.tokens.fit_id for part in given}) > 1:
+        tokens = with_fields(tokens, fit_id="")
     return Generation(
         join(shifted, pad, max(own.shape[1] for own in shifted)),
         answers,

@@ -2,6 +2,7 @@
 
 import html
 import io
+import pickle
 import re
 
 import numpy as np
@@ -9,11 +10,13 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from hugging_face import language_model, prompts
+from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 import capsa_like
-from capsa_like import AbstentionRule, CapsaError, Confidence, DriftMonitor, Generation, evaluate
+from capsa_like import AbstentionRule, CapsaError, Confidence, DriftMonitor, Generation, evaluate, generate
 from capsa_like._kernel.tokens import of_one_model, spread
 from capsa_like._text.generation import scores_of, uncertainty_of
 
@@ -86,6 +89,55 @@ def test_a_rule_on_answers_keeps_its_promise(score, tmp_path):
     assert torch.stack(answered).float().mean() > 0.1
     rules[0].save(tmp_path / "rule")
     assert capsa_like.load(tmp_path / "rule", **functions)(new).equal(answered[0])
+
+
+def test_fits_on_answers_refuse_those_of_another_model(tmp_path):
+    model, other = language_model("llama"), language_model("llama")
+    inputs, options = prompts(model, 60), {"max_new_tokens": 3}
+    gen, others = generate(model, **inputs, **options), generate(other, **inputs, **options)
+    Confidence().fit(gen, torch.rand(60)).save(tmp_path / "confidence")
+    given = capsa_like.score_text(model, gen.answers, **inputs)
+    cast = generate(model.bfloat16(), **inputs, **options)
+    for fitted in (capsa_like.load(tmp_path / "confidence"), AbstentionRule(answer_share=0.5).fit(gen)):
+        for same in (given, cast, capsa_like.cat([others, gen])):
+            fitted(same)
+        for changed in (others[:9].to("cpu"), pickle.loads(pickle.dumps(others)), capsa_like.cat([others, others])):
+            with pytest.raises(CapsaError, match="another model"):
+                fitted(changed)
+
+
+def test_a_wrappers_answers_carry_its_fit_or_else_its_weights():
+    model, other = language_model("gpt2"), language_model("gpt2")
+    inputs = prompts(model, 2)
+    wrappers = [capsa_like.LaplaceWrapper(model).fit(prompts(model, 20)) for _ in range(2)]
+    wrappers += [capsa_like.EnsembleWrapper([model, second]) for second in (other, language_model("gpt2"))]
+    ids = [generate(wrapped, **inputs, max_new_tokens=1).tokens.fit_id for wrapped in wrappers]
+    assert len(set(ids)) == 4 and all(ids) and ids[0] == wrappers[0](**inputs).fit_id
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_confidence_knows_its_answers_in_other_batches_and_saves_none_of_them(dtype, tmp_path):
+    model = language_model("llama")
+    inputs, options = prompts(model, 200), {"max_new_tokens": 4}
+    gen = generate(model, **inputs, **options)
+    Confidence().fit(gen[:100], torch.rand(100)).save(tmp_path / "confidence")
+    confidence, model = capsa_like.load(tmp_path / "confidence"), model.to(dtype)
+    parts = [{name: rows[at : at + 25] for name, rows in inputs.items()} for at in range(0, 100, 25)]
+    assert confidence.has_seen(capsa_like.cat([generate(model, **part, **options) for part in parts]))
+    assert confidence.has_seen(gen) and not confidence.has_seen(gen[100:])
+    saved = torch.cat([tensor.flatten().double() for tensor in load_file(tmp_path / "confidence").values()])
+    scores = torch.cat([gen.uncertainty, gen.scores["nll"], gen.scores["mean_entropy"]]).cpu().double()
+    assert len(saved) < 30 and (torch.cat([scores, (scores + 0.01).log()])[:, None] - saved).abs().min() > 1e-7
+
+
+@pytest.mark.parametrize("rows", [40, 4000])
+def test_an_older_confidence_still_knows_its_answers(rows):
+    gen, chance = population(2 * rows)
+    state = Confidence().fit(gen[:rows], chance[:rows]).__getstate__()["state"]
+    state = {name: value for name, value in state.items() if name not in ("sketches", "fit_id")}
+    older = Confidence()
+    older.__setstate__({"state": state | {"seen": gen.scores["nll"][:rows].cpu().double().unique()}})
+    assert older.has_seen(gen[:rows]) and not older.has_seen(gen[rows:])
 
 
 def test_a_monitor_notices_that_answers_have_become_less_sure():
