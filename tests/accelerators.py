@@ -92,6 +92,9 @@ class _Moves(TorchFunctionMode):
             return func(*args, **kwargs | {"device": "cpu"}).to(OTHER)
         if func is torch.Tensor.new_tensor and isinstance(args[0], Elsewhere):
             return func(args[0].values_, *args[1:], **kwargs).to(OTHER)
+        on_cpu = func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and not isinstance(args[0], Elsewhere)
+        if on_cpu and any(isinstance(index, Elsewhere) and index.ndim for index in tree_leaves(args[1])):
+            raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
         return func(*args, **kwargs)
 
 

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, check_integer
+from .._kernel.row_index import index_of
 from .._model.outputs import Runner
 from .._model.row_groups import Splitter
 from .._runtime import budgets
 from .._runtime.digest import digest
 from .._runtime.ranks import ALONE
 from .batches import Batch, BatchReader
-from .sources import Indexed, grouped, shuffled, source_of
+from .missing_values import MissingValues
+from .sources import Columns, Indexed, grouped, shuffled, source_of
 
 TRAINING, VALIDATION = "training data", "validation data"
 PREVIEW_ROWS = 128
@@ -49,6 +51,10 @@ class Data:
         self.name, self.progress, self.reader = name, progress, reader
         self._batch_size = check_integer("batch_size", batch_size, minimum=1)
         self.source = source_of(data, targets, reader, name, self._batch_size)
+        self.indexes: list[Any] = []
+        """Of data to predict on, the pandas index of each part that has been read, or `None` for a part without one."""
+        if isinstance(self.source, Indexed) and isinstance(self.source.dataset, Columns) and not reader.labelled:
+            self.indexes.append(index_of(data))
         self._resume: Iterator[Batch] | None = None
         self._passes = 0
         self.rows_read = 0
@@ -57,6 +63,7 @@ class Data:
         self.kept: dict[str, Any] = {}
         """What the latest whole pass has kept for the checks of a regression's noise."""
         self._splitter: Splitter | None = None
+        self._missing_values: MissingValues | None = None
         self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest
 
     def split_for(self, model: nn.Module, runner: Runner, cost: float = 0.0) -> None:
@@ -66,6 +73,8 @@ class Data:
         """
         self._splitter = self._splitter or Splitter(model, runner)
         self._splitter.cost = max(self._splitter.cost, cost)
+        if self.name in (TRAINING, VALIDATION):
+            self._missing_values = self._missing_values or MissingValues(model, runner)
 
     def preview(self) -> list[Batch]:
         """The first few batches. The next pass starts with them, so a generator loses nothing."""
@@ -94,6 +103,8 @@ class Data:
         return itertools.chain.from_iterable(map(self._split, counted))
 
     def _split(self, batch: Batch) -> list[Batch]:
+        if self._missing_values is not None:
+            self._missing_values.require_filled(batch)
         if self.labels_itself:
             if batch.targets is not None:
                 raise DataError(f"There are targets in {batch.name}, but none in the first. Pass all of them, or none.")
@@ -116,6 +127,10 @@ class Data:
 
     def held_out(self, data: Any) -> "Data | None":
         return None if data is None else self.instead(data, VALIDATION)
+
+    def as_in_a_loop(self) -> "Data":
+        """The same data, whose loader draws its random numbers as it would in the user's loop."""
+        return self._reading(replace(self.source, as_in_a_loop=True)) if isinstance(self.source, Indexed) else self
 
     def whole(self) -> "Data":
         """Every rank's part, for work that one rank does alone."""
@@ -170,7 +185,7 @@ class Data:
         if not isinstance(self.source, Indexed):
             return self, None
         source, times = self.source.each_once()
-        if source.groups is self.source.groups:
+        if self.source.expected is None and source.groups is self.source.groups:
             return self, None
         once = self._reading(source)
         once.kept = self.kept
@@ -206,6 +221,8 @@ class Data:
             raws = ((place, source[place]) for place in shuffled(range(len(source)), generator))
         for place, raw in raws:
             batch = self.reader.read(raw, None, f"batch {place} of the {self.name}")
+            if not self.reader.labelled:
+                self.indexes.append(index_of(raw))
             if self._places is not None:
                 examples, mark = self._places.get(place, (None, None))
                 if mark != _mark(batch):

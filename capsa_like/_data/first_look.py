@@ -81,7 +81,6 @@ def _are_enough_labels(seen: Seen) -> bool:
 def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
     if batch.targets is not None:
         require_no_infinite_targets(batch)
-    require_finite("inputs", batch, *batch.inputs.tensors)
     seen: Seen = []
     for model in models:
         try:
@@ -93,14 +92,30 @@ def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
                     f"The model cannot take the inputs of {batch.name}, which are {given}. "
                     "Convert them to floats, scaled as they were in training."
                 ) from error
+            if "does not require grad" in str(error):
+                raise ModelError(
+                    "The model takes a gradient in its forward, and wrappers run it under torch.no_grad(). Put that "
+                    "part of forward under torch.enable_grad()."
+                ) from error
             error.add_note(f"The model was run on {batch.name}, whose inputs are {given}.")
             raise
         require_finite("model's outputs", batch, returned.output.clamp(min=0))  # until the task says whether −∞ will do
         if returned.output.ndim == 3 and hasattr(unwrap(model), "config") and "labels" not in batch.inputs.kwargs:
             returned = replace(returned, next_token=_shifts_labels(model, batch.inputs.select(slice(0, 2))))
+        if (
+            returned.second is not None
+            and returned.second.shape == returned.output.shape[:-1] == returned.output.shape[1:]
+        ):
+            returned = replace(returned, second_is_shared=_second_ignores_rows(model, runner, batch.inputs))
         seen.append((returned, batch.targets))
     require_batch(models[0], runner, batch)
     return seen
+
+
+def _second_ignores_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool:
+    """With as many rows as outputs, a vector of variances could belong to either. Fewer rows tell."""
+    fewer = attempt("run on some of its rows", lambda: runner(functional_copy(model), inputs.select(slice(1, None))))
+    return fewer is not None and fewer.second is not None and len(fewer.second) != len(fewer.output)
 
 
 def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:

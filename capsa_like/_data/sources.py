@@ -63,6 +63,10 @@ class Indexed:
     """What the user's loader did. Only their own training function sees it."""
     expected: Tensor | None = None
     """How often a weighted sampler draws each index in an epoch, on average."""
+    generator: torch.Generator | None = None
+    """The loader's, from which it draws its workers' seeds. `None` is the global one."""
+    as_in_a_loop: bool = False
+    """Whether a pass draws from `generator`, as the user's loop would. In `fit`, the rows decide the workers' seeds."""
 
     @cached_property
     def groups(self) -> list[list[int]]:
@@ -93,7 +97,7 @@ class Indexed:
     def fetch(self, groups: list[list[int]]) -> Iterable[Any]:
         if isinstance(self.dataset, Columns):
             return map(self.dataset.__getitem__, groups)
-        seeds = worker_seeds(hash(tuple(map(tuple, groups))))
+        seeds = self.generator if self.as_in_a_loop else worker_seeds(hash(tuple(map(tuple, groups))))
         return DataLoader(self.dataset, batch_sampler=groups, generator=seeds, **self.loading)
 
 
@@ -226,8 +230,13 @@ def _loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iterable[
     batches, loading = loader.batch_sampler, {name: getattr(loader, name) for name in _LOADING}
     if is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and not reader.splits_its_own:
         loading["collate_fn"] = reader.collate_columns(None)
+    # With its shuffling undone no draw could match the user's loop, so only workers have a use for a seed.
+    unseeded = type(loader.sampler) is RandomSampler and not loader.num_workers
+    seeding: Any = {"generator": worker_seeds(0) if unseeded else loader.generator, "as_in_a_loop": not reader.labelled}
     if type(batches) is not BatchSampler:
-        return Indexed(loader.dataset, lambda: [[int(index) for index in group] for group in batches], None, loading)
+        return Indexed(
+            loader.dataset, lambda: [[int(index) for index in group] for group in batches], None, loading, **seeding
+        )
 
     sampler, size, fitting = batches.sampler, batches.batch_size, reader.labelled
     expected = _expected_draws(sampler) if fitting and type(sampler) is WeightedRandomSampler else None
@@ -235,7 +244,7 @@ def _loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iterable[
     def epoch() -> list[list[int]]:
         return grouped(list(map(int, _population(sampler, fitting))), size)
 
-    return Indexed(loader.dataset, epoch, size, loading, batches.drop_last, expected)
+    return Indexed(loader.dataset, epoch, size, loading, batches.drop_last, expected, **seeding)
 
 
 def _expected_draws(sampler: WeightedRandomSampler) -> Tensor:

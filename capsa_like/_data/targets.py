@@ -11,6 +11,7 @@ from .._errors import DataError
 from .._kernel.layout import Layout
 from .._kernel.terms import Family
 from .._likelihoods.categorical import one_target_advice
+from .._likelihoods.inference import resolution_advice
 from .._likelihoods.likelihood import IGNORED, WrongGuess, is_out_of_scope
 from .._model.padding import real_tokens, spread_over
 from .._model.task import FlatOutputs, Task
@@ -25,15 +26,13 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     """
     likelihood, layout, outputs = task.likelihood, reading.layout, reading.outputs
     given = None if batch.labels_itself else batch.required_targets()
-    require_finite("inputs", batch, *batch.inputs.tensors)
-    require_finite("model's outputs", batch, outputs if _is_finite(outputs) else likelihood.usable(outputs))
+    require_finite("model's outputs", batch, outputs if is_finite(outputs) else likelihood.usable(outputs))
     require_finite("model's outputs", batch, reading.variance)
     if real is None and (tokens := real_tokens(batch.inputs.kwargs, layout)) is not None:
-        real = spread_over(tokens, layout.positions)
+        real = spread_over(tokens.to(outputs.device), layout.positions)
     if given is None:
-        return likelihood.mean(outputs), outputs.new_ones(
-            len(outputs), dtype=torch.bool
-        ) if real is None else real.flatten()
+        keep = outputs.new_ones(len(outputs), dtype=torch.bool) if real is None else real.flatten()
+        return likelihood.mean(outputs), keep
     require_no_infinite_targets(batch)
     if is_out_of_scope(given).any():
         raise DataError(
@@ -48,7 +47,9 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
         raise DataError(
             f"The targets of {batch.name} have shape {tuple(given.shape)}, which does not suit "
             f"task={likelihood.name!r} with outputs of shape {layout.shape}. Check task and class_dim, "
-            "or reshape the outputs with output_fn." + one_target_advice(layout.n_outputs) * one_target
+            "or reshape the outputs with output_fn."
+            + one_target_advice(layout.n_outputs) * one_target
+            + resolution_advice(layout.shape, given.shape)
         )
     flat = layout.flatten(given.reshape(layout.shape)).to(outputs.dtype)
     flat = _without_ignored(task, flat, layout, codes=task.family is not Family.CATEGORICAL)
@@ -87,7 +88,7 @@ def squeezed(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
     """A finite sum settles it with no copy of a large tensor."""
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
@@ -98,6 +99,12 @@ def require_no_infinite_targets(batch: Batch) -> None:
 
 
 def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:
-    for tensor in tensors:
-        if tensor is not None and tensor.is_floating_point() and not _is_finite(tensor):
-            raise DataError(f"The {what} in {batch.name} hold NaN or infinite values. Remove or repair those rows.")
+    """Refuse values computed from a batch that are not finite. Its inputs may hold NaN, if the model fills that in."""
+    if all(tensor is None or is_finite(tensor) for tensor in tensors):
+        return
+    if all(is_finite(tensor) for tensor in batch.inputs.tensors if tensor.is_floating_point()):
+        raise DataError(f"The {what} in {batch.name} hold NaN or infinite values. Remove or repair those rows.")
+    raise DataError(
+        f"The inputs in {batch.name} hold NaN or infinite values, and so do the {what}. Remove or repair those rows, "
+        "or fill the values in at the start of the model's forward."
+    )

@@ -89,7 +89,7 @@ def acquire(
     k = check_integer("k", k, minimum=1)
     seed = wrapped.seed if seed is None else check_integer("seed", seed, minimum=0)
     source = generator(seed, "acquire")
-    with torch.no_grad(), estimator.fenced():
+    with torch.no_grad():
         data = estimator.unlabelled(pool, "pool", batch_size, collate_fn)
         data = data.each_once()[0]
         if data.size is not None:

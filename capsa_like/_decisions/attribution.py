@@ -33,7 +33,7 @@ def attribute(
     The shares are those of the bootstrap to first order, summed over the row's outputs.
 
     Args:
-        wrapped: a fitted head or influence bootstrap, or a fitted `LaplaceWrapper`.
+        wrapped: a fitted head or influence bootstrap, a fitted `LaplaceWrapper`, or `wrap` of one of those or a model.
         x: the rows to explain, in any form that `predict` takes.
         data: the training data, in any form that `fit` takes, such as a loader or `(x, y)`.
         batch_size: the rows in a batch, for data that is not in batches yet.
@@ -76,7 +76,7 @@ def top_attributions(
     """The `k` largest shares of [`attribute`][capsa_like.attribute] for each row, without holding the whole table.
 
     Args:
-        wrapped: a fitted head or influence bootstrap, or a fitted `LaplaceWrapper`.
+        wrapped: a fitted head or influence bootstrap, a fitted `LaplaceWrapper`, or `wrap` of one of those or a model.
         x: the rows to explain, in any form that `predict` takes.
         data: the training data, in any form that `fit` takes, such as a loader or `(x, y)`.
         k: how many training examples to keep for each row.
@@ -132,7 +132,7 @@ def _reduced(
     if not isinstance(method, Laplace | Influence | HeadBootstrap):
         raise OptionError(
             'Attribution needs the curvature of one model. Use BootstrapWrapper(model, method="influence"), '
-            "the head bootstrap or LaplaceWrapper, with no other wrapper inside."
+            "the head bootstrap, LaplaceWrapper or wrap, on a model and not on members."
         )
     fit = estimator.current_fit() or estimator.required_fit()
     with estimator.working():
@@ -143,7 +143,7 @@ def _reduced(
         if k is not None and k > (count := int(examples.sum())):
             raise DataError(f"k={k}, but the training data has {count} examples.")
         gradients = method.gradients(fit, training)
-        attribution = Attribution(method.model, method.runner, fit.task, gradients, wrapped.max_memory_gib)
+        attribution = Attribution(method.model, method.runner, fit.task, gradients, method.options["max_memory_gib"])
         dtype = statistics_dtype(placement(method.model)[1])
         for group in attribution.groups(rows):
             with estimator.fenced():  # every group meets the same augmentation

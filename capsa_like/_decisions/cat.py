@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from .._errors import DataError, WrongTypeError
-from .._kernel.output import UncertaintyOutput, with_fields, with_row_axis
+from .._kernel.output import UncertaintyOutput, with_fields, with_index, with_row_axis
 from .._model.padding import join_ragged
 from .._text.generation import Generation, is_text, joined
 
@@ -33,7 +33,7 @@ def cat(outs: Iterable[Result]) -> Result:
     parts = list(map(with_row_axis, parts))
     if len(set(map(_origin, parts))) > 1:
         raise DataError("These results differ in their task, method or measure. Join those of one wrapper.")
-    out = join_ragged(parts)
+    out = with_index(join_ragged(parts), [part.index for part in parts])
     if len({part.fit_id for part in parts}) > 1:  # such as the folds of a cross-validation
         out = with_fields(out, fit_id="", learnt_rows="")
     return out  # type: ignore[return-value]

@@ -64,8 +64,9 @@ def compare(
     optional("torchmetrics", "eval")
     first = estimator_of((leading := next(iter(runs.values())))[0])
     index = _ignored(runs) if ignore_index is None else ignore_index
-    with torch.no_grad(), first.fenced():
-        held_out = first.labelled(data, None, batch_size, collate_fn, progress, name="held-out data").each_once()[0]
+    with torch.no_grad():
+        held_out = first.labelled(data, None, batch_size, collate_fn, progress, name="held-out data")
+        held_out = held_out.as_in_a_loop().each_once()[0]
         readers = [(name, wrapped.batch_fn) for name, run in runs.items() for wrapped in run]
         held_out.reader.also_for = [(name, own) for name, own in readers if own not in (None, leading[0].batch_fn)]
         held_out.split_for(first.method.models[0], first.method.runner)

@@ -11,18 +11,28 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from .._errors import ModelError, warn
 from .._kernel.output import UncertaintyOutput
 from .._kernel.terms import Family
 from .._likelihoods.gaussian import VARIANCES
 from .._model import offsets
+from .._model.distributions import with_parameters
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.outputs import Runner
 from .._model.task import Task
 from .._runtime.memory import remembered
-from .._runtime.torch_private import drop_hooks, move_along, outside_compile, tree_flatten, tree_unflatten, unwrap
+from .._runtime.torch_private import (
+    drop_hooks,
+    move_along,
+    outside_compile,
+    storage_of,
+    tree_flatten,
+    tree_unflatten,
+    unwrap,
+)
 from .carrying import carrying
 
 
@@ -98,6 +108,14 @@ class _Call:
             result = functional_copy(self._model)(*own.args, **own.kwargs)
         values = self._values(out, inputs, noted, None if inputs.wants_gradient else self._runner.picked(result)[0])
         places = self._places(result, len(values))
+        if isinstance(result, Distribution) and self._runner.output_fn is None:
+            shaped = [value.reshape(place.shape).to(place.dtype) for value, place in zip(values, places, strict=True)]
+            return with_parameters(result, shaped), out
+        if len(places) == 2 and (
+            places[1].numel() != places[0].numel() or 0 in places[1].stride() or self._is_state(places[1])
+        ):
+            result = _with_variance(result, places[1], torch.empty_like(places[0]))
+            places = self._places(result, len(values))
         for place, value in zip(places, values, strict=True):
             place.copy_(value.reshape(place.shape))
         for place, again in zip(places, self._places(result, len(values)), strict=True):
@@ -127,8 +145,23 @@ class _Call:
                 own = self._runner(functional_copy(self._model), inputs).output
         return [out.logits + own.reshape_as(out.logits).to(out.logits.dtype).logsumexp(axis, keepdim=True)]
 
+    def _is_state(self, tensor: Tensor) -> bool:
+        """Whether writing to it would change the model."""
+        return storage_of(tensor) in map(storage_of, (*self._model.parameters(), *self._model.buffers()))
+
     def _places(self, result: Any, count: int) -> list[Tensor]:
         return [place for place in self._runner.picked(result)[:count] if place is not None]
+
+
+def _with_variance(result: Any, shared: Tensor, full: Tensor) -> Any:
+    """The result with room for a variance of each output, in place of one that several outputs or rows share."""
+    leaves, structure = tree_flatten(result)
+    if not any(leaf is shared for leaf in leaves):
+        raise ModelError(
+            "The wrapper has a variance for each output, and the model's output has no place for those. Return the "
+            "variance as a tensor of its own, or call the wrapper itself."
+        )
+    return tree_unflatten([full if leaf is shared else leaf for leaf in leaves], structure)
 
 
 def _rebuilder(result: Any, places: list[Tensor]) -> Callable[[list[Tensor]], Any] | None:

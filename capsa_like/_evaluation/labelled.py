@@ -35,7 +35,8 @@ def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
     if out.total.ndim < 1 + isinstance(likelihood_of(out), Multilabel):
         raise DataError(f"{name} is one row without its row axis. Index it with a slice, as in out[:1].")
     extras = {name: _on_host(values) for name, values in out.extras.items()}
-    return with_fields(map_fields(_on_host, out), mask=None if out.mask is None else out.mask.cpu(), extras=extras)
+    mask = None if out.mask is None else out.mask.cpu()
+    return with_fields(map_fields(_on_host, out), mask=mask, extras=extras, index=None)
 
 
 def _on_host(values: Tensor) -> Tensor:

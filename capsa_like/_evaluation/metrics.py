@@ -35,6 +35,7 @@ def evaluate(
     |---|---|---|
     | labels | `accuracy`, `nll`, `brier` | of `prediction` |
     | | `ece`, `ace` | the gap between confidence and accuracy, in 15 bins of equal width, and of equal mass |
+    | | `ece_worst_class` | the largest such gap among the predictions of one class, less its sampling error |
     | | `aurc` | the error rate of the k most confident predictions, averaged over k |
     | | `augrc` | the same, with errors as a share of all predictions |
     | | `coverage_at_risk` | the largest share that can be answered with an error rate of at most `risk` |
@@ -132,6 +133,7 @@ def metrics(scores: Scores, risk: float = RISK) -> dict[str, float]:
         **means,
         "ece": _calibration_error(scores),
         "ace": float(shares @ (confidence - accuracy).abs()),
+        "ece_worst_class": scores.worst_class_gap(),
         "aurc": float(risks.mean()),
         "augrc": float((risks * torch.ones_like(risks).cumsum(0)).mean() - risks[-1] / 2) / len(risks),
         "coverage_at_risk": scores.coverage_at(risk),

@@ -1,5 +1,6 @@
 """A few numbers for each prediction, from which every metric and curve follows. None depends on the rows' order."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
@@ -27,7 +28,7 @@ class Scores:
     means: dict[str, Tensor]
     """The values whose means are metrics. They leave out what is out of scope."""
     output: Tensor | None = None
-    """For real targets, the output that each is of."""
+    """For real targets, the output that each is of. For labels, the predicted class, or 2 × label + its value."""
 
     @classmethod
     def of(cls, labelled: Labelled) -> Self:
@@ -48,7 +49,10 @@ class Scores:
         nll = -torch.where(y > 0, y * log_p, 0).sum(-1)
         brier = (log_p.exp() - y).square().sum(-1) / (1 if is_categorical(labelled.out) else 2)
         wrong = 1 - y.gather(-1, guess[..., None])[..., 0] * used
-        return cls(False, -top[answered], wrong[answered], {"nll": nll[used], "brier": brier[used]})
+        predicted = guess + 2 * torch.arange(guess.shape[1], device=guess.device)
+        return cls(
+            False, -top[answered], wrong[answered], {"nll": nll[used], "brier": brier[used]}, predicted[answered]
+        )
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> Self:
@@ -91,6 +95,17 @@ class Scores:
         parts = torch.stack([(-doubts).exp(), 1 - errors]).flip(1).tensor_split(min(BINS, len(doubts)), 1)
         confidence, accuracy = torch.stack([part.mean(1) for part in parts], 1)
         return confidence, accuracy, doubts.new_tensor([part.shape[1] / len(doubts) for part in parts])
+
+    def worst_class_gap(self) -> float:
+        """The largest |mean confidence − precision| among the predictions of one class, beyond sampling error.
+
+        That error is Hoeffding's bound over all K predicted classes at 5%, √(log(2K / 0.05) / 2n) for n predictions.
+        """
+        assert self.output is not None
+        _, group, counts = self.output.unique(return_inverse=True, return_counts=True)
+        gaps = group.bincount((-self.doubt).exp() - (1 - self.error)).abs() / counts
+        chance = (math.log(2 * len(counts) / 0.05) / (2 * counts)).sqrt()
+        return float((gaps - chance).max().clamp(min=0))
 
     def coverage(self, level: float) -> float:
         """The share of targets inside the central Gaussian interval of that level."""

@@ -17,14 +17,20 @@ class Layout:
     shape: tuple[int, ...]
     axis: int | None
     """The class axis, counted from the end. `None`: there is none, and every element is a position."""
+    whole_rows: bool = False
+    """Each row is one position, whose outputs are all its values, such as a forecast's steps × channels."""
 
     @property
     def n_outputs(self) -> int:
+        if self.whole_rows:
+            return math.prod(self.shape[1:])
         return 1 if self.axis is None else self.shape[self.axis]
 
     @property
     def positions(self) -> tuple[int, ...]:
         """The shape less the class axis."""
+        if self.whole_rows:
+            return self.shape[:1]
         if self.axis is None:
             return self.shape
         return self.shape[: self.axis] + self.shape[self.axis :][1:]
@@ -49,7 +55,7 @@ class Layout:
 
     def restore(self, tensor: Tensor) -> Tensor:
         """(..., P, C) -> (..., *shape)"""
-        if self.axis is None:
+        if self.axis is None or self.whole_rows:
             return tensor.reshape((*tensor.shape[:-2], *self.shape))
         return tensor.reshape(*tensor.shape[:-2], *self.positions, self.n_outputs).movedim(-1, self.axis)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._errors import DataError, MissingAttributeError, WrongTypeError, check_choice
 from .._runtime import registry
 from .._runtime.torch_private import GetAttrKey, register_pytree_node, tree_map_only
+from . import row_index
 from .arrays import UncertaintyArrays, as_dict, as_frame
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class UncertaintyOutput:
         fit_id: which fit of which model made the result, so that a rule can refuse another's. It is empty where that
             is unknown, as after joining the results of different fits.
         learnt_rows: an opaque sketch, by which a rule's `fit` recognises the rows that the wrapper learnt from.
+        index: the pandas index of the rows, if `predict` was given a data frame or a series. Otherwise `None`.
 
     Example:
         ```python
@@ -108,6 +110,7 @@ class UncertaintyOutput:
     measure: Measure = "entropy"
     fit_id: str = ""
     learnt_rows: str = ""
+    index: Any = None
 
     @property
     def novelty(self) -> Tensor | Any:  # `Any` stands for `None`, so that users of `wrap` need no check
@@ -173,9 +176,10 @@ class UncertaintyOutput:
 
         A field with a value for each class or output has a column for each, such as `prediction_0`. A classifier also
         gets its `label`, and that label's `probability`. On tokens or pixels, a cell holds the row's array, and a
-        text's padding is left out.
+        text's padding is left out. The frame has the result's `index`, if there is one.
         """
-        return as_frame(with_row_axis(self).numpy())
+        frame = as_frame(with_row_axis(self).numpy())
+        return frame if self.index is None else frame.set_axis(self.index)
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Any]) -> "UncertaintyOutput":
@@ -206,13 +210,19 @@ class UncertaintyOutput:
         lost = self.total.ndim - some.total.ndim
         by_mask = getattr(rows, "ndim", 0) > 0  # one over tokens takes an axis too, and leaves them as rows
         vars(some)[_ONE_ROW] = (lost > 0 and not by_mask) or (lost == 0 and _is_one_row(self))
+        some.index = None if self.index is None else _index_at(self, rows)
         if self.mask is None and not self.extras:
             return some
         extras = {name: values[rows] for name, values in self.extras.items()}
         return with_fields(some, mask=None if self.mask is None else self.mask[rows], extras=extras)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "index"}
+        return state if self.index is None else state | {"index": row_index.to_plain(self.index)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"corrected_components": {}, "extras": {}} | state)  # older pickles lack them
+        self.index = row_index.from_plain(state["index"]) if "index" in state else None
 
     def __len__(self) -> int:
         if not self.total.ndim:
@@ -285,6 +295,23 @@ register_pytree_node(
 
 def _is_one_row(out: UncertaintyOutput) -> bool:
     return vars(out).get(_ONE_ROW, False) or not out.total.ndim
+
+
+def _index_at(out: UncertaintyOutput, rows: Any) -> Any:
+    """The index of `out[rows]`. A mask over tokens gives each token the label of its row."""
+    if _is_one_row(out):
+        return out.index if rows is None else None
+    numbers = torch.arange(len(out), device=out.total.device)
+    by_token = getattr(rows, "ndim", 0) > 1 and rows.shape == out.total.shape[: rows.ndim]
+    if by_token:
+        numbers = numbers.view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
+    chosen = numbers[rows]
+    return out.index[chosen.reshape(-1).cpu().numpy()] if chosen.ndim <= 1 else None
+
+
+def with_index(out: UncertaintyOutput, parts: Sequence[Any]) -> UncertaintyOutput:
+    """A joined result with the pandas indexes of its parts, if they label all its rows."""
+    return with_fields(out, index=row_index.joined_index(parts, len(out)))
 
 
 def with_row_axis(out: UncertaintyOutput) -> UncertaintyOutput:

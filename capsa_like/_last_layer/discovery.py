@@ -18,7 +18,7 @@ from .._runtime import budgets, registry
 from .._runtime.seeds import generator
 from .._runtime.torch_private import tree_map_only
 from .linear_ops import LinearCall, LinearOps, by_position
-from .weight_ops import OtherCall, WeightOps, is_matrix
+from .weight_ops import OtherCall, TakesGradient, WeightOps, is_matrix
 
 OTHER_WRAPPERS = "EnsembleWrapper, and DropoutWrapper on a model with dropout, need no last layer."
 
@@ -129,7 +129,17 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayerO
     with torch.inference_mode(False), torch.enable_grad(), forgetful:
         module = functional_copy(model, substitute=differentiable)
         with WeightOps(module, inputs, cut) as ops:
-            output = runner(module, inputs.map(Tensor.detach)).output
+            try:
+                output = runner(module, inputs.map(Tensor.detach)).output
+            except TakesGradient as stop:
+                return _of_a_gradient(stop.energies, found, parameters, inputs), 1
+            except RuntimeError as error:
+                if "saved tensor hooks" in str(error):  # which torch.func.grad and its kin refuse
+                    raise ModelError(
+                        "The model takes a gradient with torch.func, which hides its last layer. Use "
+                        f"torch.autograd.grad with create_graph=True. {OTHER_WRAPPERS}"
+                    ) from error
+                raise
     reached = {id(leaf) for leaf in leaves_behind(output)}
     last = [use for use in found if any(id(leaf) in reached for leaf in use.probes)]
     after = {name: tensor for name, tensor in parameters.items() if id(tensor) in reached}
@@ -163,6 +173,18 @@ def _trace(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayerO
         heads, others, ordered, [name for name in ordered if name in unusual], output.numel(), feature_values
     )
     return last_ops, max((leaf.numel() for use in found for leaf in use.probes), default=1)
+
+
+def _of_a_gradient(
+    energies: list[Tensor], found: list[_Use], parameters: dict[str, Tensor], inputs: Inputs
+) -> LastLayerOps:
+    """The last layer of what is differentiated. It has no fast rule, and a bias does not reach the gradient."""
+    reached = {id(leaf) for energy in energies for leaf in leaves_behind(energy)}
+    last = {name for use in found if any(id(leaf) in reached for leaf in use.probes) for name in use.parameters}
+    names = [name for name, tensor in parameters.items() if name in last and tensor.ndim > 1]
+    if not names:
+        raise ModelError(f"The model takes the gradient of something that has no last layer. {OTHER_WRAPPERS}")
+    return LastLayerOps([], [], names, names, sum(map(Tensor.numel, inputs.tensors)), 0)
 
 
 def _adapters(found: list[_Use], heads: list[_Linear]) -> list[_Use]:

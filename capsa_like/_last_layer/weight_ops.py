@@ -34,6 +34,13 @@ class OtherCall:
     """The operation, on a function of each of its features."""
 
 
+class TakesGradient(Exception):
+    """Stops a pass at the point where the model differentiates these tensors, as for forces from an energy."""
+
+    def __init__(self, energies: list[Tensor]):
+        self.energies = energies
+
+
 class WeightOps(LinearOps):
     """Features are what depends on the inputs. All else is a weight, such as a parameter times a constant mask."""
 
@@ -49,6 +56,8 @@ class WeightOps(LinearOps):
         return result
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is torch.autograd.grad:
+            raise TakesGradient(tensors_in(args[0]))
         name = getattr(func, "__name__", "").partition(".")[0].strip("_").removeprefix("linalg_")
         operands = tensors_in(args[:1] if name in _LIKE_OTHERS else (args, kwargs))
         sources = list(map(self._weights.origin, operands))

@@ -1,5 +1,7 @@
 """The likelihood that a model's outputs and its targets suggest, where no option says."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,21 @@ def without_targets(layout: Layout, from_logits: bool) -> Likelihood:
             'Pass task="binary" or task="regression", or call fit with targets.'
         )
     return Binary() if layout.axis is None else Categorical()
+
+
+def resolution_advice(outputs: Sequence[int], targets: Sequence[int]) -> str:
+    """The fix, if these are the shapes of a map (rows, channels, *size) and of targets at another resolution."""
+    n_axes = len(outputs) - 2
+    if n_axes not in (2, 3) or len(targets) <= n_axes or targets[0] != outputs[0]:
+        return ""
+    size, channels = tuple(targets[-n_axes:]), tuple(targets[1:-n_axes])
+    if size == tuple(outputs[2:]) or channels not in ((), (1,), (outputs[1],)):
+        return ""
+    mode = "bilinear" if n_axes == 2 else "trilinear"
+    return (
+        " If the model predicts at another resolution than its labels have, resize its outputs as its loss does: "
+        f'output_fn=lambda out: F.interpolate(out, size={size}, mode="{mode}"). For Hugging Face, use out.logits.'
+    )
 
 
 def from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, from_logits: bool) -> Likelihood:

@@ -3,18 +3,22 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import ModelError
+from .._likelihoods.likelihood import Likelihood
 from .._runtime.torch_private import was_written
 from . import autocast, unfused
+from .distributions import read_distribution
+from .ending import Ending, EndingWatch
 from .inputs import Inputs
 from .placement import placement
 
@@ -54,6 +58,12 @@ class Returned:
     is_span: bool = False
     """Whether the output is a question-answering model's logits of the start and of the end, (rows, 2, tokens)."""
     before_moving: Tensor | None = None
+    likelihood: Likelihood | None = None
+    """The task that the output stands for, if it is a distribution."""
+    ending: Ending = Ending()
+    """Known only after a pass with `watch`."""
+    second_is_shared: bool = False
+    """Whether `second` is known to be the same for all rows, where its shape alone would not tell."""
 
     def is_from(self, result: Tensor, logits: Tensor) -> bool:
         """Whether the logits that were read from it are this very result of an operation, or its copy from a device."""
@@ -68,7 +78,7 @@ class Runner:
     """Whose `placement` the outputs are brought to, wherever its last layer is."""
 
     def __call__(self, module: Callable[..., Any], inputs: Inputs, *, watch: bool = False) -> Returned:
-        """`watch` looks for a final softmax or sigmoid even in a model that should have none."""
+        """`watch` looks for a final softmax or sigmoid even in a model that should have none, and for its `Ending`."""
         module = module if (around := around_passes.get()) is None else around(module, inputs)
         return self._run(module, inputs.map(Tensor.clone), watch)  # a model may write to its input
 
@@ -83,14 +93,18 @@ class Runner:
 
     def picked(self, result: Any) -> tuple[Tensor, Tensor | None]:
         """The output in what a model returned, and the second of a pair."""
-        return _tensors(result if self.output_fn is None else self.output_fn(result))
+        return _tensors(self._chosen(result))[:2]
+
+    def _chosen(self, result: Any) -> Any:
+        return result if self.output_fn is None else self.output_fn(result)
 
     def _run(self, module: Callable[..., Any], inputs: Inputs, watch: bool) -> Returned:
         tap = _ActivationTap() if watch or not self.from_logits else None
         backward = RecurrentBackward() if inputs.wants_gradient else None
-        with autocast.given_back(), tap or nullcontext(), backward or nullcontext():
+        ending_watch = EndingWatch() if watch else None
+        with autocast.given_back(), tap or nullcontext(), backward or nullcontext(), ending_watch or nullcontext():
             result = inputs.run(module)
-            output, second = self.picked(result)
+            output, second, likelihood = _tensors(self._chosen(result))
             if is_span := self.output_fn is None and _has_span(result):
                 output = _without_padding(output, inputs.kwargs.get("attention_mask", (*inputs.args, None, None)[1]))
             loss = output.ndim == 0 and inputs.kwargs.get("labels") is not None
@@ -99,10 +113,15 @@ class Runner:
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
         activation, own = None if tap is None else tap.activations.get(output), output
+        ending = Ending() if ending_watch is None else ending_watch.ending(output)
+        if ending.hidden_state and output is _named_logits(result):
+            ending = replace(ending, hidden_state=None)
         if output.device != (device := placement(self.model)[0]):
             output, second = output.to(device), None if second is None else second.to(device)
             activation = activation and _moved(activation, device)
-        return Returned(output, second, activation, is_span=is_span, before_moving=own)
+        return Returned(
+            output, second, activation, is_span=is_span, before_moving=own, likelihood=likelihood, ending=ending
+        )
 
 
 def _moved(activation: FinalActivation, device: torch.device) -> FinalActivation:
@@ -119,13 +138,21 @@ def _without_padding(logits: Tensor, mask: Any) -> Tensor:
     return logits.masked_fill(mask[:, None] == 0, -torch.inf) if is_mask else logits
 
 
-def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:
+def _named_logits(result: Any) -> Any:
+    return result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+
+
+def _tensors(result: Any) -> tuple[Tensor, Tensor | None, Likelihood | None]:
+    if isinstance(result, Distribution):
+        return read_distribution(result)
     if _has_span(result):
-        return torch.stack([result["start_logits"], result["end_logits"]], 1), None
+        return torch.stack([result["start_logits"], result["end_logits"]], 1), None, None
     found = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
     second = None
     if isinstance(found, tuple | list) and found:
         found, second = found[0], found[1] if len(found) == 2 and isinstance(found[1], Tensor) else None
+    if isinstance(found, Distribution):
+        return read_distribution(found)
     if not isinstance(found, Tensor):
         keys = f" with keys {list(result)}" if isinstance(result, Mapping) else ""
         raise ModelError(
@@ -134,7 +161,7 @@ def _tensors(result: Any) -> tuple[Tensor, Tensor | None]:
         )
     if not found.is_floating_point():
         raise ModelError(f"The model returned {found.dtype} values. Use output_fn to pick its logits, not its labels.")
-    return found, second
+    return found, second, None
 
 
 class RecurrentBackward(TorchFunctionMode):

@@ -19,6 +19,8 @@ from .._likelihoods.tuning import TunedLoss, Tuning
 from .._runtime import registry
 from .outputs import Returned
 
+_FLAGS = ("whole_rows", "shared_variance")  # stored only where they are set
+
 
 @dataclass(frozen=True)
 class FlatOutputs:
@@ -57,6 +59,10 @@ class Task:
     declared: Meaning = Meaning()
     """What the wrapper's options say. It may hold the user's function, so it is never stored or sent."""
     tuning: Tuning | None = None
+    whole_rows: bool = False
+    """As in `Layout`."""
+    shared_variance: bool = False
+    """The model's variance has no row axis."""
 
     @property
     def family(self) -> Family:
@@ -83,7 +89,8 @@ class Task:
     def stored(self) -> dict[str, Any]:
         own = {"name": self.likelihood.name, "config": self.likelihood.config(), "from_logits": self.from_logits}
         shape = {"class_dim": self.class_dim, "n_outputs": self.n_outputs, "next_token": self.next_token}
-        return own | shape | {"guessed": self.guessed}
+        flags = {name: True for name in _FLAGS if getattr(self, name)}
+        return own | shape | {"guessed": self.guessed} | flags
 
     @classmethod
     def restored(cls, stored: dict[str, Any], declared: Meaning) -> "Task":
@@ -96,11 +103,24 @@ class Task:
                 "loss is not. Build the wrapper as it was when it was saved."
             )
         return cls(
-            likelihood, stored["class_dim"], stored["n_outputs"], stored["next_token"], stored["guessed"], declared
+            likelihood,
+            stored["class_dim"],
+            stored["n_outputs"],
+            stored["next_token"],
+            stored["guessed"],
+            declared,
+            **{name: stored[name] for name in _FLAGS if name in stored},
         )
 
     def layout(self, shape: torch.Size) -> Layout:
         axis = self.class_dim
+        if self.whole_rows:
+            if (layout := Layout(tuple(shape), axis, whole_rows=True)).n_outputs != self.n_outputs:
+                raise ModelError(
+                    f"The model returned shape {tuple(shape)}, where {self.n_outputs} outputs for each row were "
+                    "expected. Pass inputs like those of fit, or class_dim if only one axis has a fixed size."
+                )
+            return layout
         varies = self.likelihood.classes_vary or (self.family is not Family.MOMENTS and len(shape) == 2 and axis == -1)
         if axis is not None and not varies and (len(shape) < -axis or shape[axis] != self.n_outputs):
             raise ModelError(
@@ -124,23 +144,36 @@ class Task:
         outputs = layout.flatten(logits).to(statistics_dtype(logits.dtype))
         if not self.likelihood.predicts_noise:
             return FlatOutputs(layout, outputs, None)
-        second = returned.second
-        if second is None or second.numel() != logits.numel():
-            got = "no variance" if second is None else f"a variance of shape {tuple(second.shape)}"
-            raise ModelError(
-                f'task="heteroscedastic" needs (mean, variance) of one shape, but the model returned a mean of shape '
-                f"{tuple(logits.shape)} and {got}. Pass output_fn to return that pair, such as "
-                "output_fn=lambda out: out.chunk(2, -1)."
-            )
-        second = layout.flatten(second.reshape(logits.shape)).to(outputs.dtype)
+        second = layout.flatten(self._broadcast(returned.second, logits)).to(outputs.dtype)
         variance = VARIANCES[self.declared.variance or "variance"][0](second)
         if least := self.declared.least_variance:  # which torch's criterion leaves out of the gradient
             variance = variance + (variance.clamp(min=least) - variance).detach()
         return FlatOutputs(layout, outputs, variance)
 
+    def _broadcast(self, second: Tensor | None, mean: Tensor) -> Tensor:
+        """The variance in the mean's shape. As in `nn.GaussianNLLLoss`, it may lack the mean's last axis."""
+        if second is not None:
+            if second.numel() == mean.numel():
+                return second.reshape(mean.shape)
+            spread = second[..., None] if not self.shared_variance and second.shape == mean.shape[:-1] else second
+            sizes = zip(reversed(spread.shape), reversed(mean.shape), strict=False)
+            if spread.ndim <= mean.ndim and all(size in (1, wanted) for size, wanted in sizes):
+                return spread.expand(mean.shape)
+        got = "no variance" if second is None else f"a variance of shape {tuple(second.shape)}"
+        raise ModelError(
+            'task="heteroscedastic" needs (mean, variance), where the variance broadcasts to the mean, but the model '
+            f"returned a mean of shape {tuple(mean.shape)} and {got}. Pass output_fn to return that pair, such as "
+            "output_fn=lambda out: out.chunk(2, -1)."
+        )
+
     def check_scale(self, returned: Returned) -> None:
         """Refuse probabilities passed as logits, the reverse, and a variance that is not one."""
         second, meant = returned.second, self.declared.variance or "variance"
+        if returned.likelihood is not None and (meant != "variance" or not self.from_logits):
+            raise OptionError(
+                "The model returns a distribution, which says what its parameters mean. Leave out variance, "
+                "from_logits, and a loss that takes probabilities or rates."
+            )
         if self.likelihood.predicts_noise and meant != "log" and second is not None and (second <= 0).any():
             raise ModelError(
                 f"The model's {meant} must be positive, but it reaches {second.min():.3g}. "

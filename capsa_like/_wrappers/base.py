@@ -1,21 +1,20 @@
 """What every wrapper has: `fit`, the call, `sample`, `predict`, and their promises."""
 
+import copy
 import functools
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .._data.arrays import is_array
 from .._data.batches import Batch
 from .._data.collate import CollateFn
 from .._deployment.compiled import fits_in_graph
 from .._deployment.stand_in import stand_in
 from .._ensemble.nested import InnerFits
 from .._errors import CapsaError, DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
-from .._kernel.output import Measure, UncertaintyOutput
+from .._kernel.output import Measure, UncertaintyOutput, with_index
 from .._methods.fit import Fit, decode, encode, unflattened
 from .._model.inputs import Inputs
 from .._model.padding import join_ragged
@@ -26,6 +25,14 @@ from .estimator import Estimator
 from .heads import MultiHead, by_head
 from .nest import SEEDS, Level, Nest
 from .options import DEFAULTS, Missing, SharedOptions, given_options
+
+_OWNERS = {
+    "covariance": "LaplaceWrapper",
+    "log_evidence_": "LaplaceWrapper",
+    "prior_precision_": "LaplaceWrapper and BootstrapWrapper",
+    "example_weights_": "BootstrapWrapper",
+}
+"""The wrappers that have each of these attributes, for the error that the others raise."""
 
 
 class Wrapper(NoticesMoves):
@@ -178,7 +185,8 @@ class Wrapper(NoticesMoves):
 
         Rows come in the dataset's order, even if the loader shuffles or has a weighted sampler. Other samplers and
         iterables keep their own order. Batches of different lengths are padded to the longest, and the result's `mask`
-        says what is real.
+        says what is real. The index of a data frame or a series is kept, for `to_frame`. Random augmentation draws
+        from the global generators, as it would in your own loop.
 
         Args:
             data: the rows, in any form that `fit` takes. Targets are ignored.
@@ -188,11 +196,11 @@ class Wrapper(NoticesMoves):
                 [`decompose`][capsa_like.decompose]. The last two need draws, so `link="probit"` refuses them. A rule
                 refuses a result of another measure than it was fitted on.
         """
-        with torch.no_grad(), nullcontext() if is_array(data) else self._estimator.fenced():
+        with torch.no_grad():
             batches = self._estimator.unlabelled(data, "data", batch_size, collate_fn)
             outputs = [call_on(self, batch, measure).to("cpu") for batch in batches]
         self._estimator.current_fit()  # a call on an accelerator learns of an unrecorded change one call late
-        return join_ragged(outputs)
+        return with_index(join_ragged(outputs), batches.indexes)
 
     def save(self, path: files.FilePath) -> None:
         """Write the options and the fit to one safetensors file, for [`load`][capsa_like.load].
@@ -260,7 +268,27 @@ class Wrapper(NoticesMoves):
         if name == "generate":
             raise MissingAttributeError("A wrapper has no generate of its own. Call capsa_like.generate(wrapped, ...).")
         options = _options_of(self)
-        return options[name] if name in options else super().__getattr__(name)
+        if name in options:
+            return options[name]
+        if not name.startswith("_") and name != "model" and (inner := self._inner_with(name)) is not None:
+            return getattr(inner, name)
+        if name in _OWNERS:
+            raise MissingAttributeError(
+                f"{name} belongs to {_OWNERS[name]}, alone or inside wrap, and this is {self._estimator.nest.name}."
+            )
+        return super().__getattr__(name)
+
+    def _inner_with(self, name: str) -> "Wrapper | None":
+        """The wrapper inside calibration and novelty that has this attribute, as a copy with this one's fit."""
+        inner = self
+        while _options_of(inner) and inner._estimator.level.stage and isinstance(inner.model, Wrapper):
+            inner = inner.model
+            if name in _options_of(inner) or hasattr(type(inner), name):
+                view, estimator = object.__new__(type(inner)), copy.copy(self._estimator)
+                estimator.options = inner._estimator.options
+                vars(view).update(vars(inner), _estimator=estimator)
+                return view
+        return None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _options_of(self) and "_building" not in vars(self):

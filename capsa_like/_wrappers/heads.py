@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._data.arrays import is_array
 from .._data.batches import HeadName
 from .._data.collate import CollateFn
 from .._errors import DataError, MissingAttributeError, OptionError, WrongTypeError
-from .._kernel.output import Measure, UncertaintyOutput
+from .._kernel.output import Measure, UncertaintyOutput, with_index
 from .._model.inputs import Inputs
 from .._model.outputs import alike
 from .._model.padding import join_ragged
@@ -172,12 +171,12 @@ class MultiHead(nn.Module):
             collate_fn: makes a batch from a list of a dataset's rows, such as texts of different lengths.
             measure: "entropy", "variance" or "pairwise_kl", for every head.
         """
-        with torch.no_grad(), nullcontext() if is_array(data) else self._first.fenced():
+        with torch.no_grad():
             batches = self._first.unlabelled(data, "data", batch_size, collate_fn)
             parts = [{name: out.cpu() for name, out in self._results(b.inputs, measure).items()} for b in batches]
         for own in self._estimators.values():
             own.current_fit()
-        return {name: join_ragged([part[name] for part in parts]) for name in self._names}
+        return {name: with_index(join_ragged([part[name] for part in parts]), batches.indexes) for name in self._names}
 
     def save(self, path: files.FilePath) -> None:
         """Write one file for `capsa_like.load(path, model, output_fn={...})`.

@@ -350,7 +350,7 @@ def test_a_list_of_examples_is_not_read_as_batches():
 def test_predict_does_not_cut_a_sequence_into_batches():
     model = Then(nn.Sequential(nn.Dropout(), nn.RNN(2, 3)), lambda out: out[0][-1])
     with pytest.raises(CapsaError, match="not on axis 0"):
-        DropoutWrapper(model).predict(torch.randn(200, 6, 2))
+        DropoutWrapper(model, task="classification").predict(torch.randn(200, 6, 2))
 
 
 @pytest.mark.parametrize("outputs", [1, 2])

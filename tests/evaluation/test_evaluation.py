@@ -40,10 +40,13 @@ def test_classification_metrics():
     p, labels = out.prediction.numpy(force=True), y.numpy(force=True)
     confidence, right = p.max(1), p.argmax(1) == labels
     order, bins = np.argsort(-confidence), (confidence * 15).astype(int)
+    by_class = [(confidence - right)[p.argmax(1) == label] for label in range(4)]
+    gaps = [abs(misses.mean()) - np.sqrt(np.log(8 / 0.05) / (2 * len(misses))) for misses in by_class]
     assert evaluate(out, y) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(labels, p.argmax(1)),
             "nll": metrics.log_loss(labels, p),
+            "ece_worst_class": max(0, *gaps),
             "brier": ((p - np.eye(4)[labels]) ** 2).sum(1).mean(),
             "ece": sum(abs((confidence - right)[bins == number].sum()) for number in range(15)) / 300,
             "ace": np.mean([abs((confidence - right)[rows].mean()) for rows in np.split(order, 15)]),
@@ -211,3 +214,21 @@ def test_labels_meet_their_tokens_however_each_is_padded(tokens_at, labels_at):
             evaluate(out, without_first)
     else:
         assert evaluate(out, without_first)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("task", ["classification", "binary", "multilabel"])
+@pytest.mark.parametrize("precision", [0.14, 0.76])
+def test_the_background_does_not_hide_a_miscalibrated_class(task, precision):
+    marked = torch.arange(200_000) < 1000
+    p = torch.where(marked, 0.76, 1e-4)
+    y = (torch.rand(200_000) < torch.where(marked, precision, 1e-4)).long()
+    logits = torch.stack([torch.zeros_like(p), p.logit()], 1) if task == "classification" else p.logit()
+    shape = (-1, 4) if task == "multilabel" else (-1,)
+    found = evaluate(decompose(logits.view(*shape, *logits.shape[1:])[None], task=task), y.view(shape))
+    assert found["ece"] < 0.005
+    assert found["ece_worst_class"] == (pytest.approx(0.58, abs=0.06) if precision == 0.14 else 0)
+
+
+def test_many_classes_with_few_rows_are_not_called_miscalibrated():
+    out = decompose(6 * torch.randn(1, 1000, 300))
+    assert evaluate(out, torch.multinomial(out.prediction, 1)[:, 0])["ece_worst_class"] == 0

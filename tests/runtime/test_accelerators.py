@@ -181,3 +181,27 @@ def test_the_self_check_passes_and_can_fail(monkeypatch, capsys):
     monkeypatch.setattr("capsa_like.check.__main__.WRAPPERS", {"Laplace": LaplaceWrapper})
     monkeypatch.setattr("capsa_like.check.__main__.TOLERANCES", {"bfloat16": 1e-9})
     assert main() == 1
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("kind", ["laplace", "network", "dropout", "wrap"])
+def test_a_tagger_with_a_mask_fits_without_float64(kind, labelled):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Dropout(0.1), nn.Linear(6, 3))
+
+        def forward(self, x, attention_mask):
+            return self.net(x)
+
+    model, batch = (
+        Tagger(),
+        {"x": torch.randn(60, 5, 4), "attention_mask": torch.arange(5) <= torch.randint(5, (60, 1))},
+    )
+    batch |= {"labels": torch.randint(3, (60, 5))} if labelled else {}
+    expected = KINDS[kind](model, class_dim=-1).fit(batch).predict(batch)
+    with second_device(has_float64=False) as device:
+        with pytest.raises(RuntimeError, match="indices should be"):
+            torch.zeros(2)[torch.ones(2, dtype=torch.bool).to(device)]
+        out = KINDS[kind](move(model, device), class_dim=-1).fit(batch).predict(batch)
+    assert_same(out, expected, tolerance=1e-3)

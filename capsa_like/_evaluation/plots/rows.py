@@ -43,7 +43,7 @@ def plot_histograms(
 
     Example:
         ```python
-        unseen = wrapped(torch.randn(600, 8))
+        unseen = wrapped(x_new)
         rule = capsa_like.NoveltyRule(false_alarms=0.05).fit(unseen[:300])
         capsa_like.plot_histograms(unseen[300:], wrapped(3 * x), rule=rule)
         ```
@@ -97,7 +97,7 @@ def plot_decomposition(
 
     Example:
         ```python
-        unseen = wrapped(torch.randn(600, 8))
+        unseen = wrapped(x_new)
         rule = capsa_like.NoveltyRule(score="epistemic").fit(unseen[:300])
         capsa_like.plot_decomposition(unseen[300:], wrapped(3 * x), rule=rule)
         ```

@@ -1,0 +1,92 @@
+"""What `predict` keeps of the user's data: a frame's index, and a loader's random draws."""
+
+import datetime
+import io
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from problems import assert_same, problem
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+import capsa_like
+from capsa_like import LaplaceWrapper, cat
+
+DAYS = pd.date_range("2020-03-27", periods=6)
+INDEXES = {
+    "numbers": pd.Index([5, 3, 3, 9, 0, 1], name="id"),
+    "text": pd.Index(["a", "b", None, "d", "e", "f"]),
+    "times": DAYS,
+    "zoned": DAYS.tz_localize("Europe/Paris"),
+    "dates": pd.Index([datetime.date(2020, 1, day) for day in range(1, 7)]),
+    "periods": DAYS.to_period("D"),
+    "durations": DAYS - DAYS[0],
+    "levels": pd.MultiIndex.from_product([["x", "y"], DAYS[:3]], names=["site", "day"]),
+}
+
+
+@pytest.fixture
+def fitted():
+    model, x, y = problem()
+    return LaplaceWrapper(model).fit(x, y), x
+
+
+@pytest.mark.parametrize("name", INDEXES)
+def test_a_frames_index_follows_its_rows(name, fitted):
+    (wrapped, x), index = fitted, INDEXES[name]
+    out = wrapped.predict(frame := pd.DataFrame(x[:6].numpy(force=True), index), batch_size=4)
+    torch.save(out, file := io.BytesIO())
+    loaded, chosen = torch.load(io.BytesIO(file.getvalue()), weights_only=True), out.total > out.total.median()
+    for result, expected in [
+        (out.to(torch.float64).detach(), index),
+        (loaded, index),
+        (out[[4, 1]], index[[4, 1]]),
+        (out[3], index[3:4]),
+        (out[chosen], index[chosen.numpy()]),
+        (cat([out[4:], out[0]]), index[[4, 5, 0]]),
+        (wrapped.predict(part for part in (frame[3:], frame[:3])), index[[3, 4, 5, 0, 1, 2]]),
+    ]:
+        pd.testing.assert_index_equal(result.to_frame().index, expected)
+
+
+def test_a_series_keeps_its_index_and_rows_without_one_are_numbered():
+    model, x = nn.Sequential(nn.Unflatten(0, (-1, 1)), nn.Linear(1, 3)), torch.randn(40)
+    wrapped, series = LaplaceWrapper(model).fit(x), pd.Series(x.numpy(force=True), range(100, 140))
+    assert (out := wrapped.predict(series)).to_frame().index.equals(series.index)
+    assert cat([out, wrapped(x).cpu()]).to_frame().index.equals(pd.RangeIndex(80))
+
+
+class Augmented(Dataset):
+    def __init__(self, x):
+        self.x = x[:24].cpu()
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index] + torch.randn(4, device="cpu") + random.random() + np.random.rand(), index % 3
+
+
+def seeded(function):
+    """What it returns, and the next draw of each global generator."""
+    torch.manual_seed(5), random.seed(5), np.random.seed(5)
+    return function(), (torch.rand((), device="cpu").item(), random.random(), np.random.rand())
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_loader_draws_as_in_the_users_loop(workers, fitted):
+    wrapped, x = fitted
+    loader = DataLoader(Augmented(x), 10, num_workers=workers)
+    expected, after = seeded(lambda: cat(wrapped(rows.to(x.device)) for rows, _ in loader))
+    out, draws = seeded(lambda: wrapped.predict(loader))
+    assert_same(out, expected)
+    assert draws == after and not wrapped.predict(loader).total.equal(out.total)
+    chosen, draws = seeded(lambda: capsa_like.acquire(wrapped, loader, 3, "bald"))
+    assert draws == after and chosen.equal(out.epistemic.topk(3).indices)
+    report, draws = seeded(lambda: capsa_like.compare({"it": wrapped}, loader))
+    assert draws == after and report["it"]["nll"] == pytest.approx(
+        capsa_like.evaluate(out, torch.arange(24) % 3)["nll"]
+    )
