@@ -260,6 +260,70 @@ def drift(data, cache, out):
     return found
 
 
+def windows(rows):
+    """24 past and 12 future steps of a stationary AR(1) series with a coefficient of 0.9, one row a step."""
+    values = [0.0]
+    for shock in torch.randn(rows + 135).tolist():
+        values.append(0.9 * values[-1] + 0.436 * shock)
+    steps = torch.tensor(values[100:]).unfold(0, 36, 1)[:rows]
+    return steps[:, :24].clone(), steps[:, 24:].clone()
+
+
+@torch.no_grad()
+def series(data, cache, out):
+    """The monitor on overlapping windows. Each of 100 streams has its own held-out series."""
+    torch.manual_seed(0)
+    past, validation, found = windows(2000), windows(300), []
+    recipe = {"seed": 0, "epochs": 10, "lr": 3e-3, "cache": cache / "decisions_forecaster.pt"}
+    model = trained(lambda: mlp(24, 32, 12), Shuffled(past, 64), F.mse_loss, **recipe)
+    wrapped = cl.wrap(model).fit(*past, validation=validation)
+    torch.manual_seed(1)
+    alarms, delays = dict.fromkeys((300, 1500, 5000), 0), {300: [], 1500: [], 5000: []}
+    for seed in range(100):
+        held_out, stream, shifted = (wrapped(x) for x in (windows(5000)[0], windows(20000)[0], windows(2000)[0] + 6))
+        for rows in alarms:
+            monitor = cl.DriftMonitor(0.01, seed=seed).fit(held_out[:rows])
+            alarms[rows] += monitor.update(stream)
+            delays[rows].append(monitor.alarmed_at_ + 1 if monitor.reset().update(shifted) else float("inf"))
+    for rows, count in alarms.items():
+        found.append(
+            {"held-out rows": rows, "false alarms in 100": count, "rows to find a shift": median(delays[rows])}
+        )
+    print_table(found)
+    return found
+
+
+def class_mix(data, cache, out):
+    """Median rows until an alarm, when class 0 of evenly common classes changes after 1,000 unchanged rows."""
+
+    def logits(rows, shares):
+        y = shares.multinomial(rows, replacement=True)
+        return 8 * F.one_hot(y, len(shares)) + torch.randn(rows, len(shares))
+
+    torch.manual_seed(0)
+    found = []
+    for classes, held_out in ((2, 1000), (10, 1000), (100, 10000), (1000, 2000)):
+        even, first = torch.ones(classes), torch.arange(classes) == 0
+        changes = {
+            "vanishes": (even, even * ~first),
+            "appears": (even * ~first, even),
+            "doubles": (even, even + first),
+            "half of all vanish": (even, even * (torch.arange(classes) % 2)),
+        }
+        row = {"classes": classes, "held-out rows": held_out}
+        for name, (before, after) in changes.items():
+            delays = []
+            for seed in range(5):
+                monitor = cl.DriftMonitor(0.01, seed=seed).fit(logits(held_out, before))
+                alarmed = not monitor.update(logits(1000, before))
+                alarmed = alarmed and any(monitor.update(logits(2000, after)) for _ in range(5))
+                delays.append(monitor.alarmed_at_ - 999 if alarmed else float("inf"))
+            row[name] = median(delays)
+        found.append(row)
+    print_table(found)
+    return found
+
+
 @torch.no_grad()
 def speed(data, cache, out):
     problem = PROBLEMS[IMAGES[0]][0](data, cache, 0)
@@ -282,4 +346,5 @@ def speed(data, cache, out):
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {part.__name__: part for part in (abstention, sets, rare, updates, reuse, drift, speed)})
+    parts = abstention, sets, rare, updates, reuse, drift, series, class_mix, speed
+    run_parts(__doc__, {part.__name__: part for part in parts})

@@ -8,13 +8,17 @@ from torch import Tensor
 
 from .._errors import DataError, WrongTypeError, check_integer, check_share
 from .._evaluation.colours import UNFAMILIAR
-from .._evaluation.labelled import is_categorical, row_means
+from .._evaluation.labelled import has_real_targets, is_categorical, row_means
 from .._evaluation.plots.canvas import axes, entry, finished, free_colour
 from .base import Fitted, State
 from .martingale import Urn, advanced, bins_of, new_urn
+from .outputs import MOST_OUTPUTS, cuts_of, mean_logits, output_axis, outputs_of
+from .rates import Finding, new_counts, tested
 from .reading import Reading, Score, checked_score
 from .rule import require_finite_scores
 from .text import UNCERTAINTY, TextReading
+from .thinning import thinning_of
+from .ties import snapped, tie_intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,21 +26,25 @@ if TYPE_CHECKING:
 _FEWEST = 20
 _CHUNK = 1024  # rows at a time
 _HISTORY = 1024  # points, at most
+_MOST_EVIDENCE = 700.0  # its log, so that a float can hold it
 _JITTER, _ROUNDING = 1e-4, 1e-5  # of a score's deviation, and of its size
-_PREDICTION, _OWN = "prediction", "score"
+_FOR_CUTS = 8  # one held-out row in so many places the cuts of the outputs, and is left out of their counts
+_PREDICTION, _CUSTOM = "prediction", "score"
 
 
 class DriftMonitor(Fitted):
     """Watches results in the order of their arrival, and alarms once they differ from the held-out ones.
 
     The chance that it ever alarms on an unchanged stream, however long, is at most `false_alarms`. That chance is over
-    the held-out rows and the stream, which must be exchangeable. It needs no labels, and threads can share it.
+    the held-out rows and the stream, which must be exchangeable. If the held-out rows depend on each other, as windows
+    of a series do, it thins the stream, and that chance is approximate. It needs no labels, and threads can share it.
 
     Args:
         false_alarms: that chance.
         score: the one thing to watch: the name of a field or a component, or a function of the result. `None` watches
-            `novelty`, `total`, `epistemic` and the prediction. Of generated text, it watches `uncertainty` and length.
-        seed: of the noise that breaks ties between scores.
+            `novelty`, `total`, `epistemic`, the prediction, and each class, label or output. Of generated text, it
+            watches `uncertainty` and length.
+        seed: of the noise that breaks ties between scores, and of the rows that thinning keeps.
 
     Example:
         ```python
@@ -57,26 +65,26 @@ class DriftMonitor(Fitted):
         """Learn what an unchanged stream looks like, and return the monitor.
 
         Args:
-            out: a result for 20 or more held-out rows that are like the traffic to come. Or a model's bare logits, or
-                what `generate` returned.
+            out: a result for 20 or more held-out rows that are like the traffic to come, in the order of their arrival
+                if they have one. Or a model's bare logits, or what `generate` returned.
             mask: `True` at the real tokens of padded rows, if the result has no `mask`. `update` then needs one too.
         """
         reading = self._held_out(out, mask=mask)
         if len(reading) < _FEWEST:
             raise DataError(f"{self!r} needs at least {_FEWEST} held-out rows, but there are {len(reading)}.")
-        own = reading.out
-        has = {
-            "novelty": own.novelty is not None,
-            "total": own.total.isfinite().any(),
-            "epistemic": own.epistemic.any(),
-        }
-        watched = [UNCERTAINTY, "length"] if isinstance(reading, TextReading) else [*filter(has.get, has), _PREDICTION]
-        watched = watched if self.score is None else [_OWN]
+        watched = [_CUSTOM] if self.score is not None else _default_scores(reading)
         scores = np.stack([require_finite_scores(self._score(reading, name)).numpy() for name in watched], 1)
+        axis = output_axis(reading) if self.score is None else None
+        thinning = _thinning(reading, scores, watched, axis)
         jitter = _JITTER * scores.std(0) + _ROUNDING * np.abs(scores).mean(0) + 1e-30
-        edges, gaps = bins_of(scores + jitter * self._noise(0, scores.shape))
+        ties = [tie_intervals(column, width) for column, width in zip(scores.T, jitter, strict=True)]
+        edges, gaps = bins_of(snapped(scores, ties) + jitter * self._noise(0, scores.shape))
         shares = np.array([max(1, len(watched) - 1) if name == "novelty" else 1 for name in watched])
-        fitted = {"watched": watched, "edges": edges, "gaps": gaps, "jitter": jitter, "shares": shares / shares.sum()}
+        fitted = {"watched": watched, "edges": edges, "gaps": gaps / thinning, "jitter": jitter, "ties": ties}
+        fitted |= {"shares": shares / shares.sum(), "thinning": thinning, "outputs": None}
+        if axis is not None:
+            fitted["shares"][-1] /= 2  # the prediction gives half of its share to the rates
+            fitted |= _fitted_rates(reading, axis, thinning)
         self._keep(reading, _started(fitted | {"held_out": len(reading), "drawn": len(reading)}))
         return self
 
@@ -92,13 +100,22 @@ class DriftMonitor(Fitted):
         """
         reading = self._read(state := self._fitted(), out, mask)
         scores = np.stack([self._score(reading, name).numpy() for name in state["watched"]], 1)
+        outputs, events = state["outputs"], None
+        if outputs and reading.layout.shape[outputs["axis"]] == outputs["count"]:
+            events = outputs_of(reading, outputs["axis"]).events(state["cuts"])
         with self._lock:
             state = self._fitted()
+            if events is None:  # the axis changed its length, so it held pixels or steps, and no outputs
+                state = state | {"outputs": None}
             rows, drawn = state["rows"] + len(scores), state["drawn"] + len(scores)
-            scores = scores + state["jitter"] * self._noise(state["drawn"], scores.shape)
+            scores = snapped(scores, state["ties"]) + state["jitter"] * self._noise(state["drawn"], scores.shape)
             bins = (~(scores[..., None] <= state["edges"])).sum(-1)  # NaN is the highest
-            for start in range(0, len(bins), _CHUNK):
-                state = state if state["alarm"] else self._advanced(state, bins[start : start + _CHUNK])
+            kept = self._kept_rows(state["rows"], rows, state["thinning"])
+            for start in range(0, len(kept), _CHUNK):
+                if state["alarm"]:
+                    break
+                chunk = kept[start : start + _CHUNK] - state["rows"]
+                state = self._advanced(state, chunk, bins[chunk], None if events is None else events[chunk])
             self._state = state | {"rows": rows, "drawn": drawn}
         return state["alarm"] is not None
 
@@ -135,7 +152,14 @@ class DriftMonitor(Fitted):
         found += f", and the alarm is at {1 / self.false_alarms:.4g}."
         if alarm := state["alarm"]:
             found = f"Alarm at row {alarm['row']:,}: the {alarm['score']} changed at about row {alarm['since']:,}."
-        return f"{self!r} compares {', '.join(state['watched'])} with {state['held_out']:,} held-out rows. {found}"
+        watched = state["watched"] + ([f"each {state['outputs']['noun']}"] if state["outputs"] else [])
+        text = f"{self!r} compares {', '.join(watched)} with {state['held_out']:,} held-out rows. {found}"
+        if state["thinning"] > 1:
+            text += (
+                f" The held-out rows depend on each other, so it reads one row in {state['thinning']:,}, and the "
+                "chance of a false alarm is approximate."
+            )
+        return text
 
     def _score(self, reading: Reading, name: str) -> Tensor:
         if name != _PREDICTION:
@@ -148,30 +172,94 @@ class DriftMonitor(Fitted):
         """A row's noise depends on its place alone, so batches and restarts change nothing."""
         return np.random.Generator(np.random.PCG64(self.seed).advance(drawn * shape[1])).random(shape)
 
-    def _advanced(self, state: State, bins: np.ndarray) -> State:
-        before, seen, alarm = Urn(*(state[name] for name in Urn._fields)), state["rows"], None
+    def _kept_rows(self, start: int, stop: int, thinning: int) -> np.ndarray:
+        """The rows to read, of those from `start` to `stop`: a random one of each block, so that no season aliases."""
+        if thinning == 1:
+            return np.arange(start, stop)
+        blocks = np.arange(start // thinning, stop // thinning + 1)
+        offsets = np.random.Generator(np.random.PCG64(self.seed).jumped().advance(int(blocks[0]))).random(len(blocks))
+        rows = blocks * thinning + (offsets * thinning).astype(int)
+        return rows[(start <= rows) & (rows < stop)]
+
+    def _advanced(self, state: State, rows: np.ndarray, bins: np.ndarray, events: np.ndarray | None) -> State:
+        """The state after these rows of the batch. The tests number only the rows that thinning keeps."""
+        before, alarm = Urn(*(state[name] for name in Urn._fields)), None
+        seen = (state["rows"] + int(rows[0])) // state["thinning"]
         urn, wealth = advanced(before, bins, seen)
         wealth += np.log(state["shares"])
-        evidence = wealth.max(1)
+        evidence, findings = wealth.max(1), dict[int, Finding]()
+        if events is not None and (outputs := state["outputs"]):
+            exclusive = state["cuts"] is None
+            counts, found = tested(state["event_counts"], events, seen, outputs["rows"], exclusive=exclusive)
+            state, log_share = state | {"event_counts": counts}, math.log(1 - state["shares"].sum())
+            for finding in found:
+                if finding.log_evidence + log_share > evidence[at := finding.end - seen]:
+                    evidence[at], findings[at] = finding.log_evidence + log_share, finding
         if (reached := evidence >= -math.log(self.false_alarms)).any():
             last = int(reached.argmax())
             urn, evidence, at = advanced(before, bins[: last + 1], seen)[0], evidence[: last + 1], wealth[last].argmax()
-            since = int(urn.start[at, urn.wealth[at].argmax()])
-            alarm = {"row": seen + last, "since": since, "score": state["watched"][at]}
+            since, name = int(urn.start[at, urn.wealth[at].argmax()]), state["watched"][at]
+            if last in findings:
+                since, name = findings[last].start, _name_of(findings[last].event, state["outputs"])
+            alarm = {"row": state["rows"] + int(rows[last]), "since": since * state["thinning"], "score": name}
         history, stride = state["history"], state["stride"]
         if len(new := evidence[-seen % stride :: stride]):
             history = np.concatenate([history, new])
         while len(history) > _HISTORY:
             history, stride = history[::2], 2 * stride
-        moved = {"rows": seen + len(bins), "evidence": float(evidence[-1]), "history": history, "stride": stride}
+        moved = {"evidence": min(float(evidence[-1]), _MOST_EVIDENCE), "history": history, "stride": stride}
         return state | urn._asdict() | moved | {"alarm": alarm}
 
     def _restore(self, state: State) -> None:
-        super()._restore({name: own.numpy() if isinstance(own, Tensor) else own for name, own in state.items()})
+        arrays = {name: value.numpy() for name, value in state.items() if isinstance(value, Tensor)}
+        super()._restore({"thinning": 1, "ties": [], "outputs": None} | state | arrays)  # 0.11 had none of the three
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        if self._state is not None:
+            self._restore(self._state)
+
+
+def _default_scores(reading: Reading) -> list[str]:
+    if isinstance(reading, TextReading):
+        return [UNCERTAINTY, "length"]
+    out = reading.out
+    has = {"novelty": out.novelty is not None, "total": out.total.isfinite().any(), "epistemic": out.epistemic.any()}
+    return [*filter(has.get, has), _PREDICTION]
+
+
+def _has_one_class(reading: Reading) -> bool:
+    return is_categorical(reading.out) and reading.layout.one_a_row
+
+
+def _thinning(reading: Reading, scores: np.ndarray, watched: list[str], axis: int | None) -> int:
+    if axis is None:
+        return thinning_of(scores, np.zeros((len(scores), 0)), None)
+    logits = mean_logits(reading, axis)
+    if _has_one_class(reading):  # then the prediction, which comes last, is the class
+        return thinning_of(scores[:, :-1], logits, scores[:, -1].astype(int))
+    return thinning_of(scores, logits, None)
+
+
+def _fitted_rates(reading: Reading, axis: int, thinning: int) -> State:
+    """The cuts come from other rows than the counts, so that Fisher's test stays exact."""
+    outputs, counted, cuts = outputs_of(reading, axis), np.ones(len(reading), bool), None
+    if not _has_one_class(reading):
+        counted[::_FOR_CUTS] = False
+        cuts = cuts_of(outputs.means[~counted])
+    noun = "class" if is_categorical(reading.out) else "output" if has_real_targets(reading.out) else "label"
+    facts = {"axis": axis, "count": reading.layout.shape[axis], "noun": noun, "rows": int(counted.sum()) / thinning}
+    return {"outputs": facts, "cuts": cuts, "held_out_events": outputs.events(cuts)[counted].sum(0) / thinning}
+
+
+def _name_of(event: int | None, outputs: dict[str, Any]) -> str:
+    if event is None or outputs["count"] > MOST_OUTPUTS:
+        return "mix of classes" if outputs["noun"] == "class" else f"mix of {outputs['noun']}s"
+    return f"prediction of {outputs['noun']} {event % outputs['count']}"
 
 
 def _started(state: State) -> State:
-    """`history` holds the log evidence after every `stride`-th row."""
+    """The state before the stream's first row. `history` holds the log evidence after every `stride`-th kept row."""
     stream = {
         "rows": 0,
         "evidence": math.log(state["shares"].max()),
@@ -179,6 +267,8 @@ def _started(state: State) -> State:
         "stride": 1,
         "alarm": None,
     }
+    if state["outputs"]:
+        stream["event_counts"] = new_counts(state["held_out_events"])
     return state | new_urn(state["gaps"])._asdict() | stream
 
 
@@ -209,7 +299,7 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None, label: str = 
     state, ax = monitor._fitted(), axes(ax)
     alarm, limit, colour = state["alarm"], 1 / monitor.false_alarms, free_colour(ax, (state["origin"] or [""])[0])
     last = alarm["row"] if alarm else max(0, state["rows"] - 1)
-    rows = [*state["stride"] * np.arange(len(state["history"])), last]
+    rows = [*state["thinning"] * state["stride"] * np.arange(len(state["history"])), last]
     found = f"alarm at row {last:,}" if alarm else f"no alarm in {state['rows']:,} rows"
     ax.plot(rows, np.exp([*state["history"], state["evidence"]]), color=colour, label=entry(label, found))
     ax.axhline(limit, color=colour, linestyle="-.", linewidth=1.2, label=f"threshold at {limit:.4g}")

@@ -6,7 +6,7 @@ gaps_b is the number of gaps between held-out scores that the bin spans. So the 
 table of counts. A bet is a ratio r over the bins, and pays r_b / Σ q r, whose expectation is 1.
 
 Each bet starts at every row j with a stake π_j, and the stakes sum to 1. So the wealth is a martingale that starts at
-1, and by Ville's inequality it ever reaches 1/α with a chance of at most α. Each score has a martingale of its own.
+1, and by Ville's inequality it ever reaches 1/α with a chance of at most α. Each score has a separate martingale.
 """
 
 from statistics import NormalDist
@@ -16,7 +16,7 @@ import numpy as np
 
 _LEVELS = np.array([0.01, 0.03, *(step / 16 for step in range(1, 16)), 0.97, 0.99])
 BINS = len(_LEVELS) + 1
-_PATIENCE = 1000  # the stakes left after t rows are (1 + t / this)^−½
+_PATIENCE = 1000  # rows
 
 
 def _bets() -> np.ndarray:
@@ -63,13 +63,18 @@ def new_urn(gaps: np.ndarray) -> Urn:
     return Urn(gaps, nothing, nothing, np.zeros(nothing.shape, np.int64))
 
 
+def stakes_left(rows: np.ndarray) -> np.ndarray:
+    """The share of the stakes that is still to be placed after so many rows."""
+    return (1 + rows / _PATIENCE) ** -0.5
+
+
 def advanced(urn: Urn, bins: np.ndarray, seen: int) -> tuple[Urn, np.ndarray]:
     """After the rows with these bins (T, K), which follow `seen` others. Also the log wealth after each, (T, K)."""
     drawn = bins[..., None] == np.arange(BINS)
     after = urn.counts + drawn.cumsum(0)
     before = after - drawn
     paid = (_LOG_BETS[bins] - np.log(before @ _BETS.T / before.sum(-1, keepdims=True))).cumsum(0)
-    left = (1 + np.arange(seen, seen + len(bins) + 1) / _PATIENCE) ** -0.5
+    left = stakes_left(np.arange(seen, seen + len(bins) + 1))
     stakes = np.log(left[:-1] - left[1:])[:, None, None] - np.concatenate([np.zeros_like(paid[:1]), paid[:-1]])
     wealth = paid + np.logaddexp.accumulate(np.concatenate([urn.wealth[None], stakes]))[1:]
     newest, better = stakes.max(0), stakes.max(0) > urn.best
