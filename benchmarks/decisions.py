@@ -271,16 +271,22 @@ def windows(rows):
 
 @torch.no_grad()
 def series(data, cache, out):
-    """The monitor on overlapping windows. Each of 100 streams has its own held-out series."""
+    """100 monitors on streams of 20,000 overlapping windows, each with a new held-out series.
+
+    To save time, ten monitors share a stream. Their seeds differ, so thinning keeps other rows of it for each.
+    """
     torch.manual_seed(0)
     past, validation, found = windows(2000), windows(300), []
     recipe = {"seed": 0, "epochs": 10, "lr": 3e-3, "cache": cache / "decisions_forecaster.pt"}
     model = trained(lambda: mlp(24, 32, 12), Shuffled(past, 64), F.mse_loss, **recipe)
     wrapped = cl.wrap(model).fit(*past, validation=validation)
     torch.manual_seed(1)
-    alarms, delays = dict.fromkeys((300, 1500, 5000), 0), {300: [], 1500: [], 5000: []}
+    alarms, delays = {300: 0, 1500: 0}, {300: [], 1500: []}
     for seed in range(100):
-        held_out, stream, shifted = (wrapped(x) for x in (windows(5000)[0], windows(20000)[0], windows(2000)[0] + 6))
+        held_out = wrapped(windows(1500)[0])
+        if seed % 10 == 0:
+            stream = concatenate([wrapped(batch) for batch in windows(20000)[0].split(1000)])
+            shifted = wrapped(windows(1500)[0] + 6)
         for rows in alarms:
             monitor = cl.DriftMonitor(0.01, seed=seed).fit(held_out[:rows])
             alarms[rows] += monitor.update(stream)
