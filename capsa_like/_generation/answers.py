@@ -60,15 +60,24 @@ def token_ids(given: Any) -> Tensor:
 
 
 def require_no_prompt(model: LanguageModel, answers: Tensor, prompts: Tensor, real: Any, raw: Tensor) -> None:
-    """Whole sequences, or a trainer's labels, would be scored as if the model had said its prompt again."""
+    """Whole sequences, or a trainer's labels, would be scored as if the model had said its prompt again.
+
+    A model may do just that. So it takes more to refuse: the prompts' padding, or several answers that all go on to
+    other text.
+    """
     each = [row[own].tolist() for row, own in zip(prompts, real & (prompts != model.pad), strict=True)] * (
         len(answers) // len(prompts)
     )
     pairs = list(zip(each, unpadded(answers.masked_fill(answers == model.pad, IGNORED)), strict=True))
     echo = all(prompt in (answer[: len(prompt)], prompt[:1] + answer[: len(prompt) - 1]) for prompt, answer in pairs)
+    rests = [
+        ([token for token in answer[len(prompt) :] if token not in model.ends], prompt) for prompt, answer in pairs
+    ]
+    goes_on = len(pairs) > 1 and all(rest != (prompt * len(rest))[: len(rest)] for rest, prompt in rests)
     raw = raw.to(prompts.device)
+    with_padding = not real.all() and raw[:, : prompts.shape[1]].equal(prompts.to(raw.dtype))
     labels = raw.shape == prompts.shape and (raw[:, 0] == IGNORED).all() and (raw == prompts)[raw != IGNORED].all()
-    if (echo or labels) and len(prompts[real].unique()) > 2:
+    if ((echo and goes_on) or with_padding or labels) and len(prompts[real].unique()) > 2:
         raise DataError(f"answers repeats input_ids, which must hold the prompts alone. {_ONLY_NEW}")
 
 

@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from .._deployment.stand_in import is_stand_in
 from .._errors import ModelError
 from .._model.functional_copy import tree_of
-from .._model.hugging_face import core_of
+from .._model.hugging_face import core_of, keep_weights
 from .._model.inputs import Inputs
 from .._model.placement import entrance
+from .._model.trials import attempt
 from .._runtime.torch_private import intercept, release
+
+_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 class LanguageModel:
@@ -25,6 +28,9 @@ class LanguageModel:
     def __init__(self, model: nn.Module, options: dict[str, Any]):
         """`options` are keywords for `generate`, which may overrule the model's special tokens."""
         module: Any = tree_of(model)
+        for part in module.modules():
+            keep_weights(vars(part))
+        self.source = model
         self.module: Any = module
         self.core: Any = core_of(module)
         """The same, or the model inside peft's."""
@@ -49,7 +55,44 @@ class LanguageModel:
 
     @property
     def has_its_own_loop(self) -> bool:
-        return type(self.core).generate is not importlib.import_module("transformers").GenerationMixin.generate
+        return self._overrides("generate")
+
+    @property
+    def has_unusual_cache(self) -> bool:
+        """Whether it carries its state from step to step by code of its own, as RWKV and XLNet do."""
+        return not self.core._supports_default_dynamic_cache()
+
+    @property
+    def is_told_positions(self) -> bool:
+        """Whether `generate` gives it `position_ids`, which skip the padding. Prompt tuning drops them."""
+        return self.takes("position_ids") and not hasattr(self.module, "prompt_encoder")
+
+    @property
+    def counts_positions(self) -> bool:
+        """Whether those just count the real tokens from 0."""
+        return self.is_told_positions and not self._overrides("_prepare_position_ids_for_generation")
+
+    @property
+    def vocabulary(self) -> int:
+        return self.core.config.get_text_config(decoder=True).vocab_size
+
+    @property
+    def placeholders(self) -> list[int]:
+        """The tokens that stand for an image, a video or a sound in a prompt."""
+        tokens = (getattr(self.core.config, name, None) for name in _PLACEHOLDERS)
+        return [token for token in tokens if isinstance(token, int)]
+
+    def _overrides(self, method: str) -> bool:
+        usual = getattr(importlib.import_module("transformers").GenerationMixin, method, None)
+        return getattr(type(self.core), method, None) is not usual
+
+    def for_a_new_token(self, name: str, last: Tensor) -> Tensor:
+        """What `generate` appends to an input such as `token_type_ids`, whose last column is `last`, (rows, 1, ...)."""
+        outputs = importlib.import_module("transformers.modeling_outputs").CausalLMOutputWithPast()
+        longer = attempt(
+            f"extend {name}", lambda: self.core._update_model_kwargs_for_generation(outputs, {name: last})[name]
+        )
+        return last if longer is None else longer[:, -1:]
 
     def takes(self, name: str) -> bool:
         return name in inspect.signature(self.core.forward).parameters
@@ -73,7 +116,9 @@ class LanguageModel:
     def head_inputs(self, states: Tensor) -> Inputs:
         """A call that takes watched states (P, D) through all that follows the decoder, to logits (1, P, C)."""
         assert self._trunk is not None
-        return Inputs((states[None],), {}, functools.partial(_from_states, *self._trunk, self.is_causal))
+        return Inputs(
+            (states[None].to(self.device),), {}, functools.partial(_from_states, *self._trunk, self.is_causal)
+        )
 
     def logits(self, states: Tensor) -> Tensor:
         return self.head_inputs(states).run(self.module).logits[0].to(self.device)

@@ -1,11 +1,12 @@
 """Read the prompts once for an answer and all its samples."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from .._model.inputs import Inputs
+from .._model.snapshot import Snapshot
 from .._runtime.torch_private import intercept, release
 from .language_model import LanguageModel
 
@@ -16,6 +17,7 @@ class Prefill:
     def __init__(self, model: LanguageModel):
         self._module = model.core if model.is_causal else model.core.get_encoder()
         self._kept: tuple[Any, Any] | None = None
+        self._is_replayable = True
 
     @contextmanager
     def shared(self) -> Iterator[None]:
@@ -30,6 +32,19 @@ class Prefill:
         """Beams have more rows than samples do, so those two do not share it."""
         release(self._module)
         shapes = [tensor.shape for tensor in Inputs(args, kwargs).tensors]
+        if not self._is_replayable:
+            return call(*args, **kwargs)
         if self._kept is None or self._kept[0] != shapes:
-            self._kept = shapes, call(*args, **kwargs)
+            modules = Snapshot(self._module)
+            output = call(*args, **kwargs)
+            # The output must be all that the call leaves behind. RecurrentGemma keeps its state in its modules.
+            self._is_replayable = modules.holds() and (_has_cache(output) or not _has_cache(kwargs))
+            if not self._is_replayable:
+                return output
+            self._kept = shapes, output
         return copy.deepcopy(self._kept[1])
+
+
+def _has_cache(values: Any) -> bool:
+    each = values.values() if isinstance(values, Mapping) else values
+    return any(type(value).__name__.endswith("Cache") for value in each)

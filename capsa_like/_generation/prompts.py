@@ -1,7 +1,7 @@
 """Prompts with given answers, as the arguments of a teacher-forced pass."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from .._likelihoods.likelihood import IGNORED
 from .._model.inputs import Inputs
 from .language_model import LanguageModel
 
-_FOR_EACH_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "mm_token_type_ids", "position_ids")
+_TEXT = ("input_ids", "inputs_embeds")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
+_FOR_EACH_TOKEN = (*_TEXT, *_TOKEN_TYPES, "position_ids", "cross_attention_mask")
 _OF_THE_LOOP = ("use_cache", "return_dict", "labels", "logits_to_keep", "output_attentions", "output_hidden_states")
 
 
@@ -58,35 +60,87 @@ def require_prompts(model: LanguageModel, arguments: Mapping[str, Any], *, conti
         )
 
 
+def prompt_count(arguments: Mapping[str, Any]) -> int:
+    return _text_first(arguments).rows or 1
+
+
+def _text_first(arguments: Mapping[str, Any]) -> Inputs:
+    """The first tensor tells the number of rows, and `pixel_values` may have another."""
+    return Inputs((), {name: arguments[name] for name in _TEXT if arguments.get(name) is not None} | dict(arguments))
+
+
 @dataclass(frozen=True)
 class Forced:
     model: LanguageModel
     arguments: Inputs
     """Those of the prompts that the model's `forward` takes."""
     first_tokens: Tensor
-    """Of an encoder-decoder's decoder, (rows, some)."""
+    """Of an encoder-decoder's decoder, (answers, some)."""
     answers: Tensor
+    """A prompt may have several, one after another."""
+    rows: list[int]
+    """Which of all the answers these are."""
 
     @classmethod
     def of(cls, model: LanguageModel, arguments: Mapping[str, Any], first_tokens: Tensor, answers: Tensor) -> "Forced":
-        """A prompt may have several answers, one after another."""
-        own = {name: value for name, value in arguments.items() if value is not None and name not in _OF_THE_LOOP}
-        own.pop("decoder_input_ids", None)
-        if model.is_causal and not own.keys() & {"input_ids", "inputs_embeds"}:
-            own["input_ids"] = first_tokens
-        inputs = Inputs((), own)
+        """Everything moves to the model's device."""
+        kept = {name: value for name, value in arguments.items() if value is not None and name not in _OF_THE_LOOP}
+        kept.pop("decoder_input_ids", None)
+        if model.is_causal and not kept.keys() & _TEXT:
+            kept["input_ids"] = first_tokens
+        inputs = _text_first(kept)
         inputs.require_no_cache()
-        if (rows := inputs.rows or 1) != len(answers):
-            inputs = inputs.select([row * rows // len(answers) for row in range(len(answers))])
-        return cls(model, inputs, first_tokens.repeat_interleave(len(answers) // len(first_tokens), 0), answers)
+        first_tokens = first_tokens.to(model.device).repeat_interleave(len(answers) // len(first_tokens), 0)
+        inputs = inputs.map(lambda tensor: tensor.to(model.device))
+        return cls(model, inputs, first_tokens, answers.to(model.device), list(range(len(answers))))
 
-    def row(self, row: int) -> "Forced":
-        some = slice(row, row + 1)
-        answer = self.answers[some]
-        return Forced(self.model, self.arguments.select(some), self.first_tokens[some], answer[answer != IGNORED][None])
+    def batches(self) -> list["Forced"]:
+        """As few as can be, in each of which every prompt has one answer."""
+        count = len(self.answers) // (self.arguments.rows or 1)
+        if count == 1:
+            return [self]
+        if self._has_separable_rows():
+            return [replace(self, arguments=self.arguments.select([row // count for row in range(len(self.answers))]))]
+        return [self._part(self.arguments, slice(first, None, count)) for first in range(count)]
+
+    def smallest_batches(self) -> list["Forced"]:
+        """Each answer alone, unless nothing tells which images are whose."""
+        if not self._has_separable_rows():
+            return self.batches()
+        count = len(self.answers) // (self.arguments.rows or 1)
+        prompts = [self.arguments.select(slice(row, row + 1)) for row in range(self.arguments.rows or 1)]
+        return [self._part(prompts[row // count], slice(row, row + 1)) for row in range(len(self.answers))]
+
+    def _part(self, arguments: Inputs, some: slice) -> "Forced":
+        answers = self.answers[some]
+        answers = answers[:, : int((answers != IGNORED).sum(1).max())]
+        return Forced(self.model, arguments, self.first_tokens[some], answers, self.rows[some])
+
+    def _has_separable_rows(self) -> bool:
+        """Whether axis 0 of every tensor is the rows. Images, or their patches, come in one list for the batch."""
+        rows, kwargs = self.arguments.rows, self.arguments.kwargs
+        others = Inputs((), {name: value for name, value in kwargs.items() if name not in _FOR_EACH_TOKEN})
+        if any(tensor.ndim and len(tensor) != rows for tensor in others.tensors):
+            return False
+        if not (placeholders := self.model.placeholders) or rows == 1 or others.kwargs.keys() <= {"attention_mask"}:
+            return True
+        if (ids := kwargs.get("input_ids")) is None:
+            return False
+        return all(len((ids == token).any(1).unique()) == 1 for token in placeholders)
+
+    def padded_on_the_left(self) -> dict[str, Any]:
+        """A causal model's prompts as `generate` takes them, with as little padding as can be."""
+        kwargs = dict(self.arguments.kwargs)
+        real = prompt_mask(self.model, kwargs)
+        assert real is not None
+        order = real.int().argsort(dim=1, stable=True)[:, -int(real.sum(1).max()) :]
+        rows = torch.arange(len(real), device=real.device)[:, None]
+        for name in kwargs.keys() & _FOR_EACH_TOKEN:
+            kwargs[name] = kwargs[name].expand(len(real), *kwargs[name].shape[1:])[rows, order]
+        return kwargs | {"attention_mask": real[rows, order].long()}
 
     def inputs(self) -> tuple[dict[str, Any], Tensor]:
-        """The call's keywords, and which of the decoder's positions predict a token of an answer.
+        """For one of `batches`: the call's keywords, and which of the decoder's positions predict a token of an answer.
 
         Padding moves to the right, where no causal model can see it, and so each row gets what it would alone.
         """
@@ -108,6 +162,8 @@ class Forced:
             more = self._continued(name, own[name].expand(len(seen), *own[name].shape[1:])[rows, last], tokens)
             own[name] = torch.cat([own[name].expand(len(seen), *own[name].shape[1:]), more], 1)[rows, order]
         own["attention_mask"] = (seen := seen[rows, order]).long()
+        if model.counts_positions and "position_ids" not in own:  # RoBERTa's `forward` would start elsewhere
+            own["position_ids"] = seen.long().cumsum(1) - 1
         return own | {"use_cache": False}, seen & (seen.cumsum(1) >= real.sum(1, keepdim=True))
 
     def _continued(self, name: str, last: Tensor, tokens: Tensor) -> Tensor:
@@ -115,7 +171,15 @@ class Forced:
             return tokens.to(last.dtype)
         if name == "inputs_embeds":
             return self.model.core.get_input_embeddings()(tokens)
-        return last + (name == "position_ids") * torch.ones_like(tokens).cumsum(1)
+        if name == "position_ids":
+            return last + torch.ones_like(tokens).cumsum(1)
+        return self.model.for_a_new_token(name, last).expand(*tokens.shape, *last.shape[2:])
+
+
+def token_order(parts: list[Forced]) -> Tensor:
+    """The index that takes the parts' real tokens, joined, to the order of all the answers."""
+    rows = [part.answers.new_tensor(part.rows).repeat_interleave((part.answers != IGNORED).sum(1)) for part in parts]
+    return torch.cat(rows).argsort(stable=True)
 
 
 def _padded_to(mask: Tensor, first: int, more: int) -> Tensor:

@@ -21,6 +21,19 @@ from .language_model import LanguageModel
 
 _FIRST_STEPS = 32
 _ONE_TOKEN_A_STEP = ("greedy_search", "sample", "beam_search", "beam_sample")
+_PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
+_UNUSED = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "length_penalty", "early_stopping"),
+    *("streamer", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"),
+    *("output_scores", "output_logits", "output_attentions", "output_hidden_states"),
+    *("logprob_threshold", "compression_ratio_threshold", "no_speech_threshold"),
+)
+
+
+def plain_decoding(model: LanguageModel, options: dict[str, Any]) -> dict[str, Any]:
+    """The options with greedy search, one token a step, which takes the token that a run's `choose` leaves it."""
+    kept = {name: value for name, value in options.items() if name not in _UNUSED}
+    return kept | _PLAIN | {name: None for name in _UNUSED if model.setting(name) is not None}
 
 
 @dataclass(frozen=True)
@@ -80,9 +93,22 @@ class Recorder:
         self._steps, self._states = _Tape(), _Tape()
         self._state: Tensor | None = None
         self._candidates: Tensor
+        self._assistant: Any = None
+        self._first_inputs: Tensor | None = None
+        self._most_steps = 0
+
+    @property
+    def has_steps(self) -> bool:
+        return len(self._steps) > 0
+
+    @property
+    def batch_size(self) -> int:
+        """How many rows the model ran on, beams included."""
+        return 0 if self.prompts is None else len(self.prompts) * self._beams
 
     def run(self, inputs: Any, options: dict[str, Any], choose: Callable[[Tensor], Tensor] | None = None) -> Any:
         """What `model.generate` returns. `choose(scores)` is the last logits processor."""
+        self._assistant = options.get("assistant_model")
         with (
             self._listening(choose),
             self._model.watching_states(self._on_states) if self._wants_states else nullcontext(),
@@ -96,12 +122,16 @@ class Recorder:
 
         def processors(*args: Any, generation_config: Any, **kwargs: Any) -> Any:
             own = own_processors(*args, generation_config=generation_config, **kwargs)
-            self._begin(generation_config, kwargs["input_ids_seq_length"])
+            if getattr(generation_config, "is_assistant", False):  # under early exit, the model drafts for itself
+                return own
+            self._begin(generation_config, kwargs["input_ids_seq_length"], kwargs["encoder_input_ids"])
             last = [] if choose is None else [lambda _, scores: choose(scores)]
             return type(own)([self._on_logits, *own, *last]) if self._follows else own
 
-        def criteria(*args: Any, **kwargs: Any) -> Any:
-            own = own_criteria(*args, **kwargs)
+        def criteria(*args: Any, generation_config: Any, **kwargs: Any) -> Any:
+            own = own_criteria(*args, generation_config=generation_config, **kwargs)
+            if getattr(generation_config, "is_assistant", False):
+                return own
 
             class Watched(type(own)):  # type: ignore[misc]
                 def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
@@ -117,14 +147,18 @@ class Recorder:
         finally:
             del vars(core)["_get_logits_processor"], vars(core)["_get_stopping_criteria"]
 
-    def _begin(self, config: Any, start: int) -> None:
-        if self._steps:
+    def _begin(self, config: Any, start: int, inputs: Tensor) -> None:
+        """A later run may try some rows again, as Whisper does at a higher temperature. Those are not followed."""
+        if self._first_inputs is None:
+            self._first_inputs, self._start, self._beams = inputs, start, config.num_beams or 1
+            self._follows = config.get_generation_mode(self._assistant) in _ONE_TOKEN_A_STEP
+        elif start == self._start and all(any(map(row.equal, self._first_inputs)) for row in inputs):
+            self._follows, self._steps = False, _Tape()
+        else:
             raise ModelError(
-                f"{type(self._model.core).__name__}.generate decodes this input in several runs, which cannot be "
-                "scored as one answer. Cut the input into parts that take one run each."
+                f"{type(self._model.core).__name__}.generate decodes this input in several segments, which cannot be "
+                "scored as one answer. Leave out return_timestamps, or pass force_unique_generate_call=True."
             )
-        self._start, self._beams = start, config.num_beams or 1
-        self._follows &= config.get_generation_mode(self._model.setting("assistant_model")) in _ONE_TOKEN_A_STEP
 
     def _on_states(self, states: Tensor) -> Tensor:
         self._state = states[:, -1].clone()
@@ -137,8 +171,10 @@ class Recorder:
         return scores
 
     def _on_tokens(self, input_ids: Tensor, done: Tensor) -> None:
+        self._most_steps = max(self._most_steps, input_ids.shape[1] - self._start)
         if not self._follows:
-            self.prompts = input_ids[:, : self._start].clone()
+            if self.prompts is None:
+                self.prompts = input_ids[:, : self._start].clone()
             return
         groups = len(self._running) // self._beams
         running, candidates = (ids[:, self._start :].unflatten(0, (groups, -1)) for ids in (self._running, input_ids))
@@ -152,15 +188,25 @@ class Recorder:
         self._candidates = candidates
         self._steps.append(token, parent, beam, done.view_as(token), self._log_p[beam, token], self._entropy[beam])
 
-    def new_tokens(self, sequences: Tensor) -> Tensor:
-        """Most models return them after the decoder's first tokens, and some without those."""
+    def prompt_length(self, sequences: Tensor) -> int:
+        """Most models return the answers after the decoder's first tokens, and some without those."""
         if self.prompts is None:
             raise ModelError(
                 f"{type(self._model.core).__name__}.generate ran none of transformers' own decoding loops, so its "
                 "answers cannot be told from their prompts. Call model.generate, and pass the answers to score_text."
             )
         prompts = self.prompts.repeat_interleave(len(sequences) // len(self.prompts), 0)
-        return sequences[:, self._start :] if sequences[:, : self._start].equal(prompts) else sequences
+        return self._start if sequences[:, : self._start].equal(prompts.to(sequences)) else 0
+
+    def new_tokens(self, sequences: Tensor) -> Tensor:
+        """The answers. A model that leaves out the first tokens leaves out the end token too, so that is put back."""
+        start, model = self.prompt_length(sequences), self._model
+        assert self.prompts is not None
+        tokens = sequences[:, start:].to(self.prompts)
+        if start == self._start or not model.ends:
+            return tokens
+        tokens = padded(tokens, [max(self._most_steps, tokens.shape[1])], model.pad)
+        return tokens.masked_fill((tokens == model.pad).flip(1).cummin(1).values.flip(1), model.ends[0])
 
     def scored(self, tokens: Tensor) -> Scored | None:
         """Follows each answer through the candidates. `None` if the steps do not lead to these `new_tokens`."""

@@ -9,22 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import DataError, ModelError
+from .._errors import DataError, ModelError, OptionError
 from .._runtime.seeds import generator
 from .._text.generation import unpadded
+from .fresh import has_processors, with_fresh_callbacks
 from .language_model import LanguageModel
 from .prefill import Prefill
-from .recorder import Recorder, Scored
+from .recorder import Recorder, Scored, plain_decoding
 
 Similarity = Callable[[list[list[int]], list[list[int]]], Any]
-
-# Greedy search takes the one token that `_drawing` leaves it.
-_PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
-_UNUSED = (
-    *("temperature", "top_k", "top_p", "min_p", "typical_p", "length_penalty", "early_stopping"),
-    *("streamer", "assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit"),
-    *("output_scores", "output_logits", "output_attentions", "output_hidden_states"),
-)
 
 
 def token_f1(answers: list[list[int]], samples: list[list[int]]) -> list[float]:
@@ -39,27 +32,42 @@ class Sampler:
     prefill: Prefill
     args: tuple[Tensor, ...]
     options: dict[str, Any]
-    """Those of the answer. Samples keep its limits and its penalties, and have a temperature of 1."""
+    """Those of the answer, before it was written. Samples keep its limits and penalties, at a temperature of 1."""
     seed: int
 
     def disagreement(self, answers: Tensor, count: int, similarity: Similarity) -> Tensor:
         """One less the mean similarity of each answer to `count` samples of its prompt, (rows,)."""
         own, each = _without_ends(self.model, answers), []
         for number in range(count):
-            sample = self.draw(number).answers
+            sample = self.draw(number, answers[:, 0]).answers
             others = _without_ends(self.model, sample.repeat_interleave(len(answers) // len(sample), 0))
             each.append(_checked(similarity(own, others), len(own)))
         return 1 - torch.stack(each).mean(0)
 
-    def draw(self, number: int) -> Scored:
-        model, recorder = self.model, Recorder(self.model)
-        options = {name: value for name, value in self.options.items() if name not in _UNUSED} | _PLAIN
-        options |= {name: None for name in _UNUSED if model.setting(name) is not None}
+    def draw(self, number: int, first_tokens: Tensor) -> Scored:
+        """`first_tokens` are those of the answers, which a sample must be free to begin with."""
+        recorder, draw = Recorder(self.model), _drawing(generator(self.seed, "samples", number))
+        options = plain_decoding(self.model, with_fresh_callbacks(self.options))
+
+        def choose(scores: Tensor) -> Tensor:
+            if not recorder.has_steps and has_processors(options):
+                _require_allowed(scores, first_tokens)
+            return draw(scores)
+
         with self.prefill.shared():
-            sequences = recorder.run(self.args, options, _drawing(generator(self.seed, "samples", number)))
+            sequences = recorder.run(self.args, options, choose)
         if (scored := recorder.scored(recorder.new_tokens(sequences))) is None:
             raise ModelError("Samples cannot be drawn under this way of decoding. Pass n_samples=0.")
         return scored
+
+
+def _require_allowed(scores: Tensor, tokens: Tensor) -> None:
+    best = tokens[:: len(tokens) // len(scores), None].to(scores.device)
+    if scores.gather(1, best).isneginf().any():
+        raise OptionError(
+            "A logits processor now rules out the token that it let the answer begin with, so it keeps a state that "
+            "cannot be copied for each sample. Make it depend on input_ids alone, or pass n_samples=0."
+        )
 
 
 def _drawing(source: torch.Generator) -> Callable[[Tensor], Tensor]:

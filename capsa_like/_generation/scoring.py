@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .._errors import DataError, ModelError
 from .._kernel.chunked import gathered, in_chunks
-from .._kernel.output import UncertaintyOutput, with_fields
+from .._kernel.output import UncertaintyOutput, map_fields, with_fields
 from .._kernel.terms import statistics_dtype
 from .._kernel.tokens import log_softmax_and_entropy, of_chosen
 from .._likelihoods.categorical import Categorical
@@ -16,11 +16,11 @@ from .._runtime import budgets
 from .._runtime.chunks import chunks
 from .._wrappers.estimator import Estimator
 from .language_model import LanguageModel
-from .prompts import Forced
+from .prompts import Forced, token_order
 from .recorder import Scored
 
 
-def teacher_forced(forced: Forced) -> Scored:
+def in_one_pass(forced: Forced) -> Scored:
     """The head runs on a few positions at a time, unless the model's cannot be had without its trunk."""
     model, (inputs, predicts) = forced.model, forced.inputs()
     tokens = forced.answers[forced.answers != IGNORED]
@@ -73,7 +73,7 @@ def from_states(estimator: Estimator, model: LanguageModel, scored: Scored) -> U
     states, tokens = scored.states, scored.answers[scored.answers != IGNORED]
     if states is None or (logits := attempt("run its head alone", lambda: model.logits(states[:1]))) is None:
         return None
-    log_p, entropy = log_softmax_and_entropy(logits)
+    log_p, entropy = log_softmax_and_entropy(logits := logits.to(tokens.device))
     tolerance = max(1e-3, rounding(model.module) * float(logits[0, tokens[0]].abs() + 1))
     if (log_p[0, tokens[0]] - scored.log_prob[0]).abs() + (entropy[0] - scored.entropy[0]).abs() > tolerance:
         return None
@@ -88,25 +88,37 @@ def from_states(estimator: Estimator, model: LanguageModel, scored: Scored) -> U
 
 
 def from_whole_passes(estimator: Estimator, forced: Forced) -> UncertaintyOutput:
-    """For the real tokens in turn. Each row is a call of its own, so its draws do not depend on its batch."""
+    """For the real tokens in turn. Each row is a call of its own if it can be, so its draws ignore its batch."""
 
-    def call_of(row: Forced) -> Inputs:
-        last = {"logits_to_keep": row.answers.shape[1]} if row.model.takes("logits_to_keep") else {}
-        return Inputs((), row.inputs()[0] | last)
+    def call_of(part: Forced) -> tuple[Inputs, Tensor]:
+        inputs, predicts = part.inputs()
+        predicts = predicts[:, int(predicts.any(0).int().argmax()) :]
+        last = {"logits_to_keep": predicts.shape[1]} if part.model.takes("logits_to_keep") else {}
+        return Inputs((), inputs | last), predicts
 
-    with estimator.calling(call_of(forced.row(0))) as fit:
-        rows = map(forced.row, range(len(forced.answers)))
-        return gathered(
-            _chosen(estimator, estimator.pipeline.by_position(call_of(row), fit), row.answers[0]) for row in rows
-        )
+    def result_of(part: Forced) -> UncertaintyOutput:
+        inputs, predicts = call_of(part)
+        out = estimator.pipeline.by_position(inputs, fit)
+        _require_next_tokens(estimator, out, predicts.shape[1])
+        out = map_fields(lambda field: _last(field, predicts.to(field.device))[None], out)
+        return _chosen(estimator, out, part.answers[part.answers != IGNORED])
+
+    parts = forced.smallest_batches()
+    with estimator.calling(call_of(parts[0])[0]) as fit:
+        out, order = gathered(map(result_of, parts)), token_order(parts)
+    return map_fields(lambda field: field[order], out)
 
 
-def _chosen(estimator: Estimator, out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutput:
-    if out.task != Categorical.name or out.total.ndim != 2 or out.total.shape[1] < len(tokens):
+def _require_next_tokens(estimator: Estimator, out: UncertaintyOutput, count: int) -> None:
+    if out.task != Categorical.name or out.total.ndim != 2 or out.total.shape[1] < count:
         raise ModelError(
             f"To score text, the {estimator.name} must predict each next token, but it has task={out.task!r} and "
             f"outputs of shape {tuple(out.prediction.shape)}. Leave out task and output_fn."
         )
+
+
+def _chosen(estimator: Estimator, out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutput:
+    _require_next_tokens(estimator, out, len(tokens))
     return with_fields(
         of_chosen(out, tokens.to(out.total.device)).to(tokens.device), method=estimator.nest.name, extras={}
     )

@@ -16,18 +16,21 @@ from .._likelihoods.categorical import Categorical
 from .._likelihoods.likelihood import IGNORED
 from .._model.hugging_face import after_the_end
 from .._model.inputs import Inputs
+from .._model.trials import attempt
 from .._model.weights_id import weights_id
 from .._runtime.digest import text_digest
 from .._text.generation import DISAGREEMENT, Generation, scores_of, uncertainty_of
 from .._wrappers.base import Wrapper, estimator_of
 from .._wrappers.estimator import Estimator
 from .answers import read_answers, require_no_filling, require_no_prompt, token_ids
+from .fresh import with_fresh_callbacks
 from .language_model import LanguageModel
 from .prefill import Prefill
-from .prompts import Forced, prompt_mask, require_prompts, require_tokenised
+from .prompts import Forced, prompt_count, prompt_mask, require_prompts, require_tokenised
 from .recorder import Recorder, Scored
 from .samples import Sampler, Similarity, token_f1
-from .scoring import from_states, from_whole_passes, teacher_forced, varies_the_head
+from .scoring import from_states, from_whole_passes, varies_the_head
+from .steps import require_one_pass, teacher_forced
 
 _STEERING = ("tokenizer", "assistant_tokenizer", "trust_remote_code", "streamer", "assistant_model")
 
@@ -77,17 +80,21 @@ def generate(
     require_tokenised("The second argument", inputs)
     arguments = ({} if inputs is None else {own.core.main_input_name: inputs}) | options
     require_prompts(own, arguments, continued=True)
-    if estimator is not None:
-        _of_forward(own, arguments)
+    _require_transcribable(own, arguments)
     head_only = estimator is not None and varies_the_head(estimator)
     if count or (estimator and not head_only):
         Inputs((), options).require_no_cache()
+    if estimator is not None:
+        _require_wrappable(estimator, own, _of_forward(own, arguments))
 
     recorder, call = Recorder(own, states=head_only), () if inputs is None else (inputs,)
-    prefill = Prefill(own)
-    with prefill.shared() if count else nullcontext():
+    sampler = Sampler(own, Prefill(own), call, with_fresh_callbacks(options), seed) if count else None
+    drafts = own.setting("assistant_early_exit") is not None  # the first call then runs only some of the layers
+    with sampler.prefill.shared() if sampler and not drafts else nullcontext():
         output = recorder.run(call, options)
     sequences = output if isinstance(output, Tensor) else output["sequences"]
+    if sequences.is_floating_point():  # as Whisper's are, where a clip has no speech
+        sequences = sequences.long()
     tokens = recorder.new_tokens(sequences)
 
     def forced(answers: Tensor) -> Forced:
@@ -95,18 +102,20 @@ def generate(
         return Forced.of(own, _of_forward(own, arguments), recorder.prompts, answers)
 
     scored = recorder.scored(tokens) or teacher_forced(forced(_until_the_end(own, tokens)))
-    gen = _result(estimator, own, scored, forced, sequences, sequences.shape[1] - tokens.shape[1])
-    if count:
-        apart = Sampler(own, prefill, call, options, seed).disagreement(scored.answers, count, similarity or token_f1)
+    if recorder.has_steps and _may_depend_on_the_batch(own, arguments, recorder.batch_size):
+        scored = attempt("score its answers again", lambda: teacher_forced(forced(scored.answers))) or scored
+    gen = _result(estimator, own, scored, forced, sequences, recorder.prompt_length(sequences))
+    if sampler:
+        apart = sampler.disagreement(scored.answers, count, similarity or token_f1)
         scores = gen.scores | {DISAGREEMENT: apart.to(gen.log_prob)}
         gen = replace(gen, scores=scores, uncertainty=uncertainty_of(scores))
     gen = _identified(gen, model, options)
-    return gen if output is sequences else replace(gen, output=output)
+    return gen if isinstance(output, Tensor) else replace(gen, output=output)
 
 
 @torch.no_grad()
 def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
-    """Score answers that you already have, in one pass. The result is like that of `generate`.
+    """Score answers that you already have. The result is like that of `generate`, and most models take one pass.
 
     Args:
         model: a Hugging Face causal or encoder-decoder model, or a wrapper around one, which adds `epistemic`.
@@ -136,17 +145,19 @@ def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
             "first tokens, pass those as decoder_input_ids."
         )
     require_prompts(own, inputs, continued=False)
-    prompts, vocabulary = inputs.get("input_ids") if own.is_causal else None, _vocabulary(own)
+    prompts, vocabulary = inputs.get("input_ids") if own.is_causal else None, own.vocabulary
     given = read_answers(own, raw := token_ids(answers), vocabulary, from_tokenizer=isinstance(answers, Mapping))
-    if (rows := Inputs((), inputs).rows or 1) not in (1, len(given)):
+    if (rows := prompt_count(inputs)) not in (1, len(given)):
         raise DataError(f"There are {rows} prompts and {len(given)} answers. Give each its own, or all one prompt.")
     if prompts is not None:
         require_no_prompt(own, given, prompts, prompt_mask(own, inputs), raw)
     first = _first_tokens(own, inputs) if prompts is None else prompts
     forced = Forced.of(own, inputs, first, given)
+    if estimator is not None:
+        _require_wrappable(estimator, own, inputs)
     scored = teacher_forced(forced)
     require_no_filling(own, scored, forced.first_tokens, vocabulary)
-    sequences = torch.cat([forced.first_tokens, given.masked_fill(given == IGNORED, own.pad)], 1)
+    sequences = torch.cat([forced.first_tokens, given.masked_fill(given == IGNORED, own.pad)], 1).to(first.device)
     return _identified(_result(estimator, own, scored, lambda _: forced, sequences, first.shape[1]), model, inputs)
 
 
@@ -163,6 +174,38 @@ def _opened(model: Any, options: dict[str, Any]) -> tuple[Estimator | None, Lang
     return estimator, own
 
 
+def _require_wrappable(estimator: Estimator, model: LanguageModel, inputs: dict[str, Any]) -> None:
+    """A wrapper that varies only the head reads the states of the model's own steps, and needs no such pass."""
+    if model.is_causal and not model.has_its_own_loop and (model.has_unusual_cache or not varies_the_head(estimator)):
+        first = inputs["input_ids"] if inputs.get("input_ids") is not None else _first_tokens(model, inputs)
+        require_one_pass(Forced.of(model, inputs, first, first.new_zeros(prompt_count(inputs), 1)), estimator.name)
+
+
+def _require_transcribable(model: LanguageModel, arguments: dict[str, Any]) -> None:
+    """Refuse what would fail only once Whisper has written its first segment."""
+    if model.setting("no_speech_threshold") is not None and model.setting("logprob_threshold") is None:
+        raise OptionError("no_speech_threshold works only together with logprob_threshold. Pass that too, such as -1.")
+    sound, positions = arguments.get("input_features"), getattr(model.core.config, "max_source_positions", None)
+    if model.has_its_own_loop and positions and sound is not None and sound.shape[-1] > 2 * positions:
+        raise DataError(
+            f"{type(model.core).__name__}.generate decodes more than {2 * positions:,} frames in several runs, which "
+            "cannot be scored as one answer. Cut the sound into clips of at most that length."
+        )
+
+
+def _may_depend_on_the_batch(model: LanguageModel, arguments: dict[str, Any], batch_size: int) -> bool:
+    """Whether a row's steps may differ from those of its prompt alone.
+
+    A model that is not told the positions may count its padding, and RWKV's cached steps mix the rows of a batch.
+    """
+    if not model.is_causal or model.has_its_own_loop:
+        return False
+    if model.has_unusual_cache and batch_size > 1:
+        return True
+    real = prompt_mask(model, arguments)
+    return real is not None and not real.all() and not model.is_told_positions
+
+
 def _result(
     estimator: Estimator | None,
     model: LanguageModel,
@@ -175,11 +218,15 @@ def _result(
     tokens = own = spread(of_one_model(scored.log_prob, scored.entropy, Categorical.name), mask)
     if estimator is not None:
         out = from_states(estimator, model, scored) if varies_the_head(estimator) else None
-        tokens = spread(from_whole_passes(estimator, forced(scored.answers)) if out is None else out, mask)
+        if out is None:
+            require_one_pass(answers := forced(scored.answers), estimator.name)
+            out = from_whole_passes(estimator, answers).to(mask.device)
+        tokens = spread(out, mask)
     scores = scores_of(own.logits, own.total, tokens)
-    return Generation(
+    gen = Generation(
         sequences, scored.answers, own.logits, tokens, scores, uncertainty_of(scores), prompt_length, model.pad
     )
+    return gen.to(sequences.device)
 
 
 def _identified(gen: Generation, model: nn.Module, options: dict[str, Any]) -> Generation:
@@ -212,12 +259,8 @@ def _of_forward(model: LanguageModel, arguments: dict[str, Any]) -> dict[str, An
 
 
 def _until_the_end(model: LanguageModel, tokens: Tensor) -> Tensor:
-    is_end = torch.isin(tokens, tokens.new_tensor(model.ends))
-    return tokens.masked_fill(after_the_end(is_end), IGNORED)
-
-
-def _vocabulary(model: LanguageModel) -> int:
-    return model.core.config.get_text_config(decoder=True).vocab_size
+    past = after_the_end(torch.isin(tokens, tokens.new_tensor(model.ends)))
+    return tokens.masked_fill(past, IGNORED)[:, : int((~past).sum(1).max())]
 
 
 def _first_tokens(model: LanguageModel, inputs: dict[str, Any]) -> Tensor:

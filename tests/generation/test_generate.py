@@ -1,6 +1,7 @@
 """`generate` and `score_text` against the model's own `generate`, and a plain pass over each row alone."""
 
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from accelerators import move, second_device
 from hugging_face import END, LANGUAGE_MODELS, PAD, VOCABULARY, bert, corpus, language_model, one_by_one, prompts
 from torch.testing import assert_close
 
@@ -125,13 +127,14 @@ def test_a_row_that_a_criterion_stops_ends_there_and_not_in_its_padding():
     assert_as_a_plain_pass(model, inputs, gen)
 
 
-@pytest.mark.parametrize("way", ["lookup", "assistant", "guidance", "embeddings", "dict", "prompt tuning"])
+@pytest.mark.parametrize("way", ["lookup", "assistant", "exit", "guidance", "embeddings", "dict", "prompt tuning"])
 def test_other_ways_to_decode(way):
-    model = language_model("llama")
+    model = language_model("llama", num_hidden_layers=2)
     inputs = {"input_ids": torch.tensor([[3, 4, 5, 3, 4]]), "attention_mask": torch.ones(1, 5, dtype=torch.long)}
     given = inputs | {
         "lookup": {"prompt_lookup_num_tokens": 2},
         "assistant": {"assistant_model": language_model("llama")},
+        "exit": {"assistant_early_exit": 1},
         "guidance": {"guidance_scale": 2.0},
         "dict": {"return_dict_in_generate": True, "output_scores": True},
     }.get(way, {})
@@ -146,6 +149,70 @@ def test_other_ways_to_decode(way):
     assert gen.sequences.equal(expected.sequences if way == "dict" else expected)
     assert (gen.output is not None) == (way == "dict")
     assert_as_a_plain_pass(model, inputs, gen)
+    if way in ("lookup", "assistant", "exit"):
+        plain, assisted = (generate(model, **each, max_new_tokens=5, n_samples=3) for each in (inputs, given))
+        assert assisted.answers.equal(plain.answers)
+        assert_close(assisted.scores, plain.scores, **CLOSE)
+
+
+def test_an_answer_may_repeat_its_prompt():
+    model, ids = language_model("llama"), torch.tensor([[3, 4, 5], [6, 7, 8]])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    assert_as_a_plain_pass(model, inputs, score_text(model, [[3, 4, 5, END], [6, 7, 8, 6]], **inputs))
+    one = {name: rows[:1] for name, rows in inputs.items()}
+    assert_as_a_plain_pass(model, one, score_text(model, [[3, 4, 5, 9, 9]], **one))
+
+
+class Script:
+    """Allows one answer, and keeps its place in it."""
+
+    def __init__(self):
+        self.left, self.lock = [5, 7, 9], threading.Lock()
+
+    def allowed(self, *_):
+        return [self.left.pop(0) if self.left else END]
+
+    def __call__(self, input_ids, scores):
+        return scores.masked_fill(torch.arange(VOCABULARY) != self.allowed()[0], -torch.inf)
+
+
+def stop_after_two():
+    calls = 0
+
+    def stop(input_ids, scores, **kwargs):
+        nonlocal calls
+        calls += 1
+        return torch.full((len(input_ids),), calls >= 2)
+
+    return stop
+
+
+def test_each_sample_starts_the_users_callbacks_afresh():
+    model, ids = language_model("llama"), torch.tensor([[3, 4]])
+    options = {"max_new_tokens": 5, "n_samples": 2}
+    for callbacks, answer in (
+        ({"logits_processor": [Script()]}, [5, 7, 9, END]),
+        ({"prefix_allowed_tokens_fn": Script().allowed}, [5, 7, 9, END]),
+        ({"logits_processor": [Script()], "stopping_criteria": [stop_after_two()]}, [5, 7]),
+    ):
+        gen = generate(model, ids, **options, **callbacks)
+        assert gen.answers.tolist() == [answer] and gen.scores["disagreement"] == 0
+    tokens = (token for token in [5, *[END] * 9])
+    with pytest.raises(CapsaError, match="cannot be copied"):
+        generate(model, ids, **options, prefix_allowed_tokens_fn=lambda *_: [next(tokens)])
+
+
+def test_prompts_on_the_cpu_for_a_model_elsewhere():
+    model, inputs = language_model("gpt2"), {"input_ids": torch.tensor([[3, 4], [5, 6]], device="cpu")}
+    data, expected = prompts(model, 8), generate(model, **inputs, max_new_tokens=2)
+    with second_device(has_float64=True) as device:
+        move(model, device)
+        wrappers = LaplaceWrapper(model, prior_precision=1.0).fit(data), DropoutWrapper(model, n_samples=2)
+        found = [generate(wrapped, **inputs, max_new_tokens=2) for wrapped in wrappers]
+        found.append(score_text(model, expected.answers, **inputs))
+    for gen in found:
+        assert gen.uncertainty.device == gen.sequences.device == gen.tokens.total.device == torch.device("cpu")
+        assert_close(gen.log_prob, expected.log_prob, **CLOSE)
 
 
 def test_a_model_in_train_mode_is_left_as_it_is_and_threads_can_share_it():
