@@ -88,6 +88,8 @@ class LanguageModel:
 
     def for_a_new_token(self, name: str, last: Tensor) -> Tensor:
         """What `generate` appends to an input such as `token_type_ids`, whose last column is `last`, (rows, 1, ...)."""
+        if name == "token_type_ids" and self.core.config.model_type == "paligemma":
+            return torch.ones_like(last)  # transformers 5.17 repeats the prompt's 0, which only a cache makes causal
         outputs = importlib.import_module("transformers.modeling_outputs").CausalLMOutputWithPast()
         longer = attempt(
             f"extend {name}", lambda: self.core._update_model_kwargs_for_generation(outputs, {name: last})[name]

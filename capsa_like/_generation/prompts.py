@@ -64,6 +64,19 @@ def prompt_count(arguments: Mapping[str, Any]) -> int:
     return _text_first(arguments).rows or 1
 
 
+def has_separable_rows(model: LanguageModel, arguments: Mapping[str, Any]) -> bool:
+    """Whether axis 0 of every tensor is the rows. Images, or their patches, come in one list for the whole batch."""
+    rows, ids = prompt_count(arguments), arguments.get("input_ids")
+    others = {name: value for name, value in arguments.items() if name not in (*_FOR_EACH_TOKEN, "attention_mask")}
+    tensors = [tensor for tensor in Inputs((), others).tensors if tensor.ndim]
+    if any(len(tensor) != rows for tensor in tensors):
+        return False
+    if rows == 1 or not tensors:
+        return True
+    # There are as many images as rows, so each row has one unless some row has none.
+    return all(ids is not None and len((ids == token).any(1).unique()) == 1 for token in model.placeholders)
+
+
 def _text_first(arguments: Mapping[str, Any]) -> Inputs:
     """The first tensor tells the number of rows, and `pixel_values` may have another."""
     return Inputs((), {name: arguments[name] for name in _TEXT if arguments.get(name) is not None} | dict(arguments))
@@ -99,13 +112,13 @@ class Forced:
         count = len(self.answers) // (self.arguments.rows or 1)
         if count == 1:
             return [self]
-        if self._has_separable_rows():
+        if has_separable_rows(self.model, self.arguments.kwargs):
             return [replace(self, arguments=self.arguments.select([row // count for row in range(len(self.answers))]))]
         return [self._part(self.arguments, slice(first, None, count)) for first in range(count)]
 
     def smallest_batches(self) -> list["Forced"]:
         """Each answer alone, unless nothing tells which images are whose."""
-        if not self._has_separable_rows():
+        if not has_separable_rows(self.model, self.arguments.kwargs):
             return self.batches()
         count = len(self.answers) // (self.arguments.rows or 1)
         prompts = [self.arguments.select(slice(row, row + 1)) for row in range(self.arguments.rows or 1)]
@@ -115,18 +128,6 @@ class Forced:
         answers = self.answers[some]
         answers = answers[:, : int((answers != IGNORED).sum(1).max())]
         return Forced(self.model, arguments, self.first_tokens[some], answers, self.rows[some])
-
-    def _has_separable_rows(self) -> bool:
-        """Whether axis 0 of every tensor is the rows. Images, or their patches, come in one list for the batch."""
-        rows, kwargs = self.arguments.rows, self.arguments.kwargs
-        others = Inputs((), {name: value for name, value in kwargs.items() if name not in _FOR_EACH_TOKEN})
-        if any(tensor.ndim and len(tensor) != rows for tensor in others.tensors):
-            return False
-        if not (placeholders := self.model.placeholders) or rows == 1 or others.kwargs.keys() <= {"attention_mask"}:
-            return True
-        if (ids := kwargs.get("input_ids")) is None:
-            return False
-        return all(len((ids == token).any(1).unique()) == 1 for token in placeholders)
 
     def padded_on_the_left(self) -> dict[str, Any]:
         """A causal model's prompts as `generate` takes them, with as little padding as can be."""

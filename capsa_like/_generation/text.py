@@ -26,7 +26,7 @@ from .answers import read_answers, require_no_filling, require_no_prompt, token_
 from .fresh import with_fresh_callbacks
 from .language_model import LanguageModel
 from .prefill import Prefill
-from .prompts import Forced, prompt_count, prompt_mask, require_prompts, require_tokenised
+from .prompts import Forced, has_separable_rows, prompt_count, prompt_mask, require_prompts, require_tokenised
 from .recorder import Recorder, Scored
 from .samples import Sampler, Similarity, token_f1
 from .scoring import from_states, from_whole_passes, varies_the_head
@@ -197,10 +197,13 @@ def _may_depend_on_the_batch(model: LanguageModel, arguments: dict[str, Any], ba
     """Whether a row's steps may differ from those of its prompt alone.
 
     A model that is not told the positions may count its padding, and RWKV's cached steps mix the rows of a batch.
+    For several answers to a prompt, transformers 5.17 repeats each image as if it were a row.
     """
     if not model.is_causal or model.has_its_own_loop:
         return False
     if model.has_unusual_cache and batch_size > 1:
+        return True
+    if batch_size > prompt_count(arguments) and not has_separable_rows(model, arguments):
         return True
     real = prompt_mask(model, arguments)
     return real is not None and not real.all() and not model.is_told_positions
