@@ -4,6 +4,7 @@ import itertools
 import json
 import operator
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,7 @@ from .._likelihoods.tuning import Tuning
 from .._model.early_layers import Site
 from .._model.task import Task
 from .._runtime import registry
+from .._runtime.digest import text_digest
 from .._runtime.files import checksum, on_host
 from .._runtime.ranks import Ranks
 
@@ -40,10 +42,13 @@ class Fit:
     columns: Any = None
     """The names in the training data's frames, as JSON holds them."""
     fingerprint: Tensor | None = None
+    """A sample of the weights, which fits before format 6 hold."""
     noise_scale: Tensor | None = None
     """What `aleatoric` is multiplied by: at each place in a regression's row, or for each output's own variance."""
     marks: dict[str, Any] | None = None
     """What a `Watch` compares the model with."""
+    probe: dict[str, Tensor] = field(default_factory=dict)
+    """The bounds of some made-up rows, with the model's outputs and the wrapper's result on them, on the CPU."""
     parts: tuple["Fit", ...] = ()
     """Those of other methods that this one is built on."""
     stages: dict[str, Tensor] = field(default_factory=dict)
@@ -95,6 +100,7 @@ def flattened(fit: Fit) -> tuple[dict[str, Any], dict[str, Tensor]]:
     header |= _metadata(fit)
     tensors = {"fingerprint": fit.fingerprint, "noise_scale": fit.noise_scale} | _tensors(fit, "")
     tensors |= {f"stages/{name}": tensor for name, tensor in fit.stages.items()}
+    tensors |= {f"probe/{name}": tensor for name, tensor in fit.probe.items()}
     return header, {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
@@ -108,6 +114,7 @@ def unflattened(header: dict[str, Any], stored: dict[str, Tensor], options: dict
     kept: Any = {name: header.get(name) for name in ("n_items", "columns", "marks")}
     kept |= {name: header.get(name, "") for name in ("id", "learnt_rows")}
     kept |= {"stages": by_folder(stored)["stages"], "stage_metadata": header.get("stages", {})}
+    kept |= {"probe": by_folder(stored)["probe"]}
     return replace(fit, fingerprint=stored.get("fingerprint"), noise_scale=stored.get("noise_scale"), **kept)
 
 
@@ -115,6 +122,11 @@ def with_id(fit: Fit, options: dict[str, Any]) -> Fit:
     """The fit with its id. The same model, data and options give the same id again."""
     header, tensors = flattened(replace(fit, id="", learnt_rows=""))
     return replace(fit, id=checksum(header | {"options": options}, tensors)[:16])
+
+
+def id_without_fit(options: dict[str, Any], weights: str, inner: Iterable[str]) -> str:
+    """The id of a wrapper that needs no `fit`, from those of its weights, if known, and of the fits inside it."""
+    return weights and text_digest([json.dumps(options, sort_keys=True), weights, *inner])[:16]
 
 
 def from_first_rank(fit: Fit, ranks: Ranks) -> Fit:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprint(model: nn.Module) -> Tensor:
-    """As a fit stores it."""
+    """A few values of each weight, which fits before format 6 store."""
     return _join(_samples(model))
 
 
@@ -37,17 +38,20 @@ def matches(model: nn.Module, recorded: Tensor | None) -> bool:
 class Values:
     """Compares some values of every tensor with what they are now, in two operations for each device and size."""
 
-    def __init__(self, model: nn.Module):
+    def __init__(self, tensors: Iterable[Tensor]):
         views: dict[Any, list[Tensor]] = defaultdict(list)
         with torch.inference_mode(False):
-            for tensor in filter(Tensor.numel, _dense(model)):
+            for tensor in filter(Tensor.numel, _dense(tensors)):
                 views[tensor.device, tensor.element_size()].append(_spaced(tensor).view(_BITS[tensor.element_size()]))
-            self._groups = [(own, torch.cat(own), _flag(device)) for (device, _), own in views.items()]
+            self._groups = [(group, torch.cat(group), _flag(device)) for (device, _), group in views.items()]
 
     def unchanged(self, *, wait: bool) -> bool:
         """Unless it may `wait`, an accelerator's answer is that of an earlier call: the latest that it has finished."""
         for views, kept, flag in self._groups:
-            if wait or waiting_is_free(kept) or flag.numpy():
+            if waiting_is_free(kept):
+                if not torch.cat(views).equal(kept):
+                    return False
+            elif wait or flag.numpy():
                 flag.numpy()[...] = differs = not torch.cat(views).equal(kept)
                 if differs:
                     return False
@@ -72,10 +76,16 @@ def _spaced(tensor: Tensor) -> Tensor:
     return tensor.as_strided([min(_SAMPLES, extent)], [step])
 
 
-def _dense(model: nn.Module) -> list[Tensor]:
+def _dense(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Weights that are offloaded have no values here."""
-    tensors = (local_part(tensor).detach() for tensor in saved_tensors(model))
-    return [own for own in tensors if own.is_floating_point() and own.layout == torch.strided and not own.is_meta]
+    parts = (local_part(tensor).detach() for tensor in tensors)
+    return [part for part in parts if part.is_floating_point() and part.layout == torch.strided and not part.is_meta]
+
+
+def sampled_bytes(tensor: Tensor) -> bytes:
+    """The values that `Values` compares. This waits for the device."""
+    views = [_spaced(part) for part in _dense([tensor]) if part.numel()]
+    return b"".join(bytes(view.new_empty(len(view)).copy_(view).view(torch.uint8).tolist()) for view in views)
 
 
 def _samples(model: nn.Module) -> list[Tensor]:
@@ -83,7 +93,7 @@ def _samples(model: nn.Module) -> list[Tensor]:
         indices = _indices(tensor.numel(), tensor.device)
         return tensor.view(_BITS[tensor.element_size()]).take(indices).view(tensor.dtype)  # float8 has no `take`
 
-    return list(map(sample, _dense(model)))
+    return list(map(sample, _dense(saved_tensors(model))))
 
 
 def _join(samples: list[Tensor]) -> Tensor:

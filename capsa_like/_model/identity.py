@@ -28,7 +28,11 @@ def identity(model: nn.Module) -> Identity:
 
 
 def difference(saved: Identity, given: Identity) -> str | None:
-    """How the `given` model differs. Other libraries rename their own layers, so only those of torch count."""
+    """How the `given` model differs, as far as can be told without running it."""
+    return weight_difference(saved, given) or layer_difference(saved, given)
+
+
+def weight_difference(saved: Identity, given: Identity) -> str | None:
     then, now = saved["weights"], given["weights"]
     for names, verb in ((then.keys() - now.keys(), "lacks"), (now.keys() - then.keys(), "also has")):
         if names:
@@ -37,8 +41,11 @@ def difference(saved: Identity, given: Identity) -> str | None:
     for name in changed:
         if (was := then[name].rpartition(" ")[0]) != (shape := now[name].rpartition(" ")[0]):
             return f"its {name!r} has shape {shape}, not {was}"
-    if changed:
-        return f"it has other weights in {_some(changed)}"
+    return f"it has other weights in {_some(changed)}" if changed else None
+
+
+def layer_difference(saved: Identity, given: Identity) -> str | None:
+    """Other libraries rename their own layers, so only those of torch count."""
     for name, own in saved.get("settings", {}).items():  # which files of 0.4.0 lack
         for key, was in own.items():
             if (value := given["settings"].get(name, {}).get(key, was)) != was:

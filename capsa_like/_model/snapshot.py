@@ -17,14 +17,16 @@ _MUTABLE = frozenset((dict, OrderedDict, defaultdict, list, set))
 
 
 class Snapshot:
-    """It covers attributes, hooks, children, and the storage of parameters and buffers, but not the values in those.
+    """It covers classes, attributes, hooks, children, and the storage of parameters and buffers, but not their values.
 
     A check runs no Python for each module, which is what makes it ten times quicker than a copy.
     """
 
     def __init__(self, root: nn.Module, leave_out: Collection[int] = ()):
         """`leave_out` has the ids of containers that belong to another tree."""
-        states = [state for state in map(vars, root.modules()) if id(state) not in leave_out]
+        self._modules = list(root.modules())
+        self._classes = list(map(type, self._modules))
+        states = [state for state in map(vars, self._modules) if id(state) not in leave_out]
         self.containers: dict[int, Any] = {id(state): state for state in states}
         level: list[Any] = states
         for _ in range(_DEPTH):
@@ -50,7 +52,7 @@ class Snapshot:
         self._storages = placements(self._tensors)
 
     def holds(self) -> bool:
-        return self.has_its_storages() and self._has_its_values()
+        return self.has_its_storages() and self._has_its_values() and list(map(type, self._modules)) == self._classes
 
     def has_its_storages(self) -> bool:
         return placements(self._tensors) == self._storages

@@ -2,6 +2,7 @@
 
 import functools
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -21,21 +22,23 @@ from .._deployment.export import export
 from .._ensemble.nested import NO_INNER_FITS, InnerFits, Nested
 from .._errors import DataError, NotFittedError, OptionError
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
-from .._methods.fit import Fit, from_first_rank, with_id
+from .._methods.fit import Fit, from_first_rank, id_without_fit, with_id
 from .._methods.pipeline import Pipeline
 from .._methods.predictive import checked_measure
 from .._methods.stage import Sets
-from .._model import autocast, fingerprint, watch
+from .._model import autocast, watch
 from .._model.inputs import Inputs
 from .._model.lazy_weights import is_sharded
 from .._model.padding import with_mask
 from .._model.task import Task
 from .._model.twins import Twins
+from .._model.weights_id import weights_id
 from .._runtime.chunks import sized_for
 from .._runtime.ranks import ALONE, Ranks
 from .._runtime.seeds import derive, seeded_globals
 from . import agreement
 from .nest import Level, Nest
+from .probe import Probe, can_be_probed, first_batches, real_probe, sampled_batches, with_saved_probe
 from .sketching import sketch_data
 
 
@@ -53,6 +56,7 @@ class Estimator:
         """Set where it is one of a model's several heads, whose targets come together."""
         self._seconds: float | None = None
         self._watch: watch.Watch | None = None
+        self._latest_id: tuple[Any, str] | None = None  # of calls without a fit, with what it was made from
         self._twins, self.in_graphs = Twins(self.method.models), InGraphs(self.decompose)
 
     def learn(self, data: Any, targets: Any, validation: Any, group: Any, **reading: Any) -> None:
@@ -67,13 +71,25 @@ class Estimator:
             agreement.require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
             sets = self._sets(data, targets, validation, ranks, reading)
             (training := sets.first).split_for(method.models[0], method.runner)
+            batches = first_batches(training)
             fit = self.pipeline.learn(self.name, sets, inner := self._inner_fit())
             fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
-            fit = replace(fit, fingerprint=fingerprint.fingerprint(self._model), marks=watch.marks(self._model))
+            fit = replace(fit, fingerprint=None, marks=watch.marks(self._model), probe={})
             fit = replace(fit, learnt_rows=sketch_data(self.pipeline, self._result, fit, sets, inner))
+            fit, probe = self._probed(fit, batches or sampled_batches(training))
             fit = from_first_rank(with_id(fit, self.options_of_fit() | {"head": self.head}), ranks)
-        self.adopt(fit, verified=True)
+        self.adopt(fit, verified=True, probe=probe)
         self._seconds = time.perf_counter() - start
+
+    def _probed(self, fit: Fit, batches: list[Inputs]) -> tuple[Fit, Probe | None]:
+        """The fit with its probe of made-up rows, and the probe of real rows, which is never saved."""
+        probe = None
+        if batches and can_be_probed(self._model):
+            fit = with_saved_probe(self.pipeline, fit, batches)
+            probe = real_probe(self.pipeline, lambda: fit, batches)
+        if not fit.probe:
+            fit = replace(fit, marks=(fit.marks or {}) | {"adapters": watch.adapters(self._model)})
+        return fit, probe
 
     @property
     def fit_seconds(self) -> float | None:
@@ -103,10 +119,21 @@ class Estimator:
                     return inner.current_fit() or inner.fit, len(inner.pipeline.stages)
         return None
 
-    def adopt(self, fit: Fit | None, *, verified: bool = False) -> None:
-        self._watch = None if fit is None else watch.Watch(self._model, fit.marks, fit.fingerprint, verified=verified)
-        self.fit, self._seconds = fit, None
+    def adopt(self, fit: Fit | None, *, verified: bool = False, probe: Probe | None = None) -> None:
+        """`verified`: the model is known to be that of the fit. `probe` takes the place of the fit's saved one."""
+        watcher = None
+        if fit is not None:
+            probe = probe or self.saved_probe(fit)
+            estimator = weakref.proxy(self)  # a cycle would keep the model alive
+            probe = probe and replace(probe, fit=lambda: estimator.required_fit())
+            watcher = watch.Watch(self._model, fit.marks, fit.fingerprint, probe)
+            if verified:
+                watcher.trust()
+        self.fit, self._watch, self._seconds = fit, watcher, None
         self.in_graphs = InGraphs(self.decompose)  # a compiled graph holds the fit's id, so it is traced again
+
+    def saved_probe(self, fit: Fit) -> Probe | None:
+        return Probe.restored(self.pipeline, lambda: fit) if can_be_probed(self._model) else None
 
     def let_go(self) -> None:
         """Of all that is kept for calls and holds the model's tensors."""
@@ -166,7 +193,7 @@ class Estimator:
         with torch.set_grad_enabled(graph), autocast.held_back(device), sized_for(device), twins:
             if fit is None:
                 require_built(self._model)
-                yield self._without_fit(inputs)
+                yield replace(self._without_fit(inputs), id=self._id_without_fit())
                 return
             self._require_unchanged(wait=False)
             if (moved := fit.to(device)) is not fit:
@@ -196,11 +223,19 @@ class Estimator:
         learnt = any(stage.needs.data for stage in self.pipeline.stages)
         return (None if learnt else self.method.without_fit(inputs)) or self.required_fit()
 
+    def _id_without_fit(self) -> str:
+        known = weights_id(self.nest.model), [inner.fit.id for inner in self._inside if inner.fit is not None]
+        latest = self._latest_id
+        if latest is None or latest[0] != known:
+            latest = self._latest_id = known, id_without_fit(self.options_of_fit() | {"head": self.head}, *known)
+        return latest[1]
+
     def _require_unchanged(self, *, wait: bool) -> None:
         if self._watch and not self._watch.unchanged(wait=wait):
             raise NotFittedError(
-                f"The model's weights, layers or adapters have changed since the {self.name} was fitted. "
-                "Call .fit again."
+                f"The model has changed since the {self.name} was fitted: it has other weights, or a change to a "
+                "layer, attribute, buffer, hook or adapter makes it compute something else. Undo that, or call .fit "
+                "again."
             )
 
     # Data

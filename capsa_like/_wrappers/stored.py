@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from .._errors import ModelError, NotFittedError, OptionError, WrongTypeError
 from .._likelihoods.criteria import as_data, from_data
-from .._methods.fit import flattened, unflattened
-from .._model import fingerprint, watch
-from .._model.identity import difference, identity
+from .._methods.fit import Fit, flattened, unflattened
+from .._model import watch
+from .._model.identity import identity, layer_difference, weight_difference
 from .._runtime import registry
 from .estimator import Estimator
 from .options import NEEDED_LATER, Missing, is_function
@@ -58,8 +58,8 @@ def describe(root: Node) -> tuple[dict[str, Any], dict[str, Tensor]]:
         }
         if fit is None:
             return own
-        marks = fit.marks and {"adapters": fit.marks["adapters"]}  # `identity` stands for the weights
-        header, tensors = flattened(replace(fit, fingerprint=None, marks=marks))  # the samples are the user's weights
+        marks = fit.marks and {name: fit.marks[name] for name in ("probe", "adapters") if name in fit.marks}
+        header, tensors = flattened(replace(fit, fingerprint=None, marks=marks))  # `identity` stands for the weights
         return own | {"fit": header, "tensors": keys_of(tensors)}
 
     if root.estimator.needs_fit():
@@ -93,6 +93,8 @@ def rebuild(
     estimator_of: Callable[[Any], Estimator],
 ) -> Any:
     used: set[str] = set()
+    other_layers: list[str] = []  # how each model's layers differ from the saved ones, which a probe may excuse
+    fitted: list[tuple[Estimator, Fit]] = []
 
     def function(name: str) -> Any:
         used.add(name)
@@ -109,7 +111,8 @@ def rebuild(
                 raise ModelError(f"The wrapper was saved with a list of {len(node)} models, but load got {got}.")
             return [build(own, given[number], f"model {number} of the list") for number, own in enumerate(node)]
         if "wrapper" not in node:
-            return _checked(node, given, what)
+            other_layers.extend(_checked(node, given, what))
+            return given
         kind, inner = registry.lookup("wrapper", node["wrapper"], node.get("module")), build(node["model"], given, what)
         options = {name: from_data(value) if name == "loss" else value for name, value in node["options"].items()}
         options |= {name: tensors[key] for name, key in node.get("option_tensors", {}).items()}
@@ -120,8 +123,7 @@ def rebuild(
         if "fit" in node:
             own = {name: tensors[key] for name, key in node["tensors"].items()}
             fit = unflattened(node["fit"], own, estimator.options_of_fit(), estimator.nest.declared)
-            marks = watch.marks(wrapped.model) | (fit.marks or {})
-            estimator.adopt(replace(fit, fingerprint=fingerprint.fingerprint(wrapped.model), marks=marks))
+            fitted.append((estimator, replace(fit, marks=watch.marks(wrapped.model) | (fit.marks or {}))))
         return wrapped
 
     functions = {name: value for name, value in functions.items() if value is not None}
@@ -134,18 +136,40 @@ def rebuild(
         raise OptionError(
             f"The wrapper was saved without {unused[0]} as a function, and its fit depends on that. Leave it out."
         )
+    _adopt(fitted, other_layers, is_outermost="fit" in contents)
     return wrapped
 
 
-def _checked(saved: Any, model: Any, what: str) -> nn.Module:
+def _adopt(fitted: list[tuple[Estimator, Fit]], other_layers: list[str], *, is_outermost: bool) -> None:
+    """The outermost wrapper's probe decides whether the model is the same. Without one, its layers must be."""
+    probe = fitted[-1][0].saved_probe(fitted[-1][1]) if is_outermost else None
+    verdict = probe and probe.verdict()
+    if not verdict and other_layers:
+        raise _another_model(other_layers[0])
+    if verdict is False:
+        raise _another_model(
+            "this model: it has the same weights, but computes something else, so an attribute, a buffer, a hook, an "
+            "adapter, its code or output_fn differs"
+        )
+    for estimator, fit in fitted:
+        estimator.adopt(fit, verified=bool(verdict) and estimator is fitted[-1][0])
+
+
+def _checked(saved: Any, model: Any, what: str) -> list[str]:
+    """Refuses other weights. Returns how the layers differ, if they do."""
     if not isinstance(model, nn.Module):
         raise WrongTypeError(f"A wrapper's file holds no weights, so load needs its model, but got {_kind(model)}.")
-    if cause := difference(saved, identity(model)):
-        raise ModelError(
-            f"The wrapper was saved with another model than {what}: {cause}. Pass what the innermost wrapper was "
-            "given, with its trained weights and before any cast to lower precision, or fit again."
-        )
-    return model
+    given = identity(model)
+    if cause := weight_difference(saved, given):
+        raise _another_model(f"{what}: {cause}")
+    return [f"{what}: {cause}"] if (cause := layer_difference(saved, given)) else []
+
+
+def _another_model(cause: str) -> ModelError:
+    return ModelError(
+        f"The wrapper was saved with another model than {cause}. Pass what the innermost wrapper was given, with its "
+        "trained weights and before any cast to lower precision, or fit again."
+    )
 
 
 def _kind(value: Any) -> str:

@@ -32,13 +32,18 @@ class Busy(nn.Module):
 
 
 @pytest.mark.parametrize("make", [DropoutWrapper, LaplaceWrapper])
-def test_what_a_call_writes_lasts_that_call_and_what_the_user_writes_is_seen(make):
+def test_what_a_call_writes_lasts_that_call(make):
     model, (_, x, y) = Busy(), problem()
     wrapped = make(model).fit(x, y)
     first = wrapped(x)
     for _ in range(2):
         assert_same(wrapped(x), first, tolerance=0)
     assert (model.calls, model.seen, model.nested, model.count) == (0, [], {"names": set()}, 0)
+
+
+def test_what_the_user_writes_is_seen():
+    model, (_, x, _) = Busy(), problem()
+    first = (wrapped := DropoutWrapper(model))(x)
     model.gains[0] = 2.0
     assert_same(wrapped(x / 2), first)
     model.count.data += 1
@@ -46,12 +51,14 @@ def test_what_a_call_writes_lasts_that_call_and_what_the_user_writes_is_seen(mak
     with model.register_forward_pre_hook(lambda _, args: (args[0] / 2 - 0.5,)):
         assert_same(wrapped(x), first)
     assert_same(wrapped((x - 1) / 2), first)
+    model.__class__ = type("Halving", (Busy,), {"forward": lambda self, x: Busy.forward(self, x / 2 - 0.5)})
+    assert_same(wrapped(x), first)
 
 
 class Muting(nn.Module):
     def __init__(self):
         super().__init__()
-        self.head, self.columns, self.rows = nn.Linear(4, 3), {}, torch.zeros(())
+        self.head, self.columns, self.rows = nn.Sequential(nn.Dropout(0.3), nn.Linear(4, 3)), {}, torch.zeros(())
 
     def forward(self, x):
         self.rows += len(x)
@@ -61,8 +68,8 @@ class Muting(nn.Module):
 
 
 def test_a_new_key_is_seen_and_a_tensor_attribute_is_left_alone():
-    model, (_, x, y) = Muting(), problem()
-    wrapped = LaplaceWrapper(model).fit(x, y)
+    model, (_, x, _) = Muting(), problem()
+    wrapped = DropoutWrapper(model)
     expected = [wrapped(x.index_fill(1, torch.tensor(column), 3.0)) for column in range(3)]
     for column, out in enumerate(expected):
         model.columns[column] = 3.0

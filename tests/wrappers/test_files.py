@@ -147,7 +147,10 @@ def test_borrowed_members_are_stored_once(tmp_path):
     inner = trained(*problem())
     inner.save(tmp_path / "inner")
     DropoutWrapper(inner).fit(*problem()[1:]).save(tmp_path / "outer")
-    assert len(load_file(tmp_path / "outer")) <= len(load_file(tmp_path / "inner")) + 1
+    outer, inner = (
+        [name for name in load_file(tmp_path / file) if "probe/" not in name] for file in ("outer", "inner")
+    )
+    assert len(outer) <= len(inner) + 1
 
 
 def test_every_truncation_and_any_changed_byte_is_refused(saved):
