@@ -29,6 +29,8 @@ def checksums_of(tensor: Tensor) -> list[int]:
 
 def is_among(tensor: Tensor, checksums: list[int]) -> bool:
     """As it is, or in a narrower type that holds it exactly: it may have been cast there and back."""
+    if not checksums:
+        return False
     tensor = local_part(tensor)
     kept_as = tensor.dtype if tensor.dtype in _casts(tensor) else torch.float32
     exact = (dtype for dtype in _casts(tensor) if tensor.to(dtype).to(tensor.dtype).equal(tensor))

@@ -1,6 +1,7 @@
 """Everything that a model's `forward` might read besides the values of its tensors, to notice any change in it."""
 
 import operator
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -22,6 +23,7 @@ _LARGEST = (
 )
 _ENTRIES = 2048  # in all, which bounds the cost of a call if the model holds its trainer
 _PLAIN = frozenset((int, float, bool, str, bytes, type(None)))
+_LEAVES = _PLAIN | {*weakref.ProxyTypes}  # a proxy passes for its object, or raises once that is gone
 _OPAQUE = (Tensor, type, FunctionType, MethodType, ModuleType)
 _NOT_SETTINGS = ("torch", "logging", "threading", __name__.partition(".")[0])  # packages whose objects are not followed
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
@@ -95,7 +97,7 @@ class State:
             self._readers |= {place: read for place, read in places.items() if place not in self._volatile}
         further = []
         for key, value in zip(readers, found, strict=False):
-            if type(value) in _PLAIN or id(value) in self._seen or (id(holder), key) in self._volatile:
+            if type(value) in _LEAVES or id(value) in self._seen or (id(holder), key) in self._volatile:
                 continue
             self._seen.add(id(value))
             if (tensor := _as_tensor(value)) is not None:
@@ -161,4 +163,4 @@ class _Same:
 def _token(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
-    return Tensor if isinstance(value, Tensor) else _Same(value)
+    return Tensor if issubclass(type(value), Tensor) else _Same(value)

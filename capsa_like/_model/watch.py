@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from .._runtime import budgets
 from .._runtime.digest import text_digest
 from .._runtime.torch_private import local_part, unwrap, version, versions
 from . import fingerprint
@@ -165,7 +166,7 @@ class Watch:
             _stamps(tensors),
             {name: fingerprint.sampled_bytes(tensor) for name, tensor in tensors.items()},
             {name: weights.get(name) or checksums_of(tensor) for name, tensor in _weights(state).items()},
-            {name: others.get(name) or checksums_of(tensor) for name, tensor in _others(state, self._written).items()},
+            {name: others.get(name) or _if_small(tensor) for name, tensor in _others(state, self._written).items()},
         )
 
     def _recorded_weights(self, weights: dict[str, Tensor]) -> dict[str, list[int]] | None:
@@ -204,6 +205,11 @@ def _weights(state: State) -> dict[str, Tensor]:
 def _others(state: State, written: set[str]) -> dict[str, Tensor]:
     left_out = _weights(state).keys() | written
     return {name: tensor for name, tensor in state.tensors.items() if name not in left_out and is_readable(tensor)}
+
+
+def _if_small(tensor: Tensor) -> list[int]:
+    """Its checksums. A large tensor, such as a data set, is not read, so any write to it counts as a change."""
+    return checksums_of(tensor) if tensor.numel() <= budgets.LARGE_CHUNK else []
 
 
 def _stamps(tensors: dict[str, Tensor]) -> dict[str, Any]:
