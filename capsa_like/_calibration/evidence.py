@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._features.centres import SMALLEST_GROUP, centres, distinct, group_size
+from .._features.centres import SMALLEST_GROUP, centres, first_of_each, group_size
 from .._features.covariance import covariance, whitening
 from .._features.sample import Table, some
 
@@ -18,7 +18,7 @@ _LOWEST = -100.0  # log probability. A masked class has −∞
 
 def bank_of(rows: Table) -> Table | None:
     """From "features", "labels" and "ids". `None` unless two classes have enough rows for a centre."""
-    rows = some(rows, distinct(rows["ids"]))
+    rows = some(rows, first_of_each(rows["ids"]))
     classes, counts = rows["labels"].unique(return_counts=True)
     classes = classes[counts >= SMALLEST_GROUP]
     if len(classes) < 2:
@@ -48,6 +48,8 @@ def evidence(features: Tensor, logits: Tensor, bank: Table) -> Tensor:
     unit, classes = F.normalize(features - bank["origin"]) - bank["middle"], bank["classes"]
     gaussian, cosines = unit @ bank["weights"] + bank["biases"], F.normalize(unit @ bank["metric"]) @ bank["centres"].T
     nearest = torch.full_like(gaussian, -2).scatter_reduce(1, bank["owners"].expand_as(cosines), cosines, "amax")
+    if "logit scale" in bank:  # the temperature's gain, which fits before format 6 lack
+        logits = logits * bank["logit scale"]
     own = logits.log_softmax(1).clamp(min=_LOWEST)[:, classes]
     terms = torch.stack([own, gaussian, nearest], -1)
     terms = terms - terms.gather(1, own.argmax(1)[:, None, None].expand(-1, 1, 3))

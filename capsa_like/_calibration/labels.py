@@ -1,4 +1,4 @@
-"""Calibration of a classifier: a temperature, or that with the evidence of the training rows' features."""
+"""Calibration of a classifier on held-out rows: a temperature, the class mix, and evidence from the features."""
 
 from dataclasses import replace
 
@@ -6,20 +6,26 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, OptionError
-from .._features.centres import SMALLEST_GROUP
-from .._features.sample import Sample, Table, folds, narrowed, require_rows, some
+from .._features.centres import SMALLEST_GROUP, first_of_each
+from .._features.dependence import folds, with_near_copies_joined, without_near_copies
+from .._features.sample import Sample, Table, narrowed, require_rows, some
 from .._kernel.terms import Family
 from .._methods.fit import Fit
 from .._methods.method import Method
 from .._methods.predictive import Chunk, Draws
-from .._methods.stage import Observed, Sets
+from .._methods.stage import Learner, Observed, Sets
 from .._model.taps import Tapped
 from .._runtime import budgets
 from .._runtime.chunks import chunks
-from .choice import Calibrator, Candidate
+from .choice import Candidate, best_of, with_choice
+from .class_mix import class_mixes, mix_differs
 from .evidence import bank_of, evidence
-from .held_out import COLUMNS, DRAWS, drawn
-from .logits import Neighbours, Temperature, cross_validated, losses
+from .held_out import COLUMNS, DRAWS, drawn, ready_to_fit, without_lacking
+from .logits import Neighbours, Temperature, best_log_gain, cross_validated, label_losses, losses
+
+_NATS, _FEW_ROWS = 2.0, 150  # a candidate has to win by 2 + 150 / rows nats: on few rows, a lucky one does more harm
+_SOFTENING_NATS = 2.5  # the most that is asked of a temperature which only softens, as that risks little
+_NEGLIGIBLE_OPTIMISM = 1.01
 
 
 def shift_of(tapped: Tapped, tensors: Table) -> Tensor:
@@ -36,21 +42,23 @@ def transformed(chunk: Chunk, gain: Tensor, shift: Tensor) -> Chunk:
     return replace(chunk, outputs=outputs, covariance=chunk.covariance.scaled(gain))
 
 
-class LabelCalibrator(Calibrator):
+class LabelCalibrator(Learner):
     def __init__(self, wanted: str, method: Method, fit: Fit, sets: Sets, one_a_row: bool):
-        super().__init__(wanted)
         assert sets.held_out is not None
-        self._method, self._fit, self._held_out = method, fit, sets.held_out
-        self._classes, n_outputs = fit.task.family is Family.CATEGORICAL, fit.task.n_outputs
-        one_label = one_a_row and (self._classes or n_outputs == 1)
+        self._wanted, self._method, self._fit, self._held_out = wanted, method, fit, sets.held_out
+        self._classes, self._n_outputs = fit.task.family is Family.CATEGORICAL, fit.task.n_outputs
+        self._one_a_row, one_label = one_a_row, one_a_row and (self._classes or self._n_outputs == 1)
         if wanted == "neighbours" and not one_label:
             raise OptionError(
                 'method="neighbours" needs one label for each row, and this model predicts several, or tokens or '
                 'pixels. Use method="temperature" or "auto".'
             )
-        self.reads_features = one_label and wanted != "temperature"
+        self._fixed_classes = self._classes and not fit.task.likelihood.classes_vary
+        if wanted == "class_mix" and not self._fixed_classes:
+            raise OptionError('method="class_mix" is for a fixed set of classes. Use method="temperature" or "auto".')
+        self.reads_features = self.reads_training = one_label and wanted in ("auto", "neighbours")
         self._training = None if sets.training is None else Sample(sets.training, method.seed, budgets.EVIDENCE_ROWS)
-        self._columns = min(n_outputs, COLUMNS) if self._classes else n_outputs
+        self._columns = min(self._n_outputs, COLUMNS) if self._classes else self._n_outputs
         most = budgets.CALIBRATION_DRAWS // (DRAWS * self._columns)
         self._sample = Sample(sets.held_out, method.seed, budgets.EVIDENCE_ROWS, most)
 
@@ -59,60 +67,109 @@ class LabelCalibrator(Calibrator):
 
         def units(index: Tensor) -> Table:
             at = kept[index]
-            rows = {"ids": observed.ids[at // (len(observed.keep) // len(observed.ids))]}
-            if self.reads_features:
-                targets = observed.targets[at]
-                labels = targets.argmax(1) if self._classes else targets[:, 0].round().long()
+            rows, targets = {"ids": observed.ids_at(at)}, observed.targets[at]
+            if self._one_a_row:
+                labels = targets.argmax(1) if self._classes else targets[:, 0].nan_to_num().round().long()
                 rows |= {"features": narrowed(tapped.features[at]), "labels": labels}
-                rows |= {"logits": tapped.outputs[at]} if held_out else {}
+            if self.reads_features and held_out:
+                rows["logits"] = tapped.outputs[at]
             return rows | drawn(self._method, self._fit, observed, at) if held_out else rows
 
         width = min(tapped.features.shape[1], budgets.FEATURES) + held_out * tapped.outputs.shape[1]
         sample = self._sample if held_out else self._training
         assert sample is not None
-        sample.add(len(kept), width * self.reads_features, units)
+        sample.add(len(kept), width * self._one_a_row, units)
 
-    def candidates(self) -> dict[str, Candidate]:
+    def learnt(self, fit: Fit) -> Fit:
         table, classes = self._sample.table(), self._classes
+        table = without_near_copies(table, table["labels"]) if "labels" in table else table
         require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
-        rows = {name: table[name].double() for name in ("draws", "log_counts", "targets")} | {"ids": table["ids"]}
-        if classes and ((rows["targets"] > 0).sum(1) <= 1).all():
-            rows["labels"] = rows["targets"].argmax(1)
-        form, like = Temperature(classes, self._columns), table["draws"]
-        temperature, each = cross_validated(form, rows)
-        found = {
-            "none": Candidate({}, losses(rows, form.tensors(each.new_zeros(form.size)), classes)),
-            "temperature": Candidate({name: own.to(like) for name, own in temperature.items()}, each),
-        }
-        if self.reads_features and (known := self._evidence(table)):
-            bank, rows["evidence"] = known[0], known[1].double()
-            spreads = rows["evidence"].square().mean((0, 1)).sqrt().clamp(min=1e-9) / 2
-            tensors, each = cross_validated(Neighbours(classes, temperature, spreads, self._method.has_members), rows)
-            found["neighbours"] = Candidate(bank | {name: own.to(like) for name, own in tensors.items()}, each)
-        elif self.wanted == "neighbours":
+        labels = table.get("labels")
+        masks, rows = folds(table["ids"], labels), ready_to_fit(table, classes)
+        rows = rows if fit.task.likelihood.classes_vary else without_lacking(rows, classes)
+        form = Temperature(classes, self._columns)
+        found = {"none": Candidate({}, losses(rows, form.tensors(rows["draws"].new_zeros(form.size)), classes))}
+        tensors, by_fold = cross_validated(form, rows, masks, best_log_gain(rows, classes))
+        found["temperature"] = _candidate(rows, masks, tensors, by_fold, classes)
+        asked = self._wanted == "class_mix"
+        if self._fixed_classes and self._wanted != "temperature" and (asked or mix_differs(rows, tensors)):
+            mixes = class_mixes(rows, masks, tensors, self._n_outputs)
+            each = [(_candidate(rows, masks, *mix, classes), mix) for mix in mixes]
+            found["class_mix"], mix = min(each, key=lambda pair: float(pair[0].losses.sum()))
+            tensors, by_fold = mix if best_of(found, table["ids"], labels) == "class_mix" else (tensors, by_fold)
+        if self.reads_features and (known := self._evidence(table, masks, tensors["gain"])):
+            found["neighbours"] = self._neighbours(rows, masks, tensors, by_fold, *known)
+        elif self._wanted == "neighbours":
             raise DataError(
                 f'method="neighbours" needs {SMALLEST_GROUP} or more different rows of at least two classes. Pass more '
                 'data, or use method="temperature".'
             )
-        return found
+        chosen = best_of(found, table["ids"], labels) if self._wanted == "auto" else self._wanted
+        return with_choice(fit, found, chosen, table["draws"], held_out=True)
 
-    def _evidence(self, held_out: Table) -> tuple[Table, Tensor] | None:
+    def _neighbours(
+        self, rows: Table, masks: list[Tensor], base: Table, by_fold: list[Table], bank: Table, terms: Tensor
+    ) -> Candidate:
+        """Evidence on top of the `base` calibration. Each row takes its shift from the other folds."""
+        shift = rows.get("shift", torch.zeros_like(rows["targets"])).clone()
+        for fold, of_others in zip(masks, by_fold, strict=True):
+            shift[fold] += of_others["shift"].expand(self._n_outputs)[rows["columns"][fold]]
+        with_evidence = rows | {"shift": shift, "evidence": terms.double()}
+        spreads = terms.double().square().mean((0, 1)).sqrt().clamp(min=1e-9) / 2
+        form = Neighbours(self._classes, base["gain"], spreads, self._method.has_members)
+        tensors, each = cross_validated(form, with_evidence, masks)
+        found = _candidate(with_evidence, masks, tensors, each, self._classes)
+        tensors = bank | tensors | {"shift": tensors["shift"] + base["shift"]}
+        optimism = _candidate(rows, masks, base, by_fold, self._classes).optimism
+        return found._replace(tensors=tensors, optimism=optimism)
+
+    def _evidence(self, held_out: Table, masks: list[Tensor], gain: Tensor) -> tuple[Table, Tensor] | None:
         """The bank, and each held-out row's evidence from a bank that does not hold it."""
+        scale = {"logit scale": gain.to(held_out["logits"])}
 
         def of(rows: Table, bank: Table) -> Tensor:
             columns = rows["columns"][..., None].expand(-1, -1, 3)
             parts = chunks(len(columns), cost=len(bank["centres"]) + 3 * rows["logits"].shape[1])
             return torch.cat(
-                [evidence(rows["features"][p], rows["logits"][p], bank).gather(1, columns[p]) for p in parts]
+                [evidence(rows["features"][p], rows["logits"][p], bank | scale).gather(1, columns[p]) for p in parts]
             )
 
-        if (bank := bank_of(self._training.table() if self._training else held_out)) is None:
-            return None
         if self._training:
-            return bank, of(held_out, bank)
+            training = self._training.table()
+            bank = bank_of(with_near_copies_joined(training, training["labels"]))
+            return None if bank is None else (bank | scale, of(held_out, bank))
+        # A class that only some folds' banks held would give away which fold its rows are in.
+        labels, first = held_out["labels"], first_of_each(held_out["ids"])
+        outside = [labels[first][~fold[first]].bincount(minlength=int(labels.max()) + 1) for fold in masks]
+        common = (torch.stack(outside).amin(0) >= SMALLEST_GROUP)[labels]
+        if len(labels[common].unique()) < 2 or (bank := bank_of(some(held_out, common))) is None:
+            return None
         found = held_out["features"].new_zeros(*held_out["columns"].shape, 3)
-        for fold in folds(held_out["ids"]):
-            if (others := bank_of(some(held_out, ~fold))) is None:
+        for fold in masks:
+            if (others := bank_of(some(held_out, common & ~fold))) is None:
                 return None
             found[fold] = of(some(held_out, fold), others)
-        return bank, found
+        return bank | scale, found
+
+
+def _candidate(rows: Table, masks: list[Tensor], tensors: Table, by_fold: list[Table], classes: bool) -> Candidate:
+    """`by_fold` has the tensors that the rows outside each fold give."""
+    fitted = label_losses(rows, tensors, classes)
+    crossed = torch.empty_like(fitted)
+    for fold, of_others in zip(masks, by_fold, strict=True):
+        crossed[fold] = label_losses(some(rows, fold), of_others, classes)
+    optimism = 1.0
+    if len(tensors["shift"]) > 1:  # a shift for each class or label lowers the very scores that set a rule's threshold
+        kinds = [rows["targets"].sum(1) > 0] if classes else [rows["targets"] > 0.5, rows["targets"] <= 0.5]
+        optimism = max(
+            (_high_score(crossed[kind]) / _high_score(fitted[kind]) for kind in kinds if kind.any()), default=1
+        )
+    nats = _NATS + _FEW_ROWS / len(crossed)
+    if tensors.keys() == {"gain", "shift"} and len(tensors["shift"]) == 1 and tensors["gain"] < 1:
+        nats = min(nats, _SOFTENING_NATS)
+    return Candidate(tensors, crossed.sum(1), nats, optimism=optimism if optimism > _NEGLIGIBLE_OPTIMISM else 1.0)
+
+
+def _high_score(scores: Tensor) -> float:
+    """The mean of the quantiles that rules usually take."""
+    return float(scores.flatten().quantile(scores.new_tensor([0.8, 0.85, 0.9, 0.95])).mean()) + 1e-3

@@ -12,14 +12,16 @@ from torch import Tensor
 
 from .._errors import OptionError
 from .._features.covariance import covariance
-from .._features.sample import Sample, Table, folds, narrowed, require_rows, some
+from .._features.dependence import design_effect, folds, without_near_copies
+from .._features.sample import FEWEST_HELD_OUT, Sample, Table, narrowed, require_rows, some
 from .._likelihoods.noise import solve_noise, squared_residuals
 from .._methods.fit import Fit
 from .._methods.method import Method
 from .._methods.pipeline import Pipeline
-from .._methods.stage import Observed, Sets, Stage
+from .._methods.stage import Learner, Observed, Sets, Stage
 from .._runtime import budgets
-from .choice import Calibrator, Candidate
+from .choice import Candidate, best_of, with_choice
+from .dispersion import overdispersion
 
 _PENALTIES = (0.003, 0.03, 0.3, 3.0)  # for each row, on standard features
 _POWERS = torch.linspace(0, 1.5, 11, dtype=torch.float64, device="cpu")
@@ -28,25 +30,48 @@ _LARGEST_STEP = 25.0  # a squared residual counts as at most this many times its
 _EXTREME = 0.01  # the share of rows at each end beyond which the factor stops changing
 _QUIETEST = 20  # rows share the lowest factor, at least
 _COMPONENTS = 128
-_MARGIN = 1.0
+_STANDARD_ERRORS, _TRAINING_STANDARD_ERRORS = 1.0, 2.0  # by which a candidate has to win
 _MANY = 2000  # held-out positions, from which on their own part in the noise is too small to matter
+_UNFAMILIAR, _FOREIGN = 5.0, 8.0  # the novelties between which a low factor rises to the mean
 
 
 def factor_of(features: Tensor, tensors: Table) -> Tensor:
-    """(P, C)"""
-    linear = (features - tensors["origin"]) @ tensors["weights"]
-    return linear.maximum(tensors["limits"][0]).minimum(tensors["limits"][1]).exp()
+    """The factor on each output's noise, (P, C).
+
+    Past the lowest value of the held-out rows nothing says that the noise goes on falling, so the factor rises again.
+    """
+    linear, (low, high) = (features - tensors["origin"]) @ tensors["weights"], tensors["limits"]
+    factor = linear.maximum(low).minimum(high).exp()
+    if "mean factor" not in tensors:  # a fit before format 6
+        return factor
+    return _raised(factor, tensors, 2 * (tensors["lowest"] - linear) / (high - low).clamp(min=1e-6))
 
 
-class NoiseCalibrator(Calibrator):
-    def __init__(self, wanted: str, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets):
-        super().__init__(wanted)
-        assert sets.held_out is not None
-        if wanted == "noise" and fit.task.likelihood.predicts_noise:
+def for_unfamiliar_rows(factor: Tensor, novelty: Tensor, tensors: Table) -> Tensor:
+    """The factor (P, C), which a row with a high `novelty` (rows,) does not get below its mean."""
+    if "mean factor" not in tensors:
+        return factor
+    by_row = factor.unflatten(0, (novelty.shape[0], factor.shape[0] // max(1, novelty.shape[0])))
+    return _raised(by_row, tensors, (novelty[:, None, None] - _UNFAMILIAR) / (_FOREIGN - _UNFAMILIAR)).flatten(0, 1)
+
+
+def _raised(factor: Tensor, tensors: Table, weight: Tensor) -> Tensor:
+    return factor.maximum(weight.clamp(0, 1) * tensors["mean factor"])
+
+
+class NoiseCalibrator(Learner):
+    """It is judged on the held-out rows. Without labelled ones it takes the training rows, and then only widens."""
+
+    def __init__(self, wanted: str, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets, one_a_row: bool):
+        likelihood = fit.task.likelihood
+        if wanted == "noise" and not likelihood.fits_noise:
             raise OptionError('method="noise" is for a model with no variance output. Use "temperature" or "auto".')
-        self.reads_features = fit.task.likelihood.fits_noise and wanted != "temperature"
+        self._wanted, self._fit, self._held_out = wanted, fit, sets.labelled_held_out
+        self._one_a_row = one_a_row
+        self._counts = not (likelihood.fits_noise or likelihood.predicts_noise)
+        self.reads_features = likelihood.fits_noise and wanted != "temperature"
+        self.reads_training = self.reads_features or self._held_out is None
         self._pipeline = Pipeline(method, tuple(stage for stage in inner if not stage.needs.data))
-        self._fit, self._held_out = fit, sets.held_out
         most = budgets.NOISE_RESIDUALS // fit.task.n_outputs
         labelled = {False: sets.training, True: sets.held_out}.items()
         self._samples = {
@@ -60,9 +85,10 @@ class NoiseCalibrator(Calibrator):
 
         def units(index: Tensor) -> Table:
             at, prediction = kept[index], tapped.outputs
-            rows = {"ids": observed.ids[at // (len(observed.keep) // len(observed.ids))]}
+            rows = {"ids": observed.ids_at(at)}
             rows |= {"features": narrowed(tapped.features[at])} if self.reads_features else {}
-            if held_out:
+            rows |= {"targets": observed.targets[at]} if self._counts else {}
+            if held_out or self._held_out is None:
                 out = tapped.layout.flatten_output(self._pipeline.decompose(observed.batch.inputs, self._fit))
                 rows, prediction = rows | {"noise": out.aleatoric[at], "epistemic": out.epistemic[at]}, out.prediction
             return rows | {"squared": squared_residuals(prediction[at], observed.targets[at])}
@@ -70,20 +96,28 @@ class NoiseCalibrator(Calibrator):
         if held_out in self._samples:
             self._samples[held_out].add(len(kept), min(tapped.features.shape[1], budgets.FEATURES), units)
 
-    def candidates(self) -> dict[str, Candidate]:
-        table = self._samples[True].table()
-        require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
-        rows = {name: own.double() if own.is_floating_point() else own for name, own in table.items()}
-        found = {
-            "none": Candidate({}, _losses(rows, 1.0)),
-            "temperature": _cross_validated(rows, lambda own: {"gain": _gain(own, 1.0)}, lambda _, own: own["gain"])[0],
-        }
-        if self.reads_features:
-            found["noise"] = self._following(rows)
-        like = table["noise"]
-        return {
-            name: own._replace(tensors={k: t.to(like) for k, t in own.tensors.items()}) for name, own in found.items()
-        }
+    def learnt(self, fit: Fit) -> Fit:
+        table = self._samples[held_out := self._held_out is not None].table()
+        if "features" in table and self._one_a_row:
+            table = without_near_copies(table)
+        if self._held_out is not None:
+            require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
+        elif len(table["ids"].unique()) < FEWEST_HELD_OUT:
+            return fit
+        rows = {name: values.double() if values.is_floating_point() else values for name, values in table.items()}
+        found = overdispersion(rows) if self._counts else self._candidates(rows)
+        chosen = best_of(found, rows["ids"]) if self._wanted == "auto" or not held_out else self._wanted
+        return with_choice(fit, found, chosen, table["noise"], held_out=held_out)
+
+    def _candidates(self, rows: Table) -> dict[str, Candidate]:
+        def one_gain(some_rows: Table) -> Table:
+            return {"gain": _gain(some_rows, 1.0).clamp(min=1 if self._held_out is None else 0)}
+
+        scaled = _cross_validated(rows, one_gain, lambda _, tensors: tensors["gain"])[0]
+        if self._held_out is None:
+            scaled = scaled._replace(standard_errors=_TRAINING_STANDARD_ERRORS)
+        found = {"none": Candidate({}, _losses(rows, 1.0)), "temperature": scaled}
+        return found | {"noise": self._following(rows)} if self.reads_features else found
 
     def _following(self, rows: Table) -> Candidate:
         """Candidates come from the training rows, and from the held-out ones, since a model may have memorised."""
@@ -109,8 +143,10 @@ class NoiseCalibrator(Calibrator):
         found, crossed = _cross_validated(rows, fitted, factor)
         new, own = (_misses(rows, factors) for factors in (crossed, factor(rows, found.tensors)))
         optimism = float((new / own).nan_to_num(1, 1).clamp(min=1)) if len(crossed) < _MANY else 1.0
-        found = found._replace(optimism=optimism)
-        return found._replace(tensors=found.tensors | {"origin": origin, "weights": basis @ found.tensors["weights"]})
+        linear = rows["features"] @ found.tensors["weights"]
+        mean = linear.clamp(*found.tensors["limits"]).exp().mean(0)
+        tensors = {"origin": origin, "weights": basis @ found.tensors["weights"], "mean factor": mean}
+        return found._replace(tensors=found.tensors | tensors | {"lowest": linear.amin(0)}, optimism=optimism)
 
 
 def _components(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -153,7 +189,7 @@ def _cross_validated(
     crossed = torch.empty_like(rows["squared"])
     for fold in folds(rows["ids"]):
         crossed[fold] = factor(some(rows, fold), fitted(some(rows, ~fold)))
-    return Candidate(fitted(rows), _losses(rows, crossed), _MARGIN), crossed
+    return Candidate(fitted(rows), _losses(rows, crossed), standard_errors=_STANDARD_ERRORS), crossed
 
 
 def _gamma_regressions(rows: Table) -> Tensor:
@@ -181,5 +217,8 @@ def _shares(rows: Table, shapes: Tensor) -> Tensor:
         nll.append((present.sum(0) * level.log() + (total.log() * present).sum(1)) / 2)
         excess.append((ratios / level[:, None] - 1).square().nanmean(1) / 2)
     heavy = torch.stack(excess).amin((0, 1)).clamp(min=1)  # under heavy tails, a difference in NLL means less
+    heavy = heavy * design_effect(
+        (rows["squared"] / rows["noise"]).sqrt().nanmean(1), rows["ids"]
+    )  # and so in a series
     posterior = (-torch.stack(nll) / heavy - powers[:, None, None]).nan_to_num().flatten(0, 1).softmax(0)
     return (powers[:, None, None] * posterior.unflatten(0, (len(powers), -1))).sum(0)

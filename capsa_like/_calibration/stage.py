@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from .._data.data import Data
 from .._errors import OptionError
 from .._features.sample import narrowed
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._kernel.terms import Family
+from .._likelihoods.poisson import Poisson
 from .._methods.fit import Fit
 from .._methods.method import Method
 from .._methods.needs import Needs
@@ -17,12 +19,15 @@ from .._model.taps import Tapped
 from .._model.task import Task
 from .choice import COUNT, NAME
 from .labels import LabelCalibrator, shift_of, transformed
-from .noise import NoiseCalibrator, factor_of
+from .noise import NoiseCalibrator, factor_of, for_unfamiliar_rows
+from .softening import Softener, is_augmented
 
 METHODS = {
     "temperature": "one scale",
+    "class_mix": "a scale, and a bias for each class",
     "neighbours": "evidence from the nearest familiar rows",
     "noise": "noise that follows the input",
+    "dispersion": "counts that vary more than Poisson's",
 }
 
 
@@ -41,19 +46,21 @@ class Calibration(Stage):
 
     def learner(self, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets) -> Learner | None:
         likelihood, wanted = fit.task.likelihood, self._wanted
-        if sets.held_out is None or not (sets.held_out.has_targets or self.needs.validation):
-            return None
-        (first := sets.held_out.preview()[0]).required_targets()
-        noisy = likelihood.predicts_the_mean and (likelihood.fits_noise or likelihood.predicts_noise)
-        if fit.task.family is not Family.MOMENTS and wanted != "noise":
-            layout = next(PlainPass.of(method, fit)(first.inputs)).layout
-            return LabelCalibrator(wanted, method, fit, sets, layout.one_a_row)
-        if noisy and wanted != "neighbours":
-            stated = wanted == "auto" and method.options["noise_std"] is not None
-            return None if stated else NoiseCalibrator(wanted, method, inner, fit, sets)
-        if wanted != "auto":
+        if sets.held_out is not None and self.needs.validation:
+            sets.held_out.preview()[0].required_targets()
+        if wanted != "auto" and wanted not in _methods_for(fit.task):
             raise OptionError(f'method={wanted!r} does not apply to task={likelihood.name!r}. Use method="auto".')
-        return None
+        if not _methods_for(fit.task) or (wanted == "auto" and method.options["noise_std"] is not None):
+            return None
+        held_out = sets.labelled_held_out
+        if held_out is None and (likelihood.fits_noise or method.trains or not _may_soften(sets.training)):
+            return None
+        if held_out is None and fit.task.family is not Family.MOMENTS:
+            return Softener(method, fit, sets.first)
+        layout = next(PlainPass.of(method, fit)((held_out or sets.first).preview()[0].inputs)).layout
+        if fit.task.family is Family.MOMENTS:
+            return NoiseCalibrator(wanted, method, inner, fit, sets, layout.one_a_row)
+        return LabelCalibrator(wanted, method, fit, sets, layout.one_a_row)
 
     def optimism(self, fit: Fit, sets: Sets) -> float:
         if chosen(fit) == "neighbours" and sets.training is None:
@@ -73,28 +80,60 @@ class Calibration(Stage):
         if fit.task.family is Family.MOMENTS or chosen(fit) in (None, "none"):
             return chunk
         tensors = fit.of_stage(NAME, chunk.outputs)
-        shift = tensors["shift"] + (readings[NAME].narrow(0, start, chunk.outputs.shape[-2]) if NAME in readings else 0)
+        positions, n_outputs = chunk.outputs.shape[-2:]
+        shift = tensors["shift"]
+        if len(shift) not in (1, n_outputs):  # a call with another number of choices, which have no fixed classes
+            shift = shift.new_zeros(1)
+        if NAME in readings:
+            shift = shift + readings[NAME].narrow(0, start, positions)
         return transformed(chunk, tensors["gain"], shift)
 
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
         if fit.task.family is not Family.MOMENTS or chosen(fit) in (None, "none"):
             return out
-        layout, factor = fit.task.layout(out.prediction.shape), fit.of_stage(NAME, out.total)["gain"]
-        aleatoric = layout.restore(layout.flatten(out.aleatoric) * (factor * readings.get(NAME, 1))).contiguous()
+        layout, tensors = fit.task.layout(out.prediction.shape), fit.of_stage(NAME, out.total)
+        noise, factor = layout.flatten(out.aleatoric), tensors["gain"]
+        if chosen(fit) == "dispersion":
+            factor = factor + tensors["quadratic"] * noise
+        elif NAME in readings and "novelty" in readings:
+            factor = factor * for_unfamiliar_rows(readings[NAME], readings["novelty"], tensors)
+        elif NAME in readings:
+            factor = factor * readings[NAME]
+        aleatoric = layout.restore(noise * factor).contiguous()
         return with_fields(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
 
     def summary(self, fit: Fit) -> str:
         if (method := chosen(fit)) is None:
             return (
-                "Calibration: left out. It needs held-out rows with targets, and does not apply to counts, quantiles "
-                "or a given noise_std."
+                "Calibration: left out. It needs held-out rows with targets, and does not apply to quantiles or a "
+                "given noise_std."
             )
-        own = fit.stage_metadata[NAME]
+        nll, count = fit.stage_metadata[NAME]["nll"], fit.stage_metadata[NAME][COUNT]
+        if not fit.stage_metadata[NAME].get("held_out", True):
+            return (
+                f"Calibration: {method} ({METHODS[method]}), since the model is overconfident on {count:,} predictions "
+                "for its labelled training rows. Pass validation for a full calibration."
+            )
         what = "none, as nothing helped" if method == "none" else f"{method} ({METHODS[method]})"
-        others = [f"{nll:.4g} with {name}" for name, nll in own["nll"].items() if name not in ("none", method)]
+        others = [f"{value:.4g} with {name}" for name, value in nll.items() if name not in ("none", method)]
         against = ", against " + " and ".join(others) if others else ""
-        gained = "is" if method == "none" else f"goes from {own['nll']['none']:.4g} to"
+        gained = "is" if method == "none" else f"goes from {nll['none']:.4g} to"
         return (
-            f"Calibration: {what}. By cross-validation on {own[COUNT]:,} held-out predictions, the NLL {gained} "
-            f"{own['nll'][method]:.4g}{against}."
+            f"Calibration: {what}. By cross-validation on {count:,} held-out predictions, the NLL {gained} "
+            f"{nll[method]:.4g}{against}."
         )
+
+
+def _methods_for(task: Task) -> tuple[str, ...]:
+    likelihood = task.likelihood
+    if task.family is not Family.MOMENTS:
+        return "temperature", "class_mix", "neighbours"
+    if isinstance(likelihood, Poisson):
+        return ("dispersion",)
+    noisy = likelihood.predicts_the_mean and (likelihood.fits_noise or likelihood.predicts_noise)
+    return ("temperature", "noise") if noisy else ()
+
+
+def _may_soften(training: Data | None) -> bool:
+    """Whether these rows can show overconfidence. Augmented ones cannot, since they are harder than real inputs."""
+    return training is not None and training.has_targets and training.repeats and not is_augmented(training)

@@ -1,5 +1,7 @@
 """Microaggregation: rows are replaced by the means of small groups of close ones, so that none is kept."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,8 +12,8 @@ SMALLEST_GROUP = 5
 _POWER_STEPS = 4
 
 
-def distinct(ids: Tensor) -> Tensor:
-    """The index of the first row with each id. Five copies of a row would have that row as their mean."""
+def first_of_each(ids: Tensor) -> Tensor:
+    """The index of the first row with each id, by rising id. Five copies of a row would have that row as their mean."""
     inverse, order = ids.unique(return_inverse=True)[1], torch.arange(len(ids), device=ids.device)
     return order.new_full((int(inverse.max()) + 1,), len(ids)).scatter_reduce(0, inverse, order, "amin")
 
@@ -21,18 +23,21 @@ def group_size(rows: int) -> int:
 
 
 def centres(points: Tensor, size: int) -> Tensor:
-    """Unit vectors along the means of groups of `size` or more. Each cut is across a group's main direction."""
-    found, waiting = [], [points]
+    """Unit vectors along the means of groups of `size` or more close points."""
+    return F.normalize(torch.stack([points[group].mean(0) for group in bisected(points, size)]))
+
+
+def bisected(points: Tensor, size: int) -> Iterator[Tensor]:
+    """The indices of groups of `size` or more close points. Each cut is across a group's main direction."""
+    waiting = [torch.arange(len(points), device=points.device)]
     while waiting:
-        own = waiting.pop()
-        mean, groups = own.mean(0), len(own) // size
-        if groups < 2:
-            found.append(mean)
+        index = waiting.pop()
+        if (groups := len(index) // size) < 2:
+            yield index
             continue
-        centred = own - mean
+        centred = (members := points[index]) - members.mean(0)
         direction = centred[centred.norm(dim=1).argmax()]
         for _ in range(_POWER_STEPS):
             direction = F.normalize((centred @ direction) @ centred, dim=0)
-        order = (centred @ direction).argsort(stable=True)
-        waiting += [own[half] for half in order.tensor_split([groups // 2 * len(own) // groups])]
-    return F.normalize(torch.stack(found))
+        order = index[(centred @ direction).argsort(stable=True)]
+        waiting += order.tensor_split([groups // 2 * len(index) // groups])

@@ -46,12 +46,6 @@ def some(table: Table, index: Tensor) -> Table:
     return {name: tensor[index] for name, tensor in table.items()}
 
 
-def folds(ids: Tensor) -> list[Tensor]:
-    """Masks of equal shares of the rows with these ids. Copies of a row, and its positions, stay together."""
-    number = ids.unique(return_inverse=True)[1] % FOLDS
-    return [number == fold for fold in range(FOLDS)]
-
-
 def require_rows(who: str, ids: Tensor | None, data: Data, *, positions: bool = False) -> None:
     """With `positions`, a row may count several times."""
     count, distinct = (0, 0) if ids is None else (len(ids), len(ids.unique()))
@@ -63,10 +57,10 @@ def require_rows(who: str, ids: Tensor | None, data: Data, *, positions: bool = 
         )
 
 
-def narrowed(features: Tensor) -> Tensor:
-    """At most `budgets.FEATURES` columns. Blocks of that width are added, under signs that look random."""
-    if (width := features.shape[1]) <= budgets.FEATURES:
+def narrowed(features: Tensor, most: int = budgets.FEATURES) -> Tensor:
+    """At most so many columns. Blocks of that width are added, under signs that look random."""
+    if (width := features.shape[1]) <= most:
         return features
     index = torch.arange(width, device=features.device)
     signs = 1 - 2 * (index * index % 8191 * index % 8191 % 2)
-    return F.pad(features * signs, (0, -width % budgets.FEATURES)).unflatten(1, (-1, budgets.FEATURES)).sum(1)
+    return F.pad(features * signs, (0, -width % most)).unflatten(1, (-1, most)).sum(1)

@@ -48,9 +48,10 @@ class Poisson(Likelihood):
             )
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        """The NLL is a negative binomial's: the rate is taken as a gamma variable, whose shape is k."""
+        """The NLL is a negative binomial's: the rate is taken as a gamma variable, whose shape k gives `total`."""
         rate = out.prediction.double().clamp(min=1e-300)
-        k, y = (rate.square() / out.epistemic).nan_to_num(1e8).clamp(1e-8, 1e8), targets.double()
+        excess = out.epistemic + (out.aleatoric - out.prediction).clamp(min=0)
+        k, y = (rate.square() / excess).nan_to_num(1e8).clamp(1e-8, 1e8), targets.double()
         ways = (y + k).lgamma() - k.lgamma() - (y + 1).lgamma()
         nll = k * (rate / k).log1p() - torch.xlogy(y, rate / (rate + k)) - ways
         return super().scores(out, targets) | {"nll": nll}

@@ -11,9 +11,10 @@ from .._data.data import Data
 from .._data.first_look import require_repeatable
 from .._last_layer.layer import LastLayer
 from .._model import offsets
-from .._model.early_layers import Site, find_sites
+from .._model.early_layers import Site
 from .._model.inputs import Inputs
 from .._model.outputs import Runner
+from .._model.site_search import find_sites
 from .._model.taps import Tapped, read_inside
 from .._model.task import FlatOutputs, Task
 from .._model.trials import attempt

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._data.batches import Batch
 from .._data.data import Data
 from .._kernel.output import UncertaintyOutput
+from .._model.early_layers import Site
 from .._model.taps import Tapped
 from .._model.task import Task
 from .fit import Fit
@@ -32,12 +33,19 @@ class Observed:
     """Which positions have any, (P,)."""
     ids: Tensor
     """A hash of the inputs behind each row of the output."""
+    sites: list[Site]
+    """What the summaries of `tapped` are of."""
+
+    def ids_at(self, positions: Tensor) -> Tensor:
+        """The id of the row that each of these positions belongs to."""
+        return self.ids[positions // (len(self.keep) // len(self.ids))]
 
 
 class Learner:
     """A stage during one `fit`. The learners of all stages share one pass over each data set."""
 
     reads_features = True
+    reads_training = True
     reads_early_layers = False
 
     def observe(self, observed: Observed, *, held_out: bool) -> None:
@@ -108,5 +116,7 @@ class Stage:
 
 
 def joined(parts: Iterable[Readings]) -> Readings:
+    """The tensors that all parts have, joined along their rows."""
     first, *others = parts
-    return {name: torch.cat([first[name], *(part[name] for part in others)]) for name in first} if others else first
+    names = [name for name in first if all(name in part for part in others)]
+    return {name: torch.cat([first[name], *(part[name] for part in others)]) for name in names} if others else first

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._data.data import Data
 from .._data.output_checks import OutputChecks
 from .._data.overlap import require_unseen, row_ids
+from .._model.inputs import Inputs
 from .._model.padding import padding_id
 from .._model.taps import Inside, Tapped
 from .._model.task import FlatOutputs
@@ -24,8 +25,8 @@ def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) ->
     plain = PlainPass.found(method, fit, sets.first, features=features, early=early)
     held_out = None if sets.held_out is None else _pass(learners, plain, sets.held_out, held_out=True)
     if sets.training is not None:
-        seen = _pass([own for own in learners if own.reads_features], plain, sets.training, held_out=False)
-        if held_out is not None:
+        seen = _pass([learner for learner in learners if learner.reads_training], plain, sets.training, held_out=False)
+        if held_out is not None and len(held_out) and len(seen):
             require_unseen(held_out, seen)
     if plain.layer and plain.layer.post_head.learning:
         plain.layer.post_head.merge(sets.first.ranks.gather("the last layer", plain.layer.post_head))
@@ -44,14 +45,17 @@ def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out
         plain.model, plain.runner, plain.layer.grouping["cost"] if plain.layer and plain.layer.grouping else 0
     )
     for batch in data:
-        every.append(ids := row_ids(plain.model, batch.inputs))
+        ids = row_ids(plain.model, batch.inputs) if batch.inputs.rows else None
         if learners:
             tapped = _whole(list(plain(batch.inputs)))
+            if ids is None:  # a batch that is one object, such as a graph, shows its rows only in the outputs
+                ids = row_ids(plain.model, Inputs((tapped.layout.restore(tapped.outputs),), {}))
             targets, keep = checks.targets(batch, FlatOutputs(tapped.layout, tapped.outputs, tapped.variance))
             rows = tapped.layout.shape[0]
             own = ids.repeat_interleave(-(-rows // len(ids)))[:rows].to(keep.device)
             for learner in learners:
-                learner.observe(Observed(batch, tapped, targets, keep, own), held_out=held_out)
+                learner.observe(Observed(batch, tapped, targets, keep, own, plain.sites or []), held_out=held_out)
+        every += [] if ids is None else [ids]
     if learners:
         checks.finish()
     return torch.cat(data.ranks.gather("the rows", torch.cat(every)))

@@ -1,4 +1,4 @@
-"""Summaries of what a model's first layers compute for each row, taken as it runs.
+"""Summaries of each row's inputs, and of what a model's first layers compute for it, taken as it runs.
 
 A layer is known by its operation, so that a module's class or name plays no part.
 """
@@ -17,33 +17,34 @@ from .._errors import ModelError
 from .._runtime import budgets
 from .inputs import Inputs
 from .lazy_weights import gathered
-from .outputs import Runner
-from .padding import may_hide_padding, real_inputs
-from .trials import attempt, plain_output
+from .padding import between, real_inputs, tensors_by_name
 
 _WITHOUT_MATRIX = (F.layer_norm, torch.lstm, torch.gru)  # as their second argument
 _CHANNEL_AXES: dict[Any, int] = {
     **dict.fromkeys([F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d], 1),
     **dict.fromkeys([F.linear, F.embedding, *_WITHOUT_MATRIX], -1),
 }
-_DEPTHS = (0, 0.1, 0.2, 0.3)  # of the layers that are read, as shares of all
-_SHORTEST_SIGNAL, _SMALLEST_SIGNAL = 8, 64  # the last axis and the whole row of an input that has a texture
 MOMENTS, INPUT, TEXTURE = "moments", "input", "texture"
+OF_ARGUMENTS = COLUMNS, COLOURS, PADDING = "columns", "colours", "padding"
 
 
 class Site(NamedTuple):
-    """What is read of one operation. Fits store these fields in this order."""
+    """What is read of one operation, or of one argument. Fits store these fields in this order."""
 
     operation: str
+    """Or the argument's name."""
     channels: int
     weights: int
     use: int
     """Which of the operations with that name and those sizes it is."""
     reading: str = MOMENTS
-    """`MOMENTS` of its result, or its `INPUT`, or that input's `TEXTURE`."""
+    """`MOMENTS` of its result, or its `INPUT`, or that input's `TEXTURE`.
+
+    Of an argument: the `COLUMNS` of a table, the moments of an image's `COLOURS`, or where zeros are `PADDING`.
+    """
     row_axis: int = 0
     line: int = 0
-    """The width of a picture that the model has flattened."""
+    """The width of a picture that the model has flattened. Of an argument, the axis of its colours or positions."""
 
 
 Place = tuple[str, int, int, int]
@@ -57,7 +58,7 @@ class Summaries:
     """Which of the input's tokens are not padding, (rows, tokens), if that is known."""
 
 
-class _Operations(TorchFunctionMode):
+class Operations(TorchFunctionMode):
     is_done = False
 
     def __init__(self, model: nn.Module, inputs: Inputs):
@@ -81,13 +82,28 @@ class _Operations(TorchFunctionMode):
         raise NotImplementedError
 
 
-class Reader(_Operations):
+class Reader(Operations):
     """Around one pass through the model."""
 
     def __init__(self, sites: Sequence[Site], model: nn.Module, inputs: Inputs):
         super().__init__(model, inputs)
         self._found: dict[Site, Tensor] = {}
         self._sites = sites
+        if of_arguments := [site for site in sites if site.reading in OF_ARGUMENTS]:
+            named = tensors_by_name(model, inputs) if len(inputs.tensors) > 1 else {}
+            for site in of_arguments:
+                if (tensor := named.get(site.operation) if named else inputs.tensors[0]) is not None:
+                    self._found[site] = self._of_argument(site, tensor.detach())
+        self.is_done = len(self._found) == len(sites)
+
+    def _of_argument(self, site: Site, tensor: Tensor) -> Tensor:
+        if site.reading == COLOURS:
+            return self._moments(tensor, site.line)
+        if site.reading == COLUMNS:
+            return _precise(tensor[:, None, None] if tensor.ndim == 1 else tensor.flatten(1)[:, None])
+        filled = tensor.movedim(site.line, 1) != 0
+        self.real = between(filled.any(2) if filled.ndim == 3 else filled)
+        return _precise(tensor.new_zeros(tensor.shape[0], 1, 0))
 
     def meet(self, place: Place, args: Any, result: Tensor, axis: int) -> None:
         for site in self._sites:
@@ -101,7 +117,7 @@ class Reader(_Operations):
     def summaries(self) -> Summaries:
         if absent := [site for site in self._sites if site not in self._found]:
             raise ModelError(
-                f"This call skips a layer that fit read ({absent[0].operation} with {absent[0].channels} channels), so "
+                f"This call skips {absent[0].operation} with {absent[0].channels} channels, which fit read, so "
                 "its novelty is unknown. Call the model with the same arguments as fit did, with the rows on axis 0."
             )
         return Summaries([self._found[site] for site in self._sites], self.real)
@@ -135,65 +151,3 @@ def _texture(values: Tensor) -> Tensor:
     mean, steps = lines.mean((1, 2)), lines[..., 1:] - lines[..., :-1]
     parts = lines - mean[:, None, None], steps, steps[..., 1:] - steps[..., :-1]
     return torch.stack([mean, *(part.square().mean((1, 2)).sqrt() for part in parts)], 1)[..., None]
-
-
-class _Use(NamedTuple):
-    given: torch.Size | None
-    """The shape of its input, if that is real-valued."""
-    shape: torch.Size
-    axis: int
-
-
-class _Lister(_Operations):
-    """Notes the first use of each weight."""
-
-    def __init__(self, model: nn.Module, inputs: Inputs):
-        super().__init__(model, inputs)
-        self.uses: dict[Place, _Use] = {}
-        self._weights: list[Tensor] = []
-
-    def meet(self, place: Place, args: Any, result: Tensor, axis: int) -> None:
-        if not any(args[1] is weight for weight in self._weights):
-            self.uses[place] = _Use(args[0].shape if args[0].is_floating_point() else None, result.shape, axis)
-            self._weights += [args[1]] if isinstance(args[1], Tensor) else []
-
-
-def find_sites(model: nn.Module, runner: Runner, inputs: Inputs) -> list[Site]:
-    """Up to five whose summaries belong to one row each, and leave out any padding."""
-
-    def listed(rows: int) -> _Lister:
-        some = inputs.select([row % (inputs.rows or 1) for row in range(rows)])
-        with _Lister(model, some) as lister:
-            outputs = plain_output(model, runner, some)
-        lister.uses = lister.uses if len(outputs) == rows else {}
-        return lister
-
-    if (pair := attempt("run on some of its rows", lambda: (listed(2), listed(3)))) is None:
-        return []
-    (two, three), real, hidden = pair, pair[0].real, may_hide_padding(model, inputs)
-    usable: dict[Site, _Use] = {}
-    for place, use in two.uses.items():
-        other = three.uses[place].shape if place in three.uses else ()
-        axes = [axis for axis, sizes in enumerate(zip(use.shape, other, strict=False)) if sizes[0] != sizes[1]]
-        if axes in ([0], [1]) and (use.shape[axes[0]], other[axes[0]]) == (2, 3):
-            positions = use.shape.numel() // (2 * place[1])
-            if len(use.shape) != 3 or (not hidden if real is None else positions == real.shape[1]):
-                usable[Site(*place, row_axis=axes[0])] = use
-    return _chosen(usable, inputs.tensors[0].shape, padded=real is not None or hidden)
-
-
-def _chosen(usable: dict[Site, _Use], given: torch.Size, *, padded: bool) -> list[Site]:
-    if not usable:
-        return []
-    (first, use), grids = next(iter(usable.items())), [site for site, own in usable.items() if len(own.shape) > 2]
-    places = {max(number, round(depth * len(grids))) for number, depth in enumerate(_DEPTHS)}
-    sites = [grids[place] for place in sorted(places) if place < len(grids)]
-    if use.given is None:
-        return sites or [first]
-    if len(use.shape) == 2:  # a table, whose columns are read as they are unless the layer sums them up
-        narrow = use.given[1] <= first.channels or len(usable) == 1
-        sites.append(first._replace(reading=INPUT if narrow else MOMENTS))
-    if use.given[-1] >= _SHORTEST_SIGNAL and use.given.numel() >= 2 * _SMALLEST_SIGNAL:
-        flattened = len(given) > 2 and use.given[1:] == (given[1:].numel(),) and given[-1] >= _SHORTEST_SIGNAL
-        sites += [] if padded and len(use.given) == 3 else [first._replace(reading=TEXTURE, line=flattened * given[-1])]
-    return sites

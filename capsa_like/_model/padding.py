@@ -1,7 +1,7 @@
 """Which positions of an output are real, and results or targets of different lengths padded to one."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, concatenate, joined_extras, map_fields, with_fields
 from .._likelihoods.likelihood import likelihood_of
 from .._runtime.torch_private import unwrap
+from .hugging_face import core_of
 from .inputs import Inputs
 
 _OF_THE_INPUT = ("attention_mask", "src_key_padding_mask", "key_padding_mask")  # torch's are True where one is absent
@@ -26,20 +27,12 @@ def real_inputs(model: nn.Module, inputs: Inputs) -> Tensor | None:
     return next((real for name in _OF_THE_INPUT if (real := _real(name, arguments.get(name))) is not None), None)
 
 
-def may_hide_padding(model: nn.Module, inputs: Inputs) -> bool:
-    """Whether ids, lengths or a mask of another name might tell the model of padding."""
-    model = unwrap(model)
-    if hasattr(vars(model).get("config"), "model_type"):  # Hugging Face's know of none without their mask
-        return False
-    return any(not t.is_floating_point() or (t.ndim == 2 and ((t == 0) | (t == 1)).all()) for t in inputs.tensors)
-
-
 def _real(name: str, mask: Any) -> Tensor | None:
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         return None
     if name.endswith("padding_mask"):
         return mask == 0
-    return torch.where((mask < 0).any(), mask == 0, mask != 0) if mask.is_floating_point() else mask != 0
+    return torch.where((mask > 0).any(), mask != 0, mask == 0) if mask.is_floating_point() else mask != 0
 
 
 def real_outputs(model: nn.Module, inputs: Inputs, layout: Layout) -> Tensor | None:
@@ -66,6 +59,25 @@ def _by_name(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
     return {**named, "decodes": True} if named and decodes else named
 
 
+def tensors_by_name(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+    """A call's tensors, under names that are the same whether they were passed by position or by keyword."""
+    core, names = core_of(unwrap(model)), list[str]()
+    if inputs.args and not isinstance(core, torch.jit.ScriptModule):
+        parameters = inspect.signature(core.forward).parameters.values()
+        names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    names += map(str, range(len(names), len(inputs.args)))
+
+    def leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+        if isinstance(value, Tensor):
+            yield name, value
+        elif isinstance(value, Mapping | tuple | list):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from leaves(f"{name}[{key!r}]", item)
+
+    arguments = dict(zip(names, inputs.args, strict=False)) | inputs.kwargs
+    return dict(leaf for name, value in arguments.items() for leaf in leaves(name, value))
+
+
 def spread_over(mask: Tensor, shape: Sequence[int]) -> Tensor:
     """A mask of the first axes of `shape`, over all of them."""
     return mask[(..., *[None] * (len(shape) - mask.ndim))].expand(*shape)
@@ -82,8 +94,13 @@ def _between_padding(inputs: Inputs, layout: Layout, padding: int) -> Tensor | N
     ids = [t for t in inputs.tensors if t.dtype in (torch.int64, torch.int32) and t.ndim == 2]
     if len(ids) != 1 or ids[0].shape != layout.positions[:2]:
         return None
-    seen = (ids[0] != padding).cumsum(1)
-    return (seen > 0) & ((seen < seen[:, -1:]) | (ids[0] != padding))
+    return between(ids[0] != padding)
+
+
+def between(marked: Tensor) -> Tensor:
+    """The positions from each row's first marked one to its last, (rows, positions)."""
+    seen = marked.cumsum(1)
+    return (seen > 0) & ((seen < seen[:, -1:]) | marked)
 
 
 def with_mask(

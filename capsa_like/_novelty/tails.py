@@ -12,6 +12,7 @@ from torch import Tensor
 _KNOTS = 24
 _BEYOND = 10  # held-out rows past the last knot, at least
 _ROUNDING = 1e-4  # of the scores' size: closer ones count as tied, and tied ones get the lowest of their values
+_FLAT = 2e-3  # of the scores' size: how far above a tie the tail starts to rise, so that rounding does not climb it
 
 
 def fit_tail(scores: Tensor, rarest: float) -> Tensor:
@@ -21,6 +22,8 @@ def fit_tail(scores: Tensor, rarest: float) -> Tensor:
     places = ((n + 1) * (1 - (-levels).exp()) - 1).clamp(0.5, n - 1)
     knots = torch.lerp(ordered[places.floor().long()], ordered[places.ceil().long()], places.frac())
     least = _ROUNDING * float(knots[_KNOTS // 2].abs()) + 1e-6
+    ties = torch.searchsorted(ordered, knots + least) - torch.searchsorted(ordered, knots - least)
+    knots = knots + (ties >= max(3, n / 50)) * (_FLAT / _ROUNDING * least)
     steps = least * torch.arange(_KNOTS, dtype=ordered.dtype, device=scores.device)
     knots = (knots - steps).cummax(0).values + steps
     excess = (ordered[int(places[-1]) + 1 :] - knots[-1]).mean().clamp(min=100 * least)

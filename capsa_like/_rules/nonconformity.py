@@ -74,7 +74,7 @@ def label_scores(reading: Reading, score: Score) -> tuple[Tensor, Tensor]:
     out, layout = reading.out, reading.layout
     log_p = log_probabilities(out, layout)
     if score is None:
-        return -log_p, log_p
+        return -log_p * reading.optimism, log_p
     if score == ADAPTIVE:
         return _adaptive(log_p), log_p
     values = reading.values(score)
@@ -83,7 +83,7 @@ def label_scores(reading: Reading, score: Score) -> tuple[Tensor, Tensor]:
         return (flat if is_categorical(out) else flat.movedim(0, -1)) + 0 * log_p.clamp(min=-1), log_p
     spread = _spread(reading, values)
     spread = spread.reshape(-1, 1) if is_categorical(out) else layout.flatten(spread)
-    return _ratio(-log_p, spread[..., None]), log_p
+    return _ratio(-log_p * reading.optimism, spread[..., None]), log_p
 
 
 def _adaptive(log_p: Tensor) -> Tensor:

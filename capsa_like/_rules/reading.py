@@ -48,7 +48,7 @@ class Reading:
     mask: Any = None
     """The user's, in place of the result's own."""
     optimism: float = 1.0
-    """Above 1 for rows that the wrapper's noise was fitted to: by this ratio, new rows lie further out."""
+    """Above 1 for rows that the wrapper was calibrated on: by this ratio, new rows have higher scores."""
 
     @classmethod
     def of(cls, given: Any, bare: Bare | None, mask: Any = None) -> Self:

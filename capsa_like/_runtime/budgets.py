@@ -60,6 +60,7 @@ NOISE_INPUTS = 2**24  # their inputs
 TANGENT_KERNEL = 2**33  # rows × parameters of their gradients
 MEMBER_ERRORS = 2**22  # errors by which members are compared with the model
 EARLY_CHANNELS = 256  # that are read of an early layer
+TABLE_COLUMNS = 4096  # past which an input is not read column by column
 EARLY_POSITIONS = 1024  # from which their deviations are taken, up to twice this many
 NOVELTY_ROWS = 2**25  # features and summaries of the rows that novelty compares with
 EVIDENCE_ROWS = 2**26  # features of the rows that calibration compares with

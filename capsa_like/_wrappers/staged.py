@@ -21,7 +21,7 @@ _CALIBRATION, _NOVELTY = "calibration", "novelty"
 class _Staged(Wrapper):
     @property
     def method_(self) -> str | None:
-        """The calibration in use: "temperature", "neighbours" or "noise".
+        """The calibration in use: "temperature", "class_mix", "neighbours", "noise" or "dispersion".
 
         It is "none" if nothing helped, and `None` if calibration was left out.
         """
@@ -52,9 +52,11 @@ class CalibrationWrapper(_Staged):
     Args:
         model: a trained module, which is never changed, or any wrapper. One that is fitted keeps its fit.
         method: "auto" takes whichever of the others wins by cross-validation, or none. "temperature" scales the logits
-            or the noise, and shifts a binary label's logit too. "neighbours" adds evidence from the training rows'
-            features to the logits. "noise" lets a regression's `aleatoric` follow the input.
-        required: `False` leaves calibration out where `fit` has no held-out targets, as `wrap` does.
+            or the noise, and shifts a binary label's logit too. "class_mix" adds a bias for each class. "neighbours"
+            adds evidence from the training rows' features to the logits. "noise" lets a regression's `aleatoric` follow
+            the input. "dispersion" lets counts vary more than Poisson's.
+        required: with `False`, as in `wrap`, `fit` can do without held-out targets. It then only softens a model that
+            is overconfident on its labelled training rows.
         options: those of every [`Wrapper`][capsa_like.Wrapper], such as `task`, `loss`, `output_fn` and `seed`.
 
     Example:
@@ -72,7 +74,7 @@ class CalibrationWrapper(_Staged):
         self,
         model: nn.Module,
         *,
-        method: Literal["auto", "temperature", "neighbours", "noise"] = "auto",
+        method: Literal["auto", "temperature", "class_mix", "neighbours", "noise", "dispersion"] = "auto",
         required: bool = True,
         **options: Unpack[SharedOptions],
     ):
@@ -115,7 +117,7 @@ def wrap(model: nn.Module, **options: Any) -> NoveltyWrapper | MultiHead:
     """Give a trained model uncertainty, calibration and novelty, for one forward pass a call. Start here.
 
     It is `NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model)))`. Give its `fit` the training data, and a few
-    hundred labelled held-out rows as `validation`. Without those rows it leaves calibration out.
+    hundred labelled held-out rows as `validation`. Without those rows it can only soften an overconfident model.
 
     Args:
         model: a trained module, which is never changed. Or another wrapper, which then takes the place of Laplace.

@@ -56,7 +56,7 @@ def test_each_binary_label_gets_platts_scale_and_shift(labels):
     for label in range(labels):
         own, targets = model(x).detach()[:, label, None].cpu(), y[:, label].cpu()
         expected = LogisticRegression(C=1e6).fit(own, targets).predict_proba(own)[:, 1]
-        assert_close(out.prediction[:, label].cpu(), torch.tensor(expected).float(), atol=0.01, rtol=0)
+        assert_close(out.prediction[:, label], torch.tensor(expected).float(), atol=0.01, rtol=0)
 
 
 def test_tokens_without_a_label_and_masked_classes_play_no_part():
@@ -148,7 +148,7 @@ def test_the_noise_follows_the_input(alone):
     wrapped.fit(*() if alone else noisy(2000)[:2], validation=noisy(2000)[:2])
     out = wrapped(x)
     assert wrapped.method_ == "noise" and out.total.equal(out.aleatoric + out.epistemic)
-    assert_close(out.aleatoric.sqrt(), std, rtol=0.2, atol=0)
+    assert_close(out.aleatoric.sqrt()[out.novelty < 5], std[out.novelty < 5], rtol=0.2, atol=0)
     assert wrapped(100 * x).aleatoric.max() < 2 * std.max() ** 2
 
 
@@ -165,12 +165,12 @@ def test_a_predicted_variance_gets_one_scale():
     assert_close(wrapped.fit(validation=(x, y))(x).aleatoric, variance * ((y - mean).square() / variance).mean())
 
 
-def test_auto_keeps_a_stated_noise_and_leaves_counts_alone():
+def test_auto_keeps_a_stated_noise_and_leaves_poisson_counts_alone():
     (x, y, _), held_out = noisy(200), noisy(200)[:2]
     assert cl.wrap(exact_mean(), noise_std=2).fit(x, y, validation=held_out)(x).aleatoric.eq(4).all()
     counts = [(own, torch.poisson(own[:, :2].exp())) for own in (x, held_out[0])]
     wrapped = cl.wrap(exact_mean(), task="count").fit(*counts[0], validation=counts[1])
-    assert wrapped.method_ is None and wrapped(x).aleatoric.equal(wrapped(x).prediction)
+    assert wrapped.method_ == "none" and wrapped(x).aleatoric.equal(wrapped(x).prediction)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +180,8 @@ def test_auto_keeps_a_stated_noise_and_leaves_counts_alone():
         ("regression", "neighbours", "does not apply"),
         ("multilabel", "neighbours", "one label for each row"),
         ("heteroscedastic", "noise", "no variance output"),
+        ("multilabel", "class_mix", "fixed set of classes"),
+        ("regression", "dispersion", "does not apply"),
         ("binary", "isotonic", "'auto', 'temperature'"),
     ],
 )

@@ -118,7 +118,7 @@ def test_padding_never_counts(name):
         wrapped.fit(arguments(F.pad(train, (0, more))), validation=arguments(F.pad(held_out, (0, 3 - more))))
         results += [wrapped(**arguments(F.pad(ids, (0, own)))).novelty for own in (0, 2)]
     assert_close(results[1:], results[:1] * 3, atol=0.02, rtol=0.01)
-    assert ("embedding" in wrapped.summary()) == (name not in ("hidden", "lengths"))
+    assert "embedding" in wrapped.summary()
     with pytest.raises(cl.CapsaError, match="in the training data too"):
         wrapped.fit(arguments(train), validation=arguments(F.pad(train, (0, 2))))
 
@@ -156,7 +156,7 @@ def test_metrics_and_the_rule_take_novelty():
     assert report["wrap"]["auroc_novelty"] == pytest.approx(found["auroc_novelty"], abs=1e-3)
     assert cl.NoveltyRule(0.05).fit(out).threshold_ == out.novelty.sort().values[190]
     with pytest.raises(cl.CapsaError, match="has no novelty"):
-        cl.NoveltyRule(score="novelty").fit(cl.LaplaceWrapper(model).fit(x)(x))
+        cl.NoveltyRule(score="novelty").fit(cl.LaplaceWrapper(model).fit(x)(test))
 
 
 def test_features_that_have_collapsed_onto_their_classes_keep_their_novelty_in_float32():

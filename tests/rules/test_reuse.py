@@ -3,7 +3,7 @@
 import pytest
 import torch
 from populations import assert_rate, covered
-from problems import new_rows, problem
+from problems import WRAPPERS, new_rows, problem
 from torch import nn
 
 import capsa_like as cl
@@ -59,3 +59,51 @@ def test_new_rows_are_told_from_reused_ones_where_the_noise_is_unknown():
     assert cl.NoveltyRule().fit(wrapped(new))(wrapped(new)).sum() == 9
     with pytest.raises(cl.CapsaError, match="from these very rows"):
         cl.NoveltyRule().fit(wrapped(x))
+
+
+@pytest.mark.parametrize("kind", ["laplace", "bootstrap", "dropout", "listed", "wrap"])
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_rules_refuse_the_training_rows_and_the_results_of_another_fit(task, kind):
+    model, (x, y), new = problem(task)[0], new_rows(task, 400), new_rows(task, seed=3)[0]
+    make = WRAPPERS.get(kind, cl.wrap)
+    wrapped = make(model).fit(list(zip(x.split(50), y.split(50), strict=True)))
+    with pytest.raises(cl.CapsaError, match="these very rows, as its training data"):
+        cl.ConformalRule().fit(cl.cat(map(wrapped, x[:150].split(7))), y[:150])
+    rule, other = cl.NoveltyRule().fit(wrapped(new)), make(model).fit(x[:200], y[:200])
+    assert rule(wrapped(new)[:5].cpu()).shape == (5,) and rule(cl.cat([wrapped(new), other(new)])).shape == (400,)
+    if task == "regression" or kind not in ("dropout", "listed"):  # which learn nothing from a classifier's rows
+        with pytest.raises(cl.CapsaError, match="another fit"):
+            rule(other(new))
+
+
+def test_thirty_rows_are_recognised_and_new_ones_never_are():
+    model = problem()[0]
+    for seed in range(10, 16):
+        wrapped = cl.wrap(model).fit(validation=(known := new_rows(count=30, seed=seed)))
+        with pytest.raises(cl.CapsaError, match="these very rows"):
+            cl.NoveltyRule().fit(wrapped(known[0]))
+        assert all(cl.NoveltyRule().fit(wrapped(torch.randn(count, 4))) for count in (20, 300, 3000))
+
+
+def test_laplace_on_held_out_rows_alone_lends_them_to_a_set_but_not_to_a_novelty_rule():
+    x, y = new_rows()
+    known = cl.LaplaceWrapper(problem()[0]).fit(validation=(x, y))(x)
+    assert cl.ConformalRule().fit(known, y).summary()
+    for unusable in (cl.NoveltyRule(), cl.DriftMonitor()):
+        with pytest.raises(cl.CapsaError, match="these very rows"):
+            unusable.fit(known)
+
+
+def test_masks_keep_their_promise_on_the_rows_that_calibrated_many_labels():
+    model, missed = nn.Linear(6, 40).requires_grad_(False), []
+    model.weight.data, model.bias.data = 0.5 * torch.randn(40, 6), torch.full((40,), -6.0)
+
+    def rows(count):
+        return (x := torch.randn(count, 6)), (0.7 * model(x)).sigmoid().bernoulli()
+
+    for _ in range(8):
+        known, (x, y) = rows(300), rows(2000)
+        wrapped = cl.CalibrationWrapper(model, task="multilabel").fit(validation=known)
+        marked = cl.RiskRule(0.1).fit(wrapped(known[0]), known[1])(wrapped(x))
+        missed.append(((y * ~marked).sum(1) / y.sum(1)).nanmean())
+    assert 0.05 < sum(missed) / 8 < 0.125

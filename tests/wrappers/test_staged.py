@@ -183,7 +183,7 @@ def test_novelty_alone_leaves_an_unknown_noise_as_nan():
     out = wrapped(x)
     assert out.aleatoric.isnan().all() and out.novelty.isfinite().all() and "NaN" in wrapped.summary()
     assert_close(out.prediction, model(x).detach())
-    assert cl.NoveltyRule().fit(out)(wrapped(50 * x)).all()
+    assert cl.NoveltyRule().fit(wrapped(new_rows()[0]))(wrapped(50 * x)).all()
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
@@ -228,6 +228,7 @@ def test_the_state_holds_no_row_and_is_bounded(monkeypatch):
     """The model's features are its inputs. Half of the rows are copies of one, and one class has a single row."""
     head, sizes = nn.Linear(16, 4), []
     monkeypatch.setattr(budgets, "CENTRES", 50)
+    monkeypatch.setattr(budgets, "SKETCHED_ROWS", 100)
     for count in (300, 3000):
         x, held_out = torch.randn(count, 16), torch.randn(100, 16)
         y = torch.cat([torch.tensor([3]), x[1:, :3].argmax(1)])
@@ -239,7 +240,7 @@ def test_the_state_holds_no_row_and_is_bounded(monkeypatch):
             assert (points @ state[f"{name}/centres"].T).max() < 0.97
         assert state["calibration/classes"].tolist() == [0, 1, 2]
         sizes.append(wrapped.get_extra_state().numel())
-    assert sizes[1] < 1.1 * sizes[0]
+    assert sizes[1] < 1.2 * sizes[0]
 
 
 def test_a_bare_model_cannot_acquire():

@@ -1,0 +1,63 @@
+"""A bias for each class, where the held-out rows have another class mix than the model expects."""
+
+from collections.abc import Iterator
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._features.sample import Table, some
+from .held_out import by_class
+from .logits import ClassMix, calibrated, cross_validated, log_mean
+
+_BIAS_SPREADS = (0.25, 1.5)
+_PRIOR_COUNT = 0.5  # rows that are added to each class's
+
+
+def mix_differs(rows: Table, temperature: Table) -> bool:
+    """Whether the classes' counts are a standard error further from the predicted ones than chance gives, by χ²."""
+    probabilities = _log_probabilities(rows, temperature).exp()
+    variances = by_class(probabilities * (1 - probabilities), rows)
+    gaps = by_class(rows["targets"] - probabilities * rows["targets"].sum(1, keepdim=True), rows)
+    expected = (variances / (variances + 1)).sum()  # the 1 keeps a class with a single surprise from counting much
+    return bool((gaps.square() / (variances + 1)).sum() > expected + (2 * expected).sqrt())
+
+
+def class_mixes(
+    rows: Table, masks: list[Tensor], temperature: Table, n_classes: int
+) -> Iterator[tuple[Table, list[Table]]]:
+    """Under a narrow and a wide prior: the gain and the biases for all rows, and for those outside each fold.
+
+    They are fitted to the mean prediction under the temperature, which spares the work of the draws. A class without a
+    row gets the bias of the rarest class that has one, so the two keep their odds.
+    """
+
+    def counts(part: Table) -> Tensor:
+        found = by_class(part["targets"], part)
+        return F.pad(found, (0, n_classes - len(found)))
+
+    total = counts(rows)
+    log_shares = [_centred_logs(total), *(_centred_logs(counts(some(rows, ~fold))) for fold in masks)]
+    evidence = rows["targets"].new_zeros(*rows["targets"].shape, 1)
+    for fold, of_others in zip(masks, log_shares[1:], strict=True):
+        evidence[fold] = of_others[rows["columns"][fold], None]
+    mean = (_log_probabilities(rows, temperature) - rows["log_counts"]).clamp(min=-1e4)
+    averaged = rows | {"draws": mean[:, None], "evidence": evidence}
+
+    def for_draws(tensors: Table, shares: Tensor) -> Table:
+        biases = tensors["shift"] + tensors["coefficients"] * shares
+        rarest = biases[total == total[total > 0].min()].mean()
+        return {"gain": temperature["gain"] * tensors["gain"], "shift": biases.where(total > 0, rarest)}
+
+    for spread in _BIAS_SPREADS:
+        tensors, by_fold = cross_validated(ClassMix(n_classes, spread), averaged, masks)
+        yield for_draws(tensors, log_shares[0]), list(map(for_draws, by_fold, log_shares[1:]))
+
+
+def _log_probabilities(rows: Table, temperature: Table) -> Tensor:
+    """Of the mean prediction, (n, K)."""
+    return log_mean(calibrated(rows, temperature, True).log_softmax(2))
+
+
+def _centred_logs(counts: Tensor) -> Tensor:
+    logs = (counts + _PRIOR_COUNT).log()
+    return logs - logs.mean()
