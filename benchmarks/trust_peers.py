@@ -14,6 +14,25 @@ def temperature(logits, labels):
     return found.x
 
 
+@torch.enable_grad()
+def temperature_and_biases(logits, labels):
+    """Bias-corrected temperature scaling (Alexandari et al., 2020), with a standard normal prior on the biases."""
+    parameters = torch.zeros(1 + logits.shape[1], requires_grad=True)
+    optimiser = torch.optim.LBFGS([parameters], max_iter=200, line_search_fn="strong_wolfe")
+
+    def calibrated(outputs):
+        return outputs * parameters[0].exp() + parameters[1:]
+
+    def objective():
+        optimiser.zero_grad()
+        loss = F.cross_entropy(calibrated(logits), labels) + parameters[1:].square().sum() / 2 / len(labels)
+        loss.backward()
+        return loss
+
+    optimiser.step(objective)
+    return calibrated
+
+
 def _detectors():
     """Without the package's own `__init__`, which imports torchvision for its data sets."""
     if "pytorch_ood" not in sys.modules:
