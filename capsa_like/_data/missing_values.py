@@ -24,7 +24,9 @@ class MissingValues:
 
     def require_filled(self, batch: Batch) -> None:
         rows = self._untried_rows(batch.inputs)
-        if rows and attempt("give its gradients", lambda: self._spoils_gradients(batch.inputs.select(rows))):
+        if not rows:
+            return
+        if attempt("give its gradients", lambda: self._spoils_gradients(batch.inputs.select(rows))):
             raise DataError(
                 f"The inputs in {batch.name} hold NaN or infinite values, which reach the model's weights. Remove or "
                 "repair those rows, or fill the values in at the start of the model's forward."

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._errors import ModelError
 from .._model.inputs import Inputs
 from .._model.weight_tracker import WeightTracker, tensors_in
 from .._runtime.torch_private import tree_map_only
@@ -57,6 +58,11 @@ class WeightOps(LinearOps):
 
     def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is torch.autograd.grad:
+            if not kwargs.get("create_graph"):
+                raise ModelError(
+                    "The model takes a gradient in its forward without create_graph=True, so the result has no "
+                    "derivative in the weights. Pass create_graph=True there in eval mode too, or use EnsembleWrapper."
+                )
             raise TakesGradient(tensors_in(args[0]))
         name = getattr(func, "__name__", "").partition(".")[0].strip("_").removeprefix("linalg_")
         operands = tensors_in(args[:1] if name in _LIKE_OTHERS else (args, kwargs))

@@ -86,7 +86,7 @@ def test_a_row_ignores_its_batch_when_every_axis_is_as_long_as_the_batch(case):
 def test_rows_on_another_axis_keep_independent_masks():
     model = nn.Sequential(nn.Dropout(0.5), nn.RNN(1, 2))
     x = torch.ones(6, 1, 1)  # six steps of one sequence
-    draws = DropoutWrapper(model, class_dim=-1, n_samples=300).sample(x)
+    draws = DropoutWrapper(model, task="classification", class_dim=-1, n_samples=300).sample(x)
     assert len(draws[:, -1].unique(dim=0)) > 32
 
 

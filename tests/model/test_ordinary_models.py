@@ -181,6 +181,15 @@ def forces(net, x):
         return -torch.autograd.grad(net(x).sum(), x, create_graph=True)[0]
 
 
+def test_forces_without_a_graph_are_refused():
+    def detached(net, x):
+        with torch.enable_grad():
+            return torch.autograd.grad(net(x.requires_grad_()).sum(), x)[0]
+
+    with pytest.raises(CapsaError, match="create_graph=True"):
+        wrap(Around(mlp(1), detached), task="regression").fit(torch.randn(50, 3), torch.randn(50, 3))
+
+
 def test_the_bootstrap_of_forces_has_the_variance_of_least_squares():
     model, x = Around(mlp(1).double(), forces), torch.randn(300, 3, dtype=torch.float64)
     rows = torch.stack([forces(lambda x, unit=unit: model.net[:2](x)[:, unit], x).flatten() for unit in range(8)], 1)
