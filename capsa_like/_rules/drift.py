@@ -75,10 +75,11 @@ class DriftMonitor(Fitted):
         watched = [_CUSTOM] if self.score is not None else _default_scores(reading)
         scores = np.stack([require_finite_scores(self._score(reading, name)).numpy() for name in watched], 1)
         axis = output_axis(reading) if self.score is None else None
-        thinning = _thinning(reading, scores, watched, axis)
         jitter = _JITTER * scores.std(0) + _ROUNDING * np.abs(scores).mean(0) + 1e-30
         ties = [tie_intervals(column, width) for column, width in zip(scores.T, jitter, strict=True)]
-        edges, gaps = bins_of(snapped(scores, ties) + jitter * self._noise(0, scores.shape))
+        scores = snapped(scores, ties)
+        thinning = _thinning(reading, scores, axis)
+        edges, gaps = bins_of(scores + jitter * self._noise(0, scores.shape))
         shares = np.array([max(1, len(watched) - 1) if name == "novelty" else 1 for name in watched])
         fitted = {"watched": watched, "edges": edges, "gaps": gaps / thinning, "jitter": jitter, "ties": ties}
         fitted |= {"shares": shares / shares.sum(), "thinning": thinning, "outputs": None}
@@ -101,7 +102,7 @@ class DriftMonitor(Fitted):
         reading = self._read(state := self._fitted(), out, mask)
         scores = np.stack([self._score(reading, name).numpy() for name in state["watched"]], 1)
         outputs, events = state["outputs"], None
-        if outputs and reading.layout.shape[outputs["axis"]] == outputs["count"]:
+        if outputs and reading.layout.shape[outputs["axis"]] == outputs["size"]:
             events = outputs_of(reading, outputs["axis"]).events(state["cuts"])
         with self._lock:
             state = self._fitted()
@@ -232,12 +233,12 @@ def _has_one_class(reading: Reading) -> bool:
     return is_categorical(reading.out) and reading.layout.one_a_row
 
 
-def _thinning(reading: Reading, scores: np.ndarray, watched: list[str], axis: int | None) -> int:
+def _thinning(reading: Reading, scores: np.ndarray, axis: int | None) -> int:
     if axis is None:
         return thinning_of(scores, np.zeros((len(scores), 0)), None)
     logits = mean_logits(reading, axis)
     if _has_one_class(reading):  # then the prediction, which comes last, is the class
-        return thinning_of(scores[:, :-1], logits, scores[:, -1].astype(int))
+        return thinning_of(scores[:, :-1], logits, reading.out.logits.argmax(axis).flatten().numpy())
     return thinning_of(scores, logits, None)
 
 
@@ -248,14 +249,14 @@ def _fitted_rates(reading: Reading, axis: int, thinning: int) -> State:
         counted[::_FOR_CUTS] = False
         cuts = cuts_of(outputs.means[~counted])
     noun = "class" if is_categorical(reading.out) else "output" if has_real_targets(reading.out) else "label"
-    facts = {"axis": axis, "count": reading.layout.shape[axis], "noun": noun, "rows": int(counted.sum()) / thinning}
+    facts = {"axis": axis, "size": reading.layout.shape[axis], "noun": noun, "rows": int(counted.sum()) / thinning}
     return {"outputs": facts, "cuts": cuts, "held_out_events": outputs.events(cuts)[counted].sum(0) / thinning}
 
 
 def _name_of(event: int | None, outputs: dict[str, Any]) -> str:
-    if event is None or outputs["count"] > MOST_OUTPUTS:
+    if event is None or outputs["size"] > MOST_OUTPUTS:
         return "mix of classes" if outputs["noun"] == "class" else f"mix of {outputs['noun']}s"
-    return f"prediction of {outputs['noun']} {event % outputs['count']}"
+    return f"prediction of {outputs['noun']} {event % outputs['size']}"
 
 
 def _started(state: State) -> State:

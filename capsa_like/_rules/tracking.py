@@ -38,19 +38,19 @@ class Tracker(NamedTuple):
 class Feedback(NamedTuple):
     """Each field has one value for each target of a batch."""
 
-    index: Tensor
-    """Of its threshold, among the flattened ones."""
+    places: Tensor
+    """The index of its threshold, among the flattened ones."""
     scores: Tensor
     shares: Tensor
     """Of its row."""
 
     def total(self, values: Tensor, like: Tensor) -> Tensor:
         """The sum of `values` for each threshold."""
-        return self.index.bincount(values, like.numel()).view_as(like).to(like.dtype)
+        return self.places.bincount(values, like.numel()).view_as(like).to(like.dtype)
 
     def excess(self, threshold: Tensor, miss: float) -> Tensor:
         """misses − miss × rows, for each threshold."""
-        missed = self.scores > threshold.flatten()[self.index]
+        missed = self.scores > threshold.flatten()[self.places]
         return self.total(self.shares * (missed.double() - miss), threshold)
 
 
