@@ -14,7 +14,7 @@ from .._data.residuals import RowSample
 from .._errors import DataError
 from .._model.functional_copy import alias, functional_copy
 from .._model.inputs import Inputs
-from .._model.outputs import Runner
+from .._model.outputs import RecurrentBackward, Runner
 from .._model.selection import parameters_of
 from .._model.task import Task
 from .._runtime import budgets
@@ -137,7 +137,7 @@ def _gradients(model: nn.Module, runner: Runner, rows: list[Inputs], gain: float
         blocks = F.pad(whole, (0, -len(whole) % _SKETCH)).view(-1, _SKETCH)
         return _signs(blocks[:, 0]) @ blocks
 
-    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # its RNNs have no gradient in eval mode
+    with torch.enable_grad(), RecurrentBackward():
         module = functional_copy(model, substitute=leaf)
         try:
             return torch.stack(list(map(sketch, rows))).to("cpu", torch.float64).nan_to_num(0, 0, 0)

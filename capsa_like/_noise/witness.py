@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
-from .._model.outputs import Runner
+from .._model.outputs import RecurrentBackward, Runner
 from .._model.task import Task
 from .._runtime.seeds import generator
 from .leave_one_out import matern_errors, standardised
@@ -50,7 +50,7 @@ def noise_and_wiggle(
     order = torch.randperm(len(x), generator=generator(0, "mixtures"), device="cpu")
     mixed = (x.mean(0) + (x + x[order] - 2 * x.mean(0)) / 2**0.5).clamp(x.amin(0), x.amax(0))  # as spread as the rows
     try:
-        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+        with torch.enable_grad(), RecurrentBackward():
             relevance = torch.cat(list(map(slopes, x.split(_BATCH)))).square().mean(0).sqrt() * x.std(0)
         strayed = torch.cat(list(map(outputs, mixed.split(_BATCH)))).to(targets)
     except RuntimeError:  # it has no gradient in its inputs

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._data.targets import flat_targets
 from .._model.functional_copy import alias, functional_copy
+from .._model.outputs import RecurrentBackward
 from .job import Job
 
 
@@ -21,7 +22,7 @@ def implied_decay(job: Job) -> float:
         return tensor.detach() * scale if tensor.requires_grad else alias(name, tensor)
 
     for batch in job.data:
-        with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # its RNNs have no gradient in eval mode
+        with torch.enable_grad(), RecurrentBackward():
             reading = job.task.read(job.runner(functional_copy(job.model, substitute=scaled), batch.inputs))
             targets, keep = flat_targets(job.task, batch, reading)
             loss = job.task.loss.value(reading.outputs, targets, reading.noise)[keep].sum()

@@ -82,7 +82,8 @@ def errors_of(
         held.add(torch.cat([fields, own]).transpose(0, 1))
         if len(some) and not task.loss_is_nll:
             losses += task.loss.value(outputs, targets[some], outputs.new_ones(())).sum(1)
-    targets, errors, own = torch.cat(held.parts).transpose(0, 1).split([1, len(modules), len(members)])
+    sample = torch.cat(held.parts).cpu()  # on CUDA, deterministic mode refuses a median along an axis
+    targets, errors, own = sample.transpose(0, 1).split([1, len(modules), len(members)])
     measures = _measures(task.likelihood, targets[0], errors, torch.cat([torch.ones_like(targets), own]))
     scores = measures[1:, 0] if task.loss_is_nll else losses[1:]
     return Errors(measures[0], measures[1:], task.family is Family.MOMENTS, float(scores.mean().nan_to_num(math.inf)))
