@@ -20,6 +20,7 @@ from .._model.functional_copy import standing_alone
 from .._model.inputs import Inputs
 from .._model.placement import placement
 from .._model.task import Task
+from .._noise.correction import unmemorised, with_mean_corrections
 from .._runtime.seeds import derive
 from .._training.job import grid
 from .._training.loader import resampled
@@ -38,6 +39,8 @@ class InnerFits:
 
 
 MakeMethod = Callable[[nn.Module, Mapping[str, Any]], Method]
+
+_MEMORISED = "memorised"
 
 NO_INNER_FITS = InnerFits(lambda: None, lambda: None)
 
@@ -96,7 +99,11 @@ class Nested(Method):
             fit = Fit(task) if inner_fits is None else Fit(task, None, inner_fits.tensors, inner_fits.metadata)
         fit = self._with_parts(replace(fit, noise=self.given_noise(task)), data, validation)
         if task.likelihood.fits_noise and fit.noise is None:
-            return with_noise(self, fit, validation or data)
+            fit = with_noise(self, fit, validation or data)
+            if any(part.metadata.get(_MEMORISED) for part in fit.parts):
+                noises = [noise for noise in (part.noise for part in fit.parts) if noise is not None]
+                return replace(fit, noise=torch.stack(noises).mean(0))
+            return fit
         self.decompose(data.preview()[0].inputs, fit)  # a model that cannot be drawn from fails here, not later
         return fit
 
@@ -105,11 +112,11 @@ class Nested(Method):
             return self._with_blank_parts(fit)
         methods = self.methods(fit)
         if "examples" not in fit.tensors:
-            return replace(fit, parts=tuple(method.learn(fit.task, data, validation) for method in methods))
+            return replace(fit, parts=tuple(_fit_member(method, fit, data, validation) for method in methods))
         pairs = list(zip(methods, self._data_of_members(fit, data.whole()), strict=True))
         held_out = validation and validation.whole()
         parts = data.ranks.divided(
-            "the members' fits", pairs, lambda own: [flattened(m.learn(fit.task, d, held_out)) for m, d in own]
+            "the members' fits", pairs, lambda own: [flattened(_fit_member(m, fit, d, held_out)) for m, d in own]
         )
         return replace(fit, parts=tuple(unflattened(*part, {}, self.declared) for part in parts))
 
@@ -143,7 +150,9 @@ class Nested(Method):
                 raise DataError(f"The members were fitted for different tasks: {names}.")
             noises = [part.noise for part in parts if part.noise is not None]
             noise, given = torch.stack(noises).mean(0) if noises else None, self.given_noise(parts[0].task)
-            return Fit(parts[0].task, noise if given is None else given, parts=tuple(parts))
+            return with_mean_corrections(
+                Fit(parts[0].task, noise if given is None else given, parts=tuple(parts)), parts
+            )
         fit = None if self._learns else self._inner_fits.members() or self.members.without_fit(inputs)
         return fit and self._with_blank_parts(replace(fit, noise=self.given_noise(fit.task)))
 
@@ -157,3 +166,12 @@ class Nested(Method):
     def stacked(self, fit: Fit, function: Callable[[Any, Fit], Tensor]) -> Tensor:
         results = list(map(function, self.methods(fit), fit.parts))
         return torch.stack(results).unflatten(0, list(self.levels.values()))
+
+
+def _fit_member(method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
+    """As a wrapper around that member alone would fit it, so that both ways to write the nest agree."""
+    part = method.learn(fit.task, data, validation)
+    if not fit.task.likelihood.fits_noise or fit.noise is not None or validation is not None:
+        return part
+    corrected = unmemorised(method, part, data)
+    return part if corrected is part else replace(corrected, metadata=corrected.metadata | {_MEMORISED: True})

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from .._data.data import Data
 from .._data.output_checks import OutputChecks
@@ -32,6 +33,11 @@ def check_data(method: Method, task: Task, data: Data) -> None:
 
 def with_noise(method: Method, fit: Fit, data: Data) -> Fit:
     """The fit with the regression noise that suits this data. The pass checks the data too."""
+    return replace(fit, noise=fit_noise(*residuals_and_epistemic(method, fit, data)))
+
+
+def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tensor, Tensor]:
+    """The method's squared residuals and its `epistemic` at every labelled position, both (P, C)."""
     task, noiseless = fit.task, torch.zeros((), device=method.device)
     predictions, targets, epistemic = [], [], []
     plain, checks = functional_copy(method.models[0]), OutputChecks(task, data)
@@ -47,7 +53,7 @@ def with_noise(method: Method, fit: Fit, data: Data) -> Fit:
     checks.finish()
     local = [list(map(torch.cat, (predictions, targets, epistemic)))] if targets else []
     prediction, target, variance = map(torch.cat, zip(*data.ranks.joined("the residuals", local), strict=True))
-    return replace(fit, noise=fit_noise(squared_residuals(prediction, target), variance))
+    return squared_residuals(prediction, target), variance
 
 
 def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> Task:

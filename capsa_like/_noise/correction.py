@@ -1,39 +1,50 @@
 """Corrections to the one noise level that a method finds for each output of a regression."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .._data.data import Data
-from .._data.residuals import RowSample
-from .._data.targets import flat_targets
 from .._errors import DataError
 from .._kernel.output import UncertaintyOutput
 from .._methods.fit import Fit
 from .._methods.method import Method
 from .._methods.needs import NOTHING_NEEDED
 from .._methods.stage import Readings, Stage
-from .._model.task import FlatOutputs
-from .._model.trials import independent_rows
-from .._runtime.digest import digest
-from .memorised import NoiseRows, can_memorise, error_on_new_rows
+from .memorised import can_memorise, error_on_new_rows
+from .misfit import add_misfit, find_misfit, misfit_of, with_misfit
+from .rows import results_on
 
 
 class NoiseCorrection(Stage):
-    """For a model that has memorised its training rows, and for noise that differs along a row of the outputs."""
+    """For a model that has memorised its rows or errs by more than a stated noise, and for noise along a row."""
 
     needs = NOTHING_NEEDED
 
     def after_method(self, method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
         likelihood = fit.task.likelihood
-        finds_noise = likelihood.fits_noise and method.options["noise_std"] is None
-        if likelihood.predicts_noise or (finds_noise and validation is None):
-            fit = _unmemorised(method, fit, data)
-        return replace(fit, noise_scale=_profile(fit, validation or data)) if finds_noise else fit
+        if likelihood.predicts_noise:
+            return unmemorised(method, fit, data)
+        if not likelihood.fits_noise:
+            return fit
+        if method.options["noise_std"] is None:
+            fit = unmemorised(method, fit, data) if validation is None else fit
+            return replace(fit, noise_scale=_profile(fit, validation or data))
+        if method.options.get("prior_precision") is not None:  # the user has stated the whole Bayesian model
+            return fit
+        return with_misfit(fit, find_misfit(method, fit, data, validation))
+
+    def summary(self, fit: Fit) -> str | None:
+        if (misfit := misfit_of(fit)) is None:
+            return None
+        sizes = ", ".join(f"{std:.3g}" for std in misfit.sqrt().tolist())
+        return f"Misfit: the model errs by more than noise_std, so epistemic includes a standard deviation of {sizes}."
 
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
         """Rows of another shape than in training keep the common level."""
+        out = add_misfit(out, fit)
         scale, predicted = fit.noise_scale, fit.task.likelihood.predicts_noise
         if scale is None or not (predicted or scale.shape == out.prediction.shape[1:]):
             return out
@@ -46,15 +57,15 @@ class NoiseCorrection(Stage):
         return replace(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
 
 
-def _unmemorised(method: Method, fit: Fit, data: Data) -> Fit:
+def unmemorised(method: Method, fit: Fit, data: Data) -> Fit:
+    """The fit under the noise to expect on new rows. It is the same object if the model has not memorised its own."""
     sample, model = data.kept.get("rows"), method.trained_model(fit)
-    if sample is None or not can_memorise(model, sample):
+    if sample is None or not can_memorise(model, method.runner, sample):
         return fit
-    found = independent_rows(model, method.runner, sample.batches[0].inputs) and _rows(method, fit, sample)
-    if not found:
+    if (rows := results_on(sample, method, fit)) is None:
         return fit
-    rows, claimed = found
-    expected = data.ranks.first("the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample))
+    claimed = rows.aleatoric.mean((0, 1))
+    expected = data.ranks.first("the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample, None))
     if expected is None or (expected <= claimed).all():
         return fit
     if fit.noise is None:
@@ -71,27 +82,13 @@ def _unmemorised(method: Method, fit: Fit, data: Data) -> Fit:
     return informed.learn(fit.task, data, None)
 
 
-def _rows(method: Method, fit: Fit, sample: RowSample) -> tuple[NoiseRows, Tensor] | None:
-    """The rows of the commonest shape of outputs, and their mean `aleatoric`. A repeated row counts once."""
-    by_shape: dict[torch.Size, dict[str, tuple]] = {}
-    for batch in sample.batches:
-        out = method.decompose(batch.inputs, fit)
-        layout = fit.task.layout(out.prediction.shape)
-        if layout.shape[0] != batch.inputs.rows:
-            return None
-        prediction, aleatoric = map(layout.flatten, (out.prediction, out.aleatoric))
-        targets = flat_targets(fit.task, batch, FlatOutputs(layout, prediction, None))[0]
-        each = torch.stack([targets, prediction, aleatoric], -1).to("cpu", torch.float64)
-        for number, own in enumerate(each.unflatten(0, (layout.shape[0], -1))):
-            row = batch.inputs.select([number])
-            if not own[..., 0].isnan().all():
-                by_shape.setdefault(own.shape, {})[digest([*row.tensors, own[..., 0]])] = row, own
-    if not by_shape:
-        return None
-    inputs, values = zip(*max(by_shape.values(), key=len).values(), strict=True)
-    targets, predictions, aleatoric = torch.stack(values).unbind(-1)
-    present = ~targets.isnan()
-    return NoiseRows(list(inputs), targets.where(present, predictions), predictions, present), aleatoric.mean((0, 1))
+def with_mean_corrections(fit: Fit, members: Sequence[Fit]) -> Fit:
+    """The fit of a list of fitted wrappers, with the mean of what this stage has learnt for each."""
+    scales = [member.noise_scale for member in members if member.noise_scale is not None]
+    if scales and len({scale.shape for scale in scales}) == 1:
+        fit = replace(fit, noise_scale=1 + (torch.stack(scales) - 1).sum(0) / len(members))
+    misfits = [misfit for misfit in map(misfit_of, members) if misfit is not None]
+    return with_misfit(fit, torch.stack(misfits).sum(0) / len(members)) if misfits else fit
 
 
 def _profile(fit: Fit, data: Data) -> Tensor | None:

@@ -27,11 +27,20 @@ class Kernel:
 
     def errors(self, targets: Tensor) -> Tensor:
         """The mean squared leave-one-out error of ridge regression on each column of (N, K), under its best ridge."""
+        return self._ridge_errors(targets)[1].amin(0)
+
+    def errors_like(self, targets: Tensor, training_errors: Tensor) -> Tensor:
+        """The same under the largest ridge that fits each column as closely as `training_errors`, (K,)."""
+        training, left_out = self._ridge_errors(targets)
+        closer = (training[1:] <= training_errors).sum(0, keepdim=True)  # the training error rises with the ridge
+        return left_out.gather(0, closer)[0]
+
+    def _ridge_errors(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean squared errors in training and left out, both (ridges, K)."""
         inverses = 1 / (self.values + _RIDGES[:, None])
         rotated, diagonals = self.vectors.T @ (targets - targets.mean(0)), inverses @ self.vectors.square().T
-        pairs = zip(inverses, diagonals, strict=True)
-        misses = [self.vectors @ (inverse[:, None] * rotated) / diagonal[:, None] for inverse, diagonal in pairs]
-        return torch.stack(misses).square().mean(1).amin(0)
+        duals = torch.stack([self.vectors @ (inverse[:, None] * rotated) for inverse in inverses])
+        return (_RIDGES[:, None, None] * duals).square().mean(1), (duals / diagonals[..., None]).square().mean(1)
 
     def unevenness(self, residuals: Tensor) -> float:
         """How far residuals (N, K) are from fresh noise, which spreads evenly over the eigenvectors: a χ²."""

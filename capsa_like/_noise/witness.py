@@ -25,6 +25,15 @@ def is_tabular(rows: list[Inputs]) -> bool:
     return sum(map(Tensor.numel, tensors)) <= _MOST_TABULAR and any(map(Tensor.is_floating_point, tensors))
 
 
+def mixtures_of(rows: list[Inputs]) -> Tensor | None:
+    """Inputs between the rows and as spread as they are, which stand for new ones. Only for one tensor of a table."""
+    if not is_tabular(rows) or len(rows[0].tensors) > 1 or len({row.kind for row in rows}) > 1:
+        return None
+    x = torch.cat([row.tensors[0] for row in rows])
+    order = torch.randperm(len(x), generator=generator(0, "mixtures"), device="cpu")
+    return (x.mean(0) + (x + x[order] - 2 * x.mean(0)) / 2**0.5).clamp(x.amin(0), x.amax(0))
+
+
 def noise_and_wiggle(
     model: nn.Module, runner: Runner, task: Task, rows: list[Inputs], targets: Tensor, positions: slice
 ) -> Tensor | None:
@@ -34,7 +43,7 @@ def noise_and_wiggle(
     the targets, and stands for their noise. The other is on the model's own outputs at mixtures of the rows, and
     stands for how far it strays between them.
     """
-    if not is_tabular(rows) or len(rows[0].tensors) > 1 or len({row.kind for row in rows}) > 1:
+    if (mixed := mixtures_of(rows)) is None:
         return None
     x, module = torch.cat([row.tensors[0] for row in rows]), functional_copy(model)
 
@@ -47,8 +56,6 @@ def noise_and_wiggle(
         mixture = torch.randn(own.shape, generator=generator(0, "slopes"), device="cpu") / targets.std(0).clamp(1e-30)
         return torch.autograd.grad(own, leaf, mixture.to(own))[0]
 
-    order = torch.randperm(len(x), generator=generator(0, "mixtures"), device="cpu")
-    mixed = (x.mean(0) + (x + x[order] - 2 * x.mean(0)) / 2**0.5).clamp(x.amin(0), x.amax(0))  # as spread as the rows
     try:
         with torch.enable_grad(), RecurrentBackward():
             relevance = torch.cat(list(map(slopes, x.split(_BATCH)))).square().mean(0).sqrt() * x.std(0)
