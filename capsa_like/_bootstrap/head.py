@@ -12,7 +12,7 @@ from .._data.sources import Indexed, rounded
 from .._errors import TooLargeError
 from .._laplace.curvatures.kfac import KFAC
 from .._laplace.gradients import Gradients
-from .._laplace.guard import criterion_of_heads, least_passing
+from .._laplace.guard import criterion_of_heads, least_passing, with_margin
 from .._laplace.last_layer.solver import HeadSolution, LaplaceFit
 from .._last_layer.layer import LastLayer, Weights, gibibytes
 from .._last_layer.linearised import Linearised, join
@@ -149,12 +149,14 @@ class HeadBootstrap(ChangedHeads):
 
 
 def _centred(changes: Tensor, rows: Linearised, task: Task, noise: Tensor) -> Tensor:
-    """The members around the trained weights, and drawn towards them until they do no harm.
+    """The members around the trained weights, shrunk towards them until they pass the guard.
 
     The trained weights carry what a refit cannot see: weight decay, class weights, a robust loss, other rows.
     """
     spread = changes.double() - changes.double().mean(0)
-    factor = least_passing(
-        lambda own: criterion_of_heads(rows, len(rows), spread / own**0.5, task.likelihood, noise), 1.0, 1.0
-    )
+
+    def guard_criterion(factor: float) -> float:
+        return criterion_of_heads(rows, len(rows), spread / factor**0.5, task.likelihood, noise)
+
+    factor = with_margin(least_passing(guard_criterion, 1.0, 1.0), 1.0, task.likelihood)
     return (spread / factor**0.5).to(changes.dtype)

@@ -12,7 +12,7 @@ from .._data.resampling import dataset_weights
 from .._errors import TooLargeError, warn
 from .._kernel.terms import statistics_dtype
 from .._laplace.gradients import Gradients, solve_in_place, weighted_sums
-from .._laplace.guard import least_passing
+from .._laplace.guard import least_passing, with_margin
 from .._laplace.method import Laplace
 from .._laplace.network.gradients import NetworkGradients
 from .._last_layer.discovery import find_last_layer
@@ -149,7 +149,10 @@ def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor],
         return sampled.guard_criterion([torch.cat([step, -step]) for step in steps])
 
     if automatic:
-        return engine.with_scaled_prior(fit, least_passing(guard_criterion, 1.0, 1.0))
+        factor = least_passing(guard_criterion, 1.0, 1.0)
+        if not isinstance(sampled, NetworkGradients):
+            factor = with_margin(factor, 1.0, fit.task.likelihood)
+        return engine.with_scaled_prior(fit, factor)
     if not guard_criterion(1.0) <= _RUINOUS:
         warn(
             f"With prior_precision={laplace.options['prior_precision']:g} the Newton steps overshoot, and the members "

@@ -22,6 +22,7 @@ from .._runtime.chunks import chunks
 
 _TOLERANCE = 0.01  # of the model's expected loss
 _TRIALS = 30
+_MARGIN = 2.0  # chosen on seven classifiers and the demo
 
 
 class Trial(NamedTuple):
@@ -73,6 +74,15 @@ def criterion_of_heads(
         trial_of(part, Draws(part.shifted(changes), ["draws"], part.variance), likelihood, noise) for part in parts
     )
     return guard_criterion(trials, count, likelihood)
+
+
+def with_margin(least: float, floor: float, likelihood: Likelihood) -> float:
+    """The δ of a classifier's last layer, from the `least` that passes the guard at or above `floor`.
+
+    Where the guard binds, it alone sets the size of the draws, and averaging can cost new rows more than the training
+    rows that it tries. The margin grows from 1 to `_MARGIN` with the factor by which `floor` had to rise.
+    """
+    return least if likelihood.family is Family.MOMENTS else least * min(least / floor, _MARGIN)
 
 
 def least_passing(guard_criterion: Callable[[float], float], floor: float, guess: float) -> float:

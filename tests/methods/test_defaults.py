@@ -49,6 +49,16 @@ def test_a_head_that_separates_its_few_rows_keeps_its_loss(kind):
     assert (out.epistemic > 0).all()
 
 
+@post_hoc
+def test_averaging_keeps_a_margin_on_the_guard_where_it_binds(kind):
+    y = torch.arange(120) % 4
+    x = F.normalize(0.5 * torch.randn(4, 60)[y] + torch.randn(120, 60))
+    model = trained(nn.Linear(60, 4), x, y, F.cross_entropy, lr=0.1)
+    log_p = model(x).detach().log_softmax(1)
+    added = (log_p.exp() * (log_p - POST_HOC[kind](model).fit(x, y)(x).logits)).sum()
+    assert 0 < added < 0.7 * (0.1 - 0.01 * (log_p.exp() * log_p).sum())
+
+
 @pytest.mark.parametrize("kind", ["head", "influence"])
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_bootstrap_members_are_centred_on_a_model_that_was_trained_for_another_loss(kind, task):

@@ -19,13 +19,14 @@ from ..curvatures.curvature import Curvature
 from ..curvatures.ekfac import EKFAC
 from ..curvatures.kfac import KFAC
 from ..curvatures.standard import Standard
+from ..guard import with_margin
 from ..prior import PriorTuner, Trials
 from ..spectrum import Spectrum
 from .posterior import HeadPosterior
 from .trials import head_trials, under
 
 _STEP = 0.2
-_WIDER = 10  # more would gain little, and refits converge slowly under a wide prior
+_WIDER = 20  # more would gain little, and refits converge slowly under a wide prior
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,8 @@ class LaplaceFit:
 
         if not self._linear:
             assert training is not None
-            delta = max(delta, tuner.guarded(delta, trials(training), self._count) / (_WIDER if shrunk_later else 1))
+            guarded = with_margin(tuner.guarded(delta, trials(training), self._count), delta, self._task.likelihood)
+            delta = max(delta, guarded / (_WIDER if shrunk_later else 1))
         if held_out is not None:
             delta = tuner.validated(delta, trials(held_out))
         if self._finds_noise and delta != solution.precision:
