@@ -113,7 +113,7 @@ def table(data, cache, out):
         model = trained(lambda: TableModel(n_numbers, n_ids), Shuffled(train, 128), F.cross_entropy, **recipe)
         wrapped, rows = cl.wrap(model).fit(train, validation=validation), test[0]
         damage = {
-            "a placeholder of −999": {column: -999 for column in range(n_numbers)},
+            "a placeholder of −999": dict.fromkeys(range(n_numbers), -999),
             "8 deviations up": {column: rows[:, column] + 8 for column in range(n_numbers)},
             "8 deviations down": {column: rows[:, column] - 8 for column in range(n_numbers)},
             "an unseen id": dict(enumerate(n_ids, n_numbers)),

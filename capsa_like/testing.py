@@ -215,8 +215,14 @@ def _(case: _Case) -> None:
 @_promise("calls from several threads are safe")
 def _(case: _Case) -> None:
     wrapped, batches = case.fitted(), case.x.tensor_split(4)
+    default = torch.get_default_device()  # which each thread has of its own
+
+    def call(rows: Tensor) -> UncertaintyOutput:
+        with default:
+            return wrapped(rows)
+
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(wrapped, batches))
+        results = list(pool.map(call, batches))
     for rows, out in zip(batches, results, strict=True):
         _same(out, wrapped(rows), exactly=False)
 

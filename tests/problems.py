@@ -48,7 +48,7 @@ class Then(nn.Module):
 
 @functools.cache
 def _problem(task):
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), torch.device("cpu"):  # so that every device gets the same numbers
         torch.manual_seed(1)
         x = torch.randn(97, 4)
         y = _targets(task, x @ torch.randn(4, TASKS[task]))
@@ -69,13 +69,14 @@ def _problem(task):
 
 def new_rows(task="classification", count=200, seed=2):
     """More (x, y) like those of `problem`."""
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), torch.device("cpu"):
         torch.manual_seed(1)
         torch.randn(97, 4)
         slopes = torch.randn(4, TASKS[task])
         torch.manual_seed(seed)
         x = torch.randn(count, 4)
-        return x, _targets(task, x @ slopes)
+        y = _targets(task, x @ slopes)
+    return x.to(torch.get_default_device()), y.to(torch.get_default_device())
 
 
 def _targets(task, signal):
@@ -86,7 +87,7 @@ def _targets(task, signal):
 
 def problem(task="classification"):
     """(model, x, y), fresh for each test."""
-    return copy.deepcopy(_problem(task))
+    return tuple(part.to(torch.get_default_device()) for part in copy.deepcopy(_problem(task)))
 
 
 def double_problem(task="classification"):

@@ -1,4 +1,7 @@
-"""A bounded, uniform sample of rows or positions, each with some tensors."""
+"""A bounded, uniform sample of rows or positions, each with some tensors.
+
+It is held on the CPU, where the many small steps of learning from it are quicker, and repeat exactly.
+"""
 
 from collections.abc import Callable
 
@@ -39,7 +42,9 @@ class Sample:
 
 
 def _take(units: Table | Callable[[Tensor], Table], chosen: np.ndarray) -> Table:
-    return units(torch.from_numpy(chosen)) if callable(units) else some(units, torch.from_numpy(chosen))
+    if not callable(units):
+        return some(units, torch.from_numpy(chosen))
+    return {name: tensor.cpu() for name, tensor in units(torch.from_numpy(chosen)).items()}
 
 
 def some(table: Table, index: Tensor) -> Table:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._deployment.stand_in import is_stand_in
 from .._errors import ModelError
 from .._model.functional_copy import tree_of
-from .._model.hugging_face import core_of, keep_weights
+from .._model.hugging_face import core_of
 from .._model.inputs import Inputs
 from .._model.placement import entrance
 from .._model.trials import attempt
@@ -28,8 +28,6 @@ class LanguageModel:
     def __init__(self, model: nn.Module, options: dict[str, Any]):
         """`options` are keywords for `generate`, which may overrule the model's special tokens."""
         module: Any = tree_of(model)
-        for part in module.modules():
-            keep_weights(vars(part))
         self.source = model
         self.module: Any = module
         self.core: Any = core_of(module)

@@ -1,5 +1,7 @@
 """Score given answers: under the model itself in one pass, and under a wrapper."""
 
+import math
+
 from torch import Tensor
 
 from .._errors import DataError, ModelError
@@ -9,6 +11,7 @@ from .._kernel.terms import statistics_dtype
 from .._kernel.tokens import log_softmax_and_entropy, of_chosen
 from .._likelihoods.categorical import Categorical
 from .._likelihoods.likelihood import IGNORED
+from .._model.checked_indices import checked_indices
 from .._model.inputs import Inputs
 from .._model.outputs import alike, rounding
 from .._model.trials import attempt
@@ -24,7 +27,8 @@ def in_one_pass(forced: Forced) -> Scored:
     """The head runs on a few positions at a time, unless the model's cannot be had without its trunk."""
     model, (inputs, predicts) = forced.model, forced.inputs()
     tokens = forced.answers[forced.answers != IGNORED]
-    found = attempt("run its head alone", lambda: _states(model, inputs, predicts))
+    fits = predicts.shape[1] <= _most_tokens(model)
+    found = attempt("run its head alone", lambda: _states(model, inputs, predicts), valid_inputs=fits)
     states, logits = found or (None, _last(_whole_logits(model, inputs, predicts.shape[1]), predicts))
     log_prob, entropy = logits.new_empty(2, len(tokens), dtype=statistics_dtype(logits.dtype)).unbind()
     for some in chunks(len(tokens), cost=logits.shape[1], budget=budgets.VOCABULARY_CHUNK):
@@ -33,12 +37,18 @@ def in_one_pass(forced: Forced) -> Scored:
     return Scored(forced.answers, log_prob, entropy, states)
 
 
+def _most_tokens(model: LanguageModel) -> float:
+    """As its config states. Only a model with learnt positions fails past them."""
+    return getattr(model.core.config, "max_position_embeddings", None) or math.inf
+
+
 def _whole_logits(model: LanguageModel, inputs: dict[str, Tensor], length: int) -> Tensor:
-    try:
+    if length <= (most := _most_tokens(model)):
         return model.module(**inputs).logits
+    try:
+        with checked_indices():
+            return model.module(**inputs).logits
     except IndexError as error:
-        if length <= (most := getattr(model.core.config, "max_position_embeddings", length)):
-            raise
         raise DataError(f"A prompt with its answer has {length:,} tokens, and the model takes {most:,}.") from error
 
 
@@ -71,7 +81,10 @@ def varies_the_head(estimator: Estimator) -> bool:
 def from_states(estimator: Estimator, model: LanguageModel, scored: Scored) -> UncertaintyOutput | None:
     """For the real tokens in turn. `None` if the head, run alone, does not give the model's own probabilities."""
     states, tokens = scored.states, scored.answers[scored.answers != IGNORED]
-    if states is None or (logits := attempt("run its head alone", lambda: model.logits(states[:1]))) is None:
+    if (
+        states is None
+        or (logits := attempt("run its head alone", lambda: model.logits(states[:1]), valid_inputs=True)) is None
+    ):
         return None
     log_p, entropy = log_softmax_and_entropy(logits := logits.to(tokens.device))
     tolerance = max(1e-3, rounding(model.module) * float(logits[0, tokens[0]].abs() + 1))

@@ -35,7 +35,7 @@ def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) ->
         fit = replace(fit, stage_metadata=fit.stage_metadata | {"padding": padding})
     for learner in learners:
         fit = learner.learnt(fit)
-    return fit
+    return replace(fit, stages={name: tensor.to(method.device) for name, tensor in fit.stages.items()})
 
 
 def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out: bool) -> Tensor:

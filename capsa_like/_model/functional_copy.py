@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 from .._errors import ModelError
 from .._runtime import budgets
 from .._runtime.torch_private import CHILD_REGISTRY, TENSOR_REGISTRIES, is_bare, keep_flat, separate_state, unwrap
+from .hugging_face import keep_weights
 from .lazy_weights import gather_in_turn, is_fsdp_unit
 
 Substitute = Callable[[str, Tensor], Tensor]
@@ -68,6 +69,7 @@ def functional_copy(
             if type(value) not in _PLAIN and not (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
                 state[name] = _repoint(value, copier.copies)
         keep_flat(state)
+        keep_weights(state)
     for unit in copier.units:
         gather_in_turn(unit)
     return root

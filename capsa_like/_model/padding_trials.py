@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .inputs import Inputs
 
@@ -62,20 +60,3 @@ class Sequences:
             return torch.cat([pad, short] if left else [short, pad], self.axis)
 
         return self.inputs.map(changed)
-
-
-class CheckedIndices(TorchDispatchMode):
-    """Raises for an index that is out of range, which on a GPU would end the process."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, pairs = func.overloadpacket.__name__, []
-        if name == "embedding":
-            pairs = [(0, args[1])]
-        elif name in ("gather", "index_select") or name.startswith(("scatter", "index_add", "index_copy")):
-            pairs = [(args[1], args[2])]
-        elif name == "index" or name.startswith("index_put"):
-            pairs = list(enumerate(args[1]))
-        for axis, index in pairs:
-            if index is not None and index.dtype != torch.bool and (index >= args[0].shape[axis]).any():
-                raise IndexError(f"An index of {name} is out of range.")
-        return func(*args, **(kwargs or {}))

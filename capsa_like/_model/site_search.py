@@ -11,7 +11,7 @@ from .early_layers import COLOURS, COLUMNS, INPUT, MOMENTS, PADDING, TEXTURE, Op
 from .inputs import Inputs
 from .outputs import Runner, alike
 from .padding import tensors_by_name
-from .padding_trials import CheckedIndices, Sequences
+from .padding_trials import Sequences
 from .trials import across_batches, attempt, plain_output
 
 _DEPTHS = (0, 0.1, 0.2, 0.3)  # of the layers that are read, as shares of all
@@ -160,8 +160,7 @@ def _unmoved_by_padding(
     same = across_batches(model)
 
     def read(inputs: Inputs) -> tuple[Tensor, list[Tensor]] | None:
-        with CheckedIndices():
-            return attempt("run on a part of its sequences", lambda: _read(model, runner, inputs, sites))
+        return attempt("run on a part of its sequences", lambda: _read(model, runner, inputs, sites))
 
     def is_padding(filling: str, left: bool, alone: Tensor, padded: Tensor) -> bool:
         if alone.shape != padded.shape:  # a model that treats each position alone ignores any filling

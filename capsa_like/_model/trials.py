@@ -3,12 +3,14 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._runtime.memory import is_out_of_memory
+from .checked_indices import checked_indices
 from .functional_copy import functional_copy
 from .inputs import Inputs
 from .outputs import Runner, alike, rounding
@@ -18,13 +20,15 @@ T = TypeVar("T")
 _log = logging.getLogger("capsa_like")
 
 
-def attempt(what: str, trial: Callable[[], T]) -> T | None:
+def attempt(what: str, trial: Callable[[], T], *, valid_inputs: bool = False) -> T | None:
     """`None` if the trial raises. The caller then takes the plain path, on which a real fault comes up again.
 
     A model can refuse with any exception, so all but a lack of memory are caught. Each is logged with its traceback.
+    `valid_inputs` spares the check of indices, which rows that were cut from a batch need.
     """
     try:
-        return trial()
+        with nullcontext() if valid_inputs else checked_indices():
+            return trial()
     except Exception as error:
         if is_out_of_memory(error):
             raise

@@ -188,6 +188,11 @@ def saving_is_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether Python can branch on the tensor, which it cannot while torch traces or transforms the code."""
     return not (torch.compiler.is_compiling() or tensor.is_meta or torch._C._functorch.is_batchedtensor(tensor))

@@ -135,7 +135,8 @@ def main() -> int:
     except (RuntimeError, AssertionError) as error:
         parser.error(f"torch cannot use the device {options.device!r}: {str(error).splitlines()[0].partition('. ')[0]}")
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-    print(f"capsa_like {importlib.metadata.version('capsa_like')}, torch {torch.__version__}, {device} ({card})")
+    version = next((found.version for found in importlib.metadata.distributions(name="capsa_like")), "(not installed)")
+    print(f"capsa_like {version}, torch {torch.__version__}, {device} ({card})")
     start = time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         failed = check(device, options.precision, small=options.small)

@@ -6,6 +6,7 @@ from problems import Then, problem
 from torch import nn
 
 import capsa_like as cl
+from capsa_like._model.checked_indices import checked_indices
 
 
 def picky(error):
@@ -36,3 +37,24 @@ def test_a_warning_points_at_the_users_line():
     with pytest.warns(cl.CapsaWarning) as caught:
         cl.DropoutWrapper(model, p=0.3)(x)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda table, index: table[index],
+        lambda table, index: table[torch.ones(3, dtype=torch.bool), index[1:]],
+        lambda table, index: table.index_add(0, index, table[:2]),
+        lambda table, index: table.gather(1, index[None]),
+        lambda table, index: torch.nn.functional.embedding(index, table),
+        lambda table, index: torch.nn.functional.embedding_bag(index.clamp(max=1), table, index),
+    ],
+)
+def test_an_index_that_would_end_a_cuda_process_is_caught_before_its_kernel(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    table, valid = torch.randn(3, 3), torch.tensor([0, 2])
+    with checked_indices():
+        found = run(table, valid)
+        with pytest.raises(IndexError, match="out of range for a size of 3"):
+            run(table, torch.tensor([0, 3]))
+    assert found.equal(run(table, valid))
