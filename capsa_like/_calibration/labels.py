@@ -69,20 +69,20 @@ class LabelCalibrator(Learner):
             at = kept[index]
             rows, targets = {"ids": observed.ids_at(at)}, observed.targets[at]
             if self._one_a_row:
-                labels = targets.argmax(1) if self._classes else targets[:, 0].nan_to_num().round().long()
-                rows |= {"features": narrowed(tapped.features[at]), "labels": labels}
-            if self.reads_features and held_out:
-                rows["logits"] = tapped.outputs[at]
+                rows["labels"] = targets.argmax(1) if self._classes else targets[:, 0].nan_to_num().round().long()
+            if self.reads_features:
+                rows["features"] = narrowed(tapped.features[at])
+                rows |= {"logits": tapped.outputs[at]} if held_out else {}
             return rows | drawn(self._method, self._fit, observed, at) if held_out else rows
 
         width = min(tapped.features.shape[1], budgets.FEATURES) + held_out * tapped.outputs.shape[1]
         sample = self._sample if held_out else self._training
         assert sample is not None
-        sample.add(len(kept), width * self._one_a_row, units)
+        sample.add(len(kept), width * self.reads_features, units)
 
     def learnt(self, fit: Fit) -> Fit:
         table, classes = self._sample.table(), self._classes
-        table = without_near_copies(table, table["labels"]) if "labels" in table else table
+        table = without_near_copies(table, table["labels"]) if "features" in table else table
         require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
         labels = table.get("labels")
         masks, rows = folds(table["ids"], labels), ready_to_fit(table, classes)

@@ -56,6 +56,7 @@ class DriftMonitor(Fitted):
     """
 
     _reads_text = True
+    _judges_familiarity = True
 
     def __init__(self, false_alarms: float = 0.01, *, score: Score = None, seed: int = 0):
         self.false_alarms, self.score = check_share("false_alarms", false_alarms), checked_score(score)

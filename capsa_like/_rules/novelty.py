@@ -37,6 +37,7 @@ class NoveltyRule(Rule):
     """
 
     _decision = "flags"
+    _judges_familiarity = True
 
     def __init__(self, false_alarms: float = 0.05, *, score: Score = None):
         self.false_alarms, self.score = check_share("false_alarms", false_alarms), checked_score(score)

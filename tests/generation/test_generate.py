@@ -371,7 +371,7 @@ def test_what_cannot_work_is_refused_with_its_cause():
         ("return_tensors", lambda: generate(model, input_ids=ids.tolist())),
         ("return_tensors", lambda: generate(model, input_ids=ids[0])),
         ("not fitted", lambda: generate(LaplaceWrapper(model), ids)),
-        ("have changed", lambda: generate(stale, ids, **two)),
+        ("has changed", lambda: generate(stale, ids, **two)),
         ("answers too", lambda: LaplaceWrapper(t5).fit(prompts(t5))),
         ("with n_samples", lambda: generate(model, ids, similarity=max)),
         ("from 0 to 1", lambda: generate(model, ids, **two, n_samples=1, similarity=lambda a, b: [2] * 5)),
