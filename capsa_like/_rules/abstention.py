@@ -107,8 +107,9 @@ class AbstentionRule(Rule):
             else:
                 assert self.max_error is not None
                 rows, row_weights, doubt = rows[judged[rows]], row_weights[judged[rows]], 1 - self.confidence
-                self._require_rows(row_weights, rows_for_risk(self.max_error, doubt), where)
-                limit = selective_limit(scores[rows], wrong[rows], row_weights, self.max_error, doubt)
+                max_error = self.max_error / reading.optimism
+                self._require_rows(row_weights, rows_for_risk(max_error, doubt), where)
+                limit = selective_limit(scores[rows], wrong[rows], row_weights, max_error, doubt)
                 if limit.threshold == -math.inf:
                     warn(
                         f"{self!r} will answer nothing{where}: {share_of(wrong[rows], row_weights):.1%} of the "
