@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._kernel.terms import Family
-from .._likelihoods.noise import squared_residuals
+from .._likelihoods.noise import fit_misfit, squared_residuals
 from .._model.task import Task
 from .guard import Trial, guard_criterion, least_passing
 
@@ -46,7 +46,10 @@ class PriorTuner:
         likelihood = self.task.likelihood
         if likelihood.fits_noise or likelihood.predicts_noise:
             squared, total = residuals(trials)
-            total = total * (squared / total).nanmean(0) if self.refits_noise else total
+            if self.refits_noise:
+                total = total * (squared / total).nanmean(0)
+            elif likelihood.fits_noise:  # or a wide prior would have to explain the error beyond a stated noise
+                total = total + fit_misfit(squared, total)
             return float((squared / total + total.log()).nansum()) / 2
 
         def losses(trial: Trial) -> Tensor:

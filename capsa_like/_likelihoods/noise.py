@@ -56,3 +56,20 @@ def fit_noise(squared: Tensor, epistemic: Tensor) -> Tensor:
     return solve_noise(
         mean_of(squared), lambda noise: (squared / (noise + epistemic)).nanmean(0), tolerance=1e-8, least=_LEAST_NOISE
     )
+
+
+def fit_misfit(squared: Tensor, total: Tensor) -> Tensor:
+    """The m, (C,), at which r² / (total + m) averages 1. It is 0 where chance explains the excess."""
+    too_narrow = (squared / total).nanmean(0) > chance_ratio(len(squared))
+    if not too_narrow.any():
+        return squared.new_zeros(squared.shape[1])
+    start = squared.nanmean(0).where(too_narrow, 1)
+    misfit = solve_noise(
+        start, lambda extra: (squared / (total + extra)).nanmean(0).where(too_narrow, 1), tolerance=1e-6
+    )
+    return misfit.where(too_narrow, 0)
+
+
+def chance_ratio(count: int) -> float:
+    """How far the mean of so many squared standard normals can exceed 1 by chance, or without mattering."""
+    return 1 + max(2.5 * (2 / count) ** 0.5, 0.2)

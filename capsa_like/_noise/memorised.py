@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._data.residuals import RowSample
 from .._errors import DataError
+from .._likelihoods.noise import chance_ratio
 from .._model.functional_copy import alias, functional_copy
 from .._model.inputs import Inputs
 from .._model.outputs import RecurrentBackward, Runner
@@ -123,11 +124,6 @@ def error_on_new_rows(
     most = _WORSE * baseline if closer is None else baseline.clamp(1.1 * by_output(closer), 3 * by_output(closer))
     most = most * _few_rows_factor(count, _MATERN_OPTIMISM)
     return (training_error * ratio**growth).minimum(most) / share * memorised
-
-
-def chance_ratio(count: int) -> float:
-    """How far the mean of so many squared standard normals can exceed 1 by chance, or without mattering."""
-    return 1 + max(2.5 * (2 / count) ** 0.5, 0.2)
 
 
 def _few_rows_factor(count: int, optimism: float) -> float:

@@ -8,11 +8,11 @@ from torch import Tensor
 from .._data.data import TRAINING, Data
 from .._kernel.covariance import safe_sqrt
 from .._kernel.output import UncertaintyOutput
-from .._likelihoods.noise import solve_noise
+from .._likelihoods.noise import fit_misfit
 from .._methods.fit import Fit
 from .._methods.method import Method
 from .._methods.passes import check_data, residuals_and_epistemic
-from .memorised import can_memorise, chance_ratio, error_on_new_rows
+from .memorised import can_memorise, error_on_new_rows
 from .rows import NoiseRows, results_on
 from .witness import mixtures_of
 
@@ -70,12 +70,7 @@ def add_misfit(out: UncertaintyOutput, fit: Fit) -> UncertaintyOutput:
 
 
 def _shortfall(squared: Tensor, epistemic: Tensor, noise: Tensor) -> Tensor:
-    """The m, (C,), at which r² / (noise + epistemic + m) averages 1. It is 0 where chance explains the excess."""
-    claimed = noise.to(squared) + epistemic
-    too_narrow = (squared / claimed).nanmean(0) > chance_ratio(len(squared))
-    start = squared.nanmean(0).nan_to_num().clamp(min=1e-300)
-    misfit = solve_noise(start, lambda extra: (squared / (claimed + extra)).nanmean(0).nan_to_num(1), tolerance=1e-6)
-    return misfit.where(too_narrow, 0)
+    return fit_misfit(squared, noise.to(squared) + epistemic)
 
 
 def _epistemic_between(rows: NoiseRows, method: Method, fit: Fit) -> Tensor:

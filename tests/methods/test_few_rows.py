@@ -123,3 +123,10 @@ def test_both_ways_to_write_a_nest_agree_on_overfitted_members(kind, given):
         assert 0.6 < component.mean() / inside.components[name].mean() < 1.6
     assert 0.6 < outside.total.mean() / inside.total.mean() < 1.6
     assert coverage_and_width(outside, y[100:])[0] > 0.85
+
+
+def test_validation_does_not_widen_the_prior_to_explain_error_beyond_a_stated_noise():
+    model, runs, (x, y) = surrogate(24)
+    out = cl.LaplaceWrapper(model, noise_std=0.001).fit(*runs, validation=(x[:50], y[:50]))(x[50:])
+    coverage, width = coverage_and_width(out, y[50:])
+    assert coverage > 0.8 and width < 3
