@@ -34,6 +34,7 @@ from .._model.task import Task
 from .._model.twins import Twins
 from .._model.weights_id import weights_id
 from .._runtime.chunks import sized_for
+from .._runtime.digest import digest
 from .._runtime.ranks import ALONE, Ranks
 from .._runtime.seeds import derive, seeded_globals
 from . import agreement
@@ -77,7 +78,8 @@ class Estimator:
             fit = replace(fit, fingerprint=None, marks=watch.marks(self._model), probe={})
             fit = replace(fit, learnt_rows=sketch_data(self.pipeline, self._result, fit, sets, inner))
             fit, probe = self._probed(fit, batches or sampled_batches(training))
-            fit = from_first_rank(with_id(fit, self.options_of_fit() | {"head": self.head}), ranks)
+            beside = {"head": self.head, "outputs": probe and digest(probe.outputs.values())}
+            fit = from_first_rank(with_id(fit, self.options_of_fit() | beside), ranks)
         self.adopt(fit, verified=True, probe=probe)
         self._seconds = time.perf_counter() - start
 
