@@ -19,7 +19,7 @@ from .._methods.fit import Fit, decode, encode, unflattened
 from .._model.inputs import Inputs
 from .._model.padding import join_ragged
 from .._runtime import files, registry
-from .._runtime.torch_private import NoticesMoves, outside_compile
+from .._runtime.torch_private import NoticesMoves, is_exporting, outside_compile
 from . import agreement, stored
 from .estimator import Estimator
 from .heads import MultiHead, by_head
@@ -142,7 +142,7 @@ class Wrapper(NoticesMoves):
             args: the model's positional arguments.
             kwargs: its keyword arguments.
         """
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise ModelError("A wrapper has to prepare before it is traced. Call wrapped.export(*example) instead.")
         if torch.compiler.is_compiling() and fits_in_graph(args, kwargs):
             return self._estimator.in_graphs(args, kwargs)

@@ -30,7 +30,8 @@ def test_each_member_minimises_its_own_objective(task, weights):
 
     for member, draw in enumerate(wrapped.sample(x)):
         w = example_weights(weights, len(x), 0, member)
-        centre = trained + torch.randn(trained.shape, generator=generator(0, "centre", member)) / 2**0.5
+        normal = torch.randn(trained.shape, generator=generator(0, "centre", member), device="cpu")
+        centre = trained + normal.to(trained) / 2**0.5
 
         def objective(flat, w=w, centre=centre):
             return w @ losses(features @ flat.view_as(centre).T) + (flat - centre.flatten()).square().sum()

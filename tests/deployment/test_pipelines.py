@@ -81,7 +81,8 @@ def test_a_task_that_is_not_the_models_is_refused(tokenizer):
 
 
 def test_each_chunk_of_a_long_text_keeps_its_own_numbers(tokenizer):
-    wrapped = LaplaceWrapper(bert(transformers.BertForTokenClassification)).fit(encoding())
+    with torch.device("cpu"):  # these weights label the last word apart from the first chunk
+        wrapped = LaplaceWrapper(bert(transformers.BertForTokenClassification)).fit(encoding())
     tokenizer.model_max_length = 6
     tag = pipeline("ner", wrapped, tokenizer=tokenizer, aggregation_strategy="first")
     whole, end = tag("a good bad film cast cast a bad", stride=0), tag("cast cast a bad")
@@ -127,7 +128,9 @@ def test_any_output_carries_the_result(pack):
 @pytest.mark.parametrize("kind", [transformers.BertForSequenceClassification, transformers.BertForTokenClassification])
 def test_trainer_collects_results(kind, tokenizer, tmp_path):
     wrapped, rows = wrap(bert(kind)).fit(encoding(60)), [tokenizer(text) for text in TEXTS]
-    arguments = transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=2, disable_tqdm=True)
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_eval_batch_size=2, disable_tqdm=True, dataloader_pin_memory=False
+    )
     collate = transformers.DataCollatorWithPadding(tokenizer)
     trainer = transformers.Trainer(wrapped.as_model(with_uncertainty=True), arguments, collate)
     out = UncertaintyOutput.from_arrays(trainer.predict(rows).predictions[-1]).cpu()

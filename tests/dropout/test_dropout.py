@@ -32,7 +32,7 @@ def discarded(m, a):
 
 
 def packed(m, a):
-    lengths = torch.full((len(a),), 3)
+    lengths = torch.full((len(a),), 3, device="cpu")
     return m.layer(pack_padded_sequence(a, lengths, batch_first=True))[1].transpose(0, 1)
 
 
@@ -69,7 +69,7 @@ CASES = {
 def test_draws_match_train_mode_in_distribution(case):
     model, x, count = CASES[case]().eval(), torch.randn(4, 4, 4), 800
     draws = DropoutWrapper(model, n_samples=count).sample(x)
-    with torch.no_grad():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # whose RNNs draw their masks in another way
         expected = model.train()(x.repeat(8000, 1, 1)).unflatten(0, (8000, 4))
     std = expected.std(0)
     assert ((draws.mean(0) - expected.mean(0)).abs() < 4.5 * std / count**0.5).all()

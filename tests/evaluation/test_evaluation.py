@@ -133,7 +133,7 @@ def test_compare_is_evaluate_for_each_wrapper_and_the_model(task):
     model, x, y = problem(task)
     wrappers = {"Laplace": cl.LaplaceWrapper(model).fit(x, y), "pair": listed(model).fit(x, y)}
     weighted = DataLoader(TensorDataset(x, y), 10, sampler=WeightedRandomSampler(torch.rand(97), 97))
-    for data in ((x, y), weighted, iter(DataLoader(TensorDataset(x, y), 10, shuffle=True))):
+    for data in ((x, y), weighted, iter(DataLoader(TensorDataset(x, y), 10, sampler=torch.randperm(97).tolist()))):
         report = compare(wrappers, data, 3 * x)
         assert list(report) == ["bare model", "Laplace", "pair"]
         rows = pickle.loads(pickle.dumps(report))

@@ -22,7 +22,7 @@ def test_a_list_is_one_method_over_seeds():
     runs = [LaplaceWrapper(own, seed=seed).fit(x, y) for seed, own in enumerate([model, other, other])]
     sets, metrics = (
         {"near": 2 * x, "far": 9 * x},
-        {"top": lambda out, y: out.prediction[torch.arange(len(y)), y].mean()},
+        {"top": lambda out, y: out.prediction.gather(1, y[:, None]).mean()},
     )
     report = compare({"Laplace": runs, "dropout": DropoutWrapper(model)}, (x, y), sets, metrics=metrics, batch_size=40)
     each = [

@@ -55,7 +55,7 @@ def test_compare_counts_them_too():
     (model, x, y), (new, labels) = problem(), new_rows()
     labels[:100] = cl.OUT_OF_SCOPE
     wrapped = cl.LaplaceWrapper(model).fit(x, y)
-    accuracy = (wrapped(new).logits.argmax(1) == labels).double().mean()
+    accuracy = (wrapped(new).logits.argmax(1) == labels).double().mean().item()
     assert cl.compare({"own": wrapped}, (new, labels), batch_size=50)["own"]["accuracy"] == pytest.approx(accuracy)
 
 

@@ -82,7 +82,7 @@ def test_answers_in_the_forms_that_a_tokenizer_gives():
     filled = torch.tensor([[4, END, PAD, PAD], lists[1]])
     left = {"input_ids": [[PAD, PAD, 4, END], lists[1]], "attention_mask": [[0, 0, 1, 1], [1] * 4]}
     expected = score_text(model, filled.masked_fill(filled == PAD, -100), **inputs)
-    for form in (lists, filled, filled.int().numpy(), left):
+    for form in (lists, filled, filled.int().numpy(force=True), left):
         assert score_text(model, form, **inputs).log_prob.equal(expected.log_prob)
     one = {name: own[:1] for name, own in inputs.items()}
     assert_as_a_plain_pass(model, one, score_text(model, lists, **one))

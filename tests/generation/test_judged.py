@@ -43,9 +43,9 @@ def test_the_metrics_are_those_of_a_plain_loop():
     def area(order, quality):
         return np.mean([quality[order[: 41 - rejected]].mean() for rejected in range(20)])
 
-    for quality in (chance.numpy(), chance.bernoulli().bool().numpy()):
+    for quality in (chance.numpy(force=True), chance.bernoulli().bool().numpy(force=True)):
         found, own = evaluate([gen[:9], gen[9:]], [quality[:9], quality[9:]]), quality.astype(float)
-        best, ours = area(np.argsort(-own), own), area(gen.uncertainty.argsort().numpy(), own)
+        best, ours = area(np.argsort(-own), own), area(gen.uncertainty.argsort().numpy(force=True), own)
         assert found["prr"] == pytest.approx((ours - own.mean()) / (best - own.mean()))
         assert ("auroc" in found) == (quality.dtype == bool)
     assert found["auroc"] == pytest.approx(roc_auc_score(~quality, gen.uncertainty))

@@ -53,7 +53,7 @@ def test_a_question_answering_model_is_fitted_as_it_is_on_batches_of_any_length(
     wrapped = make(model).fit(data, validation=questions())
     wrapped.save(tmp_path / "wrapper")
     out, length = capsa_like.load(tmp_path / "wrapper", model).predict(data), int(data[1]["attention_mask"][0].sum())
-    alone = wrapped(data[1]["input_ids"][:1, :length])
+    alone = wrapped(data[1]["input_ids"][:1, :length]).cpu()
     assert out.task == "span" and out.prediction.shape == (40, 2, 6) and out.epistemic.min() > 0
     assert_close(
         [out[20:21].span(0, 2), out.epistemic[20:21]], [alone.span(0, 2), alone.epistemic], atol=1e-5, rtol=1e-3

@@ -137,7 +137,7 @@ def test_the_bootstrap_refits_such_a_layer_in_its_dense_jacobian(case):
     outputs, j = dense.jacobian(model, names, x)
     for member, draw in enumerate(draws):
         w = example_weights("dirichlet", len(x), 0, member).repeat_interleave(len(outputs) // len(x))
-        centre = torch.randn(j.shape[-1], 1, generator=generator(0, "centre", member))[:, 0].double() / 2**0.5
+        centre = torch.randn(j.shape[-1], generator=generator(0, "centre", member), device="cpu").to(j) / 2**0.5
         change = torch.zeros_like(centre)
         for _ in range(40):  # damped Newton
             p = (outputs + j @ change).softmax(-1)

@@ -97,16 +97,18 @@ def test_both_engines_have_the_dense_diagonal(name):
 
 def linear_problem(name, rows=2000):
     """Data that the likelihood does not describe, so that H⁻¹ alone would be wrong."""
-    x = torch.randn(rows, 2, dtype=torch.float64)
-    signal = x @ torch.tensor([[0.6], [-0.3]], dtype=torch.float64)
-    if name == "weighted":
-        y = (torch.cat([signal, -signal, 0 * signal], 1) + torch.randn(rows, 3)).argmax(1)
-    elif name == "rare":
-        y = torch.bernoulli((signal - 3).sigmoid())
-    elif name == "poisson":
-        y = torch.poisson((signal + 1 + 0.5 * torch.randn(rows, 1)).exp())
-    else:
-        y = signal + torch.randn(rows, 1) * torch.where(torch.rand(rows, 1) < 0.1, 10, 1)
+    with torch.device("cpu"):  # so that every device gets the same numbers
+        x = torch.randn(rows, 2, dtype=torch.float64)
+        signal = x @ torch.tensor([[0.6], [-0.3]], dtype=torch.float64)
+        if name == "weighted":
+            y = (torch.cat([signal, -signal, 0 * signal], 1) + torch.randn(rows, 3)).argmax(1)
+        elif name == "rare":
+            y = torch.bernoulli((signal - 3).sigmoid())
+        elif name == "poisson":
+            y = torch.poisson((signal + 1 + 0.5 * torch.randn(rows, 1)).exp())
+        else:
+            y = signal + torch.randn(rows, 1) * torch.where(torch.rand(rows, 1) < 0.1, 10, 1)
+    x, y = x.to(torch.get_default_device()), y.to(torch.get_default_device())
     make = CRITERIA[name][1] if name in CRITERIA else functools.partial(nn.BCEWithLogitsLoss, pos_weight=1 / y.mean())
     model = trained(nn.Linear(2, 3 if name == "weighted" else 1).double(), x, y, make().to(x.device))
     return model, x, y, make().to(x.device), make(reduction="none").to(x.device)

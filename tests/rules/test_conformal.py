@@ -77,7 +77,7 @@ def test_a_segmenter_of_several_labels_covers_each():
     with torch.no_grad():
         model.weight.fill_(1), model.bias.copy_(torch.tensor([0, -2, -4]))
         y = model(x).sigmoid().bernoulli()
-    out = cl.LaplaceWrapper(model, task="multilabel", class_dim=1).fit(x, y).predict(x)
+    out = cl.LaplaceWrapper(model, task="multilabel", class_dim=1).fit(torch.randn_like(x)).predict(x)
     for own in (out, decompose(out.logits[None], task="multilabel", class_dim=1)):
         sets = ConformalRule().fit(own, y)(own)
         assert all(sets[:, k, ..., v][y[:, k] == v].float().mean() >= 0.9 for k in range(3) for v in range(2))
@@ -156,7 +156,7 @@ def test_updates_keep_the_coverage_when_the_noise_changes(batch, rows, noise):
     for some in torch.arange(rows).split(batch):
         hits += covered(rule(out[some]), noise * y[some]).sum()
         rule.update(out[some], noise * y[some])
-    assert hits / rows == pytest.approx(0.9, abs=0.03 if batch == 500 else 0.02)
+    assert float(hits / rows) == pytest.approx(0.9, abs=0.03 if batch == 500 else 0.02)
 
 
 def test_updates_move_each_group_and_class_alone():
@@ -167,7 +167,9 @@ def test_updates_move_each_group_and_class_alone():
         hits.append(covered(rule(out[some], groups=1), shuffled[some])[:, 0])
         quietly(rule.update, out[some], shuffled[some], groups=1)
     assert rule.threshold_[0].equal(before[0])
-    assert [torch.cat(hits)[shuffled == k].float().mean() for k in range(3)] == pytest.approx([0.9] * 3, abs=0.02)
+    assert [torch.cat(hits)[shuffled == k].float().mean().item() for k in range(3)] == pytest.approx(
+        [0.9] * 3, abs=0.02
+    )
 
 
 def followed(rule, batches, draw=torch.randn):
@@ -185,7 +187,7 @@ def test_updates_count_every_row_alike_whatever_its_batch(cycle, tmp_path):
     rule = ConformalRule().fit(torch.zeros(500, 1), torch.randn(500, 1))
     followed(rule, 10 * cycle)
     rule.save(tmp_path / "rule")
-    assert torch.cat(followed(cl.load(tmp_path / "rule"), 15 * cycle)).mean() == pytest.approx(0.9, abs=0.012)
+    assert torch.cat(followed(cl.load(tmp_path / "rule"), 15 * cycle)).mean().item() == pytest.approx(0.9, abs=0.012)
 
 
 def test_updates_by_class_and_group_count_every_row_alike():
@@ -211,7 +213,7 @@ def test_huge_batches_neither_swing_the_threshold_nor_freeze_it():
     assert all(0.86 < hits.mean() < 0.94 for hits in followed(rule, 12 * [(5000, 1)], narrow))
     rule = ConformalRule().fit(torch.zeros(500, 1), torch.randn(500, 1))
     hits = followed(rule, [(50000, 1), *[(20, 8)] * 200])
-    assert torch.cat(hits[-80:]).mean() == pytest.approx(0.9, abs=0.025)
+    assert torch.cat(hits[-80:]).mean().item() == pytest.approx(0.9, abs=0.025)
 
 
 @pytest.mark.parametrize("allow_empty", [False, True])

@@ -26,7 +26,7 @@ def test_a_field_a_component_and_a_function_rank_alike():
     out = decompose(torch.randn(3, 4, 200, 5, 3), sources=["members", "masks"])
     for score, values in {"aleatoric": out.aleatoric, "masks": out.components["masks"]}.items():
         expected = values.mean(1) > values.mean(1).sort().values[180]
-        for own in (score, lambda _, v=values: v, lambda _, v=values: v.mean(1).numpy()):
+        for own in (score, lambda _, v=values: v, lambda _, v=values: v.mean(1).numpy(force=True)):
             assert NoveltyRule(0.1, score=own).fit(out)(out).equal(expected)
             assert AbstentionRule(answer_share=0.9, score=own).fit(out)(out).equal(~expected)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from problems import FIELDS, TASKS, WRAPPERS, Net, Then, assert_same, innermost, listed, problem, quietly
+from problems import FIELDS, TASKS, WRAPPERS, Net, Then, assert_same, innermost, listed, new_rows, problem, quietly
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -312,7 +312,7 @@ def test_a_loaded_wrapper_keeps_its_attributes_and_copies(tmp_path):
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_rules(task, tmp_path):
     model, x, y = problem(task)
-    out, tolerance = LaplaceWrapper(model).fit(x, y)(x), [2.0, 3.0] if task == "regression" else None
+    out, tolerance = LaplaceWrapper(model).fit(*new_rows(task))(x), [2.0, 3.0] if task == "regression" else None
     rules = [
         AbstentionRule(0.4, 0.8, tolerance=tolerance, score="total").fit(out, y),
         quietly(AbstentionRule(0.04, tolerance=tolerance and 1e-3).fit, out, y),
