@@ -40,11 +40,15 @@ def noisy(model, x, std=0.1):
 
 @pytest.mark.parametrize("kind", [kind for kind in WRAPPERS if kind != "probit"])
 def test_values_that_the_model_fills_in_count_as_filled(kind):
-    net, x = mlp(1), torch.randn(60, 3).masked_fill(torch.rand(60, 3) < 0.2, torch.nan)
+    net, x = mlp(1), torch.randn(100, 3).masked_fill(torch.rand(100, 3) < 0.2, torch.nan)
     y, options = noisy(net, x.nan_to_num()), {"noise_std": 0.1}
     filled = Around(net, lambda net, x: net(x.nan_to_num()))
-    expected = quietly(KINDS[kind](filled, **options).fit, x.nan_to_num(), y)(x.nan_to_num())
-    assert_same(quietly(KINDS[kind](filled, **options).fit, x, y)(x), expected)
+
+    def result(rows):
+        wrapped = KINDS[kind](filled, **options)
+        return quietly(wrapped.fit, rows[:60], y[:60], validation=(rows[60:], y[60:]))(rows)
+
+    assert_same(result(x), result(x.nan_to_num()))
 
 
 @pytest.mark.parametrize("kind", ["wrap", "network", "trained"])
