@@ -46,7 +46,7 @@ def can_memorise(model: nn.Module, runner: Runner, sample: RowSample) -> bool:
     """Whether it has enough weights, and rows that can be left out one at a time."""
     if not sample.batches or _n_weights(model) < _LEAST_WEIGHTS * sample.targets:
         return False
-    return independent_rows(model, runner, sample.batches[0].inputs)
+    return bool(independent_rows(model, runner, sample.batches[0].inputs))
 
 
 def error_on_new_rows(
@@ -100,7 +100,7 @@ def error_on_new_rows(
     proof = min((per_output - _TOO_FEW) / (_ENOUGH - _TOO_FEW), 1)
     # On images or text, even a good model is far better than that kernel, and uneven: only a drain counts there.
     scaled = (residuals[some] / training_error.sqrt())[..., suspect].flatten(1)
-    far = is_tabular(rows.inputs) and ratio.max() > _FAR
+    far = is_tabular(rows.inputs) and float(ratio.max()) > _FAR
     uneven = proof <= 0 or tangent.drain(scaled) > proof * _DRAINED
     uneven = uneven or (far and tangent.unevenness(scaled) > proof * _UNEVEN)
     # A few large residuals, as of near copies with different targets, hide both how uneven and how small the rest are.
