@@ -69,8 +69,11 @@ class UnfusedOps(TorchFunctionMode):
 
 
 class Recorder(UnfusedOps):
-    def __init__(self, module: nn.Module, *, twice: bool, gates: Gates | None):
+    def __init__(self, module: nn.Module, *, twice: bool, gates: Gates | None, by_rules: bool = True):
         super().__init__(twice=twice)
+        self._by_rules = by_rules
+        self.takes_gradient = False
+        """The model differentiates inside its forward, which uses each weight again where no rule sees it."""
         self.sites: list[Site] = []
         self.shuffled = False
         self._gates = gates
@@ -78,6 +81,9 @@ class Recorder(UnfusedOps):
         self._lookups: dict[int, Call] = {}
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.takes_gradient |= func is torch.autograd.grad
+        if not self._by_rules:
+            return func(*args, **kwargs)
         operands = list(_tensors([*args, *kwargs.values()]))
         if func in _COPYING and self._is_weight(args[0]) and not args[0].is_complex():
             result = func(args[0].detach(), *args[1:], **kwargs)

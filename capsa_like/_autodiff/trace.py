@@ -92,9 +92,12 @@ class Trace:
         self._network = network
         self.keeps_graph, self.gates = keeps_graph, Gates() if gated else None
         with torch.inference_mode(False), torch.enable_grad():
-            module, self.leaves = network.differentiable()
-            with Recorder(module, twice=keeps_graph, gates=self.gates) as recorder:
-                returned = network.runner(module, inputs if keeps_graph else inputs.map(Tensor.detach))
+            for by_rules in (True, False):
+                module, self.leaves = network.differentiable()
+                with Recorder(module, twice=keeps_graph, gates=self.gates, by_rules=by_rules) as recorder:
+                    returned = network.runner(module, inputs if keeps_graph else inputs.map(Tensor.detach))
+                if not recorder.takes_gradient:
+                    break
             reading = network.task.read(returned)
         self._outputs, self.shuffled = reading.outputs, recorder.shuffled
         self.reading = reading if keeps_graph else detached(reading)

@@ -58,7 +58,7 @@ def require_rows(who: str, ids: Tensor | None, data: Data, *, positions: bool = 
         raise DataError(
             f"{who} needs at least {FEWEST_HELD_OUT} {'labelled predictions' if positions else 'rows'} in the "
             f"{data.name}, from {FOLDS if positions else 2 * FOLDS} or more different rows, and does well from a few "
-            f"hundred. There are {count}, from {distinct}."
+            f"hundred. There are {count}, from {distinct}. Pass more rows as validation, or use LaplaceWrapper alone."
         )
 
 

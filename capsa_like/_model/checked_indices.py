@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._runtime.torch_private import has_values
+from .._runtime.torch_private import TorchDispatchMode, has_values
 
 _ALONG_AN_AXIS = ("gather", "index_select", "scatter", "index_add", "index_copy", "index_fill", "index_reduce")
 

@@ -17,7 +17,13 @@ _BATCH = 128
 def table_of(rows: list[Inputs]) -> Tensor:
     """Each row's inputs side by side, with zeros where it is shorter than others: (N, D)."""
     flat = [torch.cat([t.to_dense().flatten().to("cpu", torch.float64) for t in row.tensors]) for row in rows]
-    return nn.utils.rnn.pad_sequence(flat, batch_first=True)
+    return _filled(nn.utils.rnn.pad_sequence(flat, batch_first=True))
+
+
+def _filled(x: Tensor) -> Tensor:
+    """Each missing value as the mean of its column."""
+    known = x.isfinite()
+    return x.where(known, x.where(known, 0).sum(0) / known.sum(0).clamp(min=1))
 
 
 def is_tabular(rows: list[Inputs]) -> bool:
@@ -29,7 +35,7 @@ def mixtures_of(rows: list[Inputs]) -> Tensor | None:
     """Inputs between the rows and as spread as they are, which stand for new ones. Only for one tensor of a table."""
     if not is_tabular(rows) or len(rows[0].tensors) > 1 or len({row.kind for row in rows}) > 1:
         return None
-    x = torch.cat([row.tensors[0] for row in rows])
+    x = _filled(torch.cat([row.tensors[0] for row in rows]))
     order = torch.randperm(len(x), generator=generator(0, "mixtures"), device="cpu")
     return (x.mean(0) + (x + x[order] - 2 * x.mean(0)) / 2**0.5).clamp(x.amin(0), x.amax(0))
 
@@ -45,7 +51,7 @@ def noise_and_wiggle(
     """
     if (mixed := mixtures_of(rows)) is None:
         return None
-    x, module = torch.cat([row.tensors[0] for row in rows]), functional_copy(model)
+    x, module = _filled(torch.cat([row.tensors[0] for row in rows])), functional_copy(model)
 
     def outputs(some: Tensor) -> Tensor:
         reading = task.read(runner(module, rows[0].map(lambda _: some)))

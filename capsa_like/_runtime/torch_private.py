@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
     GetAttrKey,
     register_pytree_node,
@@ -24,6 +25,7 @@ from torch.utils._pytree import (
 
 __all__ = [
     "GetAttrKey",
+    "TorchDispatchMode",
     "register_pytree_node",
     "tree_flatten",
     "tree_leaves",

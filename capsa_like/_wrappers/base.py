@@ -53,7 +53,7 @@ class Wrapper(NoticesMoves):
         from_logits (bool): `True` by default. Pass `False` for a model that ends in a softmax or a sigmoid.
             Log-probabilities count as logits.
         noise_std (float | Sequence[float] | None): a regression's noise, as one number or one for each output. By
-            default `fit` estimates it.
+            default `fit` estimates it. The model's error beyond it counts as epistemic.
         variance (str | None): "log" or "std", if a heteroscedastic model's second output is a log variance or a
             standard deviation. The default is a variance.
         ignore_index (int | None): a target that is left out, such as 255 in a segmentation mask.

@@ -202,6 +202,17 @@ def test_the_bootstrap_of_forces_has_the_variance_of_least_squares():
     assert_close(wrapped(x).epistemic.mean(), expected.detach(), rtol=0.3, atol=0)
 
 
+@pytest.mark.parametrize("layers", ["last", "all"])
+def test_laplace_on_forces_matches_the_dense_formula(layers):
+    model, x = Around(mlp(1).double(), forces), torch.randn(20, 3, dtype=torch.float64)
+    weights = [model.net[3].weight, *(model.net[0].parameters() if layers == "all" else ())]
+    gradients = (torch.autograd.grad(value, weights, retain_graph=True) for value in model(x).flatten())
+    jacobian = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in gradients])
+    covariance = torch.linalg.inv(jacobian.T @ jacobian / 0.1**2 + torch.eye(jacobian.shape[1]))
+    wrapped = LaplaceWrapper(model, layers=layers, curvature="full", noise_std=0.1, prior_precision=1)
+    assert_close(wrapped.fit(x, noisy(model, x))(x).epistemic.flatten(), (jacobian @ covariance * jacobian).sum(1))
+
+
 def rms(z):
     return z * z.square().mean(-1, keepdim=True).rsqrt()
 
