@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._features.dependence import design_effect
 from .._features.sample import Table, some
 from .held_out import by_class
 from .logits import ClassMix, calibrated, cross_validated, log_mean
 
 _BIAS_SPREADS = (0.25, 1.5)
+_CLEAR_SHIFT = 6.0  # standard errors of χ²
 _PRIOR_COUNT = 0.5  # rows that are added to each class's
 
 
@@ -22,13 +25,26 @@ def mix_differs(rows: Table, temperature: Table) -> bool:
     return bool((gaps.square() / (variances + 1)).sum() > expected + (2 * expected).sqrt())
 
 
+def shifted_from(training: Tensor, labels: Tensor, ids: Tensor, n_classes: int) -> Tensor | None:
+    """The classes' counts among the `training` labels, if those of the held-out `labels` clearly differ, by χ².
+
+    An accurate model makes too few errors to show a shift that is plain in the counts.
+    """
+    before, after = (each.bincount(minlength=n_classes).double() for each in (training, labels))
+    both = torch.stack([before, after])[:, after > 0]
+    expected = both.sum(1, keepdim=True) * both.sum(0) / both.sum()
+    effect = design_effect((_centred_logs(after) - _centred_logs(before))[labels], ids)
+    statistic, freedom = float(((both - expected).square() / expected).sum()) / effect, both.shape[1] - 1
+    return before if statistic > freedom + _CLEAR_SHIFT * (2 * freedom) ** 0.5 > 0 else None
+
+
 def class_mixes(
-    rows: Table, masks: list[Tensor], temperature: Table, n_classes: int
+    rows: Table, masks: list[Tensor], temperature: Table, n_classes: int, before: Tensor | None
 ) -> Iterator[tuple[Table, list[Table]]]:
     """Under a narrow and a wide prior: the gain and the biases for all rows, and for those outside each fold.
 
     They are fitted to the mean prediction under the temperature, which spares the work of the draws. A class without a
-    row gets the bias of the rarest class that has one, so the two keep their odds.
+    row gets the bias of the rarest class that has one, so the two keep their odds. `before` is from `shifted_from`.
     """
 
     def counts(part: Table) -> Tensor:
@@ -37,6 +53,7 @@ def class_mixes(
 
     total = counts(rows)
     log_shares = [_centred_logs(total), *(_centred_logs(counts(some(rows, ~fold))) for fold in masks)]
+    log_shares = [shares if before is None else shares - _centred_logs(before) for shares in log_shares]
     evidence = rows["targets"].new_zeros(*rows["targets"].shape, 1)
     for fold, of_others in zip(masks, log_shares[1:], strict=True):
         evidence[fold] = of_others[rows["columns"][fold], None]
@@ -49,7 +66,7 @@ def class_mixes(
         return {"gain": temperature["gain"] * tensors["gain"], "shift": biases.where(total > 0, rarest)}
 
     for spread in _BIAS_SPREADS:
-        tensors, by_fold = cross_validated(ClassMix(n_classes, spread), averaged, masks)
+        tensors, by_fold = cross_validated(ClassMix(n_classes, spread, before is not None), averaged, masks)
         yield for_draws(tensors, log_shares[0]), list(map(for_draws, by_fold, log_shares[1:]))
 
 

@@ -18,7 +18,7 @@ from .._model.taps import Tapped
 from .._runtime import budgets
 from .._runtime.chunks import chunks
 from .choice import Candidate, best_of, with_choice
-from .class_mix import class_mixes, mix_differs
+from .class_mix import class_mixes, mix_differs, shifted_from
 from .evidence import bank_of, evidence
 from .held_out import COLUMNS, DRAWS, drawn, ready_to_fit, without_lacking
 from .logits import Neighbours, Temperature, best_log_gain, cross_validated, label_losses, losses
@@ -91,13 +91,11 @@ class LabelCalibrator(Learner):
         found = {"none": Candidate({}, losses(rows, form.tensors(rows["draws"].new_zeros(form.size)), classes))}
         tensors, by_fold = cross_validated(form, rows, masks, best_log_gain(rows, classes))
         found["temperature"] = _candidate(rows, masks, tensors, by_fold, classes)
-        asked = self._wanted == "class_mix"
-        if self._fixed_classes and self._wanted != "temperature" and (asked or mix_differs(rows, tensors)):
-            mixes = class_mixes(rows, masks, tensors, self._n_outputs)
-            each = [(_candidate(rows, masks, *mix, classes), mix) for mix in mixes]
-            found["class_mix"], mix = min(each, key=lambda pair: float(pair[0].losses.sum()))
+        training = self._training.table() if self._training and self.reads_training else None
+        if self._fixed_classes and (mixed := self._class_mix(table, rows, masks, tensors, training)):
+            found["class_mix"], mix = mixed
             tensors, by_fold = mix if best_of(found, table["ids"], labels) == "class_mix" else (tensors, by_fold)
-        if self.reads_features and (known := self._evidence(table, masks, tensors["gain"])):
+        if self.reads_features and (known := self._evidence(training, table, masks, tensors["gain"])):
             found["neighbours"] = self._neighbours(rows, masks, tensors, by_fold, *known)
         elif self._wanted == "neighbours":
             raise DataError(
@@ -106,6 +104,21 @@ class LabelCalibrator(Learner):
             )
         chosen = best_of(found, table["ids"], labels) if self._wanted == "auto" else self._wanted
         return with_choice(fit, found, chosen, table["draws"], held_out=True)
+
+    def _class_mix(
+        self, table: Table, rows: Table, masks: list[Tensor], temperature: Table, training: Table | None
+    ) -> tuple[Candidate, tuple[Table, list[Table]]] | None:
+        """The candidate, with its tensors for all rows and by fold. `None` if nothing suggests another class mix."""
+        before = None
+        if training is not None:
+            before = shifted_from(training["labels"], table["labels"], table["ids"], self._n_outputs)
+        suggested = before is not None or mix_differs(rows, temperature)
+        if self._wanted == "temperature" or not (suggested or self._wanted == "class_mix"):
+            return None
+        mixes = class_mixes(rows, masks, temperature, self._n_outputs, before)
+        each = ((_candidate(rows, masks, *mix, True), mix) for mix in mixes)
+        candidate, mix = min(each, key=lambda pair: float(pair[0].losses.sum()))
+        return candidate if before is None else candidate._replace(nats=-_NATS), mix  # it then only must not lose
 
     def _neighbours(
         self, rows: Table, masks: list[Tensor], base: Table, by_fold: list[Table], bank: Table, terms: Tensor
@@ -121,9 +134,12 @@ class LabelCalibrator(Learner):
         found = _candidate(with_evidence, masks, tensors, each, self._classes)
         tensors = bank | tensors | {"shift": tensors["shift"] + base["shift"]}
         optimism = _candidate(rows, masks, base, by_fold, self._classes).optimism
-        return found._replace(tensors=tensors, optimism=optimism)
+        nats = found.nats - (_NATS if self._training else 0)  # evidence from training rows helps most real models
+        return found._replace(tensors=tensors, nats=nats, optimism=optimism)
 
-    def _evidence(self, held_out: Table, masks: list[Tensor], gain: Tensor) -> tuple[Table, Tensor] | None:
+    def _evidence(
+        self, training: Table | None, held_out: Table, masks: list[Tensor], gain: Tensor
+    ) -> tuple[Table, Tensor] | None:
         """The bank, and each held-out row's evidence from a bank that does not hold it."""
         scale = {"logit scale": gain.to(held_out["logits"])}
 
@@ -134,8 +150,7 @@ class LabelCalibrator(Learner):
                 [evidence(rows["features"][p], rows["logits"][p], bank | scale).gather(1, columns[p]) for p in parts]
             )
 
-        if self._training:
-            training = self._training.table()
+        if training is not None:
             bank = bank_of(with_near_copies_joined(training, training["labels"]))
             return None if bank is None else (bank | scale, of(held_out, bank))
         # A class that only some folds' banks held would give away which fold its rows are in.

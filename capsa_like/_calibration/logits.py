@@ -16,6 +16,7 @@ from .._features.sample import Table, some
 
 _LABEL_SPREAD = 0.5  # the prior deviation of one label's log gain and shift from those that all share
 _COEFFICIENT_SPREAD = 2.0  # that of a coefficient, for evidence of unit spread
+_SHIFT_SPREAD = 0.3  # that of the coefficient of a known label shift
 _LEAST_GAIN = 0.5  # of the temperature's, where members' logits have to make room for evidence
 _WRONG_LOGIT, _WRONG_SPREAD = -4.0, 1.5  # the prior on the log odds that a label is wrong
 _LARGEST_PARAMETER = 40.0
@@ -64,6 +65,8 @@ class ClassMix:
     n_classes: int
     spread: float
     """The prior deviation of the biases."""
+    shifted: bool
+    """Whether label shift is known from the counts, so that the coefficient should be near 1."""
     classes = True
 
     @property
@@ -71,7 +74,8 @@ class ClassMix:
         return 2 + self.n_classes
 
     def tensors(self, parameters: Tensor) -> Table:
-        return {"gain": parameters[:1].exp(), "coefficients": parameters[1:2], "shift": self.spread * parameters[2:]}
+        coefficient = 1 + _SHIFT_SPREAD * parameters[1:2] if self.shifted else parameters[1:2]
+        return {"gain": parameters[:1].exp(), "coefficients": coefficient, "shift": self.spread * parameters[2:]}
 
 
 @dataclass(frozen=True)
