@@ -16,13 +16,16 @@ _CLEAR_SHIFT = 6.0  # standard errors of χ²
 _PRIOR_COUNT = 0.5  # rows that are added to each class's
 
 
-def mix_differs(rows: Table, temperature: Table) -> bool:
-    """Whether the classes' counts are a standard error further from the predicted ones than chance gives, by χ²."""
-    probabilities = _log_probabilities(rows, temperature).exp()
-    variances = by_class(probabilities * (1 - probabilities), rows)
-    gaps = by_class(rows["targets"] - probabilities * rows["targets"].sum(1, keepdim=True), rows)
-    expected = (variances / (variances + 1)).sum()  # the 1 keeps a class with a single surprise from counting much
-    return bool((gaps.square() / (variances + 1)).sum() > expected + (2 * expected).sqrt())
+def may_need_biases(rows: Table, temperature: Table, n_classes: int) -> bool:
+    """Whether the classes' counts are uneven, or differ from the predicted ones, by Pearson's χ².
+
+    Otherwise biases could only fit which classes these rows happen to confuse, and that seldom carries over.
+    """
+    counts = by_class(rows["targets"], rows)
+    predicted = by_class(_log_probabilities(rows, temperature).exp(), rows)
+    statistics = (((counts - expected).square() / (expected + 1)).sum() for expected in (predicted, counts.mean()))
+    freedom = len(counts) - 1
+    return n_classes <= len(rows["targets"]) and bool(max(statistics) > freedom + 2 * (2 * freedom) ** 0.5)
 
 
 def shifted_from(training: Tensor, labels: Tensor, ids: Tensor, n_classes: int) -> Tensor | None:

@@ -18,7 +18,7 @@ from .._model.taps import Tapped
 from .._runtime import budgets
 from .._runtime.chunks import chunks
 from .choice import Candidate, best_of, with_choice
-from .class_mix import class_mixes, mix_differs, shifted_from
+from .class_mix import class_mixes, may_need_biases, shifted_from
 from .evidence import bank_of, evidence
 from .held_out import COLUMNS, DRAWS, drawn, ready_to_fit, without_lacking
 from .logits import Neighbours, Temperature, best_log_gain, cross_validated, label_losses, losses
@@ -112,7 +112,7 @@ class LabelCalibrator(Learner):
         before = None
         if training is not None:
             before = shifted_from(training["labels"], table["labels"], table["ids"], self._n_outputs)
-        suggested = before is not None or mix_differs(rows, temperature)
+        suggested = before is not None or may_need_biases(rows, temperature, self._n_outputs)
         if self._wanted == "temperature" or not (suggested or self._wanted == "class_mix"):
             return None
         mixes = class_mixes(rows, masks, temperature, self._n_outputs, before)
@@ -124,15 +124,16 @@ class LabelCalibrator(Learner):
         self, rows: Table, masks: list[Tensor], base: Table, by_fold: list[Table], bank: Table, terms: Tensor
     ) -> Candidate:
         """Evidence on top of the `base` calibration. Each row takes its shift from the other folds."""
-        shift = rows.get("shift", torch.zeros_like(rows["targets"])).clone()
+        shift = torch.zeros_like(rows["targets"])
         for fold, of_others in zip(masks, by_fold, strict=True):
-            shift[fold] += of_others["shift"].expand(self._n_outputs)[rows["columns"][fold]]
-        with_evidence = rows | {"shift": shift, "evidence": terms.double()}
+            shift[fold] = of_others["shift"].expand(self._n_outputs)[rows["columns"][fold]]
+        with_evidence = rows | {"base shift": shift, "evidence": terms.double()}
         spreads = terms.double().square().mean((0, 1)).sqrt().clamp(min=1e-9) / 2
-        form = Neighbours(self._classes, base["gain"], spreads, self._method.has_members)
+        form = Neighbours(self._classes, base["gain"], spreads, self._method.has_members, self._training is None)
         tensors, each = cross_validated(form, with_evidence, masks)
         found = _candidate(with_evidence, masks, tensors, each, self._classes)
-        tensors = bank | tensors | {"shift": tensors["shift"] + base["shift"]}
+        shift = tensors["shift"] + tensors.pop("base weight") * base["shift"]
+        tensors = bank | tensors | {"shift": shift}
         optimism = _candidate(rows, masks, base, by_fold, self._classes).optimism
         nats = found.nats - (_NATS if self._training else 0)  # evidence from training rows helps most real models
         return found._replace(tensors=tensors, nats=nats, optimism=optimism)

@@ -97,6 +97,7 @@ class Neighbours:
     """Draws keep the temperature's gain, so that the evidence moves their centre and leaves their spread alone.
 
     The model's own logits, as the first term, give way to it. Members have no such centre, so there the gain does.
+    Classes' biases get a weight too, since the evidence may correct what they did. A lone logit gets a shift.
     """
 
     classes: bool
@@ -104,18 +105,20 @@ class Neighbours:
     spreads: Tensor
     """Of each term of the evidence."""
     members: bool
-
-    @property
-    def size(self) -> int:
-        return 3 if self.classes else 4
+    cross_fitted: bool
+    """Leaving a row out moves its class away from it, so being close must then never count against a class."""
+    size = 4
 
     def tensors(self, parameters: Tensor) -> Table:
-        weights = torch.cat([parameters[:1], parameters[1:3].clamp(min=0)])  # being close never counts against a class
+        weights = torch.cat([parameters[:1], parameters[1:3].clamp(min=0 if self.cross_fitted else -math.inf)])
         gain, coefficients = self.gain, _COEFFICIENT_SPREAD * weights / self.spreads
         if self.members:
             gain = gain * (_LEAST_GAIN + (1 - _LEAST_GAIN) * parameters[0].exp())
             coefficients = F.pad(coefficients[1:], (1, 0))
-        return {"gain": gain, "shift": parameters[3:].sum()[None], "coefficients": coefficients}
+        shift, weight = (
+            (0 * parameters[3:], 1 + parameters[3]) if self.classes else (parameters[3:], 1 + 0 * parameters[3])
+        )
+        return {"gain": gain, "shift": shift, "coefficients": coefficients, "base weight": weight}
 
 
 def calibrated(rows: Table, tensors: Table, classes: bool) -> Tensor:
@@ -124,6 +127,8 @@ def calibrated(rows: Table, tensors: Table, classes: bool) -> Tensor:
     shift = shift + rows.get("shift", 0) + (rows["log_counts"] if classes else 0)
     if "coefficients" in tensors:
         shift = shift + rows["evidence"] @ tensors["coefficients"]
+    if "base weight" in tensors:
+        shift = shift + tensors["base weight"] * rows["base shift"]
     return torch.addcmul(shift[..., None, :], tensors["gain"], rows["draws"])
 
 

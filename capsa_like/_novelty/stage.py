@@ -2,7 +2,7 @@
 
 Each score becomes −log of its tail chance. Those of the model's doubt and of its features are added as they are.
 Early layers say little about an unknown class and much about a corrupted input, so they count only past their 90th
-percentile, and then more. One odd value in a table, or odd colours, count only past the 96th, and then decide alone.
+percentile, and then more. One odd value in a table, or odd colours, count only further out, and then decide alone.
 The sum is put on the same scale once more.
 """
 
@@ -32,7 +32,7 @@ from .tails import fit_tail, surprise
 NAME = "novelty"
 _TAIL, _FINAL_TAIL = 0.1, 0.01
 _EARLY_WEIGHT = 1.5
-_INPUT_TAIL, _INPUT_WEIGHT = 0.04, 5.0
+_COLUMN_TAIL, _COLOUR_TAIL, _INPUT_WEIGHT = 0.04, 0.003, 5.0
 _ENOUGH_SCORED = 2000
 
 
@@ -95,12 +95,12 @@ def _joint(found: Tensor, names: list[str], sites: list[Site], tails: Table) -> 
 
     each = dict(zip(names, scaled("tails", found).unbind(1), strict=True))
     textures = [each.pop(str(number)) for number, site in enumerate(sites) if site.reading == TEXTURE]
-    colours = [str(number) for number, site in enumerate(sites) if site.reading == COLOURS]
-    of_inputs = [each.pop(name) for name in (COLUMNS, *colours) if name in each]
+    rarities = {str(number): _COLOUR_TAIL for number, site in enumerate(sites) if site.reading == COLOURS}
+    of_inputs = [(each.pop(name), rare) for name, rare in (rarities | {COLUMNS: _COLUMN_TAIL}).items() if name in each]
     layers = [each.pop(name) for name in names if (name.isdigit() or name == JOINT) and name in each]
     early = [scaled("tail of layers", torch.stack(layers).sum(0)[:, None])[:, 0]] if layers else []
     alarms = [_EARLY_WEIGHT * (score + math.log(_TAIL)).clamp(min=0) for score in (*early, *textures)]
-    alarms += [_INPUT_WEIGHT * (score + math.log(_INPUT_TAIL)).clamp(min=0) for score in of_inputs]
+    alarms += [_INPUT_WEIGHT * (score + math.log(rare)).clamp(min=0) for score, rare in of_inputs]
     return scaled("tail", torch.stack([*each.values(), *alarms]).sum(0)[:, None], _FINAL_TAIL)[:, 0]
 
 
