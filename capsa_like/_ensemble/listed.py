@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .._data.first_look import Seen
-from .._errors import ModelError, warn
+from .._errors import ModelError
 from .._methods.fit import Fit
 from .._methods.needs import NOTHING_NEEDED
 from .._methods.whole_model import WholeModel
@@ -41,8 +41,10 @@ class Listed(WholeModel):
         first, *others = results = [returned for returned, _ in seen[: len(self.models)]]
         _require_one_shape(results)
         if first.output.any() and any(torch.equal(first.output, other.output) for other in others):
-            message = "Two members give the same outputs, so `epistemic` is too small. Do they share their weights?"
-            warn(message)
+            raise ModelError(
+                "Two members give the same outputs, so `epistemic` would be too small. List each model once, and load "
+                "each one's weights into a module of its own."
+            )
         return super().infer_task(seen)
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:

@@ -120,8 +120,11 @@ class Trained(Copies):
         """The first two, which differ on the last level only."""
         committee = self.committee(fit)
         (pair,) = replace(committee, members=committee.members[:2]).read(data.preview()[0].inputs)
-        if alike(*pair.outputs):
-            warn(
-                f"Member {self.members[0]} and member {self.members[1]} came out the same, so `epistemic` is too "
-                "small. Their training has no randomness that matters, or train_fn sets a seed of its own."
+        if not alike(*pair.outputs):
+            return
+        found = f"Member {self.members[0]} and member {self.members[1]} came out the same, so `epistemic` is too small."
+        if not (self.options["train_fn"] or self.options["epochs"] or self.options["lr"]):
+            raise ModelError(
+                f"{found} Seeds play no part in this model's training. Use LaplaceWrapper or the bootstrap."
             )
+        warn(f"{found} Their training has no randomness that matters, or train_fn sets a seed of its own.")

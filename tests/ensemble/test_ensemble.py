@@ -142,9 +142,9 @@ def test_a_member_that_diverges_is_named():
         EnsembleWrapper(model, lr=1e30).fit(x, y)
 
 
-def test_members_that_are_one_model_are_reported():
+def test_members_that_are_one_model_are_refused():
     model, x, _ = problem()
-    with pytest.warns(CapsaWarning, match="same outputs"):
+    with pytest.raises(CapsaError, match="same outputs"):
         EnsembleWrapper([model, copy.deepcopy(model)])(x)
 
 
