@@ -52,7 +52,14 @@ KINDS = {
 }
 
 
-STAGED = {"classification": "neighbours", "binary": "temperature", "regression": "noise"} if hasattr(cl, "wrap") else {}
+STAGED = [
+    ("classification", "neighbours", {"task": "classification"}),
+    ("classification", "class_mix", {"task": "classification"}),
+    ("binary", "temperature", {"task": "binary"}),
+    ("regression", "noise", {"task": "regression"}),
+    ("regression", "auto", {"noise_std": 0.01}),
+    ("multilabel", "dispersion", {"task": "count"}),
+]
 
 
 def fields(out):
@@ -95,9 +102,9 @@ def wrappers(x):
 
 
 def staged(x):
-    for task, method in STAGED.items():
+    for task, method, options in STAGED:
         model, held_out = network(task), torch.randn(60, 4)
-        wrapped = cl.NoveltyWrapper(cl.CalibrationWrapper(cl.LaplaceWrapper(model, task=task), method=method))
+        wrapped = cl.NoveltyWrapper(cl.CalibrationWrapper(cl.LaplaceWrapper(model, **options), method=method))
         wrapped.fit(x, targets(task, x), validation=(held_out, targets(task, held_out)))
         entry = {"model": model, "pickle": wrapped, "state_dict": wrapped.state_dict(), "file": saved(wrapped)}
         yield (task, method), entry | {"out": fields(wrapped(x[:3])), "functions": set()}
@@ -105,7 +112,7 @@ def staged(x):
 
 def others(x):
     y = targets("classification", x)
-    wrapped = cl.LaplaceWrapper(network("classification")).fit(x, y)
+    wrapped = cl.LaplaceWrapper(network("classification")).fit(torch.randn_like(x))
     out, new = wrapped(x), wrapped(x + 0.1)
     agreed = out.prediction.argmax(1)
     rules = cl.AbstentionRule(0.3).fit(out, agreed), cl.NoveltyRule(0.3).fit(out), cl.ConformalRule(0.7).fit(out, y)
