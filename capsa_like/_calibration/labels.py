@@ -82,8 +82,8 @@ class LabelCalibrator(Learner):
 
     def learnt(self, fit: Fit) -> Fit:
         table, classes = self._sample.table(), self._classes
-        table = without_near_copies(table, table["labels"]) if "features" in table else table
         require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
+        table = without_near_copies(table, table["labels"]) if "features" in table else table
         labels = table.get("labels")
         masks, rows = folds(table["ids"], labels), ready_to_fit(table, classes)
         rows = rows if fit.task.likelihood.classes_vary else without_lacking(rows, classes)
@@ -135,7 +135,8 @@ class LabelCalibrator(Learner):
         shift = tensors["shift"] + tensors.pop("base weight") * base["shift"]
         tensors = bank | tensors | {"shift": shift}
         optimism = _candidate(rows, masks, base, by_fold, self._classes).optimism
-        nats = found.nats - (_NATS if self._training else 0)  # evidence from training rows helps most real models
+        # Evidence from training rows helps most real models, so on many rows it only must not clearly lose.
+        nats = 2 * _FEW_ROWS / len(terms) - 1 if self._training else found.nats
         return found._replace(tensors=tensors, nats=nats, optimism=optimism)
 
     def _evidence(

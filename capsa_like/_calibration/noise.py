@@ -98,12 +98,12 @@ class NoiseCalibrator(Learner):
 
     def learnt(self, fit: Fit) -> Fit:
         table = self._samples[held_out := self._held_out is not None].table()
-        if "features" in table and self._one_a_row:
-            table = without_near_copies(table)
         if self._held_out is not None:
             require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
         elif len(table["ids"].unique()) < FEWEST_HELD_OUT:
             return fit
+        if "features" in table and self._one_a_row:
+            table = without_near_copies(table)
         rows = {name: values.double() if values.is_floating_point() else values for name, values in table.items()}
         found = overdispersion(rows) if self._counts else self._candidates(rows)
         chosen = best_of(found, rows["ids"]) if self._wanted == "auto" or not held_out else self._wanted

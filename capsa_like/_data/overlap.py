@@ -38,6 +38,8 @@ def _mixed(values: Tensor) -> Tensor:
 
 def require_unseen(held_out: Tensor, training: Tensor) -> None:
     """A new row repeats a training row about as often as training rows repeat each other (Good and Turing)."""
+    if not (len(held_out) and len(training)):
+        return
     distinct, counts = training.unique(return_counts=True)
     natural, found = (
         1 - float((counts == 1).sum()) / len(training),

@@ -213,6 +213,12 @@ def _columns(data: Any, reader: BatchReader, name: str, batch_size: int) -> Inde
             return reader.frames.array(value, f"the {name}")
         return value if isinstance(value, Tensor) else to_array(value)
 
+    indexes = [leaf.index for leaf in tree_leaves(data) if hasattr(leaf, "iloc")]
+    if any(not index.equals(indexes[0]) and set(index) == set(indexes[0]) for index in indexes[1:]):
+        raise DataError(
+            f"The frames or series of the {name} have one index in different orders, and rows are paired by position. "
+            "Align them, as in y.loc[x.index], or pass arrays."
+        )
     data = tuple(map(column, data)) if isinstance(data, tuple | list) else column(data)
     shapes = [tuple(leaf.shape) for leaf in tree_leaves(data)]
     if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:

@@ -59,18 +59,23 @@ def export(
     return program
 
 
+def _contiguous(tensor: Tensor) -> Tensor:
+    """A trace turns each reshape into a view for the strides that it saw, so every input is given those."""
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.layout == torch.strided else tensor
+
+
 def _program(
     result: Callable[[Inputs], UncertaintyOutput], example: Inputs
 ) -> tuple["torch.export.ExportedProgram", list[int]]:
     """Also the numbers of rows at which the trace might have taken another path."""
     taken = {size for tensor in example.tensors for size in tensor.shape[1:]}
-    inputs = _with_rows(example, next(rows for rows in itertools.count(5) if rows not in taken))
+    inputs = _with_rows(example, next(rows for rows in itertools.count(5) if rows not in taken)).map(_contiguous)
     structure = tree_flatten(result(inputs))[1]  # this makes the plans and the draws that calls reuse
 
     def call(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
         with UnfusedOps(twice=True):  # fused kernels belong to one device, and ONNX lacks them
-            return tree_leaves(result(inputs.map(lambda _: next(remaining))))
+            return tree_leaves(result(inputs.map(lambda _: _contiguous(next(remaining)))))
 
     def trace(*, vmap: bool) -> tuple[nn.Module, list[int]]:
         traces_vmap.set(vmap)

@@ -6,6 +6,7 @@ Cross-validation would take them for new rows, so every fold is made here, and k
 import torch
 from torch import Tensor
 
+from .._errors import DataError
 from .._runtime.seeds import generator
 from .centres import bisected, first_of_each
 from .sample import FOLDS, Table, narrowed, some
@@ -39,6 +40,11 @@ def without_near_copies(rows: Table, classes: Tensor | None = None) -> Table:
     """The table with the first of each set of near-copies. Exact repeats stay, as their targets may differ."""
     groups = with_near_copies_joined(rows, classes)["ids"].unique(return_inverse=True)[1]
     kept = rows["ids"] == rows["ids"][first_of_each(groups)][groups]
+    if (count := int(groups.max()) + 1) < FOLDS:
+        raise DataError(
+            f"The validation rows are near-copies of only {count} different ones, and calibration needs {FOLDS}. Pass "
+            "rows of more subjects."
+        )
     return some(rows, kept)
 
 

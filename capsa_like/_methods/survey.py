@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .._data.coding import Agreement
 from .._data.data import Data
 from .._data.output_checks import OutputChecks
 from .._data.overlap import require_unseen, row_ids
@@ -25,9 +26,11 @@ def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) ->
     plain = PlainPass.found(method, fit, sets.first, features=features, early=early)
     held_out = None if sets.held_out is None else _pass(learners, plain, sets.held_out, held_out=True)
     if sets.training is not None:
-        seen = _pass([learner for learner in learners if learner.reads_training], plain, sets.training, held_out=False)
-        if held_out is not None and len(held_out) and len(seen):
-            require_unseen(held_out, seen)
+        readers = [learner for learner in learners if learner.reads_training]
+        seen, agreement = _pass(readers, plain, sets.training, held_out=False)
+        if held_out is not None:
+            require_unseen(held_out[0], seen)
+            held_out[1].require_like(agreement, sets.training.ranks)
     if plain.layer and plain.layer.post_head.learning:
         plain.layer.post_head.merge(sets.first.ranks.gather("the last layer", plain.layer.post_head))
     fit = plain.noted(fit) if features else fit
@@ -38,8 +41,9 @@ def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) ->
     return replace(fit, stages={name: tensor.to(method.device) for name, tensor in fit.stages.items()})
 
 
-def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out: bool) -> Tensor:
-    """Gives the id of every row. Without learners the model does not run."""
+def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out: bool) -> tuple[Tensor, Agreement]:
+    """Gives the id of every row, and how well the model agrees with the targets. Without learners it does not run."""
+    agreement = Agreement(plain.task)
     checks, every = OutputChecks(plain.task, data), [torch.zeros(0, dtype=torch.int64, device="cpu")]
     data.split_for(
         plain.model, plain.runner, plain.layer.grouping["cost"] if plain.layer and plain.layer.grouping else 0
@@ -51,6 +55,8 @@ def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out
             if ids is None:  # a batch that is one object, such as a graph, shows its rows only in the outputs
                 ids = row_ids(plain.model, Inputs((tapped.layout.restore(tapped.outputs),), {}))
             targets, keep = checks.targets(batch, FlatOutputs(tapped.layout, tapped.outputs, tapped.variance))
+            if not batch.labels_itself:
+                agreement.add(tapped.outputs[keep], targets[keep])
             rows = tapped.layout.shape[0]
             own = ids.repeat_interleave(-(-rows // len(ids)))[:rows].to(keep.device)
             for learner in learners:
@@ -58,7 +64,7 @@ def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out
         every += [] if ids is None else [ids]
     if learners:
         checks.finish()
-    return torch.cat(data.ranks.gather("the rows", torch.cat(every)))
+    return torch.cat(data.ranks.gather("the rows", torch.cat(every))), agreement
 
 
 def _whole(groups: list[Tapped]) -> Tapped:

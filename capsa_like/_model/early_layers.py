@@ -25,7 +25,7 @@ _CHANNEL_AXES: dict[Any, int] = {
     **dict.fromkeys([F.linear, F.embedding, *_WITHOUT_MATRIX], -1),
 }
 MOMENTS, INPUT, TEXTURE = "moments", "input", "texture"
-OF_ARGUMENTS = COLUMNS, COLOURS, PADDING = "columns", "colours", "padding"
+OF_ARGUMENTS = PADDING, COLUMNS, CHANNELS, COLOURS = "padding", "columns", "channels", "colours"
 
 
 class Site(NamedTuple):
@@ -40,7 +40,8 @@ class Site(NamedTuple):
     reading: str = MOMENTS
     """`MOMENTS` of its result, or its `INPUT`, or that input's `TEXTURE`.
 
-    Of an argument: the `COLUMNS` of a table, the moments of an image's `COLOURS`, or where zeros are `PADDING`.
+    Of an argument: the `COLUMNS` of a table, the range of a series' `CHANNELS`, the moments of an image's `COLOURS`,
+    or where zeros are `PADDING`.
     """
     row_axis: int = 0
     line: int = 0
@@ -91,7 +92,7 @@ class Reader(Operations):
         self._sites = sites
         if of_arguments := [site for site in sites if site.reading in OF_ARGUMENTS]:
             named = tensors_by_name(model, inputs) if len(inputs.tensors) > 1 else {}
-            for site in of_arguments:
+            for site in sorted(of_arguments, key=lambda site: site.reading != PADDING):
                 if (tensor := named.get(site.operation) if named else inputs.tensors[0]) is not None:
                     self._found[site] = self._of_argument(site, tensor.detach())
         self.is_done = len(self._found) == len(sites)
@@ -101,6 +102,8 @@ class Reader(Operations):
             return self._moments(tensor, site.line)
         if site.reading == COLUMNS:
             return _precise(tensor[:, None, None] if tensor.ndim == 1 else tensor.flatten(1)[:, None])
+        if site.reading == CHANNELS:
+            return self._ranges(_precise(tensor.movedim(site.line, 2)))
         filled = tensor.movedim(site.line, 1) != 0
         self.real = between(filled.any(2) if filled.ndim == 3 else filled)
         return _precise(tensor.new_zeros(tensor.shape[0], 1, 0))
@@ -121,6 +124,15 @@ class Reader(Operations):
                 "its novelty is unknown. Call the model with the same arguments as fit did, with the rows on axis 0."
             )
         return Summaries([self._found[site] for site in self._sites], self.real)
+
+    def _ranges(self, series: Tensor) -> Tensor:
+        """Each channel's least value, greatest value and deviation, from (rows, channels, positions), side by side."""
+        lowest = highest = series
+        if self.real is not None and self.real.shape[1] == series.shape[2]:
+            real = self.real[:, None].to(series.device)
+            lowest, highest = series.where(real, torch.inf), series.where(real, -torch.inf)
+        deviations = self._moments(series, 1)[:, 1]
+        return torch.cat([lowest.amin(2), highest.amax(2), deviations], 1)[:, None]
 
     def _moments(self, values: Tensor, axis: int) -> Tensor:
         """Each channel's mean over the positions, and its deviation if there are any."""

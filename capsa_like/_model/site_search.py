@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._runtime import budgets
-from .early_layers import COLOURS, COLUMNS, INPUT, MOMENTS, PADDING, TEXTURE, Operations, Place, Reader, Site
+from .early_layers import CHANNELS, COLOURS, COLUMNS, INPUT, MOMENTS, PADDING, TEXTURE, Operations, Place, Reader, Site
 from .inputs import Inputs
 from .outputs import Runner, alike
 from .padding import tensors_by_name
@@ -54,7 +54,7 @@ class _Lister(Operations):
 
 
 def find_sites(model: nn.Module, runner: Runner, inputs: Inputs) -> list[Site]:
-    """A few early layers, and the inputs that are tables or colour images."""
+    """A few early layers, and the inputs that are tables, series or colour images."""
 
     def listed(rows: int) -> _Lister | None:
         some = inputs.select([row % (inputs.rows or 1) for row in range(rows)])
@@ -108,6 +108,10 @@ def _input_sites(model: nn.Module, inputs: Inputs, lengths: set[int], *, has_gri
             continue
         if tensor.ndim == 1 or (tensor.ndim == 2 and 0 < tensor.shape[1] <= widest and tensor.shape[1] not in lengths):
             sites.append(Site(name, tensor[0].numel(), 0, 0, COLUMNS))
+        elif tensor.ndim == 3 and tensor.is_floating_point() and len(lengths.intersection(tensor.shape[1:])) == 1:
+            axis = 1 if tensor.shape[1] in lengths else 2
+            if tensor.shape[1] != tensor.shape[2] and 3 * tensor.shape[3 - axis] <= budgets.EARLY_CHANNELS:
+                sites.append(Site(name, 3 * tensor.shape[3 - axis], 0, 0, CHANNELS, line=axis))
         elif tensor.ndim == 4 and not lengths.issuperset(tensor.shape[2:]):  # which would be a mask of attention
             axis = 1 if tensor.shape[1] <= tensor.shape[3] else 3
             if 1 < tensor.shape[axis] <= _MOST_COLOURS:

@@ -8,7 +8,7 @@ from .._features.centres import centres, first_of_each, group_size
 from .._features.covariance import covariance, ledoit_wolf, whitening
 from .._features.sample import Table, narrowed
 from .._kernel.terms import Family
-from .._model.early_layers import COLUMNS, PADDING, Site
+from .._model.early_layers import CHANNELS, COLUMNS, PADDING, Site
 from .._model.taps import Tapped
 from .._runtime import budgets
 from .._runtime.chunks import chunks
@@ -41,10 +41,10 @@ def described(tapped: Tapped, family: Family, sites: list[Site]) -> Table:
         parts = chunks(tapped.outputs.shape[0], cost=tapped.outputs.shape[1])
         table["doubt"] = by_row(torch.cat([_doubt(tapped.outputs.detach()[part], family) for part in parts]))
     summaries = [summary.to(tapped.outputs.dtype) for summary in tapped.inside.early]
-    of_table = [number for number, site in enumerate(sites) if site.reading == COLUMNS]
+    of_table = [number for number, site in enumerate(sites) if site.reading in (COLUMNS, CHANNELS)]
     if of_table and all(summaries[number].shape[2] == sites[number].channels for number in of_table):
         table[COLUMNS] = torch.cat([summaries[number][:, 0] for number in of_table], 1)
-    others = (number for number, site in enumerate(sites) if site.reading not in (COLUMNS, PADDING))
+    others = (number for number, site in enumerate(sites) if site.reading not in (COLUMNS, CHANNELS, PADDING))
     return table | {str(number): summaries[number] for number in others}
 
 

@@ -67,7 +67,7 @@ class Novelty(Stage):
         if layers := [site.operation for site in sites if site.reading in (MOMENTS, INPUT)]:
             signs.append(f"{len(layers)} early {'layers' if len(layers) > 1 else 'layer'} ({', '.join(layers)})")
         if COLUMNS in facts["scores"]:
-            signs.append(f"each column of its input, of which there are {len(fit.stages[f'{NAME}/column lows']):,}")
+            signs.append("each column of its input")
         if any(site.reading == COLOURS for site in sites):
             signs.append("the colours of its input")
         if any(site.reading == TEXTURE for site in sites):

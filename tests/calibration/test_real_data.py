@@ -149,3 +149,20 @@ def test_overlapping_windows_invent_no_uneven_noise():
     model.weight.data.zero_()[:, -1] = 0.9 ** torch.arange(1.0, 11)
     methods = [cl.CalibrationWrapper(model).fit(windows(500), validation=windows(300)).method_ for _ in range(4)]
     assert methods.count("noise") <= 1
+
+
+def test_validation_targets_in_another_coding_are_refused():
+    (model, rows), line = gaussian_classes(), nn.Linear(64, 1).requires_grad_(False)
+    (x, y), (new, labels) = rows(300), rows(300)
+    with pytest.raises(cl.CapsaError, match="Number the classes"):
+        cl.wrap(model).fit(x, y, validation=(new, (labels + 1) % 8))
+    logs = line(x) + 0.1 * torch.randn(300, 1)
+    with pytest.raises(cl.CapsaError, match="Scale the validation"):
+        cl.wrap(line).fit(x, logs, validation=(new, 1000 * line(new).exp()))
+
+
+def test_a_series_of_targets_in_another_order_is_refused():
+    pandas, (model, rows) = pytest.importorskip("pandas"), gaussian_classes()
+    x, y = (part.numpy(force=True) for part in rows(100))
+    with pytest.raises(cl.CapsaError, match="different orders"):
+        cl.LaplaceWrapper(model).fit(pandas.DataFrame(x), pandas.Series(y)[::-1])

@@ -169,3 +169,30 @@ def test_a_row_with_near_copies_is_no_centre(tmp_path):
     )
     lines = [saved.reshape(-1, 12).to(x) for saved in load_file(tmp_path / "f").values() if saved.shape[-1:] == (12,)]
     assert (F.normalize(x[:9]) @ F.normalize(torch.cat(lines)).T).max() < 0.999
+
+
+class Forecaster(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.head = nn.GRU(3, 8, batch_first=True), nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(self.recurrent(x)[0][:, -1])
+
+
+def test_one_placeholder_or_a_dead_channel_in_a_window_is_flagged():
+    wrapped = cl.NoveltyWrapper(Forecaster(), task="regression")
+    wrapped.fit(torch.randn(800, 24, 3), validation=torch.randn(400, 24, 3))
+    sound, placeholder, dead = torch.randn(3, 300, 24, 3)
+    placeholder[:, 2, 1], dead[..., 0] = -999, 0
+    shares = [float((wrapped(x).novelty > 3).float().mean()) for x in (sound, placeholder, dead)]
+    assert shares == pytest.approx([0.05, 1, 1], abs=0.04)
+
+
+@pytest.mark.slow
+def test_windows_that_are_views_of_a_series_are_exported():
+    windows = torch.randn(200, 3).unfold(0, 6, 1).transpose(1, 2)
+    wrapped = cl.NoveltyWrapper(Forecaster(), task="regression").fit(windows)
+    run = wrapped.export(windows[:4]).module()
+    for x in (windows[:9], windows[torch.arange(9)], windows[:9].contiguous()):
+        assert_close(run(x).novelty, wrapped(x).novelty, atol=1e-3, rtol=1e-3)
