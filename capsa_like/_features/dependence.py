@@ -14,6 +14,7 @@ from .sample import FOLDS, Table, narrowed, some
 _MOST_COPIES = 32
 _JUMP = 4.0  # from the distance of a row's furthest near-copy to that of the next row
 _LEAST_GAP = 0.15  # of the median distance. Chance makes such jumps among the close rows of few dimensions
+_BY_CHANCE = 0.15  # the share of independent rows that may pass for near-copies, in few dimensions
 _COLUMNS = 256
 _BLOCK = 2048  # rows that are compared with each other, up to twice this many
 _RUNS = 10
@@ -40,6 +41,8 @@ def without_near_copies(rows: Table, classes: Tensor | None = None) -> Table:
     """The table with the first of each set of near-copies. Exact repeats stay, as their targets may differ."""
     groups = with_near_copies_joined(rows, classes)["ids"].unique(return_inverse=True)[1]
     kept = rows["ids"] == rows["ids"][first_of_each(groups)][groups]
+    if kept.double().mean() > 1 - _BY_CHANCE:
+        return rows
     if (count := int(groups.max()) + 1) < FOLDS:
         raise DataError(
             f"The validation rows are near-copies of only {count} different ones, and calibration needs {FOLDS}. Pass "

@@ -289,7 +289,7 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None, label: str = 
 
     Example:
         ```python
-        unseen = wrapped(torch.randn(600, 8))
+        unseen = wrapped(x_new[:600])
         monitor = capsa_like.DriftMonitor().fit(unseen[:300])
         monitor.update(unseen[300:])
         monitor.update(wrapped(3 * x[:100]))

@@ -160,9 +160,11 @@ class Probe:
 
 
 def first_batches(data: Data) -> list[Inputs]:
-    """Of a stream, before `fit` reads it. Data that has indices is sampled later, by `sampled_batches`."""
-    has_indices = isinstance(data.source, Indexed) and data.source.batch_size and data.ranks.size == 1
-    return [] if has_indices else [batch.inputs for batch in data.preview()]
+    """Of a stream, before `fit` reads it. A generator, or data with indices, is left to `sampled_batches`."""
+    has_indices = isinstance(data.source, Indexed) and data.source.batch_size
+    return (
+        [] if (has_indices or not data.repeats) and data.ranks.size == 1 else [batch.inputs for batch in data.preview()]
+    )
 
 
 def sampled_batches(data: Data) -> list[Inputs]:

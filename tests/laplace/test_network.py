@@ -365,8 +365,9 @@ def test_groups_of_rows_make_no_difference(monkeypatch):
 def test_a_batch_is_one_forward_pass():
     model, (ids, labels), calls = tagger("attention"), sentences(), []
     wrapped = laplace(model, link="probit").fit(ids, labels)
-    wrapped(ids)
     model.head.register_forward_pre_hook(lambda module, args: calls.append(len(args[0])))
+    wrapped(ids)
+    calls.clear()
     wrapped(ids)
     assert calls == [14]
 
@@ -397,7 +398,7 @@ def test_refusals():
         (lambda: laplace(model, layers=["body.2"]).fit(x, y), "no floating-point parameters"),
         (lambda: laplace(model, "ekfac").fit(iter([(x, y)])), "second pass"),
         (lambda: laplace(model, "full", max_memory_gib=1e-4).fit(x, y), r"123 parameters .* GiB.* curvature='kfac'"),
-        (lambda: laplace(model, n_samples=10**9).fit(x, y).sample(x), "GiB.* smaller n_samples"),
+        (lambda: laplace(model, n_samples=10**9).fit(x, y).sample(x), "n_samples=1,000,000,000.* GiB"),
         (lambda: laplace(Then(model, F.dropout)).fit(x, y), "random in eval mode"),
     ]:
         with pytest.raises(CapsaError, match=message):

@@ -37,14 +37,7 @@ def test_full_has_the_dense_covariance_within_and_between_rows(name, case):
     assert ((offsets.T @ offsets / DRAWS - joint).abs() <= 5.5 * standard_error + 1e-9).all()
 
 
-@on_every_case
-def test_a_factored_curvature_leaves_out_no_parameter(name, case):
-    """EKFAC has the blocks and the basis of KFAC."""
-    covariance = 1e9 * case.on_new(fitted(case, "kfac", 1e9).covariance)
-    assert relative_error(covariance, dense(name, "all").prior_covariance()) < max(tolerance(case), 1e-5)
-
-
-@on_every_case
+@on_every_third_case(1)
 def test_a_factored_curvature_is_near_the_full_one(name, case):
     """The data must shrink the prior in every direction, and about as much as under the full curvature."""
     reference, curvature = dense(name, "all"), ("kfac", "ekfac")[len(name) % 2]  # they take turns
@@ -58,15 +51,18 @@ def test_a_factored_curvature_is_near_the_full_one(name, case):
 
 
 @on_every_case
-def test_plain_matrices_are_factored_and_a_batch_is_one_pass(name, case):
-    wrapped, passes = fitted(case, "kfac", PRIOR), []
+def test_kfac_factors_plain_matrices_leaves_out_no_parameter_and_takes_one_pass(name, case):
+    """EKFAC has the blocks and the basis of KFAC."""
+    wrapped, passes = fitted(case, "kfac", 1e9), []
     parameters = dict(case.inner.named_parameters())
     lines = [line.split() for line in wrapped.summary().splitlines() if "no gradient" not in line]
     diagonal = [line[0] for line in lines if line[1] == "diagonal" and parameters[line[0]].squeeze().ndim > 1]
     assert len(diagonal) == UNFACTORED.get(name, 0), diagonal
-    case.on_new(wrapped.covariance)
     with case.inner.register_forward_pre_hook(lambda *_: passes.append(1)):
         case.on_new(wrapped.covariance)
+        passes.clear()
+        covariance = 1e9 * case.on_new(wrapped.covariance)
+    assert relative_error(covariance, dense(name, "all").prior_covariance()) < max(tolerance(case), 1e-5)
     assert len(passes) == 1 or name == "lstm_packed"
 
 

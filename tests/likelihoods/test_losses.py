@@ -412,6 +412,7 @@ def test_a_result_remembers_ignore_index_for_metrics_and_rules():
     assert cl.evaluate(plain(x), coded, ignore_index=255) == expected
     for report in (cl.compare({"a": wrapped}, (x, coded)), cl.compare({"a": plain}, (x, coded), ignore_index=255)):
         assert {name: value for name, value in report["a"].items() if "seconds" not in name} == expected
+    x = x + 0.05  # a rule takes no training rows
     for rule in (cl.ConformalRule(0.8), cl.AbstentionRule(0.45, 0.5)):
         threshold = pytest.approx(rule.fit(plain(x[kept]), y[kept]).threshold_, rel=1e-3)
         assert rule.fit(wrapped(x), coded).threshold_ == threshold

@@ -398,6 +398,7 @@ BEHIND_A_TRUNK = {
 }
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("vmap", [True, False])
 @pytest.mark.parametrize("kind", BEHIND_A_TRUNK)
@@ -415,6 +416,8 @@ def test_a_frozen_trunk_is_stored_once_and_runs_once_per_call(kind, vmap, mode, 
         looped(monkeypatch)
     model.trunk.register_forward_hook(lambda *_: calls.append(1))
     with mode():
+        wrapped.sample(x)  # which first checks that the hook changes nothing
+        calls.clear()
         assert_close(wrapped.sample(x), torch.stack([member(x) for member in members]))
     assert len(calls) == 1
 

@@ -68,6 +68,8 @@ def test_stages_go_around_every_wrapper(kind, tmp_path):
     assert_same(cl.load(tmp_path / "file", innermost(wrapped))(x), out, tolerance=0)
     passes = []
     model.body[0].register_forward_hook(lambda *_: passes.append(1))
+    inner(x), wrapped(x)  # each first checks that the hook changes nothing
+    passes.clear()
     inner(x)
     alone = len(passes)
     wrapped(x)
@@ -105,7 +107,7 @@ def test_every_model_of_the_zoo(name, case):
     assert out.novelty.shape == (4,) and out.novelty.isfinite().all() and out.total.isfinite().all()
     args, kwargs = tree_map(lambda x: x[2:], (case.new_args, case.new_kwargs))
     assert_same(wrapped(*args, **kwargs), out[2:], tolerance=1e-4 if case.dtype.itemsize > 2 else 0.05)
-    assert not bare.epistemic.any()
+    assert not bare.components["model"].any()
     if case.task == "classification":
         own = main_output(case.on_new(ZOO[name]().inner)).float().softmax(case.class_dim)
         assert_close(bare.prediction.float(), own, atol=1e-4, rtol=0)
