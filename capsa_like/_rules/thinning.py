@@ -16,7 +16,6 @@ _FEWEST_KEPT = 4
 _COLUMNS = 32  # of the outputs
 _TREND_DEGREE, _STRONG_TREND, _STRONG_CORRELATION = 3, 0.25, 0.5
 _MONOTONE, _IN_BLOCKS = 0.9, 0.12
-_COPIES_BY_CHANCE = 1.6  # independent points seem to have the most on a line, and fewer than this
 _MOST_COPIES, _QUERIES = 32, 256
 
 
@@ -68,7 +67,8 @@ def autocorrelation_time(scores: np.ndarray, logits: np.ndarray, classes: np.nda
 def copies_of_each_row(features: np.ndarray) -> float:
     """The mean size of a row's cluster of near-copies: its neighbours up to the last large jump in distance.
 
-    Equal rows count once, since independent traffic repeats its popular inputs, unless all repeat about equally often.
+    Independent traffic repeats its popular inputs, exactly or nearly. So near-copies count only if clearly most rows have
+    some, and equal rows only if all repeat about equally often.
     """
     features = (features - features.mean(0)) / features.std(0).clip(min=1e-30)
     _, first, repeats = np.unique(features.round(2), axis=0, return_index=True, return_counts=True)
@@ -80,7 +80,7 @@ def copies_of_each_row(features: np.ndarray) -> float:
     ranks = np.arange(1, nearest.shape[1])
     jumps = nearest[:, 1:] > (2 + 3 / ranks) * nearest[:, :-1]  # chance makes larger jumps among the first few
     sizes = 1 + (jumps * ranks).max(1)
-    size = sizes.mean() if sizes.mean() - 2 * sizes.std() / math.sqrt(len(sizes)) > _COPIES_BY_CHANCE else 1.0
+    size = sizes.mean() if (sizes > 1).mean() > 0.5 + 0.5 / math.sqrt(len(sizes)) else 1.0
     return float(size * repeats.mean() if repeats.var() < 0.1 * repeats.mean() else size)
 
 
