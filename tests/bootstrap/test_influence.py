@@ -45,6 +45,7 @@ def effects(name, case, layers, curvature):
     return torch.linalg.solve(hessian + PRIOR * torch.eye(len(hessian)).to(hessian), scores.T).T, reference
 
 
+@pytest.mark.sparse
 @pytest.mark.slow
 @pytest.mark.parametrize(("layers", "curvature"), [("last", "full"), ("all", "diagonal")])
 @on_every_third_case(1)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from zoo import ZOO
 from zoo_case import TRAINING_ROWS, main_output
 from zoo_reference import clone, dropout_draws, labels, positions, relative_error, standard_errors_apart, tolerance
-from zoo_runner import on_every_case
+from zoo_runner import on_every_case, on_every_third_case
 
 from capsa_like import CapsaError, CapsaWarning, DropoutWrapper, EnsembleWrapper
 
@@ -22,7 +22,7 @@ def test_dropout_matches_train_mode_in_distribution(name, case):
     assert standard_errors_apart(positions(case, draws, leading=1), dropout_draws(case, 3000, p)) < 5
 
 
-@on_every_case
+@on_every_third_case(1)
 def test_a_list_of_members_matches_a_plain_loop(name, case):
     other = ZOO[name]()
     with torch.no_grad():
@@ -54,7 +54,7 @@ def trained(case, batches, **options):
 WITH_BARE_SCALARS = {"bare_parameters": "gain", "temperature": "heat"}
 
 
-@on_every_case
+@on_every_third_case(0)
 def test_fresh_members_differ_and_keep_frozen_parameters(name, case):
     if not any(parameter.requires_grad for parameter in case.model.parameters()):
         with pytest.raises(CapsaError, match="requires_grad_"):

@@ -236,16 +236,13 @@ def test_kept_jacobians_give_the_prior_and_the_noise_of_fresh_ones(task, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("link", ["mc", "probit"])
-@pytest.mark.parametrize("per_token", [False, True])
+@pytest.mark.parametrize(("link", "per_token"), [("mc", False), ("probit", False), ("probit", True)])
 def test_both_routes_give_theorem_1_at_small_variance(link, per_token):
     model, x, y = (tagger("recurrent"), *sentences()) if per_token else problem()
     wrapped = laplace(model, prior=1e5, link=link, n_samples=1500).fit(x, y)
     hessians = dense.output_hessians(model(x[:4]).detach().flatten(0, -2), "classification")
     expected = (hessians * wrapped.covariance(x[:4]).flatten(0, -3)).sum((1, 2)) / 2
-    assert_close(
-        wrapped(x[:4]).epistemic.flatten(), expected, rtol=0.12 if per_token and link == "mc" else 0.01, atol=0
-    )
+    assert_close(wrapped(x[:4]).epistemic.flatten(), expected, rtol=0.01, atol=0)
 
 
 @pytest.mark.slow

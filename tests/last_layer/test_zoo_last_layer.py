@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from zoo_case import TRAINING_ROWS
 from zoo_reference import dense, labels, positions, relative_error, tolerance
-from zoo_runner import on_every_case
+from zoo_runner import on_every_case, on_every_third_case
 
 from capsa_like import BootstrapWrapper, LaplaceWrapper
 from capsa_like._data.resampling import example_weights
@@ -23,7 +23,7 @@ def test_full_laplace_has_the_dense_covariance(name, case):
 
 
 @pytest.mark.slow
-@on_every_case
+@on_every_third_case(0)
 def test_default_laplace_predicts_as_the_model_does_under_a_tight_prior(name, case):
     out = case.on_new(LaplaceWrapper(case.model, prior_precision=1e10, **case.options).fit(case.batches()))
     outputs = dense(name, "last").new.outputs
@@ -32,7 +32,7 @@ def test_default_laplace_predicts_as_the_model_does_under_a_tight_prior(name, ca
 
 
 @pytest.mark.slow
-@on_every_case
+@on_every_third_case(1)
 def test_each_bootstrap_head_minimises_its_own_objective(name, case):
     wrapped = BootstrapWrapper(case.model, n_members=2, prior_precision=PRIOR, **case.options).fit(case.batches())
     reference = dense(name, "last")

@@ -53,6 +53,7 @@ def new_kind(name):
     return net, x, rate * torch.distributions.Gamma(3.0, 3.0).sample(rate.shape), Gamma(3.0)
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize("name", ["count", "quantile", "gamma"])
 def test_every_wrapper_and_tool_takes_it(kind, name, tmp_path):

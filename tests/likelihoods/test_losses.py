@@ -390,6 +390,7 @@ def test_variance_says_what_the_second_output_is(kind, variance, of):
     assert_close(wrapped.as_model()(x), (expected.prediction, of(expected.total)), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
 def test_ignore_index_is_a_missing_target(kind, task):

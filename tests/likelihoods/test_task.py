@@ -67,6 +67,7 @@ def test_features_in_place_of_logits_are_reported(wrap):
         wrap(linear([0.1] * 8)).fit(X, (X[:, 0] > 0).long())
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("row", [3, 500])
 @pytest.mark.parametrize("label", [2, -1])
 @pytest.mark.parametrize("outputs", [1, 2])

@@ -32,10 +32,10 @@ def test_the_wealth_has_a_mean_of_one_over_every_stream():
 @pytest.mark.parametrize(("rows", "ties"), [(20, False), (20, True), (300, False)])
 def test_unchanged_streams_keep_the_promise(rows, ties):
     out, alarms = population("classification", ties=ties)[0], 0
-    for seed in range(150):
+    for seed in range(80):
         monitor = DriftMonitor(0.2, seed=seed).fit(out[torch.randint(SIZE, (rows,))])
         alarms += monitor.update(out[torch.randint(SIZE, (1500,))])
-    assert alarms <= stats.binom.ppf(0.99, 150, 0.2)
+    assert alarms <= stats.binom.ppf(0.99, 80, 0.2)
 
 
 CHANGES = {

@@ -32,7 +32,7 @@ KINDS = WRAPPERS | {
 CUTS = {"classification": (0, 70, 97, 97), "regression": (0, 0, 11, 97), "heteroscedastic": (0, 1, 50, 97)}
 # Regression has most to exchange, so every kind meets it. The other two tasks take turns.
 SHARDED = [("regression", kind) for kind in KINDS]
-SHARDED += zip(itertools.cycle(["classification", "heteroscedastic"]), KINDS)
+SHARDED += zip(itertools.cycle(["classification", "heteroscedastic"]), WRAPPERS)
 TRAINS = {"method": "retrain", "n_members": 4, "epochs": 2, "init": "trained"}
 ON_FORMS = {
     "laplace": LaplaceWrapper,

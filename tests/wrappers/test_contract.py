@@ -43,6 +43,7 @@ def test_it_passes_the_public_checks(wrap):
     check_wrapper(wrap, problem())
 
 
+@pytest.mark.sparse
 @every_task
 def test_fields(kind, wrap, task):
     model, x, y = problem(task)
@@ -162,6 +163,7 @@ def test_use_before_a_needed_fit(kind, wrap):
         assert_close(wrap(model, noise_std=[2, 3])(x).aleatoric, torch.tensor([4.0, 9.0]).expand(len(x), 2))
 
 
+@pytest.mark.sparse
 @pytest.mark.parametrize("name", ["body.0.weight", "head.bias", "body.1.running_mean"])
 def test_changed_weights_ask_for_a_new_fit(wrap, name):
     model, x, y = problem()
@@ -227,6 +229,7 @@ def test_autocast_reaches_the_model_but_not_the_statistics(wrap, device):
     assert_close(out.prediction, wrapped(x).prediction, atol=0.03, rtol=0)
 
 
+@pytest.mark.sparse
 @every_task
 def test_a_nan_row_stays_in_its_row(wrap, task):
     model, x, y = problem(task)
