@@ -67,8 +67,8 @@ def autocorrelation_time(scores: np.ndarray, logits: np.ndarray, classes: np.nda
 def copies_of_each_row(features: np.ndarray) -> float:
     """The mean size of a row's cluster of near-copies: its neighbours up to the last large jump in distance.
 
-    Independent traffic repeats its popular inputs, exactly or nearly. So near-copies count only if clearly most rows have
-    some, and equal rows only if all repeat about equally often.
+    Independent traffic repeats its popular inputs, exactly or nearly. So near-copies count only if clearly most rows
+    have some, and equal rows only if all repeat about equally often.
     """
     features = (features - features.mean(0)) / features.std(0).clip(min=1e-30)
     _, first, repeats = np.unique(features.round(2), axis=0, return_index=True, return_counts=True)
