@@ -136,7 +136,7 @@ class LabelCalibrator(Learner):
         tensors = bank | tensors | {"shift": shift}
         optimism = _candidate(rows, masks, base, by_fold, self._classes).optimism
         # Evidence from training rows helps most real models, so on many rows it only must not clearly lose.
-        nats = 2 * _FEW_ROWS / len(terms) - 1 if self._training else found.nats
+        nats = 3 * _FEW_ROWS / len(terms) - _NATS if self._training else found.nats
         return found._replace(tensors=tensors, nats=nats, optimism=optimism)
 
     def _evidence(

@@ -3,7 +3,10 @@
 Cross-validation would take them for new rows, so every fold is made here, and keeps them together.
 """
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._errors import DataError
@@ -12,8 +15,9 @@ from .centres import bisected, first_of_each
 from .sample import FOLDS, Table, narrowed, some
 
 _MOST_COPIES = 32
-_JUMP = 4.0  # from the distance of a row's furthest near-copy to that of the next row
-_LEAST_GAP = 0.15  # of the median distance. Chance makes such jumps among the close rows of few dimensions
+_LEAST_JUMP, _LARGE_JUMP = 1.5, 4.0  # from the distance of a row's furthest near-copy to that of the next row
+_UNLIKELY = 12.0  # minus the log of the chance that independent rows make a jump
+_LEAST_GAP = 0.15  # of the median distance. Chance makes large jumps among the close rows of few dimensions
 _BY_CHANCE = 0.15  # the share of independent rows that may pass for near-copies, in few dimensions
 _COLUMNS = 256
 _BLOCK = 2048  # rows that are compared with each other, up to twice this many
@@ -24,16 +28,22 @@ def with_near_copies_joined(rows: Table, classes: Tensor | None = None) -> Table
     """The table with one id for each row and its near-copies, going by its "features".
 
     A row's near-copies are the few neighbours that come before a large jump in distance. They are joined only if each
-    of them finds the same set, so that clusters never chain.
+    of them finds the same set, so that clusters never chain. Views that differ in brightness or loudness are close only
+    in direction, so a classifier's features are also tried at length 1.
     """
     ids = rows["ids"].unique(return_inverse=True)[1]
     first = first_of_each(ids)
     points = narrowed(rows["features"][first], _COLUMNS)
-    leaders = torch.arange(len(first), device=ids.device)
+    index = torch.arange(len(first), device=ids.device)
+    leaders = index.clone()
     for block in bisected(points, _BLOCK):
-        leaders[block] = block[_leaders(points[block])]
-    if classes is not None and len(leaders.unique()) < 2 * len(classes.unique()):
-        return rows  # the clusters are the classes, as where training has collapsed the features
+        found = [_leaders(points[block])]
+        if classes is not None and points.shape[1] > 3:
+            found.append(_leaders(F.normalize(points[block], dim=1)))
+        leaders[block] = block[min(found, key=lambda each: len(each.unique()))]
+    if classes is not None:  # a cluster that is most of its class is the work of training, which collapses the features
+        of_row = classes[first].unique(return_inverse=True)[1]
+        leaders = leaders.where(2 * leaders.bincount()[leaders] <= of_row.bincount()[of_row[leaders]], index)
     return rows | {"ids": leaders[ids]}
 
 
@@ -60,8 +70,12 @@ def _leaders(points: Tensor) -> Tensor:
     distances = torch.cdist(centred, centred)
     nearest, neighbours = distances.topk(min(_MOST_COPIES + 1, (len(points) + 1) // 2), largest=False)
     gap = _LEAST_GAP * distances[:: 1 + len(points) // 64].median()
-    jumps = (nearest[:, 1:] > _JUMP * nearest[:, :-1]) & (nearest[:, 1:] > gap)
     ranks = torch.arange(nearest.shape[1], device=points.device)
+    # For independent rows in d dimensions, k·log(r[k+1] / r[k]) is exponential with mean 1/d (Levina and Bickel, 2004).
+    ratios = (nearest[:, 1:] / nearest[:, :-1]).nan_to_num(1)
+    inverse_dimension = (ranks[:-1] * ratios.log()).median() / math.log(2)
+    unlikely = (ratios > _LEAST_JUMP) & (ranks[:-1] * ratios.log() > _UNLIKELY * inverse_dimension)
+    jumps = (unlikely & (inverse_dimension > 0)) | ((ratios > _LARGE_JUMP) & (nearest[:, 1:] > gap))
     sizes = (jumps * ranks[1:]).amax(1, keepdim=True).clamp(min=1)
     members = neighbours.where(ranks < sizes, index[:, None])
     leaders = members.amin(1)

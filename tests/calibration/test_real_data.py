@@ -76,12 +76,15 @@ def test_logits_of_any_size(sharpness):
     assert nll_ratio(cl.wrap(model).fit(rows(300), validation=rows(600)), model(x) / sharpness, x, y) < 1.02
 
 
-@pytest.mark.parametrize("shuffled", [False, True])
-def test_near_copies_count_as_one_row(shuffled):
+@pytest.mark.parametrize(
+    ("shuffled", "noise", "gain"), [(False, 0.1, 0), (True, 0.1, 0), (True, 0.4, 0), (True, 0.1, 0.5)]
+)
+def test_near_copies_count_as_one_row(shuffled, noise, gain):
     model, rows = gaussian_classes()
     (known, labels), (x, y) = rows(70), rows(4000)
     order = torch.randperm(420) if shuffled else torch.arange(420)
-    views = known.repeat_interleave(6, 0) + 0.1 * torch.randn(420, 64), labels.repeat_interleave(6)
+    copies = known.repeat_interleave(6, 0) + noise * torch.randn(420, 64)
+    views = copies * (gain * torch.randn(420, 1)).exp(), labels.repeat_interleave(6)
     wrapped = cl.wrap(model).fit(validation=(views[0][order], views[1][order]))
     assert nll_ratio(wrapped, model(x), x, y) < 1.05 and (wrapped(x).novelty > 3).float().mean() < 0.15
 
