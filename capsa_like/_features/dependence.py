@@ -34,16 +34,14 @@ def with_near_copies_joined(rows: Table, classes: Tensor | None = None) -> Table
     ids = rows["ids"].unique(return_inverse=True)[1]
     first = first_of_each(ids)
     points = narrowed(rows["features"][first], _COLUMNS)
-    index = torch.arange(len(first), device=ids.device)
-    leaders = index.clone()
+    leaders = torch.arange(len(first), device=ids.device)
     for block in bisected(points, _BLOCK):
         found = [_leaders(points[block])]
         if classes is not None and points.shape[1] > 3:
             found.append(_leaders(F.normalize(points[block], dim=1)))
         leaders[block] = block[min(found, key=lambda each: len(each.unique()))]
-    if classes is not None:  # a cluster that is most of its class is the work of training, which collapses the features
-        of_row = classes[first].unique(return_inverse=True)[1]
-        leaders = leaders.where(2 * leaders.bincount()[leaders] <= of_row.bincount()[of_row[leaders]], index)
+    if classes is not None and len(leaders.unique()) < 2 * len(classes.unique()):
+        return rows  # the clusters are the classes, as where training has collapsed the features
     return rows | {"ids": leaders[ids]}
 
 
