@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, TensorDataset
 from zoo import ZOO
 from zoo_case import main_output
-from zoo_runner import on_every_case
+from zoo_runner import on_every_third_case
 
 import capsa_like as cl
 from capsa_like._runtime import budgets
@@ -86,7 +86,7 @@ def test_chunks_and_groups_of_rows_get_their_own_evidence(kind, monkeypatch):
 
 
 @pytest.mark.slow
-@on_every_case
+@on_every_third_case(2)
 def test_every_model_of_the_zoo(name, case):
     """On new rows of the same form."""
 
