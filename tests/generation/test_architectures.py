@@ -109,7 +109,9 @@ def with_images(name, counts, images):
 )
 def test_each_answer_is_scored_with_the_images_of_its_prompt(name, counts):
     model, images = built(name), torch.randn(sum(counts), 3, 8, 8)
-    inputs, twins = with_images(name, counts, images), EnsembleWrapper([model, copy.deepcopy(model)])
+    twin = copy.deepcopy(model)  # with other logits, since equal members are refused, but the same probabilities
+    twin.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + 1)
+    inputs, twins = with_images(name, counts, images), EnsembleWrapper([model, twin])
     gen = generate(twins, **inputs, **FOUR, do_sample=True, num_return_sequences=2)
     for prompt, some in enumerate(images.split(counts)):
         alone, answers = with_images(name, [len(some)], some), gen[2 * prompt : 2 * prompt + 2]
