@@ -74,7 +74,7 @@ def class_mixes(
 
 
 def _log_probabilities(rows: Table, temperature: Table) -> Tensor:
-    """Of the mean prediction, (n, K)."""
+    """The log-probabilities (n, K) of the mean prediction under this temperature."""
     return log_mean(calibrated(rows, temperature, True).log_softmax(2))
 
 

@@ -141,8 +141,10 @@ class NoiseCalibrator(Learner):
             return tensors["gain"] * factor_of(own["features"], tensors | {"origin": origin.new_zeros(())})
 
         found, crossed = _cross_validated(rows, fitted, factor)
-        new, own = (_misses(rows, factors) for factors in (crossed, factor(rows, found.tensors)))
-        optimism = float((new / own).nan_to_num(1, 1).clamp(min=1)) if len(crossed) < _MANY else 1.0
+        held_out_misses, fitted_misses = (_misses(rows, factors) for factors in (crossed, factor(rows, found.tensors)))
+        optimism = (
+            float((held_out_misses / fitted_misses).nan_to_num(1, 1).clamp(min=1)) if len(crossed) < _MANY else 1.0
+        )
         linear = rows["features"] @ found.tensors["weights"]
         mean = linear.clamp(*found.tensors["limits"]).exp().mean(0)
         tensors = {"origin": origin, "weights": basis @ found.tensors["weights"], "mean factor": mean}

@@ -52,7 +52,7 @@ class Data:
         self._batch_size = check_integer("batch_size", batch_size, minimum=1)
         self.source = source_of(data, targets, reader, name, self._batch_size)
         self.indexes: list[Any] = []
-        """Of data to predict on, the pandas index of each part that has been read, or `None` for a part without one."""
+        """The pandas index, or `None`, of each part that has been read for a prediction."""
         if isinstance(self.source, Indexed) and isinstance(self.source.dataset, Columns) and not reader.labelled:
             self.indexes.append(index_of(data))
         self._resume: Iterator[Batch] | None = None

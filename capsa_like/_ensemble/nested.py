@@ -116,7 +116,7 @@ class Nested(Method):
         pairs = list(zip(methods, self._data_of_members(fit, data.whole()), strict=True))
         held_out = validation and validation.whole()
         parts = data.ranks.divided(
-            "the members' fits", pairs, lambda own: [flattened(_fit_member(m, fit, d, held_out)) for m, d in own]
+            "the members' fits", pairs, lambda share: [flattened(_fit_member(m, fit, d, held_out)) for m, d in share]
         )
         return replace(fit, parts=tuple(unflattened(*part, {}, self.declared) for part in parts))
 

@@ -88,7 +88,7 @@ class Forced:
     arguments: Inputs
     """Those of the prompts that the model's `forward` takes."""
     first_tokens: Tensor
-    """Of an encoder-decoder's decoder, (answers, some)."""
+    """The tokens (answers, length) that an encoder-decoder's decoder starts from."""
     answers: Tensor
     """A prompt may have several, one after another."""
     rows: list[int]
