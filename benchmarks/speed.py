@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import capsa_like
 from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, decompose
-from capsa_like._runtime.chunks import sized_for
+from capsa_like._runtime.budgets import sized_for
 
 PASS = "a pass"
 

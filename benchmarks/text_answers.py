@@ -7,7 +7,7 @@ import torch
 from text_problems import TASKS, batches
 
 import capsa_like
-from capsa_like._generation.samples import Sampler
+from capsa_like._text.generate import Sampler
 
 SAMPLES = 5
 

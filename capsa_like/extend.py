@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from ._core.method import Needs
 from ._kernel.output import UncertaintyOutput
 from ._likelihoods.likelihood import Likelihood
-from ._methods.needs import Needs
-from ._methods.sampled import TrainingBatch
 from ._runtime import registry
+from ._sampling.custom import TrainingBatch
 from ._wrappers.sampling import SamplingWrapper
 
 __all__ = ["Likelihood", "Needs", "SamplingWrapper", "TrainingBatch"]

@@ -17,17 +17,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.testing import assert_close
 
+from ._core.stage import Bare
 from ._errors import CapsaError, CapsaWarning, NotFittedError, WrongTypeError
 from ._kernel.output import UncertaintyOutput
-from ._methods.plain import Bare
-from ._model.placement import placement
-from ._runtime.digest import digest
-from ._runtime.seeds import global_state, seeded_globals
+from ._model.parameters import placement
+from ._runtime.files import digest
+from ._runtime.randomness import global_state, seeded_globals
 from ._runtime.torch_private import hook_count
 from ._wrappers.base import arguments_of, estimator_of
-from ._wrappers.ensemble import EnsembleWrapper
 from ._wrappers.loading import load
-from ._wrappers.options import is_function
+from ._wrappers.members import EnsembleWrapper
+from ._wrappers.nest import is_function
 from ._wrappers.sampling import SamplingWrapper
 
 __all__ = ["check_wrapper"]

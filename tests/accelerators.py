@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from capsa_like._model import placement
+from capsa_like._model import parameters as placement
 
 OTHER = torch.device("cpu", 1)
 

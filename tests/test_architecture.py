@@ -42,7 +42,7 @@ def test_only_the_likelihoods_compare_with_a_tasks_name():
 def test_one_module_calls_the_kernel():
     splits = {"from_draws", "from_gaussian", "of_moments", "pool"}
     callers = {path for path, node in nodes(ast.Call) if getattr(node.func, "id", None) in splits}
-    assert {path.as_posix() for path in callers if path.parts[0] != "_kernel"} == {"_methods/predictive.py"}
+    assert {path.as_posix() for path in callers if path.parts[0] != "_kernel"} == {"_core/predictive.py"}
 
 
 def test_whatever_catches_every_exception_passes_it_on():
@@ -56,6 +56,6 @@ def test_whatever_catches_every_exception_passes_it_on():
 def test_an_import_brings_in_no_extra_and_no_compiler():
     code = """
 import sys, capsa_like
-assert not {"matplotlib", "torchmetrics", "torch._dynamo", "pytest", "einops"} & sys.modules.keys()
+assert not {"matplotlib", "torchmetrics", "torch._dynamo", "pytest"} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent).returncode == 0

@@ -16,7 +16,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import capsa_like as cl
-from capsa_like.extend import Needs, SamplingWrapper
+from capsa_like._core.method import Needs
+from capsa_like._wrappers.sampling import SamplingWrapper
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "own_method.py"), run_name="own_method")

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .._runtime import registry
 from .jacobians import DenseJacobian, EmbeddingJacobian, FactoredJacobian
+from .rules import Product, Use
 from .trace import Place, Pulled, Trace
-from .uses import Product, Use
 
 
 @registry.stored_as("name", "kind", "groups", "results", "features", "start", "transposed", "bias", "bias_start")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import budgets, registry
-from .._runtime.chunks import chunks
+from .._runtime.budgets import chunks
 
 _THINNEST_TILE = 16
 

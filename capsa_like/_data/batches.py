@@ -1,8 +1,13 @@
-"""One batch, in any of the forms that users hold, as the model's arguments and a target."""
+"""One batch, in any of the forms that users hold, as the model's arguments and a target.
+
+The rows of a Hugging Face dataset as a batch.
+
+Arrays and data frames as tensors. A value that is masked or missing becomes NaN.
+"""
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,16 +16,126 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError
-from .._kernel.terms import statistics_dtype
+from .._kernel.decomposition import statistics_dtype
 from .._likelihoods.likelihood import is_out_of_scope
-from .._model import hugging_face
 from .._model.functional_copy import functional_copy
-from .._model.inputs import Inputs
-from .._model.placement import entrance, placement
+from .._model.inputs import Conventions, Inputs, core_of
+from .._model.parameters import entrance, placement
 from .._model.trials import attempt
 from .._runtime.torch_private import tree_leaves, tree_map_only, unwrap
-from .arrays import Frames, is_array, is_frame, to_tensor
-from .collate import Collate, CollateFn
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and hasattr(value, "shape")
+
+
+def is_frame(value: Any) -> bool:
+    return is_array(value) and hasattr(value, "columns")
+
+
+def to_array(value: Any) -> np.ndarray:
+    if np.ma.is_masked(value):
+        return value.astype(np.promote_types(value.dtype, np.float32)).filled(np.nan)
+    array = np.asarray(value)
+    if array.dtype == object and hasattr(value, "isna"):  # pandas' NA is no number
+        array = np.where(np.asarray(value.isna()), np.nan, array)
+    return array
+
+
+def to_tensor(value: Any, what: str) -> Tensor:
+    """A copy, since a generator may refill the buffer that it yielded."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    try:
+        array = np.array(to_array(value), order="C")
+        if array.dtype == object:  # such as a table with both float and boolean columns
+            array = array.astype(np.float64)
+        return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            f"{what} are not an array of numbers. Encode them as numbers. A wrapper can also take batch_fn, a function "
+            "from a batch to (args, kwargs, target)."
+        ) from error
+
+
+class Frames:
+    """Puts the columns of data frames in the order that they had in `fit`."""
+
+    def __init__(self, known: list[list[str]] | None):
+        """`known` has the names in each frame of the training data. With `None`, they are yet to be seen."""
+        self.known, self._learns = known or [], known is None
+        self.whole_numbers = False
+        """Whether a frame has held integers alone."""
+
+    def array(self, frame: Any, what: str) -> np.ndarray:
+        array, names = to_array(frame), list(map(str, frame.columns))
+        self.whole_numbers |= array.dtype.kind in "iub"
+        if names in self.known:
+            return array
+        wanted = max(self.known, key=lambda own: len(set(own) & set(names)), default=[])
+        if not set(wanted) & set(names):
+            renamed = [own for own in self.known if len(own) == len(names) and _are_names(own)]
+            if self._learns:
+                self.known.append(names)
+            if self._learns or not renamed or not _are_names(names):
+                return array
+            wanted = renamed[0]
+        if missing := [name for name in wanted if names.count(name) != 1 or wanted.count(name) != 1]:
+            raise DataError(
+                f"A data frame of {what} needs exactly one column named {missing[0]!r}, as in the training data, "
+                f"but has {names.count(missing[0])}. Name the columns as they were in fit."
+            )
+        return array[:, [names.index(name) for name in wanted]]
+
+
+def _are_names(columns: list[str]) -> bool:
+    """As against the numbers of a frame that was given none."""
+    return not all(map(str.isdigit, columns))
+
+
+CollateFn = Callable[[list[Any]], Any]
+
+
+def is_hugging_face(dataset: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "datasets" for kind in type(dataset).__mro__)
+
+
+@dataclass(frozen=True)
+class Collate:
+    """Leaves out the columns that the model does not take, as `transformers.Trainer` does."""
+
+    arguments: Collection[str] | None
+    """The names that the model takes. `None` keeps every column."""
+    targets: Collection[str]
+    function: CollateFn | None
+
+    def __call__(self, rows: list[Mapping[str, Any]]) -> Any:
+        if self.function is None:
+            return {name: _stacked(name, [row[name] for row in rows]) for name in self._used(rows[0])}
+        if type(self.function).__module__.startswith("transformers."):  # these pad or stack every column
+            rows = [{name: row[name] for name in self._used(row)} for row in rows]
+        batch = self.function(rows)
+        return {name: batch[name] for name in self._used(batch)} if isinstance(batch, Mapping) else batch
+
+    def _used(self, row: Mapping[str, Any]) -> list[str]:
+        if self.arguments is None:
+            return list(row)
+        if any(name in self.arguments and name not in self.targets for name in row):
+            return [name for name in row if name in self.arguments or name in self.targets]
+        return [name for name, value in row.items() if name in self.targets or not isinstance(value, str)]
+
+
+def _stacked(name: str, values: list[Any]) -> Any:
+    if isinstance(values[0], str):
+        return values
+    try:
+        return torch.stack(values) if isinstance(values[0], torch.Tensor) else np.array(values)
+    except (ValueError, RuntimeError) as error:
+        raise DataError(
+            f"The rows of the dataset's column {name!r} differ in length. Pass collate_fn to pad them, such as "
+            "transformers.DataCollatorWithPadding(tokenizer)."
+        ) from error
+
 
 BatchFn = Callable[[Any], tuple[Any, Any, Any]]
 
@@ -130,7 +245,7 @@ class BatchReader:
         self._batch_fn, self.labelled, self.n_items = batch_fn, labelled, n_items
         (self._device, self._dtype), self._home = entrance(model), placement(model)[0]
         model = unwrap(model)
-        self._conventions = hugging_face.Conventions(model, labelled=labelled)
+        self._conventions = Conventions(model, labelled=labelled)
         scripted = isinstance(model, torch.jit.ScriptModule)
         self._signature = inspect.signature((lambda *args, **kwargs: None) if scripted else model.forward)
         named = self._signature.parameters.values()
@@ -193,7 +308,7 @@ class BatchReader:
     @property
     def keys(self) -> set[str]:
         """Those that have a meaning in a batch that is a dict. A PEFT model passes its arguments on."""
-        core = hugging_face.core_of(model := unwrap(self._model))
+        core = core_of(model := unwrap(self._model))
         passed_on = inspect.signature(core.forward).parameters if core is not model else ()
         return {*self._signature.parameters, *passed_on, *_TARGET_KEYS, *self.heads}
 

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, check_integer
-from .._kernel.row_index import index_of
-from .._model.outputs import Runner
-from .._model.row_groups import Splitter
+from .._kernel.arrays import index_of
+from .._model.run import Runner
+from .._model.trials import Splitter
 from .._runtime import budgets
-from .._runtime.digest import digest
+from .._runtime.files import digest
 from .._runtime.ranks import ALONE
 from .batches import Batch, BatchReader
-from .missing_values import MissingValues
 from .sources import Columns, Indexed, grouped, shuffled, source_of
+from .targets import MissingValues
 
 TRAINING, VALIDATION = "training data", "validation data"
 PREVIEW_ROWS = 128

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from .._errors import DataError, warn
-from .._runtime.digest import digest, text_digest
+from .._runtime.files import digest, text_digest
 from .._runtime.ranks import Ranks
 from .._runtime.torch_private import tree_map
 from .batches import Batch, BatchReader

@@ -24,9 +24,7 @@ from torch.utils.data import (
 
 from .._errors import DataError, WrongTypeError
 from .._runtime.torch_private import tree_leaves, tree_map_only
-from .arrays import is_array, is_frame, to_array
-from .batches import BatchReader
-from .collate import is_hugging_face
+from .batches import BatchReader, is_array, is_frame, is_hugging_face, to_array
 
 _TOKENISE = 'For text, pass tokenizer(texts, padding=True, return_tensors="pt").'
 _LOADING = (

@@ -2,11 +2,13 @@
 
 It has the model's class and attributes, so whatever the model's own methods do through `self(...)`, such as
 Lightning's `predict_step`, they do through the wrapper.
+
+A model's output, of whatever type, with a result as its attribute `uncertainty`.
 """
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, NoReturn
 
 import torch
@@ -14,16 +16,14 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from .._errors import ModelError, warn
-from .._kernel.output import UncertaintyOutput
-from .._kernel.terms import Family
+from .._kernel.decomposition import Family
+from .._kernel.output import UncertaintyOutput, as_tensors
 from .._likelihoods.gaussian import VARIANCES
-from .._model import offsets
-from .._model.distributions import with_parameters
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
-from .._model.outputs import Runner
-from .._model.task import Task
-from .._runtime.memory import remembered
+from .._model.run import Runner, with_parameters
+from .._model.task import Task, collecting
+from .._runtime.budgets import remembered
 from .._runtime.torch_private import (
     drop_hooks,
     move_along,
@@ -33,7 +33,36 @@ from .._runtime.torch_private import (
     tree_unflatten,
     unwrap,
 )
-from .carrying import carrying
+
+NAME = "uncertainty"
+
+
+def carrying(result: Any, logits: Tensor, out: UncertaintyOutput) -> Any:
+    """The logits in it carry the result too, for code that passes on nothing else.
+
+    A mapping also gets the result's tensors as an item, since `transformers.Trainer` collects the items alone.
+    """
+    if hasattr(result, NAME) or (isinstance(result, MutableMapping) and NAME in result):
+        raise ModelError(f"The model's output has an {NAME!r} of its own. Call the wrapper itself for the result.")
+    if not hasattr(result, "__dict__"):
+        if not isinstance(result, tuple | list | dict):
+            raise ModelError(f"A {type(result).__name__} takes no new attribute. Call the wrapper itself instead.")
+        kind = _with_attributes(type(result))
+        result = kind(*result) if hasattr(result, "_fields") else kind(result)
+    if isinstance(result, MutableMapping):
+        result[NAME] = as_tensors(out)
+    vars(result)[NAME] = vars(logits)[NAME] = out
+    return result
+
+
+@functools.cache
+def _with_attributes(base: type) -> Any:
+    """A subclass that has a `__dict__`. A copy or a pickle is of the plain class, and its logits keep the result."""
+
+    def reduced(own: Any, protocol: int) -> tuple[Any, ...]:
+        return base, tuple(own) if hasattr(own, "_fields") else (base(own),)
+
+    return type(base.__name__, (base,), {"__reduce_ex__": reduced})
 
 
 def stand_in(
@@ -98,7 +127,7 @@ class _Call:
     def __call__(self, inputs: Inputs) -> tuple[Any, UncertaintyOutput]:
         """The model runs once more only for what the wrapper's call did not show: its other outputs, or its offset."""
         inputs.require_no_cache()
-        with offsets.collecting(self._model) as noted:
+        with collecting(self._model) as noted:
             out = self._wrapped(*inputs.args, **inputs.kwargs)
         form = inputs.form, inputs.rows == 1, torch.is_autocast_enabled(out.total.device.type), out.task
         if rebuild := self._rebuilds.get(form):

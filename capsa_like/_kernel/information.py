@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.special import entr
 
 from .._runtime import budgets
-from .._runtime.chunks import chunks
-from .terms import Family
+from .._runtime.budgets import chunks
+from .decomposition import Family
 
 
 def standardised(draws: Tensor, family: Family, noise: Tensor) -> Tensor:

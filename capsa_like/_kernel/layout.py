@@ -1,15 +1,20 @@
-"""The one shape convention.
+"""Build a result a few positions at a time.
+
+The one shape convention.
 
 Inside the library a model's output is (P, C): P positions (rows, tokens or pixels) by C outputs.
 Draws add leading axes to that. A `Layout` converts between this and the model's own shape.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from .output import UncertaintyOutput, map_fields
+from .._runtime import budgets
+from .._runtime.budgets import chunks
+from .output import UncertaintyOutput, concatenate, map_fields
 
 
 @dataclass(frozen=True)
@@ -82,3 +87,30 @@ class Layout:
             return (field.reshape(self.positions) if field.ndim == 1 else self.restore(field)).contiguous()
 
         return map_fields(restore, out)
+
+
+def in_chunks(
+    compute: Callable[[slice], UncertaintyOutput], rows: int, *, cost: int, budget: int = budgets.CHUNK
+) -> UncertaintyOutput:
+    """`compute` over all rows. `cost` is how many values it holds for one row.
+
+    Each part is copied into place at once. Parts that were kept would fragment the heap.
+    """
+    first, *others = chunks(rows, cost=cost, budget=budget)
+    part = compute(first)
+    if not others or part.total.requires_grad:
+        return concatenate([part, *map(compute, others)])
+    whole = map_fields(lambda field: field.new_empty(rows, *field.shape[1:]), part)
+    map_fields(Tensor.copy_, whole[first], part)
+    for chunk in others:
+        map_fields(Tensor.copy_, whole[chunk], compute(chunk))
+    return whole
+
+
+def gathered(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
+    """Results joined along their rows as they come, in pairs. Many small ones, if kept, would fragment the heap."""
+    held: list[UncertaintyOutput] = []
+    for count, part in enumerate(parts, 1):
+        merged = (count & -count).bit_length()  # as in a binary counter
+        held[len(held) + 1 - merged :] = [concatenate([*held[len(held) + 1 - merged :], part])]
+    return concatenate(held)

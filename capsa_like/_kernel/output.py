@@ -11,8 +11,7 @@ from torch import Tensor
 from .._errors import DataError, MissingAttributeError, WrongTypeError, check_choice
 from .._runtime import registry
 from .._runtime.torch_private import GetAttrKey, register_pytree_node, tree_map_only
-from . import row_index
-from .arrays import UncertaintyArrays, as_dict, as_frame
+from .arrays import UncertaintyArrays, as_dict, as_frame, from_plain, joined_index, to_plain
 
 if TYPE_CHECKING:
     import pandas
@@ -218,11 +217,11 @@ class UncertaintyOutput:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "index"}
-        return state if self.index is None else state | {"index": row_index.to_plain(self.index)}
+        return state if self.index is None else state | {"index": to_plain(self.index)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"corrected_components": {}, "extras": {}} | state)  # older pickles lack them
-        self.index = row_index.from_plain(state["index"]) if "index" in state else None
+        self.index = from_plain(state["index"]) if "index" in state else None
 
     def __len__(self) -> int:
         if not self.total.ndim:
@@ -311,7 +310,7 @@ def _index_at(out: UncertaintyOutput, rows: Any) -> Any:
 
 def with_index(out: UncertaintyOutput, parts: Sequence[Any]) -> UncertaintyOutput:
     """A joined result with the pandas indexes of its parts, if they label all its rows."""
-    return with_fields(out, index=row_index.joined_index(parts, len(out)))
+    return with_fields(out, index=joined_index(parts, len(out)))
 
 
 def with_row_axis(out: UncertaintyOutput) -> UncertaintyOutput:

@@ -6,21 +6,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._autodiff.head_search import find_last_layer
+from .._core.fit import Fit
+from .._core.method import Method, Needs, with_tuned_loss
+from .._core.predictive import RowGroup
 from .._data.data import Data
 from .._errors import ModelError, NoFastRule
-from .._last_layer.discovery import find_last_layer
-from .._methods.fit import Fit
-from .._methods.method import Method
-from .._methods.needs import Needs
-from .._methods.passes import with_tuned_loss
-from .._methods.predictive import RowGroup
 from .._model.inputs import Inputs
 from .._model.task import Task
-from .curvatures.curvature import CURVATURES
-from .engine import Engine, Settings
-from .gradients import Gradients
-from .last_layer.engine import LastLayerLaplace
-from .network.engine import NetworkLaplace
+from .curvatures import CURVATURES
+from .engine import Engine, Gradients, Settings
+from .last_layer import LastLayerLaplace
+from .network import NetworkLaplace
 
 
 class Laplace(Method):

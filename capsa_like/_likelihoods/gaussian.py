@@ -1,7 +1,12 @@
-"""Real targets with Gaussian noise around the outputs, and the robust losses that such a model may be trained with."""
+"""Real targets with Gaussian noise around the outputs, and the robust losses that such a model may be trained with.
+
+Other ordinary ways to read outputs that look like a regression. One that fits the targets far better is refused.
+
+Each check takes one output's values and targets, both (P,), and returns what the user should do, or nothing.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -9,10 +14,119 @@ from torch import Tensor, nn
 
 from .._errors import DataError, check_positive, warn
 from .criteria import Meaning, criterion
-from .hessians import RankOneHessian
 from .likelihood import Likelihood
-from .loss import Loss
-from .misreadings import require_plain_regression, require_variance_reading
+from .loss import Loss, RankOneHessian
+
+FEWEST = 30  # targets
+_MOST_OUTPUTS = 64
+
+_READINGS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    "a log variance": ('variance="log"', torch.exp),
+    "a log standard deviation": ("output_fn=lambda out: (out[0], (2 * out[1]).exp())", lambda s: (2 * s).exp()),
+    "a standard deviation": ('variance="std"', lambda second: second.clamp(min=0).square()),
+    "a variance before its softplus": ("output_fn=lambda out: (out[0], F.softplus(out[1]))", F.softplus),
+    "a standard deviation before its softplus": (
+        "output_fn=lambda out: (out[0], F.softplus(out[1]) ** 2)",
+        lambda second: F.softplus(second) ** 2,
+    ),
+}
+
+
+def require_plain_regression(outputs: Tensor, targets: Tensor) -> None:
+    """Both are (P, C), with NaN for a missing target."""
+    for z, y in _columns(outputs, targets):
+        if advice := _labels_with_gaps(z, y) or _scaled_labels(z, y) or _log_link(z, y) or _other_units(z, y):
+            raise DataError(f'{advice} If the outputs do predict these targets as they are, pass task="regression".')
+
+
+def require_variance_reading(squared: Tensor, second: Tensor, *, as_variance: bool) -> None:
+    """Of squared residuals and the model's second output, (P, C), which is taken `as_variance` or else ignored."""
+
+    def losses(variance: Tensor) -> Tensor:
+        return (squared / variance + variance.log())[present] / 2
+
+    present = ~squared.isnan()
+    if present.sum() < FEWEST:
+        return
+    own = losses(second if as_variance else squared.nanmean(0).expand_as(second))
+    fits = {name: float(losses(read(second)).mean().nan_to_num(math.inf)) for name, (_, read) in _READINGS.items()}
+    name = next(name for name in fits if fits[name] <= min(fits.values()) + 0.05)  # the commonest that is about as good
+    code, variance = _READINGS[name][0], _READINGS[name][1](second)
+    gain, ratio = own - losses(variance), float((squared / variance).nanmean())
+    error = float(gain.std()) / len(gain) ** 0.5
+    # A log variance that is the same everywhere gains nothing over a constant, but its size gives it away.
+    if 0.5 < ratio < 2 and gain.mean() > (max(0.01, 2 * error) if as_variance else -0.02 - 2 * error):
+        raise DataError(
+            f"The model's second output fits its residuals as {name}. Pass {code}. "
+            + ('If it is one already, pass task="heteroscedastic".' if as_variance else 'Or pass task="regression".')
+        )
+
+
+def _columns(outputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    for z, y in zip(outputs.T[:_MOST_OUTPUTS].double(), targets.T.double(), strict=False):
+        if (present := ~y.isnan()).sum() >= FEWEST:
+            yield z[present], y[present]
+
+
+def _fits_better(other: Tensor, z: Tensor, y: Tensor, share: float = 0.5) -> bool:
+    """Than the outputs as they are, and than a constant, which an untrained model could come close to."""
+    return bool(F.mse_loss(other, y) < min(share * F.mse_loss(z, y), y.var(correction=0)))
+
+
+def _labels_with_gaps(z: Tensor, y: Tensor) -> str | None:
+    labelled = (y == 0) | (y == 1)
+    if len(gaps := y[~labelled].unique()) != 1 or not _fits_better(z[labelled].sigmoid(), z[labelled], y[labelled]):
+        return None
+    return (
+        f"The targets are 0, 1 and {gaps[0]:g}, and the outputs fit the first two as logits. If {gaps[0]:g} marks a "
+        f"missing label, pass ignore_index={gaps[0]:g}, or set it to NaN."
+    )
+
+
+def _scaled_labels(z: Tensor, y: Tensor) -> str | None:
+    low, high = float(y.min()), float(y.max())
+    scales = [(low, high)] * bool(((y == low) | (y == high)).double().mean() >= 0.8)
+    scales += [(0, top) for top in (1, 100, 255) if low >= 0 and top / 4 < high <= top]
+    for low, high in scales:
+        if _fits_better(low + (high - low) * z.sigmoid(), z, y):
+            return (
+                f"The outputs fit the targets as logits of labels from {low:g} to {high:g}. Rescale the labels to run "
+                'from 0 to 1, and pass task="binary", or task="multilabel" for several outputs.'
+            )
+    return None
+
+
+def _log_link(z: Tensor, y: Tensor) -> str | None:
+    if y.min() < 0:
+        return None
+    share = 0.75 if y.equal(y.round()) else 0.5  # a rate near 1 is no further from its log than from its counts
+    name = "exp" if F.mse_loss(z.exp(), y) <= F.mse_loss(z.expm1(), y) else "expm1"
+    if not _fits_better(getattr(z, name)(), z, y, share):
+        return None
+    return (
+        "The outputs fit the targets as their logarithms, such as the log rates of Poisson counts. "
+        f'For those pass task="count". Otherwise pass output_fn=torch.{name}, or the targets\' logarithms if the model '
+        "was trained on those."
+    )
+
+
+def _other_units(z: Tensor, y: Tensor) -> str | None:
+    """The model has learnt something, and yet does worse than a constant.
+
+    An untrained model can correlate with its targets by chance, so the scales must be far apart, or a scaler's.
+    """
+    explained = float(torch.corrcoef(torch.stack([z, y]))[0, 1].clamp(min=0)) ** 2
+    slope, error = explained**0.5 * float(y.std() / z.std()), float(F.mse_loss(z, y) / y.var())
+    fitted = y.mean() + slope * (z - z.mean())
+    scalers = ((fitted - y.mean()) / y.std(), (fitted - y.min()) / (y.max() - y.min()))
+    scaled = any((z - own).square().mean() < own.var() / 10 for own in scalers)
+    if not (explained > 0.5 and error > 0.5 and (scaled or error > 10 or (slope > 30 and explained > 0.8))):
+        return None
+    return (
+        f"The targets are close to {slope:.3g} × the outputs {y.mean() - slope * z.mean():+.3g}, so the two are in "
+        "different units. Pass the targets as the model was trained on them, or convert the outputs with output_fn."
+    )
+
 
 VARIANCES: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
     "variance": (lambda second: second.masked_fill(second < 0, math.nan), lambda variance: variance),

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from .._errors import DataError, OptionError
 from .._kernel.covariance import safe_sqrt
+from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, with_fields
-from .._kernel.terms import Family
 from .._runtime import registry
 from .loss import Loss, derivative
 

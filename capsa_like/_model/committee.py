@@ -8,17 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime import budgets, registry
-from .._runtime.chunks import chunks
+from .._runtime.budgets import chunks
 from .._runtime.torch_private import is_symbolic
-from . import autocast
 from .functional_copy import functional_copy, with_tensors
 from .inputs import Inputs
-from .outputs import Runner, alike, rounding
-from .placement import placement
-from .row_groups import size
-from .stacking import Activations, is_small, read_together, stack_size, traces_vmap, vectorises
+from .parameters import placement
+from .run import Runner, alike, is_held, rounding
+from .shared_pass import Trunk, harmless, shared_modules
 from .task import FlatOutputs, Task, stack
-from .trunk import Trunk, harmless, shared_modules
+from .trials import Activations, is_small, read_together, size, stack_size, traces_vmap, vectorises
 
 
 @registry.stored_as("cost", "mostly_shared", "trunk")
@@ -93,7 +91,7 @@ class Committee:
 
     def _how_many(self, values: float, device: torch.device) -> int:
         """How many members `vmap` should take at once, or 0. It runs what they share once for each stack."""
-        if autocast.is_held():  # which `vmap` ignores for some operations
+        if is_held():  # which `vmap` ignores for some operations
             return 0
         if self.shortcuts.mostly_shared and len(self.members) * values <= budgets.STACK_BEHIND_TRUNK:
             return len(self.members)

@@ -1,19 +1,66 @@
-"""Try the model in a way that it may not support, and find out whether it treats its rows independently."""
+"""When to run members together under `vmap`. That saves the cost of calling each operation, and nothing else.
+
+Cut a batch into groups of rows, where the whole of it would take too much memory.
+
+Try the model in a way that it may not support, and find out whether it treats its rows independently.
+
+On CUDA an index that is out of range ends the process, so trials on made-up inputs check their indices first.
+"""
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import TypeVar
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from .._runtime.memory import is_out_of_memory
-from .checked_indices import checked_indices
+from .._errors import WARNING_FILTERS, CapsaError
+from .._runtime import budgets
+from .._runtime.budgets import chunks, is_out_of_memory
+from .._runtime.torch_private import TorchDispatchMode, has_values, is_symbolic
 from .functional_copy import functional_copy
 from .inputs import Inputs
-from .outputs import Runner, alike, rounding
+from .run import Runner, alike, rounding, under_vmap
+from .task import FlatOutputs
+
+_ALONG_AN_AXIS = ("gather", "index_select", "scatter", "index_add", "index_copy", "index_fill", "index_reduce")
+
+
+def checked_indices() -> AbstractContextManager[Any]:
+    """A context in which such an index raises `IndexError`, as it does on the CPU."""
+    return _CheckedIndices() if torch.cuda.is_initialized() else nullcontext()
+
+
+class _CheckedIndices(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__.lstrip("_")
+        for index, size in _indices(name, args):
+            if has_values(index) and ((index >= size) | (index < -size)).any():
+                raise IndexError(f"An index of {name} is out of range for a size of {size}.")
+        return func(*args, **(kwargs or {}))
+
+
+def _indices(name: str, args: Any) -> Iterator[tuple[Tensor, int]]:
+    """Each tensor of indices among an operation's arguments, with the size of what it indexes."""
+    if name in ("embedding", "embedding_bag", "embedding_bag_forward_only"):
+        yield args[1], len(args[0])
+        if name != "embedding":
+            yield args[2], len(args[1]) + 1
+    elif name.startswith(_ALONG_AN_AXIS) and args[0].ndim:
+        yield args[2], args[0].shape[args[1]]
+    elif name == "index" or name.startswith("index_put"):
+        axis = 0
+        for index in args[1]:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            if index is not None and not is_mask:
+                yield index, args[0].shape[axis]
+            axis += index.ndim if is_mask else 1
+
 
 T = TypeVar("T")
 
@@ -71,3 +118,115 @@ def across_batches(model: nn.Module) -> Callable[[Tensor, Tensor], bool]:
 
 def plain_output(model: nn.Module, runner: Runner, inputs: Inputs) -> Tensor:
     return runner(functional_copy(model), inputs.map(Tensor.detach)).output
+
+
+def size(inputs: Inputs) -> int:
+    """What the cost of a batch is taken to be proportional to."""
+    return max(1, sum(tensor.numel() for tensor, own in zip(inputs.tensors, batched(inputs), strict=True) if own))
+
+
+def batched(inputs: Inputs) -> list[bool]:
+    """Which of the tensors have rows."""
+    return [tensor.shape[:1] == (inputs.rows,) for tensor in inputs.tensors]
+
+
+def row_groups(inputs: Inputs, cost: float) -> list[slice]:
+    """`cost` is the number of values held per value of the inputs."""
+    rows = inputs.rows or 1
+    return (
+        [slice(0, rows)]
+        if is_symbolic(rows)
+        else chunks(rows, cost=int(cost * size(inputs) / rows), budget=budgets.ROW_GROUP)
+    )
+
+
+class Splitter:
+    """Measures the output on one row, once, and tests that rows are independent only if it has to split them."""
+
+    def __init__(self, model: nn.Module, runner: Runner):
+        self._model, self._runner = model, runner
+        self.cost = 0.0
+        self._measured = False
+        self._independent: dict[tuple[bool, ...], bool | None] = {}
+
+    def values(self, inputs: Inputs) -> float:
+        """An estimate of the values that these inputs lead to."""
+        if not self._measured:
+            self._measured = True
+            if (cost := attempt("run on one row", lambda: self._cost(inputs.select(slice(0, 1))))) is None:
+                return 0.0
+            self.cost = max(self.cost, cost)
+        return self.cost * size(inputs)
+
+    def _cost(self, row: Inputs) -> float:
+        return plain_output(self._model, self._runner, row).numel() / size(row)
+
+    def groups(self, inputs: Inputs) -> list[slice]:
+        """No groups if the rows stay together."""
+        if self.values(inputs) <= budgets.ROW_GROUP or len(groups := row_groups(inputs, self.cost)) < 2:
+            return []
+        form = tuple(batched(inputs))
+        if form not in self._independent:
+            self._independent[form] = independent_rows(self._model, self._runner, inputs)
+        return groups if self._independent[form] else []
+
+
+_ACCELERATED = 32  # how much larger `SMALL_MEMBER` and `STACK` may be off the CPU
+
+
+traces_vmap = ContextVar("traces_vmap", default=True)
+"""Whether an export may use `vmap`, some of whose rules fix the number of rows."""
+
+
+def is_small(values: float, device: torch.device) -> bool:
+    return values <= budgets.SMALL_MEMBER * _gain(device)
+
+
+def stack_size(values: float, device: torch.device) -> int:
+    return max(2, min(budgets.STACKED_MEMBERS, int(budgets.STACK * _gain(device) / max(1, values))))
+
+
+def _gain(device: torch.device) -> int:
+    return 1 if device.type == "cpu" else _ACCELERATED
+
+
+def vectorises(trial: Callable[[], bool]) -> bool:
+    """Whether a trial under `vmap` passes, with no operation that falls back to a loop."""
+    with WARNING_FILTERS, warnings.catch_warnings():
+        warnings.filterwarnings("error", "There is a performance drop")
+        try:
+            return trial()
+        except (RuntimeError, UserWarning, TypeError, ValueError, IndexError, CapsaError) as error:
+            if is_out_of_memory(error):
+                raise
+            return False  # a fault that is not vmap's comes up again in the loop
+
+
+def read_together(read: Callable[..., FlatOutputs], *batched: Any, randomness: str = "error") -> FlatOutputs:
+    """`read` under `vmap`, as draws."""
+    layouts = []
+
+    def fields(*own: Any) -> tuple[Tensor, ...]:
+        reading = read(*own)
+        layouts.append(reading.layout)
+        return (reading.outputs,) if reading.variance is None else (reading.outputs, reading.variance)
+
+    with under_vmap():
+        outputs, *variance = torch.func.vmap(fields, randomness=randomness)(*batched)
+    return FlatOutputs(layouts[0], outputs, variance[0] if variance else None)
+
+
+class Activations(TorchFunctionMode):
+    """Counts the values that operations compute: each member's `own` under `vmap`, and the others."""
+
+    own = shared = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Tensor) and getattr(func, "__name__", "") not in ("detach", "clone", "__getitem__"):
+            if has_values(first):
+                self.shared += first.numel()
+            else:
+                self.own += first.numel()
+        return result

@@ -8,15 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.labelled import Labelled, by_row, has_real_targets, log_probabilities, require_means
 from .._errors import DataError, OptionError, check_each_positive, check_share, warn
-from .._evaluation.labelled import Labelled, by_row, has_real_targets, log_probabilities, require_means
-from .._evaluation.plots.marks import TOP_PROBABILITY, Mark
 from .._text.confidence import Confidence
-from .base import State
-from .reading import Reading, Score, checked_score
-from .rule import Found, Rule, require_finite_scores, share_of
-from .text import UNCERTAINTY, TextReading
-from .thresholds import complement, rows_for_risk, selective_limit
+from .._tools.canvas import TOP_PROBABILITY, Mark
+from .reading import UNCERTAINTY, Reading, Score, TextReading, checked_score
+from .rule import Found, Rule, State, complement, require_finite_scores, rows_for_risk, selective_limit, share_of
 
 _SLOPE, _ODDS = 0.75, -3.7  # the log odds that a row is out of scope, against its novelty
 _FLOOR = math.log1p(math.exp(_ODDS))

@@ -7,16 +7,22 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
+from .._core.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
 from .._errors import DataError, OptionError, check_choice, check_flag, check_share
-from .._evaluation.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
-from .base import State
-from .entries_by_row import EntriesByRow
-from .nonconformity import Entries, band, entries_of, label_scores, miss_scores
-from .reading import Reading, Score, checked_score
-from .rows import places
-from .rule import Found, Rule, share_of, worth_of
-from .thresholds import Limit, complement, rows_for_quantile
-from .tracking import Feedback, Tracker, new_tracker, tracked
+from .nonconformity import (
+    Entries,
+    EntriesByRow,
+    Feedback,
+    Tracker,
+    band,
+    entries_of,
+    label_scores,
+    miss_scores,
+    new_tracker,
+    tracked,
+)
+from .reading import Reading, Score, checked_score, places
+from .rule import Found, Limit, Rule, State, complement, rows_for_quantile, share_of, worth_of
 
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 

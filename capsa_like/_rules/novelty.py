@@ -6,12 +6,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .._core.labelled import Labelled
 from .._errors import check_share
-from .._evaluation.labelled import Labelled
-from .._evaluation.plots.marks import Mark
-from .base import State
+from .._tools.canvas import Mark
 from .reading import Reading, Score, checked_score
-from .rule import Found, Rule, require_finite_scores, share_of
+from .rule import Found, Rule, State, require_finite_scores, share_of
 
 
 class NoveltyRule(Rule):

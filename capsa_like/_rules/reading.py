@@ -1,26 +1,32 @@
-"""A result, or a model's bare outputs, as a rule reads it."""
+"""What a user says of each row: its group, and its weight.
 
-from collections.abc import Callable
+Generated text, as a rule reads it.
+
+A result, or a model's bare outputs, as a rule reads it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from .._data.arrays import is_array, to_tensor
+from .._core.labelled import counted, field_of, joined_targets, layout_of, on_host, row_means, row_scores
+from .._data.batches import is_array, to_tensor
 from .._data.targets import squeezed
-from .._decisions.decompose import decompose
-from .._errors import DataError, ModelError, OptionError
-from .._evaluation.labelled import counted, field_of, joined_targets, layout_of, on_host, row_means, row_scores
+from .._errors import DataError, ModelError, OptionError, check_choice
+from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, with_fields
-from .._kernel.terms import Family
-from .._likelihoods.bernoulli import Multilabel
-from .._likelihoods.categorical import Categorical
+from .._likelihoods.classification import ROWS_TO_TELL, Categorical, Multilabel, are_distributions, are_fractions
 from .._likelihoods.inference import from_targets, without_targets
 from .._likelihoods.likelihood import OUT_OF_SCOPE, Likelihood, likelihood_of, named
-from .._likelihoods.probabilities import ROWS_TO_TELL, are_distributions, are_fractions
-from .._model.padding import spread_over
+from .._model.inputs import spread_over
+from .._text.confidence import Confidence
+from .._text.generation import is_binary, joined, quality_of
+from .._tools.results import decompose
 
 Score = str | Callable[[Any], Any] | None
 Bare = list[Any]
@@ -155,3 +161,86 @@ def _inferred(given: Any, targets: Any, labels: bool) -> Bare:
     if found.family is Family.CATEGORICAL:
         return [Multilabel.name if labels else found.name, -1]
     return [found.name, None]
+
+
+UNCERTAINTY = "uncertainty"
+
+
+@dataclass(frozen=True)
+class TextReading(Reading):
+    """`given` is a `Generation`, and `out` has its tokens."""
+
+    @classmethod
+    def of_text(cls, given: Any, mask: Any) -> Self:
+        if mask is not None:
+            raise OptionError("Generated text has its own mask. Leave mask out.")
+        gen = joined(given)
+        return cls(gen, gen.tokens, on_host(gen.tokens), Layout(tuple(gen.answers.shape), None), None)
+
+    def row_scores(self, score: str | Callable[[Any], Any]) -> Tensor:
+        if isinstance(score, Confidence):  # which is high where a score is low
+            return 1 - self.called(score)
+        if callable(score):
+            return super().row_scores(score)
+        named = {UNCERTAINTY: self.given.uncertainty} | self.given.scores
+        check_choice("score", score, named)
+        return named[score].to("cpu", torch.float64)
+
+    def errors(self, correct: Any) -> tuple[Tensor, Tensor]:
+        """Which answers are wrong, and which were judged."""
+        if not is_binary(quality := quality_of(correct, len(self))):
+            raise DataError("A rule counts errors, so each answer is right or wrong. Pass, say, quality >= 0.5.")
+        return quality == 0, ~quality.isnan()
+
+
+Group = str | int | float
+
+
+def groups_of(groups: Any, rows: int) -> list[Group]:
+    """A lone name or number is that of every row."""
+    given = _plain(groups)
+    if isinstance(given, Mapping | AbstractSet):
+        raise DataError(f"groups must list each row's group in order, but it is a {type(given).__name__}.")
+    names = [given] * rows if isinstance(given, str) or not isinstance(given, Iterable) else list(map(_plain, given))
+    names = [name[0] if isinstance(name, list) and len(name) == 1 else name for name in names]
+    if len(names) != rows:
+        raise DataError(f"groups needs one entry for each of the {rows:,} rows, but has {len(names):,}.")
+    for row, name in enumerate(names):
+        if not isinstance(name, str | int | float) or name != name:
+            raise DataError(f"A group is a name or a number, but that of row {row} is {name!r}. Give it one.")
+    return names
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value.to_numpy().tolist() if _is_column(value) else value
+
+
+def _is_column(value: Any) -> bool:
+    return hasattr(value, "to_numpy")
+
+
+def places(groups: Any, known: list[Group] | None, rows: int) -> Tensor:
+    """Each row's place among the groups of a fit. A fit without any has one."""
+    if (groups is None) != (known is None):
+        raise DataError(f"The rule was fitted {'without' if known is None else 'with'} groups, so call it that way.")
+    if known is None:
+        return torch.zeros(rows, dtype=torch.long, device="cpu")
+    index = {name: place for place, name in enumerate(known)}
+    try:
+        return torch.tensor([index[name] for name in groups_of(groups, rows)], dtype=torch.long, device="cpu")
+    except KeyError as error:
+        listed = ", ".join(map(repr, known[:10])) + ", …" * (len(known) > 10)
+        raise DataError(
+            f"The group {error} had no held-out rows, so it has no threshold. These had: {listed}."
+        ) from None
+
+
+def weights_of(weights: Any, rows: int) -> Tensor:
+    if weights is None:
+        return torch.ones(rows, dtype=torch.float64, device="cpu")
+    values = to_tensor(weights, "The weights").to("cpu", torch.float64)
+    if values.shape not in ((rows,), (rows, 1)):
+        raise DataError(f"weights needs one number for each of the {rows:,} rows, but has shape {tuple(values.shape)}.")
+    if not (values.isfinite().all() and (values >= 0).all() and values.any()):
+        raise DataError("weights must be finite and at least 0, and not all 0.")
+    return values.flatten()

@@ -4,14 +4,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from .._core.labelled import Labelled, has_real_targets, is_categorical
 from .._errors import OptionError, check_share
-from .._evaluation.labelled import Labelled, has_real_targets, is_categorical
-from .base import State
-from .entries_by_row import EntriesByRow
-from .nonconformity import entries_of, label_scores
+from .nonconformity import EntriesByRow, entries_of, label_scores
 from .reading import Reading, Score, checked_score
-from .rule import Found, Rule, share_of
-from .thresholds import rows_for_quantile
+from .rule import Found, Rule, State, rows_for_quantile, share_of
 
 
 class RiskRule(Rule):

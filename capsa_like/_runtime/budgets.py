@@ -1,4 +1,20 @@
-"""Every limit on size, in one table. A number counts tensor elements, unless its name or its note says otherwise."""
+"""Refuse work that this process has no room for, before it starts, and keep caches bounded.
+
+Work on a few items at a time, so that memory stays bounded.
+
+Every limit on size, in one table. A number counts tensor elements, unless its name or its note says otherwise.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._errors import TooLargeError
+from .torch_private import is_symbolic
 
 
 class ForACache(int):
@@ -90,3 +106,67 @@ DENSE_PRECONDITIONER = 2048  # weights of a head whose whole Hessian guides its 
 PRECISE_HEAD = 4096  # weights of a head that converges to the last digits
 INTEGRATED_CLASSES = 2048  # past which a CPU integrates, or draws, only the common ones
 DRAWN_CLASSES = 32  # how many of those it draws
+
+
+_accelerated = ContextVar("accelerated", default=False)
+
+
+@contextmanager
+def sized_for(device: torch.device) -> Iterator[None]:
+    """Small chunks keep a CPU's work in its cache. On an accelerator they would only add launches."""
+    token = _accelerated.set(device.type != "cpu")
+    try:
+        yield
+    finally:
+        _accelerated.reset(token)
+
+
+def chunks(count: int, *, cost: int, budget: int = CHUNK, device: torch.device | None = None) -> list[slice]:
+    """Slices of `count` items that hold about `budget` values each. No items give one empty slice."""
+    if is_symbolic(count) or is_symbolic(cost):  # an exported program takes its rows at once
+        return [slice(0, count)]
+    accelerated = _accelerated.get() if device is None else device.type != "cpu"
+    if accelerated and isinstance(budget, ForACache):
+        budget = ACCELERATOR_CHUNK
+    step = max(1, budget // max(1, cost))
+    return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
+
+
+def is_all(index: object, count: int) -> bool:
+    """Whether it picks all `count` items, so that a small call can spare itself the views."""
+    whole = isinstance(index, slice) and not index.start and index.step is None
+    return whole and (index.stop is None or is_symbolic(count) or index.stop == count)  # type: ignore[attr-defined]
+
+
+T = TypeVar("T")
+
+
+def require_free(n_bytes: float, device: torch.device, what: str, advice: str) -> None:
+    """Asks the allocator and writes nothing, so it takes no time. It sees `ulimit -v`, but not a container's limit."""
+    if n_bytes < UNASKED_BYTES:
+        return
+    try:
+        torch.empty(min(int(n_bytes), 2**62), dtype=torch.uint8, device=device)
+    except RuntimeError:
+        raise TooLargeError(
+            f"{what} needs {n_bytes / 2**30:,.2f} GiB, and this process cannot allocate that on {device}. {advice}"
+        ) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Which says nothing of the model, so no plan may be made from it. Only CUDA has a class for it."""
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    return (
+        isinstance(error, MemoryError | torch.OutOfMemoryError) or "out of memory" in text or "can't allocate" in text
+    )
+
+
+def require_draws(count: int, one: Tensor) -> None:
+    """For work that holds all its draws, and twice, as `sample` does to join them."""
+    what = f"A sample of {count:,} draws of {one.numel():,} outputs"
+    require_free(2 * count * one.numel() * one.element_size(), one.device, what, "Pass fewer rows, or draw fewer.")
+
+
+def remembered(cache: dict[Any, T], key: Any, value: T) -> dict[Any, T]:
+    """A new cache with this entry and only the latest others. The old one stays whole, for threads that read it."""
+    return dict([*cache.items(), (key, value)][-CACHED_FORMS:])

@@ -1,10 +1,14 @@
-"""Safetensors files with a JSON header in their metadata. Each appears whole or not at all."""
+"""Safetensors files with a JSON header in their metadata. Each appears whole or not at all.
 
+A hash of tensors that is the same on every device and in every process.
+"""
+
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +18,20 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, WrongTypeError
-from .digest import digest, text_digest
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    state = hashlib.sha256()
+    for tensor in tensors:
+        values = tensor.detach().to_dense().cpu().flatten()
+        state.update(str(tuple(tensor.shape)).encode())
+        state.update(values.new_empty(len(values)).copy_(values).view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+def text_digest(words: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()
+
 
 FORMAT = 7
 """Of the files that `save` writes."""

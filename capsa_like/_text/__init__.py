@@ -1,1 +1,1 @@
-"""Generated text with its uncertainty, as metrics and rules read it."""
+"""Generated text: its scores, its result and its confidence."""

@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.learnt_rows import RowSketch
 from .._errors import DataError, NotFittedError
 from .._kernel.output import require_same_fit
 from .._runtime import files, registry
-from .._runtime.seeds import generator
-from .._runtime.sketch import RowSketch
-from .generation import DISAGREEMENT, Generation, joined, origin_of
-from .quality import quality_of, require_scored, require_varied
+from .._runtime.randomness import generator
+from .generation import DISAGREEMENT, Generation, joined, origin_of, quality_of, require_scored, require_varied
 
 _FEWEST = 30
 _FLOOR = 0.01  # nats. Below it, differences between sure answers say little

@@ -1,5 +1,12 @@
-"""What `generate` and `score_text` return."""
+"""What `generate` and `score_text` return.
 
+The user's judgement of answers, and how well a score ranks them by it.
+
+Text that is shaded piece by piece, for a notebook and for a terminal.
+"""
+
+import html
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,12 +15,119 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._data.batches import is_array, to_tensor
 from .._errors import DataError, OptionError, WrongTypeError, check_choice
 from .._kernel.output import UncertaintyOutput, concatenate, map_fields, with_fields
-from .._likelihoods.likelihood import IGNORED
-from .._model.padding import padded
+from .._likelihoods.likelihood import IGNORED, is_out_of_scope
+from .._model.inputs import padded
 from .._runtime import registry
-from .highlight import Highlight, pieces
+
+Pieces = list[tuple[str, float]]
+"""Each has a shade from 0 to 1."""
+
+_CONTEXT = 8  # earlier tokens, which decide whether a piece begins with a space
+_LONGEST_CHARACTER = 4  # in bytes, each of which may be a token
+
+
+def pieces(tokenizer: Any, tokens: list[int], shades: list[float]) -> Pieces:
+    """Tokens that only make a character together are one piece, with their darkest shade."""
+
+    def decoded(start: int, stop: int) -> str:
+        return tokenizer.decode(tokens[start:stop], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    found: Pieces = []
+    starts = [0]
+    for stop in range(1, len(tokens) + 1):
+        start, context = starts[-1], starts[-_CONTEXT:][0]
+        text = decoded(context, stop)[len(decoded(context, start)) :]
+        if not text.endswith("\ufffd") or stop == len(tokens) or stop - start > _CONTEXT * _LONGEST_CHARACTER:
+            found.append((text, max(shades[start:stop])))
+            starts.append(stop)
+    return [piece for piece in found if piece[0]]
+
+
+class Highlight:
+    """One line, or one paragraph, for each answer. `pieces` holds each answer's `(text, shade)` pairs."""
+
+    def __init__(self, answers: list[Pieces]):
+        self.pieces = answers
+
+    @property
+    def html(self) -> str:
+        def span(text: str, shade: float) -> str:
+            colour = f"rgba(255,110,0,{0.75 * shade:.2f})"
+            return f'<span style="background:{colour}" title="{shade:.2f}">{html.escape(_visible(text))}</span>'
+
+        paragraphs = ("".join(span(*piece) for piece in answer) for answer in self.pieces)
+        # Without those classes, a notebook would set text between dollar signs as a formula.
+        opening = '<p class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap">'
+        return "\n".join(f"{opening}{paragraph}</p>" for paragraph in paragraphs)
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+    def __repr__(self) -> str:
+        def coloured(text: str, shade: float) -> str:
+            green, blue = 255 - round(110 * shade), 255 - round(190 * shade)
+            return f"\x1b[38;2;0;0;0;48;2;255;{green};{blue}m{_visible(text)}\x1b[0m"
+
+        return "\n".join("".join(coloured(*piece) for piece in answer) for answer in self.pieces)
+
+
+def _visible(text: str) -> str:
+    """Control characters are spelt out, so that a model's text cannot command a terminal."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
+
+
+def quality_of(given: Any, rows: int) -> Tensor:
+    """(rows,) in float64, with NaN for an answer that was not judged."""
+    if given is None:
+        raise DataError("This needs each answer's quality: True or False, or a number from 0 to 1.")
+    batches = isinstance(given, Sequence) and len(given) and (is_array(given[0]) or isinstance(given[0], list))
+    parts = [to_tensor(part, "The qualities").cpu() for part in (given if batches else [given])]
+    own = torch.cat([part.double().flatten().masked_fill(is_out_of_scope(part).flatten(), 0) for part in parts])
+    if len(own) != rows:
+        raise DataError(f"Each of the {rows:,} answers needs one quality, but there are {len(own):,} values.")
+    own = own.masked_fill(own == IGNORED, torch.nan)
+    if not len(judged := own[~own.isnan()]):
+        raise DataError("No answer was judged: every quality is NaN or -100.")
+    if judged.min() < 0 or judged.max() > 1 + 1e-6:
+        raise DataError(
+            f"A quality is True or False, or a number from 0 to 1, but these span {judged.min():g} to "
+            f"{judged.max():g}. Scale them."
+        )
+    return own.clamp(max=1)
+
+
+def is_binary(quality: Tensor) -> bool:
+    return bool(((quality == 0) | (quality == 1) | quality.isnan()).all())
+
+
+def require_varied(quality: Tensor, what: str) -> None:
+    if quality.min() == quality.max():
+        raise DataError(f"All {len(quality):,} answers have the quality {quality[0]:g}, so {what}. Judge more of them.")
+
+
+def require_scored(scores: Tensor) -> Tensor:
+    if rows := scores.reshape(len(scores), -1).isnan().any(1).nonzero()[:, 0].tolist():
+        raise DataError(f"The scores are NaN in {len(rows)} answers, first in row {rows[0]}. Leave them out.")
+    return scores
+
+
+def prediction_rejection_ratio(doubt: Tensor, quality: Tensor) -> float:
+    """1 for the best order of rejection and 0 for a random one (Malinin and Gales, 2021).
+
+    The area is the mean quality of the answers that are kept, averaged over rejecting none up to half of them.
+    """
+
+    def gain(order_by: Tensor) -> Tensor:
+        _, group, counts = order_by.unique(return_inverse=True, return_counts=True)
+        ranked = (group.bincount(quality) / counts).repeat_interleave(counts)  # tied answers share their mean
+        kept = ranked.cumsum(0) / torch.ones_like(ranked).cumsum(0)
+        return kept[-max(2, len(kept) // 2) :].mean() - quality.mean()
+
+    return float(gain(doubt) / gain(-quality))
+
 
 DISAGREEMENT = "disagreement"
 _MORE_TOKENS = 2

@@ -8,23 +8,20 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._data.batches import Batch
-from .._data.collate import CollateFn
-from .._deployment.compiled import fits_in_graph
+from .._core.fit import Fit, decode, encode, unflattened
+from .._data.batches import Batch, CollateFn
+from .._deployment.export import fits_in_graph
 from .._deployment.stand_in import stand_in
-from .._ensemble.nested import InnerFits
 from .._errors import CapsaError, DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
 from .._kernel.output import Measure, UncertaintyOutput, with_index
-from .._methods.fit import Fit, decode, encode, unflattened
-from .._model.inputs import Inputs
-from .._model.padding import join_ragged
+from .._model.inputs import Inputs, join_ragged
 from .._runtime import files, registry
 from .._runtime.torch_private import NoticesMoves, is_exporting, outside_compile
-from . import agreement, stored
+from .._sampling.ensemble import InnerFits
+from . import stored
 from .estimator import Estimator
 from .heads import MultiHead, by_head
-from .nest import SEEDS, Level, Nest
-from .options import DEFAULTS, Missing, SharedOptions, given_options
+from .nest import DEFAULTS, SEEDS, Level, Missing, Nest, SharedOptions, given_options, require_of_saved
 
 _OWNERS = {
     "covariance": "LaplaceWrapper",
@@ -317,7 +314,7 @@ class Wrapper(NoticesMoves):
         estimator, fit = self._estimator, None
         if state.numel():
             header, tensors = decode(state)
-            agreement.require_of_saved(header["options"], estimator.options_of_fit())
+            require_of_saved(header["options"], estimator.options_of_fit())
             fit = unflattened(header, tensors, header["options"], estimator.nest.declared)
         estimator.adopt(fit)
 

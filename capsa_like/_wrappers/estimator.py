@@ -1,6 +1,10 @@
-"""A nest's method with its current fit. A wrapper is the public face of one, and the library's tools work on it."""
+"""A nest's method with its current fit. A wrapper is the public face of one, and the library's tools work on it.
+
+The last step of `fit`: sketch the results on the data, so that a rule can tell when it is given those rows.
+"""
 
 import functools
+import math
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,36 +15,68 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._data import reuse
-from .._data.batches import BatchReader, HeadName
-from .._data.collate import CollateFn
+from .._core.fit import Fit, from_first_rank, id_without_fit, with_id
+from .._core.learnt_rows import LearntRows, RowSketch, encoded, sketched_values
+from .._core.pipeline import Pipeline
+from .._core.predictive import checked_measure
+from .._core.stage import Sets
+from .._data.batches import BatchReader, CollateFn, HeadName
+from .._data.checks import NAME
 from .._data.data import TRAINING, VALIDATION, Data
-from .._data.first_look import require_batch, require_built
+from .._data.inspection import require_batch, require_built
 from .._data.shards import Shard
-from .._deployment.compiled import InGraphs
-from .._deployment.export import export
-from .._ensemble.nested import NO_INNER_FITS, InnerFits, Nested
+from .._deployment.export import InGraphs, export
 from .._errors import DataError, NotFittedError, OptionError
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
-from .._methods.fit import Fit, from_first_rank, id_without_fit, with_id
-from .._methods.pipeline import Pipeline
-from .._methods.predictive import checked_measure
-from .._methods.stage import Sets
-from .._model import autocast, watch
-from .._model.inputs import Inputs
-from .._model.lazy_weights import is_sharded
-from .._model.padding import with_mask
+from .._model import watch
+from .._model.copy_cache import Twins
+from .._model.fingerprint import weights_id
+from .._model.functional_copy import is_sharded
+from .._model.inputs import Inputs, with_mask
+from .._model.run import held_back
 from .._model.task import Task
-from .._model.twins import Twins
-from .._model.weights_id import weights_id
-from .._runtime.chunks import sized_for
-from .._runtime.digest import digest
+from .._runtime import budgets
+from .._runtime.budgets import sized_for
+from .._runtime.files import digest
+from .._runtime.randomness import derive, seeded_globals
 from .._runtime.ranks import ALONE, Ranks
-from .._runtime.seeds import derive, seeded_globals
-from . import agreement
-from .nest import Level, Nest
+from .._sampling.ensemble import NO_INNER_FITS, InnerFits, Nested
+from .nest import Level, Nest, options_of_fit, require_of_ranks
 from .probe import Probe, can_be_probed, first_batches, real_probe, sampled_batches, with_saved_probe
-from .sketching import sketch_data
+
+_FEWEST_ROWS = 64
+_LEAST_SHARE = 1 / 16
+_PASSES_OF_A_SAMPLING_CALL = 32
+
+Call = Callable[[Pipeline, Inputs, Fit], UncertaintyOutput]
+
+
+def sketch_data(pipeline: Pipeline, call: Call, fit: Fit, sets: Sets, inner: tuple[Fit, int] | None) -> str:
+    """The `learnt_rows` of a fit. `inner` is the fit that was kept, with its number of stages."""
+
+    def sketched(data: Data, optimism: float, *, is_reference: bool) -> LearntRows:
+        n_rows = sum(data.ranks.gather("the rows", data.size or data.rows_read))
+        count = math.ceil(_sample_size(pipeline, fit, n_rows) / data.ranks.size)
+        parts: list[Tensor] = [sketched_values(call(pipeline, batch.inputs, fit)) for batch in data.sample(count)]
+        sample = torch.cat(data.ranks.joined("the sketch", parts))
+        sketch = RowSketch.of(sample, max(n_rows, len(sample)))
+        return LearntRows(data.name, sketch, None if math.isinf(optimism) else optimism, is_reference)
+
+    found = [] if sets.training is None else [sketched(sets.training, math.inf, is_reference=True)]
+    if sets.held_out is not None:
+        optimism = pipeline.optimism(fit, sets, inner[1] if inner else 0)
+        is_reference = sets.training is None and inner is None and pipeline.method.needs.data
+        if optimism > 1 or is_reference:
+            found.append(sketched(sets.held_out, optimism, is_reference=is_reference))
+    return encoded(found)
+
+
+def _sample_size(pipeline: Pipeline, fit: Fit, n_rows: int) -> int:
+    """A small share of the rows, or more where calls are cheap."""
+    n_weights = sum(map(Tensor.numel, pipeline.method.models[0].parameters()))
+    passes = 1 if pipeline.passes_once(fit) else _PASSES_OF_A_SAMPLING_CALL
+    cheap = budgets.SKETCHED_WORK // max(1, n_weights * passes)
+    return min(budgets.SKETCHED_ROWS, max(_FEWEST_ROWS, cheap, int(_LEAST_SHARE * n_rows)))
 
 
 class Estimator:
@@ -69,7 +105,7 @@ class Estimator:
             )
         start = time.perf_counter()
         with self.working(), ranks.together():
-            agreement.require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
+            require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
             sets = self._sets(data, targets, validation, ranks, reading)
             (training := sets.first).split_for(method.models[0], method.runner)
             batches = first_batches(training)
@@ -144,7 +180,7 @@ class Estimator:
             self._watch.drop()
 
     def options_of_fit(self) -> dict[str, Any]:
-        return agreement.options_of_fit(self.name, self.level, self.nest)
+        return options_of_fit(self.name, self.level, self.nest)
 
     # Calls
 
@@ -171,7 +207,7 @@ class Estimator:
         def call_of(model: nn.Module) -> Callable[[Inputs], UncertaintyOutput]:
             pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS)
             pipeline.method.require_exportable(fit)
-            kept = {name: own for name, own in fit.stage_metadata.items() if name != reuse.NAME}
+            kept = {name: own for name, own in fit.stage_metadata.items() if name != NAME}
             return functools.partial(self._result, pipeline, fit=replace(fit, stage_metadata=kept))
 
         with torch.inference_mode(False), self.calling(inputs) as fit:
@@ -192,7 +228,7 @@ class Estimator:
             inputs.require_no_cache()
         graph = inputs.wants_gradient
         twins = nullcontext() if graph else self._twins.at_hand()
-        with torch.set_grad_enabled(graph), autocast.held_back(device), sized_for(device), twins:
+        with torch.set_grad_enabled(graph), held_back(device), sized_for(device), twins:
             if fit is None:
                 require_built(self._model)
                 yield replace(self._without_fit(inputs), id=self._id_without_fit())
@@ -250,7 +286,7 @@ class Estimator:
         """For passes over labelled data, whatever modes the caller is in."""
         require_built(self._model)
         device = self.method.device
-        with torch.inference_mode(False), torch.no_grad(), self.fenced(), autocast.held_back(device), sized_for(device):
+        with torch.inference_mode(False), torch.no_grad(), self.fenced(), held_back(device), sized_for(device):
             yield
 
     def labelled(

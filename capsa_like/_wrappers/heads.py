@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._data.batches import HeadName
-from .._data.collate import CollateFn
+from .._data.batches import CollateFn, HeadName
 from .._errors import DataError, MissingAttributeError, OptionError, WrongTypeError
 from .._kernel.output import Measure, UncertaintyOutput, with_index
-from .._model.inputs import Inputs
-from .._model.outputs import alike
-from .._model.padding import join_ragged
+from .._model.inputs import Inputs, join_ragged
+from .._model.run import alike
 from .._model.shared_pass import SharedPass, keeps_notes, trunk_of
 from .._model.trials import attempt
 from .._runtime import files, registry
-from .._runtime.memory import remembered
+from .._runtime.budgets import remembered
 from .._runtime.torch_private import outside_compile
 from . import stored
 from .estimator import Estimator

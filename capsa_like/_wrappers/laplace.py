@@ -3,18 +3,16 @@ from typing import Any, Literal, Unpack
 
 from torch import Tensor, nn
 
-from .._ensemble.nested import Nested
+from .._core.fit import Fit
 from .._errors import NotFittedError, OptionError, check_choice, check_integer, check_positive
-from .._laplace.curvatures.curvature import CURVATURES
-from .._laplace.engine import Prior
+from .._laplace.curvatures import CURVATURES
+from .._laplace.engine import Prior, table
 from .._laplace.method import Laplace
-from .._laplace.summary import table
-from .._methods.fit import Fit
 from .._model.inputs import Inputs
-from .._model.selection import members, parameters_of
+from .._model.parameters import members, parameters_of
+from .._sampling.ensemble import Nested
 from .base import Wrapper
-from .nest import POST_HOC, Level
-from .options import CurvatureName, Layers, SharedOptions, checked_layers
+from .nest import POST_HOC, CurvatureName, Layers, Level, SharedOptions, checked_layers
 
 
 class LaplaceWrapper(Wrapper):

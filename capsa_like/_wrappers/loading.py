@@ -5,9 +5,9 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
 
+from .._core.fit import by_folder
 from .._errors import WrongTypeError
-from .._methods.fit import by_folder
-from .._model.outputs import OutputFn
+from .._model.run import OutputFn
 from .._runtime import registry
 from .._runtime.files import FilePath
 from . import stored

@@ -1,26 +1,155 @@
-"""What a nest of wrappers stands for: one method, and the stages around it.
+"""What two wrappers must have in common for one fit to serve both: after loading, or on another rank.
+
+What a nest of wrappers stands for: one method, and the stages around it.
 
 Members come first, by resampling and then by seed. Each may have one post-hoc method. Stages go around the whole.
+
+The options that every wrapper takes, and those of the wrappers that train. Both are shared within a nest.
 """
 
+import json
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NoReturn, TypedDict
 
-from torch import nn
+from torch import Tensor, nn
 
-from .._ensemble.listed import Listed
-from .._ensemble.nested import InnerFits, MakeMethod, Nested
-from .._ensemble.trained import Trained
-from .._errors import OptionError
-from .._likelihoods.criteria import Meaning
-from .._likelihoods.declared import declared
-from .._methods.method import Method
-from .._methods.pipeline import Pipeline
-from .._methods.plain import Bare
-from .._methods.stage import Stage
-from .._noise.correction import NoiseCorrection
-from .options import DEFAULTS, TRAINING, comparable, merged, require_consistent
+from .._core.method import Method
+from .._core.pipeline import Pipeline
+from .._core.stage import Bare, Stage
+from .._data.batches import BatchFn
+from .._errors import (
+    OptionError,
+    RankError,
+    WrongTypeError,
+    check_choice,
+    check_each_positive,
+    check_integer,
+    check_positive,
+)
+from .._likelihoods.criteria import Meaning, as_data, checked_loss, loss_as_data
+from .._likelihoods.gaussian import VARIANCES
+from .._likelihoods.inference import declared
+from .._likelihoods.likelihood import Likelihood, TaskName
+from .._model.fingerprint import difference, identity
+from .._model.run import OutputFn
+from .._runtime import registry
+from .._runtime.files import digest
+from .._runtime.ranks import Ranks
+from .._runtime.torch_private import tree_leaves
+from .._sampling.ensemble import InnerFits, Listed, MakeMethod, Nested, Trained
+from .._stages.noise import NoiseCorrection
+
+Layers = Literal["last", "all"] | list[str] | tuple[str, ...]
+CurvatureName = Literal["full", "ekfac", "kfac", "diagonal"]
+Init = Literal["fresh", "trained"]
+
+
+class SharedOptions(TypedDict, total=False):
+    task: TaskName | None
+    class_dim: int | None
+    loss: Callable[..., Any] | Likelihood | None
+    from_logits: bool
+    noise_std: float | Sequence[float] | Tensor | None
+    variance: Literal["variance", "log", "std"] | None
+    ignore_index: int | None
+    output_fn: OutputFn | None
+    batch_fn: BatchFn | None
+    seed: int
+
+
+SHARED: dict[str, Any] = dict.fromkeys(SharedOptions.__annotations__) | {"from_logits": True, "seed": 0}
+TRAINING: dict[str, Any] = {"init": "fresh", "epochs": None, "lr": None, "checkpoint_dir": None, "train_fn": None}
+DEFAULTS = TRAINING | SHARED
+NEEDED_LATER = ("batch_fn", "train_fn", "loss")
+"""Functions that a call does not use, so that `load` can do without them."""
+
+
+@dataclass(frozen=True)
+class Missing:
+    """In place of a function that a wrapper was saved with, and loaded without."""
+
+    name: str
+
+    def __call__(self, *_: Any) -> NoReturn:
+        raise OptionError(f"This needs the {self.name} that the wrapper was saved with. Pass it to load.")
+
+
+def given_options(own: dict[str, Any], training: dict[str, Any], shared: SharedOptions) -> dict[str, Any]:
+    """Those that were set, as plain values."""
+    if unknown := sorted(shared.keys() - SHARED.keys()):
+        names = ", ".join([*own, *training, *SHARED])
+        raise WrongTypeError(f"There is no option {unknown[0]!r}. The options are {names}.")
+    given = (training | shared).items()
+    return {name: _checked(name, value) for name, value in given if value is not None or SHARED.get(name) is not None}
+
+
+def _checked(name: str, value: Any) -> Any:
+    match name:
+        case "task":
+            check_choice(name, value, registry.built_in("likelihood"))
+        case "loss":
+            return checked_loss(value)
+        case "variance":
+            check_choice(name, value, VARIANCES)
+        case "init":
+            check_choice(name, value, ["fresh", "trained"])
+        case "seed" | "class_dim" | "epochs" | "ignore_index":
+            return check_integer(name, value, minimum={"seed": 0, "epochs": 1}.get(name))
+        case "lr":
+            return check_positive(name, value)
+        case "from_logits" if not isinstance(value, bool):
+            raise OptionError(f"from_logits must be True or False, but it is {value!r}.")
+        case "output_fn" | "batch_fn" | "train_fn" if not callable(value):
+            raise WrongTypeError(f"{name} must be a function, but it is {value!r}.")
+        case "checkpoint_dir":
+            if not isinstance(value, str | os.PathLike):
+                raise WrongTypeError(f"checkpoint_dir must be a path, but it is {value!r}.")
+            return os.path.expanduser(value)
+        case "noise_std":
+            return check_each_positive(name, value)
+    return value
+
+
+def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """The options that two wrappers of one nest have set."""
+    for name in first.keys() & second.keys():
+        if (as_data(first[name]) or first[name]) != (as_data(second[name]) or second[name]):
+            raise OptionError(
+                f"One wrapper has {name}={first[name]!r} and another has {name}={second[name]!r}, but nested wrappers "
+                "share it. Set it on one of them."
+            )
+    return first | second
+
+
+def require_consistent(given: dict[str, Any]) -> None:
+    if "train_fn" in given and (unused := [name for name in ("epochs", "lr") if name in given]):
+        raise OptionError(f"{unused[0]} is for the built-in trainer, which train_fn replaces. Set it inside train_fn.")
+
+
+def checked_layers(layers: Any) -> str | list[str]:
+    if isinstance(layers, str) and layers in ("last", "all"):
+        return layers
+    if not isinstance(layers, list | tuple) or not layers or not all(isinstance(name, str) for name in layers):
+        raise OptionError(f"layers={layers!r} is not valid. Use 'last', 'all', or a list of module names.")
+    return list(layers)
+
+
+def is_function(value: Any) -> bool:
+    """A file holds no code, alone or in a list. A known criterion is data."""
+    return any(map(callable, tree_leaves(value))) and as_data(value) is None
+
+
+def comparable(name: str, value: Any) -> Any:
+    """As JSON holds it, or what stands for it in a comparison of two wrappers' options."""
+
+    def described(odd: Any) -> str:
+        return digest([odd]) if isinstance(odd, Tensor) else "a function" if callable(odd) else type(odd).__name__
+
+    return json.loads(json.dumps(loss_as_data(value) if name == "loss" else value, default=described))
+
 
 RESAMPLING, SEEDS, POST_HOC = "resampling", "seeds", "post hoc"
 
@@ -162,3 +291,62 @@ def _wrapping(nest: Nest, other: Nest) -> str:
     if theirs is None or theirs.name != level.name:
         return f"is in {level.name}"
     return next(f"has {name}={value!r}" for name, value in level.setting.items() if theirs.setting[name] != value)
+
+
+_FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "max_memory_gib")
+"""Options that a fit does not depend on, or that cannot be compared."""
+_AUTOMATIC = ("curvature", "epochs", "lr")
+"""Options that `fit` chooses if they are `None`, and so accept what a saved fit was made with."""
+_ADDED = {
+    "fisher": "sampled",
+    "levels": None,
+    "layers": "last",
+    "backend": "native",
+    "loss": None,
+    "variance": None,
+    "ignore_index": None,
+}
+"""What the release that saved a fit without one of these options did."""
+
+
+def options_of_fit(wrapper: str, level: Level, nest: Nest) -> dict[str, Any]:
+    own = {"wrapper": wrapper} | _binding(level, nest)
+    if len(nest.levels) == 1:
+        return own
+    inside = {
+        f"{name} (of the {slot} level)": value
+        for slot, other in nest.levels.items()
+        for name, value in _binding(other, nest).items()
+    }
+    return own | {"levels": sorted(other.name for other in nest.levels.values())} | inside
+
+
+def _binding(level: Level, nest: Nest) -> dict[str, Any]:
+    """Saved fits hold these names and those of the levels, so none may change."""
+    options = nest.options_of(level) | {"variance": nest.declared.variance}
+    return {name: comparable(name, value) for name, value in options.items() if name not in (*_FREE, *level.free)}
+
+
+def require_of_saved(saved: dict[str, Any], own: dict[str, Any]) -> None:
+    absent = {name: value for name, value in _ADDED.items() if name in own or name == "levels"}
+    for name, value in (absent | saved).items():
+        automatic = name.partition(" (")[0] in _AUTOMATIC and name in own and own[name] is None
+        if own.get(name) != value and not automatic:
+            raise OptionError(
+                f"The saved fit was made with {name}={value!r}, but this wrapper has {name}={own.get(name)!r}. "
+                "Build the wrapper as it was when it was saved."
+            )
+
+
+def require_of_ranks(ranks: Ranks, options: dict[str, Any], model: nn.Module) -> None:
+    if ranks.size == 1:
+        return
+    (first, weights), *others = ranks.gather("the start", (options, identity(model)))
+    for rank, (own, theirs) in enumerate(others, 1):
+        if name := next((name for name in first | own if first.get(name) != own.get(name)), None):
+            raise RankError(f"Rank 0 has {name}={first.get(name)!r}, and rank {rank} has {own.get(name)!r}. Pass one.")
+        if cause := difference(weights, theirs):
+            raise RankError(
+                f"Rank {rank} has another model than rank 0: {cause}. Load one state_dict on every rank. After "
+                "DistributedDataParallel training, BatchNorm's statistics differ until you broadcast them."
+            )

@@ -1,37 +1,147 @@
 """A few rows with what the model and the wrapper gave for them at `fit`, to tell whether a change to the model matters.
 
 Real rows stay in memory and are never saved. A fit stores a probe of made-up rows, for `load`, pickles and state dicts.
+
+Made-up inputs that stay within what the data showed, so that a file can hold a probe and no real row.
+
+A recipe holds the form of a call and, for each column, about its 10% and 90% quantiles. The rows are drawn between
+those, so an id stays within its table: on CUDA, an index that is out of range ends the process.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._core.fit import Fit, by_folder
+from .._core.pipeline import Pipeline
 from .._data.data import Data
 from .._data.sources import Indexed
-from .._kernel.terms import Family
-from .._methods.fit import Fit, by_folder
-from .._methods.pipeline import Pipeline
-from .._model import autocast
-from .._model.dropout_ops import DropoutOps
-from .._model.functional_copy import Substitute, alias, functional_copy
-from .._model.inputs import Inputs
-from .._model.lazy_weights import is_sharded
-from .._model.outputs import alike, rounding
-from .._model.padding import real_outputs, spread_over
-from .._model.placement import entrance
-from .._model.row_groups import batched, size
-from .._model.synthetic import Recipe
-from .._model.trials import attempt
+from .._kernel.decomposition import Family
+from .._model.functional_copy import Substitute, alias, functional_copy, is_sharded
+from .._model.inputs import Inputs, real_outputs, spread_over
+from .._model.operations import DropoutOps
+from .._model.parameters import entrance
+from .._model.run import alike, given_back, held_back, is_held, rounding
+from .._model.trials import attempt, batched, size
 from .._model.watch import layers
-from .._runtime.chunks import sized_for
+from .._runtime.budgets import sized_for
+
+_FEWEST_ROWS = 8  # distinct ones. The quantiles of fewer would come close to a row
+_SYNTHETIC_ROWS = 32  # that the quantiles are taken from
+_COLUMNS = 1024  # with quantiles of their own. Past this, axes are pooled
+_SAMPLES = 256  # of a column
+
+
+@dataclass(frozen=True)
+class Recipe:
+    form: dict[str, Any]
+    """The call's "args" and "kwargs" as JSON holds them, with each tensor's shape in its place."""
+    bounds: list[Tensor]
+    """For each tensor, (2, *row): the lower and the upper bound, with size 1 on pooled axes."""
+
+    @classmethod
+    def of(cls, batches: Sequence[Inputs], n_rows: int) -> Self | None:
+        """`None` if there are few rows, or if an argument could not be made up safely, as a graph's edges cannot."""
+        first = batches[0]
+        if not first.tensors or not all(batched(first)) or not all(map(_is_plain, first.tensors)):
+            return None
+        try:
+            form = {
+                "args": [_form(value, n_rows) for value in first.args],
+                "kwargs": {name: _form(value, n_rows) for name, value in first.kwargs.items()},
+            }
+        except TypeError:
+            return None
+        batches = [batch for batch in batches if _layout(batch) == _layout(first)]
+        step = max(1, sum(batch.rows or 0 for batch in batches) // _SYNTHETIC_ROWS)
+        batches = [batch.select(slice(None, None, step)).map(Tensor.cpu) for batch in batches]
+        if _distinct_rows(batches) < _FEWEST_ROWS:
+            return None
+        return cls(form, [_bounds(parts) for parts in zip(*(batch.tensors for batch in batches), strict=True)])
+
+    def inputs(self) -> Inputs:
+        """The same rows in every process and release, on the CPU."""
+        bounds, bits = iter(self.bounds), np.random.PCG64(0)
+        args = tuple(_built(form, bounds, bits) for form in self.form["args"])
+        return Inputs(args, {name: _built(form, bounds, bits) for name, form in self.form["kwargs"].items()})
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_complex() and not tensor.is_nested and tensor.numel() > 0
+
+
+def _layout(inputs: Inputs) -> list[Any]:
+    return [list(inputs.kwargs), batched(inputs), *((tensor.ndim, tensor.dtype) for tensor in inputs.tensors)]
+
+
+def _distinct_rows(batches: list[Inputs]) -> int:
+    sums = [sum(t.reshape(len(t), -1).double().nan_to_num().cumsum(1).sum(1) for t in b.tensors) for b in batches]
+    return len(torch.cat(sums).unique())  # type: ignore[arg-type]
+
+
+def _form(value: Any, n_rows: int, *, nested: bool = False) -> dict[str, Any]:
+    """Raises `TypeError` for what could be the rows' own data, such as a list of texts or of lengths."""
+    if isinstance(value, Tensor):
+        return {"shape": [n_rows, *value.shape[1:]]}
+    if type(value) in (list, tuple):
+        return {type(value).__name__: [_form(item, n_rows, nested=True) for item in value]}
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return {"dict": {key: _form(item, n_rows, nested=True) for key, item in value.items()}}
+    is_option = type(value) in (bool, int, float) or (type(value) is str and value.isidentifier())
+    if value is None or (is_option and not nested):
+        return {"value": value}
+    raise TypeError(type(value))
+
+
+def _bounds(parts: Sequence[Tensor]) -> Tensor:
+    """Axes whose size varies between batches are pooled, and then the longest, until few columns are left."""
+    shape = parts[0].shape
+    kept = [axis for axis in range(1, len(shape)) if all(part.shape[axis] == shape[axis] for part in parts)]
+    while math.prod(shape[axis] for axis in kept) > _COLUMNS:
+        kept.remove(max(kept, key=shape.__getitem__))
+    n_columns, last = math.prod(shape[axis] for axis in kept), tuple(range(-len(kept), 0))
+    samples = torch.cat([part.movedim(tuple(kept), last).reshape(-1, n_columns) for part in parts])
+    samples = samples[:: max(1, len(samples) // _SAMPLES) | 1]
+    is_real, dtype = samples.is_floating_point(), samples.dtype
+    ordered = (samples.double().nan_to_num(0, 0, 0) if is_real else samples.long()).sort(0).values
+    skipped = max(1, len(ordered) // 10)
+    bounds = torch.stack([ordered[skipped], ordered[-1 - skipped]])
+    if is_real:  # halfway to the next, so that it is no row's value
+        bounds, dtype = (bounds + torch.stack([ordered[skipped - 1], ordered[-skipped]])) / 2, torch.float32
+    return bounds.to(dtype).reshape(2, *(shape[axis] if axis in kept else 1 for axis in range(1, len(shape))))
+
+
+def _built(form: dict[str, Any], bounds: Iterator[Tensor], bits: np.random.PCG64) -> Any:
+    ((kind, content),) = form.items()
+    if kind == "shape":
+        return _drawn(content, next(bounds), bits)
+    if kind == "dict":
+        return {key: _built(item, bounds, bits) for key, item in content.items()}
+    if kind == "value":
+        return content
+    items = [_built(item, bounds, bits) for item in content]
+    return items if kind == "list" else tuple(items)
+
+
+def _drawn(shape: list[int], bounds: Tensor, bits: np.random.PCG64) -> Tensor:
+    low, high = bounds.double()
+    uniform = torch.from_numpy((bits.random_raw(math.prod(shape)) >> 11) / 2.0**53).view(shape)
+    if bounds.is_floating_point():
+        return (low + uniform * (high - low)).float()
+    if len(shape) > 2:  # one draw for all of a token's integers keeps their order, as the corners of a box need
+        uniform = uniform[..., :1].expand(shape)
+    if len(shape) == 1:  # lengths must descend for a packed sequence
+        uniform = uniform.sort(descending=True).values
+    return (low + (uniform * (high - low + 1)).floor()).minimum(high).to(bounds.dtype)
+
 
 T = TypeVar("T")
 Values = dict[str, Tensor]
@@ -122,10 +232,10 @@ class Probe:
 
         def run() -> T:
             home = self.pipeline.method.device
-            with torch.inference_mode(False), torch.no_grad(), autocast.held_back(home), sized_for(home):
+            with torch.inference_mode(False), torch.no_grad(), held_back(home), sized_for(home):
                 return function(self.inputs().map(place))
 
-        with autocast.given_back():
+        with given_back():
             return attempt("run on the rows of a probe", lambda: Context().run(run))
 
     def _outputs(self, inputs: Inputs, substitute: Substitute = alias) -> Values:
@@ -211,7 +321,7 @@ def _kept(tensor: Tensor) -> Tensor:
 def _conditions(pipeline: Pipeline) -> dict[str, Any]:
     model = pipeline.method.models[0]
     device, dtype = entrance(model)
-    is_autocast = autocast.is_held() or torch.is_autocast_enabled(device.type)
+    is_autocast = is_held() or torch.is_autocast_enabled(device.type)
     is_half = is_autocast or any(t.is_floating_point() and t.element_size() < 4 for t in model.parameters())
     return {
         "arithmetic": [device.type, str(dtype), is_autocast],

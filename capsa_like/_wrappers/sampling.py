@@ -9,15 +9,14 @@ from typing import Any, ClassVar, Unpack
 import torch
 from torch import Tensor, nn
 
+from .._core.method import Needs
 from .._errors import ModelError, OptionError, WrongTypeError
-from .._methods.needs import Needs
-from .._methods.sampled import STATE, Sampled, TrainingBatch, first_difference
-from .._runtime.digest import digest
-from .._runtime.seeds import derive, seeded_globals
+from .._runtime.files import digest
+from .._runtime.randomness import derive, seeded_globals
 from .._runtime.torch_private import tree_leaves
+from .._sampling.custom import STATE, Sampled, TrainingBatch, first_difference
 from .base import Wrapper
-from .nest import POST_HOC, Level
-from .options import SHARED, SharedOptions, given_options
+from .nest import POST_HOC, SHARED, Level, SharedOptions, given_options
 from .stored import Node
 
 _OURS = {*vars(nn.Module()), "_arguments", "_estimator", "_building", "_compiled_call_impl"}

@@ -5,15 +5,14 @@ from typing import Any, Literal, Unpack, overload
 
 from torch import nn
 
-from .._calibration.stage import METHODS, Calibration, chosen
 from .._errors import OptionError, check_choice
-from .._model.outputs import OutputFn
-from .._novelty.stage import Novelty
+from .._model.run import OutputFn
+from .._stages.calibration import METHODS, Calibration, chosen
+from .._stages.novelty import Novelty
 from .base import Wrapper
 from .heads import MultiHead
 from .laplace import LaplaceWrapper
-from .nest import Level
-from .options import SharedOptions
+from .nest import Level, SharedOptions
 
 _CALIBRATION, _NOVELTY = "calibration", "novelty"
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from .._core.fit import Fit, flattened, unflattened
 from .._errors import ModelError, NotFittedError, OptionError, WrongTypeError
 from .._likelihoods.criteria import as_data, from_data
-from .._methods.fit import Fit, flattened, unflattened
 from .._model import watch
-from .._model.identity import identity, layer_difference, weight_difference
+from .._model.fingerprint import identity, layer_difference, weight_difference
 from .._runtime import registry
 from .estimator import Estimator
-from .options import NEEDED_LATER, Missing, is_function
+from .nest import NEEDED_LATER, Missing, is_function
 
 
 @dataclass(frozen=True)

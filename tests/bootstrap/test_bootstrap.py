@@ -7,8 +7,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from capsa_like import BootstrapWrapper, CapsaError
-from capsa_like._data.resampling import example_weights
-from capsa_like._runtime.seeds import generator
+from capsa_like._runtime.randomness import example_weights, generator
 
 
 @pytest.mark.slow
@@ -140,7 +139,7 @@ def test_separable_classes_need_a_prior():
 
 
 def test_heads_that_have_not_converged_are_refused(monkeypatch):
-    monkeypatch.setattr("capsa_like._bootstrap.head.MAX_STEPS", 2)
+    monkeypatch.setattr("capsa_like._sampling.head_bootstrap.MAX_STEPS", 2)
     model, x, y = problem()
     with pytest.raises(CapsaError, match="converge"):
         BootstrapWrapper(model).fit(x, y)

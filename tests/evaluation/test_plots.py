@@ -19,10 +19,10 @@ from torch import nn
 
 import capsa_like as cl
 from capsa_like import CapsaError, decompose, evaluate
-from capsa_like._evaluation import colours
-from capsa_like._evaluation.colours import UNFAMILIAR, colour_of
-from capsa_like._evaluation.plots import plot_map
-from capsa_like._model.padding import join_ragged
+from capsa_like._model.inputs import join_ragged
+from capsa_like._tools import canvas as colours
+from capsa_like._tools.canvas import UNFAMILIAR, colour_of
+from capsa_like._tools.prediction_plots import plot_map
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import capsa_like
 from capsa_like import AbstentionRule, CapsaError, Confidence, DriftMonitor, Generation, evaluate, generate
-from capsa_like._kernel.tokens import of_one_model, spread
+from capsa_like._kernel.decomposition import of_one_model, spread
 from capsa_like._text.generation import scores_of, uncertainty_of
 
 

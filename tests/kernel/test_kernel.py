@@ -6,9 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from capsa_like import CapsaError, decompose
+from capsa_like._core.predictive import GaussianOutputs, split
 from capsa_like._kernel.covariance import DenseCovariance, EigenCovariance
 from capsa_like._likelihoods.likelihood import named
-from capsa_like._methods.predictive import GaussianOutputs, split
 
 
 def entropy(p):

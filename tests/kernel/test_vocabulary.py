@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from capsa_like._core.predictive import GaussianOutputs, split
 from capsa_like._kernel.covariance import EigenCovariance, matched_normal
-from capsa_like._likelihoods.categorical import Categorical
-from capsa_like._methods.predictive import GaussianOutputs, split
+from capsa_like._likelihoods.classification import Categorical
 from capsa_like._runtime import budgets
 
 CLASSES = 300

@@ -4,8 +4,7 @@ import pytest
 from problems import assert_same, problem
 
 import capsa_like as cl
-from capsa_like._laplace.curvatures.curvature import CURVATURES
-from capsa_like._laplace.curvatures.diagonal import Diagonal
+from capsa_like._laplace.curvatures import CURVATURES, Diagonal
 
 
 @pytest.fixture

@@ -13,12 +13,11 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrapper
-from capsa_like._data.resampling import example_weights
+from capsa_like._autodiff.head_search import find_last_layer
 from capsa_like._errors import NoFastRule
-from capsa_like._last_layer.discovery import find_last_layer
 from capsa_like._model.inputs import Inputs
-from capsa_like._model.outputs import Runner
-from capsa_like._runtime.seeds import generator
+from capsa_like._model.run import Runner
+from capsa_like._runtime.randomness import example_weights, generator
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -208,9 +207,9 @@ def test_a_row_whose_tail_takes_a_form_that_fit_never_saw(monkeypatch):
     model, x = Then(nn.Linear(1, 2, bias=False), lambda z: z.sort().values), torch.rand(20, 1) + 0.1
     model.inner.weight.data = torch.tensor([[1.0], [2.0]])
     wrapped = LaplaceWrapper(model, noise_std=1).fit(x, model(x).detach())
-    monkeypatch.setattr("capsa_like._last_layer.post_head.waiting_is_free", lambda _: True)
+    monkeypatch.setattr("capsa_like._autodiff.head_jacobian.waiting_is_free", lambda _: True)
     assert_close(wrapped(-torch.ones(1, 1)).epistemic, wrapped(torch.ones(1, 1)).epistemic.flip(1))
-    monkeypatch.setattr("capsa_like._last_layer.post_head.waiting_is_free", lambda _: False)
+    monkeypatch.setattr("capsa_like._autodiff.head_jacobian.waiting_is_free", lambda _: False)
     assert_close(wrapped(-torch.ones(1, 1)).epistemic, wrapped(torch.ones(1, 1)).epistemic.flip(1))
 
 

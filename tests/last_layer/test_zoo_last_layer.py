@@ -8,8 +8,7 @@ from zoo_reference import dense, labels, positions, relative_error, tolerance
 from zoo_runner import on_every_case, on_every_third_case
 
 from capsa_like import BootstrapWrapper, LaplaceWrapper
-from capsa_like._data.resampling import example_weights
-from capsa_like._runtime.seeds import generator
+from capsa_like._runtime.randomness import example_weights, generator
 
 PRIOR = 2.0
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import capsa_like as cl
-from capsa_like.extend import Likelihood
+from capsa_like._likelihoods.likelihood import Likelihood
 
 LEVELS = [0.05, 0.5, 0.95]
 NORMAL = [NormalDist().inv_cdf(level) for level in LEVELS]

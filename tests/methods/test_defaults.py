@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
-from capsa_like._training.checkpoints import saved_recipe
+from capsa_like._sampling.checkpoints import saved_recipe
 
 pytestmark = pytest.mark.slow
 
@@ -156,8 +156,8 @@ def test_each_step_of_a_forecast_has_its_own_noise(wrap, growth):
 
 @pytest.fixture
 def _short_trials(monkeypatch):
-    monkeypatch.setattr("capsa_like._training.recipe._MOST_STEPS", 500)
-    monkeypatch.setattr("capsa_like._training.recipe._MOST_EPOCHS", 20)
+    monkeypatch.setattr("capsa_like._sampling.training._MOST_STEPS", 500)
+    monkeypatch.setattr("capsa_like._sampling.training._MOST_EPOCHS", 20)
 
 
 def test_automatic_members_fit_as_well_as_the_model(tmp_path):

@@ -14,7 +14,7 @@ from zoo_models import Net
 
 import capsa_like
 from capsa_like import DropoutWrapper, LaplaceWrapper
-from capsa_like._model.unfused import attention
+from capsa_like._model.operations import attention
 
 
 def test_torchs_private_names_are_in_one_file():

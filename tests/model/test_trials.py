@@ -6,7 +6,7 @@ from problems import Then, problem
 from torch import nn
 
 import capsa_like as cl
-from capsa_like._model.checked_indices import checked_indices
+from capsa_like._model.trials import checked_indices
 
 
 def picky(error):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from capsa_like._model.weights_id import weights_id
+from capsa_like._model.fingerprint import weights_id
 
 
 def network():

@@ -15,8 +15,8 @@ from zoo import ZOO
 from zoo_models import Net
 
 import capsa_like as cl
-from capsa_like._features.covariance import covariance, ledoit_wolf
-from capsa_like._novelty.tails import fit_tail, surprise
+from capsa_like._stages.features import covariance, ledoit_wolf
+from capsa_like._stages.novelty import fit_tail, surprise
 
 
 def test_the_tail_of_an_exponential_score_is_the_score():

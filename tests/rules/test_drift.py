@@ -14,8 +14,7 @@ from torch import nn
 
 import capsa_like as cl
 from capsa_like import CapsaError, DriftMonitor, NotFittedError, decompose
-from capsa_like._rules.martingale import BINS, advanced, bins_of, new_urn
-from capsa_like._rules.rates import log_fisher_tail, log_mix_evidence
+from capsa_like._rules.martingale import BINS, advanced, bins_of, log_fisher_tail, log_mix_evidence, new_urn
 
 matplotlib.use("agg")
 

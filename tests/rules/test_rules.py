@@ -11,7 +11,7 @@ from problems import quietly
 from scipy import stats
 
 from capsa_like import AbstentionRule, CapsaError, CapsaWarning, ConformalRule, NotFittedError, NoveltyRule, decompose
-from capsa_like._rules.thresholds import _binomial_cdf
+from capsa_like._rules.rule import _binomial_cdf
 
 CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("multilabel", (2,)), ("regression", (2,))]
 

@@ -18,7 +18,7 @@ from zoo import ZOO
 
 import capsa_like
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, EnsembleWrapper, LaplaceWrapper
-from capsa_like.check.__main__ import main
+from capsa_like.check import main
 
 pytestmark = pytest.mark.slow
 KINDS = WRAPPERS | {"wrap": capsa_like.wrap}
@@ -53,7 +53,7 @@ def test_a_fit_in_float32_serves_calls_whose_products_are_in_tf32():
     wrapped = LaplaceWrapper(model, prior_precision=1).fit(x, torch.randint(3, (256,)))
     expected = wrapped(x).epistemic
     with TF32(products=True), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("capsa_like._last_layer.post_head.waiting_is_free", lambda _: False)
+        patch.setattr("capsa_like._autodiff.head_jacobian.waiting_is_free", lambda _: False)
         assert_close(wrapped(x).epistemic, expected, rtol=0.05, atol=1e-5)
 
 
@@ -178,8 +178,8 @@ def test_a_training_function_gets_real_targets_unrounded():
 def test_the_self_check_passes_and_can_fail(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["check", "--device", "cpu", "--small", "--precision", "bfloat16"])
     assert main() == 0 and capsys.readouterr().out.count(" ok\n") == 16
-    monkeypatch.setattr("capsa_like.check.__main__.WRAPPERS", {"Laplace": LaplaceWrapper})
-    monkeypatch.setattr("capsa_like.check.__main__.TOLERANCES", {"bfloat16": 1e-9})
+    monkeypatch.setattr("capsa_like.check.WRAPPERS", {"Laplace": LaplaceWrapper})
+    monkeypatch.setattr("capsa_like.check.TOLERANCES", {"bfloat16": 1e-9})
     assert main() == 1
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from capsa_like._runtime.reservoir import Reservoir, Thinned
+from capsa_like._runtime.randomness import Reservoir, Thinned
 
 
 @pytest.mark.parametrize("batch", [1, 13, 2000])

@@ -24,9 +24,9 @@ from capsa_like import (
     decompose,
     load,
 )
-from capsa_like._methods import fit
+from capsa_like._core import fit
 from capsa_like._runtime import files
-from capsa_like._training import checkpoints
+from capsa_like._sampling import checkpoints
 
 SAVED = Path(__file__).parents[1] / "saved"
 TASKS = {"classification": 3, "regression": 2}

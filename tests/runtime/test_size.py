@@ -8,13 +8,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, DropoutWrapper, LaplaceWrapper
-from capsa_like._last_layer.discovery import find_last_layer
-from capsa_like._last_layer.linearised import Linearised
-from capsa_like._last_layer.positions import PositionSample
+from capsa_like._autodiff.head_jacobian import Linearised
+from capsa_like._autodiff.head_search import find_last_layer
+from capsa_like._autodiff.last_layer import PositionSample
 from capsa_like._model.inputs import Inputs
-from capsa_like._model.outputs import Runner
+from capsa_like._model.run import Runner
 from capsa_like._runtime import budgets
-from capsa_like._runtime.seeds import derive
+from capsa_like._runtime.randomness import derive
 
 
 def limit(monkeypatch, values):

@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from capsa_like import CapsaError, CapsaWarning, EnsembleWrapper
-from capsa_like._training import adam, stack
+from capsa_like._sampling import trainer as adam
+from capsa_like._sampling import trainer as stack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse")
 

@@ -25,7 +25,8 @@ from zoo_models import Net
 
 from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning, EnsembleWrapper
 from capsa_like._data.sources import rounded
-from capsa_like._training import adam, stack
+from capsa_like._sampling import trainer as adam
+from capsa_like._sampling import trainer as stack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse", "ignore:.*came out the same")
 

@@ -1,1 +1,0 @@
-"""The bootstrap without retraining: refitted heads, and influence steps (Jain and Bates)."""

@@ -1,1 +1,0 @@
-"""Corrections to a predictive, learnt and chosen on held-out rows."""

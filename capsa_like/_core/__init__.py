@@ -1,0 +1,1 @@
+"""The interfaces of methods and stages, the fitted state, and the pipeline that runs them."""

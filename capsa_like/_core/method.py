@@ -1,0 +1,227 @@
+"""Passes over labelled data that any method may make.
+
+What a wrapper asks of the method behind it.
+
+What a method or a stage asks of `fit`.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._data.checks import OutputChecks
+from .._data.data import Data
+from .._data.inspection import Seen
+from .._data.targets import require_finite
+from .._errors import DataError, OptionError
+from .._kernel.output import UncertaintyOutput, concatenate
+from .._likelihoods.criteria import Meaning
+from .._likelihoods.noise import fit_noise, squared_residuals, tuning_of
+from .._model.functional_copy import functional_copy
+from .._model.inputs import Inputs
+from .._model.parameters import placement
+from .._model.run import Runner
+from .._model.task import Task, infer_task
+from .._runtime import budgets
+from .._runtime.randomness import Thinned
+from .fit import Fit
+from .predictive import Mixture, RowGroup, flat_result, results
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a method asks of `fit`, which refuses data that falls short before it does any work.
+
+    Set one as `needs` on your [`SamplingWrapper`][capsa_like.extend.SamplingWrapper].
+
+    Attributes:
+        data: whether there is anything to learn besides the task and a regression's noise. If not, a call needs no
+            `fit`. A `SamplingWrapper` sets this itself, by whether it has a `learn`.
+        targets: whether the training data must have targets.
+        validation: whether `fit` must be given held-out data.
+        passes: how often the training data is read. With more than one, a generator will not do.
+
+    Example:
+        ```python
+        class ScaledJitter(capsa_like.extend.SamplingWrapper):
+            needs = capsa_like.extend.Needs(targets=False)
+
+            def learn(self, model, generator, data):
+                return {"std": torch.cat([batch.args[0] for batch in data]).std(0)}
+
+            def draws(self, model, generator, x):
+                for noise in torch.randn(20, x.shape[1], generator=generator, device=x.device):
+                    yield model(x + 0.1 * self.state["std"] * noise)
+
+        print(ScaledJitter(model).fit(x)(x_new[:4]).epistemic)
+        ```
+    """
+
+    data: bool = True
+    targets: bool = True
+    validation: bool = False
+    passes: int = 1
+
+    def __or__(self, other: "Needs") -> "Needs":
+        return Needs(*map(max, vars(self).values(), vars(other).values()))
+
+    def require(self, who: str, data: Data, validation: Data | None) -> None:
+        if self.validation and validation is None:
+            raise DataError(f"{who} learns from held-out data. Pass it to fit as validation=(x, y).")
+        if self.passes > 1:
+            data.require_passes()
+        if self.targets:
+            data.preview()[0].required_targets()
+
+
+NOTHING_NEEDED = Needs(data=False, targets=False)
+
+
+class Method:
+    """A subclass supplies `learn`, `predictive` and `sample`. All that it learns is in the `Fit`."""
+
+    needs = Needs()
+    assumes_noise = False
+    """Whether what `learn` finds depends on the regression noise."""
+    has_members = False
+    """Whether its draws are models in their own right, as against variations around the user's."""
+    needs_noise = True
+    """Whether a regression's `fit` has to find it."""
+
+    def __init__(self, model: nn.Module, options: Mapping[str, Any]):
+        """`options` are a wrapper's own and the shared ones, checked, with what they say of the task as "declared"."""
+        self.model, self.options = model, options
+        self.declared: Meaning = options["declared"]
+        self.runner = Runner(options["output_fn"], self.declared.from_logits, model)
+        self.seed: int = options["seed"]
+
+    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+        raise NotImplementedError
+
+    def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup | Mixture]:
+        raise NotImplementedError
+
+    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        raise NotImplementedError
+
+    def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
+        """The result without any stage."""
+        return concatenate(list(results(self.predictive(inputs, fit), fit.task, fit.required_noise())))
+
+    def is_tapped(self, fit: Fit) -> bool:
+        """Whether its groups of rows come with what stages read. The fit's `metadata` are then a `LastLayer`'s."""
+        return False
+
+    def require_exportable(self, fit: Fit) -> None:
+        """Raises if no trace could follow a call."""
+
+    def passes_once(self, fit: Fit) -> bool:
+        """Whether a call runs the model just once, so that an argument may keep state."""
+        return False
+
+    def needs_fit(self) -> bool:
+        """Whether every call would ask for one."""
+        return self.needs.data
+
+    def without_fit(self, inputs: Inputs) -> Fit | None:
+        """What to use before any `fit`, if the method can do without one."""
+        return None
+
+    def trained_model(self, fit: Fit) -> nn.Module:
+        """One whose weights were trained on the data: the user's, or a member."""
+        return self.models[0]
+
+    @property
+    def models(self) -> list[nn.Module]:
+        """The user's models."""
+        return [self.model]
+
+    @property
+    def device(self) -> torch.device:
+        return placement(self.models[0])[0]
+
+    def infer_task(self, seen: Seen) -> Task:
+        task = infer_task(self.models[0], seen, self.declared, self.options["class_dim"])
+        return replace(task, guessed=False) if self.refits and task.likelihood.in_target_units else task
+
+    @property
+    def refits(self) -> bool:
+        """Whether its draws are fitted to the targets, so that it does not matter how well the model's outputs are."""
+        return False
+
+    @property
+    def trains(self) -> bool:
+        """Whether it takes the training data, so that held-out rows cannot stand in."""
+        return self.refits
+
+    def given_noise(self, task: Task) -> Tensor | None:
+        """The variance of each output that `noise_std` states."""
+        if self.options["noise_std"] is None:
+            return None
+        std = torch.tensor(self.options["noise_std"], dtype=torch.float64, device=self.device)
+        if std.numel() not in (1, task.n_outputs):
+            raise OptionError(
+                f"noise_std has {std.numel()} values, but the model has {task.n_outputs} outputs. "
+                "Pass one value, or one for each output."
+            )
+        return std.square().expand(task.n_outputs)
+
+
+def check_data(method: Method, task: Task, data: Data) -> None:
+    """A pass that only looks for mistakes."""
+    checks = OutputChecks(task, data)
+    data.split_for(method.models[0], method.runner)
+    for batch in data:
+        for returned in method.runner.each(map(functional_copy, method.models), batch.inputs):
+            checks.targets(batch, task.read(returned))
+    checks.finish()
+
+
+def with_noise(method: Method, fit: Fit, data: Data) -> Fit:
+    """The fit with the regression noise that suits this data. The pass checks the data too."""
+    return replace(fit, noise=fit_noise(*residuals_and_epistemic(method, fit, data)))
+
+
+def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tensor, Tensor]:
+    """The method's squared residuals and its `epistemic` at every labelled position, both (P, C)."""
+    task, noiseless = fit.task, torch.zeros((), device=method.device)
+    predictions, targets, epistemic = [], [], []
+    plain, checks = functional_copy(method.models[0]), OutputChecks(task, data)
+    data.split_for(method.models[0], method.runner)
+    for batch in data:
+        reading = task.read(method.runner(plain, batch.inputs))
+        out = concatenate([flat_result(group, task, noiseless)[1] for group in method.predictive(batch.inputs, fit)])
+        require_finite("model's outputs", batch, out.prediction)
+        own, keep = checks.targets(batch, reading, out.prediction)
+        targets.append(own[keep])
+        predictions.append(out.prediction[keep])
+        epistemic.append(out.epistemic[keep])
+    checks.finish()
+    local = [list(map(torch.cat, (predictions, targets, epistemic)))] if targets else []
+    prediction, target, variance = map(torch.cat, zip(*data.ranks.joined("the residuals", local), strict=True))
+    return squared_residuals(prediction, target), variance
+
+
+def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> Task:
+    """For a method that takes the loss's curvature. Under a prior in numbers, a smooth loss counts as it is written."""
+    rescale, loss = not isinstance(method.options["prior_precision"], float | dict), task.loss
+    if task.tuning is not None or (loss.smooth and not (rescale and loss.scale_is_arbitrary)):
+        return task
+    if not data.repeats:
+        raise DataError(
+            f"Finding the scale of this loss takes a pass of its own, but the {data.name} can be read only once. "
+            "Pass a DataLoader, a Dataset or a list of batches."
+        )
+    sample, plain, checks = Thinned(budgets.LOSS_SAMPLE), functional_copy(method.model), OutputChecks(task, data)
+    data.split_for(method.model, method.runner)
+    for batch in data:
+        targets, keep = checks.targets(batch, reading := task.read(method.runner(plain, batch.inputs)))
+        some = sample.choose(keep)
+        sample.add(torch.stack([reading.outputs[some], targets[some]], 1))
+    checks.finish()
+    outputs, targets = torch.cat(data.ranks.joined("the loss's sample", sample.parts)).double().unbind(1)
+    tuning = tuning_of(loss, task.likelihood, outputs, targets, rescale=rescale, local=local)
+    return replace(task, tuning=data.ranks.first("the loss's scale", tuning))

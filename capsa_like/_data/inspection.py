@@ -1,0 +1,174 @@
+"""Run the user's models on the first batches, to learn the task and to catch mistakes early."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import DataError, ModelError
+from .._likelihoods.classification import ROWS_TO_TELL
+from .._likelihoods.inference import TwoValues
+from .._likelihoods.likelihood import WrongGuess
+from .._model.functional_copy import functional_copy
+from .._model.inputs import Inputs
+from .._model.run import Returned, Runner, alike
+from .._model.task import Task
+from .._model.trials import attempt, size
+from .._runtime import budgets
+from .._runtime.randomness import generator
+from .._runtime.torch_private import saved_tensors, unwrap
+from .batches import Batch
+from .data import Data
+from .targets import require_finite, require_no_infinite_targets
+
+_REPEATED_ROWS = 16
+
+Seen = list[tuple[Returned, Tensor | None]]
+Result = TypeVar("Result")
+
+
+def with_task(
+    models: Sequence[nn.Module],
+    runner: Runner,
+    data: Data,
+    infer: Callable[[Seen], Task],
+    work: Callable[[Task], Result],
+) -> Result:
+    """`work` under the task that the data suggests. It starts again if a later batch overturns that task.
+
+    Sorted data makes this necessary: a regression can open with a thousand zeros.
+    """
+    first = data.preview()
+    seen: Seen = []
+    for batch in first:
+        if not _are_enough_labels(seen[:: len(models)]):
+            seen += _look(models, runner, batch)
+    try:
+        task = infer(seen)
+    except TwoValues:
+        known = torch.cat([batch.required_targets().flatten() for batch in first])
+        other = next((batch for batch in data if not _are_among(batch.required_targets(), known)), None)
+        other = next(filter(None, data.ranks.gather("the task", other)), None)
+        if other is None:
+            raise
+        seen += _look(models, runner, other)
+        task = infer(seen)
+    while True:
+        try:
+            with data.ranks.together():
+                return work(task)
+        except WrongGuess as error:
+            assert error.batch is not None
+            seen += _look(models, runner, error.batch)
+            previous, task = task, infer(seen)
+            if task == previous or not data.repeats:
+                raise
+
+
+def _are_among(targets: Tensor, known: Tensor) -> bool:
+    return bool((torch.isin(targets, known) | targets.isnan()).all())
+
+
+def _are_enough_labels(seen: Seen) -> bool:
+    """Targets that are class indices leave no doubt of the task, so more rows would only cost their pass."""
+    indices = all(targets is None or targets.numel() < returned.output.numel() for returned, targets in seen)
+    return indices and sum(len(returned.output) for returned, _ in seen) >= ROWS_TO_TELL
+
+
+def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
+    if batch.targets is not None:
+        require_no_infinite_targets(batch)
+    seen: Seen = []
+    for model in models:
+        try:
+            returned = runner(functional_copy(model), batch.inputs, watch=True)
+        except RuntimeError as error:
+            given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in batch.inputs.tensors)
+            if "type" in str(error) and not any(tensor.is_floating_point() for tensor in batch.inputs.tensors):
+                raise DataError(
+                    f"The model cannot take the inputs of {batch.name}, which are {given}. "
+                    "Convert them to floats, scaled as they were in training."
+                ) from error
+            if "does not require grad" in str(error):
+                raise ModelError(
+                    "The model takes a gradient in its forward, and wrappers run it under torch.no_grad(). Put that "
+                    "part of forward under torch.enable_grad()."
+                ) from error
+            error.add_note(f"The model was run on {batch.name}, whose inputs are {given}.")
+            raise
+        require_finite("model's outputs", batch, returned.output.clamp(min=0))  # until the task says whether −∞ will do
+        if returned.output.ndim == 3 and hasattr(unwrap(model), "config") and "labels" not in batch.inputs.kwargs:
+            returned = replace(returned, next_token=_shifts_labels(model, batch.inputs.select(slice(0, 2))))
+        if (
+            returned.second is not None
+            and returned.second.shape == returned.output.shape[:-1] == returned.output.shape[1:]
+        ):
+            returned = replace(returned, second_is_shared=_second_ignores_rows(model, runner, batch.inputs))
+        seen.append((returned, batch.targets))
+    require_batch(models[0], runner, batch)
+    return seen
+
+
+def _second_ignores_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool:
+    """With as many rows as outputs, a vector of variances could belong to either. Fewer rows tell."""
+    fewer = attempt("run on some of its rows", lambda: runner(functional_copy(model), inputs.select(slice(1, None))))
+    return fewer is not None and fewer.second is not None and len(fewer.second) != len(fewer.output)
+
+
+def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
+    """Asks a Hugging Face model's own loss, as its class does not tell. Two sets of labels cancel any extra term."""
+
+    def run(**labels: Tensor) -> Any:
+        own = inputs.map(Tensor.clone)
+        return functional_copy(model)(*own.args, **own.kwargs, **labels)
+
+    def losses() -> tuple[Tensor, Tensor, Tensor]:
+        log_p = run().logits.float().log_softmax(-1)
+        labels = torch.randint(log_p.shape[2], (2, *log_p.shape[:2]), generator=generator(0, "labels"), device="cpu")
+        labels = labels.to(log_p.device)
+        return log_p, labels, run(labels=labels[0]).loss - run(labels=labels[1]).loss
+
+    if (found := attempt("take a label for each token", losses)) is None:
+        return None
+    log_p, labels, own = found
+
+    def miss(scores: Tensor, pair: Tensor) -> Tensor:
+        first, second = (-scores.gather(2, one[..., None]).mean() for one in pair)
+        return (first - second - own).abs()
+
+    shifted, aligned = miss(log_p[:, :-1], labels[..., 1:]), miss(log_p, labels)
+    return True if shifted < aligned / 10 else False if aligned < shifted / 10 else None
+
+
+def require_built(model: nn.Module) -> None:
+    if any(map(nn.parameter.is_lazy, saved_tensors(model))):
+        raise ModelError("The model has a lazy layer with no weights yet. Call the model once on a batch first.")
+
+
+def require_batch(model: nn.Module, runner: Runner, batch: Batch) -> None:
+    """A vector could be one example's features, or a batch of single values. Only the second can be cut short."""
+    vectors = batch.inputs.tensors
+    if vectors and all(tensor.shape == (batch.inputs.rows,) for tensor in vectors) and batch.inputs.rows != 1:
+        runner(functional_copy(model), batch.inputs)
+        try:
+            runner(functional_copy(model), batch.inputs.select(slice(0, 1)))
+        except RuntimeError:
+            raise DataError(
+                f"The inputs of {batch.name} have no batch axis, so it looks like a single example. "
+                "Stack a list of examples, or put it in a DataLoader."
+            ) from None
+
+
+def require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None:
+    def repeats(rows: Inputs) -> bool:
+        return alike(runner(functional_copy(model), rows).output, runner(functional_copy(model), rows).output)
+
+    count = max(2, min(_REPEATED_ROWS, budgets.REPEATED_INPUTS * (inputs.rows or 1) // size(inputs)))
+    fixed = attempt("run on some of its rows", lambda: repeats(inputs.select(slice(0, count))))
+    if not (repeats(inputs) if fixed is None else fixed):
+        raise ModelError(
+            "The model is random in eval mode, so it has no fixed outputs. If it calls F.dropout, pass that "
+            "training=self.training, or use DropoutWrapper."
+        )

@@ -1,1 +1,0 @@
-"""Public tools that act on a fitted wrapper, or on its results."""

@@ -1,1 +1,0 @@
-"""Metrics and plots of results on held-out data."""

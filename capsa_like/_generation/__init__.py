@@ -1,1 +1,0 @@
-"""Run a Hugging Face language model, and score what it writes."""

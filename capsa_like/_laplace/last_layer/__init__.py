@@ -1,1 +1,0 @@
-"""The engine for a linear last layer, which needs only its features."""

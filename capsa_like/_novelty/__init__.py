@@ -1,1 +1,0 @@
-"""How unusual a row is among those that the model knows."""

@@ -1,0 +1,1 @@
+"""Methods whose draws are models: dropout, ensembles, the bootstrap, and the training of their members."""

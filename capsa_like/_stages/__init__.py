@@ -1,0 +1,1 @@
+"""Steps around any method: the correction of regression noise, calibration and novelty."""

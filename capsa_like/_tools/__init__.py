@@ -1,0 +1,1 @@
+"""Tools that act on a wrapper or its results: metrics, plots, comparison, acquisition and attribution."""
