@@ -113,7 +113,7 @@ def warn(message: str) -> None:
     warnings.warn(message, CapsaWarning, stacklevel=level)
 
 
-def optional(module: str, extra: str) -> Any:
+def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -152,7 +152,11 @@ def check_each_positive(name: str, value: Any) -> float | list[float]:
     return values[0] if len(values) == 1 else values
 
 
-def check_share(name: str, value: Any) -> float:
+def check_fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
         raise OptionError(f"{name} must be a share between 0 and 1, such as 0.05 or 0.95, but it is {value!r}.")
     return float(value)
+
+
+optional = import_extra  # RENAMED
+check_share = check_fraction  # RENAMED

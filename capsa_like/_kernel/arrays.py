@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._errors import optional
+from .._errors import import_extra
 from .._runtime.torch_private import tree_leaves
 
 
@@ -36,7 +36,7 @@ def from_plain(levels: list[dict[str, Any]]) -> Any:
     """The inverse of `to_plain`. Without pandas there is no index."""
     if importlib.util.find_spec("pandas") is None:
         return None
-    pandas = optional("pandas", "pandas")
+    pandas = import_extra("pandas", "pandas")
     indexes = [_level(pandas, **level) for level in levels]
     return indexes[0] if len(indexes) == 1 else pandas.MultiIndex.from_arrays(indexes)
 
@@ -145,7 +145,7 @@ def as_dict(arrays: UncertaintyArrays) -> dict[str, Any]:
 
 def as_frame(arrays: UncertaintyArrays) -> "pandas.DataFrame":
     """One line for each row."""
-    pandas = optional("pandas", "pandas")
+    pandas = import_extra("pandas", "pandas")
     fields = {"prediction": arrays.prediction} | {name: getattr(arrays, name) for name in _PARTS}
     fields |= {} if arrays.novelty is None else {"novelty": arrays.novelty}
     fields |= {f"epistemic_{name}": own for name, own in arrays.components.items() if len(arrays.components) > 1}

@@ -28,7 +28,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import budgets
-from .._runtime.budgets import is_all
+from .._runtime.budgets import selects_all
 from .._runtime.torch_private import is_plain
 from .covariance import WIDE, safe_sqrt
 from .layout import in_chunks
@@ -98,7 +98,7 @@ def of_classes(log_mean: Tensor, std: Tensor, aleatoric: Tensor, components: dic
     return _output(log_mean.exp(), log_mean, std, aleatoric, components)
 
 
-def of_moments(mean: Tensor, noise: Tensor, components: dict[str, Tensor]) -> UncertaintyOutput:
+def moments_output(mean: Tensor, noise: Tensor, components: dict[str, Tensor]) -> UncertaintyOutput:
     unknown = 0 * mean  # carries a NaN in the mean into the other fields
     components = {source: part + unknown for source, part in components.items()}
     std = safe_sqrt(functools.reduce(torch.add, components.values()))
@@ -124,7 +124,7 @@ def from_draws(draws: Tensor, sources: Sequence[str], family: Family, noise: Ten
     """The decomposition of draws (*levels, P, C). `noise` broadcasts against them, and is for `MOMENTS` alone."""
 
     def split(rows: slice) -> UncertaintyOutput:
-        part = draws if is_all(rows, draws.shape[-2]) else draws[..., rows, :]
+        part = draws if selects_all(rows, draws.shape[-2]) else draws[..., rows, :]
         if noise is not None:
             return _total_variance(part, noise.expand_as(draws)[..., rows, :], sources)
         return _chain_rule(part, sources, family)
@@ -159,7 +159,7 @@ def _total_variance(draws: Tensor, noise: Tensor, sources: Sequence[str]) -> Unc
         parent = level.mean(-3, keepdim=True)
         components[source] = _mean_over_draws((level - parent).square())
         level = parent.squeeze(-3)
-    return of_moments(origin + level, _mean_over_draws(noise), {s: components[s] for s in sources})
+    return moments_output(origin + level, _mean_over_draws(noise), {s: components[s] for s in sources})
 
 
 def _chain_rule(draws: Tensor, sources: Sequence[str], family: Family) -> UncertaintyOutput:
@@ -238,7 +238,7 @@ def _mean_over_draws(values: Tensor, kept: int = 2) -> Tensor:
     return values.mean(tuple(range(values.ndim - kept))) if values.ndim > kept else values
 
 
-def distortion(outputs: Tensor, out: UncertaintyOutput, family: Family) -> tuple[Tensor, Tensor]:
+def averaging_cost(outputs: Tensor, out: UncertaintyOutput, family: Family) -> tuple[Tensor, Tensor]:
     """KL(p ‖ p̄) and H(p), both (P,), for a model's own logits (P, C) and their average over draws.
 
     If p is right, they are the loss that averaging adds, and the loss itself.
@@ -248,7 +248,7 @@ def distortion(outputs: Tensor, out: UncertaintyOutput, family: Family) -> tuple
     return added.sum(0).view(len(outputs), -1).sum(1), (own.exp() * -own).sum(0).view(len(outputs), -1).sum(1)
 
 
-def nest(members: Sequence[UncertaintyOutput], levels: dict[str, int], family: Family) -> UncertaintyOutput:
+def combine_members(members: Sequence[UncertaintyOutput], levels: dict[str, int], family: Family) -> UncertaintyOutput:
     """The chain rule, for flat results with one source each, from a grid of members that has these axes."""
 
     def mean(parts: list[Tensor]) -> Tensor:
@@ -270,7 +270,7 @@ def nest(members: Sequence[UncertaintyOutput], levels: dict[str, int], family: F
     )
 
 
-def pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float, family: Family) -> UncertaintyOutput:
+def pool_draws(first: UncertaintyOutput, second: UncertaintyOutput, share: float, family: Family) -> UncertaintyOutput:
     """Both are flat, (P, C), with one source. `share` is the part of the draws that `second` stands for."""
     return in_chunks(
         lambda rows: _pool(first[rows], second[rows], share, family), len(first), cost=4 * first.logits.shape[1]
@@ -285,7 +285,7 @@ def _pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float, fam
     aleatoric, within = mean(first.aleatoric, second.aleatoric), mean(first.epistemic, second.epistemic)
     between = share * (1 - share) * (first.prediction - second.prediction).square()
     if family is Family.MOMENTS:
-        return of_moments(mean(first.prediction, second.prediction), aleatoric, {source: within + between})
+        return moments_output(mean(first.prediction, second.prediction), aleatoric, {source: within + between})
     one, other = (log_probabilities(out.logits, family) for out in (first, second))
     log_mean = torch.logaddexp(one + math.log(1 - share), other + math.log(share))
     apart = mean(divergence(one - log_mean)[0], divergence(other - log_mean)[0]).clamp(min=0)
@@ -295,7 +295,9 @@ def _pool(first: UncertaintyOutput, second: UncertaintyOutput, share: float, fam
     return of_labels(log_mean, std, aleatoric.flatten(), {source: epistemic}, family, first.logits.shape)
 
 
-def from_covariances(draws: Tensor, sources: Sequence[str], family: Family, measure: Measure) -> UncertaintyOutput:
+def from_draws_with_measure(
+    draws: Tensor, sources: Sequence[str], family: Family, measure: Measure
+) -> UncertaintyOutput:
     """For logits (*levels, P, C). The prediction and its spread are those of `from_draws`."""
     # A binary label's variance is that of its one indicator: half the sum over its two outcomes.
     share = 0.5 if measure == "variance" and family is Family.BERNOULLI else 1
@@ -336,12 +338,12 @@ def log_softmax_and_entropy(logits: Tensor) -> tuple[Tensor, Tensor]:
     return log_p, log_p.exp().mul_(log_p.clamp(min=LOG_ZERO)).sum(-1).abs()
 
 
-def of_one_model(log_prob: Tensor, entropy: Tensor, task: str) -> UncertaintyOutput:
+def single_model_output(log_prob: Tensor, entropy: Tensor, task: str) -> UncertaintyOutput:
     zero = torch.zeros_like(entropy)
     return UncertaintyOutput(log_prob.exp(), log_prob, entropy, entropy, zero, {"model": zero}, zero, task)
 
 
-def of_chosen(out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutput:
+def at_chosen_tokens(out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutput:
     """From a result for one row, (1, positions, C), whose last positions predict these tokens, (P,)."""
 
     def chosen(field: Tensor) -> Tensor:
@@ -351,7 +353,17 @@ def of_chosen(out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutput:
     return map_fields(chosen, out)
 
 
-def spread(out: UncertaintyOutput, mask: Tensor) -> UncertaintyOutput:
+def pad_tokens(out: UncertaintyOutput, mask: Tensor) -> UncertaintyOutput:
     """From the real tokens in turn to (rows, tokens). Padding is certain: a probability of 1, and 0 elsewhere."""
     padded = map_fields(lambda own: own.new_zeros(mask.shape).masked_scatter(mask, own), out)
     return with_fields(padded, prediction=padded.prediction.masked_fill(~mask, 1), mask=mask)
+
+
+of_moments = moments_output  # RENAMED
+nest = combine_members  # RENAMED
+pool = pool_draws  # RENAMED
+from_covariances = from_draws_with_measure  # RENAMED
+distortion = averaging_cost  # RENAMED
+of_one_model = single_model_output  # RENAMED
+of_chosen = at_chosen_tokens  # RENAMED
+spread = pad_tokens  # RENAMED

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import budgets
-from .._runtime.torch_private import waiting_is_free
+from .._runtime.torch_private import can_branch_cheaply
 from .covariance import Covariance, safe_sqrt
 from .decomposition import LOG_ZERO, Family, divergence, from_draws, of_classes, of_labels
 from .layout import in_chunks
@@ -50,7 +50,7 @@ def from_gaussian(mean: Tensor, covariance: Covariance, source: str, family: Fam
 def has_long_tail(mean: Tensor, family: Family) -> bool:
     """Whether it pays to tell the common classes from the rare ones, which takes a look at their values."""
     many = family is Family.CATEGORICAL and mean.shape[1] > budgets.INTEGRATED_CLASSES
-    return many and waiting_is_free(mean) and len(mean) > 0
+    return many and can_branch_cheaply(mean) and len(mean) > 0
 
 
 class _Marginals(NamedTuple):
@@ -175,7 +175,7 @@ def _normalise(log_odds: Tensor, weights: Tensor, top: Tensor, rare_mass: Tensor
     with torch.no_grad():
         for _ in range(6):
             c = c + (step := newton(c))
-            if waiting_is_free(c.T) and not (step.abs() > 1e-4).any():
+            if can_branch_cheaply(c.T) and not (step.abs() > 1e-4).any():
                 break
     c = c + newton(c)
     return c, c * mass(c - lead, tiny)[0].sqrt()

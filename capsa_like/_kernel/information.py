@@ -16,7 +16,7 @@ from .._runtime.budgets import chunks
 from .decomposition import Family
 
 
-def standardised(draws: Tensor, family: Family, noise: Tensor) -> Tensor:
+def standardise_draws(draws: Tensor, family: Family, noise: Tensor) -> Tensor:
     """Logits or means (S, N, C), and the noise variance (N, C), in the form above."""
     if family is Family.MOMENTS:
         return ((draws - draws.mean(0)) / (len(draws) * noise).sqrt()).permute(1, 2, 0)[..., None]
@@ -24,12 +24,12 @@ def standardised(draws: Tensor, family: Family, noise: Tensor) -> Tensor:
     return p.permute(1, 2, 0, 3)
 
 
-def own_information(epistemic: Tensor, aleatoric: Tensor, family: Family) -> Tensor:
+def bald(epistemic: Tensor, aleatoric: Tensor, family: Family) -> Tensor:
     """Between each output's label and the draws, in nats."""
     return (epistemic / aleatoric).log1p() / 2 if family is Family.MOMENTS else epistemic
 
 
-def predictive_information(rows: Tensor, targets: Tensor, family: Family) -> Tensor:
+def epig(rows: Tensor, targets: Tensor, family: Family) -> Tensor:
     """EPIG, (N,): the mean over the target rows of the mutual information between a row's label and theirs."""
     others = targets.double()
 
@@ -56,7 +56,7 @@ class Belief(Protocol):
     def given(self, row: Tensor) -> "Belief": ...
 
 
-def no_labels(row: Tensor, family: Family, source: torch.Generator) -> Belief:
+def initial_belief(row: Tensor, family: Family, source: torch.Generator) -> Belief:
     outputs, count, _ = row.shape
     if family is Family.MOMENTS:
         return _Gaussian(torch.eye(count, dtype=torch.float64, device=row.device).expand(outputs, -1, -1))
@@ -109,3 +109,9 @@ class _Outcomes:
         chosen = torch.searchsorted(edges, marks * edges[:, -1:]).clamp(max=joint.shape[1] - 1)
         kept = joint.take_along_dim(chosen[..., None], 1)
         return _Outcomes(kept / kept.sum(2, keepdim=True) / budgets.BATCHBALD_OUTCOMES, self.source)
+
+
+standardised = standardise_draws  # RENAMED
+own_information = bald  # RENAMED
+predictive_information = epig  # RENAMED
+no_labels = initial_belief  # RENAMED

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._runtime import budgets
@@ -90,13 +91,18 @@ class Layout:
 
 
 def in_chunks(
-    compute: Callable[[slice], UncertaintyOutput], rows: int, *, cost: int, budget: int = budgets.CHUNK
+    compute: Callable[[slice], UncertaintyOutput],
+    rows: int,
+    *,
+    cost: int,
+    budget: int = budgets.CHUNK,
+    device: torch.device | None = None,
 ) -> UncertaintyOutput:
     """`compute` over all rows. `cost` is how many values it holds for one row.
 
     Each part is copied into place at once. Parts that were kept would fragment the heap.
     """
-    first, *others = chunks(rows, cost=cost, budget=budget)
+    first, *others = chunks(rows, cost=cost, budget=budget, device=device)
     part = compute(first)
     if not others or part.total.requires_grad:
         return concatenate([part, *map(compute, others)])
@@ -107,10 +113,13 @@ def in_chunks(
     return whole
 
 
-def gathered(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
+def concatenate_stream(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
     """Results joined along their rows as they come, in pairs. Many small ones, if kept, would fragment the heap."""
     held: list[UncertaintyOutput] = []
     for count, part in enumerate(parts, 1):
         merged = (count & -count).bit_length()  # as in a binary counter
         held[len(held) + 1 - merged :] = [concatenate([*held[len(held) + 1 - merged :], part])]
     return concatenate(held)
+
+
+gathered = concatenate_stream  # RENAMED

@@ -317,7 +317,7 @@ def with_row_axis(out: UncertaintyOutput) -> UncertaintyOutput:
     return out[None] if _is_one_row(out) else out
 
 
-def as_tensors(out: UncertaintyOutput) -> dict[str, Any]:
+def to_trainer_dict(out: UncertaintyOutput) -> dict[str, Any]:
     """Dicts of tensors with the rows on axis 0, which is all that `Trainer` can collect. `from_arrays` undoes it.
 
     Its strings travel as a key. Tokens always get a mask, in which the −100 that joins batches marks padding too.
@@ -367,3 +367,6 @@ def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
 
 def joined_extras(outputs: Sequence[UncertaintyOutput]) -> dict[str, Tensor]:
     return {name: torch.cat([out.extras[name] for out in outputs]) for name in outputs[0].extras}
+
+
+as_tensors = to_trainer_dict  # RENAMED

@@ -24,11 +24,11 @@ from .._kernel.decomposition import LOG_ZERO, Family
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._runtime.budgets import chunks
-from .criteria import Meaning, criterion
+from .criteria import LossSpec, criterion
 from .likelihood import IGNORED, Likelihood, WrongGuess
 from .loss import Loss, RankOneHessian
 
-ROWS_TO_TELL = 32
+MIN_ROWS_TO_DETECT = 32
 
 
 def are_fractions(values: Tensor) -> bool:
@@ -43,7 +43,9 @@ def look_like_probabilities(values: Tensor, family: Family) -> bool:
     """Whether there are enough of these supposed logits, (..., C), to tell that they are probabilities."""
     if family is Family.CATEGORICAL:
         return values[..., 0].numel() >= 4 and are_distributions(values) and bool(values.min() < values.max())
-    return values.numel() >= ROWS_TO_TELL and are_fractions(values) and bool(values.min() < 0.1 < 0.9 < values.max())
+    return (
+        values.numel() >= MIN_ROWS_TO_DETECT and are_fractions(values) and bool(values.min() < 0.1 < 0.9 < values.max())
+    )
 
 
 def _rounding(values: Tensor) -> float:
@@ -290,15 +292,15 @@ def one_target_advice(n_outputs: int) -> str:
 
 
 @criterion(nn.CrossEntropyLoss, F.cross_entropy, "weight", "ignore_index", "label_smoothing")
-def _cross_entropy(weight: Any, ignore_index: int, label_smoothing: float) -> Meaning:
+def _cross_entropy(weight: Any, ignore_index: int, label_smoothing: float) -> LossSpec:
     if not 0 <= label_smoothing < 1:
         raise OptionError(f"The loss's label_smoothing must be from 0 to below 1, but it is {label_smoothing}.")
     own = None if weight is None and not label_smoothing else WeightedCrossEntropy(weight, label_smoothing)
-    return Meaning(Categorical(), own, ignore_index=None if ignore_index == IGNORED else ignore_index)
+    return LossSpec(Categorical(), own, ignore_index=None if ignore_index == IGNORED else ignore_index)
 
 
 @criterion(nn.NLLLoss, F.nll_loss, "weight", "ignore_index")
-def _nll(weight: Any, ignore_index: int) -> Meaning:
+def _nll(weight: Any, ignore_index: int) -> LossSpec:
     return replace(_cross_entropy(weight, ignore_index, 0.0), normalised=True)
 
 
@@ -406,11 +408,14 @@ class WeightedBinaryCrossEntropy(Loss):
 
 
 @criterion(nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits, "weight", "pos_weight")
-def _with_logits(weight: Any, pos_weight: Any) -> Meaning:
+def _with_logits(weight: Any, pos_weight: Any) -> LossSpec:
     plain = weight is None and pos_weight is None
-    return Meaning(Bernoulli(), None if plain else WeightedBinaryCrossEntropy(weight, pos_weight))
+    return LossSpec(Bernoulli(), None if plain else WeightedBinaryCrossEntropy(weight, pos_weight))
 
 
 @criterion(nn.BCELoss, F.binary_cross_entropy, "weight")
-def _with_probabilities(weight: Any) -> Meaning:
+def _with_probabilities(weight: Any) -> LossSpec:
     return replace(_with_logits(weight, None), from_logits=False)
+
+
+ROWS_TO_TELL = MIN_ROWS_TO_DETECT  # RENAMED

@@ -19,12 +19,12 @@ from .._errors import DataError, OptionError, WrongTypeError
 from .._kernel.decomposition import Family
 from .._runtime import budgets
 from .._runtime.torch_private import tree_map_only
-from .likelihood import Likelihood, named
+from .likelihood import Likelihood, likelihood_named
 from .loss import DenseHessian, Loss, OutputHessian, RankOneHessian, derivative, orthogonal_to
 
 
 @dataclass(frozen=True)
-class Meaning:
+class LossSpec:
     likelihood: Likelihood | None = None
     """`None` leaves it to be inferred."""
     loss: Loss | None = None
@@ -45,16 +45,16 @@ class _Criterion:
     kind: type[nn.Module]
     functional: Any
     options: tuple[str, ...]
-    meaning: Callable[..., Meaning]
+    meaning: Callable[..., LossSpec]
 
 
 _CRITERIA: dict[str, _Criterion] = {}
 
 
-def criterion(kind: type[nn.Module], functional: Any, *options: str) -> Callable[[Callable[..., Meaning]], Any]:
+def criterion(kind: type[nn.Module], functional: Any, *options: str) -> Callable[[Callable[..., LossSpec]], Any]:
     """Marks the function that gives a criterion's meaning from these of its options."""
 
-    def marked(meaning: Callable[..., Meaning]) -> Any:
+    def marked(meaning: Callable[..., LossSpec]) -> Any:
         _CRITERIA[kind.__name__] = _Criterion(kind, functional, options, meaning)
         return meaning
 
@@ -72,9 +72,9 @@ def checked_loss(loss: Any) -> Any:
             if unknown := sorted(given.keys() - set(known.options)):
                 raise OptionError(f"loss={function.__name__} cannot be honoured with {unknown[0]}. Leave that out.")
             loss = known.kind(**given)
-    if (data := as_data(loss)) is not None:
-        again = type(loss)(**data.get("config", {})) if isinstance(loss, Likelihood) else from_data(data)
-        if as_data(again) != data:
+    if (data := serialise_loss(loss)) is not None:
+        again = type(loss)(**data.get("config", {})) if isinstance(loss, Likelihood) else deserialise_loss(data)
+        if serialise_loss(again) != data:
             raise OptionError(
                 f"{type(loss).__name__} must keep each argument unchanged under its own name, to be copied and saved. "
                 "Keep what it computes from one under another name."
@@ -90,7 +90,7 @@ def checked_loss(loss: Any) -> Any:
     return loss
 
 
-def as_data(loss: Any) -> dict[str, Any] | None:
+def serialise_loss(loss: Any) -> dict[str, Any] | None:
     """As JSON holds it. `None` for a function, and a subclass of a criterion is one."""
     if isinstance(loss, Likelihood):
         try:
@@ -104,9 +104,9 @@ def as_data(loss: Any) -> dict[str, Any] | None:
     return {"criterion": known.kind.__name__, "options": copy.deepcopy(plain)}
 
 
-def from_data(data: dict[str, Any]) -> Any:
+def deserialise_loss(data: dict[str, Any]) -> Any:
     if "likelihood" in data:
-        return named(data["likelihood"], json.dumps(data))
+        return likelihood_named(data["likelihood"], json.dumps(data))
     if (known := _CRITERIA.get(data["criterion"])) is None:
         raise DataError(f"This release has no loss {data['criterion']!r}. Upgrade capsa_like.")
     weights = {
@@ -120,22 +120,22 @@ def _tensor(values: Any) -> Tensor:
     return exact.float() if exact.float().double().equal(exact) else exact
 
 
-def meaning_of(loss: Any) -> Meaning | None:
+def spec_of_loss(loss: Any) -> LossSpec | None:
     """`None` for a function."""
     if isinstance(loss, Likelihood):
-        return Meaning(loss)
-    data = as_data(loss)
+        return LossSpec(loss)
+    data = serialise_loss(loss)
     return None if data is None else _CRITERIA[data["criterion"]].meaning(**data["options"])
 
 
-def loss_as_data(loss: Any) -> Any:
+def loss_identity(loss: Any) -> Any:
     """What a fit depends on of this option. `None` if it is only what the task would have taken anyway."""
     if loss is None:
         return None
-    if (meaning := meaning_of(loss)) is None:
+    if (meaning := spec_of_loss(loss)) is None:
         return "a function"
     plain = meaning.loss is None and meaning.likelihood is not None and not meaning.likelihood.described
-    return None if plain else as_data(loss)
+    return None if plain else serialise_loss(loss)
 
 
 _BY_POSITION = (
@@ -270,3 +270,10 @@ class _Promoted(TorchFunctionMode):
         args, kwargs = tree_map_only(Tensor, promoted, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return promoted(result) if isinstance(result, Tensor) else result
+
+
+Meaning = LossSpec  # RENAMED
+meaning_of = spec_of_loss  # RENAMED
+as_data = serialise_loss  # RENAMED
+from_data = deserialise_loss  # RENAMED
+loss_as_data = loss_identity  # RENAMED

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._errors import DataError, check_positive, warn
-from .criteria import Meaning, criterion
+from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
 from .loss import Loss, RankOneHessian
 
-FEWEST = 30  # targets
+MIN_CHECKED_TARGETS = 30  # targets
 _MOST_OUTPUTS = 64
 
 _READINGS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
@@ -39,14 +39,14 @@ def require_plain_regression(outputs: Tensor, targets: Tensor) -> None:
             raise DataError(f'{advice} If the outputs do predict these targets as they are, pass task="regression".')
 
 
-def require_variance_reading(squared: Tensor, second: Tensor, *, as_variance: bool) -> None:
+def check_second_output(squared: Tensor, second: Tensor, *, as_variance: bool) -> None:
     """Of squared residuals and the model's second output, (P, C), which is taken `as_variance` or else ignored."""
 
     def losses(variance: Tensor) -> Tensor:
         return (squared / variance + variance.log())[present] / 2
 
     present = ~squared.isnan()
-    if present.sum() < FEWEST:
+    if present.sum() < MIN_CHECKED_TARGETS:
         return
     own = losses(second if as_variance else squared.nanmean(0).expand_as(second))
     fits = {name: float(losses(read(second)).mean().nan_to_num(math.inf)) for name, (_, read) in _READINGS.items()}
@@ -64,7 +64,7 @@ def require_variance_reading(squared: Tensor, second: Tensor, *, as_variance: bo
 
 def _columns(outputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     for z, y in zip(outputs.T[:_MOST_OUTPUTS].double(), targets.T.double(), strict=False):
-        if (present := ~y.isnan()).sum() >= FEWEST:
+        if (present := ~y.isnan()).sum() >= MIN_CHECKED_TARGETS:
             yield z[present], y[present]
 
 
@@ -128,7 +128,7 @@ def _other_units(z: Tensor, y: Tensor) -> str | None:
     )
 
 
-VARIANCES: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
+VARIANCE_FORMS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]] = {
     "variance": (lambda second: second.masked_fill(second < 0, math.nan), lambda variance: variance),
     "log": (torch.exp, torch.log),
     "std": (lambda second: second.masked_fill(second < 0, math.nan).square(), torch.sqrt),
@@ -158,7 +158,7 @@ class Gaussian(Likelihood, abstract=True):
         if guessed:
             require_plain_regression(outputs, targets)
         if guessed and variance is not None:
-            require_variance_reading(squared, variance, as_variance=True)
+            check_second_output(squared, variance, as_variance=True)
         if ((squared.nanmean(0) > 10 * spread) & (spread > 1e-9 * targets.square().nanmean(0))).any():
             warn(
                 f"The model's squared error is {(squared.nanmean(0) / spread).max():.3g} times the targets' "
@@ -215,25 +215,30 @@ class Absolute(Loss):
 
 
 @criterion(nn.MSELoss, F.mse_loss)
-def _squared() -> Meaning:
-    return Meaning(Regression())
+def _squared() -> LossSpec:
+    return LossSpec(Regression())
 
 
 @criterion(nn.L1Loss, F.l1_loss)
-def _absolute() -> Meaning:
-    return Meaning(Regression(), Absolute())
+def _absolute() -> LossSpec:
+    return LossSpec(Regression(), Absolute())
 
 
 @criterion(nn.HuberLoss, F.huber_loss, "delta")
-def _huber(delta: float) -> Meaning:
-    return Meaning(Regression(), Huber(check_positive("The loss's delta", delta)))
+def _huber(delta: float) -> LossSpec:
+    return LossSpec(Regression(), Huber(check_positive("The loss's delta", delta)))
 
 
 @criterion(nn.SmoothL1Loss, F.smooth_l1_loss, "beta")
-def _smooth_absolute(beta: float) -> Meaning:
-    return Meaning(Regression(), Huber(check_positive("The loss's beta", beta), 1 / beta) if beta else Absolute())
+def _smooth_absolute(beta: float) -> LossSpec:
+    return LossSpec(Regression(), Huber(check_positive("The loss's beta", beta), 1 / beta) if beta else Absolute())
 
 
 @criterion(nn.GaussianNLLLoss, F.gaussian_nll_loss, "eps")
-def _gaussian(eps: float) -> Meaning:
-    return Meaning(Heteroscedastic(), least_variance=eps)
+def _gaussian(eps: float) -> LossSpec:
+    return LossSpec(Heteroscedastic(), least_variance=eps)
+
+
+FEWEST = MIN_CHECKED_TARGETS  # RENAMED
+require_variance_reading = check_second_output  # RENAMED
+VARIANCES = VARIANCE_FORMS  # RENAMED

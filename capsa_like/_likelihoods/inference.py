@@ -14,34 +14,34 @@ from .._errors import DataError, ModelError, OptionError, check_choice
 from .._kernel.layout import Layout
 from .._runtime import registry
 from .classification import Binary, Categorical, Multilabel
-from .criteria import FunctionLoss, Meaning, meaning_of
-from .gaussian import Heteroscedastic, Regression, require_variance_reading
-from .likelihood import IGNORED, Likelihood, named
+from .criteria import FunctionLoss, LossSpec, spec_of_loss
+from .gaussian import Heteroscedastic, Regression, check_second_output
+from .likelihood import IGNORED, Likelihood, likelihood_named
 
 
-def from_task(task: Any) -> Likelihood:
+def likelihood_for_task(task: Any) -> Likelihood:
     check_choice("task", task, registry.built_in("likelihood"))
-    return named(task)
+    return likelihood_named(task)
 
 
-def declared(options: Mapping[str, Any]) -> Meaning:
+def spec_from_options(options: Mapping[str, Any]) -> LossSpec:
     """`options` are those that the user set."""
     task, loss = options.get("task"), options.get("loss")
-    meaning = Meaning() if loss is None else meaning_of(loss)
+    meaning = LossSpec() if loss is None else spec_of_loss(loss)
     stated, from_logits = f"loss={loss!r}", options.get("from_logits")
     if meaning is None:
         if task is None:
             raise OptionError("A function as loss does not say what the outputs are. Pass task too.")
-        if (own := from_task(task)).predicts_noise:
+        if (own := likelihood_for_task(task)).predicts_noise:
             raise OptionError(f"A function as loss cannot be honoured for task={task!r}. Use nn.GaussianNLLLoss.")
-        meaning = Meaning(own, FunctionLoss(options["loss"], own, from_logits=from_logits is not False))
+        meaning = LossSpec(own, FunctionLoss(options["loss"], own, from_logits=from_logits is not False))
         if isinstance(index := getattr(loss, "ignore_index", None), int) and index != IGNORED:
             meaning = replace(meaning, ignore_index=index)
     elif meaning.likelihood is None:
-        meaning, stated = Meaning(task and from_task(task)), f"task={task!r}"
+        meaning, stated = LossSpec(task and likelihood_for_task(task)), f"task={task!r}"
     else:
         if task not in (None, meaning.likelihood.name):
-            if not isinstance(own := from_task(task), type(meaning.likelihood)):
+            if not isinstance(own := likelihood_for_task(task), type(meaning.likelihood)):
                 raise OptionError(f"{stated} is for {meaning.likelihood.name}, but task={task!r}. Leave task out.")
             meaning = replace(meaning, likelihood=own)
         if from_logits not in (None, meaning.from_logits):
@@ -72,12 +72,12 @@ class TwoValues(DataError):
     """The targets seen so far could be binary labels in another coding."""
 
 
-def from_problem_type(problem_type: str | None) -> Likelihood | None:
+def likelihood_for_problem_type(problem_type: str | None) -> Likelihood | None:
     """That of a Hugging Face config."""
-    return named(_PROBLEM_TYPES[problem_type]) if problem_type in _PROBLEM_TYPES else None
+    return likelihood_named(_PROBLEM_TYPES[problem_type]) if problem_type in _PROBLEM_TYPES else None
 
 
-def without_targets(layout: Layout, from_logits: bool) -> Likelihood:
+def infer_from_outputs(layout: Layout, from_logits: bool) -> Likelihood:
     if layout.axis is None and from_logits:
         raise ModelError(
             f"The model returned shape {layout.shape}: one output per row, which could be a logit or a regression. "
@@ -101,7 +101,7 @@ def resolution_advice(outputs: Sequence[int], targets: Sequence[int]) -> str:
     )
 
 
-def from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, from_logits: bool) -> Likelihood:
+def infer_from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, from_logits: bool) -> Likelihood:
     """All are (P, C), and `second` is the model's second output, if it has one of that shape."""
     present, several = (targets != IGNORED) & ~targets.isnan(), outputs.shape[1] > 1
     labels, whole = Multilabel() if several else Binary(), present.all(-1)
@@ -112,7 +112,7 @@ def from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, from_l
     if second is not None:
         if second.min() > 0:
             return Heteroscedastic()
-        require_variance_reading((outputs - targets).square().where(present, torch.nan), second, as_variance=False)
+        check_second_output((outputs - targets).square().where(present, torch.nan), second, as_variance=False)
     outputs, targets = outputs[present], targets[present]
     values = targets.unique().tolist()
     if values in ([-1, 1], [1, 2], [0, 255]):
@@ -129,3 +129,10 @@ def from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, from_l
             'For real values, pass task="regression", and for counts whose log rates the model gives, task="count".'
         )
     return Regression()
+
+
+from_task = likelihood_for_task  # RENAMED
+declared = spec_from_options  # RENAMED
+from_problem_type = likelihood_for_problem_type  # RENAMED
+without_targets = infer_from_outputs  # RENAMED
+from_targets = infer_from_targets  # RENAMED

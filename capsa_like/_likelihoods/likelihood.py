@@ -271,7 +271,7 @@ def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:
     return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * variances).to(nll.dtype)}
 
 
-def named(task: str, described: str = "") -> Likelihood:
+def likelihood_named(task: str, described: str = "") -> Likelihood:
     if not described:
         return _plain(task)
     own = json.loads(described)
@@ -288,4 +288,7 @@ def _plain(task: str) -> Likelihood:
 
 
 def likelihood_of(out: UncertaintyOutput) -> Likelihood:
-    return named(out.task, out.task_config)
+    return likelihood_named(out.task, out.task_config)
+
+
+named = likelihood_named  # RENAMED

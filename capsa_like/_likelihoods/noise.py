@@ -33,7 +33,7 @@ def squared_residuals(prediction: Tensor, targets: Tensor) -> Tensor:
     return (prediction.double() - targets.double()).square().maximum(rounding.square())
 
 
-def mean_squared(summed: Tensor, counts: Tensor) -> Tensor:
+def mse_from_sums(summed: Tensor, counts: Tensor) -> Tensor:
     """Each output's mean squared residual, from their sum and their number, (C,)."""
     if not counts.all():
         raise DataError(
@@ -43,9 +43,9 @@ def mean_squared(summed: Tensor, counts: Tensor) -> Tensor:
     return summed / counts
 
 
-def mean_of(squared: Tensor) -> Tensor:
+def mse_per_output(squared: Tensor) -> Tensor:
     """The same, from `squared_residuals`."""
-    return mean_squared(squared.nansum(0), (~squared.isnan()).sum(0))
+    return mse_from_sums(squared.nansum(0), (~squared.isnan()).sum(0))
 
 
 def solve_noise(
@@ -70,13 +70,16 @@ def fit_noise(squared: Tensor, epistemic: Tensor) -> Tensor:
     targets exact, so σ² keeps `_LEAST_NOISE` of the mean squared residual.
     """
     return solve_noise(
-        mean_of(squared), lambda noise: (squared / (noise + epistemic)).nanmean(0), tolerance=1e-8, least=_LEAST_NOISE
+        mse_per_output(squared),
+        lambda noise: (squared / (noise + epistemic)).nanmean(0),
+        tolerance=1e-8,
+        least=_LEAST_NOISE,
     )
 
 
-def fit_misfit(squared: Tensor, total: Tensor) -> Tensor:
+def fit_extra_variance(squared: Tensor, total: Tensor) -> Tensor:
     """The m, (C,), at which r² / (total + m) averages 1. It is 0 where chance explains the excess."""
-    too_narrow = (squared / total).nanmean(0) > chance_ratio(len(squared))
+    too_narrow = (squared / total).nanmean(0) > max_chance_ratio(len(squared))
     if not too_narrow.any():
         return squared.new_zeros(squared.shape[1])
     start = squared.nanmean(0).where(too_narrow, 1)
@@ -86,7 +89,7 @@ def fit_misfit(squared: Tensor, total: Tensor) -> Tensor:
     return misfit.where(too_narrow, 0)
 
 
-def chance_ratio(count: int) -> float:
+def max_chance_ratio(count: int) -> float:
     """How far the mean of so many squared standard normals can exceed 1 by chance, or without mattering."""
     return 1 + max(2.5 * (2 / count) ** 0.5, 0.2)
 
@@ -138,7 +141,7 @@ class TunedLoss(Loss):
         return self._likelihood.spread(outputs).clamp(min=self._tuning.least_spread)
 
 
-def tuning_of(
+def tune_loss(
     loss: Loss, likelihood: Likelihood, outputs: Tensor, targets: Tensor, *, rescale: bool, local: bool
 ) -> Tuning:
     """From a sample of the training positions, (P, C) in float64. Without `rescale`, only a kink is given a scale."""
@@ -193,3 +196,10 @@ def _windowed(loss: Loss, outputs: Tensor, targets: Tensor, spread: Tensor) -> T
     width, one = torch.stack(widths), outputs.new_ones(())
     above, under = (loss.value_and_gradient(outputs + side * width * spread, targets, one)[1] for side in (1, -1))
     return (above - under) / (2 * width)
+
+
+mean_squared = mse_from_sums  # RENAMED
+mean_of = mse_per_output  # RENAMED
+fit_misfit = fit_extra_variance  # RENAMED
+chance_ratio = max_chance_ratio  # RENAMED
+tuning_of = tune_loss  # RENAMED

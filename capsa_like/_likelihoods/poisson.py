@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
 from .._kernel.output import UncertaintyOutput
-from .criteria import Meaning, criterion
+from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
 
 
@@ -58,5 +58,5 @@ class Poisson(Likelihood):
 
 
 @criterion(nn.PoissonNLLLoss, F.poisson_nll_loss, "log_input")
-def _poisson(log_input: bool) -> Meaning:
-    return Meaning(Poisson(), from_logits=log_input)
+def _poisson(log_input: bool) -> LossSpec:
+    return LossSpec(Poisson(), from_logits=log_input)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._errors import DataError, ModelError, OptionError, check_share
+from .._errors import DataError, ModelError, OptionError, check_fraction
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput
 from .._runtime import registry
-from .criteria import Meaning, criterion
+from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
 
 
@@ -43,7 +43,7 @@ class QuantileLoss(nn.Module):
     def __init__(self, levels: Sequence[float] | Tensor):
         super().__init__()
         values = np.ravel(getattr(levels, "tolist", lambda: levels)()).tolist()
-        self.levels = [check_share("A quantile's level", level) for level in values]
+        self.levels = [check_fraction("A quantile's level", level) for level in values]
         if not self.levels or len(set(self.levels)) < len(self.levels):
             raise OptionError(f"levels must name each output's quantile once, but it is {levels!r}.")
 
@@ -143,5 +143,5 @@ def _pinball(outputs: Tensor, targets: Tensor, levels: list[float]) -> Tensor:
 
 
 @criterion(QuantileLoss, None, "levels")
-def _quantiles(levels: list[float]) -> Meaning:
-    return Meaning(Quantile(levels))
+def _quantiles(levels: list[float]) -> LossSpec:
+    return LossSpec(Quantile(levels))

@@ -17,17 +17,17 @@ from .._errors import TooLargeError
 from .torch_private import is_symbolic
 
 
-class ForACache(int):
+class CpuChunk(int):
     """A size that suits a CPU. On an accelerator, `chunks` takes `ACCELERATOR_CHUNK` in its place."""
 
 
 # Pieces of work: the values that one step holds. These change only speed and memory.
 ACCELERATOR_CHUNK = 2**25
-SMALL_CHUNK = ForACache(2**18)  # stays in a CPU's second cache
-CHUNK = ForACache(2**20)
-LARGE_CHUNK = ForACache(2**22)
+SMALL_CHUNK = CpuChunk(2**18)  # stays in a CPU's second cache
+CHUNK = CpuChunk(2**20)
+LARGE_CHUNK = CpuChunk(2**22)
 HUGE_CHUNK = 2**24
-KERNEL_CHUNK = ForACache(5 * 2**17)  # fewer cost more calls, and more leave a CPU's cache
+KERNEL_CHUNK = CpuChunk(5 * 2**17)  # fewer cost more calls, and more leave a CPU's cache
 VOCABULARY_CHUNK = 2**21  # logits of the tokens that are scored together
 ROW_GROUP = 2**24  # outputs of one group of rows
 HELD_DRAWS = 2**25  # draws that are held together
@@ -126,13 +126,13 @@ def chunks(count: int, *, cost: int, budget: int = CHUNK, device: torch.device |
     if is_symbolic(count) or is_symbolic(cost):  # an exported program takes its rows at once
         return [slice(0, count)]
     accelerated = _accelerated.get() if device is None else device.type != "cpu"
-    if accelerated and isinstance(budget, ForACache):
+    if accelerated and isinstance(budget, CpuChunk):
         budget = ACCELERATOR_CHUNK
     step = max(1, budget // max(1, cost))
     return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
 
 
-def is_all(index: object, count: int) -> bool:
+def selects_all(index: object, count: int) -> bool:
     """Whether it picks all `count` items, so that a small call can spare itself the views."""
     whole = isinstance(index, slice) and not index.start and index.step is None
     return whole and (index.stop is None or is_symbolic(count) or index.stop == count)  # type: ignore[attr-defined]
@@ -167,6 +167,10 @@ def require_draws(count: int, one: Tensor) -> None:
     require_free(2 * count * one.numel() * one.element_size(), one.device, what, "Pass fewer rows, or draw fewer.")
 
 
-def remembered(cache: dict[Any, T], key: Any, value: T) -> dict[Any, T]:
+def with_cache_entry(cache: dict[Any, T], key: Any, value: T) -> dict[Any, T]:
     """A new cache with this entry and only the latest others. The old one stays whole, for threads that read it."""
     return dict([*cache.items(), (key, value)][-CACHED_FORMS:])
+
+
+is_all = selects_all  # RENAMED
+remembered = with_cache_entry  # RENAMED

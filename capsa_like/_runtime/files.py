@@ -35,13 +35,13 @@ def text_digest(words: Iterable[str]) -> str:
 
 FORMAT = 7
 """Of the files that `save` writes."""
-KEY = "capsa_like"
+METADATA_KEY = "capsa_like"
 FilePath = str | os.PathLike[str]
 
 
 def write(path: FilePath, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
     target = _checked(path).resolve()
-    contents = safetensors.torch.save(on_host(tensors), {KEY: json.dumps(header)})
+    contents = safetensors.torch.save(on_host(tensors), {METADATA_KEY: json.dumps(header)})
     partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
@@ -74,8 +74,8 @@ def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         with safetensors.safe_open(_checked(path), "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names} if KEY in metadata else {}
-        header = json.loads(metadata.get(KEY, "{}"))
+            tensors = {name: file.get_tensor(name).clone() for name in names} if METADATA_KEY in metadata else {}
+        header = json.loads(metadata.get(METADATA_KEY, "{}"))
     except (safetensors.SafetensorError, ValueError) as error:
         raise DataError(f"{path} is truncated or damaged, or is not a file that save wrote ({error}).") from error
     if isinstance(version := header.get("format"), int) and version > FORMAT:
@@ -97,3 +97,6 @@ def checksum(contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
     names = sorted(tensors)
     described = json.dumps([contents, [(name, str(tensors[name].dtype)) for name in names]])
     return text_digest([described, digest(tensors[name] for name in names)])
+
+
+KEY = METADATA_KEY  # RENAMED

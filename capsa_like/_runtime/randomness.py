@@ -25,22 +25,22 @@ from .ranks import Ranks
 _GLOBALS = threading.RLock()  # two threads that overlapped would each restore the other's seed
 
 
-def derive(seed: int, *path: int | str) -> int:
+def derive_seed(seed: int, *path: int | str) -> int:
     """A seed for the stream named by `path`, independent of every other."""
     keys = [zlib.crc32(key.encode()) if isinstance(key, str) else key for key in path]
     return int(np.random.SeedSequence(seed, spawn_key=keys).generate_state(1, np.uint64)[0]) >> 1
 
 
 def generator(seed: int, *path: int | str, device: torch.device | str = "cpu") -> torch.Generator:
-    return torch.Generator(device).manual_seed(derive(seed, *path))
+    return torch.Generator(device).manual_seed(derive_seed(seed, *path))
 
 
-def stream(seed: int, name: str, start: int) -> np.random.Generator:
+def numpy_stream(seed: int, name: str, start: int) -> np.random.Generator:
     """One whose first `start` uniform numbers have been drawn."""
-    return np.random.Generator(np.random.PCG64(derive(seed, name)).advance(start))
+    return np.random.Generator(np.random.PCG64(derive_seed(seed, name)).advance(start))
 
 
-def global_state() -> object:
+def global_rng_state() -> object:
     """Changes whenever Python's or NumPy's global generator is drawn from."""
     return random.getstate(), [np.asarray(part).tolist() for part in np.random.get_state()]
 
@@ -147,7 +147,7 @@ class Reservoir(Generic[T]):
         return Part(self._take(part.units, chosen), part.keys[chosen], part.arrivals[chosen], part.sizes[chosen])
 
 
-class Thinned:
+class StridedSample:
     """Every k-th position of a stream, with k doubled whenever they would be too many."""
 
     def __init__(self, values: int, *, fewest: int = 1):
@@ -169,18 +169,25 @@ class Thinned:
             self._held = len(self.parts[0])
 
 
-WEIGHTS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
+WEIGHT_SAMPLERS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
     "dirichlet": lambda source, n: n * source.dirichlet(np.ones(n)),
     "multinomial": lambda source, n: np.bincount(source.integers(n, size=n), minlength=n),
 }
 
 
 def example_weights(kind: str, n_examples: int, seed: int, member: int) -> Tensor:
-    source = np.random.default_rng(derive(seed, "weights", member))
-    return torch.from_numpy(WEIGHTS[kind](source, n_examples)).double()
+    source = np.random.default_rng(derive_seed(seed, "weights", member))
+    return torch.from_numpy(WEIGHT_SAMPLERS[kind](source, n_examples)).double()
 
 
 def dataset_weights(kind: str, examples: Tensor, seed: int, member: int) -> Tensor:
     """The same by index in the dataset, given the mask of the `examples` that are used. The others get 0."""
     weights = example_weights(kind, int(examples.sum()), seed, member)
     return weights.new_zeros(len(examples)).masked_scatter_(examples.cpu(), weights)
+
+
+derive = derive_seed  # RENAMED
+stream = numpy_stream  # RENAMED
+global_state = global_rng_state  # RENAMED
+Thinned = StridedSample  # RENAMED
+WEIGHTS = WEIGHT_SAMPLERS  # RENAMED

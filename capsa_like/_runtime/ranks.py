@@ -126,4 +126,7 @@ def _packed(value: Any) -> bytes:
     return file.getvalue()
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()
+
+
+ALONE = SINGLE_PROCESS  # RENAMED

@@ -40,7 +40,7 @@ _HOOK_REGISTRIES = tuple(name for name, value in vars(nn.Module()).items() if "h
 _HANDLED = frozenset(("training", "_non_persistent_buffers_set", CHILD_REGISTRY, *TENSOR_REGISTRIES, *_HOOK_REGISTRIES))
 _CONTENTS = (*_HOOK_REGISTRIES, CHILD_REGISTRY, "forward", "_compiled_call_impl")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-PACKING = "_pack_padded_sequence"
+PACK_SEQUENCE_OP = "_pack_padded_sequence"
 NormWithStatistics = nn.modules.batchnorm._NormBase
 
 
@@ -57,7 +57,7 @@ def is_bare(module: nn.Module) -> bool:
     return not any(map(vars(module).get, _CONTENTS))
 
 
-def separate_state(state: dict[str, Any]) -> list[str]:
+def unshare_hooks(state: dict[str, Any]) -> list[str]:
     """Gives a copy of a module's `__dict__` hook registries of its own. Returns the attributes left to look at.
 
     This runs for every module on every call, so it spends no Python on the usual, empty registries.
@@ -75,7 +75,7 @@ def intercept(module: nn.Module, around: Callable[..., Any]) -> None:
     vars(module)["_compiled_call_impl"] = functools.partial(around, functools.partial(type(module)._call_impl, module))
 
 
-def release(module: nn.Module) -> None:
+def stop_intercepting(module: nn.Module) -> None:
     """Undoes `intercept`, whose cycle would keep the module's attributes alive."""
     vars(module).pop("_compiled_call_impl", None)
 
@@ -96,7 +96,7 @@ def drop_hooks_of(module: nn.Module, package: str) -> None:
         vars(module)[name] = OrderedDict(kept)
 
 
-def move_along(module: nn.Module, other: nn.Module) -> None:
+def move_together(module: nn.Module, other: nn.Module) -> None:
     """`module.to(...)` and its kin then move and cast `other` too."""
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -106,7 +106,7 @@ def move_along(module: nn.Module, other: nn.Module) -> None:
     vars(module)["_apply"] = apply
 
 
-class NoticesMoves(nn.Module):
+class MoveAwareModule(nn.Module):
     def _before_moving(self) -> None:
         """`to`, `cuda`, `half` and their kin call this first."""
 
@@ -115,7 +115,7 @@ class NoticesMoves(nn.Module):
         return super()._apply(*args, **kwargs)
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
+def parameter_registry(module: nn.Module) -> dict[str, Any]:
     """The registry itself, which can be written to."""
     return module._parameters
 
@@ -145,18 +145,18 @@ def without_dispatch(function: Any) -> Callable[..., Any]:
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
-def saved_tensors(module: nn.Module) -> list[Tensor]:
+def state_tensors(module: nn.Module) -> list[Tensor]:
     """The parameters and persistent buffers of the whole tree: `state_dict`'s values, without its cost."""
     buffers = (b for name, b in module._buffers.items() if name not in module._non_persistent_buffers_set)
     tensors = [tensor for tensor in (*module._parameters.values(), *buffers) if tensor is not None]
     for child in module._modules.values():
-        tensors += [] if child is None else saved_tensors(child)
+        tensors += [] if child is None else state_tensors(child)
     return tensors
 
 
-def named_saved_tensors(root: nn.Module) -> list[tuple[str, Tensor]]:
+def named_state_tensors(root: nn.Module) -> list[tuple[str, Tensor]]:
     """The same by name, each tensor once."""
-    kept = set(map(id, saved_tensors(root)))
+    kept = set(map(id, state_tensors(root)))
     return [(name, t) for name, t in (*root.named_parameters(), *root.named_buffers()) if id(t) in kept]
 
 
@@ -180,7 +180,7 @@ def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def viewed(tensor: Tensor) -> Tensor:
+def view_base(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
@@ -212,7 +212,7 @@ def is_plain(tensor: Tensor) -> bool:
     return not torch._C._functorch.is_functorch_wrapped_tensor(tensor) and unpack_dual(tensor).tangent is None
 
 
-def waiting_is_free(tensor: Tensor) -> bool:
+def can_branch_cheaply(tensor: Tensor) -> bool:
     """Whether Python can branch on its values without stalling an accelerator or spoiling a trace."""
     return tensor.is_cpu and has_values(tensor) and not is_symbolic(tensor.shape[0])
 
@@ -248,7 +248,7 @@ def trace_by_rows(
     return graph, [n for guard in guards for n in [size for size in sizes if not guard.subs(symbol, size)][:1]]
 
 
-def keep_flat(state: dict[str, Any]) -> None:
+def keep_rnn_weights_flat(state: dict[str, Any]) -> None:
     """A copy of an RNN would take its weights for new ones, and on a GPU copy them all into one block again."""
     if (references := state.get("_flat_weight_refs")) is not None:
         own = [state["_parameters"].get(name) for name in state["_flat_weights_names"]]
@@ -270,6 +270,20 @@ def is_transforming() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None or torch.jit.is_tracing()
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     """This process's shard of a `DTensor`, and any other tensor itself."""
     return tensor if type(tensor) in (Tensor, nn.Parameter) else getattr(tensor, "_local_tensor", tensor)
+
+
+PACKING = PACK_SEQUENCE_OP  # RENAMED
+separate_state = unshare_hooks  # RENAMED
+release = stop_intercepting  # RENAMED
+move_along = move_together  # RENAMED
+NoticesMoves = MoveAwareModule  # RENAMED
+own_parameters = parameter_registry  # RENAMED
+saved_tensors = state_tensors  # RENAMED
+named_saved_tensors = named_state_tensors  # RENAMED
+viewed = view_base  # RENAMED
+waiting_is_free = can_branch_cheaply  # RENAMED
+keep_flat = keep_rnn_weights_flat  # RENAMED
+local_part = local_shard  # RENAMED

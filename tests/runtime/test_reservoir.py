@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from capsa_like._runtime.randomness import Reservoir, Thinned
+from capsa_like._runtime.randomness import Reservoir, StridedSample
 
 
 @pytest.mark.parametrize("batch", [1, 13, 2000])
@@ -23,7 +23,7 @@ def test_it_keeps_the_smallest_keys_that_fit_whatever_the_batches(batch, limits)
 
 @pytest.mark.parametrize("batch", [1, 13, 2000])
 def test_thinning_keeps_every_kth_marked_position_whatever_the_batches(batch):
-    sample = Thinned(100)
+    sample = StridedSample(100)
     for values in torch.arange(2000).split(batch):
         sample.add(values[sample.choose(values % 2 == 0)])
     assert torch.cat(sample.parts).tolist() == list(range(0, 2000, 32)) and sample.seen == 1000

@@ -14,7 +14,7 @@ from capsa_like._autodiff.last_layer import PositionSample
 from capsa_like._model.inputs import Inputs
 from capsa_like._model.run import Runner
 from capsa_like._runtime import budgets
-from capsa_like._runtime.randomness import derive
+from capsa_like._runtime.randomness import derive_seed
 
 
 def limit(monkeypatch, values):
@@ -92,7 +92,7 @@ def test_the_reservoir_keeps_the_positions_with_the_smallest_keys_in_order(size,
     reservoir = PositionSample(3)
     for number, values in enumerate(torch.arange(5000.0)[:, None].split(size)):
         reservoir.add(Linearised(values, -values, values[..., None] if number == 9 else values, None))
-    keys = np.random.default_rng(derive(3, "reservoir")).random(5000)
+    keys = np.random.default_rng(derive_seed(3, "reservoir")).random(5000)
     rows, expected = reservoir.rows(), sorted(np.argsort(keys)[:512])
     assert rows.outputs.flatten().tolist() == (-rows.features).flatten().tolist() == expected
     assert rows.post_head.flatten().tolist() == expected
