@@ -22,9 +22,10 @@ from .._kernel.covariance import Covariance, DenseCovariance
 from .._likelihoods.loss import Hessian, Loss, OutputHessian
 from .._model.inputs import padded
 from .._model.operations import nodes_behind
-from .._runtime import budgets, registry
+from .._runtime import budgets
 from .._runtime.budgets import is_all, is_out_of_memory
 from .._runtime.randomness import generator
+from .._runtime.state import stored
 from .._runtime.torch_private import has_values, is_symbolic, waiting_is_free
 
 
@@ -296,7 +297,7 @@ class PostHeadForms:
         return (error > _tolerance(self.dtype) * size).any(-1)
 
 
-@registry.stored_as("forms", "shift")
+@stored("post head")
 @dataclass
 class PostHead:
     """What `fit` has seen of what follows the last layer. A call that this does not cover searches again."""

@@ -22,8 +22,9 @@ from .._model.inputs import Inputs
 from .._model.operations import WeightTracker, Window, leaves_behind, probe, tensors_in
 from .._model.run import Runner, rounding
 from .._model.trials import attempt
-from .._runtime import budgets, registry
+from .._runtime import budgets
 from .._runtime.randomness import generator
+from .._runtime.state import stored
 from .._runtime.torch_private import tree_map_only
 
 _NOT_AN_OPERAND = tuple | list | str  # as the first argument of `cat` and `einsum` is
@@ -207,7 +208,7 @@ def is_matrix(tensor: Tensor) -> bool:
 OTHER_WRAPPERS = "EnsembleWrapper, and DropoutWrapper on a model with dropout, need no last layer."
 
 
-@registry.stored_as("key", "use", "uses", "added_bias")
+@stored("head")
 @dataclass(frozen=True)
 class Head:
     """One linear map of the last layer. Heads on the same features are parts of one layer."""

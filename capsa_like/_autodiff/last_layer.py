@@ -9,7 +9,6 @@ A last layer with no fast rule, as one column of K weights: its features are 1, 
 Linearise the model in its last layer's weights.
 """
 
-import copy
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -22,25 +21,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._data.batches import Batch
-from .._data.checks import OutputChecks
+from .._data.checks import NO_RESIDUALS, OutputChecks, Residuals
 from .._data.data import Data
 from .._data.inspection import require_repeatable
 from .._data.targets import flat_targets
 from .._errors import ModelError, NoFastRule, TooLargeError
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
-from .._model.copy_cache import Twin, borrowed, lends
+from .._model.copy_cache import Twin
 from .._model.early_layers import Site
 from .._model.functional_copy import alias, functional_copy, gathered, named_tensors, require_whole
 from .._model.inputs import Inputs
 from .._model.operations import probe
 from .._model.run import RecurrentBackward, Runner
 from .._model.shared_pass import Inside, Tapped, read_inside
-from .._model.task import FlatOutputs, Task, note
+from .._model.task import FlatOutputs, Task
 from .._model.trials import batched, independent_rows, row_groups, size
-from .._runtime import budgets, registry
+from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import Reservoir, stream
+from .._runtime.state import stored
 from .._runtime.torch_private import is_bare, is_symbolic, version
 from .head_jacobian import Linearised, PostHead, PostHeadForms, join, spoiled
 from .head_search import OTHER_WRAPPERS, Head, LastLayerOps, LinearCall, LinearOps, by_position, find_last_layer
@@ -96,7 +96,11 @@ def capture(
         calls[call.key].append((call, features, zeros, result, result.grad_fn))
         return result
 
-    with torch.inference_mode(False), torch.enable_grad(), borrowed(model) as twin:
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        runner.copies.borrow(model, keeps_graph=wants_gradient) as twin,
+    ):
         module = twin.module
         with LinearOps(module, record, keys):
             returned = runner(module, inputs if wants_gradient else inputs.map(Tensor.detach))
@@ -327,6 +331,28 @@ class Weights:
     """Whether the layer gives one prediction for each row, as against tokens or pixels."""
 
 
+@stored("row grouping")
+@dataclass(frozen=True)
+class RowGrouping:
+    """How to cut a batch into groups of rows, where features are large and rows are independent."""
+
+    cost: float
+    """The values that a pass holds for each value of the inputs."""
+    batched: list[bool]
+    """Which input tensors have a row axis."""
+
+
+@stored("last layer")
+@dataclass(frozen=True)
+class LastLayerSpec:
+    """What a fit stores of a `LastLayer`: all but the model, the runner and the task."""
+
+    heads: list[Head]
+    parameters: list[str]
+    post_head: PostHead
+    grouping: RowGrouping | None
+
+
 @dataclass(frozen=True)
 class LastLayer:
     model: nn.Module
@@ -336,8 +362,7 @@ class LastLayer:
     """Empty if there is no fast rule, and `parameters` are differentiated as they are."""
     parameters: list[str]
     post_head: PostHead
-    grouping: dict[str, Any] | None = None
-    """Where features are large and rows independent: `row_groups`'s "cost", and which inputs are "batched"."""
+    grouping: RowGrouping | None = None
 
     @classmethod
     def find(
@@ -365,7 +390,7 @@ class LastLayer:
         """`values`: how many a capture of `inputs` holds, if that is many more than the model does."""
         layer = self
         if values and independent_rows(self.model, self.runner, inputs):
-            layer = replace(self, grouping={"cost": values / size(inputs), "batched": batched(inputs)})
+            layer = replace(self, grouping=RowGrouping(values / size(inputs), batched(inputs)))
             layer._split(data)
         first, *others = data.preview()
         captured = layer.capture(first.inputs)
@@ -374,22 +399,13 @@ class LastLayer:
         return layer, Weights(captured.weights(), captured.biased, captured.layout.one_a_row)
 
     @classmethod
-    def of(cls, model: nn.Module, runner: Runner, task: Task, metadata: dict[str, Any]) -> "LastLayer":
-        heads, post_head = (
-            [registry.from_stored(Head, head) for head in metadata["heads"]],
-            registry.from_stored(PostHead, metadata.get("tail", {})),
-        )
-        return cls(model, runner, task, heads, metadata.get("parameters", []), post_head, metadata.get("grouping"))
+    def of(cls, model: nn.Module, runner: Runner, task: Task, spec: LastLayerSpec) -> "LastLayer":
+        return cls(model, runner, task, spec.heads, spec.parameters, spec.post_head, spec.grouping)
 
     @property
-    def metadata(self) -> dict[str, Any]:
-        heads = list(map(registry.to_stored, self.heads))
-        return {
-            "heads": heads,
-            "parameters": self.parameters,
-            "tail": copy.deepcopy(registry.to_stored(self.post_head)),
-            "grouping": self.grouping,
-        }
+    def spec(self) -> LastLayerSpec:
+        post_head = PostHead(list(self.post_head.forms), self.post_head.shift)
+        return LastLayerSpec(self.heads, self.parameters, post_head, self.grouping)
 
     def names(self) -> list[str]:
         """`parameters`, or for a fit that did not store them, each head's weight and the bias beside it."""
@@ -403,8 +419,13 @@ class LastLayer:
     def capture(self, inputs: Inputs, *, exact: bool = False) -> Capture:
         if not self.heads:
             return capture_dense(self.model, self.runner, self.task, self.parameters, inputs)
-        if self._is_one_layer and lends(self.model) and not is_symbolic(inputs.rows):
-            with borrowed(self.model) as twin:
+        copies = self.runner.copies
+        if (
+            self._is_one_layer
+            and copies.holds(self.model, keeps_graph=inputs.wants_gradient)
+            and not is_symbolic(inputs.rows)
+        ):
+            with copies.borrow(self.model, keeps_graph=False) as twin:
                 if captured := capture_directly(twin, self.runner, self.task, self.heads[0], inputs):
                     return captured
         return capture(self.model, self.runner, self.task, self.heads, self.post_head, inputs, exact=exact)
@@ -418,22 +439,21 @@ class LastLayer:
     def captures(self, inputs: Inputs, sites: list[Site] | None = None, *, exact: bool = False) -> Iterator[Capture]:
         """For one group of rows after another, with the summaries of these early layers."""
         known = self.grouping
-        groups = row_groups(inputs, known["cost"]) if known and known["batched"] == batched(inputs) else []
+        groups = row_groups(inputs, known.cost) if known and known.batched == batched(inputs) else []
         for part in map(inputs.select, groups) if len(groups) > 1 else [inputs]:
             captured, inside = read_inside(sites, self.model, part, functools.partial(self.capture, exact=exact))
-            note(self.model, self.task, captured.rows.outputs)
             yield captured if inside is None else replace(captured, inside=inside)
 
-    def labelled_rows(self, data: Data, *, judge: bool = True) -> Iterator[tuple[Linearised, Tensor, Batch]]:
-        """For each batch: its positions that have a target, and the mask that picked them, (rows, positions each)."""
-        checks = OutputChecks(self.task, data)
+    def labelled_rows(self, data: Data, checks: OutputChecks | None) -> Iterator[tuple[Linearised, Tensor, Batch]]:
+        """For each batch: its positions that have a target, and the mask that picked them, (rows, positions each).
+
+        `checks` sees every batch. The caller finishes it after the pass, which gives the residuals.
+        """
         self._split(data)
         for batch in data:
-            rows, keep = self._labelled(batch, checks.targets if judge else functools.partial(flat_targets, self.task))
+            rows, keep = self._labelled(batch, checks.targets if checks else functools.partial(flat_targets, self.task))
             if len(rows):
                 yield rows, keep, batch
-        if judge:
-            checks.finish()
         if self.post_head.learning:
             self.post_head.merge(data.ranks.gather("the last layer", self.post_head))
 
@@ -450,16 +470,18 @@ class LastLayer:
         return replace(rows, targets=targets)[keep], keep.view(n_rows, -1) if keep.any() else keep
 
     def _split(self, data: Data) -> None:
-        data.split_for(self.model, self.runner, self.grouping["cost"] if self.grouping else 0.0)
+        data.split_for(self.model, self.runner, self.grouping.cost if self.grouping else 0.0)
 
-    def held_out_rows(self, validation: Data | None, seed: int) -> Linearised | None:
+    def held_out_rows(self, validation: Data | None, seed: int) -> tuple[Linearised | None, Residuals]:
+        """Return a sample of the validation data's positions, and the residuals of the pass that took it."""
         if validation is None:
-            return None
-        sample = PositionSample(seed, validation.start)
-        for rows, _, _ in self.labelled_rows(validation):
+            return None, NO_RESIDUALS
+        sample, checks = PositionSample(seed, validation.start), OutputChecks(self.task, validation)
+        for rows, _, _ in self.labelled_rows(validation, checks):
             sample.add(rows)
+        residuals = checks.finish()
         sample.reservoir.merge(validation.ranks)
-        return sample.rows()
+        return sample.rows(), residuals
 
 
 def _jacobian_values(model: nn.Module, last_ops: LastLayerOps, inputs: Inputs, limit: float) -> int:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._data.checks import OutputChecks
+from .._autodiff.last_layer import LastLayerSpec
+from .._data.checks import NO_RESIDUALS, OutputChecks, Residuals
 from .._data.data import Data
 from .._data.inspection import Seen
 from .._data.targets import require_finite
@@ -27,7 +28,7 @@ from .._model.run import Runner
 from .._model.task import Task, infer_task
 from .._runtime import budgets
 from .._runtime.randomness import Thinned
-from .fit import Fit
+from .fit import Fit, FitResult
 from .predictive import Mixture, RowGroup, flat_result, results
 
 
@@ -95,11 +96,29 @@ class Method:
         """`options` are a wrapper's own and the shared ones, checked, with what they say of the task as "declared"."""
         self.model, self.options = model, options
         self.declared: Meaning = options["declared"]
-        self.runner = Runner(options["output_fn"], self.declared.from_logits, model)
+        self.runner = Runner(
+            options["output_fn"], self.declared.from_logits, model, options["copies"], options["exports_vmap"]
+        )
         self.seed: int = options["seed"]
 
-    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        raise NotImplementedError
+    def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult:
+        """Learn from the data. `noise` is a regression's variance, (C,), or `None` if the method must estimate it."""
+        method = self  # TRANSITIONAL, all of this body
+        if noise is not None and self.options["noise_std"] is None:
+            method = type(self)(self.model, {**self.options, "noise_std": noise.sqrt().tolist()})
+        fit = method.learn(task, data, validation)
+        return FitResult(fit, data.kept or NO_RESIDUALS, (validation and validation.kept) or NO_RESIDUALS)
+
+    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:  # TRANSITIONAL
+        return self.fit(task, data, validation, self.given_noise(task)).fit
+
+    def last_layer(self, fit: Fit) -> LastLayerSpec | None:
+        """Return the last layer that the method varies, if it varies no other."""
+        return fit.metadata.get("last_layer")  # TRANSITIONAL: None
+
+    def prior_precision(self, fit: Fit) -> Tensor:
+        """Return the prior's precision δ for each group of weights, in a method that has a prior."""
+        return fit.tensors["precision"]  # TRANSITIONAL: raise NotImplementedError
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup | Mixture]:
         raise NotImplementedError
@@ -112,7 +131,7 @@ class Method:
         return concatenate(list(results(self.predictive(inputs, fit), fit.task, fit.required_noise())))
 
     def is_tapped(self, fit: Fit) -> bool:
-        """Whether its groups of rows come with what stages read. The fit's `metadata` are then a `LastLayer`'s."""
+        """Whether its groups of rows come with what stages read."""
         return False
 
     def require_exportable(self, fit: Fit) -> None:
@@ -170,22 +189,28 @@ class Method:
         return std.square().expand(task.n_outputs)
 
 
-def check_data(method: Method, task: Task, data: Data) -> None:
-    """A pass that only looks for mistakes."""
+def check_data(method: Method, task: Task, data: Data) -> Residuals:
+    """Run the bare models over the data to look for mistakes, and return their residuals."""
     checks = OutputChecks(task, data)
     data.split_for(method.models[0], method.runner)
     for batch in data:
         for returned in method.runner.each(map(functional_copy, method.models), batch.inputs):
             checks.targets(batch, task.read(returned))
-    checks.finish()
+    return checks.finish()
 
 
 def with_noise(method: Method, fit: Fit, data: Data) -> Fit:
     """The fit with the regression noise that suits this data. The pass checks the data too."""
-    return replace(fit, noise=fit_noise(*residuals_and_epistemic(method, fit, data)))
+    return estimate_noise(method, fit, data)[0]  # TRANSITIONAL
 
 
-def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tensor, Tensor]:
+def estimate_noise(method: Method, fit: Fit, data: Data) -> tuple[Fit, Residuals]:
+    """Return the fit with the regression noise that suits this data, and the residuals of the pass that found it."""
+    squared, epistemic, residuals = residuals_and_epistemic(method, fit, data)
+    return replace(fit, noise=fit_noise(squared, epistemic)), residuals
+
+
+def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tensor, Tensor, Residuals]:
     """The method's squared residuals and its `epistemic` at every labelled position, both (P, C)."""
     task, noiseless = fit.task, torch.zeros((), device=method.device)
     predictions, targets, epistemic = [], [], []
@@ -199,10 +224,10 @@ def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tenso
         targets.append(own[keep])
         predictions.append(out.prediction[keep])
         epistemic.append(out.epistemic[keep])
-    checks.finish()
+    residuals = checks.finish()
     local = [list(map(torch.cat, (predictions, targets, epistemic)))] if targets else []
     prediction, target, variance = map(torch.cat, zip(*data.ranks.joined("the residuals", local), strict=True))
-    return squared_residuals(prediction, target), variance
+    return squared_residuals(prediction, target), variance, residuals
 
 
 def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> Task:

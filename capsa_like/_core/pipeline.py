@@ -1,136 +1,142 @@
-"""A method with its stages: their `fit`, and a call."""
+"""One call of a fitted wrapper: the method gives a predictive, the stages adjust it, and the kernel splits it."""
 
-import functools
-import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .._data.checks import NAME, extras_of, row_ids
-from .._data.inspection import with_task
-from .._errors import DataError
+from .._data.checks import InputSketch, row_ids
 from .._kernel.layout import gathered
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
 from .._model.inputs import Inputs
 from .._model.shared_pass import Tapped
-from .._model.task import Task
 from .._runtime.torch_private import has_values
 from .fit import Fit
-from .method import NOTHING_NEEDED, Method
+from .method import Method
 from .predictive import Chunk, Draws, Mixture, RowGroup, results
-from .stage import PlainPass, Readings, Sets, Stage, joined, survey
+from .stage import PlainPass, Readings, Stage, joined
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A method with the stages around it, from the inside out. All that they have learnt is in a `Fit`."""
+
     method: Method
     stages: tuple[Stage, ...] = ()
-    """From the inside out."""
 
-    def learn(self, who: str, sets: Sets, inner: tuple[Fit, int] | None) -> Fit:
-        """`inner` is a fit of the method and of so many stages, which is kept."""
-        method, new = self.method, self.stages[inner[1] if inner else 0 :]
-        needs = functools.reduce(
-            operator.or_, (stage.needs for stage in new), NOTHING_NEEDED if inner else method.needs
-        )
-        if sets.training is None and method.trains and not inner:
-            raise DataError(f"{who} trains on its data, so held-out rows cannot stand in. Pass the training data too.")
-        needs.require(who, sets.first, sets.held_out)
-        if sets.training and sets.held_out and not any(stage.needs.data for stage in new):  # or it would go unused
-            sets.held_out.preview()[0].required_targets()
-        for data in filter(None, (sets.training, sets.held_out)):
-            data.labels_itself = not data.has_targets
-        if inner:
-            return self._with_stages(inner[0], sets, inner[1])
-        telling = sets.first if sets.first.has_targets else sets.labelled_held_out or sets.first
-        learn = functools.partial(self._learnt, sets)
-        return with_task(method.models, method.runner, telling, method.infer_task, learn)
-
-    def _learnt(self, sets: Sets, task: Task) -> Fit:
-        method, data, validation = self.method, sets.first, sets.training and sets.labelled_held_out
-        lacks_noise = task.likelihood.fits_noise and method.options["noise_std"] is None
-        if lacks_noise and method.needs_noise and not (validation or data).has_targets:
-            raise DataError(
-                f"There are no targets in the {data.name}, and a regression's noise needs some. Pass fit(x, y), "
-                "validation=(x, y) or noise_std. For novelty alone, use NoveltyWrapper(model, task='regression')."
-            )
-        validation = None if any(stage.reserves_held_out(task) for stage in self.stages) else validation
-        fit = method.learn(task, data, validation)
-        for stage in self.stages:
-            fit = stage.after_method(method, fit, data, validation)
-        return self._with_stages(fit, sets, 0)
-
-    def _with_stages(self, fit: Fit, sets: Sets, known: int) -> Fit:
-        each = (
-            stage.learner(self.method, self.stages[:at], fit, sets) for at, stage in [*enumerate(self.stages)][known:]
-        )
-        learners = list(filter(None, each))
-        return survey(learners, self.method, fit, sets) if learners else fit
-
-    def optimism(self, fit: Fit, sets: Sets, kept_stages: int) -> float:
-        """The largest `Stage.optimism` of the stages that have just learnt from these sets."""
-        return max((stage.optimism(fit, sets) for stage in self.stages[kept_stages:]), default=1.0)
+    @property
+    def needs_data(self) -> bool:
+        """Whether a stage must learn from data before any call."""
+        return any(stage.needs.data for stage in self.stages)
 
     def passes_once(self, fit: Fit) -> bool:
-        return self.method.passes_once(fit) and (self.method.is_tapped(fit) or not self._readers(fit))
+        """Whether a call runs the model just once, so that an argument such as a cache may keep state."""
+        return self.method.passes_once(fit) and (self.method.is_tapped(fit) or not self._reading_stages(fit))
 
     def decompose(self, inputs: Inputs, fit: Fit, measure: Measure = "entropy") -> UncertaintyOutput:
-        noise, groups, parts = fit.required_noise(), self.method.predictive(inputs, fit), list[Readings]()
+        """Return the prediction and its uncertainty for one batch."""
+        return self._decompose(self.method.predictive(inputs, fit), inputs, fit, measure)
 
-        def split(some: Iterable[RowGroup | Mixture], readings: Readings) -> Iterator[UncertaintyOutput]:
-            return results(some, fit.task, noise, functools.partial(self._transform, readings, fit), measure=measure)
+    def decompose_with_logsumexp(self, inputs: Inputs, fit: Fit) -> tuple[UncertaintyOutput, Tensor | None]:
+        """Also return the logsumexp of the model's own logits, (P,), if the method runs the model as it is."""
+        parts: list[Tensor] = []
 
-        def in_its_pass() -> Iterator[UncertaintyOutput]:
+        def recorded(groups: Iterable[RowGroup | Mixture]) -> Iterator[RowGroup | Mixture]:
             for group in groups:
-                assert isinstance(group, RowGroup) and group.tapped is not None
-                parts.append(self._read(group.tapped, fit))
-                yield from split([group], parts[-1])
+                if isinstance(group, RowGroup) and group.model_outputs is not None:
+                    parts.append(group.model_outputs.logsumexp(-1))
+                elif isinstance(group, Mixture) and group.starts_with_the_model:
+                    members = (others if index else recorded(others) for index, others in enumerate(group.members))
+                    group = replace(group, members=members)
+                yield group
 
-        if self._readers(fit) and self.method.is_tapped(fit):
-            out, readings = gathered(in_its_pass()), joined(parts)
-        else:
-            readings = self._in_a_pass_of_their_own(inputs, fit)
-            out = gathered(split(groups, readings))
-        out = functools.reduce(lambda own, stage: stage.finish(own, readings, fit), self.stages, out)
-        return self._with_reuse(out, inputs, fit) if NAME in fit.stage_metadata else out
+        out = self._decompose(recorded(self.method.predictive(inputs, fit)), inputs, fit, "entropy")
+        return out, torch.cat(parts) if parts else None
 
     def by_position(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        """Without the stages that judge whole rows, for a call on some of a row's tokens."""
+        """Return the result without the stages that judge whole rows, for a call on some of a row's tokens."""
         stages = tuple(stage for stage in self.stages if not stage.reads(fit))
-        kept = {name: own for name, own in fit.stage_metadata.items() if name not in ("sites", NAME)}
-        return Pipeline(self.method, stages).decompose(inputs, replace(fit, stage_metadata=kept))
+        fit = replace(
+            without_input_sketch(fit), feature_source=fit.feature_source and replace(fit.feature_source, sites=None)
+        )
+        return Pipeline(self.method, stages).decompose(inputs, fit)
 
-    def _with_reuse(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        """Only a rule's `fit` reads these extras, so a traced call leaves them out."""
-        if not has_values(out.total) or out.total.shape[:1] != (inputs.rows,):
-            return out
-        table = fit.of_stage(NAME, out.total)["table"]
-        ids = row_ids(self.method.models[0], inputs, table.device) if len(out) else table.new_zeros(0, dtype=torch.long)
-        extras, nan = extras_of(ids, table, **fit.stage_metadata[NAME]), out.logits.isnan()
-        nan = nan.flatten(1).any(1) if nan.ndim > 1 else nan
-        return with_fields(out, extras=out.extras | {k: own.masked_fill(nan, torch.nan) for k, own in extras.items()})
-
-    def sample(self, inputs: Inputs, fit: Fit, levels: int) -> Tensor:
-        """The method's draws have so many leading axes."""
+    def sample(self, inputs: Inputs, fit: Fit, n_sources: int) -> Tensor:
+        """Return the method's draws after the stages, with one leading axis for each of `n_sources`."""
         draws = self.method.sample(inputs, fit)
-        if not fit.stages:
+        if not (fit.stage_states or fit.stages):
             return draws
-        layout = fit.task.layout(torch.Size(draws.shape[levels:]))
-        chunk = self._transform(self._in_a_pass_of_their_own(inputs, fit), fit, Draws(layout.flatten(draws), []), 0)
+        layout = fit.task.layout(torch.Size(draws.shape[n_sources:]))
+        chunk = self._transform(self._read_in_extra_pass(inputs, fit), fit, Draws(layout.flatten(draws), []), 0)
         return layout.restore(chunk.outputs)
 
-    def _readers(self, fit: Fit) -> list[Stage]:
+    def _decompose(
+        self, groups: Iterable[RowGroup | Mixture], inputs: Inputs, fit: Fit, measure: Measure
+    ) -> UncertaintyOutput:
+        noise = fit.required_noise()
+        readings_by_group: list[Readings] = []
+
+        def split(groups: Iterable[RowGroup | Mixture], readings: Readings) -> Iterator[UncertaintyOutput]:
+            return results(groups, fit.task, noise, partial(self._transform, readings, fit), measure=measure)
+
+        def read_and_split() -> Iterator[UncertaintyOutput]:
+            for group in groups:
+                assert isinstance(group, RowGroup) and group.tapped is not None
+                readings_by_group.append(self._read(group.tapped, fit))
+                yield from split([group], readings_by_group[-1])
+
+        if self._reading_stages(fit) and self.method.is_tapped(fit):  # the stages share the method's pass
+            out = gathered(read_and_split())
+            readings = joined(readings_by_group)
+        else:
+            readings = self._read_in_extra_pass(inputs, fit)
+            out = gathered(split(groups, readings))
+        for stage in self.stages:
+            out = stage.finish(out, readings, fit)
+        sketch = fit.stage_state(InputSketch)
+        return out if sketch is None else self._with_sketch_readings(out, inputs, sketch)
+
+    def _reading_stages(self, fit: Fit) -> list[Stage]:
+        """Return the stages that read the model's features or early layers in a call."""
         return [stage for stage in self.stages if stage.reads(fit)]
 
-    def _read(self, tapped: Tapped, fit: Fit) -> Readings:
-        return {name: own for stage in self._readers(fit) for name, own in stage.read(tapped, fit).items()}
+    def _read(self, layer_outputs: Tapped, fit: Fit) -> Readings:
+        readings: Readings = {}
+        for stage in self._reading_stages(fit):
+            readings |= stage.read(layer_outputs, fit)
+        return readings
 
-    def _in_a_pass_of_their_own(self, inputs: Inputs, fit: Fit) -> Readings:
-        if not self._readers(fit):
+    def _read_in_extra_pass(self, inputs: Inputs, fit: Fit) -> Readings:
+        """Run the model as it is, for stages that read it around a method that makes no such pass."""
+        if not self._reading_stages(fit):
             return {}
-        return joined(self._read(tapped, fit) for tapped in PlainPass.of(self.method, fit)(inputs))
+        return joined(self._read(layer_outputs, fit) for layer_outputs in PlainPass.of(self.method, fit)(inputs))
 
     def _transform(self, readings: Readings, fit: Fit, chunk: Chunk, start: int) -> Chunk:
-        return functools.reduce(lambda own, stage: stage.transform(own, start, readings, fit), self.stages, chunk)
+        for stage in self.stages:
+            chunk = stage.transform(chunk, start, readings, fit)
+        return chunk
+
+    def _with_sketch_readings(self, out: UncertaintyOutput, inputs: Inputs, sketch: InputSketch) -> UncertaintyOutput:
+        """Add the extras by which a rule recognises validation rows. Only `fit` reads them, so a trace has none."""
+        if not has_values(out.total) or out.total.shape[:1] != (inputs.rows,):
+            return out
+        device = sketch.table.device
+        ids = (
+            row_ids(self.method.models[0], inputs, device)
+            if len(out)
+            else torch.zeros(0, dtype=torch.long, device=device)
+        )
+        is_nan = out.logits.isnan()
+        is_nan = is_nan.flatten(1).any(1) if is_nan.ndim > 1 else is_nan
+        extras = {
+            name: values.to(out.total.dtype).masked_fill(is_nan, torch.nan) for name, values in sketch.read(ids).items()
+        }
+        return with_fields(out, extras=out.extras | extras)
+
+
+def without_input_sketch(fit: Fit) -> Fit:
+    """Return the fit without the sketch of validation inputs that format 5 holds."""
+    return replace(fit, stage_states=tuple(state for state in fit.stage_states if not isinstance(state, InputSketch)))

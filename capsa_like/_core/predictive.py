@@ -5,7 +5,7 @@ so that memory stays bounded. Each is read once, in order.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -22,7 +22,7 @@ from .._likelihoods.likelihood import Likelihood
 from .._model.shared_pass import Tapped
 from .._model.task import Task
 from .._runtime import budgets
-from .._runtime.budgets import is_all, require_draws
+from .._runtime.budgets import chunks, is_all, require_draws
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,8 @@ class RowGroup:
     layout: Layout
     predictive: Predictive
     tapped: Tapped | None = None
+    model_outputs: Tensor | None = None
+    """The outputs of the method's model as it is, (P, C), if the method computes them anyway."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,31 @@ class Mixture:
 
     members: Iterable[Iterable["RowGroup | Mixture"]]
     levels: dict[str, int]
+    starts_with_the_model: bool = False
+    """Whether the first member is the user's first model, and not one that `fit` has trained."""
+
+
+def predictive_chunks(groups: Iterable[RowGroup | Mixture], start: int = 0) -> Generator[tuple[Chunk, int], None, int]:
+    """Yield each chunk of a predictive with the index of its first position, and return the index after the last.
+
+    A position comes once for each member of a mixture, and once for each part of its draws.
+    """
+    for group in groups:
+        if isinstance(group, Mixture):
+            end = start
+            for member in group.members:
+                end = yield from predictive_chunks(member, start)
+            start = end
+            continue
+        predictive = group.predictive
+        if isinstance(predictive, ByPositions):
+            for part in chunks(predictive.positions, cost=predictive.cost, budget=predictive.budget):
+                yield predictive.at(part), start + part.start
+        else:
+            for chunk in predictive.parts if isinstance(predictive, ByDraws) else [predictive]:
+                yield chunk, start
+        start += math.prod(group.layout.positions)
+    return start
 
 
 def split(

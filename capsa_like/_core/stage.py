@@ -18,14 +18,13 @@ from .._data.checks import Agreement, OutputChecks, require_unseen, row_ids
 from .._data.data import Data
 from .._data.inspection import require_repeatable
 from .._kernel.output import UncertaintyOutput
-from .._model.copy_cache import borrowed
 from .._model.early_layers import Site, find_sites
 from .._model.inputs import Inputs, padding_id
 from .._model.run import Runner
 from .._model.shared_pass import Inside, Tapped, read_inside
-from .._model.task import FlatOutputs, Task, note
+from .._model.task import FlatOutputs, Task
 from .._model.trials import attempt
-from .fit import Fit
+from .fit import FeatureSource, Fit
 from .method import NOTHING_NEEDED, Method, Needs, check_data, with_noise
 from .predictive import ByPositions, Chunk, Draws, RowGroup
 
@@ -42,26 +41,26 @@ class PlainPass:
 
     @classmethod
     def of(cls, method: Method, fit: Fit) -> "PlainPass":
-        model, stored = method.trained_model(fit), fit.stage_metadata.get("layer")
-        return cls(
-            model, method.runner, fit.task, stored and LastLayer.of(model, method.runner, fit.task, stored), fit.sites
-        )
+        model, spec = method.trained_model(fit), fit.feature_source.last_layer if fit.feature_source else None
+        layer = None if spec is None else LastLayer.of(model, method.runner, fit.task, spec)
+        return cls(model, method.runner, fit.task, layer, fit.sites)
 
     @classmethod
     def found(cls, method: Method, fit: Fit, data: Data, *, features: bool, early: bool) -> "PlainPass":
         """The fit's own, with what else is asked for. Stages that were fitted before go on reading the same."""
         own, inputs = cls.of(method, fit), data.preview()[0].inputs
-        if features and "layer" not in fit.stage_metadata:
-            if method.is_tapped(fit) and fit.metadata:
-                return cls.found(method, _noted(fit, layer=fit.metadata), data, features=features, early=early)
+        if features and fit.feature_source is None:
+            if method.is_tapped(fit) and (spec := method.last_layer(fit)) is not None:
+                return cls.found(
+                    method, replace(fit, feature_source=FeatureSource(spec, None)), data, features=features, early=early
+                )
             require_repeatable(own.model, own.runner, inputs)
             last = attempt("show a linear last layer", lambda: LastLayer.find(own.model, own.runner, own.task, data))
             own = replace(own, layer=last and last[0])
         return replace(own, sites=find_sites(own.model, own.runner, inputs)) if early else own
 
     def noted(self, fit: Fit) -> Fit:
-        sites = None if self.sites is None else list(map(list, self.sites))
-        return _noted(fit, layer=self.layer and self.layer.metadata, sites=sites)
+        return replace(fit, feature_source=FeatureSource(self.layer.spec if self.layer else None, self.sites))
 
     def __call__(self, inputs: Inputs) -> Iterator[Tapped]:
         """For one group of rows after another."""
@@ -69,19 +68,14 @@ class PlainPass:
             yield from (captured.tapped for captured in self.layer.captures(inputs, self.sites))
             return
         own, inside = read_inside(self.sites, self.model, inputs, self._read)
-        note(self.model, self.task, own.outputs)
         features = own.outputs.log_softmax(1).clamp(min=-50) if self.task.likelihood.couples_outputs else own.outputs
         if self.task.likelihood.classes_vary:  # only their order tells anything
             features = F.pad(features, (0, _RANKS), value=-50).topk(_RANKS).values
         yield Tapped(own.layout, own.outputs, own.variance, features, inside)
 
     def _read(self, inputs: Inputs) -> FlatOutputs:
-        with borrowed(self.model) as twin:
+        with self.runner.copies.borrow(self.model, keeps_graph=inputs.wants_gradient) as twin:
             return self.task.read(self.runner(twin.module, inputs))
-
-
-def _noted(fit: Fit, **metadata: object) -> Fit:
-    return replace(fit, stage_metadata=fit.stage_metadata | metadata)
 
 
 class Bare(Method):
@@ -92,7 +86,8 @@ class Bare(Method):
 
     def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
         """A regression's noise is NaN if there are no targets to tell it."""
-        fit, judged = Fit(task, self.given_noise(task)), validation or data
+        fit: Fit = Fit(task, self.given_noise(task))
+        judged = validation or data
         if task.likelihood.fits_noise and fit.noise is None:
             if judged.has_targets:
                 return with_noise(self, fit, judged)
@@ -119,7 +114,7 @@ def _group(tapped: Tapped) -> RowGroup:
         return Draws(outputs[None, some], ["model"], None if variance is None else variance[some])
 
     outputs, variance = tapped.outputs, tapped.variance
-    return RowGroup(tapped.layout, ByPositions(at, outputs.shape[0], outputs.shape[1]), tapped)
+    return RowGroup(tapped.layout, ByPositions(at, outputs.shape[0], outputs.shape[1]), tapped, outputs)
 
 
 Readings = dict[str, Tensor]
@@ -185,10 +180,6 @@ class Stage:
         """Whether the method must do without the held-out rows."""
         return False
 
-    def after_method(self, method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
-        """For a stage that learns from what the method's own passes have kept."""
-        return fit
-
     def learner(self, method: Method, inner: Sequence["Stage"], fit: Fit, sets: Sets) -> Learner | None:
         """`inner` are the stages inside this one."""
         return None
@@ -242,7 +233,7 @@ def survey(learners: Sequence[Learner], method: Method, fit: Fit, sets: Sets) ->
         plain.layer.post_head.merge(sets.first.ranks.gather("the last layer", plain.layer.post_head))
     fit = plain.noted(fit) if features else fit
     if (padding := padding_id(plain.model)) is not None:
-        fit = replace(fit, stage_metadata=fit.stage_metadata | {"padding": padding})
+        fit = replace(fit, padding_id=padding)
     for learner in learners:
         fit = learner.learnt(fit)
     return replace(fit, stages={name: tensor.to(method.device) for name, tensor in fit.stages.items()})
@@ -252,9 +243,7 @@ def _pass(learners: Sequence[Learner], plain: PlainPass, data: Data, *, held_out
     """Gives the id of every row, and how well the model agrees with the targets. Without learners it does not run."""
     agreement = Agreement(plain.task)
     checks, every = OutputChecks(plain.task, data), [torch.zeros(0, dtype=torch.int64, device="cpu")]
-    data.split_for(
-        plain.model, plain.runner, plain.layer.grouping["cost"] if plain.layer and plain.layer.grouping else 0
-    )
+    data.split_for(plain.model, plain.runner, plain.layer.grouping.cost if plain.layer and plain.layer.grouping else 0)
     for batch in data:
         ids = row_ids(plain.model, batch.inputs) if batch.inputs.rows else None
         if learners:

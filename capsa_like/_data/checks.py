@@ -13,7 +13,8 @@ What a pass over a regression's training data keeps for the checks of its noise.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +29,9 @@ from .._model.task import FlatOutputs, Task
 from .._runtime import budgets
 from .._runtime.randomness import Reservoir, Thinned, stream
 from .._runtime.ranks import Ranks
+from .._runtime.state import stored
 from .batches import Batch
-from .data import TRAINING, Data
+from .data import Data, Role
 from .targets import flat_targets
 
 _FEWEST_ROWS = 64
@@ -101,17 +103,30 @@ class Steps:
         self.sums = None if not self._uniform else sums if self.sums is None else self.sums + sums
 
 
+@dataclass(frozen=True)
+class Residuals:
+    """What one pass over a regression's data has gathered, from which its noise is checked and corrected."""
+
+    rows: RowSample | None = None
+    """A sample of whole rows. Only a pass over labelled training data takes one."""
+    sums_by_position: Tensor | None = None
+    """The `sums` of `Steps`, if all rows have one shape with several positions."""
+
+
+NO_RESIDUALS = Residuals()
+
+
 class OutputChecks:
     """A model that is merely poor, or untrained, passes. Only the training data is judged: other data may differ."""
 
     def __init__(self, task: Task, data: Data):
         self._task, self._data_name, self._ranks = task, data.name, data.ranks
         self._sample = Thinned(budgets.CHECKED_OUTPUTS, fewest=8 * FEWEST)  # of outputs, targets and any variance
-        self._kept, likelihood = data.kept, task.likelihood
-        self._judges = (data.name == TRAINING or data.is_judged) and not data.labels_itself
+        self._data, likelihood = data, task.likelihood
+        self._judges = (data.role in (Role.TRAINING, Role.VALIDATION_ALONE)) and not data.labels_itself
         self._judges &= not likelihood.classes_vary
         self._keeping: dict[str, RowSample | Steps] = {"steps": Steps()} if likelihood.fits_noise else {}
-        if (likelihood.fits_noise or likelihood.predicts_noise) and data.name == TRAINING and self._judges:
+        if (likelihood.fits_noise or likelihood.predicts_noise) and data.role is Role.TRAINING and self._judges:
             self._keeping["rows"] = RowSample(data.start)
 
     def targets(self, batch: Batch, reading: FlatOutputs, prediction: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -125,7 +140,7 @@ class OutputChecks:
             self._sample.add(torch.stack([field[some] for field in fields if field is not None], 1))
         return targets, keep
 
-    def finish(self) -> None:
+    def finish(self) -> Residuals:
         task, own = self._task, (self._sample.seen, self._sample.parts)
         counts, samples = zip(*self._ranks.gather(f"a pass over the {self._data_name}", own), strict=True)
         if not sum(counts):
@@ -133,13 +148,16 @@ class OutputChecks:
             raise DataError(f"Every target of the {self._data_name} is {code}, NaN or padding, and so is ignored.")
         for keeper in self._keeping.values():
             keeper.merge(self._ranks)
-        self._kept |= self._keeping
+        steps: Any = self._keeping.get("steps")
+        rows: Any = self._keeping.get("rows")
+        residuals = self._data.kept = Residuals(rows, steps and steps.sums)  # TRANSITIONAL
         if sum(counts) >= FEWEST and self._judges:
             outputs, y, *second = torch.cat([rows for sample in samples for rows in sample]).double().unbind(1)
             variance = second[0] if second else None
             if variance is not None and task.declared.checks_variance and not task.guessed:
                 require_variance_reading((outputs - y).square(), variance, as_variance=True)
             task.likelihood.check_fit(outputs, y, variance, guessed=task.guessed, raw=task.from_logits)
+        return residuals
 
 
 _LEAST_KAPPA = 0.3  # on the training rows, for the model to have any skill
@@ -246,11 +264,17 @@ EXTRAS = NAME, OPTIMISM = "reused", "optimism"
 _TOLERATED_REUSE, _DEVIATIONS = 0.25, 4
 
 
-def extras_of(ids: Tensor, table: Tensor, natural: float, optimism: float | None) -> dict[str, Tensor]:
-    ids = ids.to(table.device)
-    buckets, signs = (ids >> 20) % len(table), 2 * ((ids >> 19) & 1) - 1
-    found = table[buckets] * signs - natural
-    return {NAME: found} | ({} if optimism is None else {OPTIMISM: torch.full_like(found, optimism)})
+@stored("input sketch")
+@dataclass(frozen=True)
+class InputSketch:
+    table: Tensor
+    natural: float
+    optimism: float | None
+
+    def read(self, ids: Tensor) -> dict[str, Tensor]:
+        buckets, signs = (ids >> 20) % len(self.table), 2 * ((ids >> 19) & 1) - 1
+        found = self.table[buckets] * signs - self.natural
+        return {NAME: found} | ({} if self.optimism is None else {OPTIMISM: torch.full_like(found, self.optimism)})
 
 
 def optimism_of(out: UncertaintyOutput) -> float:

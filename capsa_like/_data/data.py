@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +21,20 @@ from .batches import Batch, BatchReader
 from .sources import Columns, Indexed, grouped, shuffled, source_of
 from .targets import MissingValues
 
-TRAINING, VALIDATION = "training data", "validation data"
 PREVIEW_ROWS = 128
+
+
+class Role(Enum):
+    """What a data set is for, which decides how its rows are checked."""
+
+    TRAINING = auto()
+    VALIDATION = auto()
+    VALIDATION_ALONE = auto()
+    """Held-out data in a `fit` without training data. It must also show whether the outputs suit the task."""
+    OTHER = auto()
+
+
+_NAMES = {Role.TRAINING: "training data", Role.VALIDATION: "validation data", Role.VALIDATION_ALONE: "validation data"}
 
 
 class Empty(DataError):
@@ -35,8 +48,6 @@ class Data:
     """Where this part begins in a stream of random numbers with one for each example."""
     labels_itself = False
     """Set by a `fit` that can do without the targets which it lacks."""
-    is_judged = False
-    """Set for held-out data that has to tell whether the outputs suit the task, as there is no other."""
 
     def __init__(
         self,
@@ -44,13 +55,16 @@ class Data:
         targets: Any,
         reader: BatchReader,
         *,
-        name: str,
+        role: Role,
         batch_size: int,
         progress: bool | None,
+        name: str = "data",
     ):
-        self.name, self.progress, self.reader = name, progress, reader
+        """`name` is what messages call data whose role is `OTHER`."""
+        self.role, self.name = role, _NAMES.get(role, name)
+        self.progress, self.reader = progress, reader
         self._batch_size = check_integer("batch_size", batch_size, minimum=1)
-        self.source = source_of(data, targets, reader, name, self._batch_size)
+        self.source = source_of(data, targets, reader, self.name, self._batch_size)
         self.indexes: list[Any] = []
         """The pandas index, or `None`, of each part that has been read for a prediction."""
         if isinstance(self.source, Indexed) and isinstance(self.source.dataset, Columns) and not reader.labelled:
@@ -60,7 +74,7 @@ class Data:
         self.rows_read = 0
         """The most rows that any pass has read."""
         self._first_batches: list[Batch] = []  # of data that can be read only once
-        self.kept: dict[str, Any] = {}
+        self.kept: Any = None  # TRANSITIONAL
         """What the latest whole pass has kept for the checks of a regression's noise."""
         self._splitter: Splitter | None = None
         self._missing_values: MissingValues | None = None
@@ -73,7 +87,7 @@ class Data:
         """
         self._splitter = self._splitter or Splitter(model, runner)
         self._splitter.cost = max(self._splitter.cost, cost)
-        if self.name in (TRAINING, VALIDATION):
+        if self.role is not Role.OTHER:
             self._missing_values = self._missing_values or MissingValues(model, runner)
 
     def preview(self) -> list[Batch]:
@@ -119,14 +133,20 @@ class Data:
         self._resume = None
         return self._read(generator)
 
-    def instead(self, data: Any, name: str | None = None) -> "Data":
+    def instead(self, data: Any, role: Role | None = None) -> "Data":
         """Other data, read in the same way."""
         return Data(
-            data, None, self.reader, name=name or self.name, batch_size=self._batch_size, progress=self.progress
+            data,
+            None,
+            self.reader,
+            role=role or self.role,
+            name=self.name,
+            batch_size=self._batch_size,
+            progress=self.progress,
         )
 
     def held_out(self, data: Any) -> "Data | None":
-        return None if data is None else self.instead(data, VALIDATION)
+        return None if data is None else self.instead(data, Role.VALIDATION)
 
     def as_in_a_loop(self) -> "Data":
         """The same data, whose loader draws its random numbers as it would in the user's loop."""
@@ -187,9 +207,7 @@ class Data:
         source, times = self.source.each_once()
         if self.source.expected is None and source.groups is self.source.groups:
             return self, None
-        once = self._reading(source)
-        once.kept = self.kept
-        return once, times
+        return self._reading(source), times
 
     def _reading(self, source: Indexed) -> "Data":
         return self.instead(source)
@@ -236,7 +254,11 @@ class Data:
 
     def _usable(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """The batches that have rows, without those rows of validation data that are out of scope."""
-        kept = filter(None, map(Batch.in_scope, batches)) if self.name == VALIDATION else batches
+        kept = (
+            filter(None, map(Batch.in_scope, batches))
+            if self.role in (Role.VALIDATION, Role.VALIDATION_ALONE)
+            else batches
+        )
         return (batch for batch in kept if batch.inputs.rows != 0)
 
     def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:

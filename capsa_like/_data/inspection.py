@@ -1,20 +1,19 @@
 """Run the user's models on the first batches, to learn the task and to catch mistakes early."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
 from .._likelihoods.classification import ROWS_TO_TELL
-from .._likelihoods.inference import TwoValues
-from .._likelihoods.likelihood import WrongGuess
+from .._likelihoods.criteria import Meaning
+from .._likelihoods.likelihood import IGNORED
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.run import Returned, Runner, alike
-from .._model.task import Task
 from .._model.trials import attempt, size
 from .._runtime import budgets
 from .._runtime.randomness import generator
@@ -26,49 +25,50 @@ from .targets import require_finite, require_no_infinite_targets
 _REPEATED_ROWS = 16
 
 Seen = list[tuple[Returned, Tensor | None]]
-Result = TypeVar("Result")
 
 
-def with_task(
-    models: Sequence[nn.Module],
-    runner: Runner,
-    data: Data,
-    infer: Callable[[Seen], Task],
-    work: Callable[[Task], Result],
-) -> Result:
-    """`work` under the task that the data suggests. It starts again if a later batch overturns that task.
+def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_spec: Meaning) -> Seen:
+    """Run the models on the first batches, and return their outputs beside the targets, from which the task follows.
 
-    Sorted data makes this necessary: a regression can open with a thousand zeros.
+    Sorted data can mislead: a regression may open with a thousand zeros. Where the first targets leave such a doubt,
+    the first later batch with another value is included. Finding it does not run the model.
     """
-    first = data.preview()
+    first_batches = data.preview()
     seen: Seen = []
-    for batch in first:
+    for batch in first_batches:
         if not _are_enough_labels(seen[:: len(models)]):
             seen += _look(models, runner, batch)
-    try:
-        task = infer(seen)
-    except TwoValues:
-        known = torch.cat([batch.required_targets().flatten() for batch in first])
-        other = next((batch for batch in data if not _are_among(batch.required_targets(), known)), None)
+    if loss_spec.likelihood is None and data.repeats and (values := _doubtful_values(seen)) is not None:
+        other = next((batch for batch in data if not _are_among(batch.required_targets(), values)), None)
         other = next(filter(None, data.ranks.gather("the task", other)), None)
-        if other is None:
-            raise
-        seen += _look(models, runner, other)
-        task = infer(seen)
-    while True:
-        try:
-            with data.ranks.together():
-                return work(task)
-        except WrongGuess as error:
-            assert error.batch is not None
-            seen += _look(models, runner, error.batch)
-            previous, task = task, infer(seen)
-            if task == previous or not data.repeats:
-                raise
+        if other is not None:
+            seen += _look(models, runner, other)
+    return seen
 
 
-def _are_among(targets: Tensor, known: Tensor) -> bool:
-    return bool((torch.isin(targets, known) | targets.isnan()).all())
+def _doubtful_values(seen: Seen) -> Tensor | None:
+    """Return the values that would leave the task in doubt, or `None` if the targets so far settle it.
+
+    They settle it if they are class indices, take three values, or are 0s and 1s that the outputs match as logits.
+    """
+    pairs = [(returned.output.flatten(), targets.flatten()) for returned, targets in seen if targets is not None]
+    if not pairs or any(len(outputs) != len(targets) for outputs, targets in pairs):
+        return None
+    outputs, targets = (torch.cat(parts).to("cpu", torch.float64) for parts in zip(*pairs, strict=True))
+    present = (targets != IGNORED) & ~targets.isnan()
+    outputs, targets = outputs[present], targets[present]
+    values = targets.unique()
+    if len(values) > 2:
+        return None
+    if not ((values == 0) | (values == 1)).all():
+        return values
+    are_logits = (outputs.sigmoid() - targets).square().sum() <= (outputs - targets).square().sum()
+    return None if len(values) == 2 and are_logits else values.new_tensor([0, 1])
+
+
+def _are_among(targets: Tensor, values: Tensor) -> bool:
+    targets = targets.to(values)
+    return bool((torch.isin(targets, values) | (targets == IGNORED) | targets.isnan()).all())
 
 
 def _are_enough_labels(seen: Seen) -> bool:

@@ -16,7 +16,7 @@ from .._runtime.files import digest, text_digest
 from .._runtime.ranks import Ranks
 from .._runtime.torch_private import tree_map
 from .batches import Batch, BatchReader
-from .data import PREVIEW_ROWS, VALIDATION, Data, Empty
+from .data import PREVIEW_ROWS, Data, Empty, Role
 from .sources import Columns, Indexed, grouped
 
 _FAR_APART = 2**40  # the random streams of shards whose sizes are unknown
@@ -61,7 +61,7 @@ class Shard(Data):
     def held_out(self, data: Any) -> Data | None:
         if not any(self.ranks.gather("the validation data", data is not None)):
             return None
-        options = {"name": VALIDATION, "batch_size": self._batch_size, "progress": self.progress}
+        options = {"role": Role.VALIDATION, "batch_size": self._batch_size, "progress": self.progress}
         return Shard(data, None, self.reader, self.ranks, **options)
 
     def _reading(self, source: Indexed) -> Data:

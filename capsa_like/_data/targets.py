@@ -15,7 +15,7 @@ from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
 from .._likelihoods.classification import one_target_advice
 from .._likelihoods.inference import resolution_advice
-from .._likelihoods.likelihood import IGNORED, WrongGuess, is_out_of_scope
+from .._likelihoods.likelihood import IGNORED, is_out_of_scope
 from .._model.functional_copy import alias, functional_copy
 from .._model.inputs import Inputs, real_tokens, spread_over
 from .._model.run import RecurrentBackward, Runner
@@ -61,11 +61,7 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     flat = _without_ignored(task, flat, layout, codes=task.family is not Family.CATEGORICAL)
     if real is not None:
         flat = flat.masked_fill(~real.reshape(len(flat), -1), math.nan)
-    try:
-        return likelihood.checked(flat, batch.name, guessed=task.guessed)
-    except WrongGuess as error:
-        error.batch = batch
-        raise
+    return likelihood.checked(flat, batch.name, guessed=task.guessed)
 
 
 def _one_for_each_position(

@@ -17,7 +17,6 @@ import itertools
 import uuid
 import weakref
 from collections.abc import Callable
-from contextvars import copy_context
 from dataclasses import dataclass
 from inspect import Parameter, Signature
 from typing import Any
@@ -30,7 +29,7 @@ from .._errors import CapsaError, ModelError
 from .._kernel.output import UncertaintyOutput
 from .._model.functional_copy import functional_copy, require_whole
 from .._model.inputs import Inputs
-from .._model.trials import batched, traces_vmap
+from .._model.trials import batched
 from .._runtime.torch_private import constant_to_the_compiler, trace_by_rows, tree_flatten, tree_leaves, tree_unflatten
 
 
@@ -65,17 +64,21 @@ _SIZES = [1, 2, 3, *(2**power + 1 for power in range(2, 11))]  # at which a trac
 
 def export(
     model: nn.Module,
-    call_of: Callable[[nn.Module], Callable[[Inputs], UncertaintyOutput]],
+    call_of: Callable[[nn.Module, bool], Callable[[Inputs], UncertaintyOutput]],
     example: Inputs,
 ) -> "torch.export.ExportedProgram":
     """`call_of` gives the wrapper's call for a model. The program has its own copy of the weights."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript cannot be exported. Pass the model that was scripted.")
     require_whole(model, "export")
-    eager = call_of(model)
+    eager = call_of(model, True)
     expected = eager(example)  # mistakes in the example show as they do in a call
     try:
-        program, doubtful = _program(call_of(_frozen(model)), example)
+        frozen = _frozen(model)
+        try:
+            program, doubtful = _program(call_of(frozen, True), example)
+        except RuntimeError:  # some rules of vmap fix the number of rows
+            program, doubtful = _program(call_of(frozen, False), example)
         run, tried = program.module(), [_with_rows(example, rows) for rows in sorted({1, 3, *doubtful})]
         pairs = [(example, expected), *((inputs, eager(inputs)) for inputs in tried)]
         wrong = [own.rows for own, out in pairs if not _agree(run(*own.args, **own.kwargs), out, example)]
@@ -113,14 +116,7 @@ def _program(
         with UnfusedOps(twice=True):  # fused kernels belong to one device, and ONNX lacks them
             return tree_leaves(result(inputs.map(lambda _: _contiguous(next(remaining)))))
 
-    def trace(*, vmap: bool) -> tuple[nn.Module, list[int]]:
-        traces_vmap.set(vmap)
-        return trace_by_rows(call, inputs.tensors, batched(inputs), portable_forms(), _SIZES)
-
-    try:
-        graph, doubtful = copy_context().run(trace, vmap=True)
-    except RuntimeError:
-        graph, doubtful = copy_context().run(trace, vmap=False)
+    graph, doubtful = trace_by_rows(call, inputs.tensors, batched(inputs), portable_forms(), _SIZES)
     shapes: Any = torch.export.ShapesCollection()
     for tensor in itertools.compress(inputs.tensors, batched(inputs)):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}

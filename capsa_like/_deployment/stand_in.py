@@ -22,7 +22,7 @@ from .._likelihoods.gaussian import VARIANCES
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.run import Runner, with_parameters
-from .._model.task import Task, collecting
+from .._model.task import Task
 from .._runtime.budgets import remembered
 from .._runtime.torch_private import (
     drop_hooks,
@@ -35,6 +35,7 @@ from .._runtime.torch_private import (
 )
 
 NAME = "uncertainty"
+Decompose = Callable[[Inputs], tuple[UncertaintyOutput, Tensor | None]]
 
 
 def carrying(result: Any, logits: Tensor, out: UncertaintyOutput) -> Any:
@@ -66,12 +67,17 @@ def _with_attributes(base: type) -> Any:
 
 
 def stand_in(
-    wrapped: nn.Module, model: nn.Module, runner: Runner, task_for: Callable[[Inputs], Task], with_uncertainty: bool
+    wrapped: nn.Module,
+    decompose: Decompose,
+    model: nn.Module,
+    runner: Runner,
+    task_for: Callable[[Inputs], Task],
+    with_uncertainty: bool,
 ) -> nn.Module:
     scripted = isinstance(unwrap(model), torch.jit.ScriptModule)
     with torch.no_grad():
         module = nn.Module() if scripted else functional_copy(model, substitute=lambda name, tensor: tensor, apart=True)
-    call = _Call(wrapped, model, runner, task_for)
+    call = _Call(decompose, model, runner, task_for)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         result, out = outside_compile(call)(Inputs(args, kwargs))
@@ -120,15 +126,14 @@ def _warn_of_bypass(name: str, layer: nn.Module, args: Any) -> None:
 
 
 class _Call:
-    def __init__(self, wrapped: nn.Module, model: nn.Module, runner: Runner, task_for: Callable[[Inputs], Task]):
-        self._wrapped, self._model, self._runner, self._task_for = wrapped, model, runner, task_for
+    def __init__(self, decompose: Decompose, model: nn.Module, runner: Runner, task_for: Callable[[Inputs], Task]):
+        self._decompose, self._model, self._runner, self._task_for = decompose, model, runner, task_for
         self._rebuilds: dict[Any, Callable[[list[Tensor]], Any]] = {}
 
     def __call__(self, inputs: Inputs) -> tuple[Any, UncertaintyOutput]:
         """The model runs once more only for what the wrapper's call did not show: its other outputs, or its offset."""
         inputs.require_no_cache()
-        with collecting(self._model) as noted:
-            out = self._wrapped(*inputs.args, **inputs.kwargs)
+        out, noted = self._decompose(inputs)
         form = inputs.form, inputs.rows == 1, torch.is_autocast_enabled(out.total.device.type), out.task
         if rebuild := self._rebuilds.get(form):
             return rebuild(self._values(out, inputs, noted, None)), out
@@ -157,7 +162,7 @@ class _Call:
             self._rebuilds = remembered(self._rebuilds, form, rebuild)
         return result, out
 
-    def _values(self, out: UncertaintyOutput, inputs: Inputs, noted: list[Tensor], own: Tensor | None) -> list[Tensor]:
+    def _values(self, out: UncertaintyOutput, inputs: Inputs, noted: Tensor | None, own: Tensor | None) -> list[Tensor]:
         """On the model's own scale, and with its logsumexp over classes. `own` is its output, if that is at hand."""
         task = self._task_for(inputs)
         if task.likelihood.predicts_noise:
@@ -167,8 +172,8 @@ class _Call:
         if task.family is not Family.CATEGORICAL:
             return [out.logits]
         axis = task.class_dim or -1
-        if noted and sum(map(len, noted)) == out.total.numel():
-            return [out.logits + torch.cat(noted).view_as(out.total).unsqueeze(axis)]
+        if noted is not None and len(noted) == out.total.numel():
+            return [out.logits + noted.view_as(out.total).unsqueeze(axis)]
         if own is None:
             with torch.set_grad_enabled(inputs.wants_gradient):
                 own = self._runner(functional_copy(self._model), inputs).output

@@ -22,6 +22,7 @@ from .._autodiff.last_layer import Capture, LastLayer, PositionSample
 from .._core.fit import Fit
 from .._core.predictive import ByPositions, GaussianOutputs, RowGroup
 from .._data.batches import Batch
+from .._data.checks import OutputChecks
 from .._data.data import Data
 from .._errors import ModelError
 from .._kernel.covariance import Covariance, matched_normal
@@ -372,7 +373,7 @@ class LastLayerGradients:
         return self.posterior.variances.numel() // len(self.posterior.prior_scale)
 
     def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
-        for labelled, keep, batch in self.layer.labelled_rows(data, judge=False):
+        for labelled, keep, batch in self.layer.labelled_rows(data, None):
             if self.sample:
                 self.sample.add(labelled)
             rows = labelled.map(Tensor.double)
@@ -420,10 +421,10 @@ class LastLayerLaplace(Engine):
             lambda curvature: torch.float64.itemsize * CURVATURES[curvature].peak_values(n_preactivations, n_features),
         )
         laplace = LaplaceFit(CURVATURES[structure], weights.matrix, task, noise, data.ranks)
-        held_out = layer.held_out_rows(validation, settings.seed)
+        held_out, _ = layer.held_out_rows(validation, settings.seed)
         one_pass = CURVATURES[structure].passes > 1 and settings.curvature is None
         sample = self._add(layer, data, laplace, samples=one_pass or laplace.wants_sample(prior))
-        again = None if one_pass else (rows for rows, _, _ in layer.labelled_rows(data, judge=False))
+        again = None if one_pass else (rows for rows, _, _ in layer.labelled_rows(data, None))
         solution = laplace.solve(prior, biased=weights.biased, training=sample, held_out=held_out, again=again)
         posterior = solution.posterior
         tensors = {
@@ -435,16 +436,18 @@ class LastLayerLaplace(Engine):
         tensors |= registry.to_stored(posterior.standard) if posterior.standard else {}
         tensors = {name: tensor.to(weights.matrix.dtype).contiguous() for name, tensor in tensors.items()}
         tensors["precision"] = solution.row_precisions
-        metadata = layer.metadata | {"log_evidence": laplace.log_evidence(solution), "curvature": structure}
+        metadata = {"last_layer": layer.spec, "log_evidence": laplace.log_evidence(solution), "curvature": structure}
         return Fit(task, solution.noise if task.likelihood.fits_noise else None, tensors, metadata)
 
     def _add(self, layer: LastLayer, data: Data, laplace: LaplaceFit, *, samples: bool) -> Linearised | None:
         """One pass. Gives a sample of its positions, if asked for one."""
         sample = PositionSample(self.settings.seed, data.start) if samples else None
-        for rows, _, _ in layer.labelled_rows(data):
+        checks = OutputChecks(layer.task, data)
+        for rows, _, _ in layer.labelled_rows(data, checks):
             laplace.add(rows)
             if sample:
                 sample.add(rows)
+        checks.finish()
         if sample is None:
             return None
         sample.reservoir.merge(data.ranks)
@@ -466,7 +469,7 @@ class LastLayerLaplace(Engine):
 
     def _captures(self, inputs: Inputs, fit: Fit, *, exact: bool) -> Iterator[Capture]:
         if (known := self._layer) is None or known[0] is not fit:
-            known = self._layer = fit, LastLayer.of(self.model, self.runner, fit.task, fit.metadata)
+            known = self._layer = fit, LastLayer.of(self.model, self.runner, fit.task, fit.metadata["last_layer"])
         return known[1].captures(inputs, fit.sites, exact=exact)
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
@@ -483,7 +486,7 @@ class LastLayerLaplace(Engine):
             return GaussianOutputs(some.outputs, posterior.covariance(some), normal, some.variance, cost)
 
         predictive = ByPositions(at, rows.positions, rows.cost(1), budgets.LARGE_CHUNK)
-        return RowGroup(captured.layout, predictive, captured.tapped)
+        return RowGroup(captured.layout, predictive, captured.tapped, captured.rows.outputs)
 
     def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
         def covariance(captured: Capture) -> Tensor:
@@ -509,7 +512,7 @@ class LastLayerLaplace(Engine):
         return captured.layout.restore(torch.cat(draws))
 
     def gradients(self, fit: Fit, data: Data) -> Gradients:
-        layer = LastLayer.of(self.model, self.runner, fit.task, fit.metadata)
+        layer = LastLayer.of(self.model, self.runner, fit.task, fit.metadata["last_layer"])
         posterior = self._posterior(fit, fit.tensors["precision"])
         if not fit.tensors["precision"].any():  # the pseudo-inverse: what has no curvature has no gradient either
             variances = posterior.variances
@@ -533,7 +536,7 @@ class LastLayerLaplace(Engine):
         tensors, structure = fit.tensors, fit.metadata["curvature"]
         if CURVATURES[structure].basis is KroneckerBasis and "basis/results" not in tensors:
             structure += ", diagonal over outputs"
-        name = ", ".join(LastLayer.of(self.model, self.runner, fit.task, fit.metadata).names())
+        name = ", ".join(LastLayer.of(self.model, self.runner, fit.task, fit.metadata["last_layer"]).names())
         precisions = tensors["precision"].unique().tolist()
         size = sum(tensor.nbytes for tensor in tensors.values())
         return [

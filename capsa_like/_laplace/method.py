@@ -54,6 +54,10 @@ class Laplace(Method):
             names = error.parameters
         return self._network.learn_on(names, *arguments)
 
+    def curvature(self, fit: Fit) -> str:
+        """Return the name of the curvature's structure, which `fit` may have chosen."""
+        return fit.metadata["curvature"]
+
     def passes_once(self, fit: Fit) -> bool:
         return self.engine(fit) is self._last
 

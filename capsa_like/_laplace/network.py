@@ -39,7 +39,7 @@ from .._model.functional_copy import alias, functional_copy, require_whole
 from .._model.inputs import Inputs
 from .._model.parameters import members, parameters_of, select
 from .._model.run import Runner, alike
-from .._model.task import FlatOutputs, Task, note
+from .._model.task import FlatOutputs, Task
 from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import generator
@@ -469,8 +469,7 @@ class NetworkLaplace(Engine):
             size = min(fit.task.n_outputs, budgets.BACKWARD_CLASSES)
             link = replace(link, normal=self.shared_normal(size, predictor.posterior.factors[0].variances))
         for _, reading, predictive in predictor.predictive(inputs, link):
-            note(self.model, fit.task, reading.outputs)
-            yield RowGroup(reading.layout, predictive)
+            yield RowGroup(reading.layout, predictive, model_outputs=reading.outputs)
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         parts = self._predictor(fit, inputs).moves(inputs, self.settings.n_samples, self.settings.seed)

@@ -25,7 +25,7 @@ from .._autodiff.trace import Trace
 from .._autodiff.tracer import Tracer
 from .._data.batches import Batch
 from .._data.checks import OutputChecks
-from .._data.data import TRAINING, Data
+from .._data.data import Data, Role
 from .._data.targets import flat_targets
 from .._errors import WARNING_FILTERS, ModelError, OptionError
 from .._kernel.decomposition import Family
@@ -172,7 +172,7 @@ class Passes:
     def _new_statistics(self, data: Data) -> PassStatistics:
         task = self.tracer.network.task
         positions = min(max(budgets.SAMPLED_OUTPUTS // task.rank, 256), 1024)
-        return PassStatistics(task, data, self._seed, positions if data.name == TRAINING else 4 * positions)
+        return PassStatistics(task, data, self._seed, positions if data.role is Role.TRAINING else 4 * positions)
 
     def _add(self, sums: Sequence[BlockSum], data: Data, noise: Tensor, statistics: PassStatistics | None) -> None:
         task = self.tracer.network.task

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._runtime import budgets, registry
 from .._runtime.budgets import chunks
+from .._runtime.state import stored
 from .._runtime.torch_private import is_symbolic
 from .functional_copy import functional_copy, with_tensors
 from .inputs import Inputs
@@ -16,10 +17,11 @@ from .parameters import placement
 from .run import Runner, alike, is_held, rounding
 from .shared_pass import Trunk, harmless, shared_modules
 from .task import FlatOutputs, Task, stack
-from .trials import Activations, is_small, read_together, size, stack_size, traces_vmap, vectorises
+from .trials import Activations, is_small, read_together, size, stack_size, vectorises
 
 
 @registry.stored_as("cost", "mostly_shared", "trunk")
+@stored("shortcuts")
 @dataclass(frozen=True)
 class Shortcuts:
     """What a trial found to give the results of a plain loop."""
@@ -77,7 +79,7 @@ class Committee:
     def _readings(self, inputs: Inputs) -> Iterator[FlatOutputs]:
         cost, device = self.shortcuts.cost, placement(self.model)[0]
         if is_symbolic(inputs.rows):  # a `Trunk` compares values, which a program cannot
-            if self.shortcuts.mostly_shared and traces_vmap.get():
+            if self.shortcuts.mostly_shared and self.runner.exports_vmap:
                 return iter([self._together(inputs, slice(0, len(self.members)))])
             return self._in_turn(inputs, Trunk([]))
         values = None if cost is None else cost * size(inputs)

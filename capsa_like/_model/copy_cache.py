@@ -8,7 +8,6 @@ import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -87,9 +86,6 @@ def _values(container: Any) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
-_at_hand: ContextVar["Twins | None"] = ContextVar("twins", default=None)
-
-
 class Twin:
     def __init__(self, model: nn.Module, awake: frozenset[type], *, kept: bool):
         self._pairs: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
@@ -131,17 +127,29 @@ class Twins:
     def __init__(self, models: Sequence[nn.Module]):
         self._idle: dict[int, dict[frozenset[type], list[Twin]]] = {id(model): {} for model in models}
 
-    @contextmanager
-    def at_hand(self) -> Iterator[None]:
-        """For a call that keeps no graph, since the next one writes to the buffers."""
-        token = _at_hand.set(self)
-        try:
-            yield
-        finally:
-            _at_hand.reset(token)
+    def holds(self, model: nn.Module, *, keeps_graph: bool) -> bool:
+        """Whether `borrow` may lend a cached copy. A call that keeps a graph gets none, as the next overwrites it."""
+        return id(model) in self._idle and not keeps_graph and not is_transforming()
 
-    def idle(self, model: nn.Module, awake: frozenset[type]) -> list[Twin] | None:
-        return self._idle[id(model)].setdefault(awake, []) if id(model) in self._idle else None
+    @contextmanager
+    def borrow(self, model: nn.Module, *, keeps_graph: bool, awake: frozenset[type] = frozenset()) -> Iterator[Twin]:
+        """Lend a functional copy of the model for one call: a cached one if that is safe, and otherwise a new one."""
+        if not self.holds(model, keeps_graph=keeps_graph):
+            yield Twin(model, awake, kept=False)
+            return
+        idle = self._idle[id(model)].setdefault(awake, [])
+        try:
+            twin: Twin | None = idle.pop()
+        except IndexError:
+            twin = None
+        if twin is None or not twin.renewed():
+            if not _can_be_kept(model):
+                yield Twin(model, awake, kept=False)
+                return
+            twin = Twin(model, awake, kept=True)
+        yield twin
+        if twin.cleared():  # one whose call has raised is not used again
+            idle.append(twin)
 
     def drop(self) -> None:
         """They keep the weights that they were made from alive."""
@@ -153,33 +161,3 @@ def _can_be_kept(model: nn.Module) -> bool:
     if any(vars(part).get("max_norm") or isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
         return False
     return all(own.layout == torch.strided and not own.is_inference() for _, own in named_tensors(model))
-
-
-def _idle(model: nn.Module, awake: frozenset[type]) -> list[Twin] | None:
-    twins = _at_hand.get()
-    return None if twins is None or is_transforming() else twins.idle(model, awake)
-
-
-def lends(model: nn.Module) -> bool:
-    """Whether `borrowed` has the model's `Twins` at hand."""
-    return _idle(model, frozenset()) is not None
-
-
-@contextmanager
-def borrowed(model: nn.Module, awake: frozenset[type] = frozenset()) -> Iterator[Twin]:
-    """As `functional_copy`. It is a new one unless the model's `Twins` are at hand."""
-    if (idle := _idle(model, awake)) is None:
-        yield Twin(model, awake, kept=False)
-        return
-    try:
-        twin: Twin | None = idle.pop()
-    except IndexError:
-        twin = None
-    if twin is None or not twin.renewed():
-        if not _can_be_kept(model):
-            yield Twin(model, awake, kept=False)
-            return
-        twin = Twin(model, awake, kept=True)
-    yield twin
-    if twin.cleared():  # one whose call has raised is not used again
-        idle.append(twin)

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._errors import ModelError
 from .._runtime import budgets
+from .._runtime.state import stored
 from .functional_copy import gathered
 from .inputs import Inputs, between, real_inputs, tensors_by_name
 from .run import Runner, alike
@@ -33,6 +34,7 @@ MOMENTS, INPUT, TEXTURE = "moments", "input", "texture"
 OF_ARGUMENTS = PADDING, COLUMNS, CHANNELS, COLOURS = "padding", "columns", "channels", "colours"
 
 
+@stored("site")
 class Site(NamedTuple):
     """What is read of one operation, or of one argument. Fits store these fields in this order."""
 

@@ -10,7 +10,7 @@ The caller's autocast applies to their model, and never to the statistics.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from .._likelihoods.gaussian import Heteroscedastic
 from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.poisson import Poisson
 from .._runtime.torch_private import has_values, tree_leaves, tree_map_only, was_written
+from .copy_cache import Twins
 from .inputs import Inputs
 from .operations import RECURRENT, is_packed
 from .parameters import placement
@@ -250,6 +251,10 @@ class Runner:
     from_logits: bool
     model: nn.Module
     """Whose `placement` the outputs are brought to, wherever its last layer is."""
+    copies: Twins = field(default_factory=lambda: Twins([]))
+    """The cache of functional copies that calls borrow."""
+    exports_vmap: bool = True
+    """Whether an exported call may use `vmap`, some of whose rules fix the number of rows."""
 
     def __call__(self, module: Callable[..., Any], inputs: Inputs, *, watch: bool = False) -> Returned:
         """`watch` looks for a final softmax or sigmoid even in a model that should have none, and for its `Ending`."""

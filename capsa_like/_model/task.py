@@ -6,9 +6,7 @@ What a model's outputs mean, and those outputs in the library's flat shapes.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -26,12 +24,10 @@ from .._likelihoods.inference import from_problem_type, from_targets, resolution
 from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.loss import Loss
 from .._likelihoods.noise import TunedLoss, Tuning
-from .._runtime import registry
+from .._runtime.state import stored
 from .._runtime.torch_private import unwrap
 from .inputs import is_causal
 from .run import Ending, Returned
-
-_FLAGS = ("whole_rows", "shared_variance")  # stored only where they are set
 
 
 @dataclass(frozen=True)
@@ -58,6 +54,7 @@ def stack(readings: Sequence[FlatOutputs]) -> FlatOutputs:
     return FlatOutputs(readings[0].layout, join([r.outputs for r in readings]), join(variances) if variances else None)
 
 
+@stored("task")
 @dataclass(frozen=True)
 class Task:
     likelihood: Likelihood
@@ -97,32 +94,6 @@ class Task:
     @property
     def loss_is_nll(self) -> bool:
         return self.declared.loss is None and self.likelihood.smooth
-
-    def stored(self) -> dict[str, Any]:
-        own = {"name": self.likelihood.name, "config": self.likelihood.config(), "from_logits": self.from_logits}
-        shape = {"class_dim": self.class_dim, "n_outputs": self.n_outputs, "next_token": self.next_token}
-        flags = {name: True for name in _FLAGS if getattr(self, name)}
-        return own | shape | {"guessed": self.guessed} | flags
-
-    @classmethod
-    def restored(cls, stored: dict[str, Any], declared: Meaning) -> "Task":
-        stated, name = declared.likelihood, stored["name"]
-        kind = type(stated) if stated and stated.name == name else registry.lookup("likelihood", name)
-        likelihood = kind(**stored.get("config", {}))
-        if not isinstance(likelihood, type(stated or likelihood)) or stored["from_logits"] != declared.from_logits:
-            raise OptionError(
-                f"The saved fit is for task={name!r} with from_logits={stored['from_logits']}, and this wrapper's "
-                "loss is not. Build the wrapper as it was when it was saved."
-            )
-        return cls(
-            likelihood,
-            stored["class_dim"],
-            stored["n_outputs"],
-            stored["next_token"],
-            stored["guessed"],
-            declared,
-            **{name: stored[name] for name in _FLAGS if name in stored},
-        )
 
     def layout(self, shape: torch.Size) -> Layout:
         axis = self.class_dim
@@ -351,23 +322,3 @@ def _from_batches(seen: Sequence[tuple[Returned, Tensor | None]], first: Layout,
     if declared.ignore_index not in (None, 0, 1):  # those two could be a one-hot target's
         y = y.masked_fill(y == declared.ignore_index, torch.nan)
     return from_targets(torch.cat(outputs), y, second, declared.from_logits)
-
-
-_wanted: ContextVar[tuple[nn.Module, list[Tensor]] | None] = ContextVar("offsets", default=None)
-
-
-@contextmanager
-def collecting(model: nn.Module) -> Iterator[list[Tensor]]:
-    """The offsets of each group of rows, (P,). There are none if the method never runs the model as it is."""
-    found: list[Tensor] = []
-    token = _wanted.set((model, found))
-    try:
-        yield found
-    finally:
-        _wanted.reset(token)
-
-
-def note(model: nn.Module, task: Task, outputs: Tensor) -> None:
-    """`outputs` are the model's own, (P, C), before any gain or draw."""
-    if (wanted := _wanted.get()) and wanted[0] is model and task.family is Family.CATEGORICAL:
-        wanted[1].append(outputs.logsumexp(-1))

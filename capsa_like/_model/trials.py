@@ -12,7 +12,6 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -172,10 +171,6 @@ class Splitter:
 
 
 _ACCELERATED = 32  # how much larger `SMALL_MEMBER` and `STACK` may be off the CPU
-
-
-traces_vmap = ContextVar("traces_vmap", default=True)
-"""Whether an export may use `vmap`, some of whose rules fix the number of rows."""
 
 
 def is_small(values: float, device: torch.device) -> bool:

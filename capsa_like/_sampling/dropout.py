@@ -25,14 +25,13 @@ from .._autodiff.head_search import Head, LinearCall, OtherCall, WeightOps, find
 from .._core.fit import Fit
 from .._core.method import NOTHING_NEEDED
 from .._errors import ModelError, warn
-from .._model.copy_cache import borrowed
 from .._model.functional_copy import functional_copy, named_tensors
 from .._model.inputs import Inputs
 from .._model.operations import DropoutOps, Keep
 from .._model.parameters import placement
 from .._model.run import Runner, alike, is_held, rounding, writes_in_place
 from .._model.task import FlatOutputs, Task, stack
-from .._model.trials import across_batches, attempt, read_together, rows_agree, traces_vmap, vectorises
+from .._model.trials import across_batches, attempt, read_together, rows_agree, vectorises
 from .._runtime import budgets
 from .._runtime.budgets import chunks, remembered
 from .._runtime.randomness import generator
@@ -245,7 +244,7 @@ class DropoutDraws:
             whole = slice(0, count)
             yield (
                 self._draw(inputs, whole, vectorise=True)
-                if vectorise and traces_vmap.get()
+                if vectorise and self.runner.exports_vmap
                 else self._tiled(inputs, count)
             )
             return
@@ -283,13 +282,15 @@ class DropoutDraws:
             return self.task.read(returned)
 
         def alone(draw: int) -> FlatOutputs:
-            with borrowed(self.model, self.plan.awake) as twin:
+            with self.runner.copies.borrow(
+                self.model, keeps_graph=inputs.wants_gradient, awake=self.plan.awake
+            ) as twin:
                 return run(twin.module, slice(draw, draw + 1), None)
 
         if not vectorise:
             return stack(list(map(alone, range(draws.start, draws.stop))))
         numbers = torch.arange(draws.stop - draws.start, device=placement(self.model)[0])
-        with borrowed(self.model, self.plan.awake) as twin:
+        with self.runner.copies.borrow(self.model, keeps_graph=inputs.wants_gradient, awake=self.plan.awake) as twin:
             return read_together(lambda index: run(twin.module, draws, index), numbers, randomness="same")
 
     def _tiled(self, inputs: Inputs, count: int) -> FlatOutputs:

@@ -15,19 +15,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.fit import Fit, flattened, unflattened
+from .._core.fit import Fit
 from .._core.method import NOTHING_NEEDED, Method, Needs, check_data, with_noise
 from .._core.predictive import Mixture
+from .._core.serialization import deserialize, serialize
 from .._data.data import Data
 from .._data.inspection import Seen
 from .._errors import DataError, ModelError, warn
-from .._model.copy_cache import borrowed
 from .._model.functional_copy import require_whole, standing_alone
 from .._model.inputs import Inputs
 from .._model.parameters import placement
 from .._model.run import Returned, alike
 from .._model.shared_pass import Trunk, common_modules, harmless
-from .._model.task import FlatOutputs, Task, note, stack
+from .._model.task import FlatOutputs, Task, stack
 from .._runtime.budgets import require_free
 from .._runtime.randomness import derive
 from .._runtime.ranks import Ranks
@@ -42,6 +42,7 @@ from .training_job import EPOCHS, LR, Job, Member, grid, require_trainable
 
 class Listed(WholeModel):
     sources = ("seeds",)
+    first_draw_is_the_model = True
     needs = NOTHING_NEEDED
     has_members = True
 
@@ -73,26 +74,24 @@ class Listed(WholeModel):
                     return (
                         trunk.member(model, {}, first=not number)
                         if trunk
-                        else lent.enter_context(borrowed(model)).module
+                        else lent.enter_context(
+                            self.runner.copies.borrow(model, keeps_graph=inputs.wants_gradient)
+                        ).module
                     )
 
                 results = list(self.runner.each(itertools.starmap(member, enumerate(self.models)), inputs))
             _require_one_shape(results)
             return stack([fit.task.read(result) for result in results])
 
-        def noted(draws: FlatOutputs) -> FlatOutputs:
-            note(self.models[0], fit.task, draws.outputs[0])
-            return draws
-
         common = common_modules(self.models)
         if not common or is_symbolic(inputs.rows) or not all(map(has_values, inputs.tensors)):
-            yield noted(read(Trunk([])))
+            yield read(Trunk([]))
             return
         key = tuple(common), tuple(inputs.kwargs)
         if key not in self._trunks and _is_telling(inputs):
             with torch.no_grad():
                 self._trunks[key] = harmless(common, lambda trunk: read(trunk).outputs)
-        yield noted(read(Trunk(self._trunks.get(key, []))))
+        yield read(Trunk(self._trunks.get(key, [])))
 
 
 def _is_telling(inputs: Inputs) -> bool:
@@ -299,9 +298,9 @@ class Nested(Method):
         pairs = list(zip(methods, self._data_of_members(fit, data.whole()), strict=True))
         held_out = validation and validation.whole()
         parts = data.ranks.divided(
-            "the members' fits", pairs, lambda share: [flattened(_fit_member(m, fit, d, held_out)) for m, d in share]
+            "the members' fits", pairs, lambda share: [serialize(_fit_member(m, fit, d, held_out)) for m, d in share]
         )
-        return replace(fit, parts=tuple(unflattened(*part, {}, self.declared) for part in parts))
+        return replace(fit, parts=tuple(deserialize(*part, self.declared) for part in parts))
 
     def _with_blank_parts(self, fit: Fit) -> Fit:
         return replace(fit, parts=(Fit(fit.task),) * len(self.grid))
@@ -341,7 +340,9 @@ class Nested(Method):
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[Mixture]:
         pairs = zip(self.methods(fit), fit.parts, strict=True)
-        yield Mixture((method.predictive(inputs, part) for method, part in pairs), self.levels)
+        yield Mixture(
+            (method.predictive(inputs, part) for method, part in pairs), self.levels, isinstance(self.members, Listed)
+        )
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         return self.stacked(fit, lambda method, part: method.sample(inputs, part))
@@ -353,8 +354,9 @@ class Nested(Method):
 
 def _fit_member(method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
     """As a wrapper around that member alone would fit it, so that both ways to write the nest agree."""
-    part = method.learn(fit.task, data, validation)
+    result = method.fit(fit.task, data, validation, method.given_noise(fit.task))
+    part = result.fit
     if not fit.task.likelihood.fits_noise or fit.noise is not None or validation is not None:
         return part
-    corrected = unmemorised(method, part, data)
+    corrected = unmemorised(method, result, data)
     return part if corrected is part else replace(corrected, metadata=corrected.metadata | {_MEMORISED: True})

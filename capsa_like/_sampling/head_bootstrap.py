@@ -26,6 +26,7 @@ from .._autodiff.last_layer import LastLayer, Weights, gibibytes
 from .._core.fit import Fit
 from .._core.method import with_tuned_loss
 from .._core.predictive import split
+from .._data.checks import OutputChecks
 from .._data.data import Data, progress_bar
 from .._data.sources import Indexed, rounded
 from .._errors import DataError, TooLargeError
@@ -277,7 +278,7 @@ class HeadBootstrap(ChangedHeads):
         task = with_tuned_loss(self, task, data, local=False)
         layer, weights = LastLayer.find(self.model, self.runner, task, data, dense_gib=self.options["max_memory_gib"])
         noise, spare = self.given_noise(task), self._spare_memory(*weights.matrix.shape)
-        held_out = layer.held_out_rows(validation, self.seed)
+        held_out, _ = layer.held_out_rows(validation, self.seed)
         rows, owners, mass, size = self._cache(layer, data, spare)
         indices, examples = owners.unique(return_inverse=True)
         epoch = rows if mass is None else rows[torch.repeat_interleave(rounded(mass.cpu(), None))]
@@ -302,7 +303,7 @@ class HeadBootstrap(ChangedHeads):
             noise = fit_noise(squared_residuals(out.prediction, judged.targets), out.epistemic)
         present = indices.new_zeros(size, dtype=torch.bool).index_fill_(0, indices, True)
         tensors = {"changes": changes, "precision": solution.row_precisions, "examples": present}
-        return Fit(task, noise, tensors, layer.metadata)
+        return Fit(task, noise, tensors, {"last_layer": layer.spec})
 
     def _laplace(
         self, layer: LastLayer, weights: Weights, rows: Linearised, held_out: Linearised | None
@@ -352,7 +353,8 @@ class HeadBootstrap(ChangedHeads):
         """All ranks' labelled positions, their examples' indices, how often each counts, and the number of indices."""
         once, times = data.each_once()
         parts, owners, seen, held, expected = [], [], 0, 0.0, once.size
-        for rows, keep, batch in layer.labelled_rows(once):
+        checks = OutputChecks(layer.task, once)
+        for rows, keep, batch in layer.labelled_rows(once, checks):
             examples = torch.arange(seen, seen + len(keep), device="cpu") if batch.examples is None else batch.examples
             owners.append(examples.to(keep.device)[:, None].expand_as(keep)[keep])
             parts.append(rows)
@@ -361,6 +363,7 @@ class HeadBootstrap(ChangedHeads):
             # Where an example is one position, the first batch tells the size of all.
             total = max(seen, expected or 0) if keep.shape[1] == 1 and keep.all() else seen
             self._require_cache(held * total / seen, spare, total, known=total == expected, whole=len(parts) == 1)
+        data.kept = checks.finish()  # TRANSITIONAL
         own = len(once.examples()) if isinstance(once.source, Indexed) else seen, held, times is not None
         sizes, needs, repeated = zip(*data.ranks.gather("the cache's size", own), strict=True)
         self._require_cache(sum(needs), spare, sum(sizes), known=True)

@@ -46,10 +46,12 @@ class ChangedHeads(Method):
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
         for captured in self._captures(inputs, fit):
             draws = draws_of_heads(captured.rows, fit.tensors["changes"])
-            yield RowGroup(captured.layout, draws, captured.tapped if self.is_tapped(fit) else None)
+            yield RowGroup(
+                captured.layout, draws, captured.tapped if self.is_tapped(fit) else None, captured.rows.outputs
+            )
 
     def is_tapped(self, fit: Fit) -> bool:
-        return bool(fit.metadata["heads"])
+        return bool(fit.metadata["last_layer"].heads)
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         def draws(captured: Capture) -> Tensor:
@@ -62,14 +64,14 @@ class ChangedHeads(Method):
         return True
 
     def require_exportable(self, fit: Fit) -> None:
-        if not fit.metadata["heads"]:
+        if not fit.metadata["last_layer"].heads:
             raise ModelError(
                 "The model does not end in a linear layer, so each call needs a Jacobian, and cannot be exported. "
                 "Use save and load, or an ensemble."
             )
 
     def _captures(self, inputs: Inputs, fit: Fit) -> Iterator[Capture]:
-        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata).captures(
+        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata["last_layer"]).captures(
             inputs, fit.sites if self.is_tapped(fit) else None
         )
 
@@ -111,7 +113,7 @@ class Influence(Method):
             check_data(self, task, validation)
         task = with_tuned_loss(self, task, data, local=False)
         laplace = laplace_for(self, self.options["curvature"], self.options["prior_precision"])
-        part = laplace.learn(task, data, None)
+        part = laplace.fit(task, data, None, self.given_noise(task)).fit
         excess = torch.empty(count, self.options["n_members"], dtype=dtype, device="cpu")
         for member in range(excess.shape[1]):
             weights = dataset_weights(self.options["weights"], examples, self.seed, member)
@@ -128,9 +130,14 @@ class Influence(Method):
         if isinstance(gradients, NetworkGradients):
             fit = self._copies.fit_of(gradients.members(steps), task, data)
         else:
-            fit = Fit(task, self.given_noise(task), {"changes": steps[0][:, 0].to(dtype)}, part.metadata)
-        tensors = fit.tensors | {"precision": part.tensors["precision"], "examples": examples.to(self.device)}
-        metadata = fit.metadata | {"curvature": part.metadata["curvature"]}
+            fit = Fit(
+                task,
+                self.given_noise(task),
+                {"changes": steps[0][:, 0].to(dtype)},
+                {"last_layer": laplace.last_layer(part)},
+            )
+        tensors = fit.tensors | {"precision": laplace.prior_precision(part), "examples": examples.to(self.device)}
+        metadata = fit.metadata | {"curvature": laplace.curvature(part)}
         fit = replace(fit, tensors=tensors, metadata=metadata, parts=(part,))
         return with_noise(self, fit, validation or data) if finds_noise else fit
 
@@ -238,7 +245,7 @@ def head_gradients(method: Method, fit: Fit, data: Data) -> Gradients:
         noise_std=None if noise is None else noise.sqrt().tolist(),
     )
     task = with_tuned_loss(method, fit.task, data, local=False)
-    return laplace.gradients(laplace.learn(task, data, None), data)
+    return laplace.gradients(laplace.fit(task, data, None, noise).fit, data)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class WholeModel(Method):
 
     sources: Sequence[str]
     n_draws: int
+    first_draw_is_the_model = False
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
@@ -65,7 +66,8 @@ class WholeModel(Method):
 
         readings = self._draws(inputs, fit)
         while first := list(itertools.islice(readings, 1)):
-            yield RowGroup(first[0].layout, ByDraws(parts(first)))
+            model_outputs = first[0].outputs[0] if self.first_draw_is_the_model else None
+            yield RowGroup(first[0].layout, ByDraws(parts(first)), model_outputs=model_outputs)
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         groups: list[Tensor] = []

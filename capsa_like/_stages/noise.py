@@ -9,10 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._core.fit import Fit
+from .._core.fit import Fit, FitResult
 from .._core.method import NOTHING_NEEDED, Method, check_data, residuals_and_epistemic
 from .._core.stage import Readings, Stage
-from .._data.data import TRAINING, Data
+from .._data.checks import RowSample
+from .._data.data import Data, Role
 from .._errors import DataError
 from .._kernel.covariance import safe_sqrt
 from .._kernel.output import UncertaintyOutput
@@ -22,18 +23,19 @@ from .memorisation import NoiseRows, can_memorise, error_on_new_rows, mixtures_o
 MISFIT = "misfit"
 
 
-def find_misfit(method: Method, fit: Fit, data: Data, validation: Data | None) -> Tensor | None:
+def find_misfit(
+    method: Method, fit: Fit, sample: RowSample | None, data: Data, validation: Data | None
+) -> Tensor | None:
     """The variance that `total` lacks on new rows, (C,). `None` if there is nothing to measure it on."""
     assert fit.noise is not None
     if validation is not None and validation.repeats:
-        return _shortfall(*residuals_and_epistemic(method, fit, validation), fit.noise)
+        return _shortfall(*residuals_and_epistemic(method, fit, validation)[:2], fit.noise)
     if not data.has_targets:
         return None
-    if "rows" not in data.kept and data.name == TRAINING and data.repeats:
-        check_data(method, fit.task, data)  # which keeps a sample of the rows
-    sample = data.kept.get("rows")
+    if sample is None and data.role is Role.TRAINING and data.repeats:
+        sample = check_data(method, fit.task, data).rows
     if sample is None or (rows := results_on(sample, method, fit)) is None:
-        return _shortfall(*residuals_and_epistemic(method, fit, data), fit.noise) if data.repeats else None
+        return _shortfall(*residuals_and_epistemic(method, fit, data)[:2], fit.noise) if data.repeats else None
     squared = (rows.targets - rows.predictions).square().where(rows.present, torch.nan)
     misfit = _shortfall(squared.flatten(0, 1), rows.epistemic.flatten(0, 1), fit.noise)
     model = method.trained_model(fit)
@@ -89,19 +91,6 @@ class NoiseCorrection(Stage):
 
     needs = NOTHING_NEEDED
 
-    def after_method(self, method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
-        likelihood = fit.task.likelihood
-        if likelihood.predicts_noise:
-            return unmemorised(method, fit, data)
-        if not likelihood.fits_noise:
-            return fit
-        if method.options["noise_std"] is None:
-            fit = unmemorised(method, fit, data) if validation is None else fit
-            return replace(fit, noise_scale=_profile(fit, validation or data))
-        if method.options.get("prior_precision") is not None:  # the user has stated the whole Bayesian model
-            return fit
-        return with_misfit(fit, find_misfit(method, fit, data, validation))
-
     def summary(self, fit: Fit) -> str | None:
         if (misfit := misfit_of(fit)) is None:
             return None
@@ -123,9 +112,26 @@ class NoiseCorrection(Stage):
         return replace(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
 
 
-def unmemorised(method: Method, fit: Fit, data: Data) -> Fit:
+def correct_noise(method: Method, result: FitResult, data: Data, validation: Data | None) -> Fit:
+    """Return a method's fit with its regression noise corrected, from the residuals that its passes gathered."""
+    fit, likelihood = result.fit, result.fit.task.likelihood
+    if likelihood.predicts_noise:
+        return unmemorised(method, result, data)
+    if not likelihood.fits_noise:
+        return fit
+    if method.options["noise_std"] is None:
+        fit = unmemorised(method, result, data) if validation is None else fit
+        residuals = result.training if validation is None else result.validation
+        return replace(fit, noise_scale=_profile(fit, residuals.sums_by_position))
+    if method.options.get("prior_precision") is not None:  # the user has stated the whole Bayesian model
+        return fit
+    return with_misfit(fit, find_misfit(method, fit, result.training.rows, data, validation))
+
+
+def unmemorised(method: Method, result: FitResult, data: Data) -> Fit:
     """The fit under the noise to expect on new rows. It is the same object if the model has not memorised its own."""
-    sample, model = data.kept.get("rows"), method.trained_model(fit)
+    fit = result.fit
+    sample, model = result.training.rows, method.trained_model(fit)
     if sample is None or not can_memorise(model, method.runner, sample):
         return fit
     if (rows := results_on(sample, method, fit)) is None:
@@ -144,8 +150,7 @@ def unmemorised(method: Method, fit: Fit, data: Data) -> Fit:
             "The model has memorised its training targets, and correcting the noise takes a second pass, but the data "
             "can be read only once. Pass validation data, noise_std, or a DataLoader, a Dataset or a list of batches."
         )
-    informed = type(method)(method.model, {**method.options, "noise_std": noise.sqrt().tolist()})
-    return informed.learn(fit.task, data, None)
+    return method.fit(fit.task, data, None, noise).fit
 
 
 def with_mean_corrections(fit: Fit, members: Sequence[Fit]) -> Fit:
@@ -157,9 +162,8 @@ def with_mean_corrections(fit: Fit, members: Sequence[Fit]) -> Fit:
     return with_misfit(fit, torch.stack(misfits).sum(0) / len(members)) if misfits else fit
 
 
-def _profile(fit: Fit, data: Data) -> Tensor | None:
+def _profile(fit: Fit, sums: Tensor | None) -> Tensor | None:
     """Each place's mean squared residual over its output's, drawn towards 1 by the share of that which is chance."""
-    sums = data.kept["steps"].sums if "steps" in data.kept else None
     if sums is None:
         return None
     layout = fit.task.layout(torch.Size([1, *sums.shape[1:]]))

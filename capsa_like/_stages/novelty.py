@@ -269,7 +269,11 @@ class Novelty(Stage):
 
     def summary(self, fit: Fit) -> str:
         facts, sites = fit.stage_metadata[NAME], fit.sites or []
-        what = "features" if fit.stage_metadata["layer"] else "outputs (no linear last layer was found)"
+        what = (
+            "features"
+            if fit.feature_source and fit.feature_source.last_layer
+            else "outputs (no linear last layer was found)"
+        )
         signs = ["how flat its prediction is"] if "doubt" in facts["scores"] else []
         signs.append(f"the distance of its {what} to {len(fit.stages[f'{NAME}/centres']):,} centres of familiar rows")
         if layers := [site.operation for site in sites if site.reading in (MOMENTS, INPUT)]:

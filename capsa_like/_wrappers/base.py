@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
-from .._core.fit import Fit, decode, encode, unflattened
+from .._core.fit import Fit
+from .._core.serialization import pack, serialize, unpack
 from .._data.batches import Batch, CollateFn
 from .._deployment.export import fits_in_graph
+from .._deployment.migrations import read_fit
 from .._deployment.stand_in import stand_in
 from .._errors import CapsaError, DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
 from .._kernel.output import Measure, UncertaintyOutput, with_index
@@ -224,7 +226,15 @@ class Wrapper(NoticesMoves):
                 After `Trainer.predict`, read it with [`from_arrays`][capsa_like.UncertaintyOutput.from_arrays].
         """
         method = self._estimator.method
-        return stand_in(self, method.models[0], method.runner, self._estimator.task_for, with_uncertainty)
+        return stand_in(
+            self, self._with_logsumexp, method.models[0], method.runner, self._estimator.task_for, with_uncertainty
+        )
+
+    def _with_logsumexp(self, inputs: Inputs) -> tuple[UncertaintyOutput, Tensor | None]:
+        """Return a call's result, and the logsumexp of the model's own logits if the call has computed them."""
+        if type(self).forward is not Wrapper.forward:
+            return self(*inputs.args, **inputs.kwargs), None
+        return self._estimator.decompose_with_logsumexp(inputs)
 
     def export(self, *example: Any, **named: Any) -> "torch.export.ExportedProgram":
         """The call as a `torch.export` program, which also converts to ONNX.
@@ -308,14 +318,15 @@ class Wrapper(NoticesMoves):
     def get_extra_state(self) -> Tensor:
         if (fit := self._estimator.fit) is None:
             return torch.zeros(0, dtype=torch.uint8, device="cpu")
-        return encode(fit, self._estimator.options_of_fit())
+        header, tensors = serialize(fit)
+        return pack(header | {"options": self._estimator.options_of_fit()}, tensors)
 
     def set_extra_state(self, state: Tensor) -> None:
         estimator, fit = self._estimator, None
         if state.numel():
-            header, tensors = decode(state)
+            header, tensors = unpack(state)
             require_of_saved(header["options"], estimator.options_of_fit())
-            fit = unflattened(header, tensors, header["options"], estimator.nest.declared)
+            fit = read_fit(header, tensors, header["options"], estimator.nest.declared)
         estimator.adopt(fit)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,29 +4,29 @@ The last step of `fit`: sketch the results on the data, so that a rule can tell 
 """
 
 import functools
-import math
+import json
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._core.fit import Fit, from_first_rank, id_without_fit, with_id
-from .._core.learnt_rows import LearntRows, RowSketch, encoded, sketched_values
-from .._core.pipeline import Pipeline
+from .._core.fit import Fit
+from .._core.pipeline import Pipeline, without_input_sketch
 from .._core.predictive import checked_measure
+from .._core.serialization import deserialize, serialize, with_id
 from .._core.stage import Sets
 from .._data.batches import BatchReader, CollateFn, HeadName
-from .._data.checks import NAME
-from .._data.data import TRAINING, VALIDATION, Data
+from .._data.data import Data, Role
 from .._data.inspection import require_batch, require_built
 from .._data.shards import Shard
 from .._deployment.export import InGraphs, export
 from .._errors import DataError, NotFittedError, OptionError
+from .._kernel.decomposition import Family
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
 from .._model import watch
 from .._model.copy_cache import Twins
@@ -35,48 +35,22 @@ from .._model.functional_copy import is_sharded
 from .._model.inputs import Inputs, with_mask
 from .._model.run import held_back
 from .._model.task import Task
-from .._runtime import budgets
 from .._runtime.budgets import sized_for
-from .._runtime.files import digest
+from .._runtime.files import text_digest
 from .._runtime.randomness import derive, seeded_globals
 from .._runtime.ranks import ALONE, Ranks
 from .._sampling.ensemble import NO_INNER_FITS, InnerFits, Nested
+from .fitting import InnerFit, fit_pipeline, sketch_learnt_rows
 from .nest import Level, Nest, options_of_fit, require_of_ranks
-from .probe import Probe, can_be_probed, first_batches, real_probe, sampled_batches, with_saved_probe
-
-_FEWEST_ROWS = 64
-_LEAST_SHARE = 1 / 16
-_PASSES_OF_A_SAMPLING_CALL = 32
-
-Call = Callable[[Pipeline, Inputs, Fit], UncertaintyOutput]
-
-
-def sketch_data(pipeline: Pipeline, call: Call, fit: Fit, sets: Sets, inner: tuple[Fit, int] | None) -> str:
-    """The `learnt_rows` of a fit. `inner` is the fit that was kept, with its number of stages."""
-
-    def sketched(data: Data, optimism: float, *, is_reference: bool) -> LearntRows:
-        n_rows = sum(data.ranks.gather("the rows", data.size or data.rows_read))
-        count = math.ceil(_sample_size(pipeline, fit, n_rows) / data.ranks.size)
-        parts: list[Tensor] = [sketched_values(call(pipeline, batch.inputs, fit)) for batch in data.sample(count)]
-        sample = torch.cat(data.ranks.joined("the sketch", parts))
-        sketch = RowSketch.of(sample, max(n_rows, len(sample)))
-        return LearntRows(data.name, sketch, None if math.isinf(optimism) else optimism, is_reference)
-
-    found = [] if sets.training is None else [sketched(sets.training, math.inf, is_reference=True)]
-    if sets.held_out is not None:
-        optimism = pipeline.optimism(fit, sets, inner[1] if inner else 0)
-        is_reference = sets.training is None and inner is None and pipeline.method.needs.data
-        if optimism > 1 or is_reference:
-            found.append(sketched(sets.held_out, optimism, is_reference=is_reference))
-    return encoded(found)
-
-
-def _sample_size(pipeline: Pipeline, fit: Fit, n_rows: int) -> int:
-    """A small share of the rows, or more where calls are cheap."""
-    n_weights = sum(map(Tensor.numel, pipeline.method.models[0].parameters()))
-    passes = 1 if pipeline.passes_once(fit) else _PASSES_OF_A_SAMPLING_CALL
-    cheap = budgets.SKETCHED_WORK // max(1, n_weights * passes)
-    return min(budgets.SKETCHED_ROWS, max(_FEWEST_ROWS, cheap, int(_LEAST_SHARE * n_rows)))
+from .probe import (
+    Probe,
+    first_batches,
+    outputs_digest,
+    record_model,
+    sampled_batches,
+    saved_probe,
+    watch_model,
+)
 
 
 class Estimator:
@@ -85,7 +59,8 @@ class Estimator:
     ):
         """`name` and `model` are the wrapper's, and `inside` has the estimators of the wrappers that it holds."""
         self.name, self.nest, self.level, self.options = name, nest, level, nest.options_of(level)
-        self.pipeline = nest.pipeline(inner_fits)
+        self._twins = Twins(list(nest.model.children()) if nest.listed else [nest.model])
+        self.pipeline = nest.pipeline(inner_fits, self._twins)
         self.method = self.pipeline.method
         self._model, self._inside = model, inside
         self.fit: Fit | None = None
@@ -94,7 +69,7 @@ class Estimator:
         self._seconds: float | None = None
         self._watch: watch.Watch | None = None
         self._latest_id: tuple[Any, str] | None = None  # of calls without a fit, with what it was made from
-        self._twins, self.in_graphs = Twins(self.method.models), InGraphs(self.decompose)
+        self.in_graphs = InGraphs(self.decompose)
 
     def learn(self, data: Any, targets: Any, validation: Any, group: Any, **reading: Any) -> None:
         method, ranks = self.method, Ranks(group, self.method.device)
@@ -109,25 +84,18 @@ class Estimator:
             sets = self._sets(data, targets, validation, ranks, reading)
             (training := sets.first).split_for(method.models[0], method.runner)
             batches = first_batches(training)
-            fit = self.pipeline.learn(self.name, sets, inner := self._inner_fit())
+            inner = self._inner_fit()
+            fit = fit_pipeline(self.pipeline, sets, inner, self.name)
             fit = replace(fit, n_items=training.reader.n_items, columns=training.reader.frames.known)
-            fit = replace(fit, fingerprint=None, marks=watch.marks(self._model), probe={})
-            fit = replace(fit, learnt_rows=sketch_data(self.pipeline, self._result, fit, sets, inner))
-            fit, probe = self._probed(fit, batches or sampled_batches(training))
-            beside = {"head": self.head, "outputs": probe and digest(probe.outputs.values())}
-            fit = from_first_rank(with_id(fit, self.options_of_fit() | beside), ranks)
+            call = functools.partial(self._result, self.pipeline, fit=fit)
+            fit = replace(fit, learnt_rows=sketch_learnt_rows(self.pipeline, call, fit, sets, inner))
+            fit, probe = record_model(self._model, self.pipeline, fit, batches or sampled_batches(training))
+            fit = with_id(fit, self.options_of_fit() | {"head": self.head, "outputs": outputs_digest(probe)})
+            if ranks.size > 1:
+                fit = deserialize(*ranks.first("the result", serialize(fit)), self.nest.declared)
+        self._twins.drop()
         self.adopt(fit, verified=True, probe=probe)
         self._seconds = time.perf_counter() - start
-
-    def _probed(self, fit: Fit, batches: list[Inputs]) -> tuple[Fit, Probe | None]:
-        """The fit with its probe of made-up rows, and the probe of real rows, which is never saved."""
-        probe = None
-        if batches and can_be_probed(self._model):
-            fit = with_saved_probe(self.pipeline, fit, batches)
-            probe = real_probe(self.pipeline, lambda: fit, batches)
-        if not fit.probe:
-            fit = replace(fit, marks=(fit.marks or {}) | {"adapters": watch.adapters(self._model)})
-        return fit, probe
 
     @property
     def fit_seconds(self) -> float | None:
@@ -144,17 +112,16 @@ class Estimator:
             return Sets(training, training.held_out(validation))
         if targets is not None or not held_out:
             raise DataError("fit has no data. Pass the training data, or held-out rows alone as validation=(x, y).")
-        only = self.labelled(validation, None, **reading, name=VALIDATION, ranks=ranks, like_fit=False)
-        only.is_judged = True
+        only = self.labelled(validation, None, **reading, role=Role.VALIDATION_ALONE, ranks=ranks, like_fit=False)
         return Sets(None, only)
 
-    def _inner_fit(self) -> tuple[Fit, int] | None:
+    def _inner_fit(self) -> InnerFit | None:
         """For a stage: the current fit of a wrapper inside that has the same method, and its number of stages."""
         for inner in self._inside if self.level.stage else ():
             alike = inner.nest.model is self.nest.model and inner.nest.same_method(self.nest)
             if alike and inner.fit is not None:
                 with suppress(NotFittedError):  # the weights have changed, so it is all learnt again
-                    return inner.current_fit() or inner.fit, len(inner.pipeline.stages)
+                    return InnerFit(inner.current_fit() or inner.fit, len(inner.pipeline.stages))
         return None
 
     def adopt(self, fit: Fit | None, *, verified: bool = False, probe: Probe | None = None) -> None:
@@ -163,15 +130,12 @@ class Estimator:
         if fit is not None:
             probe = probe or self.saved_probe(fit)
             estimator = weakref.proxy(self)  # a cycle would keep the model alive
-            probe = probe and replace(probe, fit=lambda: estimator.required_fit())
-            watcher = watch.Watch(self._model, fit.marks, fit.fingerprint, probe)
-            if verified:
-                watcher.trust()
+            watcher = watch_model(self._model, fit, probe, lambda: estimator.required_fit(), verified=verified)
         self.fit, self._watch, self._seconds = fit, watcher, None
         self.in_graphs = InGraphs(self.decompose)  # a compiled graph holds the fit's id, so it is traced again
 
     def saved_probe(self, fit: Fit) -> Probe | None:
-        return Probe.restored(self.pipeline, lambda: fit) if can_be_probed(self._model) else None
+        return saved_probe(self._model, self.pipeline, fit)
 
     def let_go(self) -> None:
         """Of all that is kept for calls and holds the model's tensors."""
@@ -194,21 +158,29 @@ class Estimator:
             return self.pipeline.sample(inputs, fit, self.nest.n_sources)
 
     def _result(self, pipeline: Pipeline, inputs: Inputs, fit: Fit, measure: Measure = "entropy") -> UncertaintyOutput:
-        out = pipeline.decompose(inputs, fit, measure)
+        return self._described(pipeline.decompose(inputs, fit, measure), inputs, fit)
+
+    def decompose_with_logsumexp(self, inputs: Inputs) -> tuple[UncertaintyOutput, Tensor | None]:
+        with self.calling(inputs) as fit:
+            if fit.task.family is not Family.CATEGORICAL:
+                return self._result(self.pipeline, inputs, fit), None
+            out, logsumexp = self.pipeline.decompose_with_logsumexp(inputs, fit)
+            return self._described(out, inputs, fit), logsumexp
+
+    def _described(self, out: UncertaintyOutput, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         out = with_fields(out, method=self.nest.name, ignore_index=self.nest.declared.ignore_index)
         out = with_fields(out, fit_id=fit.id, learnt_rows=fit.learnt_rows)
         out = fit.task.likelihood.placed(out, layout := fit.task.layout(out.prediction.shape))
-        padding = fit.stage_metadata.get("padding")
+        padding = fit.padding_id
         if len(inputs.args) + len(inputs.kwargs) == 1 and padding is None:
             return out
         return with_mask(out, self.method.models[0], inputs, layout, padding)
 
     def export(self, inputs: Inputs) -> "torch.export.ExportedProgram":
-        def call_of(model: nn.Module) -> Callable[[Inputs], UncertaintyOutput]:
-            pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS)
+        def call_of(model: nn.Module, vmap: bool) -> Callable[[Inputs], UncertaintyOutput]:
+            pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS, Twins([]), exports_vmap=vmap)
             pipeline.method.require_exportable(fit)
-            kept = {name: own for name, own in fit.stage_metadata.items() if name != NAME}
-            return functools.partial(self._result, pipeline, fit=replace(fit, stage_metadata=kept))
+            return functools.partial(self._result, pipeline, fit=without_input_sketch(fit))
 
         with torch.inference_mode(False), self.calling(inputs) as fit:
             return export(self.nest.model, call_of, inputs)
@@ -227,8 +199,7 @@ class Estimator:
         if not (fit and self.pipeline.passes_once(fit)):
             inputs.require_no_cache()
         graph = inputs.wants_gradient
-        twins = nullcontext() if graph else self._twins.at_hand()
-        with torch.set_grad_enabled(graph), held_back(device), sized_for(device), twins:
+        with torch.set_grad_enabled(graph), held_back(device), sized_for(device):
             if fit is None:
                 require_built(self._model)
                 yield replace(self._without_fit(inputs), id=self._id_without_fit())
@@ -265,7 +236,8 @@ class Estimator:
         known = weights_id(self.nest.model), [inner.fit.id for inner in self._inside if inner.fit is not None]
         latest = self._latest_id
         if latest is None or latest[0] != known:
-            latest = self._latest_id = known, id_without_fit(self.options_of_fit() | {"head": self.head}, *known)
+            options = json.dumps(self.options_of_fit() | {"head": self.head}, sort_keys=True)
+            latest = self._latest_id = known, known[0] and text_digest([options, known[0], *known[1]])[:16]
         return latest[1]
 
     def _require_unchanged(self, *, wait: bool) -> None:
@@ -296,7 +268,8 @@ class Estimator:
         batch_size: int,
         collate_fn: CollateFn | None,
         progress: bool | None,
-        name: str = TRAINING,
+        name: str | None = None,
+        role: Role = Role.TRAINING,
         ranks: Ranks = ALONE,
         like_fit: bool = True,
     ) -> Data:
@@ -304,7 +277,12 @@ class Estimator:
         model, batch_fn = self.method.models[0], self.options["batch_fn"]
         head = self.head and self.head._replace(alone=like_fit)  # in `fit`, all heads get the same data
         reader = BatchReader(model, batch_fn, labelled=True, columns=columns, collate_fn=collate_fn, head=head)
-        options: Any = {"name": name, "batch_size": batch_size, "progress": progress}
+        options: Any = {
+            "role": role if name is None else Role.OTHER,
+            "name": name,
+            "batch_size": batch_size,
+            "progress": progress,
+        }
         if ranks.size == 1:
             return Data(data, targets, reader, **options)
         return Shard(data, targets, reader, ranks, **options)
@@ -315,7 +293,7 @@ class Estimator:
         reader = BatchReader(
             model, self.options["batch_fn"], labelled=False, collate_fn=collate_fn, head=self.head, **known
         )
-        batches = Data(data, None, reader, name=name, batch_size=batch_size, progress=False)
+        batches = Data(data, None, reader, role=Role.OTHER, name=name, batch_size=batch_size, progress=False)
         batches.split_for(model, self.method.runner)
         require_batch(model, self.method.runner, batches.preview()[0])
         return batches

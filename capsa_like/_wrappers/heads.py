@@ -204,8 +204,12 @@ class MultiHead(nn.Module):
         known = self._trunks.get(key)
         if known is None or list(map(id, known[0])) != list(map(id, fits)):
             model = self._first.method.models[0]
-            layers = [fit.metadata or fit.stage_metadata.get("layer") for fit in fits if fit]
-            names = trunk_of(model, {name for layer in layers if layer for name in layer.get("parameters", ())})
+            layers = [
+                own.method.last_layer(own.fit) or (own.fit.feature_source and own.fit.feature_source.last_layer)
+                for own in tapped.values()
+                if own.fit
+            ]
+            names = trunk_of(model, {name for layer in layers if layer for name in layer.parameters})
             plain = _each(tapped, inputs, [], "entropy")
             shared = attempt("do without a side effect", lambda: _each(tapped, inputs, names, "entropy"))
             agree = shared and all(alike(out.logits, shared[name].logits) for name, out in plain.items())

@@ -96,7 +96,7 @@ class LaplaceWrapper(Wrapper):
     def prior_precision_(self) -> Tensor:
         """The δ that `fit` used for each line of `summary`, or for each row of a linear last layer's weight."""
         return self._estimator.for_each_member(
-            self._estimator.required_fit(), lambda _, fit: fit.tensors["precision"].clone()
+            self._estimator.required_fit(), lambda method, fit: method.prior_precision(fit).clone()
         )
 
     @property

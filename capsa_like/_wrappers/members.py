@@ -119,7 +119,7 @@ class BootstrapWrapper(Wrapper):
         if self.method == "retrain":
             raise OptionError('method="retrain" has no prior. Use weight decay in train_fn for one.')
         return self._estimator.for_each_member(
-            self._estimator.required_fit(), lambda _, fit: fit.tensors["precision"].clone()
+            self._estimator.required_fit(), lambda method, fit: method.prior_precision(fit).clone()
         )
 
     @property

@@ -33,6 +33,7 @@ from .._likelihoods.criteria import Meaning, as_data, checked_loss, loss_as_data
 from .._likelihoods.gaussian import VARIANCES
 from .._likelihoods.inference import declared
 from .._likelihoods.likelihood import Likelihood, TaskName
+from .._model.copy_cache import Twins
 from .._model.fingerprint import difference, identity
 from .._model.run import OutputFn
 from .._runtime import registry
@@ -258,12 +259,14 @@ class Nest:
         )
         return own == theirs
 
-    def pipeline(self, inner_fits: InnerFits) -> Pipeline:
+    def pipeline(self, inner_fits: InnerFits, copies: Twins, *, exports_vmap: bool = True) -> Pipeline:
         stages = (level.stage for level in self.levels.values() if level.stage is not None)
-        return Pipeline(self._method(inner_fits), (NoiseCorrection(), *stages))
+        return Pipeline(
+            self._method(inner_fits, {"copies": copies, "exports_vmap": exports_vmap}), (NoiseCorrection(), *stages)
+        )
 
-    def _method(self, inner_fits: InnerFits) -> Method:
-        shared, post_hoc = DEFAULTS | self.given | {"declared": self.declared}, self.levels.get(POST_HOC)
+    def _method(self, inner_fits: InnerFits, running: dict[str, Any]) -> Method:
+        shared, post_hoc = DEFAULTS | self.given | running | {"declared": self.declared}, self.levels.get(POST_HOC)
         members: Listed | Trained | None = Listed(self.model, shared) if self.listed else None
         if self.trained_levels:
             weights = self.levels[RESAMPLING].options["weights"] if RESAMPLING in self.levels else None

@@ -25,6 +25,7 @@ from .._core.pipeline import Pipeline
 from .._data.data import Data
 from .._data.sources import Indexed
 from .._kernel.decomposition import Family
+from .._model import watch
 from .._model.functional_copy import Substitute, alias, functional_copy, is_sharded
 from .._model.inputs import Inputs, real_outputs, spread_over
 from .._model.operations import DropoutOps
@@ -33,6 +34,7 @@ from .._model.run import alike, given_back, held_back, is_held, rounding
 from .._model.trials import attempt, batched, size
 from .._model.watch import layers
 from .._runtime.budgets import sized_for
+from .._runtime.files import digest
 
 _FEWEST_ROWS = 8  # distinct ones. The quantiles of fewer would come close to a row
 _SYNTHETIC_ROWS = 32  # that the quantiles are taken from
@@ -359,3 +361,45 @@ def _results_agree(then: Values, now: Values | None, tolerance: float) -> bool:
     floors = {"epistemic": 1e-4 * float(then["total"].abs().max()), "novelty": 10.0, "total": 1e-4}
     sizes = {name: max(float(values.abs().max()), floors.get(name, 0.0)) for name, values in then.items()}
     return all((then[name] - now[name]).abs().max() <= tolerance * sizes[name] for name in then)
+
+
+def record_model(model: nn.Module, pipeline: Pipeline, fit: Fit, batches: list[Inputs]) -> tuple[Fit, Probe | None]:
+    """Return the fit with its record of the model, and the probe of real rows, which is never saved."""
+    fit, probe = replace(fit, fingerprint=None, marks=watch.marks(model), probe={}), None
+    if batches and can_be_probed(model):
+        fit = with_saved_probe(pipeline, fit, batches)
+        probe = real_probe(pipeline, lambda: fit, batches)
+    if not fit.probe:
+        fit = replace(fit, marks=(fit.marks or {}) | {"adapters": watch.adapters(model)})
+    return fit, probe
+
+
+def outputs_digest(probe: Probe | None) -> str | None:
+    """Return a digest of the model's outputs on the probe's rows, for the fit's id."""
+    return None if probe is None else digest(probe.outputs.values())
+
+
+def saved_probe(model: nn.Module, pipeline: Pipeline, fit: Fit) -> Probe | None:
+    """Return the probe of synthetic rows that a fit holds, if it can be run."""
+    return Probe.restored(pipeline, lambda: fit) if can_be_probed(model) else None
+
+
+def watch_model(
+    model: nn.Module, fit: Fit, probe: Probe | None, current_fit: Callable[[], Fit], *, verified: bool
+) -> watch.Watch:
+    """Start watching the model for changes. With `verified`, it is known to be the fit's model now."""
+    watcher = watch.Watch(model, fit.marks, fit.fingerprint, probe and replace(probe, fit=current_fit))
+    if verified:
+        watcher.trust()
+    return watcher
+
+
+def without_checksums(fit: Fit) -> Fit:
+    """Return the fit as `save` writes it. The file has exact digests of the weights instead."""
+    marks = fit.marks and {name: fit.marks[name] for name in ("probe", "adapters") if name in fit.marks}
+    return replace(fit, fingerprint=None, marks=marks)
+
+
+def with_checksums(fit: Fit, model: nn.Module) -> Fit:
+    """Undo `without_checksums`, for a model whose weights have been verified."""
+    return replace(fit, marks=watch.marks(model) | (fit.marks or {}))

@@ -1,20 +1,22 @@
 """A nest of wrappers as JSON and tensors, without the user's weights or functions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from .._core.fit import Fit, flattened, unflattened
+from .._core.fit import Fit
+from .._core.serialization import serialize
+from .._deployment.migrations import read_fit
 from .._errors import ModelError, NotFittedError, OptionError, WrongTypeError
 from .._likelihoods.criteria import as_data, from_data
-from .._model import watch
 from .._model.fingerprint import identity, layer_difference, weight_difference
 from .._runtime import registry
 from .estimator import Estimator
 from .nest import NEEDED_LATER, Missing, is_function
+from .probe import with_checksums, without_checksums
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,7 @@ def describe(root: Node) -> tuple[dict[str, Any], dict[str, Tensor]]:
         }
         if fit is None:
             return own
-        marks = fit.marks and {name: fit.marks[name] for name in ("probe", "adapters") if name in fit.marks}
-        header, tensors = flattened(replace(fit, fingerprint=None, marks=marks))  # `identity` stands for the weights
+        header, tensors = serialize(without_checksums(fit))
         return own | {"fit": header, "tensors": keys_of(tensors)}
 
     if root.estimator.needs_fit():
@@ -122,8 +123,8 @@ def rebuild(
         estimator = estimator_of(wrapped := kind(inner, **options))
         if "fit" in node:
             own = {name: tensors[key] for name, key in node["tensors"].items()}
-            fit = unflattened(node["fit"], own, estimator.options_of_fit(), estimator.nest.declared)
-            fitted.append((estimator, replace(fit, marks=watch.marks(wrapped.model) | (fit.marks or {}))))
+            fit = read_fit(node["fit"], own, estimator.options_of_fit(), estimator.nest.declared)
+            fitted.append((estimator, with_checksums(fit, wrapped.model)))
         return wrapped
 
     functions = {name: value for name, value in functions.items() if value is not None}

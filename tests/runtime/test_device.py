@@ -103,7 +103,7 @@ def waits(function):
 
 @pytest.fixture
 def _as_on_an_accelerator(monkeypatch):
-    for module in ("_last_layer.post_head", "_kernel.gaussian", "_model.fingerprint"):
+    for module in ("_autodiff.head_jacobian", "_kernel.gaussian", "_model.fingerprint"):
         monkeypatch.setattr(f"capsa_like.{module}.waiting_is_free", lambda _: False)
 
 

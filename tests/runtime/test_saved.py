@@ -24,7 +24,7 @@ from capsa_like import (
     decompose,
     load,
 )
-from capsa_like._core import fit
+from capsa_like._core import serialization
 from capsa_like._runtime import files
 from capsa_like._sampling import checkpoints
 
@@ -64,7 +64,7 @@ def checkpointed(folder, members):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
-    ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), fit.FORMAT + 1)]
+    ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), 7)]
 )
 def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
     saved = entries_of(version)[task, kind]
@@ -134,7 +134,7 @@ def test_damaged_and_newer_states_are_refused(monkeypatch):
     state = wrapped.state_dict()
     with pytest.raises(CapsaError, match="damaged"):
         wrapped.load_state_dict(state | {"_extra_state": state["_extra_state"][:-9]})
-    monkeypatch.setattr(fit, "FORMAT", 0)
+    monkeypatch.setattr(serialization, "FORMAT", 0)
     with pytest.raises(CapsaError, match="Upgrade"):
         wrapped.load_state_dict(state)
 
@@ -170,7 +170,7 @@ def write_files(folder):
 
 if __name__ == "__main__":
     for name, write in {
-        f"format_{fit.FORMAT}.pt": write_pickles,
+        f"format_{serialization.FORMAT}.pt": write_pickles,
         f"checkpoints_{checkpoints.FORMAT}": write_checkpoints,
         f"files_{files.FORMAT}": write_files,
     }.items():

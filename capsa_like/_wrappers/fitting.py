@@ -1,0 +1,117 @@
+"""The steps of `fit`, in order: inspect the model, fit the method, correct the noise, and fit the stages."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .._core.fit import Fit
+from .._core.learnt_rows import LearntRows, RowSketch, encoded, sketched_values
+from .._core.method import NOTHING_NEEDED, Method
+from .._core.pipeline import Pipeline
+from .._core.stage import Sets, Stage, survey
+from .._data.data import Data
+from .._data.inspection import inspect_model
+from .._errors import DataError
+from .._kernel.output import UncertaintyOutput
+from .._model.inputs import Inputs
+from .._model.task import Task
+from .._runtime import budgets
+from .._stages.noise import correct_noise
+
+_FEWEST_SKETCHED_ROWS = 64
+_LEAST_SKETCHED_SHARE = 1 / 16
+_PASSES_OF_A_SAMPLING_CALL = 32  # a rough cost, for a method that runs the model more than once
+
+
+@dataclass(frozen=True)
+class InnerFit:
+    """The fit of a wrapper inside this one, which is kept, so that only the stages around it are fitted."""
+
+    fit: Fit
+    n_stages: int
+
+
+def fit_pipeline(pipeline: Pipeline, sets: Sets, inner: InnerFit | None, wrapper_name: str) -> Fit:
+    """Fit a method and its stages to the data."""
+    method, stages = pipeline.method, pipeline.stages
+    _require_data(pipeline, sets, inner, wrapper_name)
+    if inner is not None:
+        return _fit_stages(method, stages, inner.n_stages, inner.fit, sets)
+
+    labelled = sets.first if sets.first.has_targets else sets.labelled_held_out or sets.first
+    task = method.infer_task(inspect_model(method.models, method.runner, labelled, method.declared))
+    validation = _validation_for_method(pipeline, task, sets)
+    result = method.fit(task, sets.first, validation, method.given_noise(task))
+    fit = correct_noise(method, result, sets.first, validation)
+    return _fit_stages(method, stages, 0, fit, sets)
+
+
+def _require_data(pipeline: Pipeline, sets: Sets, inner: InnerFit | None, wrapper_name: str) -> None:
+    """Refuse data that lacks what the method or a stage needs, and let the rest do without targets."""
+    method = pipeline.method
+    new_stages = pipeline.stages[inner.n_stages :] if inner else pipeline.stages
+    needs = NOTHING_NEEDED if inner else method.needs
+    for stage in new_stages:
+        needs |= stage.needs
+    if sets.training is None and method.trains and not inner:
+        raise DataError(
+            f"{wrapper_name} trains on its data, so held-out rows cannot stand in. Pass the training data too."
+        )
+    needs.require(wrapper_name, sets.first, sets.held_out)
+    if sets.training and sets.held_out and not any(stage.needs.data for stage in new_stages):
+        sets.held_out.preview()[0].required_targets()  # without targets it would go unused
+    for data in filter(None, (sets.training, sets.held_out)):
+        data.labels_itself = not data.has_targets
+
+
+def _validation_for_method(pipeline: Pipeline, task: Task, sets: Sets) -> Data | None:
+    """Return the held-out data that the method may use. A regression must have targets somewhere, for its noise."""
+    method = pipeline.method
+    validation = sets.labelled_held_out if sets.training else None
+    estimates_noise = task.likelihood.fits_noise and method.needs_noise and method.options["noise_std"] is None
+    if estimates_noise and not (validation or sets.first).has_targets:
+        raise DataError(
+            f"There are no targets in the {sets.first.name}, and a regression's noise needs some. Pass fit(x, y), "
+            "validation=(x, y) or noise_std. For novelty alone, use NoveltyWrapper(model, task='regression')."
+        )
+    return None if any(stage.reserves_held_out(task) for stage in pipeline.stages) else validation
+
+
+def _fit_stages(method: Method, stages: Sequence[Stage], first: int, fit: Fit, sets: Sets) -> Fit:
+    """Fit the stages from index `first` on. They share one pass over each data set."""
+    learners = [stages[index].learner(method, stages[:index], fit, sets) for index in range(first, len(stages))]
+    active = [learner for learner in learners if learner is not None]
+    return survey(active, method, fit, sets) if active else fit
+
+
+def sketch_learnt_rows(
+    pipeline: Pipeline, call: Callable[[Inputs], UncertaintyOutput], fit: Fit, sets: Sets, inner: InnerFit | None
+) -> str:
+    """Sketch the wrapper's results on its data, so that a rule can tell when it is given those rows again."""
+
+    def sketch(data: Data, optimism: float, *, is_reference: bool) -> LearntRows:
+        n_rows = sum(data.ranks.gather("the rows", data.size or data.rows_read))
+        count = math.ceil(_sketch_size(pipeline, fit, n_rows) / data.ranks.size)
+        parts = [sketched_values(call(batch.inputs)) for batch in data.sample(count)]
+        sample = torch.cat(data.ranks.joined("the sketch", parts))
+        rows = RowSketch.of(sample, max(n_rows, len(sample)))
+        return LearntRows(data.name, rows, None if math.isinf(optimism) else optimism, is_reference)
+
+    sketches = [] if sets.training is None else [sketch(sets.training, math.inf, is_reference=True)]
+    if sets.held_out is not None:
+        new_stages = pipeline.stages[inner.n_stages :] if inner else pipeline.stages
+        optimism = max((stage.optimism(fit, sets) for stage in new_stages), default=1.0)
+        is_reference = sets.training is None and inner is None and pipeline.method.needs.data
+        if optimism > 1 or is_reference:
+            sketches.append(sketch(sets.held_out, optimism, is_reference=is_reference))
+    return encoded(sketches)
+
+
+def _sketch_size(pipeline: Pipeline, fit: Fit, n_rows: int) -> int:
+    """Return how many rows to sketch: a small share of them, or more where calls are cheap."""
+    n_weights = sum(parameter.numel() for parameter in pipeline.method.models[0].parameters())
+    passes = 1 if pipeline.passes_once(fit) else _PASSES_OF_A_SAMPLING_CALL
+    affordable = budgets.SKETCHED_WORK // max(1, n_weights * passes)
+    return min(budgets.SKETCHED_ROWS, max(_FEWEST_SKETCHED_ROWS, affordable, int(_LEAST_SKETCHED_SHARE * n_rows)))
