@@ -102,7 +102,7 @@ def require_from_logits(from_logits: bool, loss_spec: Meaning) -> Meaning:
 def _other_loss(setting: str) -> OptionError:
     return OptionError(
         f"The saved fit is for {setting}, and this wrapper's loss is not. "
- "Build the wrapper as it was when it was saved."
+        "Build the wrapper as it was when it was saved."
     )
 
 

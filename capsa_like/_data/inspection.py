@@ -1,7 +1,7 @@
 """Run the user's models on the first batches, to learn the task and to catch mistakes early."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,44 +31,66 @@ def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_
     """Run the models on the first batches, and return their outputs beside the targets, from which the task follows.
 
     Sorted data can mislead: a regression may open with a thousand zeros. Where the first targets leave such a doubt,
-    the first later batch with another value is included. Finding it does not run the model.
+    the first later batch that breaks their pattern is included. Finding it does not run the model.
     """
     first_batches = data.preview()
     seen: Seen = []
     for batch in first_batches:
         if not _are_enough_labels(seen[:: len(models)]):
             seen += _look(models, runner, batch)
-    if loss_spec.likelihood is None and data.repeats and (values := _doubtful_values(seen)) is not None:
-        other = next((batch for batch in data if not _are_among(batch.required_targets(), values)), None)
+    if loss_spec.likelihood is None and data.repeats and (pattern := _doubtful_pattern(seen)) is not None:
+        other = next((batch for batch in data if not pattern.matches(batch.required_targets())), None)
         other = next(filter(None, data.ranks.gather("the task", other)), None)
         if other is not None:
             seen += _look(models, runner, other)
     return seen
 
 
-def _doubtful_values(seen: Seen) -> Tensor | None:
-    """Return the values that would leave the task in doubt, or `None` if the targets so far settle it.
+@dataclass(frozen=True)
+class _TargetPattern:
+    """What the first targets have in common, and later ones may not."""
 
-    They settle it if they are class indices, take three values, or are 0s and 1s that the outputs match as logits.
+    values: Tensor
+    one_hot_axes: list[int]
+
+    def matches(self, targets: Tensor) -> bool:
+        targets = _with_nan_for_missing(targets)
+        is_known = torch.isin(targets, self.values) | targets.isnan()
+        return bool(is_known.all()) and set(self.one_hot_axes) <= set(_one_hot_axes(targets))
+
+
+def _doubtful_pattern(seen: Seen) -> _TargetPattern | None:
+    """Return the pattern of the first targets, or `None` if they settle the task.
+
+    They do if they are class indices, take three values, or are independent labels that the outputs match as logits.
+    One-hot rows never do, since a later row may have two labels.
     """
-    pairs = [(returned.output.flatten(), targets.flatten()) for returned, targets in seen if targets is not None]
-    if not pairs or any(len(outputs) != len(targets) for outputs, targets in pairs):
+    pairs = [(returned.output, _with_nan_for_missing(targets)) for returned, targets in seen if targets is not None]
+    if not pairs or any(outputs.numel() != targets.numel() for outputs, targets in pairs):
         return None
-    outputs, targets = (torch.cat(parts).to("cpu", torch.float64) for parts in zip(*pairs, strict=True))
-    present = (targets != IGNORED) & ~targets.isnan()
-    outputs, targets = outputs[present], targets[present]
-    values = targets.unique()
+    one_hot_axes = set.intersection(*(set(_one_hot_axes(targets)) for _, targets in pairs))
+    targets = torch.cat([targets.flatten() for _, targets in pairs])
+    outputs = torch.cat([outputs.flatten() for outputs, _ in pairs]).to(targets)
+    values = targets[~targets.isnan()].unique()
     if len(values) > 2:
         return None
     if not ((values == 0) | (values == 1)).all():
-        return values
-    are_logits = (outputs.sigmoid() - targets).square().sum() <= (outputs - targets).square().sum()
-    return None if len(values) == 2 and are_logits else values.new_tensor([0, 1])
+        return _TargetPattern(values, [])
+    are_logits = (outputs.sigmoid() - targets).square().nansum() <= (outputs - targets).square().nansum()
+    if len(values) == 2 and are_logits and not one_hot_axes:
+        return None
+    return _TargetPattern(values.new_tensor([0, 1]), sorted(one_hot_axes))
 
 
-def _are_among(targets: Tensor, values: Tensor) -> bool:
-    targets = targets.to(values)
-    return bool((torch.isin(targets, values) | (targets == IGNORED) | targets.isnan()).all())
+def _with_nan_for_missing(targets: Tensor) -> Tensor:
+    targets = targets.to("cpu", torch.float64)
+    return targets.masked_fill(targets == IGNORED, torch.nan)
+
+
+def _one_hot_axes(targets: Tensor) -> list[int]:
+    """Return the axes along which the targets sum to 1, wherever none is missing."""
+    sums = {axis: targets.sum(axis) for axis in range(1, targets.ndim) if targets.shape[axis] > 1}
+    return [axis for axis, total in sums.items() if ((total == 1) | total.isnan()).all()]
 
 
 def _are_enough_labels(seen: Seen) -> bool:

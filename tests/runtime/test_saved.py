@@ -134,7 +134,7 @@ def test_damaged_and_newer_states_are_refused(monkeypatch):
     state = wrapped.state_dict()
     with pytest.raises(CapsaError, match="damaged"):
         wrapped.load_state_dict(state | {"_extra_state": state["_extra_state"][:-9]})
-    monkeypatch.setattr(serialization, "FORMAT", 0)
+    monkeypatch.setattr("capsa_like._deployment.migrations.FORMAT", 0)
     with pytest.raises(CapsaError, match="Upgrade"):
         wrapped.load_state_dict(state)
 
