@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import registry
+from .._runtime.state import stored
 from .jacobians import DenseJacobian, EmbeddingJacobian, FactoredJacobian
 from .rules import Product, Use
 from .trace import Place, Pulled, Trace
 
 
+@stored("block")
 @registry.stored_as("name", "kind", "groups", "results", "features", "start", "transposed", "bias", "bias_start")
 @dataclass(frozen=True)
 class Block:

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from .._runtime import budgets, registry
 from .._runtime.budgets import chunks
+from .._runtime.state import stored
 
 _THINNEST_TILE = 16
 
 
+@stored("block basis")
 @registry.stored_as("units", "left", "right")
 @dataclass(frozen=True)
 class BlockBasis:
