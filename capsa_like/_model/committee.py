@@ -14,10 +14,10 @@ from .._runtime.torch_private import is_symbolic
 from .functional_copy import functional_copy, with_tensors
 from .inputs import Inputs
 from .parameters import placement
-from .run import Runner, alike, is_held, rounding
-from .shared_pass import Trunk, harmless, shared_modules
-from .task import FlatOutputs, Task, stack
-from .trials import Activations, is_small, read_together, size, stack_size, vectorises
+from .run import Runner, is_autocast_suspended, nearly_equal, rounding_tolerance
+from .shared_pass import Trunk, reusable_modules, shared_modules
+from .task import FlatOutputs, Task, stack_outputs
+from .trials import ActivationCounter, input_size, is_worth_vmap, read_vmapped, vmap_stack_size, works_under_vmap
 
 
 @registry.stored_as("cost", "mostly_shared", "trunk")
@@ -35,7 +35,7 @@ class Shortcuts:
 
 
 @dataclass(frozen=True)
-class Committee:
+class MemberRunner:
     model: nn.Module
     runner: Runner
     task: Task
@@ -46,9 +46,9 @@ class Committee:
         pair = replace(self, members=self.members[:2])
 
         def in_turn(trunk: Trunk) -> Tensor:
-            return stack(list(pair._in_turn(inputs, trunk))).outputs
+            return stack_outputs(list(pair._in_turn(inputs, trunk))).outputs
 
-        names = harmless(
+        names = reusable_modules(
             shared_modules(functional_copy(self.model), {name for own in self.members for name in own}), in_turn
         )
         stacks = all(own.keys() == self.members[0].keys() for own in self.members)
@@ -56,12 +56,14 @@ class Committee:
         plain = in_turn(Trunk([]))
         if not (
             stacks
-            and vectorises(lambda: alike(plain, pair._together(inputs, slice(0, 2)).outputs, rounding(self.model)))
+            and works_under_vmap(
+                lambda: nearly_equal(plain, pair._together(inputs, slice(0, 2)).outputs, rounding_tolerance(self.model))
+            )
         ):
             return Shortcuts(trunk=names)
-        with Activations() as counted:
+        with ActivationCounter() as counted:
             pair._together(inputs, slice(0, 2))
-        return Shortcuts(counted.own / size(inputs), counted.own < counted.shared, names)
+        return Shortcuts(counted.own / input_size(inputs), counted.own < counted.shared, names)
 
     def read(self, inputs: Inputs, *, in_parts: bool = False) -> Iterator[FlatOutputs]:
         """Every member's outputs, (M, P, C). With `in_parts`, a few members at a time if all would be too much."""
@@ -73,7 +75,7 @@ class Committee:
             if not more or (
                 in_parts and not is_symbolic(inputs.rows) and len(held) * reading.outputs.numel() > budgets.HELD_DRAWS
             ):
-                yield replace(stack(held), partial=more)
+                yield replace(stack_outputs(held), partial=more)
                 held = []
 
     def _readings(self, inputs: Inputs) -> Iterator[FlatOutputs]:
@@ -82,7 +84,7 @@ class Committee:
             if self.shortcuts.mostly_shared and self.runner.exports_vmap:
                 return iter([self._together(inputs, slice(0, len(self.members)))])
             return self._in_turn(inputs, Trunk([]))
-        values = None if cost is None else cost * size(inputs)
+        values = None if cost is None else cost * input_size(inputs)
         if values is not None and (together := self._how_many(values, device)):
             parts = chunks(len(self.members), cost=1, budget=together)
             try:
@@ -93,11 +95,11 @@ class Committee:
 
     def _how_many(self, values: float, device: torch.device) -> int:
         """How many members `vmap` should take at once, or 0. It runs what they share once for each stack."""
-        if is_held():  # which `vmap` ignores for some operations
+        if is_autocast_suspended():  # which `vmap` ignores for some operations
             return 0
         if self.shortcuts.mostly_shared and len(self.members) * values <= budgets.STACK_BEHIND_TRUNK:
             return len(self.members)
-        most = stack_size(values, device) if is_small(values, device) else 0
+        most = vmap_stack_size(values, device) if is_worth_vmap(values, device) else 0
         return most if most >= len(self.members) or not self.shortcuts.trunk else 0
 
     def _in_turn(self, inputs: Inputs, trunk: Trunk) -> Iterator[FlatOutputs]:
@@ -106,7 +108,7 @@ class Committee:
 
     def _together(self, inputs: Inputs, part: slice) -> FlatOutputs:
         """The inputs and the shared tensors are not batched, so the work that involves only them is done once."""
-        return read_together(
+        return read_vmapped(
             lambda own: self.task.read(self.runner(with_tensors(self.model, own), inputs)),
             {name: tensor[part] for name, tensor in self._stacked.items()},
         )
@@ -115,3 +117,6 @@ class Committee:
     def _stacked(self) -> dict[str, Tensor]:
         with torch.inference_mode(False):
             return {name: torch.stack([own[name] for own in self.members]) for name in self.members[0]}
+
+
+Committee = MemberRunner  # RENAMED

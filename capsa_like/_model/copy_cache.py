@@ -86,7 +86,7 @@ def _values(container: Any) -> Any:
     return container.values() if isinstance(container, dict) else container
 
 
-class Twin:
+class CachedCopy:
     def __init__(self, model: nn.Module, awake: frozenset[type], *, kept: bool):
         self._pairs: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         self.notes: dict[Any, Any] = {}
@@ -121,32 +121,34 @@ class Twin:
         return self._own.has_its_storages()
 
 
-class Twins:
+class CopyCache:
     """Of one wrapper's models. There are as many of each as calls have overlapped."""
 
     def __init__(self, models: Sequence[nn.Module]):
-        self._idle: dict[int, dict[frozenset[type], list[Twin]]] = {id(model): {} for model in models}
+        self._idle: dict[int, dict[frozenset[type], list[CachedCopy]]] = {id(model): {} for model in models}
 
     def holds(self, model: nn.Module, *, keeps_graph: bool) -> bool:
         """Whether `borrow` may lend a cached copy. A call that keeps a graph gets none, as the next overwrites it."""
         return id(model) in self._idle and not keeps_graph and not is_transforming()
 
     @contextmanager
-    def borrow(self, model: nn.Module, *, keeps_graph: bool, awake: frozenset[type] = frozenset()) -> Iterator[Twin]:
+    def borrow(
+        self, model: nn.Module, *, keeps_graph: bool, awake: frozenset[type] = frozenset()
+    ) -> Iterator[CachedCopy]:
         """Lend a functional copy of the model for one call: a cached one if that is safe, and otherwise a new one."""
         if not self.holds(model, keeps_graph=keeps_graph):
-            yield Twin(model, awake, kept=False)
+            yield CachedCopy(model, awake, kept=False)
             return
         idle = self._idle[id(model)].setdefault(awake, [])
         try:
-            twin: Twin | None = idle.pop()
+            twin: CachedCopy | None = idle.pop()
         except IndexError:
             twin = None
         if twin is None or not twin.renewed():
             if not _can_be_kept(model):
-                yield Twin(model, awake, kept=False)
+                yield CachedCopy(model, awake, kept=False)
                 return
-            twin = Twin(model, awake, kept=True)
+            twin = CachedCopy(model, awake, kept=True)
         yield twin
         if twin.cleared():  # one whose call has raised is not used again
             idle.append(twin)
@@ -161,3 +163,7 @@ def _can_be_kept(model: nn.Module) -> bool:
     if any(vars(part).get("max_norm") or isinstance(part, torch.jit.ScriptModule) for part in model.modules()):
         return False
     return all(own.layout == torch.strided and not own.is_inference() for _, own in named_tensors(model))
+
+
+Twin = CachedCopy  # RENAMED
+Twins = CopyCache  # RENAMED

@@ -20,10 +20,10 @@ from torch.overrides import TorchFunctionMode
 from .._errors import ModelError
 from .._runtime import budgets
 from .._runtime.state import stored
-from .functional_copy import gathered
-from .inputs import Inputs, between, real_inputs, tensors_by_name
-from .run import Runner, alike
-from .trials import across_batches, attempt, plain_output
+from .functional_copy import gather_shards
+from .inputs import Inputs, between, input_token_mask, tensors_by_name
+from .run import Runner, nearly_equal
+from .trials import output_comparator, plain_output, try_or_none
 
 _WITHOUT_MATRIX = (F.layer_norm, torch.lstm, torch.gru)  # as their second argument
 _CHANNEL_AXES: dict[Any, int] = {
@@ -71,7 +71,7 @@ class Operations(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, inputs: Inputs):
         super().__init__()
-        self.real, self._uses = real_inputs(model, inputs), Counter[tuple[str, int, int]]()
+        self.real, self._uses = input_token_mask(model, inputs), Counter[tuple[str, int, int]]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -118,7 +118,9 @@ class Reader(Operations):
     def meet(self, place: Place, args: Any, result: Tensor, axis: int) -> None:
         for site in self._sites:
             if site[:4] == place:
-                values = gathered((result if site.reading == MOMENTS else args[0]).detach()).movedim(site.row_axis, 0)
+                values = gather_shards((result if site.reading == MOMENTS else args[0]).detach()).movedim(
+                    site.row_axis, 0
+                )
                 values = values.unflatten(1, (values.shape[1] // site.line, site.line)) if site.line else values
                 with torch.autocast(values.device.type, enabled=False):
                     self._found[site] = _texture(values) if site.reading == TEXTURE else self._moments(values, axis)
@@ -273,7 +275,7 @@ def find_sites(model: nn.Module, runner: Runner, inputs: Inputs) -> list[Site]:
         with _Lister(model, some) as lister:
             return lister if len(plain_output(model, runner, some)) == rows else None
 
-    two, more = attempt("run on some of its rows", lambda: (listed(2), listed(_PROBE_ROWS))) or (None, None)
+    two, more = try_or_none("run on some of its rows", lambda: (listed(2), listed(_PROBE_ROWS))) or (None, None)
     if two is None or more is None:
         return []
     layers = _layers_by_row(two, more)
@@ -373,10 +375,10 @@ def _unmoved_by_padding(
 
     Where that is zeros and no mask says so, a `PADDING` site is added, which leaves them out of the summaries.
     """
-    same = across_batches(model)
+    same = output_comparator(model)
 
     def read(inputs: Inputs) -> tuple[Tensor, list[Tensor]] | None:
-        return attempt("run on a part of its sequences", lambda: _read(model, runner, inputs, sites))
+        return try_or_none("run on a part of its sequences", lambda: _read(model, runner, inputs, sites))
 
     def is_padding(filling: str, left: bool, alone: Tensor, padded: Tensor) -> bool:
         if alone.shape != padded.shape:  # a model that treats each position alone ignores any filling
@@ -385,7 +387,7 @@ def _unmoved_by_padding(
             padded = padded[tuple(slice(-size, None) if left else slice(size) for size in alone.shape)]
         finite = alone.nan_to_num(0, 0, 0), padded.nan_to_num(0, 0, 0)
         # A model whose outputs hardly vary is moved little by anything, so the rows' differences set the scale too.
-        unmoved = alike(*finite) or (finite[0] - finite[1]).abs().max() < _LEAK * finite[0].std(0).max()
+        unmoved = nearly_equal(*finite) or (finite[0] - finite[1]).abs().max() < _LEAK * finite[0].std(0).max()
         return not alone.isnan().any() and same(alone, padded) and bool(unmoved)
 
     for kept in sorted({_FEWEST_POSITIONS, max(_FEWEST_POSITIONS, sequences.length // 2 | 1)}):

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from .._runtime import budgets
 from .._runtime.files import digest, text_digest
 from .._runtime.torch_private import local_part, saved_tensors, version, waiting_is_free
-from .functional_copy import tree_of, whole_tensors
+from .functional_copy import unwrapped_tree, whole_tensors
 
 _CASTS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -172,19 +172,19 @@ _NO_EFFECT = ("training", "inplace", "momentum", "sparse", "scale_grad_by_freq")
 _HEADS = ("num_heads", "num_attention_heads")  # in any library, no weight's shape shows how many there are
 
 
-def identity(model: nn.Module) -> Identity:
+def model_identity(model: nn.Module) -> Identity:
     """A cast that loses nothing changes no digest. Counters are left out."""
-    tree = tree_of(model)
+    tree = unwrapped_tree(model)
     tensors = ((name, t) for name, t in whole_tensors(tree) if t.is_floating_point() or t.numel() > 1)
     parts = dict(tree.named_modules(remove_duplicate=False))
     return {
         "weights": {name: f"{tuple(t.shape)} {digest([_canonical(t)])[:20]}" for name, t in tensors},
-        "layers": {name: describe(part) for name, part in parts.items() if _is_stock(part)},
+        "layers": {name: describe_layer(part) for name, part in parts.items() if _is_stock(part)},
         "settings": {name: own for name, part in parts.items() if (own := settings(part))},
     }
 
 
-def difference(saved: Identity, given: Identity) -> str | None:
+def model_difference(saved: Identity, given: Identity) -> str | None:
     """How the `given` model differs, as far as can be told without running it."""
     return weight_difference(saved, given) or layer_difference(saved, given)
 
@@ -213,7 +213,7 @@ def layer_difference(saved: Identity, given: Identity) -> str | None:
     return None
 
 
-def describe(layer: Any) -> str:
+def describe_layer(layer: Any) -> str:
     """Its class, and a dropout's rate, which no tensor shows."""
     return type(layer).__name__ + (str(rate) if isinstance(rate := vars(layer).get("p"), float) else "")
 
@@ -350,3 +350,8 @@ def _sample(tensor: Tensor, count: int) -> Tensor:
 def _id_indices(size: int, count: int, device: torch.device) -> Tensor:
     steps = torch.arange(min(size, count), dtype=torch.float64, device="cpu")
     return (steps if size <= count else steps * _GOLDEN_STEP % 1 * size).long().to(device)
+
+
+describe = describe_layer  # RENAMED
+difference = model_difference  # RENAMED
+identity = model_identity  # RENAMED

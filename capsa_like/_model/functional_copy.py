@@ -40,12 +40,12 @@ def is_sharded(tensor: Tensor) -> bool:
     return local_part(tensor) is not tensor
 
 
-def gathered(tensor: Any) -> Tensor:
+def gather_shards(tensor: Any) -> Tensor:
     """A sharded tensor in full, which takes every rank. Any other as it is."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def require_whole(model: nn.Module, what: str) -> None:
+def require_full_weights(model: nn.Module, what: str) -> None:
     for tensor in saved_tensors(model):
         if tensor.is_meta or is_sharded(tensor):
             raise ModelError(
@@ -73,7 +73,7 @@ def _managed(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _gather(unit: nn.Module, args: Any) -> None:
-    whole = functools.cache(lambda shard: nn.Parameter(gathered(shard.detach()), requires_grad=False))
+    whole = functools.cache(lambda shard: nn.Parameter(gather_shards(shard.detach()), requires_grad=False))
     places = [
         (own_parameters(part), name, own) for part in _managed(unit) for name, own in own_parameters(part).items()
     ]
@@ -87,7 +87,7 @@ def _let_go(unit: nn.Module, args: Any, output: Any) -> None:
         registry[name] = shard
 
 
-class Arrivals:
+class LazyWeights:
     """Names such a weight while it is there."""
 
     def __init__(self, module: nn.Module, parameters: Mapping[str, Tensor]):
@@ -115,7 +115,7 @@ def whole_tensors(tree: nn.Module) -> Iterator[tuple[str, Tensor]]:
             path, _, key = name.rpartition(".")
             with importlib.import_module("accelerate.utils").align_module_device(owner := tree.get_submodule(path)):
                 tensor = getattr(owner, key)
-        yield name, gathered(tensor.detach())
+        yield name, gather_shards(tensor.detach())
 
 
 Substitute = Callable[[str, Tensor], Tensor]
@@ -309,7 +309,7 @@ def with_tensors(model: nn.Module, own: Mapping[str, Tensor], *, apart: bool = F
     return functional_copy(model, substitute=substitute, apart=apart)
 
 
-def standing_alone(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
+def standalone_copy(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
     """The same as a model in its own right, whose parameters say whether they are frozen."""
 
     def substitute(name: str, tensor: Tensor) -> Tensor:
@@ -323,7 +323,7 @@ def standing_alone(model: nn.Module, own: Mapping[str, Tensor]) -> nn.Module:
 
 
 @torch.no_grad()
-def tree_of(model: nn.Module) -> nn.Module:
+def unwrapped_tree(model: nn.Module) -> nn.Module:
     """The model's own tensors, under the names that they have inside `torch.compile` or `DataParallel`."""
     return functional_copy(model, substitute=lambda name, tensor: tensor)
 
@@ -331,3 +331,10 @@ def tree_of(model: nn.Module) -> nn.Module:
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from module.named_parameters()
     yield from module.named_buffers()
+
+
+Arrivals = LazyWeights  # RENAMED
+gathered = gather_shards  # RENAMED
+require_whole = require_full_weights  # RENAMED
+standing_alone = standalone_copy  # RENAMED
+tree_of = unwrapped_tree  # RENAMED

@@ -98,7 +98,7 @@ class Inputs:
         return self.map(lambda tensor: tensor[index] if tensor.shape[:1] == (rows,) else tensor)
 
 
-def core_of(model: Any) -> Any:
+def unwrap_peft(model: Any) -> Any:
     """The model inside a PEFT model, or else itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -118,12 +118,12 @@ def keep_weights(state: dict[str, Any]) -> None:
         state["config"].rescale_every = 0
 
 
-def after_the_end(ends: Tensor) -> Tensor:
+def after_end_token(ends: Tensor) -> Tensor:
     """Given where the end tokens are, (rows, tokens): the places that follow a row's first."""
     return ends.cumsum(1) > ends.long()
 
 
-class Conventions:
+class HuggingFaceConventions:
     """What a model's own `forward`, given the labels, or its `generate` would add to a batch."""
 
     def __init__(self, model: nn.Module, *, labelled: bool):
@@ -137,7 +137,7 @@ class Conventions:
         ):
             self._shift = functools.partial(_shifted_right, self._config)
         # A causal model's `forward` counts padding among the positions, where its `generate` does not.
-        core = core_of(model)
+        core = unwrap_peft(model)
         self._numbers_tokens = (
             labelled and is_causal(core) and "position_ids" in inspect.signature(core.forward).parameters
         )
@@ -165,7 +165,7 @@ def _without_filling(config: Any, labels: Tensor) -> Tensor:
     pad, end = getattr(config, "pad_token_id", None), getattr(config, "eos_token_id", None)
     if not isinstance(pad, int) or end is None or labels.ndim != 2:
         return labels
-    return labels.masked_fill((labels == pad) & after_the_end(torch.isin(labels, labels.new_tensor(end))), IGNORED)
+    return labels.masked_fill((labels == pad) & after_end_token(torch.isin(labels, labels.new_tensor(end))), IGNORED)
 
 
 def _shifted_right(config: Any, labels: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ _OF_THE_INPUT = ("attention_mask", "src_key_padding_mask", "key_padding_mask")  
 _OF_THE_DECODER = ("decoder_input_ids", "decoder_inputs_embeds", "tgt")
 
 
-def real_inputs(model: nn.Module, inputs: Inputs) -> Tensor | None:
+def input_token_mask(model: nn.Module, inputs: Inputs) -> Tensor | None:
     """(rows, tokens) of a call's input, if an argument with one of the usual names says."""
     arguments = _by_name(model, inputs)
     return next((real for name in _OF_THE_INPUT if (real := _real(name, arguments.get(name))) is not None), None)
@@ -191,11 +191,11 @@ def _real(name: str, mask: Any) -> Tensor | None:
     return torch.where((mask > 0).any(), mask != 0, mask == 0) if mask.is_floating_point() else mask != 0
 
 
-def real_outputs(model: nn.Module, inputs: Inputs, layout: Layout) -> Tensor | None:
-    return real_tokens(_by_name(model, inputs), layout)
+def output_token_mask(model: nn.Module, inputs: Inputs, layout: Layout) -> Tensor | None:
+    return token_mask_from_arguments(_by_name(model, inputs), layout)
 
 
-def real_tokens(arguments: Mapping[str, Any], layout: Layout) -> Tensor | None:
+def token_mask_from_arguments(arguments: Mapping[str, Any], layout: Layout) -> Tensor | None:
     """(rows, tokens), from a call's arguments by name, if its output has a prediction for each token of its mask."""
     decodes = any(arguments.get(name) is not None for name in (*_OF_THE_DECODER, "decodes"))
     for name in ("decoder_attention_mask", "tgt_key_padding_mask") if decodes else _OF_THE_INPUT:
@@ -217,7 +217,7 @@ def _by_name(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
 
 def tensors_by_name(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
     """A call's tensors, under names that are the same whether they were passed by position or by keyword."""
-    core, names = core_of(unwrap(model)), list[str]()
+    core, names = unwrap_peft(unwrap(model)), list[str]()
     if inputs.args and not isinstance(core, torch.jit.ScriptModule):
         parameters = inspect.signature(core.forward).parameters.values()
         names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
@@ -234,7 +234,7 @@ def tensors_by_name(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
     return dict(leaf for name, value in arguments.items() for leaf in leaves(name, value))
 
 
-def spread_over(mask: Tensor, shape: Sequence[int]) -> Tensor:
+def expand_mask(mask: Tensor, shape: Sequence[int]) -> Tensor:
     """A mask of the first axes of `shape`, over all of them."""
     return mask[(..., *[None] * (len(shape) - mask.ndim))].expand(*shape)
 
@@ -259,18 +259,18 @@ def between(marked: Tensor) -> Tensor:
     return (seen > 0) & ((seen < seen[:, -1:]) | marked)
 
 
-def with_mask(
+def with_padding_mask(
     out: UncertaintyOutput, model: nn.Module, inputs: Inputs, layout: Layout, padding: int | None = None
 ) -> UncertaintyOutput:
     """The result of a call, with the padding that its arguments show, or else the id `padding`."""
-    real = real_outputs(model, inputs, layout)
+    real = output_token_mask(model, inputs, layout)
     real = _between_padding(inputs, layout, padding) if real is None and padding is not None else real
     if real is not None and out.total.ndim == len(layout.shape) and layout.axis == 1 - len(layout.shape):
-        real = spread_over(real[:, None], layout.shape).contiguous()  # outputs come before tokens
+        real = expand_mask(real[:, None], layout.shape).contiguous()  # outputs come before tokens
     return out if real is None else replace(out, mask=real.to(out.total.device))
 
 
-def padded(tensor: Tensor, shape: Sequence[int], value: float, *, left: bool = False) -> Tensor:
+def pad_to_shape(tensor: Tensor, shape: Sequence[int], value: float, *, left: bool = False) -> Tensor:
     """With `value` after its own, or before, until its last axes have `shape`."""
     gaps = [wanted - own for wanted, own in zip(reversed(shape), reversed(tensor.shape), strict=False)]
     return F.pad(tensor, [side for gap in gaps for side in ((gap, 0) if left else (0, gap))], value=value)
@@ -280,13 +280,13 @@ def pads_left(mask: Tensor | None) -> bool:
     return mask is not None and mask.ndim == 2 and bool(mask[:, -1].all() and not mask[:, 0].all())
 
 
-def largest(tensors: Sequence[Tensor]) -> list[int]:
+def largest_shape(tensors: Sequence[Tensor]) -> list[int]:
     return [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
 
 
 def _with_classes(out: UncertaintyOutput, count: int) -> UncertaintyOutput:
     fills = {"prediction": 0, "prediction_std": 0, "logits": -torch.inf}
-    return with_fields(out, **{name: padded(getattr(out, name), [count], fill) for name, fill in fills.items()})
+    return with_fields(out, **{name: pad_to_shape(getattr(out, name), [count], fill) for name, fill in fills.items()})
 
 
 def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
@@ -302,7 +302,7 @@ def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
             f"The rows of the output have shapes {shapes[:3]} in different batches, which differ in more than their "
             "numbers of tokens or pixels, so they cannot be joined. Call the wrapper on each batch."
         )
-    room = largest([out.total for out in outputs])
+    room = largest_shape([out.total for out in outputs])
     varying = [axis for axis in range(1, len(room)) if any(out.total.shape[axis] != room[axis] for out in outputs)]
     axes = max([1 + axis for axis in varying] + [out.mask.ndim for out in outputs if out.mask is not None])
 
@@ -310,10 +310,22 @@ def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
 
     def mask(out: UncertaintyOutput) -> Tensor:
         own = torch.ones((), dtype=torch.bool, device=out.total.device) if out.mask is None else out.mask
-        return spread_over(own, out.total.shape[:axes])
+        return expand_mask(own, out.total.shape[:axes])
 
     def join(*fields: Tensor) -> Tensor:
-        shape = largest(fields)[1:]
-        return torch.cat([padded(field, shape, 0, left=left) for field in fields])
+        shape = largest_shape(fields)[1:]
+        return torch.cat([pad_to_shape(field, shape, 0, left=left) for field in fields])
 
     return replace(map_fields(join, *outputs), mask=join(*map(mask, outputs)), extras=joined_extras(outputs))
+
+
+Conventions = HuggingFaceConventions  # RENAMED
+after_the_end = after_end_token  # RENAMED
+core_of = unwrap_peft  # RENAMED
+largest = largest_shape  # RENAMED
+padded = pad_to_shape  # RENAMED
+real_inputs = input_token_mask  # RENAMED
+real_outputs = output_token_mask  # RENAMED
+real_tokens = token_mask_from_arguments  # RENAMED
+spread_over = expand_mask  # RENAMED
+with_mask = with_padding_mask  # RENAMED

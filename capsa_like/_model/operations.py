@@ -21,16 +21,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._runtime.torch_private import is_plain, tree_leaves, version, without_dispatch
-from .functional_copy import Arrivals
+from .functional_copy import LazyWeights
 
 State = tuple[Tensor, ...]
 Step = Callable[[Tensor, Tensor, State], State]
 """(W_ih x + b_ih, W_hh h + b_hh, the state) -> the next state, whose first item is h."""
 
-multi_head_attention = without_dispatch(F.multi_head_attention_forward)
+unfused_multi_head_attention = without_dispatch(F.multi_head_attention_forward)
 
 
-def attention(
+def unfused_attention(
     drop: Callable[[Tensor, float], Tensor],
     /,
     query: Tensor,
@@ -77,11 +77,13 @@ _STEPS: dict[str, Step] = {
     "rnn_tanh": lambda given, carried, state: ((given + carried).tanh(),),
     "rnn_relu": lambda given, carried, state: ((given + carried).relu(),),
 }
-RECURRENT = {getattr(torch, name): step for name, step in _STEPS.items()}
-CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
+RNN_FUNCTIONS = {getattr(torch, name): step for name, step in _STEPS.items()}
+RNN_CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
 
 
-def cell(step: Step, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
+def unfused_rnn_cell(
+    step: Step, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+) -> Any:
     state = (state,) if isinstance(state, Tensor) else tuple(state)
     state = step(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
     return state if len(state) > 1 else state[0]
@@ -92,7 +94,7 @@ def is_packed(args: Sequence[Any]) -> bool:
     return not isinstance(args[3], bool)
 
 
-def recurrent(step: Step, args: Sequence[Any]) -> tuple[Tensor, ...]:
+def unfused_rnn(step: Step, args: Sequence[Any]) -> tuple[Tensor, ...]:
     """`torch.lstm` and its kin, one step at a time."""
     x, packed = args[0], is_packed(args)
     start, weights, biased, layers, p, training, both_ways, *layout = args[1 + packed :]
@@ -133,7 +135,7 @@ def _scan(
     return hidden, state
 
 
-Keep = Callable[[Tensor, tuple[int, ...], float], Tensor | None]
+DropoutMaskFn = Callable[[Tensor, tuple[int, ...], float], Tensor | None]
 """(input, mask shape, rate) -> a mask of 0s and 1s that broadcasts against the input, or `None` to drop nothing."""
 
 _SELU_SATURATION = 1.7580993408473766
@@ -156,14 +158,14 @@ def _stays_fused(args: Any, kwargs: dict[str, Any]) -> bool:
     return plain and not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0)
 
 
-class DropoutOps(TorchFunctionMode):
+class DropoutMode(TorchFunctionMode):
     """Asks `keep` for the mask of each active dropout, in the order in which they run.
 
     `forced` activates dropouts called with `training=False` too. `in_place=False` makes in-place dropouts
     return a new tensor, since `vmap` cannot write many draws into one.
     """
 
-    def __init__(self, keep: Keep, *, forced: bool, in_place: bool):
+    def __init__(self, keep: DropoutMaskFn, *, forced: bool, in_place: bool):
         super().__init__()
         self._keep, self._forced, self._in_place = keep, forced, in_place
 
@@ -177,10 +179,10 @@ class DropoutOps(TorchFunctionMode):
             return given["input"].copy_(result) if in_place else result
         if func is F.multi_head_attention_forward:
             with self:
-                return multi_head_attention(*args, **kwargs)
+                return unfused_multi_head_attention(*args, **kwargs)
         if func is F.scaled_dot_product_attention and not _stays_fused(args, kwargs):
-            return attention(self._drop, *args, **kwargs)
-        if func in RECURRENT:
+            return unfused_attention(self._drop, *args, **kwargs)
+        if func in RNN_FUNCTIONS:
             return self._recur(func, args)
         return func(*args, **kwargs)
 
@@ -228,7 +230,7 @@ class WeightTracker:
         self,
         named: Iterable[tuple[str, Tensor]],
         features: Iterable[Tensor] | None = None,
-        arrivals: Arrivals | None = None,
+        arrivals: LazyWeights | None = None,
     ):
         """A tensor that it has not been told of counts as features, or as a constant if the `features` are given."""
         # Each weight is kept so that its id is not reused, and no activation is kept alive.
@@ -274,12 +276,12 @@ class WeightTracker:
                 self._features[tensor] = None
 
 
-def tensors_in(values: Any) -> list[Tensor]:
+def tensor_leaves(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 @dataclass(frozen=True)
-class Window:
+class ConvWindow:
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -289,7 +291,7 @@ class Window:
     """How many positions to keep along each axis, where more than those fit."""
 
     @classmethod
-    def of(cls, weight: Tensor, arguments: dict[str, Any], counts: tuple[int, ...] | None = None) -> "Window":
+    def of(cls, weight: Tensor, arguments: dict[str, Any], counts: tuple[int, ...] | None = None) -> "ConvWindow":
         kernel = tuple(weight.shape[2:])
 
         def per_axis(name: str, default: int) -> tuple[Any, ...]:
@@ -320,20 +322,20 @@ class Window:
         return images.flatten(-2 * rank - 1, -rank - 1).contiguous().movedim(-rank - 1, -1)
 
 
-def probe(result: Tensor) -> Tensor:
+def gradient_probe(result: Tensor) -> Tensor:
     """Zeros to add to `result`, whose gradient is the result's and survives later in-place operations."""
     return result.new_zeros(()).expand(result.shape).requires_grad_()
 
 
-def leaves_behind(tensor: Tensor) -> list[Tensor]:
+def graph_leaves(tensor: Tensor) -> list[Tensor]:
     """The leaves of its graph."""
     if tensor.grad_fn is None:
         return [tensor] if tensor.requires_grad else []
-    nodes = nodes_behind(tensor)
+    nodes = graph_nodes(tensor)
     return [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]
 
 
-def nodes_behind(tensor: Tensor) -> list[Any]:
+def graph_nodes(tensor: Tensor) -> list[Any]:
     nodes = [] if tensor.grad_fn is None else [tensor.grad_fn]
     seen = set(nodes)
     for node in nodes:
@@ -342,3 +344,18 @@ def nodes_behind(tensor: Tensor) -> list[Any]:
                 seen.add(parent)
                 nodes.append(parent)
     return nodes
+
+
+CELLS = RNN_CELLS  # RENAMED
+RECURRENT = RNN_FUNCTIONS  # RENAMED
+DropoutOps = DropoutMode  # RENAMED
+Keep = DropoutMaskFn  # RENAMED
+Window = ConvWindow  # RENAMED
+attention = unfused_attention  # RENAMED
+cell = unfused_rnn_cell  # RENAMED
+recurrent = unfused_rnn  # RENAMED
+multi_head_attention = unfused_multi_head_attention  # RENAMED
+probe = gradient_probe  # RENAMED
+leaves_behind = graph_leaves  # RENAMED
+nodes_behind = graph_nodes  # RENAMED
+tensors_in = tensor_leaves  # RENAMED

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError, OptionError
-from .functional_copy import tree_of
+from .functional_copy import unwrapped_tree
 
 
-def dormant_adapters(model: nn.Module) -> set[str]:
+def frozen_adapter_parameters(model: nn.Module) -> set[str]:
     """The parameters of active adapters that were trained, and are frozen only because they were loaded to predict."""
-    tree = tree_of(model)
+    tree = unwrapped_tree(model)
     configs = [item for part in tree.modules() for item in vars(part).get("peft_config", {}).items()]
     states = [vars(part)["_active_adapter"] for part in tree.modules() if "_active_adapter" in vars(part)]
     active = {name for state in states for name in ([state] if isinstance(state, str) else state)}
@@ -30,14 +30,14 @@ _LISTED = 40
 
 
 def parameters_of(model: nn.Module) -> dict[str, Tensor]:
-    return dict(tree_of(model).named_parameters())
+    return dict(unwrapped_tree(model).named_parameters())
 
 
-def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
+def select_parameters(model: nn.Module, layers: Sequence[str]) -> list[str]:
     """Each layer's trainable parameters, or all of them if it has none. The layer "" is the whole model."""
     chosen: set[str] = set()
-    parameters, dormant = parameters_of(model), dormant_adapters(model)
-    for layer, names in zip(layers, members(model, layers), strict=True):
+    parameters, dormant = parameters_of(model), frozen_adapter_parameters(model)
+    for layer, names in zip(layers, parameters_by_layer(model, layers), strict=True):
         if odd := [name for name in names if parameters[name].is_complex() and parameters[name].requires_grad]:
             raise ModelError(
                 f"{odd[0]!r} is complex, and Laplace varies real parameters. Freeze it, name other layers, or store "
@@ -50,9 +50,9 @@ def select(model: nn.Module, layers: Sequence[str]) -> list[str]:
     return [name for name in parameters if name in chosen]
 
 
-def members(model: nn.Module, layers: Iterable[str]) -> list[list[str]]:
+def parameters_by_layer(model: nn.Module, layers: Iterable[str]) -> list[list[str]]:
     """The parameters in each of these modules. A parameter's own name stands for itself."""
-    tree = tree_of(model)
+    tree = unwrapped_tree(model)
     names = {id(parameter): name for name, parameter in tree.named_parameters()}
     modules = dict(model.named_modules(remove_duplicate=False)) | dict(tree.named_modules(remove_duplicate=False))
     lone = dict(tree.named_parameters(remove_duplicate=False))
@@ -72,7 +72,7 @@ def members(model: nn.Module, layers: Iterable[str]) -> list[list[str]]:
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)  # narrower ones are only for storing weights
 
 
-def entrance(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+def input_placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Where the model takes its inputs, and as which floating type."""
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if tensor.dtype in _FLOATS:
@@ -82,7 +82,7 @@ def entrance(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """The device of its fits and results, and the model's floating type. Sums need float64, which MPS lacks."""
-    device, dtype = entrance(model)
+    device, dtype = input_placement(model)
     return device if _has_float64(device) else torch.device("cpu"), dtype
 
 
@@ -101,3 +101,9 @@ def _executes_on(model: nn.Module) -> torch.device:
     each = (own for hook in hooks for own in getattr(hook, "hooks", [hook]))
     devices = (getattr(hook, "execution_device", None) for hook in each)
     return torch.device(next((device for device in devices if device is not None), "meta"))
+
+
+dormant_adapters = frozen_adapter_parameters  # RENAMED
+entrance = input_placement  # RENAMED
+members = parameters_by_layer  # RENAMED
+select = select_parameters  # RENAMED

@@ -27,9 +27,9 @@ from .._likelihoods.gaussian import Heteroscedastic
 from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.poisson import Poisson
 from .._runtime.torch_private import has_values, tree_leaves, tree_map_only, was_written
-from .copy_cache import Twins
+from .copy_cache import CopyCache
 from .inputs import Inputs
-from .operations import RECURRENT, is_packed
+from .operations import RNN_FUNCTIONS, is_packed
 from .parameters import placement
 
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "prelu"}
@@ -39,7 +39,7 @@ _held: ContextVar[tuple[str, torch.dtype] | None] = ContextVar("autocast", defau
 
 
 @contextmanager
-def held_back(device: torch.device) -> Iterator[None]:
+def suspend_autocast(device: torch.device) -> Iterator[None]:
     kind = device.type
     if not torch.is_autocast_enabled(kind):
         yield
@@ -52,11 +52,11 @@ def held_back(device: torch.device) -> Iterator[None]:
         _held.reset(token)
 
 
-def is_held() -> bool:
+def is_autocast_suspended() -> bool:
     return _held.get() is not None
 
 
-def given_back() -> AbstractContextManager[Any]:
+def resume_autocast() -> AbstractContextManager[Any]:
     held = _held.get()
     return nullcontext() if held is None else torch.autocast(*held, cache_enabled=False)
 
@@ -74,7 +74,7 @@ class _CastsUnderVmap(TorchFunctionMode):
 
 
 def under_vmap() -> AbstractContextManager[Any]:
-    return _CastsUnderVmap() if is_held() else nullcontext()
+    return _CastsUnderVmap() if is_autocast_suspended() else nullcontext()
 
 
 _GAUSSIANS = (D.Normal, D.MultivariateNormal, D.LowRankMultivariateNormal)
@@ -223,7 +223,7 @@ class FinalActivation:
 
 
 @dataclass(frozen=True)
-class Returned:
+class ModelOutput:
     output: Tensor
     second: Tensor | None
     """The second of a pair, which is the variance if the model is heteroscedastic."""
@@ -251,17 +251,19 @@ class Runner:
     from_logits: bool
     model: nn.Module
     """Whose `placement` the outputs are brought to, wherever its last layer is."""
-    copies: Twins = field(default_factory=lambda: Twins([]))
+    copies: CopyCache = field(default_factory=lambda: CopyCache([]))
     """The cache of functional copies that calls borrow."""
     exports_vmap: bool = True
     """Whether an exported call may use `vmap`, some of whose rules fix the number of rows."""
 
-    def __call__(self, module: Callable[..., Any], inputs: Inputs, *, watch: bool = False) -> Returned:
+    def __call__(self, module: Callable[..., Any], inputs: Inputs, *, watch: bool = False) -> ModelOutput:
         """`watch` looks for a final softmax or sigmoid even in a model that should have none, and for its `Ending`."""
         module = module if (around := around_passes.get()) is None else around(module, inputs)
         return self._run(module, inputs.map(Tensor.clone), watch)  # a model may write to its input
 
-    def each(self, modules: Iterable[Callable[..., Any]], inputs: Inputs, *, watch: bool = False) -> Iterator[Returned]:
+    def each(
+        self, modules: Iterable[Callable[..., Any]], inputs: Inputs, *, watch: bool = False
+    ) -> Iterator[ModelOutput]:
         """Several modules on the same inputs, which are copied again only after one has written to them."""
         own = None
         for module in modules:
@@ -277,11 +279,11 @@ class Runner:
     def _chosen(self, result: Any) -> Any:
         return result if self.output_fn is None else self.output_fn(result)
 
-    def _run(self, module: Callable[..., Any], inputs: Inputs, watch: bool) -> Returned:
+    def _run(self, module: Callable[..., Any], inputs: Inputs, watch: bool) -> ModelOutput:
         tap = _ActivationTap() if watch or not self.from_logits else None
         backward = RecurrentBackward() if inputs.wants_gradient else None
         ending_watch = EndingWatch() if watch else None
-        with given_back(), tap or nullcontext(), backward or nullcontext(), ending_watch or nullcontext():
+        with resume_autocast(), tap or nullcontext(), backward or nullcontext(), ending_watch or nullcontext():
             result = inputs.run(module)
             output, second, likelihood = _tensors(self._chosen(result))
             if is_span := self.output_fn is None and _has_span(result):
@@ -298,7 +300,7 @@ class Runner:
         if output.device != (device := placement(self.model)[0]):
             output, second = output.to(device), None if second is None else second.to(device)
             activation = activation and _moved(activation, device)
-        return Returned(
+        return ModelOutput(
             output, second, activation, is_span=is_span, before_moving=own, likelihood=likelihood, ending=ending
         )
 
@@ -347,7 +349,7 @@ class RecurrentBackward(TorchFunctionMode):
     """cuDNN refuses the backward pass of an RNN in eval mode. Train mode without dropout is the same function."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in RECURRENT and not args[(rate := 5 + is_packed(args)) + 1]:
+        if func in RNN_FUNCTIONS and not args[(rate := 5 + is_packed(args)) + 1]:
             args = (*args[:rate], 0.0, True, *args[rate + 2 :])
         return func(*args, **(kwargs or {}))
 
@@ -383,16 +385,16 @@ def writes_in_place(name: str) -> bool:
     return name in operators or (name.endswith("_") and not name.endswith("__"))
 
 
-def rounding(model: nn.Module) -> float:
+def rounding_tolerance(model: nn.Module) -> float:
     """How far, as a share of their size, its outputs may differ between kernels, as for two sizes of batch.
 
     Torch lets float32 convolutions round their operands to the 10 bits of TF32, which moves outputs by up to 0.002.
     """
     dtype = placement(model)[1]
-    return 0.05 if dtype.itemsize < 4 or is_held() else 0.005 if dtype.itemsize == 4 else 0.0
+    return 0.05 if dtype.itemsize < 4 or is_autocast_suspended() else 0.005 if dtype.itemsize == 4 else 0.0
 
 
-def alike(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
+def nearly_equal(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
     """Equal up to what a different order of summation explains, or to that share of their size."""
     if first.shape != second.shape:
         return False
@@ -409,3 +411,11 @@ def _scales(values: Tensor) -> Tensor:
     ordered = sizes.flatten().sort().values
     gaps = (ordered[1:] >= _HUGE) & (ordered[1:] / 30 > ordered[:-1]) & (ordered[:-1] > 0)
     return sizes.maximum(ordered[:-1][gaps][0]) if gaps.any() else top
+
+
+Returned = ModelOutput  # RENAMED
+alike = nearly_equal  # RENAMED
+given_back = resume_autocast  # RENAMED
+held_back = suspend_autocast  # RENAMED
+is_held = is_autocast_suspended  # RENAMED
+rounding = rounding_tolerance  # RENAMED

@@ -21,11 +21,11 @@ from .._kernel.layout import Layout
 from .._runtime.torch_private import intercept, release, tree_leaves, tree_map_only, unwrap, version
 from .copy_cache import Snapshot
 from .early_layers import Reader, Site, Summaries
-from .functional_copy import functional_copy, named_tensors, tree_of, with_tensors
-from .inputs import Inputs, real_outputs, spread_over
+from .functional_copy import functional_copy, named_tensors, unwrapped_tree, with_tensors
+from .inputs import Inputs, expand_mask, output_token_mask
 from .parameters import placement
-from .run import Runner, alike, around_passes
-from .trials import attempt
+from .run import Runner, around_passes, nearly_equal
+from .trials import try_or_none
 
 _PLAIN = (int, float, bool, str, type(None))
 
@@ -54,12 +54,12 @@ def common_modules(models: Sequence[nn.Module]) -> list[str]:
     return found
 
 
-def harmless(names: Collection[str], outputs: Callable[["Trunk"], Tensor]) -> list[str]:
+def reusable_modules(names: Collection[str], outputs: Callable[["Trunk"], Tensor]) -> list[str]:
     """Those of these modules that members reuse, if their `outputs` are then those of a plain loop."""
     trunk = Trunk(names)
-    if (shared := attempt("do without a side effect of a shared module", lambda: outputs(trunk))) is None:
+    if (shared := try_or_none("do without a side effect of a shared module", lambda: outputs(trunk))) is None:
         return []
-    return sorted(trunk.reused) if trunk.reused and alike(shared, outputs(Trunk([]))) else []
+    return sorted(trunk.reused) if trunk.reused and nearly_equal(shared, outputs(Trunk([]))) else []
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ current: ContextVar["SharedPass | None"] = ContextVar("shared pass", default=Non
 
 def trunk_of(model: nn.Module, heads: Collection[str]) -> list[str]:
     """The outermost modules with parameters that hold none of these. Other modules are the user's own objects."""
-    tree = tree_of(model)
+    tree = unwrapped_tree(model)
     names = {name for name in shared_modules(tree, heads) if list(tree.get_submodule(name).parameters())}
 
     def is_run(name: str) -> bool:
@@ -157,7 +157,7 @@ def trunk_of(model: nn.Module, heads: Collection[str]) -> list[str]:
     return [name for name in sorted(run) if not any(name.startswith(f"{other}.") for other in run)]
 
 
-def keeps_notes(model: nn.Module, runner: Runner, inputs: Inputs) -> bool:
+def assigns_attributes(model: nn.Module, runner: Runner, inputs: Inputs) -> bool:
     """Whether every pass assigns to the model's attributes, as a hook that keeps a layer's result does."""
     module = functional_copy(model)
     runner(module, inputs)
@@ -216,7 +216,7 @@ class SharedPass:
 
 
 @dataclass(frozen=True)
-class Inside:
+class EarlyFeatures:
     early: list[Tensor]
     """For each site, (rows, statistics, channels)."""
     real: Tensor | None
@@ -224,7 +224,7 @@ class Inside:
 
 
 @dataclass(frozen=True)
-class Tapped:
+class LayerOutputs:
     """Of some of a call's rows."""
 
     layout: Layout
@@ -233,7 +233,7 @@ class Tapped:
     variance: Tensor | None
     features: Tensor
     """The last layer's input, (P, D). A model without such a layer has its outputs here."""
-    inside: Inside | None
+    inside: EarlyFeatures | None
     """If the fit has early layers."""
 
 
@@ -245,9 +245,9 @@ class _Shaped(Protocol):
 T = TypeVar("T", bound=_Shaped)
 
 
-def read_inside(
+def run_with_early_features(
     sites: Sequence[Site] | None, model: nn.Module, inputs: Inputs, run: Callable[[Inputs], T]
-) -> tuple[T, Inside | None]:
+) -> tuple[T, EarlyFeatures | None]:
     """`run` makes the pass."""
     if sites is None:
         return run(inputs), None
@@ -261,9 +261,16 @@ def read_inside(
         if shared is not None:
             shared.keep(sites, inputs, summaries)
     positions = found.layout.positions
-    real = None if found.layout.one_a_row else real_outputs(model, inputs, found.layout)
+    real = None if found.layout.one_a_row else output_token_mask(model, inputs, found.layout)
     if real is None and summaries.real is not None and summaries.real.shape == positions[:2]:
         real = summaries.real
     device = placement(model)[0]
-    real = None if real is None else spread_over(real, positions).flatten().to(device)
-    return found, Inside([own.to(device) for own in summaries.values], real)
+    real = None if real is None else expand_mask(real, positions).flatten().to(device)
+    return found, EarlyFeatures([own.to(device) for own in summaries.values], real)
+
+
+Inside = EarlyFeatures  # RENAMED
+Tapped = LayerOutputs  # RENAMED
+read_inside = run_with_early_features  # RENAMED
+harmless = reusable_modules  # RENAMED
+keeps_notes = assigns_attributes  # RENAMED

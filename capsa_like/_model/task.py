@@ -27,7 +27,7 @@ from .._likelihoods.noise import TunedLoss, Tuning
 from .._runtime.state import stored
 from .._runtime.torch_private import unwrap
 from .inputs import is_causal
-from .run import Ending, Returned
+from .run import Ending, ModelOutput
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class FlatOutputs:
         return self.outputs.new_ones(()) if self.variance is None else self.variance
 
 
-def stack(readings: Sequence[FlatOutputs]) -> FlatOutputs:
+def stack_outputs(readings: Sequence[FlatOutputs]) -> FlatOutputs:
     """Readings of the same rows as one, along a draws axis that is added unless they have one."""
     join = torch.stack if readings[0].outputs.ndim == 2 else torch.cat
     variances = [reading.variance for reading in readings if reading.variance is not None]
@@ -112,7 +112,7 @@ class Task:
             )
         return Layout(tuple(shape), axis)
 
-    def logits(self, returned: Returned) -> Tensor:
+    def logits(self, returned: ModelOutput) -> Tensor:
         """In the model's own shape."""
         output, activation = returned.output, returned.activation
         if self.from_logits:
@@ -121,7 +121,7 @@ class Task:
             return activation.logits()
         return self.likelihood.link(output.to(statistics_dtype(output.dtype)))
 
-    def read(self, returned: Returned) -> FlatOutputs:
+    def read(self, returned: ModelOutput) -> FlatOutputs:
         logits = self.logits(returned)
         layout = self.layout(logits.shape)
         outputs = layout.flatten(logits).to(statistics_dtype(logits.dtype))
@@ -149,7 +149,7 @@ class Task:
             "output_fn=lambda out: out.chunk(2, -1)."
         )
 
-    def check_scale(self, returned: Returned) -> None:
+    def check_scale(self, returned: ModelOutput) -> None:
         """Refuse probabilities passed as logits, the reverse, and a variance that is not one."""
         second, meant = returned.second, self.declared.variance or "variance"
         if returned.likelihood is not None and (meant != "variance" or not self.from_logits):
@@ -174,7 +174,7 @@ class Task:
 
 
 def infer_task(
-    model: nn.Module, seen: Sequence[tuple[Returned, Tensor | None]], declared: Meaning, class_dim: int | None
+    model: nn.Module, seen: Sequence[tuple[ModelOutput, Tensor | None]], declared: Meaning, class_dim: int | None
 ) -> Task:
     """`seen` holds a few outputs, each with its targets or `None`."""
     model = unwrap(model)
@@ -223,13 +223,13 @@ def _require_head(ending: Ending) -> None:
         )
 
 
-def _has_shared_variance(returned: Returned) -> bool:
+def _has_shared_variance(returned: ModelOutput) -> bool:
     second, shape = returned.second, returned.output.shape
     return returned.second_is_shared or (second is not None and second.ndim < len(shape) and second.shape != shape[:-1])
 
 
 def _layout(
-    returned: Returned,
+    returned: ModelOutput,
     targets: Tensor | None,
     stated: Likelihood | None,
     class_dim: int | None,
@@ -302,7 +302,7 @@ def _axes_that_fit(shape: tuple[int, ...], targets: Tensor | None, stated: Likel
     return lone[:1] if not classes and (stated or targets is not None) else []
 
 
-def _from_batches(seen: Sequence[tuple[Returned, Tensor | None]], first: Layout, declared: Meaning) -> Likelihood:
+def _from_batches(seen: Sequence[tuple[ModelOutput, Tensor | None]], first: Layout, declared: Meaning) -> Likelihood:
     outputs, targets, seconds = [], [], []
     for returned, given in seen:
         assert given is not None
@@ -322,3 +322,6 @@ def _from_batches(seen: Sequence[tuple[Returned, Tensor | None]], first: Layout,
     if declared.ignore_index not in (None, 0, 1):  # those two could be a one-hot target's
         y = y.masked_fill(y == declared.ignore_index, torch.nan)
     return from_targets(torch.cat(outputs), y, second, declared.from_logits)
+
+
+stack = stack_outputs  # RENAMED

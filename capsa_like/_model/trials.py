@@ -24,7 +24,7 @@ from .._runtime.budgets import chunks, is_out_of_memory
 from .._runtime.torch_private import TorchDispatchMode, has_values, is_symbolic
 from .functional_copy import functional_copy
 from .inputs import Inputs
-from .run import Runner, alike, rounding, under_vmap
+from .run import Runner, nearly_equal, rounding_tolerance, under_vmap
 from .task import FlatOutputs
 
 _ALONG_AN_AXIS = ("gather", "index_select", "scatter", "index_add", "index_copy", "index_fill", "index_reduce")
@@ -66,7 +66,7 @@ T = TypeVar("T")
 _log = logging.getLogger("capsa_like")
 
 
-def attempt(what: str, trial: Callable[[], T], *, valid_inputs: bool = False) -> T | None:
+def try_or_none(what: str, trial: Callable[[], T], *, valid_inputs: bool = False) -> T | None:
     """`None` if the trial raises. The caller then takes the plain path, on which a real fault comes up again.
 
     A model can refuse with any exception, so all but a lack of memory are caught. Each is logged with its traceback.
@@ -94,7 +94,7 @@ def rows_agree(
     `None` if such batches cannot be picked out, or if their outputs do not have the rows on axis 0.
     """
     batches = [together, *apart]
-    found = attempt("run on some of its rows", lambda: [output(inputs.select(rows)) for rows in batches])
+    found = try_or_none("run on some of its rows", lambda: [output(inputs.select(rows)) for rows in batches])
     if found is None or any(len(own) != len(rows) for own, rows in zip(found, batches, strict=True)):
         return None
     if len({own.shape[1:] for own in found}) > 1:
@@ -103,28 +103,28 @@ def rows_agree(
     return same(found[0][[places[row] for rows in apart for row in rows]], torch.cat(found[1:]))
 
 
-def independent_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool | None:
+def rows_are_independent(model: nn.Module, runner: Runner, inputs: Inputs) -> bool | None:
     """`rows_agree`, for the rows that would interact if any do."""
     trial = inputs.trial_rows
     pairs = [[row, row] for row in trial[1:]]
-    return rows_agree(lambda some: plain_output(model, runner, some), inputs, trial, pairs, across_batches(model))
+    return rows_agree(lambda some: plain_output(model, runner, some), inputs, trial, pairs, output_comparator(model))
 
 
-def across_batches(model: nn.Module) -> Callable[[Tensor, Tensor], bool]:
+def output_comparator(model: nn.Module) -> Callable[[Tensor, Tensor], bool]:
     """`alike`, for the model's outputs in batches of different sizes."""
-    return functools.partial(alike, tolerance=rounding(model))
+    return functools.partial(nearly_equal, tolerance=rounding_tolerance(model))
 
 
 def plain_output(model: nn.Module, runner: Runner, inputs: Inputs) -> Tensor:
     return runner(functional_copy(model), inputs.map(Tensor.detach)).output
 
 
-def size(inputs: Inputs) -> int:
+def input_size(inputs: Inputs) -> int:
     """What the cost of a batch is taken to be proportional to."""
-    return max(1, sum(tensor.numel() for tensor, own in zip(inputs.tensors, batched(inputs), strict=True) if own))
+    return max(1, sum(tensor.numel() for tensor, own in zip(inputs.tensors, batched_flags(inputs), strict=True) if own))
 
 
-def batched(inputs: Inputs) -> list[bool]:
+def batched_flags(inputs: Inputs) -> list[bool]:
     """Which of the tensors have rows."""
     return [tensor.shape[:1] == (inputs.rows,) for tensor in inputs.tensors]
 
@@ -135,11 +135,11 @@ def row_groups(inputs: Inputs, cost: float) -> list[slice]:
     return (
         [slice(0, rows)]
         if is_symbolic(rows)
-        else chunks(rows, cost=int(cost * size(inputs) / rows), budget=budgets.ROW_GROUP)
+        else chunks(rows, cost=int(cost * input_size(inputs) / rows), budget=budgets.ROW_GROUP)
     )
 
 
-class Splitter:
+class RowSplitter:
     """Measures the output on one row, once, and tests that rows are independent only if it has to split them."""
 
     def __init__(self, model: nn.Module, runner: Runner):
@@ -152,32 +152,32 @@ class Splitter:
         """An estimate of the values that these inputs lead to."""
         if not self._measured:
             self._measured = True
-            if (cost := attempt("run on one row", lambda: self._cost(inputs.select(slice(0, 1))))) is None:
+            if (cost := try_or_none("run on one row", lambda: self._cost(inputs.select(slice(0, 1))))) is None:
                 return 0.0
             self.cost = max(self.cost, cost)
-        return self.cost * size(inputs)
+        return self.cost * input_size(inputs)
 
     def _cost(self, row: Inputs) -> float:
-        return plain_output(self._model, self._runner, row).numel() / size(row)
+        return plain_output(self._model, self._runner, row).numel() / input_size(row)
 
     def groups(self, inputs: Inputs) -> list[slice]:
         """No groups if the rows stay together."""
         if self.values(inputs) <= budgets.ROW_GROUP or len(groups := row_groups(inputs, self.cost)) < 2:
             return []
-        form = tuple(batched(inputs))
+        form = tuple(batched_flags(inputs))
         if form not in self._independent:
-            self._independent[form] = independent_rows(self._model, self._runner, inputs)
+            self._independent[form] = rows_are_independent(self._model, self._runner, inputs)
         return groups if self._independent[form] else []
 
 
 _ACCELERATED = 32  # how much larger `SMALL_MEMBER` and `STACK` may be off the CPU
 
 
-def is_small(values: float, device: torch.device) -> bool:
+def is_worth_vmap(values: float, device: torch.device) -> bool:
     return values <= budgets.SMALL_MEMBER * _gain(device)
 
 
-def stack_size(values: float, device: torch.device) -> int:
+def vmap_stack_size(values: float, device: torch.device) -> int:
     return max(2, min(budgets.STACKED_MEMBERS, int(budgets.STACK * _gain(device) / max(1, values))))
 
 
@@ -185,7 +185,7 @@ def _gain(device: torch.device) -> int:
     return 1 if device.type == "cpu" else _ACCELERATED
 
 
-def vectorises(trial: Callable[[], bool]) -> bool:
+def works_under_vmap(trial: Callable[[], bool]) -> bool:
     """Whether a trial under `vmap` passes, with no operation that falls back to a loop."""
     with WARNING_FILTERS, warnings.catch_warnings():
         warnings.filterwarnings("error", "There is a performance drop")
@@ -197,7 +197,7 @@ def vectorises(trial: Callable[[], bool]) -> bool:
             return False  # a fault that is not vmap's comes up again in the loop
 
 
-def read_together(read: Callable[..., FlatOutputs], *batched: Any, randomness: str = "error") -> FlatOutputs:
+def read_vmapped(read: Callable[..., FlatOutputs], *batched: Any, randomness: str = "error") -> FlatOutputs:
     """`read` under `vmap`, as draws."""
     layouts = []
 
@@ -211,7 +211,7 @@ def read_together(read: Callable[..., FlatOutputs], *batched: Any, randomness: s
     return FlatOutputs(layouts[0], outputs, variance[0] if variance else None)
 
 
-class Activations(TorchFunctionMode):
+class ActivationCounter(TorchFunctionMode):
     """Counts the values that operations compute: each member's `own` under `vmap`, and the others."""
 
     own = shared = 0
@@ -225,3 +225,16 @@ class Activations(TorchFunctionMode):
             else:
                 self.own += first.numel()
         return result
+
+
+Activations = ActivationCounter  # RENAMED
+Splitter = RowSplitter  # RENAMED
+across_batches = output_comparator  # RENAMED
+attempt = try_or_none  # RENAMED
+batched = batched_flags  # RENAMED
+size = input_size  # RENAMED
+vectorises = works_under_vmap  # RENAMED
+read_together = read_vmapped  # RENAMED
+is_small = is_worth_vmap  # RENAMED
+stack_size = vmap_stack_size  # RENAMED
+independent_rows = rows_are_independent  # RENAMED

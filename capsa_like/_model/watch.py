@@ -31,11 +31,11 @@ from .._runtime.randomness import generator
 from .._runtime.torch_private import drop_hooks, local_part, saved_tensors, unwrap, version, versions
 from . import fingerprint
 from .copy_cache import Snapshot, placements
-from .fingerprint import checksums_of, describe, is_among, is_readable, is_weight, settings
+from .fingerprint import checksums_of, describe_layer, is_among, is_readable, is_weight, settings
 from .functional_copy import functional_copy
-from .parameters import entrance
-from .run import alike
-from .trials import attempt
+from .parameters import input_placement
+from .run import nearly_equal
+from .trials import try_or_none
 
 Place = tuple[int, Any]
 """The id of a container or an object, and a key in it."""
@@ -206,7 +206,7 @@ def linear_maps(model: nn.Module) -> dict[str, LinearMap]:
         if (outer is not None and prefix.startswith(outer)) or not _may_be_linear(module):
             continue
         width = vars(module)["in_features"]
-        if (response := attempt("run a linear layer alone", partial(_response, module, width))) is not None:
+        if (response := try_or_none("run a linear layer alone", partial(_response, module, width))) is not None:
             found[outer := prefix] = LinearMap(width, response, _is_rounded(module), not module._modules)
     return found
 
@@ -222,10 +222,10 @@ def unexplained(names: set[str], maps: dict[str, LinearMap], model: nn.Module, *
         if not inside or module is None or (known.was_one_layer and not module._modules) or _has_ids(module):
             continue
         is_rounded = known.is_rounded or _is_rounded(module)
-        response = attempt("run a linear layer alone", partial(_response, module, known.width))
+        response = try_or_none("run a linear layer alone", partial(_response, module, known.width))
         if response is None or (is_rounded and only_weights):
             continue
-        if alike(known.response, response, 0.03 if is_rounded else 0.0 if _is_exact(module) else 0.005):
+        if nearly_equal(known.response, response, 0.03 if is_rounded else 0.0 if _is_exact(module) else 0.005):
             names = names - inside
     return names
 
@@ -246,19 +246,19 @@ def _is_rounded(module: nn.Module) -> bool:
 
 def _is_exact(module: nn.Module) -> bool:
     """On an accelerator, the merge may have been computed in TF32."""
-    return entrance(module)[0].type == "cpu"
+    return input_placement(module)[0].type == "cpu"
 
 
 def _response(module: nn.Module, width: int) -> Tensor | None:
     """In float32 on the CPU, and without the user's hooks. `None` if the module is not affine."""
-    device, dtype = entrance(module)
+    device, dtype = input_placement(module)
     copy = functional_copy(module, apart=True)
     for part in copy.modules():
         drop_hooks(part)
     first, second = torch.randn(2, width, generator=generator(0, "linear maps"), device="cpu")
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         results = copy(torch.stack([first, second, (first + second) / 2]).to(device, dtype)).cpu().float()
-    is_affine = alike(results[:2].mean(0), results[2], 0.05 if _is_rounded(module) else 0.005)
+    is_affine = nearly_equal(results[:2].mean(0), results[2], 0.05 if _is_rounded(module) else 0.005)
     return results[:2] if is_affine else None
 
 
@@ -313,7 +313,7 @@ def layers(model: nn.Module, *, rates: bool = False) -> str:
 
     def text(module: nn.Module) -> str:
         floats = {name: value for name, value in vars(module).items() if rates and type(value) is float}
-        return f"{describe(module)}{sorted(settings(module).items())}{sorted(floats.items())}"
+        return f"{describe_layer(module)}{sorted(settings(module).items())}{sorted(floats.items())}"
 
     return text_digest(text(module) for _, module in named_modules(model))[:16]
 
