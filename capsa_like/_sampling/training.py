@@ -1,13 +1,9 @@
-"""The built-in trainer's own rate and length, found by training trial members.
+"""Train a grid of members, measure how well they fit, and tune the built-in trainer's learning rate and epochs.
 
-Members of a trained model train under its weight decay until they fit as well as it does.
-Those of an untrained one train until they stop improving on examples that the trial holds out.
+The tuner trains trial members. Those of a trained model train under its implied weight decay until they fit as well as
+it does. Those of an untrained model train until they stop improving on held-out examples.
 
-Train a whole grid of members: those that are not saved yet, together where that is faster.
-
-How well members fit data, beside the model that they stand for.
-
-The weight decay that a trained model's weights imply.
+Shapes: M members, P positions (rows, tokens or pixels), and K errors at each position.
 """
 
 import functools
@@ -30,38 +26,75 @@ from .._runtime import budgets
 from .._runtime.randomness import Thinned, derive, generator
 from .checkpoints import Checkpoints
 from .train_fn import train_with_function
-from .trainer import Stacker, has_dropout, step_values, train
-from .training_job import EPOCHS, LR, Diverged, Job, Member
+from .trainer import StackTrainer, has_dropout, train_alone, values_per_step
+from .training_job import DEFAULT_EPOCHS, DEFAULT_LR, Diverged, Job, Member, MemberState
+
+ERROR_MEASURES = ("mean", "median", "class-balanced")
+
+_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+_RATE_TRIAL_STEPS = 200  # of the trials that choose the rate, unless one epoch has more
+_PATIENCE_STEPS = 1000  # below these, a trial that gains nothing may only be too short
+_MOST_STEPS = 2**13  # unless `_MOST_EPOCHS` have more
+_MOST_EPOCHS = 160
+_GOOD_ENOUGH = 1.1  # the trial members' error over the model's, at which the search stops
+_SMALL_TRIAL_MEMBERS = 2  # so that one lucky start does not decide
+_HOLD_OUT_EVERY = 5
+_MIN_EXAMPLES_TO_HOLD_OUT = 25
+
+Objective = Callable[[list[MemberState]], float]
+"""Scores a trial's members. Lower is better."""
+TrialScore = Callable[[int, int], float]
+"""The objective after so many epochs, at this index into `_RATES`."""
 
 
-def implied_decay(job: Job) -> float:
-    """The λ ≥ 0 under which scaling all trained weights would not lower the mean loss + ½λ‖θ‖².
-
-    That is the model's own weight decay, or what its early stopping amounts to.
-    """
-    scale = torch.ones((), device=job.device, requires_grad=True)
-    trained = [parameter for parameter in job.model.parameters() if parameter.requires_grad]
-    slope, count = 0.0, 0
-
-    def scaled(name: str, tensor: Tensor) -> Tensor:
-        return tensor.detach() * scale if tensor.requires_grad else alias(name, tensor)
-
-    for batch in job.data:
-        with torch.enable_grad(), RecurrentBackward():
-            reading = job.task.read(job.runner(functional_copy(job.model, substitute=scaled), batch.inputs))
-            targets, keep = flat_targets(job.task, batch, reading)
-            loss = job.task.loss.value(reading.outputs, targets, reading.noise)[keep].sum()
-            slope, count = slope + float(torch.autograd.grad(loss, scale)[0]), count + int(keep.sum())
-    decay = -slope / count / max(sum(float(p.detach().float().square().sum()) for p in trained), 1e-30)
-    return decay if decay > 0 else 0.0
+def train_members(job: Job, members: Sequence[Member], checkpoints: Checkpoints | None) -> list[MemberState]:
+    """Load the members that are saved, and train and save the others."""
+    states = {}
+    pending = set(members)
+    if checkpoints:
+        states = {member: state for member in members if (state := checkpoints.load(member))}
+        missing = {str(member) for member in members if member not in states}
+        # A stack's size changes its rounding, so one that was saved in part runs again whole.
+        pending -= {member for member in states if missing.isdisjoint(checkpoints.stack_of(member))}
+    for group in _train_groups(job, members, pending):
+        for member, state in group.items():
+            if member not in states:
+                _require_finite(job, member, state)
+                states[member] = state
+                if checkpoints:
+                    checkpoints.save(member, state, list(group))
+    return [states[member] for member in members]
 
 
-MEASURES = ("mean", "median", "class-balanced")
+def _train_groups(job: Job, members: Sequence[Member], pending: set[Member]) -> Iterator[dict[Member, MemberState]]:
+    """Train the pending members, and yield them as they finish: a stack at a time where that is faster."""
+    if not pending:
+        return
+    if job.train_fn is not None:
+        yield from ({member: train_with_function(job, member)} for member in members if member in pending)
+        return
+    n_values = values_per_step(job)
+    small = is_small(n_values, job.device)
+    numpy_masks = small and has_dropout(job)
+    stacker = StackTrainer.if_possible(job, members, n_values, numpy_masks) if small else None
+    size = stacker.size if stacker else 1
+    for start in range(0, len(members), size):
+        group = [member for member in members[start : start + size] if member in pending]
+        if group and stacker and (states := stacker.train(group)):
+            yield dict(zip(group, states, strict=True))
+        else:
+            yield from ({member: train_alone(job, member, numpy_masks=numpy_masks)} for member in group)
+
+
+def _require_finite(job: Job, member: Member, state: MemberState) -> None:
+    returned = job.runner(with_tensors(job.model, state), job.data.preview()[0].inputs)
+    if not job.task.likelihood.usable(job.task.read(returned).outputs).isfinite().all():
+        raise Diverged(f"Member {member} diverged in training: its outputs are not finite. Lower the learning rate.")
 
 
 @dataclass(frozen=True)
 class Errors:
-    """The likelihood's `errors` by each of `MEASURES`, in units of a constant prediction's."""
+    """The errors of the model and its members by each of `ERROR_MEASURES`. A constant prediction has 1."""
 
     model: Tensor
     """(3,)"""
@@ -69,78 +102,76 @@ class Errors:
     """(M, 3)"""
     regression: bool
     score: float
-    """What a recipe is chosen by: the members' summed loss if it is the user's own, and otherwise their mean error."""
+    """What a recipe is chosen by: the members' summed loss if the user gave the loss, or else their mean error."""
 
     @property
     def is_trained(self) -> bool:
+        """Whether the model clearly beats a constant prediction."""
         return bool(self.model.min() < 0.8)
 
     @property
     def shortfall(self) -> float:
-        """The members' error over the model's, by the worst measure. What is next to 0 counts as equal."""
+        """The members' error over the model's, by the worst measure. Errors next to 0 count as equal."""
         floor = 1e-4 if self.regression else 1e-2
         return float(((self.members.mean(0) + floor) / (self.model + floor)).nan_to_num(torch.inf).max())
 
     @property
     def falls_short(self) -> Tensor:
-        """By which measures the members of a trained model are clearly worse than it, (3,)."""
+        """For each measure, whether the members of a trained model are clearly worse than it, (3,)."""
         mean, slack = self.members.mean(0), 0.002 if self.regression else 0.02
         worse = (mean > 2 * self.model) & (mean - self.model > slack)
-        worse[0] |= clearly_worse(mean[0], self.model[0])
+        worse[0] |= is_clearly_worse(mean[0], self.model[0])
         worse[2] |= (mean[2] > 1.5 * self.model[2]) & (mean[2] - self.model[2] > 0.1)
         return worse & self.is_trained
 
 
-def clearly_worse(error: Tensor, reference: Tensor) -> bool:
-    """For two mean errors."""
+def is_clearly_worse(error: Tensor, reference: Tensor) -> bool:
+    """Compare two mean errors, in units of a constant prediction's. An error of NaN is worse."""
     return not error - reference <= (0.02 if error > 1.5 * reference else 0.1)
 
 
-def errors_of(
-    job: Job,
-    members: Sequence[dict[str, Tensor]],
-    data: Data,
-    *,
-    weights: Tensor | None = None,
-    only: Tensor | None = None,
+def measure_errors(
+    job: Job, members: Sequence[MemberState], data: Data, *, weights: Tensor | None = None, only: Tensor | None = None
 ) -> Errors:
-    """`weights` is how much each member answers for each example, (M, examples). `only` marks some examples."""
-    task, modules = job.task, [functional_copy(job.model), *(with_tensors(job.model, own) for own in members)]
-    held = Thinned(
-        budgets.MEMBER_ERRORS
-    )  # each position's target, the errors, and the members' weights: (P, 2M + 2, K)
+    """Measure the model and its members on a sample of the data's positions.
+
+    `weights` (M, examples) are the members' bootstrap weights. `only` is a mask of the examples to use.
+    """
+    task, modules = job.task, [functional_copy(job.model), *(with_tensors(job.model, state) for state in members)]
+    sample = Thinned(budgets.MEMBER_ERRORS)  # (P, 2M + 2, K): the target, M + 1 errors and M weights
     losses = torch.zeros(len(modules), dtype=torch.float64, device=job.device)
     for batch in data:
-        readings = [task.read(returned) for returned in job.runner.each(modules, batch.inputs)]
-        targets, keep = flat_targets(task, batch, readings[0])
-        some = held.choose(keep if only is None else keep & only[batch.owners(len(keep))].to(keep.device))
-        outputs = torch.stack([reading.outputs[some] for reading in readings])
-        fields = _fields(task.likelihood, outputs, targets[some])
-        own = torch.ones_like(fields[2:])
+        flat = [task.read(returned) for returned in job.runner.each(modules, batch.inputs)]
+        targets, keep = flat_targets(task, batch, flat[0])
+        chosen = sample.choose(keep if only is None else keep & only[batch.owners(len(keep))].to(keep.device))
+        outputs = torch.stack([of_module.outputs[chosen] for of_module in flat])
+        columns = _targets_and_errors(task.likelihood, outputs, targets[chosen])
+        batch_weights = torch.ones_like(columns[2:])
         if weights is not None:
-            own *= weights[:, batch.owners(len(keep))].to(own)[:, some, None]
-        held.add(torch.cat([fields, own]).transpose(0, 1))
-        if len(some) and not task.loss_is_nll:
-            losses += task.loss.value(outputs, targets[some], outputs.new_ones(())).sum(1)
-    sample = torch.cat(held.parts).cpu()  # on CUDA, deterministic mode refuses a median along an axis
-    targets, errors, own = sample.transpose(0, 1).split([1, len(modules), len(members)])
-    measures = _measures(task.likelihood, targets[0], errors, torch.cat([torch.ones_like(targets), own]))
+            batch_weights *= weights[:, batch.owners(len(keep))].to(batch_weights)[:, chosen, None]
+        sample.add(torch.cat([columns, batch_weights]).transpose(0, 1))
+        if len(chosen) and not task.loss_is_nll:
+            losses += task.loss.value(outputs, targets[chosen], outputs.new_ones(())).sum(1)
+    columns = torch.cat(sample.parts).cpu()  # on CUDA, deterministic mode refuses a median along an axis
+    targets, errors, member_weights = columns.transpose(0, 1).split([1, len(modules), len(members)])
+    all_weights = torch.cat([torch.ones_like(targets), member_weights])
+    measures = _error_measures(task.likelihood, targets[0], errors, all_weights)
     scores = measures[1:, 0] if task.loss_is_nll else losses[1:]
     return Errors(measures[0], measures[1:], task.family is Family.MOMENTS, float(scores.mean().nan_to_num(math.inf)))
 
 
-def _fields(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> Tensor:
-    """The targets, and each module's errors. For classes that is one label and one error a position."""
+def _targets_and_errors(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> Tensor:
+    """Stack the targets and each module's errors, (1 + modules, P, K). For classes K is 1, and the target a label."""
     errors = likelihood.errors(likelihood.mean(outputs), targets)
     if likelihood.family is Family.CATEGORICAL:
         return torch.cat([targets.argmax(-1)[None], errors.sum(-1)]).double()[..., None]
     return torch.cat([targets[None], errors]).double()
 
 
-def _measures(likelihood: Likelihood, targets: Tensor, errors: Tensor, weights: Tensor) -> Tensor:
-    """For targets (P, K), and errors and weights (modules, P, K): (modules, 3).
+def _error_measures(likelihood: Likelihood, targets: Tensor, errors: Tensor, weights: Tensor) -> Tensor:
+    """Return `ERROR_MEASURES` (modules, 3), from targets (P, K), and errors and weights (modules, P, K).
 
-    A bootstrap member answers for its excess on each example by that example's weight.
+    The first module is the model. A member's excess over the model's error counts by its weight for that example.
     """
     weighted = errors[0].lerp(errors, weights)
     medians = errors.masked_fill(weights < 0.5, torch.nan).nanmedian(1).values
@@ -152,139 +183,113 @@ def _measures(likelihood: Likelihood, targets: Tensor, errors: Tensor, weights: 
     present = ~targets.isnan()
     _, labels, counts = targets[present].round().unique(return_inverse=True, return_counts=True)
     shares = counts / counts.sum()
-    gini, even = (1 - shares.square().sum()).clamp(min=1e-30), max(1 - 1 / len(counts), 0.5)
-    half = 1 if likelihood.family is Family.CATEGORICAL else 2  # a label's error is half that over its two classes
-    counted = counts.clamp(min=10)  # a class of a few rows cannot speak for its whole share
-    balanced = (weighted[:, present] / counted[labels]).sum(1) / (counts / counted).sum()
-    return half * torch.stack([weighted.nanmean((1, 2)) / gini, medians.nanmean(1) / even, balanced / even], 1)
+    gini = (1 - shares.square().sum()).clamp(min=1e-30)  # the Brier score of the base rates
+    uniform = max(1 - 1 / len(counts), 0.5)  # and of a uniform prediction
+    factor = 1 if likelihood.family is Family.CATEGORICAL else 2  # a label's error is half that over its two classes
+    floored = counts.clamp(min=10)  # a class of a few rows cannot speak for its whole share
+    balanced = (weighted[:, present] / floored[labels]).sum(1) / (counts / floored).sum()
+    return factor * torch.stack([weighted.nanmean((1, 2)) / gini, medians.nanmean(1) / uniform, balanced / uniform], 1)
 
 
-Own = dict[str, Tensor]
-"""A member's tensors that differ from the model's. Frozen parameters are not among them."""
-
-
-def train_members(job: Job, members: Sequence[Member], checkpoints: Checkpoints | None) -> list[Own]:
-    done = {member: own for member in members if checkpoints and (own := checkpoints.load(member))}
-    missing = {str(member) for member in members if member not in done}
-    # A stack's size changes its rounding, so one that was saved in part runs again whole.
-    due = {m for m in members if m not in done or (checkpoints and missing.intersection(checkpoints.stack_of(m)))}
-    for finished in _trained(job, members, due) if due else ():
-        for member, own in finished.items():
-            if member not in done:
-                done[member] = _require_finite(job, member, own)
-                if checkpoints:
-                    checkpoints.save(member, own, list(finished))
-    return [done[member] for member in members]
-
-
-def _trained(job: Job, members: Sequence[Member], due: set[Member]) -> Iterator[dict[Member, Own]]:
-    """The members that are due, as they finish: alone, or a stack at a time."""
-    if job.train_fn is not None:
-        yield from ({member: train_with_function(job, member)} for member in members if member in due)
-        return
-    values = step_values(job)
-    small = is_small(values, job.device)
-    own_masks = small and has_dropout(job)
-    stacker = Stacker.suited(job, members, values, own_masks) if small else None
-    size = stacker.size if stacker else 1
-    for start in range(0, len(members), size):
-        group = [member for member in members[start : start + size] if member in due]
-        if group and stacker and (stacked := stacker.train(group)):
-            yield dict(zip(group, stacked, strict=True))
-        else:
-            yield from ({one: train(job, one, own_masks=own_masks)} for one in group)
-
-
-def _require_finite(job: Job, member: Member, own: Own) -> Own:
-    returned = job.runner(with_tensors(job.model, own), job.data.preview()[0].inputs)
-    if not job.task.likelihood.usable(job.task.read(returned).outputs).isfinite().all():
-        raise member.diverged("in training: its outputs are not finite", "Lower the learning rate.")
-    return own
-
-
-_FIRST_STEPS = 200  # of the trials that choose the rate, unless one epoch is more
-_PATIENT_STEPS = 1000  # below these, a trial that gains nothing may only be too short
-_MOST_STEPS = 2**13  # unless `_MOST_EPOCHS` are more
-_MOST_EPOCHS = 160
-_RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
-_ENOUGH = 1.1  # the trial member's error over the model's
-_TRIED_TOGETHER = 2  # small members, so that one lucky start does not decide
-_HELD_OUT = 5  # one example in so many
-_FEWEST_EXAMPLES = 25
-
-Score = Callable[[int, int], float]
-"""Of so many epochs at one of `_RATES`. Lower is better."""
-
-
-def tuned(job: Job, validation: Data | None) -> Job:
+def tune_recipe(job: Job, validation: Data | None) -> Job:
+    """Return the job with the learning rate, epochs and weight decay that did best in trials."""
     source = job.data.source
     steps = len(source.groups) if isinstance(source, Indexed) else sum(1 for _ in job.data.stream(None))
     job = replace(job, steps=steps)
-    if not errors_of(job, [], job.data).is_trained:
-        return _from_scratch(job, validation)
-    found = []
-    for decay in dict.fromkeys([implied_decay(job), 0.0]):
-        own = replace(job, decay=decay)
-        found.append(_search(own, own, lambda members: max(errors_of(job, members, job.data).shortfall, _ENOUGH)))
-        if found[-1][0] < 1.5:
+    if not measure_errors(job, [], job.data).is_trained:
+        return _tune_untrained(job, validation)
+
+    def shortfall(members: list[MemberState]) -> float:
+        return max(measure_errors(job, members, job.data).shortfall, _GOOD_ENOUGH)
+
+    results = []
+    for decay in dict.fromkeys([_implied_decay(job), 0.0]):
+        results.append(_search(replace(job, decay=decay), shortfall))
+        if results[-1][0] < 1.5:
             break
-    return min(found, key=lambda pair: pair[0])[1]
+    return min(results, key=lambda result: result[0])[1]
 
 
-def longer(job: Job) -> Job | None:
-    """For members that fall short, since the trials may have had lucky starts. `None` at the limit."""
+def with_more_epochs(job: Job) -> Job | None:
+    """Quadruple the epochs, since the trials may have had lucky starts. Return `None` at the limit."""
+    return replace(job, epochs=4 * job.epochs) if 4 * job.epochs <= _max_epochs(job) else None
+
+
+def _max_epochs(job: Job) -> int:
     assert job.steps is not None
-    return replace(job, epochs=4 * job.epochs) if 4 * job.epochs <= _most_epochs(job.steps) else None
+    return max(_MOST_EPOCHS, _MOST_STEPS // job.steps)
 
 
-def _most_epochs(steps: int) -> int:
-    return max(_MOST_EPOCHS, _MOST_STEPS // steps)
+def _implied_decay(job: Job) -> float:
+    """Return λ = max(0, −θᵀ∇L / ‖θ‖²), under which no scaling of θ lowers the mean loss L + ½λ‖θ‖².
+
+    That is the weight decay that the model was trained with, or what its early stopping amounts to.
+    """
+    scale = torch.ones((), device=job.device, requires_grad=True)
+    trained = [parameter for parameter in job.model.parameters() if parameter.requires_grad]
+    slope, count = 0.0, 0
+
+    def scaled(name: str, tensor: Tensor) -> Tensor:
+        return tensor.detach() * scale if tensor.requires_grad else alias(name, tensor)
+
+    for batch in job.data:
+        with torch.enable_grad(), RecurrentBackward():
+            flat = job.task.read(job.runner(functional_copy(job.model, substitute=scaled), batch.inputs))
+            targets, keep = flat_targets(job.task, batch, flat)
+            loss = job.task.loss.value(flat.outputs, targets, flat.noise)[keep].sum()
+            slope, count = slope + float(torch.autograd.grad(loss, scale)[0]), count + int(keep.sum())
+    decay = -slope / count / max(sum(float(p.detach().float().square().sum()) for p in trained), 1e-30)
+    return decay if decay > 0 else 0.0
 
 
-def _from_scratch(job: Job, validation: Data | None) -> Job:
-    mask = None
-    if validation is None and isinstance(job.data.source, Indexed) and job.examples.sum() >= _FEWEST_EXAMPLES:
+def _tune_untrained(job: Job, validation: Data | None) -> Job:
+    """Tune on the validation data, or else on held-out examples. With neither, only the rate is tuned."""
+    held_out = None
+    if validation is None and isinstance(job.data.source, Indexed) and job.examples.sum() >= _MIN_EXAMPLES_TO_HOLD_OUT:
         indices = job.examples.nonzero()[:, 0]
         order = torch.randperm(len(indices), generator=generator(job.seed, "held out"), device="cpu")
-        mask = torch.zeros_like(job.examples).index_fill_(0, indices[order[::_HELD_OUT]], True)
+        held_out = torch.zeros_like(job.examples).index_fill_(0, indices[order[::_HOLD_OUT_EVERY]], True)
 
-    def judge(members: list[Own]) -> float:
-        return errors_of(job, members, validation or job.data, only=mask).score
+    def error(members: list[MemberState]) -> float:
+        return measure_errors(job, members, validation or job.data, only=held_out).score
 
-    blind = mask is None and validation is None
-    return _search(job, replace(job, held_out=mask), judge, patient=False, grows=not blind)[1]
+    tune_epochs = held_out is not None or validation is not None
+    return _search(job, error, held_out=held_out, patient=False, tune_epochs=tune_epochs)[1]
 
 
 def _search(
-    job: Job, trial: Job, judge: Callable[[list[Own]], float], *, patient: bool = True, grows: bool = True
+    job: Job, objective: Objective, *, held_out: Tensor | None = None, patient: bool = True, tune_epochs: bool = True
 ) -> tuple[float, Job]:
-    """The best that `judge` says of a trial, and the job with that trial's rate and length."""
+    """Search the rate in short trials, and then the epochs. Return the best objective, and the job that had it."""
     assert job.steps is not None
-    count = _TRIED_TOGETHER if is_small(step_values(job), job.device) else 1
+    count = _SMALL_TRIAL_MEMBERS if is_small(values_per_step(job), job.device) else 1
     members = [Member((number,), derive(job.seed, "trial", number)) for number in range(count)]
 
     @functools.cache
     def score(epochs: int, rate: int) -> float:
+        trial = replace(job, weights=None, held_out=held_out, epochs=epochs, lr=_RATES[rate])
         try:
-            return judge(train_members(replace(trial, weights=None, epochs=epochs, lr=_RATES[rate]), members, None))
+            return objective(train_members(trial, members, None))
         except Diverged:
             return math.inf
 
-    first = max(1, _FIRST_STEPS // job.steps // (1 if patient else 2))
-    rate, epochs = _best_rate(score, first, _RATES.index(LR) + (job.init == "fresh")), max(first, EPOCHS)
-    if grows:
-        least, most = patient * _PATIENT_STEPS // job.steps, _most_epochs(job.steps)
-        epochs, rate = _best_length(score, epochs, rate, least, most)
+    short_epochs = max(1, _RATE_TRIAL_STEPS // job.steps // (1 if patient else 2))
+    first_rate = _RATES.index(DEFAULT_LR) + (1 if job.init == "fresh" else 0)
+    rate = _best_rate(score, short_epochs, first_rate)
+    epochs = max(short_epochs, DEFAULT_EPOCHS)
+    if tune_epochs:
+        patience = _PATIENCE_STEPS // job.steps if patient else 0
+        epochs, rate = _best_epochs(score, epochs, rate, patience, _max_epochs(job))
     return score(epochs, rate), replace(job, epochs=epochs, lr=_RATES[rate])
 
 
-def _best_rate(score: Score, epochs: int, start: int) -> int:
-    """Steps up, or else down, while that gains. Nothing is gained while training diverges."""
+def _best_rate(score: TrialScore, epochs: int, start: int) -> int:
+    """Step up through `_RATES`, or else down, while that gains 2%. Keep stepping down while training diverges."""
     best = start
     for step in (1, -1):
-        while 0 <= best + step < len(_RATES) and score(epochs, best) != _ENOUGH:
-            stuck = step < 0 and score(epochs, best) == math.inf
-            if not stuck and not score(epochs, best + step) < 0.98 * score(epochs, best):
+        while 0 <= best + step < len(_RATES) and score(epochs, best) != _GOOD_ENOUGH:
+            diverges = step < 0 and score(epochs, best) == math.inf
+            if not diverges and not score(epochs, best + step) < 0.98 * score(epochs, best):
                 break
             best += step
         if best != start:
@@ -292,13 +297,23 @@ def _best_rate(score: Score, epochs: int, start: int) -> int:
     return best
 
 
-def _best_length(score: Score, epochs: int, rate: int, least: int, most: int) -> tuple[int, int]:
-    """Doubles the epochs until two doublings past `least` gain nothing. A longer run may want a lower rate."""
+def _best_epochs(score: TrialScore, epochs: int, rate: int, patience: int, max_epochs: int) -> tuple[int, int]:
+    """Double the epochs until two doublings past `patience` gain under 5%. A longer run may take a lower rate."""
     best, stalls = (epochs, rate), 0
-    while score(*best) != _ENOUGH and 2 * epochs <= most and stalls < 2:
+    while score(*best) != _GOOD_ENOUGH and 2 * epochs <= max_epochs and stalls < 2:
         epochs *= 2
-        if score(epochs, rate) > score(*best) and rate and score(epochs, rate - 1) < score(epochs, rate):
+        if score(epochs, rate) > score(*best) and rate > 0 and score(epochs, rate - 1) < score(epochs, rate):
             rate -= 1
-        gains = score(epochs, rate) < 0.95 * score(*best) or score(epochs, rate) == _ENOUGH
-        best, stalls = ((epochs, rate), 0) if gains else (best, stalls + (epochs > least))
+        if score(epochs, rate) < 0.95 * score(*best) or score(epochs, rate) == _GOOD_ENOUGH:
+            best, stalls = (epochs, rate), 0
+        elif epochs > patience:
+            stalls += 1
     return best
+
+
+MEASURES = ERROR_MEASURES  # RENAMED
+Own = MemberState  # RENAMED
+clearly_worse = is_clearly_worse  # RENAMED
+errors_of = measure_errors  # RENAMED
+longer = with_more_epochs  # RENAMED
+tuned = tune_recipe  # RENAMED

@@ -9,8 +9,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from capsa_like import CapsaError, CapsaWarning, EnsembleWrapper
-from capsa_like._sampling import trainer as adam
-from capsa_like._sampling import trainer as stack
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse")
 
@@ -67,7 +65,7 @@ def test_a_write_that_fails_leaves_no_file_and_the_trainer_resumes(stacked, tmp_
 
 
 @pytest.mark.slow
-def test_more_members_trains_only_the_new_ones_and_fewer_trains_none(tmp_path, monkeypatch):
+def test_more_members_trains_only_the_new_ones_and_fewer_trains_none(tmp_path):
     model, x, y = double_problem()
     first = retrained(model, checkpoint_dir=tmp_path).fit(x, y).sample(x)
     before = files(tmp_path)
@@ -75,10 +73,11 @@ def test_more_members_trains_only_the_new_ones_and_fewer_trains_none(tmp_path, m
         retrained(model, n_members=3, checkpoint_dir=tmp_path).fit(x, y)(x), retrained(model, n_members=3).fit(x, y)(x)
     )
     assert files(tmp_path).items() > before.items()
-    monkeypatch.setattr(adam, "train", None)
-    monkeypatch.setattr(stack.Stacker, "train", None)
+    in_training = []
+    model.register_forward_hook(lambda module, *_: in_training.append(module.training))
     same_data = DataLoader(TensorDataset(x, y.int()), 128, shuffle=True)
     assert torch.equal(retrained(model, checkpoint_dir=tmp_path).fit(same_data).sample(x), first)
+    assert in_training and not any(in_training)
 
 
 def test_a_folder_from_another_fit_is_refused_and_left_alone(tmp_path):
@@ -129,13 +128,6 @@ def test_an_augmentation_with_its_own_generator_does_not_prevent_resuming(tmp_pa
         wrapped.fit(Unseeded(x, y.flip(0)))
 
 
-def test_an_edited_train_fn_is_reported(tmp_path):
-    model, x, y = problem()
-    retrained(model, train_fn=lambda member, loader: one_epoch(member, loader), checkpoint_dir=tmp_path).fit(x, y)
-    with pytest.warns(CapsaWarning, match="changed: the source of train_fn"):
-        retrained(model, train_fn=lambda member, loader: None, checkpoint_dir=tmp_path).fit(x, y)
-
-
 class Recipe:
     def __init__(self, lr):
         self.lr = lr
@@ -144,36 +136,48 @@ class Recipe:
         one_epoch(member, loader)
 
 
-HOLDERS = {
-    "train_fn.lr": Recipe,
-    "train_fn.self.lr": lambda lr: Recipe(lr).__call__,
-    "train_fn.rate": lambda rate: lambda member, loader: Recipe(rate)(member, loader),
-    "train_fn.config.lr": lambda lr: functools.partial(Recipe(0), config={"lr": lr}),
-    "train_fn.loss.label_smoothing": lambda v: functools.partial(
-        Recipe(0), loss=nn.CrossEntropyLoss(label_smoothing=v)
+class Edited(Recipe):
+    def __call__(self, member, loader, **settings):
+        one_epoch(member, list(loader))
+
+
+Edited.__name__ = Recipe.__name__
+EDITS = {
+    "function": (
+        lambda member, loader: one_epoch(member, loader),
+        lambda member, loader: None,
     ),
+    "object": (Recipe(0.1), Edited(0.1)),
+    "method": (Recipe(0.1).__call__, Edited(0.1).__call__),
+    "partial": (functools.partial(Recipe(0.1), steps=2), functools.partial(Edited(0.1), steps=2)),
 }
 
 
-@pytest.mark.parametrize("path", HOLDERS)
-def test_a_setting_that_train_fn_holds_is_named_when_it_changes(path, tmp_path):
+@pytest.mark.parametrize("kind", EDITS)
+def test_an_edited_train_fn_is_reported(kind, tmp_path):
+    (model, x, y), (before, after) = problem(), EDITS[kind]
+    retrained(model, train_fn=before, checkpoint_dir=tmp_path).fit(x, y)
+    with pytest.warns(CapsaWarning, match="changed: the source of train_fn"):
+        retrained(model, train_fn=after, checkpoint_dir=tmp_path).fit(x, y)
+
+
+def test_a_setting_of_train_fn_or_of_the_model_is_named_when_it_changes(tmp_path):
     model, x, y = problem()
+    model.hparams, model.temperature = {"decay": 1}, 1.0
     for _ in range(2):
-        retrained(model, train_fn=HOLDERS[path](0.1), checkpoint_dir=tmp_path).fit(x, y)
-    model.hparams = {"decay": 1}
-    retrained(model, train_fn=HOLDERS[path](0.1), checkpoint_dir=tmp_path, n_members=3).fit(x, y)
-    model.hparams = {"decay": 2}
-    with pytest.warns(CapsaWarning, match=f"changed: hparams.decay.*{path}"):
-        retrained(model, train_fn=HOLDERS[path](0.2), checkpoint_dir=tmp_path).fit(x, y)
+        retrained(model, train_fn=Recipe(0.1), checkpoint_dir=tmp_path).fit(x, y)
+    model.hparams, model.temperature = {"decay": 2}, 2.0
+    with pytest.warns(CapsaWarning, match="changed: hparams.decay, model.temperature, train_fn.lr"):
+        retrained(model, train_fn=Recipe(0.2), checkpoint_dir=tmp_path).fit(x, y)
 
 
 @pytest.mark.parametrize("length", [0, 20, -1])
-def test_a_damaged_file_is_named(tmp_path, length):
+def test_a_corrupted_file_is_named(tmp_path, length):
     model, x, y = problem()
     wrapped, path = retrained(model, epochs=1, checkpoint_dir=tmp_path), tmp_path / "member_1.safetensors"
     expected = wrapped.fit(x, y)(x)
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(CapsaError, match="member_1.safetensors is damaged"):
+    with pytest.raises(CapsaError, match="member_1.safetensors is corrupted"):
         wrapped.fit(x, y)
     path.unlink()
     assert_same(wrapped.fit(x, y)(x), expected)

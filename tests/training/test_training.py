@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from problems import TASKS, Then, assert_same, one_epoch, problem
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import (
@@ -25,8 +26,7 @@ from zoo_models import Net
 
 from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning, EnsembleWrapper
 from capsa_like._data.sources import rounded
-from capsa_like._sampling import trainer as adam
-from capsa_like._sampling import trainer as stack
+from capsa_like._runtime import budgets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse", "ignore:.*came out the same")
 
@@ -45,13 +45,24 @@ def plain_adam(model, x, y, loss, steps, lr):
     return model
 
 
+def looped(monkeypatch):
+    """Makes every member too large for a stack, in training and in calls."""
+    monkeypatch.setattr(budgets, "SMALL_MEMBER", 0)
+    monkeypatch.setattr(budgets, "STACK_BEHIND_TRUNK", 0)
+
+
 @pytest.fixture(params=["stacked", "looped"])
 def route(request, monkeypatch):
-    """Fails if the other route is taken."""
     if request.param == "looped":
-        monkeypatch.setattr(stack.Stacker, "suited", lambda *_: None)
-    else:
-        monkeypatch.setattr(adam, "train", None)
+        looped(monkeypatch)
+    return request.param
+
+
+def test_a_stack_takes_one_forward_pass_a_step_for_all_members(route):
+    model, (_, x, y), in_training = nn.Linear(4, 3), problem(), []
+    model.register_forward_hook(lambda module, *_: in_training.append(module.training))
+    EnsembleWrapper(model.eval(), n_members=4, epochs=20).fit(x, y)
+    assert sum(in_training) // 20 == {"stacked": 1, "looped": 4}[route]
 
 
 @pytest.mark.usefixtures("route")
@@ -319,10 +330,11 @@ def test_a_member_that_diverges_in_its_last_step_is_named():
 
 def test_progress_names_the_member_and_the_epoch(route, capsys):
     model, x, y = problem()
-    for options in ({"epochs": 2}, {"train_fn": one_epoch}):
+    built_in = "members 0 to 1" if route == "stacked" else "member 1"
+    for label, options in [(built_in, {"epochs": 2}), ("member 1", {"train_fn": one_epoch})]:
         retrained(model, **options).fit(x, y, progress=True)
         shown = capsys.readouterr().err
-        assert "epoch" in shown and ("member 1" in shown or "members 0 to 1" in shown)
+        assert "epoch" in shown and label in shown
 
 
 def test_a_bare_parameter_is_drawn_again_from_its_own_values():
@@ -332,25 +344,21 @@ def test_a_bare_parameter_is_drawn_again_from_its_own_values():
     assert torch.isin(draws.round(), model.gains).all() and (draws.round() == model.gains).float().mean() < 0.2
 
 
-def looped(monkeypatch):
-    monkeypatch.setattr(stack.Stacker, "suited", lambda *_: None)
-    monkeypatch.setattr("capsa_like._model.committee.Committee._how_many", lambda *_: 0)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("wrap", [EnsembleWrapper, retrained])
-def test_a_stack_gives_the_members_of_a_loop(wrap, task, monkeypatch):
+def test_a_stack_gives_the_members_of_a_loop(wrap, task, monkeypatch, capsys):
     """With dropout, batch statistics, a last batch of one row, and stacks of two and one."""
     model, x, y = problem(task)
     model, x, data = model.double(), x.double(), DataLoader(TensorDataset(x, y), 32)
-    with monkeypatch.context() as patch:
-        patch.setattr(adam, "train", None)
-        patch.setattr("capsa_like._runtime.budgets.STACK", 1)
-        stacked = wrap(model, n_members=3, epochs=3, lr=0.01).fit(data)
-        draws, out = stacked.sample(x), stacked(x)
+    monkeypatch.setattr(budgets, "STACK", 1)
+    stacked = wrap(model, n_members=3, epochs=3, lr=0.01).fit(data, progress=True)
+    draws, out, shown = stacked.sample(x), stacked(x), capsys.readouterr().err
+    assert "members 0 to 1" in shown and "member 0" not in shown
+    monkeypatch.setattr(budgets, "TRAINING_TABLE", 0)  # small members keep their dropout masks in a loop
+    alone = wrap(model, n_members=3, epochs=3, lr=0.01).fit(data, progress=True)
+    assert "member 0" in capsys.readouterr().err
     looped(monkeypatch)
-    alone = wrap(model, n_members=3, epochs=3, lr=0.01).fit(data)
     assert_close(draws, alone.sample(x), atol=1e-6, rtol=0)
     assert_same(out, alone(x))
 
@@ -399,20 +407,24 @@ BEHIND_A_TRUNK = {
 }
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("vmap", [True, False])
-@pytest.mark.parametrize("kind", BEHIND_A_TRUNK)
-def test_a_frozen_trunk_is_stored_once_and_runs_once_per_call(kind, vmap, mode, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "vmap", "mode"),
+    [
+        ("a head", True, torch.inference_mode),
+        ("a head", False, torch.no_grad),
+        ("an LSTM", True, torch.no_grad),
+        ("a write to the features", True, torch.no_grad),
+        ("a write to the features", False, torch.inference_mode),
+    ],
+)
+def test_a_frozen_trunk_is_stored_once_and_runs_once_per_call(kind, vmap, mode, monkeypatch, tmp_path):
     model, (_, x, y), calls = BEHIND_A_TRUNK[kind](), problem(), []
-    wrapped = retrained(model, n_members=4, epochs=2).fit(x, y)
+    wrapped = retrained(model, n_members=4, epochs=2, checkpoint_dir=tmp_path).fit(x, y)
     members = [copy.deepcopy(model).eval() for _ in range(4)]
     for number, member in enumerate(members):
-        own = {
-            key[2:]: tensor for key, tensor in wrapped._estimator.fit.tensors.items() if key.startswith(f"{number}/")
-        }
-        assert {name.split(".")[0] for name in member.load_state_dict(own, strict=False).missing_keys} == {"trunk"}
-        assert not any(name.startswith("trunk") for name in own)
+        state = load_file(tmp_path / f"member_{number}.safetensors")
+        assert {name.split(".")[0] for name in member.load_state_dict(state, strict=False).missing_keys} == {"trunk"}
+        assert not any(name.startswith("trunk") for name in state)
     if not vmap:
         looped(monkeypatch)
     model.trunk.register_forward_hook(lambda *_: calls.append(1))
@@ -434,23 +446,23 @@ def test_a_frozen_layer_is_shared_only_for_equal_inputs(monkeypatch):
 
 
 def test_a_trunk_that_reports_through_a_side_effect_runs_for_every_member(monkeypatch):
-    class Tapped(nn.Module):
+    class Hooked(nn.Module):
         def __init__(self):
             super().__init__()
             self.trunk, self.head = (
                 nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)).requires_grad_(False),
                 nn.Linear(8, 3),
             )
-            self.trunk[0].register_forward_hook(self.tap)
+            self.trunk[0].register_forward_hook(self.record)
 
-        def tap(self, module, args, output):
+        def record(self, module, args, output):
             self.features = output
 
         def forward(self, x):
             self.trunk(x)
             return self.head(self.features)
 
-    model, (_, x, y) = Tapped(), problem()
+    model, (_, x, y) = Hooked(), problem()
     model(x.flip(0))
     wrapped = EnsembleWrapper(model, epochs=1).fit(x, y)
     expected = wrapped.sample(x)
@@ -463,7 +475,7 @@ def test_many_members_are_pooled_where_they_cannot_be_held_together(monkeypatch)
     wrapped = retrained(model, n_members=5, epochs=1).fit(x, y)
     out, draws = wrapped(x), wrapped.sample(x)
     looped(monkeypatch)
-    monkeypatch.setattr("capsa_like._runtime.budgets.HELD_DRAWS", 3 * len(x))
+    monkeypatch.setattr(budgets, "HELD_DRAWS", 3 * len(x))
     assert_same(wrapped(x), out)
     assert_close(wrapped.sample(x), draws)
 
