@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import capsa_like
-from capsa_like._wrappers.sampling import SamplingWrapper
+from capsa_like.extend import SamplingWrapper
 
 
 class TestTimeAugmentation(SamplingWrapper):

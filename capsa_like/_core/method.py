@@ -1,9 +1,4 @@
-"""Passes over labelled data that any method may make.
-
-What a wrapper asks of the method behind it.
-
-What a method or a stage asks of `fit`.
-"""
+"""The interface of a method, what it needs of `fit`, and the passes over labelled data that any method may make."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -69,9 +64,10 @@ class Needs:
     def __or__(self, other: "Needs") -> "Needs":
         return Needs(*map(max, vars(self).values(), vars(other).values()))
 
-    def require(self, who: str, data: Data, validation: Data | None) -> None:
+    def require(self, wrapper_name: str, data: Data, validation: Data | None) -> None:
+        """Refuse data that falls short of these needs."""
         if self.validation and validation is None:
-            raise DataError(f"{who} learns from held-out data. Pass it to fit as validation=(x, y).")
+            raise DataError(f"{wrapper_name} learns from held-out data. Pass it to fit as validation=(x, y).")
         if self.passes > 1:
             data.require_passes()
         if self.targets:
@@ -82,18 +78,21 @@ NOTHING_NEEDED = Needs(data=False, targets=False)
 
 
 class Method:
-    """A subclass supplies `learn`, `predictive` and `sample`. All that it learns is in the `Fit`."""
+    """A way to turn one model into a distribution over its outputs, such as Laplace or an ensemble.
+
+    A subclass supplies `fit`, `predictive` and `sample`. It keeps only caches: all that it learns is in the `Fit`.
+    """
 
     needs = Needs()
     assumes_noise = False
-    """Whether what `learn` finds depends on the regression noise."""
+    """Whether what `fit` finds depends on the regression noise."""
     has_members = False
     """Whether its draws are models in their own right, as against variations around the user's."""
     needs_noise = True
-    """Whether a regression's `fit` has to find it."""
+    """Whether a regression's `fit` must estimate the noise."""
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
-        """`options` are a wrapper's own and the shared ones, checked, with what they say of the task as "declared"."""
+        """`options` has the wrapper's checked options, with its nest's "declared", "copies" and "exports_vmap"."""
         self.model, self.options = model, options
         self.declared: Meaning = options["declared"]
         self.runner = Runner(
@@ -121,41 +120,43 @@ class Method:
         return fit.tensors["precision"]  # TRANSITIONAL: raise NotImplementedError
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup | Mixture]:
+        """Yield the distribution over the outputs, for one group of rows after another."""
         raise NotImplementedError
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
+        """Return draws of the outputs in the model's own shape, after an axis for each source."""
         raise NotImplementedError
 
     def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
-        """The result without any stage."""
+        """Return the result without any stage."""
         return concatenate(list(results(self.predictive(inputs, fit), fit.task, fit.required_noise())))
 
     def is_tapped(self, fit: Fit) -> bool:
-        """Whether its groups of rows come with what stages read."""
+        """Whether its groups of rows come with the features that stages read, so that those need no pass."""
         return False
 
     def require_exportable(self, fit: Fit) -> None:
-        """Raises if no trace could follow a call."""
+        """Raise if a call cannot be traced."""
 
     def passes_once(self, fit: Fit) -> bool:
         """Whether a call runs the model just once, so that an argument may keep state."""
         return False
 
     def needs_fit(self) -> bool:
-        """Whether every call would ask for one."""
+        """Whether a call is impossible before `fit`."""
         return self.needs.data
 
     def without_fit(self, inputs: Inputs) -> Fit | None:
-        """What to use before any `fit`, if the method can do without one."""
+        """Return the fit to use before any `fit`, if the method can do without one."""
         return None
 
     def trained_model(self, fit: Fit) -> nn.Module:
-        """One whose weights were trained on the data: the user's, or a member."""
+        """Return a model whose weights were trained on the data: the user's, or a member."""
         return self.models[0]
 
     @property
     def models(self) -> list[nn.Module]:
-        """The user's models."""
+        """The user's models: one, or the members of a list."""
         return [self.model]
 
     @property
@@ -163,6 +164,7 @@ class Method:
         return placement(self.models[0])[0]
 
     def infer_task(self, seen: Seen) -> Task:
+        """Infer the task from the first batches. A method that refits need not have outputs that match the targets."""
         task = infer_task(self.models[0], seen, self.declared, self.options["class_dim"])
         return replace(task, guessed=False) if self.refits and task.likelihood.in_target_units else task
 
@@ -177,7 +179,7 @@ class Method:
         return self.refits
 
     def given_noise(self, task: Task) -> Tensor | None:
-        """The variance of each output that `noise_std` states."""
+        """Return the variance of each output that `noise_std` states, if it is set."""
         if self.options["noise_std"] is None:
             return None
         std = torch.tensor(self.options["noise_std"], dtype=torch.float64, device=self.device)
@@ -211,17 +213,17 @@ def estimate_noise(method: Method, fit: Fit, data: Data) -> tuple[Fit, Residuals
 
 
 def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tensor, Tensor, Residuals]:
-    """The method's squared residuals and its `epistemic` at every labelled position, both (P, C)."""
+    """Return the method's squared residuals and its `epistemic`, both (P, C), and the pass's `Residuals`."""
     task, noiseless = fit.task, torch.zeros((), device=method.device)
     predictions, targets, epistemic = [], [], []
-    plain, checks = functional_copy(method.models[0]), OutputChecks(task, data)
+    bare_model, checks = functional_copy(method.models[0]), OutputChecks(task, data)
     data.split_for(method.models[0], method.runner)
     for batch in data:
-        reading = task.read(method.runner(plain, batch.inputs))
+        reading = task.read(method.runner(bare_model, batch.inputs))
         out = concatenate([flat_result(group, task, noiseless)[1] for group in method.predictive(batch.inputs, fit)])
         require_finite("model's outputs", batch, out.prediction)
-        own, keep = checks.targets(batch, reading, out.prediction)
-        targets.append(own[keep])
+        batch_targets, keep = checks.targets(batch, reading, out.prediction)
+        targets.append(batch_targets[keep])
         predictions.append(out.prediction[keep])
         epistemic.append(out.epistemic[keep])
     residuals = checks.finish()
@@ -231,7 +233,10 @@ def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tenso
 
 
 def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> Task:
-    """For a method that takes the loss's curvature. Under a prior in numbers, a smooth loss counts as it is written."""
+    """Return the task with its loss scaled and smoothed, for a method that takes the loss's curvature.
+
+    Under a prior that is given in numbers, a smooth loss counts as it is written.
+    """
     rescale, loss = not isinstance(method.options["prior_precision"], float | dict), task.loss
     if task.tuning is not None or (loss.smooth and not (rescale and loss.scale_is_arbitrary)):
         return task
@@ -240,12 +245,12 @@ def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> T
             f"Finding the scale of this loss takes a pass of its own, but the {data.name} can be read only once. "
             "Pass a DataLoader, a Dataset or a list of batches."
         )
-    sample, plain, checks = Thinned(budgets.LOSS_SAMPLE), functional_copy(method.model), OutputChecks(task, data)
+    sample, bare_model, checks = Thinned(budgets.LOSS_SAMPLE), functional_copy(method.model), OutputChecks(task, data)
     data.split_for(method.model, method.runner)
     for batch in data:
-        targets, keep = checks.targets(batch, reading := task.read(method.runner(plain, batch.inputs)))
-        some = sample.choose(keep)
-        sample.add(torch.stack([reading.outputs[some], targets[some]], 1))
+        targets, keep = checks.targets(batch, reading := task.read(method.runner(bare_model, batch.inputs)))
+        sampled = sample.choose(keep)
+        sample.add(torch.stack([reading.outputs[sampled], targets[sampled]], 1))
     checks.finish()
     outputs, targets = torch.cat(data.ranks.joined("the loss's sample", sample.parts)).double().unbind(1)
     tuning = tuning_of(loss, task.likelihood, outputs, targets, rescale=rescale, local=local)

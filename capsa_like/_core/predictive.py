@@ -1,7 +1,8 @@
-"""What a method says of the model's outputs, and the one function that takes it to the kernel.
+"""A method's distribution over the model's outputs, and the functions that take it to the kernel.
 
-A predictive is `Draws` or `GaussianOutputs`, over flat outputs (P, C). The other forms hand those out a few at a time,
-so that memory stays bounded. Each is read once, in order.
+A predictive is `Draws` or `GaussianOutputs`, over flat outputs (P, C). `ByPositions` and `ByDraws` hand those out a
+chunk at a time, so that memory stays bounded. A `RowGroup` adds the layout of the rows, and a `Mixture` joins the
+members of a nest. Each is read once, in order.
 """
 
 import math
@@ -27,6 +28,8 @@ from .._runtime.budgets import chunks, is_all, require_draws
 
 @dataclass(frozen=True)
 class Draws:
+    """Samples of the model's outputs."""
+
     outputs: Tensor
     """(*levels, P, C), with one level for each source."""
     sources: Sequence[str]
@@ -36,6 +39,8 @@ class Draws:
 
 @dataclass(frozen=True)
 class GaussianOutputs:
+    """A Gaussian over the model's outputs at each position."""
+
     outputs: Tensor
     """The mean."""
     covariance: Covariance
@@ -48,22 +53,27 @@ class GaussianOutputs:
 
 Chunk = Draws | GaussianOutputs
 Transform = Callable[[Chunk, int], Chunk]
-"""It also gets the number of the chunk's first position."""
+"""A stage's change to a chunk, given the index of the chunk's first position."""
 
 
 @dataclass(frozen=True)
 class ByPositions:
+    """A predictive that `at` computes for a slice of its positions at a time."""
+
     at: Callable[[slice], Chunk]
     positions: int
     cost: int
-    """The values held for one of them."""
+    """How many values a chunk holds for each position."""
     budget: int = budgets.CHUNK
+    device: torch.device | None = None
 
 
 @dataclass(frozen=True)
 class ByDraws:
+    """A predictive whose draws come a few at a time."""
+
     parts: Iterable[Draws]
-    """Of the same positions, with one source."""
+    """They are for the same positions, and have one source."""
 
 
 Predictive = Chunk | ByPositions | ByDraws
@@ -71,11 +81,12 @@ Predictive = Chunk | ByPositions | ByDraws
 
 @dataclass(frozen=True)
 class RowGroup:
-    """Some of a call's rows."""
+    """The predictive for some of a call's rows."""
 
     layout: Layout
     predictive: Predictive
     tapped: Tapped | None = None
+    """The features and early layers that stages read, if the method's pass shows them."""
     model_outputs: Tensor | None = None
     """The outputs of the method's model as it is, (P, C), if the method computes them anyway."""
 
@@ -104,7 +115,9 @@ def predictive_chunks(groups: Iterable[RowGroup | Mixture], start: int = 0) -> G
             continue
         predictive = group.predictive
         if isinstance(predictive, ByPositions):
-            for part in chunks(predictive.positions, cost=predictive.cost, budget=predictive.budget):
+            for part in chunks(
+                predictive.positions, cost=predictive.cost, budget=predictive.budget, device=predictive.device
+            ):
                 yield predictive.at(part), start + part.start
         else:
             for chunk in predictive.parts if isinstance(predictive, ByDraws) else [predictive]:
@@ -120,15 +133,25 @@ def split(
     transform: Transform | None = None,
     start: int = 0,
 ) -> UncertaintyOutput:
-    """The flat result. `noise` is a regression's fitted variance, and `transform` meets each chunk first."""
+    """Return the flat result of a predictive.
+
+    `noise` is a regression's fitted variance. `transform` is applied to each chunk first, and `start` is the index of
+    the first position in the whole call.
+    """
     family = likelihood.family
 
-    def of(own: Predictive, first: int = 0) -> UncertaintyOutput:
-        if isinstance(own, ByPositions):
-            return in_chunks(lambda some: of(own.at(some), some.start), own.positions, cost=own.cost, budget=own.budget)
-        if isinstance(own, ByDraws):
-            return pooled(own.parts)
-        chunk = own if transform is None else transform(own, start + first)
+    def dispatch(predictive: Predictive, first: int = 0) -> UncertaintyOutput:
+        if isinstance(predictive, ByPositions):
+            return in_chunks(
+                lambda part: dispatch(predictive.at(part), part.start),
+                predictive.positions,
+                cost=predictive.cost,
+                budget=predictive.budget,
+                device=predictive.device,
+            )
+        if isinstance(predictive, ByDraws):
+            return pooled(predictive.parts)
+        chunk = predictive if transform is None else transform(predictive, start + first)
         variance = chunk.variance if noise is None or not likelihood.fits_noise else noise.to(chunk.outputs)
         return of_draws(chunk, variance) if isinstance(chunk, Draws) else of_gaussian(chunk, variance)
 
@@ -136,7 +159,7 @@ def split(
         out, count = None, 0
         for part in parts:
             count += len(part.outputs)
-            out = of(part) if out is None else pool(out, of(part), len(part.outputs) / count, family)
+            out = dispatch(part) if out is None else pool(out, dispatch(part), len(part.outputs) / count, family)
         assert out is not None
         return out
 
@@ -154,29 +177,30 @@ def split(
         if normal is None:
             return from_gaussian(mean, covariance, "posterior", family)
 
-        def drawn(rows: slice | Tensor) -> UncertaintyOutput:
-            centres, own = _at(mean, covariance, rows)
+        def by_sampling(rows: slice | Tensor) -> UncertaintyOutput:
+            row_mean, row_covariance = _at(mean, covariance, rows)
 
-            def of_some(some: slice) -> UncertaintyOutput:
-                centre, part = _at(centres, own, some)
-                return from_draws(part.draw(centre, normal), ["posterior"], family, None)
+            def draw_at(positions: slice) -> UncertaintyOutput:
+                part_mean, part_covariance = _at(row_mean, row_covariance, positions)
+                return from_draws(part_covariance.draw(part_mean, normal), ["posterior"], family, None)
 
-            return in_chunks(of_some, centres.shape[0], cost=gaussian.cost)
+            return in_chunks(draw_at, row_mean.shape[0], cost=gaussian.cost, device=mean.device)
 
         independent = isinstance(covariance, EigenCovariance) and covariance.basis is None
         if independent and has_long_tail(mean, family):
-            return from_common_classes(mean, covariance.variances(), normal, "posterior", drawn)
-        return drawn(slice(None))
+            return from_common_classes(mean, covariance.variances(), normal, "posterior", by_sampling)
+        return by_sampling(slice(None))
 
-    return likelihood.stamped(of(predictive))
+    return likelihood.stamped(dispatch(predictive))
 
 
 def _at(mean: Tensor, covariance: Covariance, rows: slice | Tensor) -> tuple[Tensor, Covariance]:
+    """Select some positions of a Gaussian, with no new views if that is all of them."""
     return (mean, covariance) if is_all(rows, mean.shape[0]) else (mean[rows], covariance.at(rows))
 
 
 def checked_measure(measure: Measure, likelihood: Likelihood) -> Measure:
-    """A real target has one split, into variances, which the kernel takes by default."""
+    """Return the measure to use. Real targets have only the split into variances, which the default gives."""
     check_choice("measure", measure, get_args(Measure))
     if likelihood.family is Family.MOMENTS and measure == "pairwise_kl":
         raise OptionError(f'measure="pairwise_kl" is for labels, but the task is {likelihood.name!r}. Leave it out.')
@@ -184,7 +208,7 @@ def checked_measure(measure: Measure, likelihood: Likelihood) -> Measure:
 
 
 def measured(draws: Draws, likelihood: Likelihood, measure: Measure) -> UncertaintyOutput:
-    """`split`, under a checked measure."""
+    """Return the flat result of draws, under a measure that `checked_measure` has passed."""
     if measure == "entropy":
         return split(draws, likelihood)
     return likelihood.stamped(from_covariances(draws.outputs, draws.sources, likelihood.family, measure))
@@ -193,24 +217,27 @@ def measured(draws: Draws, likelihood: Likelihood, measure: Measure) -> Uncertai
 def _measured_group(
     group: RowGroup | Mixture, task: Task, transform: Transform | None, start: int, measure: Measure
 ) -> tuple[Layout, UncertaintyOutput]:
-    """On the very draws that the entropy would take, so the prediction is the same."""
-    if isinstance(group, RowGroup) and isinstance(own := group.predictive, ByPositions):
+    """Return a group's flat result under another measure, from the same draws as the entropy would take."""
+    if isinstance(group, RowGroup) and isinstance(predictive := group.predictive, ByPositions):
 
-        def of(some: slice) -> UncertaintyOutput:
-            return measured(_all_draws(own.at(some), transform, start + some.start), task.likelihood, measure)
+        def measure_at(part: slice) -> UncertaintyOutput:
+            return measured(_all_draws(predictive.at(part), transform, start + part.start), task.likelihood, measure)
 
-        return group.layout, in_chunks(of, own.positions, cost=own.cost, budget=own.budget)
+        return group.layout, in_chunks(
+            measure_at, predictive.positions, cost=predictive.cost, budget=predictive.budget, device=predictive.device
+        )
     layout, draws = _joined_draws([group], task, transform, start)
     return layout, measured(draws, task.likelihood, measure)
 
 
-def _all_draws(own: Predictive, transform: Transform | None, start: int) -> Draws:
-    if isinstance(own, ByPositions):
-        return _all_draws(own.at(slice(0, own.positions)), transform, start)
-    if isinstance(own, ByDraws):
-        parts = [_all_draws(part, transform, start) for part in own.parts]
+def _all_draws(predictive: Predictive, transform: Transform | None, start: int) -> Draws:
+    """Return all of a predictive's draws at once."""
+    if isinstance(predictive, ByPositions):
+        return _all_draws(predictive.at(slice(0, predictive.positions)), transform, start)
+    if isinstance(predictive, ByDraws):
+        parts = [_all_draws(part, transform, start) for part in predictive.parts]
         return Draws(torch.cat([part.outputs for part in parts]), parts[0].sources)
-    chunk = own if transform is None else transform(own, start)
+    chunk = predictive if transform is None else transform(predictive, start)
     if isinstance(chunk, Draws):
         return chunk
     if chunk.normal is None:
@@ -222,15 +249,17 @@ def _all_draws(own: Predictive, transform: Transform | None, start: int) -> Draw
 def _joined_draws(
     groups: Iterable[RowGroup | Mixture], task: Task, transform: Transform | None, start: int
 ) -> tuple[Layout, Draws]:
-    """Of consecutive groups of rows."""
+    """Return all the draws of consecutive groups of rows, with an axis for each level of a mixture."""
     layouts, parts = [], []
     for group in groups:
         if isinstance(group, RowGroup):
             layout, draws = group.layout, _all_draws(group.predictive, transform, start)
         else:
-            own, members = zip(*(_joined_draws(m, task, transform, start) for m in group.members), strict=True)
+            member_layouts, members = zip(
+                *(_joined_draws(m, task, transform, start) for m in group.members), strict=True
+            )
             stacked = torch.stack([member.outputs for member in members]).unflatten(0, list(group.levels.values()))
-            layout, draws = own[0], Draws(stacked, [*group.levels, *members[0].sources])
+            layout, draws = member_layouts[0], Draws(stacked, [*group.levels, *members[0].sources])
         layouts.append(layout)
         parts.append(draws)
         start += math.prod(layout.positions)
@@ -241,11 +270,12 @@ def _joined_draws(
 def flat_result(
     group: RowGroup | Mixture, task: Task, noise: Tensor | None, transform: Transform | None = None, start: int = 0
 ) -> tuple[Layout, UncertaintyOutput]:
+    """Return a group's layout and its result in flat shapes."""
     if isinstance(group, RowGroup):
         return group.layout, split(group.predictive, task.likelihood, noise, transform, start)
-    each = [gathered(results(member, task, noise, transform, start)) for member in group.members]
-    layout = task.layout(each[0].prediction.shape)
-    return layout, task.likelihood.stamped(nest(list(map(layout.flatten_output, each)), group.levels, task.family))
+    by_member = [gathered(results(member, task, noise, transform, start)) for member in group.members]
+    layout = task.layout(by_member[0].prediction.shape)
+    return layout, task.likelihood.stamped(nest(list(map(layout.flatten_output, by_member)), group.levels, task.family))
 
 
 def results(
@@ -256,7 +286,7 @@ def results(
     start: int = 0,
     measure: Measure = "entropy",
 ) -> Iterator[UncertaintyOutput]:
-    """In the model's own shape."""
+    """Yield the result of each group of rows, in the model's own shape."""
     for group in groups:
         if measure == "entropy":
             layout, out = flat_result(group, task, noise, transform, start)

@@ -1,20 +1,11 @@
-"""The sketch of the validation rows that fits of format 5 hold. It hashes inputs, so it cannot be converted.
+"""Checks that need a whole pass over the data.
 
-It is a count sketch: each row added ±1 to one bucket. Read back, a row of the fit gives 1 and a new row 0, under noise
-that hides any single row, but not a set. A call puts those readings in the result's extras.
-
-Whether held-out rows are really new, from a hash of each row's inputs.
-
-Whether the validation targets are coded as the training targets are. Calibration would learn a mistake in that.
-
-Signs, over a whole pass, that the outputs do not mean what the task takes them to mean.
-
-What a pass over a regression's training data keeps for the checks of its noise.
+`OutputChecks` tells whether the outputs suit the task, and gathers a regression's `Residuals`. `Agreement` tells
+whether validation targets are coded as the training targets are, and `require_unseen` whether their rows are new.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +25,15 @@ from .batches import Batch
 from .data import Data, Role
 from .targets import flat_targets
 
-_FEWEST_ROWS = 64
+_FEWEST_SAMPLED_ROWS = 64
+_HASH_FACTORS = (0x5851F42D4C957F2D, 0x14057B7EF767814F)  # odd, and their products wrap around
+_TOLERATED_OVERLAP = 0.1  # the share of held-out rows that may be training rows, beyond what repeats explain
+_LEAST_KAPPA = 0.3  # Cohen's κ on the training rows, for the model to have any skill
+_STANDARD_ERRORS = 4.0  # below chance, past which validation labels are taken to be numbered differently
+_UNIT_ERROR = 30.0  # times the training targets' deviation, past which an error is one of units
+_TOLERATED_REUSE, _REUSE_DEVIATIONS = 0.25, 4
+EXTRAS = _REUSED, _OPTIMISM = "reused", "optimism"
+"""The names of the extras that an `InputSketch` adds to a result."""
 
 
 class RowSample:
@@ -42,10 +41,11 @@ class RowSample:
 
     def __init__(self, start: int):
         """`start` is how many rows other ranks hold before these."""
-        self._source, self._usable = stream(0, "rows", start), True
+        self._keys = stream(0, "rows", start)
         self._reservoir: Reservoir[Batch] = Reservoir(Batch.take, [budgets.NOISE_ROWS])
+        self._usable = True
         self.targets = 0
-        """How many the pass has seen."""
+        """How many targets the pass has seen."""
 
     def add(self, batch: Batch, reading: FlatOutputs, targets: Tensor) -> None:
         rows = batch.inputs.rows or 0
@@ -54,17 +54,18 @@ class RowSample:
             self.targets += int((~targets.isnan()).sum())
             width = max(1, sum(tensor.numel() for tensor in batch.inputs.tensors) // rows)
             limits = self._reservoir.limits
-            limits[0] = min(limits[0], max(_FEWEST_ROWS, budgets.NOISE_INPUTS // width))
-            self._reservoir.add(batch, self._source.random(rows))
+            limits[0] = min(limits[0], max(_FEWEST_SAMPLED_ROWS, budgets.NOISE_INPUTS // width))
+            self._reservoir.add(batch, self._keys.random(rows))
 
     def merge(self, ranks: Ranks) -> None:
+        """Take in the samples of the other ranks."""
         targets, usable = zip(*ranks.gather("the rows", (self.targets, self._usable)), strict=True)
         self.targets, self._usable = sum(targets), all(usable)
         self._reservoir.merge(ranks)
 
     @property
     def rows(self) -> int:
-        """How many the pass has seen."""
+        """How many rows the pass has seen."""
         return self._reservoir.seen
 
     @property
@@ -72,35 +73,36 @@ class RowSample:
         return [part.units for part in self._reservoir.parts()] if self._usable else []
 
 
-class Steps:
-    """Squared residuals at each place in a row of the outputs, such as each step of a forecast.
-
-    `sums` has their count, their sum and the sum of their squares: (3, *a row's shape). It is `None` unless all rows
-    have one shape with several positions.
-    """
+class _SumsByPosition:
+    """Sums over the squared residuals at each position in a row, such as each step of a forecast."""
 
     def __init__(self) -> None:
         self.sums: Tensor | None = None
-        self._uniform = True
+        self._has_one_shape = True
 
     def add(self, batch: Batch, reading: FlatOutputs, targets: Tensor) -> None:
         layout = reading.layout
         if layout.one_a_row or layout.shape[0] != batch.inputs.rows:
-            self.sums, self._uniform = None, False
-        if self._uniform:
+            self.sums, self._has_one_shape = None, False
+        if self._has_one_shape:
             squared = layout.restore((reading.outputs - targets).double().square())
             self._add(torch.stack([(~squared.isnan()).sum(0), squared.nansum(0), squared.square().nansum(0)]))
 
     def merge(self, ranks: Ranks) -> None:
-        states, self.sums = ranks.gather("the residuals", (self.sums, self._uniform)), None
-        self._uniform = all(uniform for _, uniform in states)
-        for sums, _ in states:
-            if sums is not None and self._uniform:
+        """Take in the sums of the other ranks."""
+        by_rank = ranks.gather("the residuals", (self.sums, self._has_one_shape))
+        self.sums, self._has_one_shape = None, all(has_one_shape for _, has_one_shape in by_rank)
+        for sums, _ in by_rank:
+            if sums is not None and self._has_one_shape:
                 self._add(sums)
 
     def _add(self, sums: Tensor) -> None:
-        self._uniform = self.sums is None or self.sums.shape == sums.shape
-        self.sums = None if not self._uniform else sums if self.sums is None else self.sums + sums
+        if self.sums is None:
+            self.sums = sums
+        elif self.sums.shape == sums.shape:
+            self.sums = self.sums + sums
+        else:
+            self.sums, self._has_one_shape = None, False
 
 
 @dataclass(frozen=True)
@@ -110,117 +112,121 @@ class Residuals:
     rows: RowSample | None = None
     """A sample of whole rows. Only a pass over labelled training data takes one."""
     sums_by_position: Tensor | None = None
-    """The `sums` of `Steps`, if all rows have one shape with several positions."""
+    """The count, the sum and the sum of squares of the squared residuals at each position: (3, *a row's shape).
+
+    It is `None` unless all rows have one shape with several positions.
+    """
 
 
 NO_RESIDUALS = Residuals()
 
 
 class OutputChecks:
-    """A model that is merely poor, or untrained, passes. Only the training data is judged: other data may differ."""
+    """Looks, over a whole pass, for signs that the model's outputs do not mean what the task takes them to mean.
+
+    A model that is merely poor, or untrained, passes. Validation data is not judged, since it may differ from the
+    training data, unless there is no other. Call `targets` on each batch, and then `finish`.
+    """
 
     def __init__(self, task: Task, data: Data):
-        self._task, self._data_name, self._ranks = task, data.name, data.ranks
+        likelihood = task.likelihood
+        self._task, self._data = task, data
         self._sample = Thinned(budgets.CHECKED_OUTPUTS, fewest=8 * FEWEST)  # of outputs, targets and any variance
-        self._data, likelihood = data, task.likelihood
-        self._judges = (data.role in (Role.TRAINING, Role.VALIDATION_ALONE)) and not data.labels_itself
-        self._judges &= not likelihood.classes_vary
-        self._keeping: dict[str, RowSample | Steps] = {"steps": Steps()} if likelihood.fits_noise else {}
-        if (likelihood.fits_noise or likelihood.predicts_noise) and data.role is Role.TRAINING and self._judges:
-            self._keeping["rows"] = RowSample(data.start)
+        is_main_data = data.role in (Role.TRAINING, Role.VALIDATION_ALONE)
+        self._judges = is_main_data and not data.labels_itself and not likelihood.classes_vary
+        self._by_position = _SumsByPosition() if likelihood.fits_noise else None
+        has_noise = likelihood.fits_noise or likelihood.predicts_noise
+        self._rows = RowSample(data.start) if has_noise and self._judges and data.role is Role.TRAINING else None
+        self._accumulators = [accumulator for accumulator in (self._by_position, self._rows) if accumulator]
 
     def targets(self, batch: Batch, reading: FlatOutputs, prediction: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """`flat_targets`, with the batch noted. `prediction` is the wrapper's, if that is not the model's."""
+        """Record a batch, and return its `flat_targets`. Residuals are taken from `prediction`, if that is given."""
         targets, keep = flat_targets(self._task, batch, reading)
-        for keeper in self._keeping.values():
-            keeper.add(batch, reading if prediction is None else replace(reading, outputs=prediction), targets)
-        some = self._sample.choose(keep)
+        for accumulator in self._accumulators:
+            accumulator.add(batch, reading if prediction is None else replace(reading, outputs=prediction), targets)
+        sampled = self._sample.choose(keep)
         if self._judges:
             fields = reading.outputs, targets, reading.variance
-            self._sample.add(torch.stack([field[some] for field in fields if field is not None], 1))
+            self._sample.add(torch.stack([field[sampled] for field in fields if field is not None], 1))
         return targets, keep
 
     def finish(self) -> Residuals:
-        task, own = self._task, (self._sample.seen, self._sample.parts)
-        counts, samples = zip(*self._ranks.gather(f"a pass over the {self._data_name}", own), strict=True)
-        if not sum(counts):
+        """Raise if the pass has shown a mistake, and return its residuals."""
+        task, data = self._task, self._data
+        by_rank = data.ranks.gather(f"a pass over the {data.name}", (self._sample.seen, self._sample.parts))
+        n_labelled = sum(count for count, _ in by_rank)
+        if not n_labelled:
             code = IGNORED if task.declared.ignore_index is None else f"{task.declared.ignore_index}, {IGNORED}"
-            raise DataError(f"Every target of the {self._data_name} is {code}, NaN or padding, and so is ignored.")
-        for keeper in self._keeping.values():
-            keeper.merge(self._ranks)
-        steps: Any = self._keeping.get("steps")
-        rows: Any = self._keeping.get("rows")
-        residuals = self._data.kept = Residuals(rows, steps and steps.sums)  # TRANSITIONAL
-        if sum(counts) >= FEWEST and self._judges:
-            outputs, y, *second = torch.cat([rows for sample in samples for rows in sample]).double().unbind(1)
-            variance = second[0] if second else None
+            raise DataError(f"Every target of the {data.name} is {code}, NaN or padding, and so is ignored.")
+        for accumulator in self._accumulators:
+            accumulator.merge(data.ranks)
+        if n_labelled >= FEWEST and self._judges:
+            outputs, targets, *others = torch.cat([rows for _, parts in by_rank for rows in parts]).double().unbind(1)
+            variance = others[0] if others else None
             if variance is not None and task.declared.checks_variance and not task.guessed:
-                require_variance_reading((outputs - y).square(), variance, as_variance=True)
-            task.likelihood.check_fit(outputs, y, variance, guessed=task.guessed, raw=task.from_logits)
+                require_variance_reading((outputs - targets).square(), variance, as_variance=True)
+            task.likelihood.check_fit(outputs, targets, variance, guessed=task.guessed, raw=task.from_logits)
+        residuals = Residuals(self._rows, self._by_position.sums if self._by_position else None)
+        data.kept = residuals  # TRANSITIONAL
         return residuals
-
-
-_LEAST_KAPPA = 0.3  # on the training rows, for the model to have any skill
-_STANDARD_ERRORS = 4.0
-_SCALE = 30.0  # times the training targets' deviation, past which an error is one of units
 
 
 class Agreement:
     """Sums over a pass that tell how well the model's outputs agree with the targets."""
 
     def __init__(self, task: Task):
-        self._labels = task.family is not Family.MOMENTS and not task.likelihood.classes_vary
-        self._real = task.likelihood.predicts_the_mean and task.likelihood.in_target_units
-        self._classes, self._width = task.family is Family.CATEGORICAL, task.n_outputs
+        self._has_labels = task.family is not Family.MOMENTS and not task.likelihood.classes_vary
+        self._is_real = task.likelihood.predicts_the_mean and task.likelihood.in_target_units
+        self._is_categorical, self._n_outputs = task.family is Family.CATEGORICAL, task.n_outputs
         self.sums = torch.zeros(4, task.n_outputs, dtype=torch.float64, device="cpu")
         """For each output: the count, Σ y, and then Σ ŷ and Σ ŷy of labels, or Σ y² and Σ (ŷ − y)² of real targets."""
 
     def add(self, outputs: Tensor, targets: Tensor) -> None:
-        """Both are (P, C)."""
-        if outputs.shape[1] != self._width or not (self._labels or self._real):
+        """Add outputs and their targets, both (P, C)."""
+        if outputs.shape[1] != self._n_outputs or not (self._has_labels or self._is_real):
             return
-        known, y = ~targets.isnan(), targets.nan_to_num()
-        if self._real:
-            more = y.double().square(), (outputs - y).double().square() * known
+        present, targets_or_0 = ~targets.isnan(), targets.nan_to_num()
+        if self._is_real:
+            terms = targets_or_0.double().square(), (outputs - targets_or_0).double().square() * present
         else:
-            guess = (outputs == outputs.amax(1, keepdim=True) if self._classes else outputs > 0) & known
-            more = guess, guess * y
-        self.sums += torch.stack([term.sum(0).cpu().double() for term in (known, y, *more)])
+            predicted = (outputs == outputs.amax(1, keepdim=True) if self._is_categorical else outputs > 0) & present
+            terms = predicted, predicted * targets_or_0
+        self.sums += torch.stack([term.sum(0).cpu().double() for term in (present, targets_or_0, *terms)])
 
     def require_like(self, training: "Agreement", ranks: Ranks) -> None:
         """Refuse validation targets that the model contradicts, though it agrees with the `training` targets."""
         pairs = ranks.gather("the targets", (self.sums.cpu(), training.sums.cpu()))
-        held_out, known = (torch.stack([sums.cpu() for sums in each]).sum(0) for each in zip(*pairs, strict=True))
-        if not (held_out[0].any() and known[0].any()):
+        held_out, trained = (
+            torch.stack([sums.cpu() for sums in by_rank]).sum(0) for by_rank in zip(*pairs, strict=True)
+        )
+        if not (held_out[0].any() and trained[0].any()):
             return
-        if self._real:
-            variance = known[2] / known[0] - (known[1] / known[0]).square()
-            usual = variance.maximum(known[3] / known[0]).clamp(min=1e-6 * known[2] / known[0])
-            if ((held_out[3] / held_out[0] > _SCALE**2 * usual) & (usual > 0)).any():
+        if self._is_real:
+            variance = trained[2] / trained[0] - (trained[1] / trained[0]).square()
+            usual = variance.maximum(trained[3] / trained[0]).clamp(min=1e-6 * trained[2] / trained[0])
+            if ((held_out[3] / held_out[0] > _UNIT_ERROR**2 * usual) & (usual > 0)).any():
                 raise DataError(
-                    f"The model misses the validation targets by over {_SCALE:g} times the training targets' standard "
-                    "deviation. Scale the validation inputs and targets as the training data is."
+                    f"The model misses the validation targets by over {_UNIT_ERROR:g} times the training targets' "
+                    "standard deviation. Scale the validation inputs and targets as the training data is."
                 )
-        elif self._kappa(known)[0] > _LEAST_KAPPA and self._kappa(held_out)[1] < -_STANDARD_ERRORS:
+        elif self._kappa(trained)[0] > _LEAST_KAPPA and self._kappa(held_out)[1] < -_STANDARD_ERRORS:
             raise DataError(
                 "The model predicts the training labels, but is clearly worse than chance on the validation labels. "
                 "Number the classes in the validation data as in the training data."
             )
 
     def _kappa(self, sums: Tensor) -> tuple[float, float]:
-        """Cohen's κ, and the excess of hits over chance in standard errors."""
-        count, labels, guesses, hits = sums
-        by_chance = (labels * guesses / count).nansum()
+        """Return Cohen's κ, and the excess of hits over chance in standard errors."""
+        count, labels, predictions, hits = sums
+        by_chance = (labels * predictions / count).nansum()
         excess = hits.sum() - by_chance
-        return float(excess / ((labels.sum() + guesses.sum()) / 2 - by_chance)), float(excess / (by_chance + 1).sqrt())
-
-
-_ODD = (0x5851F42D4C957F2D, 0x14057B7EF767814F)  # products wrap around
-_TOLERATED = 0.1  # the share of held-out rows that may be training rows, beyond what repeats explain
+        return float(excess / ((labels.sum() + predictions.sum()) / 2 - by_chance)), float(
+            excess / (by_chance + 1).sqrt()
+        )
 
 
 def row_ids(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu") -> Tensor:
-    """One integer for each row. Padding plays no part, if it is zeros at the end or a mask marks it."""
+    """Return a hash of each row's inputs. Padding plays no part, if it is zeros at the end or a mask marks it."""
     rows, real = inputs.rows or 1, real_inputs(model, inputs)
     ids = torch.zeros(rows, dtype=torch.int64, device=device)
     named = [tensor for _, value in sorted(inputs.kwargs.items()) for tensor in Inputs((value,), {}).tensors]
@@ -239,49 +245,58 @@ def row_ids(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu"
 
 
 def _mixed(values: Tensor) -> Tensor:
-    """It keeps 0."""
-    values = values * _ODD[0]
-    return (values ^ (values >> 29)) * _ODD[1]
+    """Scramble the bits of integers. 0 stays 0."""
+    values = values * _HASH_FACTORS[0]
+    return (values ^ (values >> 29)) * _HASH_FACTORS[1]
 
 
 def require_unseen(held_out: Tensor, training: Tensor) -> None:
-    """A new row repeats a training row about as often as training rows repeat each other (Good and Turing)."""
+    """Refuse validation rows that are training rows, given the `row_ids` of both.
+
+    A new row repeats a training row about as often as training rows repeat each other (Good and Turing).
+    """
     if not (len(held_out) and len(training)):
         return
     distinct, counts = training.unique(return_counts=True)
-    natural, found = (
-        1 - float((counts == 1).sum()) / len(training),
-        float(torch.isin(held_out, distinct).double().mean()),
-    )
-    if found > natural + _TOLERATED + 3 * (natural * (1 - natural) / len(held_out)) ** 0.5:
+    expected = 1 - float((counts == 1).sum()) / len(training)
+    overlap = float(torch.isin(held_out, distinct).double().mean())
+    if overlap > expected + _TOLERATED_OVERLAP + 3 * (expected * (1 - expected) / len(held_out)) ** 0.5:
         raise DataError(
-            f"{found:.0%} of the validation rows are in the training data too. A model is surer of its training rows "
+            f"{overlap:.0%} of the validation rows are in the training data too. A model is surer of its training rows "
             "than of new ones, so they would give wrong numbers. Pass rows that it was not trained on."
         )
-
-
-EXTRAS = NAME, OPTIMISM = "reused", "optimism"
-_TOLERATED_REUSE, _DEVIATIONS = 0.25, 4
 
 
 @stored("input sketch")
 @dataclass(frozen=True)
 class InputSketch:
+    """The count sketch of the validation rows in a fit of format 5. It hashes inputs, so it cannot be migrated.
+
+    Each row added ±1 to one bucket. Read back, a row of the fit gives 1 and a new row 0, under noise that hides any
+    single row, but not a set of rows.
+    """
+
     table: Tensor
     natural: float
+    """The share of new rows that repeat a validation row by chance."""
     optimism: float | None
+    """How many times larger the errors on new rows are than on the validation rows, if that is known."""
 
     def read(self, ids: Tensor) -> dict[str, Tensor]:
+        """Return the extras of a result whose rows have these `row_ids`."""
         buckets, signs = (ids >> 20) % len(self.table), 2 * ((ids >> 19) & 1) - 1
-        found = self.table[buckets] * signs - self.natural
-        return {NAME: found} | ({} if self.optimism is None else {OPTIMISM: torch.full_like(found, self.optimism)})
+        extras = {_REUSED: self.table[buckets] * signs - self.natural}
+        if self.optimism is not None:
+            extras[_OPTIMISM] = torch.full_like(extras[_REUSED], self.optimism)
+        return extras
 
 
 def optimism_of(out: UncertaintyOutput) -> float:
-    """How many times larger the residuals of new rows are than these. It is infinite if that is unknown."""
-    if (found := out.extras.get(NAME)) is None or len(found) < 2:
+    """Return the `optimism` of a result's rows by their `InputSketch`: 1 for new rows, and infinite if unknown."""
+    readings = out.extras.get(_REUSED)
+    if readings is None or len(readings) < 2:
         return 1.0
-    distinct = len(out.logits.reshape(len(out), -1)[:, :64].unique(dim=0))
-    if found.mean() <= max(_TOLERATED_REUSE, _DEVIATIONS * float(found.std()) / distinct**0.5):
+    n_distinct = len(out.logits.reshape(len(out), -1)[:, :64].unique(dim=0))
+    if readings.mean() <= max(_TOLERATED_REUSE, _REUSE_DEVIATIONS * float(readings.std()) / n_distinct**0.5):
         return 1.0
-    return float(out.extras[OPTIMISM][0]) if OPTIMISM in out.extras else math.inf
+    return float(out.extras[_OPTIMISM][0]) if _OPTIMISM in out.extras else math.inf

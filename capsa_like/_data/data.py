@@ -1,4 +1,7 @@
-"""Passes over a data set."""
+"""A user's data set as something to make passes over, whatever its form.
+
+`sources.py` turns that form into examples with indices or a stream of batches, and `batches.py` reads each batch.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
@@ -42,12 +45,14 @@ class Empty(DataError):
 
 
 class Data:
+    """One data set. Iterating over it is one pass, in batches that are on the model's device."""
+
     ranks = ALONE
-    """The processes that each hold a part of it. What a pass learns has to be exchanged among them."""
+    """The processes that each hold a part of the data. What a pass learns has to be exchanged among them."""
     start = 0
     """Where this part begins in a stream of random numbers with one for each example."""
     labels_itself = False
-    """Set by a `fit` that can do without the targets which it lacks."""
+    """Whether the model's own predictions stand for the targets, in a `fit` that has none and can do without."""
 
     def __init__(
         self,
@@ -81,7 +86,7 @@ class Data:
         self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest
 
     def split_for(self, model: nn.Module, runner: Runner, cost: float = 0.0) -> None:
-        """From now on, passes and the preview cut a batch into groups of rows if the model's output would be large.
+        """Make later passes cut a batch into groups of rows, if the model's output for it would be large.
 
         `cost` is the number of values that the caller holds per value of the inputs, if that can exceed the output.
         """
@@ -91,23 +96,23 @@ class Data:
             self._missing_values = self._missing_values or MissingValues(model, runner)
 
     def preview(self) -> list[Batch]:
-        """The first few batches. The next pass starts with them, so a generator loses nothing."""
+        """Return the first few batches. The next pass starts with them, so a generator loses nothing."""
         batches = self._resume or self._read(None)
-        read, first = self._previewed(batches)
-        self._resume = itertools.chain(read, batches)
+        consumed, first = self._previewed(batches)
+        self._resume = itertools.chain(consumed, batches)
         return first
 
     def _previewed(self, batches: Iterator[Batch]) -> tuple[list[Batch], list[Batch]]:
-        """The batches that were read, and the first group of rows of each."""
-        read, first, rows, values = [], [], 0, 0.0
+        """Read enough batches for a preview. Return them, and the first group of rows of each."""
+        consumed, first, rows, values = [], [], 0, 0.0
         for batch in batches:
-            read.append(batch)
+            consumed.append(batch)
             first.append(self._split(batch)[0])
             rows += batch.inputs.rows or 1
             values += self._splitter.values(batch.inputs) if self._splitter else 0
             if rows >= PREVIEW_ROWS or values >= budgets.ROW_GROUP:
                 break
-        return read, first
+        return consumed, first
 
     def __iter__(self) -> Iterator[Batch]:
         batches, self._resume = self._resume or self._read(None), None
@@ -117,24 +122,25 @@ class Data:
         return itertools.chain.from_iterable(map(self._split, counted))
 
     def _split(self, batch: Batch) -> list[Batch]:
+        """Check a batch, and cut it into the groups of rows that a pass yields."""
         if self._missing_values is not None:
             self._missing_values.require_filled(batch)
         if self.labels_itself:
             if batch.targets is not None:
                 raise DataError(f"There are targets in {batch.name}, but none in the first. Pass all of them, or none.")
             batch = replace(batch, labels_itself=True)
-        beside = (tensor for tensor in (batch.targets, batch.examples) if tensor is not None)
-        if self._splitter is None or any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in beside):
+        row_tensors = (tensor for tensor in (batch.targets, batch.examples) if tensor is not None)
+        if self._splitter is None or any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in row_tensors):
             return [batch]
         return [batch.select(rows) for rows in self._splitter.groups(batch.inputs)] or [batch]
 
     def shuffled(self, generator: torch.Generator) -> Iterator[Batch]:
-        """One epoch. A stream of batches keeps its own order."""
+        """Return one epoch in random order. A stream of batches keeps its own order."""
         self._resume = None
         return self._read(generator)
 
     def instead(self, data: Any, role: Role | None = None) -> "Data":
-        """Other data, read in the same way."""
+        """Return other data that is read in the same way as this."""
         return Data(
             data,
             None,
@@ -146,14 +152,15 @@ class Data:
         )
 
     def held_out(self, data: Any) -> "Data | None":
+        """Return the validation data that goes with this training data, if there is any."""
         return None if data is None else self.instead(data, Role.VALIDATION)
 
     def as_in_a_loop(self) -> "Data":
-        """The same data, whose loader draws its random numbers as it would in the user's loop."""
+        """Return the same data, with a loader that draws its random numbers as it would in the user's loop."""
         return self._reading(replace(self.source, as_in_a_loop=True)) if isinstance(self.source, Indexed) else self
 
     def whole(self) -> "Data":
-        """Every rank's part, for work that one rank does alone."""
+        """Return the parts of all ranks together, for work that one rank does alone."""
         return self
 
     @property
@@ -163,57 +170,62 @@ class Data:
 
     @property
     def repeats(self) -> bool:
+        """Whether the data can be read more than once."""
         return not isinstance(self.source, Iterator)
 
     @cached_property
     def has_targets(self) -> bool:
-        """Kept, since a stream that has been read has no preview."""
+        """Whether the batches hold targets. It is cached, since a stream that has been read has no preview."""
         return self.preview()[0].targets is not None
 
     def require_passes(self) -> None:
+        """Raise if the data can be read only once."""
         if not self.repeats:
-            raise self._spent()
+            raise self._exhausted_error()
 
-    def _spent(self) -> DataError:
+    def _exhausted_error(self) -> DataError:
         return DataError(
             f"A second pass over the {self.name} is needed, but it can be read only once. "
             "Pass a DataLoader, a Dataset or a list of batches."
         )
 
     def examples(self, *, every_epoch: bool = False) -> Tensor:
-        """Which of the dataset's indices a pass reads, or any epoch might: a mask on the CPU.
+        """Return a mask, on the CPU, of the dataset's indices that a pass reads, or that any epoch might read.
 
         A stream's examples are numbered by their place. That takes a pass, and later passes must keep its order.
         """
         source = self.source
         if isinstance(source, Indexed):
-            read = set(itertools.chain(*source.groups))
-            size = max(len(source.dataset) if isinstance(source.dataset, Sized) else 0, max(read) + 1)
+            visited = set(itertools.chain(*source.groups))
+            size = max(len(source.dataset) if isinstance(source.dataset, Sized) else 0, max(visited) + 1)
             mask = torch.zeros(size, dtype=torch.bool, device="cpu")
-            mask[list(read)] = True
+            mask[list(visited)] = True
             return mask | (every_epoch and source.varies)
         if self._places is None:
             self.require_passes()
             self._resume, places, count = None, {}, 0
             for place, _, batch in self.stream(None):
-                places[place] = torch.arange(count, count := count + _n_examples(batch), device="cpu"), _mark(batch)
+                size = _n_examples(batch)
+                places[place] = torch.arange(count, count + size, device="cpu"), _target_digest(batch)
+                count += size
             self._places = places
-        return torch.ones(sum(len(own) for own, _ in self._places.values()), dtype=torch.bool, device="cpu")
+        return torch.ones(sum(len(indices) for indices, _ in self._places.values()), dtype=torch.bool, device="cpu")
 
     def each_once(self) -> tuple["Data", Tensor | None]:
-        """Data that holds each example once, and how often this does, by index. `None` if that is always once."""
+        """Return data that holds each example once, and how often this data holds each, or `None` if always once."""
         if not isinstance(self.source, Indexed):
             return self, None
-        source, times = self.source.each_once()
+        source, counts = self.source.each_once()
         if self.source.expected is None and source.groups is self.source.groups:
             return self, None
-        return self._reading(source), times
+        return self._reading(source), counts
 
     def _reading(self, source: Indexed) -> "Data":
+        """Return this data with another source."""
         return self.instead(source)
 
     def sample(self, count: int) -> Iterator[Batch]:
-        """About `count` rows, spread evenly over data that has been read. Of a generator, only the first are left."""
+        """Return about `count` rows, spread evenly over data that has been read. A generator has only its first."""
         source, stride = self.source, max(1, -(-(self.size or self.rows_read) // count))
         if isinstance(source, Indexed) and source.batch_size:
             indices = sorted(set(itertools.chain(*source.groups)))
@@ -225,25 +237,25 @@ class Data:
         return itertools.chain.from_iterable(map(self._split, batches))
 
     def picked(self, groups: list[list[int]]) -> Iterator[Batch]:
-        """These batches of indexed data."""
+        """Read the batches with these indices from indexed data."""
         assert isinstance(self.source, Indexed)
         for number, (raw, group) in enumerate(zip(self.source.fetch(groups), groups, strict=True)):
             yield self.reader.read(raw, torch.tensor(group, device="cpu"), f"batch {number} of the {self.name}")
 
     def stream(self, generator: torch.Generator | None) -> Iterator[tuple[int, Any, Batch]]:
-        """Each batch of a stream with its place, as the user holds it, and as read. Only a list can be shuffled."""
+        """Yield each batch of a stream: its place, the user's object, and the batch as read. Only lists shuffle."""
         source = self.source
         assert not isinstance(source, Indexed)
-        raws: Iterable[tuple[int, Any]] = enumerate(source)
+        raw_batches: Iterable[tuple[int, Any]] = enumerate(source)
         if generator is not None and isinstance(source, Sequence):
-            raws = ((place, source[place]) for place in shuffled(range(len(source)), generator))
-        for place, raw in raws:
+            raw_batches = ((place, source[place]) for place in shuffled(range(len(source)), generator))
+        for place, raw in raw_batches:
             batch = self.reader.read(raw, None, f"batch {place} of the {self.name}")
             if not self.reader.labelled:
                 self.indexes.append(index_of(raw))
             if self._places is not None:
-                examples, mark = self._places.get(place, (None, None))
-                if mark != _mark(batch):
+                examples, target_digest = self._places.get(place, (None, None))
+                if target_digest != _target_digest(batch):
                     raise DataError(
                         f"The targets of {batch.name} change from pass to pass, and a stream's examples are known only "
                         "by their place, so no weight could stay with its example. Pass a Dataset with __getitem__, "
@@ -253,15 +265,16 @@ class Data:
             yield place, raw, batch
 
     def _usable(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The batches that have rows, without those rows of validation data that are out of scope."""
-        kept = (
+        """Drop empty batches, and the rows of validation data that are out of scope."""
+        in_scope = (
             filter(None, map(Batch.in_scope, batches))
             if self.role in (Role.VALIDATION, Role.VALIDATION_ALONE)
             else batches
         )
-        return (batch for batch in kept if batch.inputs.rows != 0)
+        return (batch for batch in in_scope if batch.inputs.rows != 0)
 
     def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:
+        """Make one pass, in the order that `generator` draws if it is given."""
         source, rows = self.source, 0
         if isinstance(source, Indexed):
             batches = self.picked(source.groups if generator is None else source.shuffled(generator))
@@ -277,13 +290,13 @@ class Data:
             self.rows_read = max(self.rows_read, rows)
             yield batch
         if not rows and self._passes > 1:
-            raise self._spent()
+            raise self._exhausted_error()
         if not rows:
             raise Empty(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
 
 
 def progress_bar(items: Iterable[Any], progress: bool | None, **labels: Any) -> Iterable[Any]:
-    """`None` shows the bar on a terminal or in a notebook."""
+    """Wrap items in a progress bar. `None` shows it on a terminal or in a notebook."""
     if progress is False:
         return items
     from tqdm.auto import tqdm  # here, since it is slow to import
@@ -296,10 +309,10 @@ def _length(source: Iterable[Any]) -> int | None:
 
 
 def _n_examples(batch: Batch) -> int:
-    """The targets' rows, unless each row of the inputs has several."""
+    """Count a batch's examples. Those are the rows of its targets, unless each input row has several."""
     targets, rows = len(torch.atleast_1d(batch.required_targets())), batch.inputs.rows
     return rows if rows and targets % rows == 0 else targets
 
 
-def _mark(batch: Batch) -> str:
+def _target_digest(batch: Batch) -> str:
     return digest([batch.required_targets()])

@@ -1,4 +1,4 @@
-"""Run the user's models on the first batches, to learn the task and to catch mistakes early."""
+"""Run the user's models on the first batches, to learn the task and to catch mistakes before a whole pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,9 +22,10 @@ from .batches import Batch
 from .data import Data
 from .targets import require_finite, require_no_infinite_targets
 
-_REPEATED_ROWS = 16
+_REPEATED_ROWS = 16  # the most rows that are run twice
 
 Seen = list[tuple[Returned, Tensor | None]]
+"""What each model returned for each inspected batch, with that batch's targets."""
 
 
 def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_spec: Meaning) -> Seen:
@@ -34,16 +35,16 @@ def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_
     the first later batch that breaks their pattern is included. Finding it does not run the model.
     """
     first_batches = data.preview()
-    seen: Seen = []
+    samples: Seen = []
     for batch in first_batches:
-        if not _are_enough_labels(seen[:: len(models)]):
-            seen += _look(models, runner, batch)
-    if loss_spec.likelihood is None and data.repeats and (pattern := _doubtful_pattern(seen)) is not None:
+        if not _has_enough_class_indices(samples[:: len(models)]):
+            samples += _run_on_batch(models, runner, batch)
+    if loss_spec.likelihood is None and data.repeats and (pattern := _doubtful_pattern(samples)) is not None:
         other = next((batch for batch in data if not pattern.matches(batch.required_targets())), None)
         other = next(filter(None, data.ranks.gather("the task", other)), None)
         if other is not None:
-            seen += _look(models, runner, other)
-    return seen
+            samples += _run_on_batch(models, runner, other)
+    return samples
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,13 @@ class _TargetPattern:
         return bool(is_known.all()) and set(self.one_hot_axes) <= set(_one_hot_axes(targets))
 
 
-def _doubtful_pattern(seen: Seen) -> _TargetPattern | None:
+def _doubtful_pattern(samples: Seen) -> _TargetPattern | None:
     """Return the pattern of the first targets, or `None` if they settle the task.
 
     They do if they are class indices, take three values, or are independent labels that the outputs match as logits.
     One-hot rows never do, since a later row may have two labels.
     """
-    pairs = [(returned.output, _with_nan_for_missing(targets)) for returned, targets in seen if targets is not None]
+    pairs = [(returned.output, _with_nan_for_missing(targets)) for returned, targets in samples if targets is not None]
     if not pairs or any(outputs.numel() != targets.numel() for outputs, targets in pairs):
         return None
     one_hot_axes = set.intersection(*(set(_one_hot_axes(targets)) for _, targets in pairs))
@@ -93,24 +94,25 @@ def _one_hot_axes(targets: Tensor) -> list[int]:
     return [axis for axis, total in sums.items() if ((total == 1) | total.isnan()).all()]
 
 
-def _are_enough_labels(seen: Seen) -> bool:
-    """Targets that are class indices leave no doubt of the task, so more rows would only cost their pass."""
-    indices = all(targets is None or targets.numel() < returned.output.numel() for returned, targets in seen)
-    return indices and sum(len(returned.output) for returned, _ in seen) >= ROWS_TO_TELL
+def _has_enough_class_indices(samples: Seen) -> bool:
+    """Whether the targets are class indices, with enough rows to tell logits from probabilities."""
+    are_indices = all(targets is None or targets.numel() < returned.output.numel() for returned, targets in samples)
+    return are_indices and sum(len(returned.output) for returned, _ in samples) >= ROWS_TO_TELL
 
 
-def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
+def _run_on_batch(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
+    """Run each model on one batch, and explain the usual ways in which that fails."""
     if batch.targets is not None:
         require_no_infinite_targets(batch)
-    seen: Seen = []
+    samples: Seen = []
     for model in models:
         try:
             returned = runner(functional_copy(model), batch.inputs, watch=True)
         except RuntimeError as error:
-            given = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in batch.inputs.tensors)
+            described = ", ".join(f"{tensor.dtype} {tuple(tensor.shape)}" for tensor in batch.inputs.tensors)
             if "type" in str(error) and not any(tensor.is_floating_point() for tensor in batch.inputs.tensors):
                 raise DataError(
-                    f"The model cannot take the inputs of {batch.name}, which are {given}. "
+                    f"The model cannot take the inputs of {batch.name}, which are {described}. "
                     "Convert them to floats, scaled as they were in training."
                 ) from error
             if "does not require grad" in str(error):
@@ -118,7 +120,7 @@ def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
                     "The model takes a gradient in its forward, and wrappers run it under torch.no_grad(). Put that "
                     "part of forward under torch.enable_grad()."
                 ) from error
-            error.add_note(f"The model was run on {batch.name}, whose inputs are {given}.")
+            error.add_note(f"The model was run on {batch.name}, whose inputs are {described}.")
             raise
         require_finite("model's outputs", batch, returned.output.clamp(min=0))  # until the task says whether −∞ will do
         if returned.output.ndim == 3 and hasattr(unwrap(model), "config") and "labels" not in batch.inputs.kwargs:
@@ -128,23 +130,26 @@ def _look(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
             and returned.second.shape == returned.output.shape[:-1] == returned.output.shape[1:]
         ):
             returned = replace(returned, second_is_shared=_second_ignores_rows(model, runner, batch.inputs))
-        seen.append((returned, batch.targets))
+        samples.append((returned, batch.targets))
     require_batch(models[0], runner, batch)
-    return seen
+    return samples
 
 
 def _second_ignores_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool:
-    """With as many rows as outputs, a vector of variances could belong to either. Fewer rows tell."""
+    """Whether the model's second output has no row axis. With as many rows as outputs, only fewer rows can tell."""
     fewer = attempt("run on some of its rows", lambda: runner(functional_copy(model), inputs.select(slice(1, None))))
     return fewer is not None and fewer.second is not None and len(fewer.second) != len(fewer.output)
 
 
 def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
-    """Asks a Hugging Face model's own loss, as its class does not tell. Two sets of labels cancel any extra term."""
+    """Whether a Hugging Face model's loss scores each position against the next label, or `None` if unclear.
+
+    Its class does not tell, so its loss is compared with both readings. Two sets of labels cancel any extra term.
+    """
 
     def run(**labels: Tensor) -> Any:
-        own = inputs.map(Tensor.clone)
-        return functional_copy(model)(*own.args, **own.kwargs, **labels)
+        copied = inputs.map(Tensor.clone)
+        return functional_copy(model)(*copied.args, **copied.kwargs, **labels)
 
     def losses() -> tuple[Tensor, Tensor, Tensor]:
         log_p = run().logits.float().log_softmax(-1)
@@ -152,25 +157,26 @@ def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
         labels = labels.to(log_p.device)
         return log_p, labels, run(labels=labels[0]).loss - run(labels=labels[1]).loss
 
-    if (found := attempt("take a label for each token", losses)) is None:
+    if (trial := attempt("take a label for each token", losses)) is None:
         return None
-    log_p, labels, own = found
+    log_p, labels, loss_gap = trial
 
-    def miss(scores: Tensor, pair: Tensor) -> Tensor:
-        first, second = (-scores.gather(2, one[..., None]).mean() for one in pair)
-        return (first - second - own).abs()
+    def mismatch(scores: Tensor, pair: Tensor) -> Tensor:
+        first, second = (-scores.gather(2, targets[..., None]).mean() for targets in pair)
+        return (first - second - loss_gap).abs()
 
-    shifted, aligned = miss(log_p[:, :-1], labels[..., 1:]), miss(log_p, labels)
+    shifted, aligned = mismatch(log_p[:, :-1], labels[..., 1:]), mismatch(log_p, labels)
     return True if shifted < aligned / 10 else False if aligned < shifted / 10 else None
 
 
 def require_built(model: nn.Module) -> None:
+    """Refuse a model with lazy layers that have no weights yet."""
     if any(map(nn.parameter.is_lazy, saved_tensors(model))):
         raise ModelError("The model has a lazy layer with no weights yet. Call the model once on a batch first.")
 
 
 def require_batch(model: nn.Module, runner: Runner, batch: Batch) -> None:
-    """A vector could be one example's features, or a batch of single values. Only the second can be cut short."""
+    """Refuse a single example. A vector may be its features or a batch of values, and only a batch can be cut short."""
     vectors = batch.inputs.tensors
     if vectors and all(tensor.shape == (batch.inputs.rows,) for tensor in vectors) and batch.inputs.rows != 1:
         runner(functional_copy(model), batch.inputs)
@@ -184,12 +190,14 @@ def require_batch(model: nn.Module, runner: Runner, batch: Batch) -> None:
 
 
 def require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None:
+    """Refuse a model whose outputs are random in eval mode."""
+
     def repeats(rows: Inputs) -> bool:
         return alike(runner(functional_copy(model), rows).output, runner(functional_copy(model), rows).output)
 
     count = max(2, min(_REPEATED_ROWS, budgets.REPEATED_INPUTS * (inputs.rows or 1) // size(inputs)))
-    fixed = attempt("run on some of its rows", lambda: repeats(inputs.select(slice(0, count))))
-    if not (repeats(inputs) if fixed is None else fixed):
+    is_repeatable = attempt("run on some of its rows", lambda: repeats(inputs.select(slice(0, count))))
+    if not (repeats(inputs) if is_repeatable is None else is_repeatable):
         raise ModelError(
             "The model is random in eval mode, so it has no fixed outputs. If it calls F.dropout, pass that "
             "training=self.training, or use DropoutWrapper."

@@ -1,16 +1,10 @@
-"""A wrapper's call as one operation of a `torch.compile` graph.
+"""A wrapper's call in a graph: as a `torch.export` program, or as one operation under `torch.compile`.
 
-The call chooses its path in Python and checks the model as it goes, so it is not traced. It stands in the graph as a
-custom operation, which runs it as it is.
+For export, the call is first traced below `vmap` and autograd, which leaves only plain operations. A trace follows one
+path through the Python code, so the program is then compared with real calls.
 
-A call as a `torch.export` program.
-
-The call is first traced below `vmap` and autograd, which leaves only plain operations, and that graph is exported.
-A trace follows one path through the Python code, so the program is then compared with real calls.
-
-Operations that ONNX lacks, written in those that it has.
-
-Its exporter would turn `expm1` into exp(x) − 1, which in float32 loses the digits of a small `epistemic`.
+Under `torch.compile` the call is not traced, since it chooses its path in Python and checks the model as it goes. It
+stands in the graph as a custom operation, which runs it as it is.
 """
 
 import itertools
@@ -34,6 +28,10 @@ from .._runtime.torch_private import constant_to_the_compiler, trace_by_rows, tr
 
 
 def portable_forms() -> dict[Any, Callable[..., Any]]:
+    """Return the operations that ONNX lacks, written in those that it has.
+
+    Its exporter would turn `expm1` into exp(x) − 1, which in float32 loses the digits of a small `epistemic`.
+    """
     aten = torch.ops.aten
     return {
         aten.expm1.default: lambda x: (x.double().exp() - 1).to(x.dtype),
@@ -50,7 +48,7 @@ def _log1p(x: Tensor) -> Tensor:
 
 
 def _cholesky(matrices: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
-    """One column at a time."""
+    """Factorise a batch of matrices one column at a time, with the results of `linalg_cholesky_ex`."""
     columns, index = [], torch.arange(matrices.shape[-1], device=matrices.device)
     for number in range(matrices.shape[-1]):
         pivot = matrices[..., number, number, None]
@@ -59,7 +57,12 @@ def _cholesky(matrices: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return torch.stack(columns, -1), matrices.new_zeros(matrices.shape[:-2], dtype=torch.int32)
 
 
-_SIZES = [1, 2, 3, *(2**power + 1 for power in range(2, 11))]  # at which a trace's assumptions are looked at
+_CHECKED_ROW_COUNTS = [
+    1,
+    2,
+    3,
+    *(2**power + 1 for power in range(2, 11)),
+]  # at which a trace's assumptions are looked at
 
 
 def export(
@@ -67,7 +70,10 @@ def export(
     call_of: Callable[[nn.Module, bool], Callable[[Inputs], UncertaintyOutput]],
     example: Inputs,
 ) -> "torch.export.ExportedProgram":
-    """`call_of` gives the wrapper's call for a model. The program has its own copy of the weights."""
+    """Export a call, and check the program against it. The program has its own copy of the weights.
+
+    `call_of(model, vmap)` gives the wrapper's call for a model, and `vmap` says whether that call may use `vmap`.
+    """
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript cannot be exported. Pass the model that was scripted.")
     require_whole(model, "export")
@@ -76,12 +82,12 @@ def export(
     try:
         frozen = _frozen(model)
         try:
-            program, doubtful = _program(call_of(frozen, True), example)
+            program, branching_sizes = _program(call_of(frozen, True), example)
         except RuntimeError:  # some rules of vmap fix the number of rows
-            program, doubtful = _program(call_of(frozen, False), example)
-        run, tried = program.module(), [_with_rows(example, rows) for rows in sorted({1, 3, *doubtful})]
+            program, branching_sizes = _program(call_of(frozen, False), example)
+        run, tried = program.module(), [_with_rows(example, rows) for rows in sorted({1, 3, *branching_sizes})]
         pairs = [(example, expected), *((inputs, eager(inputs)) for inputs in tried)]
-        wrong = [own.rows for own, out in pairs if not _agree(run(*own.args, **own.kwargs), out, example)]
+        wrong = [inputs.rows for inputs, out in pairs if not _agree(run(*inputs.args, **inputs.kwargs), out, example)]
     except CapsaError:
         raise
     except Exception as error:  # the tracer reports what it cannot follow in many ways
@@ -99,16 +105,16 @@ def export(
 
 
 def _contiguous(tensor: Tensor) -> Tensor:
-    """A trace turns each reshape into a view for the strides that it saw, so every input is given those."""
+    """Copy an input to standard strides, since a trace turns each reshape into a view for the strides that it saw."""
     return tensor.clone(memory_format=torch.contiguous_format) if tensor.layout == torch.strided else tensor
 
 
 def _program(
     result: Callable[[Inputs], UncertaintyOutput], example: Inputs
 ) -> tuple["torch.export.ExportedProgram", list[int]]:
-    """Also the numbers of rows at which the trace might have taken another path."""
-    taken = {size for tensor in example.tensors for size in tensor.shape[1:]}
-    inputs = _with_rows(example, next(rows for rows in itertools.count(5) if rows not in taken)).map(_contiguous)
+    """Return the program, and the numbers of rows at which its trace might have taken another path."""
+    other_sizes = {size for tensor in example.tensors for size in tensor.shape[1:]}
+    inputs = _with_rows(example, next(rows for rows in itertools.count(5) if rows not in other_sizes)).map(_contiguous)
     structure = tree_flatten(result(inputs))[1]  # this makes the plans and the draws that calls reuse
 
     def call(*tensors: Tensor) -> list[Tensor]:
@@ -116,16 +122,18 @@ def _program(
         with UnfusedOps(twice=True):  # fused kernels belong to one device, and ONNX lacks them
             return tree_leaves(result(inputs.map(lambda _: _contiguous(next(remaining)))))
 
-    graph, doubtful = trace_by_rows(call, inputs.tensors, batched(inputs), portable_forms(), _SIZES)
+    graph, branching_sizes = trace_by_rows(call, inputs.tensors, batched(inputs), portable_forms(), _CHECKED_ROW_COUNTS)
     shapes: Any = torch.export.ShapesCollection()
     for tensor in itertools.compress(inputs.tensors, batched(inputs)):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     return torch.export.export(
         _Program(graph, structure, inputs), inputs.args, inputs.kwargs, dynamic_shapes=shapes
-    ), doubtful
+    ), branching_sizes
 
 
 class _Program(nn.Module):
+    """A traced graph with the model's signature, which returns an `UncertaintyOutput`."""
+
     def __init__(self, graph: nn.Module, structure: Any, example: Inputs):
         super().__init__()
         self.call, self.training = graph.eval(), False
@@ -141,9 +149,11 @@ class _Program(nn.Module):
 
 
 def _frozen(model: nn.Module) -> nn.Module:
+    """Return a copy of the model with weights of its own that need no gradient."""
+
     def copy(name: str, tensor: Tensor) -> Tensor:
-        own = tensor.detach().clone()
-        return nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
+        copied = tensor.detach().clone()
+        return nn.Parameter(copied, requires_grad=False) if isinstance(tensor, nn.Parameter) else copied
 
     module = functional_copy(model, substitute=copy)
     for part in module.modules():
@@ -153,27 +163,29 @@ def _frozen(model: nn.Module) -> nn.Module:
 
 
 def _with_rows(inputs: Inputs, rows: int) -> Inputs:
+    """Repeat or cut the inputs to a number of rows."""
     return inputs.select([row % (inputs.rows or 1) for row in range(rows)]).map(Tensor.contiguous)
 
 
 def _agree(program: UncertaintyOutput, wrapper: UncertaintyOutput, example: Inputs) -> bool:
-    coarse = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in example.tensors)
+    """Whether the program's result is the wrapper's, up to rounding."""
+    is_half_precision = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in example.tensors)
 
-    def close(own: Tensor, other: Tensor) -> bool:
+    def close(leaf: Tensor, other: Tensor) -> bool:
         if not other.is_floating_point():
-            return own.equal(other)
-        tolerance = (0.1 if coarse else 0.01) * float(other.nan_to_num(0, 0, 0).abs().max()) + 1e-6
-        return own.shape == other.shape and torch.allclose(own, other, rtol=0, atol=tolerance, equal_nan=True)
+            return leaf.equal(other)
+        tolerance = (0.1 if is_half_precision else 0.01) * float(other.nan_to_num(0, 0, 0).abs().max()) + 1e-6
+        return leaf.shape == other.shape and torch.allclose(leaf, other, rtol=0, atol=tolerance, equal_nan=True)
 
     return all(map(close, tree_leaves(program), tree_leaves(wrapper)))
 
 
 @dataclass(frozen=True)
 class _Form:
-    """One way in which a graph makes a call."""
+    """The arguments and the result's shapes of one call in a compiled graph."""
 
     names: tuple[str, ...]
-    """Of the last tensors, which are keywords."""
+    """The names of the last tensors, which are keyword arguments."""
     fields: list[tuple[torch.Size, torch.dtype, torch.device]]
     has_rows: bool
     """Whether the result has as many rows as the inputs."""
@@ -181,7 +193,7 @@ class _Form:
 
 
 class InGraphs:
-    """A graph names it by its `key`, which the compiler guards, so that no other wrapper takes that graph."""
+    """A wrapper's call for `torch.compile`. A graph names it by `key`, so that no other wrapper takes that graph."""
 
     def __init__(self, call: Callable[[Inputs], UncertaintyOutput]):
         self.key, self.call = uuid.uuid4().hex, weakref.WeakMethod(call)
@@ -190,13 +202,14 @@ class InGraphs:
 
     def __call__(self, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> UncertaintyOutput:
         tensors = [*args, *kwargs.values()]
-        number, paths, settings = _tried(self.key, tuple(kwargs), *tensors)
+        number, paths, settings = _register_form(self.key, tuple(kwargs), *tensors)
         fields = dict(settings)
         for path, tensor in zip(paths, torch.ops.capsa_like.call(self.key, number, tensors), strict=True):
             fields[path[0]] = tensor if len(path) == 1 else {**fields.get(path[0], {}), path[1]: tensor}
         return UncertaintyOutput(**fields)
 
     def run(self, names: tuple[str, ...], tensors: list[Tensor]) -> UncertaintyOutput:
+        """Make the real call. The last tensors are the keyword arguments with these names."""
         call, first = self.call(), len(tensors) - len(names)
         assert call is not None
         return call(Inputs(tuple(tensors[:first]), dict(zip(names, tensors[first:], strict=True))))
@@ -206,17 +219,17 @@ _by_key: weakref.WeakValueDictionary[str, InGraphs] = weakref.WeakValueDictionar
 
 
 def fits_in_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The operation takes only tensors, has no gradient, and would run outside the caller's autocast."""
+    """Whether the custom operation can make this call. It takes only tensors, and has no gradient or autocast."""
     values = [*args, *kwargs.values()]
-    if not values or not all(isinstance(own, Tensor) and own.ndim for own in values):
+    if not values or not all(isinstance(value, Tensor) and value.ndim for value in values):
         return False
-    graph = torch.is_grad_enabled() and any(own.requires_grad for own in values)
-    return not graph and not torch.is_autocast_enabled(values[0].device.type)
+    wants_gradient = torch.is_grad_enabled() and any(value.requires_grad for value in values)
+    return not wants_gradient and not torch.is_autocast_enabled(values[0].device.type)
 
 
 @constant_to_the_compiler
-def _tried(key: str, names: tuple[str, ...], *tensors: Tensor) -> tuple[int, Any, Any]:
-    """Once for each graph, on real values. Also gives where each tensor goes in the result, and its other fields."""
+def _register_form(key: str, names: tuple[str, ...], *tensors: Tensor) -> tuple[int, Any, Any]:
+    """Run a call once for each graph. Return its form's index, its tensors' paths, and the result's other fields."""
     owner = _by_key[key]
     leaves = list((by_path := _tensors_of(out := owner.run(names, list(tensors)))).values())
     has_rows = all(leaf.shape[:1] == tensors[0].shape[:1] for leaf in leaves)
@@ -227,12 +240,18 @@ def _tried(key: str, names: tuple[str, ...], *tensors: Tensor) -> tuple[int, Any
 
 
 def _tensors_of(out: UncertaintyOutput) -> dict[tuple[str, ...], Tensor]:
-    found: dict[tuple[str, ...], Tensor] = {(name,): own for name, own in vars(out).items() if isinstance(own, Tensor)}
-    groups = {name: own for name, own in vars(out).items() if isinstance(own, dict)}
-    return found | {(name, key): tensor for name, own in groups.items() for key, tensor in own.items()}
+    """Return a result's tensors by their path: a field's name, and then the key if that field is a dict."""
+    tensors: dict[tuple[str, ...], Tensor] = {}
+    for name, value in vars(out).items():
+        if isinstance(value, Tensor):
+            tensors[name,] = value
+        elif isinstance(value, dict):
+            tensors |= {(name, key): tensor for key, tensor in value.items()}
+    return tensors
 
 
 def _call(key: str, number: int, tensors: list[Tensor]) -> list[Tensor]:
+    """Run the custom operation."""
     form = _by_key[key].forms[number]
     leaves = list(_tensors_of(_by_key[key].run(form.names, tensors)).values())
     if [(leaf.shape[1:], leaf.dtype) for leaf in leaves] != [(shape[1:], dtype) for shape, dtype, _ in form.fields]:
@@ -241,7 +260,7 @@ def _call(key: str, number: int, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _shapes(key: str, number: int, tensors: list[Tensor]) -> list[Tensor]:
-    """The number of rows stays symbolic, and so does all else where each row has one prediction."""
+    """Give the compiler the operation's shapes. The rows stay symbolic, as does all else with one prediction a row."""
     form = _by_key[key].forms[number]
     for tensor in () if form.one_a_row and form.has_rows else tensors:
         list(map(int, tensor.shape[form.has_rows :]))  # which guards on them

@@ -1,9 +1,7 @@
-"""A copy of the model's modules whose `forward` is the wrapper's.
+"""The module that `as_model` returns: a copy of the model's modules whose `forward` is the wrapper's.
 
-It has the model's class and attributes, so whatever the model's own methods do through `self(...)`, such as
-Lightning's `predict_step`, they do through the wrapper.
-
-A model's output, of whatever type, with a result as its attribute `uncertainty`.
+It has the model's class and attributes, so whatever the model's own methods do through `self(...)`, such as Lightning's
+`predict_step`, they do through the wrapper.
 """
 
 import functools
@@ -34,34 +32,36 @@ from .._runtime.torch_private import (
     unwrap,
 )
 
-NAME = "uncertainty"
+_ATTRIBUTE = "uncertainty"
 Decompose = Callable[[Inputs], tuple[UncertaintyOutput, Tensor | None]]
 
 
-def carrying(result: Any, logits: Tensor, out: UncertaintyOutput) -> Any:
-    """The logits in it carry the result too, for code that passes on nothing else.
+def _with_uncertainty(result: Any, logits: Tensor, out: UncertaintyOutput) -> Any:
+    """Attach a result to the model's output as `.uncertainty`, and to its logits for code that keeps only those.
 
     A mapping also gets the result's tensors as an item, since `transformers.Trainer` collects the items alone.
     """
-    if hasattr(result, NAME) or (isinstance(result, MutableMapping) and NAME in result):
-        raise ModelError(f"The model's output has an {NAME!r} of its own. Call the wrapper itself for the result.")
+    if hasattr(result, _ATTRIBUTE) or (isinstance(result, MutableMapping) and _ATTRIBUTE in result):
+        raise ModelError(
+            f"The model's output has an {_ATTRIBUTE!r} of its own. Call the wrapper itself for the result."
+        )
     if not hasattr(result, "__dict__"):
         if not isinstance(result, tuple | list | dict):
             raise ModelError(f"A {type(result).__name__} takes no new attribute. Call the wrapper itself instead.")
         kind = _with_attributes(type(result))
         result = kind(*result) if hasattr(result, "_fields") else kind(result)
     if isinstance(result, MutableMapping):
-        result[NAME] = as_tensors(out)
-    vars(result)[NAME] = vars(logits)[NAME] = out
+        result[_ATTRIBUTE] = as_tensors(out)
+    vars(result)[_ATTRIBUTE] = vars(logits)[_ATTRIBUTE] = out
     return result
 
 
 @functools.cache
 def _with_attributes(base: type) -> Any:
-    """A subclass that has a `__dict__`. A copy or a pickle is of the plain class, and its logits keep the result."""
+    """Return a subclass that has a `__dict__`. Its copies and pickles are of the plain class."""
 
-    def reduced(own: Any, protocol: int) -> tuple[Any, ...]:
-        return base, tuple(own) if hasattr(own, "_fields") else (base(own),)
+    def reduced(instance: Any, protocol: int) -> tuple[Any, ...]:
+        return base, tuple(instance) if hasattr(instance, "_fields") else (base(instance),)
 
     return type(base.__name__, (base,), {"__reduce_ex__": reduced})
 
@@ -74,6 +74,7 @@ def stand_in(
     task_for: Callable[[Inputs], Task],
     with_uncertainty: bool,
 ) -> nn.Module:
+    """Build the module that takes the model's place."""
     scripted = isinstance(unwrap(model), torch.jit.ScriptModule)
     with torch.no_grad():
         module = nn.Module() if scripted else functional_copy(model, substitute=lambda name, tensor: tensor, apart=True)
@@ -81,7 +82,7 @@ def stand_in(
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         result, out = outside_compile(call)(Inputs(args, kwargs))
-        return outside_compile(carrying)(result, runner.picked(result)[0], out) if with_uncertainty else result
+        return outside_compile(_with_uncertainty)(result, runner.picked(result)[0], out) if with_uncertainty else result
 
     drop_hooks(module)  # they run inside the wrapper
     move_along(module, wrapped)
@@ -126,44 +127,48 @@ def _warn_of_bypass(name: str, layer: nn.Module, args: Any) -> None:
 
 
 class _Call:
+    """Calls the wrapper, and writes its values into an output of the model's own form."""
+
     def __init__(self, decompose: Decompose, model: nn.Module, runner: Runner, task_for: Callable[[Inputs], Task]):
         self._decompose, self._model, self._runner, self._task_for = decompose, model, runner, task_for
         self._rebuilds: dict[Any, Callable[[list[Tensor]], Any]] = {}
 
     def __call__(self, inputs: Inputs) -> tuple[Any, UncertaintyOutput]:
-        """The model runs once more only for what the wrapper's call did not show: its other outputs, or its offset."""
+        """Return that output and the wrapper's result. The model runs again only for what the call did not show."""
         inputs.require_no_cache()
-        out, noted = self._decompose(inputs)
+        out, logsumexp = self._decompose(inputs)
         form = inputs.form, inputs.rows == 1, torch.is_autocast_enabled(out.total.device.type), out.task
         if rebuild := self._rebuilds.get(form):
-            return rebuild(self._values(out, inputs, noted, None)), out
+            return rebuild(self._values(out, inputs, logsumexp, None)), out
         with torch.no_grad():
-            own = inputs.map(Tensor.clone)
-            result = functional_copy(self._model)(*own.args, **own.kwargs)
-        values = self._values(out, inputs, noted, None if inputs.wants_gradient else self._runner.picked(result)[0])
-        places = self._places(result, len(values))
+            copied = inputs.map(Tensor.clone)
+            result = functional_copy(self._model)(*copied.args, **copied.kwargs)
+        values = self._values(out, inputs, logsumexp, None if inputs.wants_gradient else self._runner.picked(result)[0])
+        slots = self._slots(result, len(values))
         if isinstance(result, Distribution) and self._runner.output_fn is None:
-            shaped = [value.reshape(place.shape).to(place.dtype) for value, place in zip(values, places, strict=True)]
+            shaped = [value.reshape(slot.shape).to(slot.dtype) for value, slot in zip(values, slots, strict=True)]
             return with_parameters(result, shaped), out
-        if len(places) == 2 and (
-            places[1].numel() != places[0].numel() or 0 in places[1].stride() or self._is_state(places[1])
+        if len(slots) == 2 and (
+            slots[1].numel() != slots[0].numel() or 0 in slots[1].stride() or self._is_state(slots[1])
         ):
-            result = _with_variance(result, places[1], torch.empty_like(places[0]))
-            places = self._places(result, len(values))
-        for place, value in zip(places, values, strict=True):
-            place.copy_(value.reshape(place.shape))
-        for place, again in zip(places, self._places(result, len(values)), strict=True):
-            if not torch.allclose(place, again, rtol=0, atol=0, equal_nan=True):
+            result = _with_variance(result, slots[1], torch.empty_like(slots[0]))
+            slots = self._slots(result, len(values))
+        for slot, value in zip(slots, values, strict=True):
+            slot.copy_(value.reshape(slot.shape))
+        for slot, again in zip(slots, self._slots(result, len(values)), strict=True):
+            if not torch.allclose(slot, again, rtol=0, atol=0, equal_nan=True):
                 raise ModelError(
                     "output_fn computes new values, so the wrapper's cannot be put back in the model's output. Have it "
                     "pick or slice a tensor, or move the computation into the model."
                 )
-        if rebuild := _rebuilder(result, places):
+        if rebuild := _rebuilder(result, slots):
             self._rebuilds = remembered(self._rebuilds, form, rebuild)
         return result, out
 
-    def _values(self, out: UncertaintyOutput, inputs: Inputs, noted: Tensor | None, own: Tensor | None) -> list[Tensor]:
-        """On the model's own scale, and with its logsumexp over classes. `own` is its output, if that is at hand."""
+    def _values(
+        self, out: UncertaintyOutput, inputs: Inputs, logsumexp: Tensor | None, model_output: Tensor | None
+    ) -> list[Tensor]:
+        """Return what replaces the model's outputs: on its scale, and with its logsumexp over the classes."""
         task = self._task_for(inputs)
         if task.likelihood.predicts_noise:
             return [out.prediction, VARIANCES[task.declared.variance or "variance"][1](out.total)]
@@ -172,23 +177,24 @@ class _Call:
         if task.family is not Family.CATEGORICAL:
             return [out.logits]
         axis = task.class_dim or -1
-        if noted is not None and len(noted) == out.total.numel():
-            return [out.logits + noted.view_as(out.total).unsqueeze(axis)]
-        if own is None:
+        if logsumexp is not None and len(logsumexp) == out.total.numel():
+            return [out.logits + logsumexp.view_as(out.total).unsqueeze(axis)]
+        if model_output is None:
             with torch.set_grad_enabled(inputs.wants_gradient):
-                own = self._runner(functional_copy(self._model), inputs).output
-        return [out.logits + own.reshape_as(out.logits).to(out.logits.dtype).logsumexp(axis, keepdim=True)]
+                model_output = self._runner(functional_copy(self._model), inputs).output
+        return [out.logits + model_output.reshape_as(out.logits).to(out.logits.dtype).logsumexp(axis, keepdim=True)]
 
     def _is_state(self, tensor: Tensor) -> bool:
-        """Whether writing to it would change the model."""
+        """Whether writing to this tensor would change the model."""
         return storage_of(tensor) in map(storage_of, (*self._model.parameters(), *self._model.buffers()))
 
-    def _places(self, result: Any, count: int) -> list[Tensor]:
-        return [place for place in self._runner.picked(result)[:count] if place is not None]
+    def _slots(self, result: Any, count: int) -> list[Tensor]:
+        """Return the tensors in the model's output that the wrapper's values replace."""
+        return [slot for slot in self._runner.picked(result)[:count] if slot is not None]
 
 
 def _with_variance(result: Any, shared: Tensor, full: Tensor) -> Any:
-    """The result with room for a variance of each output, in place of one that several outputs or rows share."""
+    """Return the output with room for a variance of each value, in place of one that several share."""
     leaves, structure = tree_flatten(result)
     if not any(leaf is shared for leaf in leaves):
         raise ModelError(
@@ -198,15 +204,17 @@ def _with_variance(result: Any, shared: Tensor, full: Tensor) -> Any:
     return tree_unflatten([full if leaf is shared else leaf for leaf in leaves], structure)
 
 
-def _rebuilder(result: Any, places: list[Tensor]) -> Callable[[list[Tensor]], Any] | None:
-    """A function from new values to a result like this one, if these places are all that it holds."""
+def _rebuilder(result: Any, slots: list[Tensor]) -> Callable[[list[Tensor]], Any] | None:
+    """Return a function from new values to an output like this one, if these slots are all that it holds."""
     leaves, structure = tree_flatten(result)
-    if list(map(id, leaves)) != list(map(id, places)):
+    if list(map(id, leaves)) != list(map(id, slots)):
         return None
-    kinds = [(place.shape[1:], place.ndim, place.dtype) for place in places]
+    kinds = [(slot.shape[1:], slot.ndim, slot.dtype) for slot in slots]
 
     def rebuild(values: list[Tensor]) -> Any:
         pairs = zip(values, kinds, strict=True)
-        return tree_unflatten([v.reshape((-1, *rest)[:ndim]).to(dtype) for v, (rest, ndim, dtype) in pairs], structure)
+        return tree_unflatten(
+            [value.reshape((-1, *rest)[:ndim]).to(dtype) for value, (rest, ndim, dtype) in pairs], structure
+        )
 
     return rebuild

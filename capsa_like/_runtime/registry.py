@@ -22,29 +22,31 @@ Reader = TypeVar("Reader", bound=Callable[..., Any])
 
 
 def register(kind: str, name: str, cls: type) -> None:
-    """`kind` is "wrapper", "rule", "likelihood" or another family of classes."""
+    """Enter a class under a name. `kind` is "wrapper", "rule", "likelihood" or another family of classes."""
     _CLASSES[kind, name][home_of(cls)] = cls
 
 
 def home_of(cls: type) -> str | None:
-    """The module of a user's class, which tells it from others of its name. `None` for the library's own."""
+    """Return the module of a user's class, which tells it from others of its name, or `None` for the library's."""
     return None if cls.__module__.startswith("capsa_like.") else cls.__module__
 
 
 def built_in(kind: str) -> list[str]:
-    return [name for (own, name), classes in _CLASSES.items() if own == kind and None in classes]
+    """Return the names of the library's classes of one kind."""
+    return [name for (entry_kind, name), classes in _CLASSES.items() if entry_kind == kind and None in classes]
 
 
 def find(kind: str, name: str, home: str | None = None) -> Any:
-    """A user's class may have moved, as from a script to a module, if no other has its name."""
+    """Return a class or `None`. A user's class may have moved, as from a script to a module, if its name is unique."""
     classes = _CLASSES.get((kind, name), {})
-    others = [cls for own, cls in classes.items() if own is not None]
+    others = [cls for module, cls in classes.items() if module is not None]
     return classes.get(home, others[0] if home is not None and len(others) == 1 else None)
 
 
 def lookup(kind: str, name: str, home: str | None = None) -> Any:
-    if (found := find(kind, name, home)) is not None:
-        return found
+    """Return a class, or raise an error that says how to make it available."""
+    if (cls := find(kind, name, home)) is not None:
+        return cls
     if home is None:
         raise DataError(f"This release has no {kind} {name!r}. Upgrade capsa_like.")
     raise DataError(
@@ -54,7 +56,7 @@ def lookup(kind: str, name: str, home: str | None = None) -> Any:
 
 
 def reader(key: str) -> Callable[[Reader], Reader]:
-    """Marks the function `(contents, tensors, model, callables)` that opens a file whose contents have this key."""
+    """Mark the function `(contents, tensors, model, callables)` that opens a file whose contents have this key."""
 
     def marked(function: Reader) -> Reader:
         _READERS[key] = function
@@ -64,6 +66,7 @@ def reader(key: str) -> Callable[[Reader], Reader]:
 
 
 def opened(path: files.FilePath, model: Any, callables: dict[str, Any]) -> Any:
+    """Open a file with the reader that its contents ask for."""
     contents, tensors = files.read(path)
     if callables and not {"wrapper", "heads", "rule"} & contents.keys():
         raise WrongTypeError(f"{path} holds no wrapper, so it takes no {next(iter(callables))}.")
@@ -90,10 +93,14 @@ def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
 
 
 def pickled(cls: type[T]) -> type[T]:
-    """Its instances' pickles then name `capsa_like.extend.blank` and the class's name, but not its module."""
+    """Make the pickles of a class name `capsa_like.extend.blank` and the class's name, but not its module."""
 
-    def reduced(thing: Any) -> tuple[Any, ...]:
-        state = {"args": thing.args, **vars(thing)} if isinstance(thing, BaseException) else thing.__getstate__()
+    def reduced(instance: Any) -> tuple[Any, ...]:
+        state = (
+            {"args": instance.args, **vars(instance)}
+            if isinstance(instance, BaseException)
+            else instance.__getstate__()
+        )
         return _BLANK[0], (cls.__name__,), state
 
     register("class", cls.__name__, cls)
@@ -102,7 +109,7 @@ def pickled(cls: type[T]) -> type[T]:
 
 
 def makes_blanks(function: Reader) -> Reader:
-    """Marks that public function."""
+    """Mark the public function that pickles call to make an empty instance."""
     _BLANK[:] = [function]
     return function
 

@@ -73,11 +73,11 @@ class Wrapper(NoticesMoves):
     """
 
     def __new__(cls, *args: Any, **options: Any) -> Self:
-        """A wrapper of a model with several heads is one wrapper for each."""
+        """Return a `MultiHead`, with a wrapper for each head, if the model has several."""
         model = args[0] if args else options.get("model")
         if not isinstance(model, MultiHead) and not isinstance(options.get("output_fn"), Mapping):
             return super().__new__(cls)
-        return by_head(lambda own, /, **each: cls(own, *args[1:], **each), model, options)  # type: ignore[return-value]
+        return by_head(lambda head_model, /, **head_options: cls(head_model, *args[1:], **head_options), model, options)  # type: ignore[return-value]
 
     def __init_subclass__(cls) -> None:
         if cls._stored_class() is cls:
@@ -89,7 +89,8 @@ class Wrapper(NoticesMoves):
         super().__init__()
         if not isinstance(model, nn.Module):
             raise WrongTypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
-        self.model, given = model, given_options(level.options, training or {}, shared)
+        self.model = model
+        given = given_options(level.options, training or {}, shared)
         self._arguments = level.options | given
         """What the constructor takes to build this wrapper again."""
         listed = level.slot == SEEDS and type(model) is nn.ModuleList
@@ -98,8 +99,10 @@ class Wrapper(NoticesMoves):
         inner_fits = InnerFits(
             functools.partial(_trained_inside, model, nest), functools.partial(_fitted_members, model)
         )
-        inside = [module._estimator for module in model.modules() if isinstance(module, Wrapper)]
-        self._estimator: Estimator = Estimator(self._stored_class().__name__, model, nest, level, inner_fits, inside)
+        inner_estimators = [module._estimator for module in model.modules() if isinstance(module, Wrapper)]
+        self._estimator: Estimator = Estimator(
+            self._stored_class().__name__, model, nest, level, inner_fits, inner_estimators
+        )
 
     def fit(
         self,
@@ -130,8 +133,8 @@ class Wrapper(NoticesMoves):
         Returns:
             The wrapper itself.
         """
-        reading = {"batch_size": batch_size, "collate_fn": collate_fn, "progress": progress}
-        self._estimator.learn(data, targets, validation, group, **reading)
+        batching = {"batch_size": batch_size, "collate_fn": collate_fn, "progress": progress}
+        self._estimator.learn(data, targets, validation, group, **batching)
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
@@ -148,6 +151,7 @@ class Wrapper(NoticesMoves):
         return outside_compile(self._called)(Inputs(args, kwargs))
 
     def _called(self, inputs: Inputs) -> UncertaintyOutput:
+        """Run a call, and point to `predict` if the model was given what only that takes."""
         try:
             return self._estimator.decompose(inputs)
         except Exception as error:
@@ -286,7 +290,7 @@ class Wrapper(NoticesMoves):
         return super().__getattr__(name)
 
     def _inner_with(self, name: str) -> "Wrapper | None":
-        """The wrapper inside calibration and novelty that has this attribute, as a copy with this one's fit."""
+        """Return the wrapper inside calibration and novelty that has this attribute, as a view with this one's fit."""
         inner = self
         while _options_of(inner) and inner._estimator.level.stage and isinstance(inner.model, Wrapper):
             inner = inner.model
@@ -304,10 +308,12 @@ class Wrapper(NoticesMoves):
 
     @classmethod
     def _stored_class(cls) -> Any:
-        """The library's class that this one derives from. A subclass is saved and rebuilt as that."""
+        """Return the library's class that this one derives from. A subclass is saved and rebuilt as that."""
         return next(kind for kind in cls.__mro__ if registry.home_of(kind) is None)
 
     def _stored_form(self) -> stored.Node:
+        """Return this wrapper and all inside it, as `save` describes them."""
+
         def form(model: Any) -> Any:
             if type(model) is nn.ModuleList:
                 return list(map(form, model))
@@ -330,7 +336,7 @@ class Wrapper(NoticesMoves):
         estimator.adopt(fit)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the constructor's arguments and the stored fit, so that a pickle names nothing private."""
+        """Keep only the constructor's arguments and the saved fit, so that a pickle names nothing private."""
         missing = [name for name, value in self._arguments.items() if isinstance(value, Missing)]
         given = {name: value for name, value in self._arguments.items() if name not in missing}
         return {"model": self.model, "given": given, "missing": missing, "fit": self.get_extra_state()}
@@ -345,7 +351,7 @@ class Wrapper(NoticesMoves):
 
 
 def estimator_of(wrapped: Any) -> Estimator:
-    """For the library's tools."""
+    """Return a wrapper's estimator, for the library's tools, and refuse anything else."""
     if isinstance(wrapped, MultiHead):
         raise WrongTypeError(f"This takes one head's wrapper, such as wrapped[{next(iter(wrapped))!r}].")
     if not isinstance(wrapped, Wrapper):
@@ -354,14 +360,22 @@ def estimator_of(wrapped: Any) -> Estimator:
 
 
 def arguments_of(wrapped: Wrapper) -> dict[str, Any]:
-    """Those of every wrapper in its nest."""
-    return {name: v for own in wrapped.modules() if isinstance(own, Wrapper) for name, v in own._arguments.items()}
+    """Return the constructor's arguments of every wrapper in a nest."""
+    return {
+        name: value
+        for inner in wrapped.modules()
+        if isinstance(inner, Wrapper)
+        for name, value in inner._arguments.items()
+    }
 
 
 def call_on(wrapped: Wrapper, batch: Batch, measure: Measure = "entropy") -> UncertaintyOutput:
+    """Return a wrapper's result for a batch of a data set."""
     inputs = batch.inputs
-    own = measure == "entropy"  # a subclass may have a `forward` of its own
-    out = wrapped.forward(*inputs.args, **inputs.kwargs) if own else wrapped._estimator.decompose(inputs, measure)
+    if measure == "entropy":
+        out = wrapped.forward(*inputs.args, **inputs.kwargs)  # which a subclass may override
+    else:
+        out = wrapped._estimator.decompose(inputs, measure)
     if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
         raise DataError(
             f"The model returned {len(out)} rows for the {len(batch.examples)} of {batch.name}, so its rows are "
@@ -371,11 +385,12 @@ def call_on(wrapped: Wrapper, batch: Batch, measure: Measure = "entropy") -> Unc
 
 
 def _options_of(wrapped: Wrapper) -> dict[str, Any]:
-    """There are none until the constructor has made the estimator."""
+    """Return a wrapper's options. There are none until its constructor has made the estimator."""
     return vars(wrapped)["_estimator"].options if "_estimator" in vars(wrapped) else {}
 
 
 def _nest_of(model: nn.Module) -> Nest:
+    """Return the nest that a wrapper stands for, or an empty one around a bare model."""
     if isinstance(model, Wrapper):
         return model._estimator.nest
     if any(isinstance(module, Wrapper) for module in model.modules()):
@@ -387,6 +402,7 @@ def _nest_of(model: nn.Module) -> Nest:
 
 
 def _trained_inside(model: nn.Module, nest: Nest) -> Fit | None:
+    """Return the fit of an inner wrapper that has already trained this nest's members."""
     while isinstance(model, Wrapper) and nest.trained_levels and _nest_of(model).trained_levels == nest.trained_levels:
         if model._estimator.fit is not None:
             return model._estimator.current_fit()
@@ -395,5 +411,6 @@ def _trained_inside(model: nn.Module, nest: Nest) -> Fit | None:
 
 
 def _fitted_members(model: nn.Module) -> list[Fit] | None:
+    """Return the fits of a list of wrappers, if all are fitted."""
     fits = [member._estimator.current_fit() if isinstance(member, Wrapper) else None for member in model.children()]
     return list(filter(None, fits)) if type(model) is nn.ModuleList and all(fits) else None

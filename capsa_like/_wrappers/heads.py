@@ -63,24 +63,26 @@ class MultiHead(nn.Module):
 
     def __init__(self, wrappers: Mapping[str, nn.Module]):
         super().__init__()
-        estimators = [vars(own).get("_estimator") for own in wrappers.values()] if _has_names(wrappers) else [None]
-        if not all(isinstance(own, Estimator) for own in estimators):
+        estimators = (
+            [vars(estimator).get("_estimator") for estimator in wrappers.values()] if _has_names(wrappers) else [None]
+        )
+        if not all(isinstance(estimator, Estimator) for estimator in estimators):
             raise WrongTypeError("MultiHead takes a dict of one or more wrappers, with strings for its keys.")
         self.wrappers, self._names = nn.ModuleList(wrappers.values()), tuple(wrappers)
         self._trunks: dict[Any, tuple[list[Any], list[str]]] = {}
-        for name, own in self._estimators.items():
-            if list(map(id, own.method.models)) != list(map(id, self._first.method.models)):
+        for name, estimator in self._estimators.items():
+            if list(map(id, estimator.method.models)) != list(map(id, self._first.method.models)):
                 raise OptionError(f"The head {name!r} wraps another model than {self._names[0]!r}. Wrap one model.")
-            if own.nest.trained_levels:
+            if estimator.nest.trained_levels:
                 raise OptionError(
                     f"Members that fit trains would learn the head {name!r} alone. Train them on all heads yourself, "
                     "and pass their list to EnsembleWrapper."
                 )
-            own.head = HeadName(name, self._names)
+            estimator.head = HeadName(name, self._names)
 
     @property
     def _estimators(self) -> dict[str, Estimator]:
-        return {name: vars(own)["_estimator"] for name, own in zip(self._names, self.wrappers, strict=True)}
+        return {name: vars(wrapper)["_estimator"] for name, wrapper in zip(self._names, self.wrappers, strict=True)}
 
     @property
     def _first(self) -> Estimator:
@@ -126,7 +128,7 @@ class MultiHead(nn.Module):
         """
         if isinstance(data, Iterator) or isinstance(validation, Iterator):
             raise DataError("Each head reads the data, but it can be read only once. Pass a DataLoader or a list.")
-        before = [(own, own.fit) for own in self._estimators.values()]
+        before = [(estimator, estimator.fit) for estimator in self._estimators.values()]
         for name in self._names:
             try:
                 self[name].fit(
@@ -139,8 +141,8 @@ class MultiHead(nn.Module):
                     group=group,
                 )
             except BaseException as error:
-                for own, fit in before:
-                    own.adopt(fit)
+                for estimator, fit in before:
+                    estimator.adopt(fit)
                 error.add_note(f"This came from the head {name!r}.")
                 raise
         return self
@@ -171,9 +173,11 @@ class MultiHead(nn.Module):
         """
         with torch.no_grad():
             batches = self._first.unlabelled(data, "data", batch_size, collate_fn)
-            parts = [{name: out.cpu() for name, out in self._results(b.inputs, measure).items()} for b in batches]
-        for own in self._estimators.values():
-            own.current_fit()
+            parts = [
+                {name: out.cpu() for name, out in self._results(batch.inputs, measure).items()} for batch in batches
+            ]
+        for estimator in self._estimators.values():
+            estimator.current_fit()
         return {name: with_index(join_ragged([part[name] for part in parts]), batches.indexes) for name in self._names}
 
     def save(self, path: files.FilePath) -> None:
@@ -184,38 +188,39 @@ class MultiHead(nn.Module):
         """
         contents, tensors = {}, dict[str, Tensor]()
         for number, name in enumerate(self._names):
-            contents[name], own = stored.describe(self[name]._stored_form())
-            tensors |= {f"{number}/{key}": tensor for key, tensor in own.items()}
+            contents[name], head_tensors = stored.describe(self[name]._stored_form())
+            tensors |= {f"{number}/{key}": tensor for key, tensor in head_tensors.items()}
         files.save(path, {"heads": contents}, tensors)
 
     def _results(self, inputs: Inputs, measure: Measure) -> Results:
+        """Return each head's result. Heads whose methods make one plain pass share the modules before them."""
         estimators = self._estimators
-        tapped = {name: own for name, own in estimators.items() if own.fit and own.method.is_tapped(own.fit)}
+        sharing = {
+            name: estimator
+            for name, estimator in estimators.items()
+            if estimator.fit and estimator.method.is_tapped(estimator.fit)
+        }
         inputs.require_no_cache()
-        names = [] if len(tapped) < 2 or inputs.wants_gradient or not inputs.rows else self._trunk(tapped, inputs)
-        shared = _each(tapped, inputs, names, measure)
+        trunk = [] if len(sharing) < 2 or inputs.wants_gradient or not inputs.rows else self._trunk(sharing, inputs)
+        shared = _decompose_heads(sharing, inputs, trunk, measure)
         return {
-            name: shared[name] if name in shared else own.decompose(inputs, measure) for name, own in estimators.items()
+            name: shared[name] if name in shared else estimator.decompose(inputs, measure)
+            for name, estimator in estimators.items()
         }
 
-    def _trunk(self, tapped: dict[str, Estimator], inputs: Inputs) -> list[str]:
-        """The modules to run once. There are none if the model needs a side effect of running them."""
-        fits, key = [own.fit for own in tapped.values()], (*inputs.kwargs, len(inputs.args))
-        known = self._trunks.get(key)
-        if known is None or list(map(id, known[0])) != list(map(id, fits)):
+    def _trunk(self, sharing: dict[str, Estimator], inputs: Inputs) -> list[str]:
+        """Return the names of the modules to run once. There are none if the model needs a side effect of them."""
+        fits, key = [estimator.fit for estimator in sharing.values()], (*inputs.kwargs, len(inputs.args))
+        cached = self._trunks.get(key)
+        if cached is None or list(map(id, cached[0])) != list(map(id, fits)):
             model = self._first.method.models[0]
-            layers = [
-                own.method.last_layer(own.fit) or (own.fit.feature_source and own.fit.feature_source.last_layer)
-                for own in tapped.values()
-                if own.fit
-            ]
-            names = trunk_of(model, {name for layer in layers if layer for name in layer.parameters})
-            plain = _each(tapped, inputs, [], "entropy")
-            shared = attempt("do without a side effect", lambda: _each(tapped, inputs, names, "entropy"))
-            agree = shared and all(alike(out.logits, shared[name].logits) for name, out in plain.items())
-            known = fits, names if agree and not keeps_notes(model, self._first.method.runner, inputs) else []
-            self._trunks = remembered(self._trunks, key, known)
-        return known[1]
+            names = trunk_of(model, {name for estimator in sharing.values() for name in _head_parameters(estimator)})
+            separate = _decompose_heads(sharing, inputs, [], "entropy")
+            shared = attempt("do without a side effect", lambda: _decompose_heads(sharing, inputs, names, "entropy"))
+            agrees = shared and all(alike(out.logits, shared[name].logits) for name, out in separate.items())
+            cached = fits, names if agrees and not keeps_notes(model, self._first.method.runner, inputs) else []
+            self._trunks = remembered(self._trunks, key, cached)
+        return cached[1]
 
     def train(self, mode: bool = True) -> Self:
         """Set the wrapper's own flag, and leave the model's alone.
@@ -233,33 +238,46 @@ class MultiHead(nn.Module):
         MultiHead.__init__(self, state["wrappers"])
 
 
-def _each(estimators: dict[str, Estimator], inputs: Inputs, trunk: list[str], measure: Measure) -> Results:
+def _decompose_heads(estimators: dict[str, Estimator], inputs: Inputs, trunk: list[str], measure: Measure) -> Results:
+    """Call each head, with the modules named in `trunk` run only for the first."""
     with SharedPass(trunk) if trunk else nullcontext():
-        return {name: own.decompose(inputs, measure) for name, own in estimators.items()}
+        return {name: estimator.decompose(inputs, measure) for name, estimator in estimators.items()}
+
+
+def _head_parameters(estimator: Estimator) -> list[str]:
+    """Return the names of the parameters in a fitted head's last layer, if its method or its stages have found one."""
+    fit = estimator.required_fit()
+    last_layer = estimator.method.last_layer(fit)
+    if last_layer is None and fit.feature_source is not None:
+        last_layer = fit.feature_source.last_layer
+    return [] if last_layer is None else last_layer.parameters
 
 
 def _has_names(given: Any) -> bool:
+    """Whether this is a dict with one or more keys, all of them strings."""
     return isinstance(given, Mapping) and bool(given) and all(isinstance(name, str) for name in given)
 
 
 def by_head(make: Callable[..., nn.Module], model: Any, options: dict[str, Any]) -> MultiHead:
-    """`make(model, **options)` for each head."""
+    """Build a `MultiHead` by calling `make(model, **options)` for each head."""
     if not isinstance(model, MultiHead) and not _has_names(options["output_fn"]):
         raise OptionError("output_fn must be a function, or a dict of one or more functions by the names of the heads.")
     names = list(model if isinstance(model, MultiHead) else options["output_fn"])
-    each = options_by_head(names, {name: value for name, value in options.items() if name != "model"})
+    head_options = options_by_head(names, {name: value for name, value in options.items() if name != "model"})
     return MultiHead(
-        {name: make(model[name] if isinstance(model, MultiHead) else model, **each[name]) for name in names}
+        {name: make(model[name] if isinstance(model, MultiHead) else model, **head_options[name]) for name in names}
     )
 
 
 def options_by_head(names: Sequence[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A head that a dict leaves out gets that option's default."""
-    split = {name: value for name, value in options.items() if name in _BY_HEAD and isinstance(value, Mapping)}
-    for name, value in split.items():
+    """Return each head's options. A head that a dict leaves out gets that option's default."""
+    per_head = {name: value for name, value in options.items() if name in _BY_HEAD and isinstance(value, Mapping)}
+    for name, value in per_head.items():
         if unknown := [head for head in value if head not in names]:
             raise OptionError(f"{name} names the head {unknown[0]!r}, but the heads are {list(names)}.")
-    if options.get("output_fn") is not None and "output_fn" not in split:
+    if options.get("output_fn") is not None and "output_fn" not in per_head:
         raise OptionError(f"output_fn must be a dict of functions by head: {list(names)}.")
-    common = {name: value for name, value in options.items() if name not in split}
-    return {head: common | {name: own[head] for name, own in split.items() if head in own} for head in names}
+    common = {name: value for name, value in options.items() if name not in per_head}
+    return {
+        head: common | {name: by_name[head] for name, by_name in per_head.items() if head in by_name} for head in names
+    }

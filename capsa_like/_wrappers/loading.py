@@ -52,16 +52,27 @@ def load(path: FilePath, model: Any = None, *, kind: type | None = None, **calla
 
 
 @registry.reader("wrapper")
-def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]) -> Wrapper:
-    if any(isinstance(given, Wrapper) for given in (model if isinstance(model, Sequence | nn.ModuleList) else [model])):
+def _load_wrapper(
+    contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]
+) -> Wrapper:
+    """Open a file that holds one wrapper, or one nest."""
+    if any(
+        isinstance(member, Wrapper) for member in (model if isinstance(model, Sequence | nn.ModuleList) else [model])
+    ):
         raise WrongTypeError("load builds the wrappers itself. Pass the model that the innermost one was given.")
     return stored.rebuild(contents, tensors, model, functions, estimator_of)
 
 
 @registry.reader("heads")
-def _heads(contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]) -> MultiHead:
+def _load_heads(
+    contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]
+) -> MultiHead:
+    """Open a file that holds a wrapper for each head."""
     folders, names = by_folder(tensors), list(contents["heads"])
-    each = options_by_head(names, functions)
+    head_functions = options_by_head(names, functions)
     return MultiHead(
-        {name: _loaded(contents["heads"][name], folders[str(at)], model, each[name]) for at, name in enumerate(names)}
+        {
+            name: _load_wrapper(contents["heads"][name], folders[str(index)], model, head_functions[name])
+            for index, name in enumerate(names)
+        }
     )

@@ -1,10 +1,8 @@
-"""What two wrappers must have in common for one fit to serve both: after loading, or on another rank.
+"""What a nest of wrappers stands for: its shared options, one method, and the stages around that.
 
-What a nest of wrappers stands for: one method, and the stages around it.
-
-Members come first, by resampling and then by seed. Each may have one post-hoc method. Stages go around the whole.
-
-The options that every wrapper takes, and those of the wrappers that train. Both are shared within a nest.
+Each wrapper adds a `Level`. Whatever the order of nesting, members come first, by resampling and then by seed. Each
+member may have one post-hoc method, and stages go around the whole. A `Nest` is used only to build the `Pipeline`, and
+to tell whether a saved fit suits a wrapper.
 """
 
 import json
@@ -70,7 +68,7 @@ NEEDED_LATER = ("batch_fn", "train_fn", "loss")
 
 @dataclass(frozen=True)
 class Missing:
-    """In place of a function that a wrapper was saved with, and loaded without."""
+    """Stands in for a function that a wrapper was saved with, and loaded without."""
 
     name: str
 
@@ -78,16 +76,17 @@ class Missing:
         raise OptionError(f"This needs the {self.name} that the wrapper was saved with. Pass it to load.")
 
 
-def given_options(own: dict[str, Any], training: dict[str, Any], shared: SharedOptions) -> dict[str, Any]:
-    """Those that were set, as plain values."""
+def given_options(method_options: dict[str, Any], training: dict[str, Any], shared: SharedOptions) -> dict[str, Any]:
+    """Check the shared options, and return those that were set, as plain values."""
     if unknown := sorted(shared.keys() - SHARED.keys()):
-        names = ", ".join([*own, *training, *SHARED])
+        names = ", ".join([*method_options, *training, *SHARED])
         raise WrongTypeError(f"There is no option {unknown[0]!r}. The options are {names}.")
     given = (training | shared).items()
     return {name: _checked(name, value) for name, value in given if value is not None or SHARED.get(name) is not None}
 
 
 def _checked(name: str, value: Any) -> Any:
+    """Check one shared option, and return it as a plain value."""
     match name:
         case "task":
             check_choice(name, value, registry.built_in("likelihood"))
@@ -115,7 +114,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
-    """The options that two wrappers of one nest have set."""
+    """Join the options that two wrappers of one nest have set, and refuse any that differ."""
     for name in first.keys() & second.keys():
         if (as_data(first[name]) or first[name]) != (as_data(second[name]) or second[name]):
             raise OptionError(
@@ -139,15 +138,15 @@ def checked_layers(layers: Any) -> str | list[str]:
 
 
 def is_function(value: Any) -> bool:
-    """A file holds no code, alone or in a list. A known criterion is data."""
+    """Whether an option holds code, alone or in a list, which a file cannot. A known criterion counts as data."""
     return any(map(callable, tree_leaves(value))) and as_data(value) is None
 
 
 def comparable(name: str, value: Any) -> Any:
-    """As JSON holds it, or what stands for it in a comparison of two wrappers' options."""
+    """Return an option as JSON holds it, with a description in place of anything else, for comparisons."""
 
-    def described(odd: Any) -> str:
-        return digest([odd]) if isinstance(odd, Tensor) else "a function" if callable(odd) else type(odd).__name__
+    def described(leaf: Any) -> str:
+        return digest([leaf]) if isinstance(leaf, Tensor) else "a function" if callable(leaf) else type(leaf).__name__
 
     return json.loads(json.dumps(loss_as_data(value) if name == "loss" else value, default=described))
 
@@ -157,16 +156,16 @@ RESAMPLING, SEEDS, POST_HOC = "resampling", "seeds", "post hoc"
 
 @dataclass(frozen=True)
 class Level:
-    """What one wrapper adds."""
+    """What one wrapper adds to a nest."""
 
     slot: str
     """No two levels of a nest share one. A stage has a slot of its own."""
     name: str
-    """As a user would write it."""
+    """The wrapper, as a user would write it."""
     options: dict[str, Any]
-    """Its own, without those that a nest shares."""
+    """The wrapper's options, without those that a nest shares."""
     method: MakeMethod | None = None
-    """For a post-hoc level."""
+    """What builds the method of a post-hoc level."""
     stage: Stage | None = None
     free: tuple[str, ...] = ()
     """The options that its fit does not depend on."""
@@ -174,23 +173,27 @@ class Level:
 
     @property
     def setting(self) -> dict[str, Any]:
+        """The wrapper's name and options, in a form that can be compared."""
         return {"wrapper": self.name} | {name: comparable(name, value) for name, value in self.options.items()}
 
 
 @dataclass(frozen=True)
 class Nest:
+    """A model with the levels of all the wrappers around it."""
+
     model: nn.Module
-    """The user's, or a list of their members."""
+    """The user's model, or a list of their members."""
     levels: dict[str, Level] = field(default_factory=dict)
-    """By slot, from the inside out."""
+    """The levels by slot, from the inside out."""
     given: dict[str, Any] = field(default_factory=dict)
     """The shared options that any of its wrappers set."""
     listed: bool = False
     own_methods: tuple[MakeMethod, ...] = ()
-    """Of a list whose members each came in a post-hoc wrapper."""
+    """What builds each member's method, for a list whose members each came in a post-hoc wrapper."""
 
     @classmethod
     def of_members(cls, members: list["Nest"]) -> "Nest":
+        """Join the members of a list, which must all be bare or all be in the same post-hoc wrapper."""
         first, given = members[0], members[0].given
         for number, member in enumerate(members):
             if others := [level.name for level in member.levels.values() if level.slot != POST_HOC]:
@@ -198,16 +201,19 @@ class Nest:
                     f"Member {number} holds {others[0]}, but a list's members are trained already, and stand for the "
                     "seeds. List the models themselves, or wrap one model in each wrapper in turn."
                 )
-            if [own.setting for own in member.levels.values()] != [own.setting for own in first.levels.values()]:
+            if [level.setting for level in member.levels.values()] != [
+                level.setting for level in first.levels.values()
+            ]:
                 raise OptionError(
-                    f"The members must be wrapped alike, but member 0 {_wrapping(first, member)} and member {number} "
-                    f"{_wrapping(member, first)}. Wrap the whole ensemble once."
+                    f"The members must be wrapped alike, but member 0 {_describe_wrapping(first, member)} and "
+                    f"member {number} {_describe_wrapping(member, first)}. Wrap the whole ensemble once."
                 )
             given = merged(given, member.given)
         methods = tuple(level.method for member in members for level in member.levels.values() if level.method)
         return cls(nn.ModuleList(member.model for member in members), first.levels, given, True, methods)
 
     def within(self, level: Level, given: dict[str, Any]) -> "Nest":
+        """Return the nest with one more wrapper around it, or refuse a combination that has no meaning."""
         if (other := self.levels.get(level.slot)) is not None:
             reason = "Each member takes one post-hoc method" if level.slot == POST_HOC else "A level cannot come twice"
             raise OptionError(f"{level.name} cannot be nested with {other.name}. {reason}: keep one of them.")
@@ -228,15 +234,18 @@ class Nest:
 
     @cached_property
     def declared(self) -> Meaning:
+        """What the options say of the task and the loss."""
         return declared(self.given)
 
     @cached_property
     def name(self) -> str:
-        """What sets the scale of a result's `epistemic`, whatever the order of nesting."""
+        """The wrappers' names in a fixed order. Results with the same name have `epistemic` on one scale."""
 
         def name(level: Level) -> str:
             layers = level.options.get("layers", "last")
-            return level.name + ("" if layers == "last" else " on all layers" if layers == "all" else " on some layers")
+            if layers == "last":
+                return level.name
+            return f"{level.name} on {'all' if layers == 'all' else 'some'} layers"
 
         return " with ".join(sorted(map(name, self.levels.values())))
 
@@ -244,22 +253,25 @@ class Nest:
     def trained_levels(self) -> dict[str, int]:
         """The number of members along each source that `fit` trains."""
         counts = {slot: self.levels[slot].options["n_members"] for slot in (RESAMPLING, SEEDS) if slot in self.levels}
-        return {} if self.listed else {"bootstrap": counts[RESAMPLING]} if list(counts) == [RESAMPLING] else counts
+        if self.listed:
+            return {}
+        return {"bootstrap": counts[RESAMPLING]} if list(counts) == [RESAMPLING] else counts
 
     @property
     def n_sources(self) -> int:
-        """Of `epistemic`."""
+        """How many sources `epistemic` has, which is the number of leading axes in `sample`."""
         return max(1, sum(level.stage is None for level in self.levels.values()))
 
     def same_method(self, other: "Nest") -> bool:
-        """Of two nests, one inside the other: whether they differ only in stages, and in how batches are read."""
-        own, theirs = (
+        """Whether two nests, one inside the other, differ only in their stages and in how batches are read."""
+        ours, others = (
             ([slot for slot, level in nest.levels.items() if level.stage is None], nest.given.keys() - {"batch_fn"})
             for nest in (self, other)
         )
-        return own == theirs
+        return ours == others
 
     def pipeline(self, inner_fits: InnerFits, copies: Twins, *, exports_vmap: bool = True) -> Pipeline:
+        """Build the method and the stages. `copies` is the cache of the models' functional copies."""
         stages = (level.stage for level in self.levels.values() if level.stage is not None)
         return Pipeline(
             self._method(inner_fits, {"copies": copies, "exports_vmap": exports_vmap}), (NoiseCorrection(), *stages)
@@ -281,19 +293,20 @@ class Nest:
         )
 
     def options_of(self, level: Level) -> dict[str, Any]:
-        """All that this level's wrapper takes, with what it inherits and what its loss implies."""
+        """Return the options of one level's wrapper, with those that it inherits and that its loss implies."""
         implied = {"from_logits": self.declared.from_logits, "ignore_index": self.declared.ignore_index}
         shared, trains = DEFAULTS | self.given | implied, level.slot in (RESAMPLING, SEEDS)
         return level.options | {name: value for name, value in shared.items() if trains or name not in TRAINING}
 
 
-def _wrapping(nest: Nest, other: Nest) -> str:
-    level, theirs = nest.levels.get(POST_HOC), other.levels.get(POST_HOC)
+def _describe_wrapping(nest: Nest, other: Nest) -> str:
+    """Say how one member's wrapping differs from another's, for a message."""
+    level, other_level = nest.levels.get(POST_HOC), other.levels.get(POST_HOC)
     if level is None:
         return "is bare"
-    if theirs is None or theirs.name != level.name:
+    if other_level is None or other_level.name != level.name:
         return f"is in {level.name}"
-    return next(f"has {name}={value!r}" for name, value in level.setting.items() if theirs.setting[name] != value)
+    return next(f"has {name}={value!r}" for name, value in level.setting.items() if other_level.setting[name] != value)
 
 
 _FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "max_memory_gib")
@@ -313,42 +326,47 @@ _ADDED = {
 
 
 def options_of_fit(wrapper: str, level: Level, nest: Nest) -> dict[str, Any]:
-    own = {"wrapper": wrapper} | _binding(level, nest)
+    """Return the options that a fit depends on: those of its wrapper, and of each level in its nest."""
+    outer = {"wrapper": wrapper} | _binding_options(level, nest)
     if len(nest.levels) == 1:
-        return own
+        return outer
     inside = {
         f"{name} (of the {slot} level)": value
         for slot, other in nest.levels.items()
-        for name, value in _binding(other, nest).items()
+        for name, value in _binding_options(other, nest).items()
     }
-    return own | {"levels": sorted(other.name for other in nest.levels.values())} | inside
+    return outer | {"levels": sorted(other.name for other in nest.levels.values())} | inside
 
 
-def _binding(level: Level, nest: Nest) -> dict[str, Any]:
-    """Saved fits hold these names and those of the levels, so none may change."""
+def _binding_options(level: Level, nest: Nest) -> dict[str, Any]:
+    """Return the options that bind one level's fit. Saved fits hold their names, so none may change."""
     options = nest.options_of(level) | {"variance": nest.declared.variance}
     return {name: comparable(name, value) for name, value in options.items() if name not in (*_FREE, *level.free)}
 
 
-def require_of_saved(saved: dict[str, Any], own: dict[str, Any]) -> None:
-    absent = {name: value for name, value in _ADDED.items() if name in own or name == "levels"}
+def require_of_saved(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    """Refuse a saved fit that was made under other options than the wrapper's `current` ones."""
+    absent = {name: value for name, value in _ADDED.items() if name in current or name == "levels"}
     for name, value in (absent | saved).items():
-        automatic = name.partition(" (")[0] in _AUTOMATIC and name in own and own[name] is None
-        if own.get(name) != value and not automatic:
+        automatic = name.partition(" (")[0] in _AUTOMATIC and name in current and current[name] is None
+        if current.get(name) != value and not automatic:
             raise OptionError(
-                f"The saved fit was made with {name}={value!r}, but this wrapper has {name}={own.get(name)!r}. "
+                f"The saved fit was made with {name}={value!r}, but this wrapper has {name}={current.get(name)!r}. "
                 "Build the wrapper as it was when it was saved."
             )
 
 
 def require_of_ranks(ranks: Ranks, options: dict[str, Any], model: nn.Module) -> None:
+    """Refuse a distributed `fit` whose ranks have different options or weights."""
     if ranks.size == 1:
         return
     (first, weights), *others = ranks.gather("the start", (options, identity(model)))
-    for rank, (own, theirs) in enumerate(others, 1):
-        if name := next((name for name in first | own if first.get(name) != own.get(name)), None):
-            raise RankError(f"Rank 0 has {name}={first.get(name)!r}, and rank {rank} has {own.get(name)!r}. Pass one.")
-        if cause := difference(weights, theirs):
+    for rank, (rank_options, rank_weights) in enumerate(others, 1):
+        if name := next((name for name in first | rank_options if first.get(name) != rank_options.get(name)), None):
+            raise RankError(
+                f"Rank 0 has {name}={first.get(name)!r}, and rank {rank} has {rank_options.get(name)!r}. Pass one."
+            )
+        if cause := difference(weights, rank_weights):
             raise RankError(
                 f"Rank {rank} has another model than rank 0: {cause}. Load one state_dict on every rank. After "
                 "DistributedDataParallel training, BatchNorm's statistics differ until you broadcast them."

@@ -1,4 +1,4 @@
-"""A nest of wrappers as JSON and tensors, without the user's weights or functions."""
+"""What `save` writes and `load` reads: a nest of wrappers as JSON and tensors, without the user's weights or code."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from .probe import with_checksums, without_checksums
 
 @dataclass(frozen=True)
 class Node:
-    """One wrapper."""
+    """One wrapper of a nest that is being saved."""
 
     kind: type
     arguments: dict[str, Any]
@@ -31,53 +31,55 @@ class Node:
 
 
 def describe(root: Node) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A tensor that several fits share is stored once."""
-    stored: dict[int, tuple[str, Tensor]] = {}
+    """Return the contents and the tensors of a wrapper's file. A tensor that several fits share is stored once."""
+    by_id: dict[int, tuple[str, Tensor]] = {}
 
     def keys_of(tensors: dict[str, Tensor]) -> dict[str, str]:
-        return {name: stored.setdefault(id(t), (f"{len(stored)}:{name}", t))[0] for name, t in tensors.items()}
+        return {
+            name: by_id.setdefault(id(tensor), (f"{len(by_id)}:{name}", tensor))[0] for name, tensor in tensors.items()
+        }
 
-    def described(node: Any, needed: bool) -> Any:
-        """`needed`: no wrapper outside this one has a fit of its own."""
+    def described(node: Any, must_be_current: bool) -> Any:
+        """Describe a node. With `must_be_current`, no outer wrapper has a fit, so a stale one here is an error."""
         if not isinstance(node, Node):
-            return [described(member, needed) for member in node] if isinstance(node, list) else identity(node)
+            return [described(member, must_be_current) for member in node] if isinstance(node, list) else identity(node)
         try:
             fit = node.estimator.current_fit()
         except NotFittedError:
-            if needed:
+            if must_be_current:
                 raise
             fit = None
         functions = [name for name, value in node.arguments.items() if is_function(value)]
         tensors = {name: value for name, value in node.arguments.items() if isinstance(value, Tensor)}
         plain = {name: value for name, value in node.arguments.items() if name not in (*functions, *tensors)}
-        own = {
+        contents = {
             "wrapper": node.kind.__name__,
             "module": registry.home_of(node.kind),
             "options": {name: _as_json(name, value) for name, value in plain.items()},
             "option_tensors": keys_of(tensors),
             "functions": functions,
-            "model": described(node.model, needed and fit is None),
+            "model": described(node.model, must_be_current and fit is None),
         }
         if fit is None:
-            return own
+            return contents
         header, tensors = serialize(without_checksums(fit))
-        return own | {"fit": header, "tensors": keys_of(tensors)}
+        return contents | {"fit": header, "tensors": keys_of(tensors)}
 
     if root.estimator.needs_fit():
         root.estimator.required_fit()
-    return described(root, True), dict(stored.values())
+    return described(root, True), dict(by_id.values())
 
 
 def _as_json(name: str, value: Any) -> Any:
-    """It must come back the same, but for tuples, which become lists."""
+    """Return an option as JSON holds it, or refuse one that would not come back the same. Tuples become lists."""
 
-    def plain(own: Any) -> Any:
-        if isinstance(own, list | tuple):
-            return list(map(plain, own))
-        if isinstance(own, dict) and all(isinstance(key, str) for key in own):
-            return {key: plain(item) for key, item in own.items()}
-        if own is None or isinstance(own, int | float | str | np.number):
-            return own.item() if isinstance(own, np.number) else own
+    def plain(part: Any) -> Any:
+        if isinstance(part, list | tuple):
+            return list(map(plain, part))
+        if isinstance(part, dict) and all(isinstance(key, str) for key in part):
+            return {key: plain(item) for key, item in part.items()}
+        if part is None or isinstance(part, int | float | str | np.number):
+            return part.item() if isinstance(part, np.number) else part
         raise WrongTypeError(
             f"{name}={value!r} cannot be saved. An option must be a tensor, a function, or numbers and strings in "
             "lists and in dicts with strings for keys."
@@ -93,6 +95,7 @@ def rebuild(
     functions: dict[str, Any],
     estimator_of: Callable[[Any], Estimator],
 ) -> Any:
+    """Build the wrappers that a file describes around the user's model, and give them their fits."""
     used: set[str] = set()
     other_layers: list[str] = []  # how each model's layers differ from the saved ones, which a probe may excuse
     fitted: list[tuple[Estimator, Fit]] = []
@@ -110,9 +113,9 @@ def rebuild(
             if not isinstance(given, Sequence | nn.ModuleList) or len(given) != len(node):
                 got = f"{len(given)} of them" if isinstance(given, Sequence | nn.ModuleList) else _kind(given)
                 raise ModelError(f"The wrapper was saved with a list of {len(node)} models, but load got {got}.")
-            return [build(own, given[number], f"model {number} of the list") for number, own in enumerate(node)]
+            return [build(saved, given[number], f"model {number} of the list") for number, saved in enumerate(node)]
         if "wrapper" not in node:
-            other_layers.extend(_checked(node, given, what))
+            other_layers.extend(_layer_differences(node, given, what))
             return given
         kind, inner = registry.lookup("wrapper", node["wrapper"], node.get("module")), build(node["model"], given, what)
         options = {name: from_data(value) if name == "loss" else value for name, value in node["options"].items()}
@@ -122,8 +125,8 @@ def rebuild(
             options["batch_fn"] = function("batch_fn")
         estimator = estimator_of(wrapped := kind(inner, **options))
         if "fit" in node:
-            own = {name: tensors[key] for name, key in node["tensors"].items()}
-            fit = read_fit(node["fit"], own, estimator.options_of_fit(), estimator.nest.declared)
+            saved = {name: tensors[key] for name, key in node["tensors"].items()}
+            fit = read_fit(node["fit"], saved, estimator.options_of_fit(), estimator.nest.declared)
             fitted.append((estimator, with_checksums(fit, wrapped.model)))
         return wrapped
 
@@ -142,7 +145,7 @@ def rebuild(
 
 
 def _adopt(fitted: list[tuple[Estimator, Fit]], other_layers: list[str], *, is_outermost: bool) -> None:
-    """The outermost wrapper's probe decides whether the model is the same. Without one, its layers must be."""
+    """Give each wrapper its fit. The outermost probe decides if the model is the same, or without one its layers do."""
     probe = fitted[-1][0].saved_probe(fitted[-1][1]) if is_outermost else None
     verdict = probe and probe.verdict()
     if not verdict and other_layers:
@@ -156,8 +159,8 @@ def _adopt(fitted: list[tuple[Estimator, Fit]], other_layers: list[str], *, is_o
         estimator.adopt(fit, verified=bool(verdict) and estimator is fitted[-1][0])
 
 
-def _checked(saved: Any, model: Any, what: str) -> list[str]:
-    """Refuses other weights. Returns how the layers differ, if they do."""
+def _layer_differences(saved: Any, model: Any, what: str) -> list[str]:
+    """Refuse a model with other weights than the saved ones. Return how its layers differ, if they do."""
     if not isinstance(model, nn.Module):
         raise WrongTypeError(f"A wrapper's file holds no weights, so load needs its model, but got {_kind(model)}.")
     given = identity(model)

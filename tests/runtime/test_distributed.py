@@ -20,7 +20,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from capsa_like import BootstrapWrapper, CapsaError, EnsembleWrapper, LaplaceWrapper, NotFittedError
-from capsa_like._wrappers.sampling import SamplingWrapper
+from capsa_like.extend import SamplingWrapper
 
 RANKS = 3
 KINDS = WRAPPERS | {

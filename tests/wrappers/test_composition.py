@@ -54,9 +54,21 @@ def chain_rule(draws, task, depth):
     return [upper - lower for upper, lower in zip(values, values[1:], strict=False)]
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("name", NESTS)
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("grid", "classification"),
+        ("grid", "regression"),
+        ("dropout on a list", "binary"),
+        ("dropout on a list", "heteroscedastic"),
+        ("heads on a list", "multilabel"),
+        ("heads on a list", "regression"),
+        ("influence on seeds", "classification"),
+        ("dropout on a bootstrap", "heteroscedastic"),
+        ("dropout on a grid", "binary"),
+        ("dropout on a grid", "regression"),
+    ],
+)
 def test_components_follow_the_chain_rule(name, task):
     (wrap, levels), (model, x, y) = NESTS[name], double_problem(task)
     wrapped = wrap(model).fit(x, y, batch_size=50)

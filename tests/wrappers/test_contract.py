@@ -24,7 +24,31 @@ SOURCES = {
     "dropout": ["dropout"],
     "nested": ["resampling", "seeds", "posterior"],
 }
-every_task = pytest.mark.parametrize("task", TASKS)
+each_kind_on_two_tasks = pytest.mark.parametrize(
+    ("kind", "task"),
+    [
+        ("laplace", "classification"),
+        ("laplace", "regression"),
+        ("probit", "binary"),
+        ("probit", "classification"),
+        ("network", "multilabel"),
+        ("network", "heteroscedastic"),
+        ("bootstrap", "binary"),
+        ("bootstrap", "regression"),
+        ("dropout", "multilabel"),
+        ("dropout", "regression"),
+        ("trained", "classification"),
+        ("trained", "heteroscedastic"),
+        ("listed", "binary"),
+        ("listed", "heteroscedastic"),
+        ("retrained", "multilabel"),
+        ("retrained", "regression"),
+        ("influence", "classification"),
+        ("influence", "heteroscedastic"),
+        ("nested", "classification"),
+        ("nested", "regression"),
+    ],
+)
 
 
 @pytest.fixture(params=[kind for kind in WRAPPERS if kind != "influence in all"])
@@ -43,8 +67,7 @@ def test_it_passes_the_public_checks(wrap):
     check_wrapper(wrap, problem())
 
 
-@pytest.mark.sparse
-@every_task
+@each_kind_on_two_tasks
 def test_fields(kind, wrap, task):
     model, x, y = problem(task)
     wrapped = wrap(model)
@@ -62,9 +85,8 @@ def test_fields(kind, wrap, task):
     assert len(wrapped(x[:0])) == 0
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@every_task
+@each_kind_on_two_tasks
 def test_decomposing_the_samples_gives_the_call(kind, wrap, task):
     model, x, y = problem(task)
     laplace = "posterior" in SOURCES[kind]
@@ -76,9 +98,8 @@ def test_decomposing_the_samples_gives_the_call(kind, wrap, task):
     assert_close(again.prediction, out.prediction, rtol=0, atol=0.04 if laplace else 1e-5)
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@every_task
+@each_kind_on_two_tasks
 def test_a_call_repeats_and_a_row_ignores_its_batch(wrap, task):
     model, x, y = problem(task)
     wrapped = wrap(model).fit(x, y)
@@ -163,8 +184,21 @@ def test_use_before_a_needed_fit(kind, wrap):
         assert_close(wrap(model, noise_std=[2, 3])(x).aleatoric, torch.tensor([4.0, 9.0]).expand(len(x), 2))
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("name", ["body.0.weight", "head.bias", "body.1.running_mean"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("laplace", "body.0.weight"),
+        ("probit", "head.bias"),
+        ("network", "body.1.running_mean"),
+        ("bootstrap", "body.0.weight"),
+        ("dropout", "head.bias"),
+        ("trained", "body.1.running_mean"),
+        ("listed", "body.0.weight"),
+        ("retrained", "head.bias"),
+        ("influence", "body.1.running_mean"),
+        ("nested", "body.0.weight"),
+    ],
+)
 def test_changed_weights_ask_for_a_new_fit(wrap, name):
     model, x, y = problem()
     wrapped = wrap(model).fit(x, y)
@@ -184,8 +218,25 @@ def test_threads_agree_with_a_single_one(wrap):
         assert torch.equal(bare, model(rows))
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [
+        ("laplace", torch.inference_mode),
+        ("probit", torch.inference_mode),
+        ("network", torch.inference_mode),
+        ("bootstrap", torch.inference_mode),
+        ("dropout", torch.inference_mode),
+        ("trained", torch.inference_mode),
+        ("listed", torch.inference_mode),
+        ("retrained", torch.inference_mode),
+        ("influence", torch.inference_mode),
+        ("nested", torch.inference_mode),
+        ("laplace", torch.no_grad),
+        ("network", torch.enable_grad),
+        ("dropout", torch.enable_grad),
+        ("trained", torch.no_grad),
+    ],
+)
 def test_grad_modes(wrap, mode):
     inner, x, y = problem()
     model = Then(inner, lambda z: (z / 2).log_softmax(-1))
@@ -205,10 +256,32 @@ def test_gradients_reach_the_input(wrap, task):
     assert torch.autograd.gradcheck(lambda rows: wrapped(rows).epistemic, x[:2].double().requires_grad_())
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("cast_first", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "cast_first"),
+    [
+        ("laplace", torch.float64, False),
+        ("laplace", torch.float16, True),
+        ("probit", torch.float16, False),
+        ("probit", torch.bfloat16, True),
+        ("network", torch.bfloat16, False),
+        ("network", torch.float64, True),
+        ("bootstrap", torch.float64, False),
+        ("bootstrap", torch.float16, True),
+        ("dropout", torch.float16, False),
+        ("dropout", torch.bfloat16, True),
+        ("trained", torch.bfloat16, False),
+        ("trained", torch.float64, True),
+        ("listed", torch.float64, False),
+        ("listed", torch.float16, True),
+        ("retrained", torch.float16, False),
+        ("retrained", torch.bfloat16, True),
+        ("influence", torch.bfloat16, False),
+        ("influence", torch.float64, True),
+        ("nested", torch.float64, False),
+        ("nested", torch.float16, True),
+    ],
+)
 def test_precision(wrap, dtype, cast_first):
     model, x, y = problem()
     expected = wrap(model).fit(x, y)(x)
@@ -229,8 +302,7 @@ def test_autocast_reaches_the_model_but_not_the_statistics(wrap, device):
     assert_close(out.prediction, wrapped(x).prediction, atol=0.03, rtol=0)
 
 
-@pytest.mark.sparse
-@every_task
+@each_kind_on_two_tasks
 def test_a_nan_row_stays_in_its_row(wrap, task):
     model, x, y = problem(task)
     wrapped = wrap(Then(model, lambda out: out if isinstance(out, tuple) else 2 * out / 2)).fit(x, y)
