@@ -1,4 +1,4 @@
-"""The result, and every entropy, mutual information and variance split. It knows three families, and no task.
+"""The result type, and every split of uncertainty into its aleatoric and epistemic parts.
 
-Shapes are flat: draws are (*levels, P, C), as `layout.py` says.
+This is pure tensor maths, on the flat shapes of `layout.py`. It knows three families of distribution, and no task.
 """

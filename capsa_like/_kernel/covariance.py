@@ -8,35 +8,36 @@ from torch import Tensor
 
 from .._runtime.torch_private import is_symbolic
 
-WIDE = 64
-"""With fewer outputs than this, draws are fastest with the positions innermost in memory: as (S, C, P)."""
+MANY_OUTPUTS = 64  # with fewer, draws are fastest with the positions innermost in memory, as (S, C, P)
 
 
 class Covariance(Protocol):
+    """One covariance V (C, C) for each of P positions."""
+
     @property
     def width(self) -> int:
-        """Z"""
+        """Z, the number of standard normals that one draw takes."""
 
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
-        """Standard normal draws (S, Z) -> draws from N(mean, V), (S, P, C)."""
+        """Turn standard normal draws (S, Z) into draws from N(mean, V), (S, P, C)."""
 
     def variances(self) -> Tensor:
-        """diag V, (P, C)."""
+        """Return diag V, (P, C)."""
 
     def times(self, vector: Tensor) -> Tensor:
-        """V @ vector, (P, C)."""
+        """Return V @ vector, (P, C)."""
 
     def root(self) -> Tensor:
-        """R with V = R Rᵀ, (P, C, Z)."""
+        """Return R with V = R Rᵀ, (P, C, Z)."""
 
     def scaled(self, scale: Tensor) -> "Covariance":
-        """diag(scale) V diag(scale), for a scale that broadcasts against (P, C)."""
+        """Return diag(scale) V diag(scale), for a scale that broadcasts against (P, C)."""
 
     def at(self, positions: slice | Tensor) -> "Covariance":
-        """V at some of the positions."""
+        """Return V at these positions only."""
 
     def precise(self) -> "Covariance":
-        """In float64 if all outputs can share a variance, which may be huge and has to cancel in their differences."""
+        """Return V in float64 if the outputs can share a variance, which may be huge and cancels in differences."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +49,16 @@ class EigenCovariance:
     """
 
     basis: Tensor | None
-    std: Tensor
-    scale: Tensor
+    std: Tensor  # (P, Z)
+    scale: Tensor  # broadcasts against (P, C)
 
     @property
     def width(self) -> int:
         return self.std.shape[-1]
 
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
-        if is_symbolic(positions := mean.shape[0]) or positions < mean.shape[1] or mean.shape[1] >= WIDE:
+        positions, outputs = mean.shape
+        if is_symbolic(positions) or positions < outputs or outputs >= MANY_OUTPUTS:
             if self.basis is None:
                 return torch.addcmul(mean, self.scale * self.std, normal[:, None])
             return torch.addcmul(mean, self.scale, ((normal @ self.basis)[:, None] * self.std) @ self.basis.T)
@@ -68,7 +70,8 @@ class EigenCovariance:
 
     def variances(self) -> Tensor:
         if self.basis is None:
-            return (scaled := self.scale * self.std) * scaled
+            std = self.scale * self.std
+            return std * std
         return self.scale.square() * (self.std.square() @ self.basis.square().T)
 
     def times(self, vector: Tensor) -> Tensor:
@@ -88,9 +91,9 @@ class EigenCovariance:
         return EigenCovariance(self.basis, self.std[positions], self.scale.expand_as(self.std)[positions])
 
     def precise(self) -> Covariance:
-        return (
-            self if self.basis is None else EigenCovariance(self.basis.double(), self.std.double(), self.scale.double())
-        )
+        if self.basis is None:
+            return self
+        return EigenCovariance(self.basis.double(), self.std.double(), self.scale.double())
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,7 @@ class DenseCovariance:
 
 
 def safe_sqrt(variance: Tensor) -> Tensor:
-    """A square root whose gradient at 0 is 0, not infinite."""
+    """Return a square root whose gradient at 0 is 0, not infinite."""
     if not variance.requires_grad:
         return variance.clamp(min=0).sqrt()
     zero = variance <= 0
@@ -134,7 +137,7 @@ def safe_sqrt(variance: Tensor) -> Tensor:
 
 
 def matched_normal(count: int, size: int, generator: torch.Generator) -> Tensor:
-    """(count, size) standard normal draws whose own mean is 0 and whose own variance is 1.
+    """Return (count, size) standard normal draws whose sample mean is 0 and whose sample variance is 1.
 
     All rows share these draws, so their sampling error would be a bias that no averaging over rows removes.
     Each column is a shuffle of the normal's quantiles. Given enough draws, columns are also uncorrelated.

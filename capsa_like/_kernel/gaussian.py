@@ -1,14 +1,10 @@
-"""Thousands of classes with independent Gaussian logits N(μₖ, vₖ): the likeliest are drawn, and the tail is one class.
+"""Split the uncertainty of Gaussian logits z ~ N(μ, V), as the Laplace approximation gives them with V = J Σ Jᵀ.
 
-The tail's weight T = Σ exp(zₖ) has the mean Σ exp(μₖ + vₖ/2), of which class k has the share wₖ. T is taken as the
-log-normal with that mean and with T's variance (Fenton, 1960), so log T has the variance s² = log(1 + Σ wₖ² expm1(vₖ)).
-By the chain rule, the choice within the tail then adds p̄_T H(w) to `total`, and p̄_T (Σ wₖvₖ − s²) / 2 to `epistemic`.
+`from_gaussian` takes no draws. The mutual information Σₖ E[pₖ log(pₖ / p̄ₖ)] needs only the marginal of each
+pₖ = sigmoid(lₖ), with lₖ the log odds of class k against the rest. lₖ is taken as Gaussian, and integrated on a fixed
+grid. That is exact for two classes, and at small V, where it gives ½ tr((diag p − ppᵀ) V): Theorem 1 of Jain and Bates.
 
-The decomposition of logits distributed as N(mean, V), without drawing.
-
-The mutual information Σₖ E[pₖ log(pₖ / p̄ₖ)] needs only the marginal of each
-pₖ = sigmoid(lₖ), with lₖ the log odds of class k against the rest. lₖ is taken as Gaussian, which is exact for two
-classes and at small variance, and integrated on a fixed grid.
+`from_common_classes` does take draws, but of a large vocabulary's likeliest classes only.
 """
 
 import math
@@ -22,201 +18,218 @@ from torch import Tensor
 from .._runtime import budgets
 from .._runtime.torch_private import can_branch_cheaply
 from .covariance import Covariance, safe_sqrt
-from .decomposition import LOG_ZERO, Family, divergence, from_draws, of_classes, of_labels
+from .decomposition import LOG_ZERO, Family, categorical_output, class_first_output, from_draws, kl_terms
 from .layout import in_chunks
 from .output import UncertaintyOutput, map_fields
 
-_NODES = 33
-_WIDEST_STD = 12.0  # the widest logit distribution that the nodes resolve
-_RARE = -6.0  # the log of the relative error that a rare class's probability may have. Its variance may have e⁻³
+_GRID_NODES = 33
+_MAX_GRID_STD = 12.0  # the widest distribution of log odds that the grid resolves
+_RARE_LOG_ERROR = -6.0  # a rare class's probability may have a relative error of e⁻⁶, and its variance one of e⁻³
+_MAX_TAIL_VARIANCE = 0.5  # of log T, past which the tail's weight T is too far from a log-normal
+
+
+class _Marginals(NamedTuple):
+    """The integrals for K classes of N problems."""
+
+    log_mean: Tensor  # log p̄, (K, N)
+    std: Tensor  # of p, (K, N)
+    aleatoric: Tensor  # (N,)
+    epistemic: Tensor  # (N,)
+    shift: Tensor  # what normalising subtracted from the log odds of all but the top class, (1, N)
 
 
 def from_gaussian(mean: Tensor, covariance: Covariance, source: str, family: Family) -> UncertaintyOutput:
-    """`mean` is (P, C)."""
-    sorts = has_long_tail(mean, family)
+    """Decompose logits distributed as N(mean, covariance), by integration. `mean` is (P, C)."""
+    long_tail = has_long_tail(mean, family)
 
     def split(rows: slice) -> UncertaintyOutput:
-        own, part = mean[rows], covariance.at(rows)
-        if family is not Family.CATEGORICAL:
-            std = safe_sqrt(part.variances()).flatten()[None]
-            found = _integrate(torch.stack([own.flatten(), -own.flatten()]), std)
+        logits, chunk_covariance = mean[rows], covariance.at(rows)
+        if family is Family.CATEGORICAL:
+            integrate = _integrate_common_classes if long_tail else _integrate_all_classes
+            marginals = integrate(*_one_against_rest(logits, chunk_covariance))
         else:
-            found = (_common_and_rare if sorts else _all_classes)(*_one_against_rest(own, part))
-        return of_labels(found.log_mean, found.std, found.aleatoric, {source: found.epistemic}, family, own.shape)
+            logit_std = safe_sqrt(chunk_covariance.variances()).flatten()[None]
+            marginals = _integrate(torch.stack([logits.flatten(), -logits.flatten()]), logit_std)
+        log_mean, std, aleatoric, epistemic, _ = marginals
+        return class_first_output(log_mean, std, aleatoric, {source: epistemic}, family, logits.shape)
 
-    return in_chunks(split, mean.shape[0], cost=mean.shape[1] * (2 if sorts else _NODES))
+    return in_chunks(split, mean.shape[0], cost=mean.shape[1] * (2 if long_tail else _GRID_NODES), device=mean.device)
 
 
 def has_long_tail(mean: Tensor, family: Family) -> bool:
-    """Whether it pays to tell the common classes from the rare ones, which takes a look at their values."""
+    """Whether it pays to separate the common classes from the rare ones, which means branching on their values."""
     many = family is Family.CATEGORICAL and mean.shape[1] > budgets.INTEGRATED_CLASSES
     return many and can_branch_cheaply(mean) and len(mean) > 0
 
 
-class _Marginals(NamedTuple):
-    log_mean: Tensor
-    """log p̄, (C, P)."""
-    std: Tensor
-    aleatoric: Tensor
-    """(P,)"""
-    epistemic: Tensor
-    lowered: Tensor
-    """What `_normalise` took from the log odds of all but the top class, (1, P)."""
-
-
 def _one_against_rest(mean: Tensor, covariance: Covariance) -> tuple[Tensor, Tensor, Tensor]:
-    """Mean and variance of lₖ = zₖ − logsumexp(the others) to first order in z, (P, C), and the top class, (P, 1)."""
-    covariance = covariance.precise()
-    own, top = covariance.variances(), mean.argmax(1, keepdim=True)
-    logits = mean.to(own.dtype).clamp(min=LOG_ZERO)
+    """Return the mean and variance of lₖ = zₖ − logsumexp(the others), (P, C), and the top class, (P, 1).
 
-    def against(mixture: Tensor) -> Tensor:  # Var(zₖ − mixture·z)
+    To first order in z, Var lₖ = Var(zₖ − p·z) / (1 − pₖ)².
+    """
+    covariance = covariance.precise()
+    diagonal, top = covariance.variances(), mean.argmax(1, keepdim=True)
+    logits = mean.to(diagonal.dtype).clamp(min=LOG_ZERO)
+
+    def variance_against(mixture: Tensor) -> Tensor:  # Var(zₖ − mixture·z)
         cross = covariance.times(mixture)
-        return own.sub(cross, alpha=2).add_((mixture * cross).sum(1, keepdim=True))
+        return diagonal.sub(cross, alpha=2).add_((mixture * cross).sum(1, keepdim=True))
 
     # Dividing by 1 − pₖ is safe for all but the top class, which gets the others' softmax directly.
     others = logits.scatter(1, top, -math.inf)
     log_shares = others.log_softmax(1)
-    lead = logits.gather(1, top) - others.amax(1, keepdim=True) + log_shares.amax(1, keepdim=True)
+    top_odds = logits.gather(1, top) - others.amax(1, keepdim=True) + log_shares.amax(1, keepdim=True)
     shares = log_shares.exp()
-    p = shares * torch.sigmoid(-lead)
+    p = shares * torch.sigmoid(-top_odds)
     rest = 1 - p
-    odds = (log_shares + F.logsigmoid(-lead)).sub_(rest.log()).scatter_(1, top, lead)
-    variance = against(p.scatter(1, top, lead.sigmoid())) / (rest * rest)
-    variance = variance.scatter_(1, top, against(shares).gather(1, top))
+    odds = (log_shares + F.logsigmoid(-top_odds)).sub_(rest.log()).scatter_(1, top, top_odds)
+    variance = variance_against(p.scatter(1, top, top_odds.sigmoid())) / (rest * rest)
+    variance = variance.scatter_(1, top, variance_against(shares).gather(1, top))
     return odds.to(mean.dtype), variance.to(mean.dtype), top
 
 
-def _all_classes(odds: Tensor, variance: Tensor, top: Tensor) -> _Marginals:
+def _integrate_all_classes(odds: Tensor, variance: Tensor, top: Tensor) -> _Marginals:
     is_top = torch.arange(odds.shape[1], device=odds.device)[:, None] == top.T
     return _integrate(odds.T.contiguous(), safe_sqrt(variance).T.contiguous(), is_top)
 
 
-def _common_and_rare(odds: Tensor, variance: Tensor, top: Tensor) -> _Marginals:
-    """Only the common classes of a vocabulary go on the grid. For a rare one sigmoid(l) is eˡ, which is log-normal.
+def _integrate_common_classes(odds: Tensor, variance: Tensor, top: Tensor) -> _Marginals:
+    """Put only the common classes on the grid. For a rare one sigmoid(l) ≈ eˡ, which is log-normal.
 
     With l ~ N(μ, v): p̄ = exp(μ + v/2), E p log p = p̄ (μ + v), and Var p = p̄² expm1(v). The relative errors are
     about exp(μ + 3v/2) for the first two, and exp(μ + 5v/2) for the last.
     """
-    error = odds.add(variance, alpha=1.5).add_((variance - 3).relu_())
-    rows, classes = (error > _RARE).scatter_(1, top, True).nonzero(as_tuple=True)
+    log_error = odds.add(variance, alpha=1.5).add_((variance - 3).relu_())
+    rows, classes = (log_error > _RARE_LOG_ERROR).scatter_(1, top, True).nonzero(as_tuple=True)
     slots = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows.contiguous(), rows.contiguous())
 
-    def packed(values: Tensor, padding: float) -> Tensor:
+    def pack(values: Tensor, padding: float) -> Tensor:  # to (the most common classes in any position, P)
         return values.new_full((int(slots.max()) + 1, len(odds)), padding).index_put_((slots, rows), values)
 
     log_mean = odds.add(variance, alpha=0.5).index_put_((rows, classes), odds.new_tensor(LOG_ZERO))
     p = log_mean.exp()
-    found = _integrate(
-        packed(odds[rows, classes], LOG_ZERO),
-        packed(safe_sqrt(variance[rows, classes]), 0),
-        packed(classes == top[rows, 0], False),
+    common = _integrate(
+        pack(odds[rows, classes], LOG_ZERO),
+        pack(safe_sqrt(variance[rows, classes]), 0),
+        pack(classes == top[rows, 0], False),
         rare_mass=p.sum(1),
     )
-    log_mean, p = log_mean - found.lowered.T, p * torch.exp(-found.lowered.T)
+    log_mean, p = log_mean - common.shift.T, p * torch.exp(-common.shift.T)
     epistemic = (p * variance).sum(1) / 2
     aleatoric = -(p * log_mean).sum(1) - epistemic
     std = p * safe_sqrt(variance.clamp(max=80).expm1())
     return _Marginals(
-        log_mean.index_put((rows, classes), found.log_mean[slots, rows]).T,
-        std.index_put_((rows, classes), found.std[slots, rows]).T,
-        found.aleatoric + aleatoric,
-        found.epistemic + epistemic,
-        found.lowered,
+        log_mean.index_put((rows, classes), common.log_mean[slots, rows]).T,
+        std.index_put_((rows, classes), common.std[slots, rows]).T,
+        common.aleatoric + aleatoric,
+        common.epistemic + epistemic,
+        common.shift,
     )
 
 
-def _integrate(odds: Tensor, std: Tensor, top: Tensor | None = None, rare_mass: Tensor | None = None) -> _Marginals:
-    """Of classes with these log odds, (C, P). With the mask of the `top` class, their probabilities sum to 1."""
-    nodes = torch.linspace(-6, 6, _NODES, dtype=odds.dtype, device=odds.device)[:, None, None]
+def _integrate(odds: Tensor, std: Tensor, is_top: Tensor | None = None, rare_mass: Tensor | None = None) -> _Marginals:
+    """Integrate p = sigmoid(l) over l ~ N(odds, std²), both (K, N). Given `is_top`, p̄ and `rare_mass` sum to 1."""
+    nodes = torch.linspace(-6, 6, _GRID_NODES, dtype=odds.dtype, device=odds.device)[:, None, None]
     weights = torch.softmax(-nodes.square() / 2, 0)
     # Past the widest std a sigmoid is a step: p̄ depends only on odds / std, and its entropy falls as 1 / std.
-    temper = _WIDEST_STD / std.clamp(min=_WIDEST_STD)
-    log_odds = torch.addcmul(temper * odds.clamp(LOG_ZERO, -LOG_ZERO), temper * std, nodes)
-    lowered = odds.new_zeros(())
-    if top is not None:
-        lead_lowered, lowered = _normalise(log_odds, weights, top, rare_mass)
-        log_odds = log_odds - torch.where(top, lead_lowered, lowered)
+    shrink = _MAX_GRID_STD / std.clamp(min=_MAX_GRID_STD)
+    log_odds = torch.addcmul(shrink * odds.clamp(LOG_ZERO, -LOG_ZERO), shrink * std, nodes)
+    shift = odds.new_zeros(())
+    if is_top is not None:
+        top_shift, shift = _normalising_shifts(log_odds, weights, is_top, rare_mass)
+        log_odds = log_odds - torch.where(is_top, top_shift, shift)
     log_p = F.logsigmoid(log_odds)
     peak = log_p.detach()[-1]
     weighted = weights * (log_p - peak).exp()
     log_mean = peak + torch.log(weighted.sum(0) / weights.sum())
     entropy = (peak.exp() * (weighted * log_p).sum(0)).abs()
-    terms, excess = divergence(log_p - log_mean)
-    epistemic = log_mean.exp() * (weights * terms).sum(0).clamp(min=0) + (1 - temper) * entropy
-    spread_of_p = log_mean.exp() * safe_sqrt((weights * (excess - (weights * excess).sum(0)).square()).sum(0))
-    return _Marginals(log_mean, spread_of_p, (temper * entropy).sum(0), epistemic.sum(0), lowered)
+    terms, excess = kl_terms(log_p - log_mean)
+    epistemic = log_mean.exp() * (weights * terms).sum(0).clamp(min=0) + (1 - shrink) * entropy
+    p_std = log_mean.exp() * safe_sqrt((weights * (excess - (weights * excess).sum(0)).square()).sum(0))
+    return _Marginals(log_mean, p_std, (shrink * entropy).sum(0), epistemic.sum(0), shift)
 
 
-def _normalise(log_odds: Tensor, weights: Tensor, top: Tensor, rare_mass: Tensor | None) -> tuple[Tensor, Tensor]:
-    """How far to lower the top class's log odds, and the others', until the mean probabilities sum to 1.
+def _normalising_shifts(
+    log_odds: Tensor, weights: Tensor, is_top: Tensor, rare_mass: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return how far to lower the top class's log odds, and the others', for the mean probabilities to sum to 1.
 
     The first order misses that noise raises a logsumexp on average. The top class is lowered by c. The others
     are lowered by c·√(1 − p̄_top), since their odds are already exact when the top class has all the mass.
     Newton's method solves log Σ p̄_others = log(1 − p̄_top) for c; only its last step needs a gradient.
     """
     tiny = torch.finfo(log_odds.dtype).tiny ** 0.5
-    lead, others = (log_odds * top).sum(1, keepdim=True), log_odds + LOG_ZERO * top.to(log_odds.dtype)
+    top_odds = (log_odds * is_top).sum(1, keepdim=True)
+    other_odds = log_odds + LOG_ZERO * is_top.to(log_odds.dtype)
 
-    def mass(odds: Tensor, more: Tensor | float) -> tuple[Tensor, Tensor]:  # Σ p̄, and the slope of its log
+    def mass(odds: Tensor, extra: Tensor | float) -> tuple[Tensor, Tensor]:  # Σ p̄ + extra, and the slope of its log
         p = torch.sigmoid(odds)
         weighted = weights * p
-        total = weighted.sum(0).sum(0) + more  # in two steps, as a sum onto a short last axis is slow
-        return total, (weighted.addcmul(weighted, p, value=-1).sum(0).sum(0) + more) / total
+        total = weighted.sum(0).sum(0) + extra  # in two steps, as a sum onto a short last axis is slow
+        return total, (weighted.addcmul(weighted, p, value=-1).sum(0).sum(0) + extra) / total
 
-    def newton(c: Tensor) -> Tensor:
-        miss, miss_slope = mass(c - lead, tiny)
-        lowered = c * (share := miss.sqrt())
-        taken, taken_slope = mass(others - lowered, tiny if rare_mass is None else tiny + rare_mass / lowered.exp())
-        slope = miss_slope + taken_slope * share * (1 + c.clamp(min=0) * miss_slope / 2)
-        return ((taken / miss).log() / slope.detach()).clamp(-10, 10)
+    def newton_step(c: Tensor) -> Tensor:
+        not_top, not_top_slope = mass(c - top_odds, tiny)
+        factor = not_top.sqrt()
+        shift = c * factor
+        others, others_slope = mass(other_odds - shift, tiny if rare_mass is None else tiny + rare_mass / shift.exp())
+        slope = not_top_slope + others_slope * factor * (1 + c.clamp(min=0) * not_top_slope / 2)
+        return ((others / not_top).log() / slope.detach()).clamp(-10, 10)
 
-    c = torch.zeros_like(lead[0])
+    c = torch.zeros_like(top_odds[0])
     with torch.no_grad():
         for _ in range(6):
-            c = c + (step := newton(c))
+            step = newton_step(c)
+            c = c + step
             if can_branch_cheaply(c.T) and not (step.abs() > 1e-4).any():
                 break
-    c = c + newton(c)
-    return c, c * mass(c - lead, tiny)[0].sqrt()
-
-
-_WIDEST = 0.5  # s², past which T is too far from a log-normal
+    c = c + newton_step(c)
+    return c, c * mass(c - top_odds, tiny)[0].sqrt()
 
 
 def from_common_classes(
-    mean: Tensor, variances: Tensor, normal: Tensor, source: str, whole: Callable[[Tensor], UncertaintyOutput]
+    mean: Tensor, variances: Tensor, normal: Tensor, source: str, draw_all: Callable[[Tensor], UncertaintyOutput]
 ) -> UncertaintyOutput:
-    """`mean` and `variances` are (P, C), and `normal` is (S, C). `whole` draws every class of some positions."""
+    """Decompose independent Gaussian logits (P, C) from standard draws `normal` (S, C), with the tail as one class.
+
+    Where that is too rough, `draw_all(positions)` gives the result from draws of every class.
+    """
 
     def split(rows: slice) -> UncertaintyOutput:
-        out, spread = _with_one_tail(mean[rows], variances[rows], normal, source)
-        (rough,) = (spread > _WIDEST).nonzero(as_tuple=True)
+        out, tail_variance = _draw_with_merged_tail(mean[rows], variances[rows], normal, source)
+        (rough,) = (tail_variance > _MAX_TAIL_VARIANCE).nonzero(as_tuple=True)
         if not len(rough):
             return out
-        return map_fields(lambda own, other: own.index_put((rough,), other), out, whole(rough + rows.start))
+        return map_fields(lambda field, exact: field.index_put((rough,), exact), out, draw_all(rough + rows.start))
 
-    return in_chunks(split, len(mean), cost=mean.shape[1])
+    return in_chunks(split, len(mean), cost=mean.shape[1], device=mean.device)
 
 
-def _with_one_tail(mean: Tensor, variances: Tensor, normal: Tensor, source: str) -> tuple[UncertaintyOutput, Tensor]:
-    """Also gives s², (P,)."""
-    lifted = mean.add(variances, alpha=0.5).clamp_min_(LOG_ZERO)
-    heights, top = lifted.topk(budgets.DRAWN_CLASSES + 1)
+def _draw_with_merged_tail(
+    mean: Tensor, variances: Tensor, normal: Tensor, source: str
+) -> tuple[UncertaintyOutput, Tensor]:
+    """Draw the likeliest of the logits zₖ ~ N(μₖ, vₖ), and the rest as one class. Return the result and s², (P,).
+
+    The tail's weight T = Σ exp(zₖ) has the mean Σ exp(μₖ + vₖ/2), of which class k has the share wₖ. T is taken as the
+    log-normal with that mean and T's variance (Fenton, 1960), so log T has the variance s² = log(1 + Σ wₖ² expm1(vₖ)).
+    By the chain rule, the choice within the tail adds p̄_T H(w) to `total`, and p̄_T (Σ wₖvₖ − s²) / 2 to `epistemic`.
+    """
+    log_weights = mean.add(variances, alpha=0.5).clamp_min_(LOG_ZERO)
+    top_log_weights, top = log_weights.topk(budgets.DRAWN_CLASSES + 1)
     common, first_of_tail = top[:, :-1], top[:, -1:]
-    log_shares = lifted.scatter(1, common, LOG_ZERO).log_softmax(1)
-    shares, growth = log_shares.exp(), variances.clamp(max=80).exp()
-    spread = (shares.square() * (growth - 1)).sum(1, keepdim=True).log1p()
-    centres = torch.cat([mean.gather(1, common), heights[:, -1:] - log_shares.gather(1, first_of_tail) - spread / 2], 1)
-    stds = safe_sqrt(torch.cat([variances.gather(1, common), spread], 1))
-    drawn = from_draws(torch.addcmul(centres, stds, normal[:, top]), [source], Family.CATEGORICAL, None)
+    log_shares = log_weights.scatter(1, common, LOG_ZERO).log_softmax(1)
+    shares, exp_variances = log_shares.exp(), variances.clamp(max=80).exp()
+    tail_variance = (shares.square() * (exp_variances - 1)).sum(1, keepdim=True).log1p()
+    tail_mean = top_log_weights[:, -1:] - log_shares.gather(1, first_of_tail) - tail_variance / 2
+    means = torch.cat([mean.gather(1, common), tail_mean], 1)
+    stds = safe_sqrt(torch.cat([variances.gather(1, common), tail_variance], 1))
+    drawn = from_draws(torch.addcmul(means, stds, normal[:, top]), [source], Family.CATEGORICAL, None)
 
-    tail, tail_std = drawn.prediction[:, -1:], drawn.prediction_std[:, -1:]
-    within = tail[:, 0] * ((shares * variances).sum(1) - spread[:, 0]).clamp(min=0) / 2
-    aleatoric = drawn.aleatoric + (-tail[:, 0] * (shares * log_shares).sum(1) - within).clamp(min=0)
+    tail_p, tail_std = drawn.prediction[:, -1:], drawn.prediction_std[:, -1:]
+    within = tail_p[:, 0] * ((shares * variances).sum(1) - tail_variance[:, 0]).clamp(min=0) / 2
+    aleatoric = drawn.aleatoric + (-tail_p[:, 0] * (shares * log_shares).sum(1) - within).clamp(min=0)
     log_mean = (log_shares + drawn.logits[:, -1:]).scatter_(1, common, drawn.logits[:, :-1])
-    # E pₖ² = wₖ² E p_T² exp(vₖ − s²)
-    std = shares * safe_sqrt(torch.addcmul(-tail.square(), growth, (tail.square() + tail_std.square()) / spread.exp()))
+    second_moment = (tail_p.square() + tail_std.square()) / tail_variance.exp()  # E pₖ² = wₖ² exp(vₖ) times this
+    std = shares * safe_sqrt(torch.addcmul(-tail_p.square(), exp_variances, second_moment))
     std = std.scatter_(1, common, drawn.prediction_std[:, :-1])
-    components = {source: drawn.epistemic + within}
-    return of_classes(log_mean, std, aleatoric, components), spread[:, 0]
+    return categorical_output(log_mean, std, aleatoric, {source: drawn.epistemic + within}), tail_variance[:, 0]

@@ -1,9 +1,7 @@
-"""Build a result a few positions at a time.
+"""The one shape convention, and how a result is built a few positions at a time.
 
-The one shape convention.
-
-Inside the library a model's output is (P, C): P positions (rows, tokens or pixels) by C outputs.
-Draws add leading axes to that. A `Layout` converts between this and the model's own shape.
+Inside the library a model's output is (P, C): P positions (rows, tokens or pixels) by C outputs. Draws add leading
+axes to that. A result of this shape is called flat.
 """
 
 import math
@@ -20,6 +18,8 @@ from .output import UncertaintyOutput, concatenate, map_fields
 
 @dataclass(frozen=True)
 class Layout:
+    """The shape of a model's output, and the conversions between it and (P, C)."""
+
     shape: tuple[int, ...]
     axis: int | None
     """The class axis, counted from the end. `None`: there is none, and every element is a position."""
@@ -34,7 +34,7 @@ class Layout:
 
     @property
     def positions(self) -> tuple[int, ...]:
-        """The shape less the class axis."""
+        """The shape without the class axis."""
         if self.whole_rows:
             return self.shape[:1]
         if self.axis is None:
@@ -51,7 +51,7 @@ class Layout:
         return len(self.shape) == 2 and self.axis == -1
 
     def flatten(self, tensor: Tensor) -> Tensor:
-        """(..., *shape) -> (..., P, C)"""
+        """Reshape (..., *shape) to (..., P, C)."""
         if self.is_flat:
             return tensor
         leading = tensor.shape[: tensor.ndim - len(self.shape)]
@@ -60,19 +60,19 @@ class Layout:
         return tensor.reshape(*leading, math.prod(self.positions), self.n_outputs)
 
     def restore(self, tensor: Tensor) -> Tensor:
-        """(..., P, C) -> (..., *shape)"""
+        """Reshape (..., P, C) to (..., *shape)."""
         if self.axis is None or self.whole_rows:
             return tensor.reshape((*tensor.shape[:-2], *self.shape))
         return tensor.reshape(*tensor.shape[:-2], *self.positions, self.n_outputs).movedim(-1, self.axis)
 
     def restore_like(self, tensor: Tensor, total: Tensor) -> Tensor:
-        """(P, C), or (P, 1) in classification, in the shape of a result's `total`."""
+        """Reshape (P, C), or (P, 1) in classification, to the shape of a result's `total`."""
         return self.restore(tensor) if total.ndim == len(self.shape) else tensor.reshape(total.shape)
 
     def restore_covariance(self, matrices: Tensor) -> Tensor:
-        """(P, C, C) -> (*positions, C, C). A last axis of size 1 counts as the output axis."""
-        lone = self.axis is None and len(self.shape) > 1 and self.shape[-1] == 1
-        return matrices.reshape(*(self.shape[:-1] if lone else self.positions), *matrices.shape[1:])
+        """Reshape (P, C, C) to (*positions, C, C). A last axis of size 1 counts as the output axis."""
+        single_output = self.axis is None and len(self.shape) > 1 and self.shape[-1] == 1
+        return matrices.reshape(*(self.shape[:-1] if single_output else self.positions), *matrices.shape[1:])
 
     def flatten_output(self, out: UncertaintyOutput) -> UncertaintyOutput:
         def flatten(field: Tensor) -> Tensor:
@@ -98,9 +98,9 @@ def in_chunks(
     budget: int = budgets.CHUNK,
     device: torch.device | None = None,
 ) -> UncertaintyOutput:
-    """`compute` over all rows. `cost` is how many values it holds for one row.
+    """Call `compute` on slices of the rows, and join the results. `cost` is how many values it holds for one row.
 
-    Each part is copied into place at once. Parts that were kept would fragment the heap.
+    Each part is copied into place at once, since parts that stayed alive would fragment the heap.
     """
     first, *others = chunks(rows, cost=cost, budget=budget, device=device)
     part = compute(first)
@@ -114,12 +114,13 @@ def in_chunks(
 
 
 def concatenate_stream(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
-    """Results joined along their rows as they come, in pairs. Many small ones, if kept, would fragment the heap."""
-    held: list[UncertaintyOutput] = []
+    """Join results along their rows as they arrive. Many small ones that stayed alive would fragment the heap."""
+    blocks: list[UncertaintyOutput] = []  # of 2ᵏ parts each, which merge as the digits of a binary counter carry
     for count, part in enumerate(parts, 1):
-        merged = (count & -count).bit_length()  # as in a binary counter
-        held[len(held) + 1 - merged :] = [concatenate([*held[len(held) + 1 - merged :], part])]
-    return concatenate(held)
+        carries = (count & -count).bit_length() - 1
+        start = len(blocks) - carries
+        blocks[start:] = [concatenate([*blocks[start:], part])]
+    return concatenate(blocks)
 
 
 gathered = concatenate_stream  # RENAMED

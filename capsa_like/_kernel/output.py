@@ -1,4 +1,4 @@
-"""The result that every wrapper returns."""
+"""The result that every wrapper returns, the functions that transform and join results, and its form as a pytree."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from .._errors import DataError, MissingAttributeError, WrongTypeError, check_choice
 from .._runtime import registry
 from .._runtime.torch_private import GetAttrKey, register_pytree_node, tree_map_only
-from .arrays import UncertaintyArrays, as_dict, as_frame, from_plain, joined_index, to_plain
+from .arrays import UncertaintyArrays, as_dict, as_frame, deserialise_index, serialise_index
 
 if TYPE_CHECKING:
     import pandas
@@ -19,13 +19,12 @@ if TYPE_CHECKING:
 Measure = Literal["entropy", "variance", "pairwise_kl"]
 
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
-_CHILDREN = (*_FIELDS, "corrected_components")
-_OPTIONAL = ("mask", "extras")
-_SETTINGS = {"ignore_index": None, "task_config": "", "measure": "entropy", "fit_id": ""}  # with their defaults
-_ONE_ROW = "one row"  # without its row axis, which shapes alone cannot always tell
-_ABOUT = "about"
-_TRAINERS_PADDING = -100
-_BY_SOURCE = ("components", "corrected_components")
+_MAPPED_FIELDS = (*_FIELDS, "corrected_components")  # those that `map_fields` transforms
+_FIELDS_BY_SOURCE = ("components", "corrected_components")
+_SETTING_DEFAULTS = {"ignore_index": None, "task_config": "", "measure": "entropy", "fit_id": ""}
+_ONE_ROW = "one row"  # the attribute that flags a result without its row axis, which shapes cannot always tell
+_CONTEXT_KEY = "about"
+_TRAINER_PADDING = -100
 _NOT_A_TENSOR = (
     "An UncertaintyOutput is not a tensor. Use its .logits where you used the model's output, "
     "or .prediction for probabilities and regression means. To move or cast it, use .to()."
@@ -76,15 +75,15 @@ class UncertaintyOutput:
             as in [`decompose`][capsa_like.decompose].
         fit_id: which fit of which model made the result, so that a rule can refuse another's. It is empty where that
             is unknown, as after joining the results of different fits.
-        learnt_rows: an opaque sketch, by which a rule's `fit` recognises the rows that the wrapper learnt from.
+        learnt_rows: an opaque sketch, by which a rule's `fit` recognises the rows that the wrapper was fitted on.
         index: the pandas index of the rows, if `predict` was given a data frame or a series. Otherwise `None`.
 
     Example:
         ```python
         out = wrapped(x_new)
-        doubtful = out[out.epistemic.topk(3).indices]
-        print(doubtful.prediction, doubtful.aleatoric, doubtful.novelty)
-        print(doubtful[0].to_dict())  # ready for JSON
+        uncertain = out[out.epistemic.topk(3).indices]
+        print(uncertain.prediction, uncertain.aleatoric, uncertain.novelty)
+        print(uncertain[0].to_dict())  # ready for JSON
         ```
 
     References:
@@ -113,12 +112,12 @@ class UncertaintyOutput:
 
     @property
     def novelty(self) -> Tensor | Any:  # `Any` stands for `None`, so that users of `wrap` need no check
-        """For each row, −log of the chance that a familiar one looks as unusual. `None` without `NoveltyWrapper`."""
+        """−log of the chance that an in-distribution row looks as unusual as each. `None` without `NoveltyWrapper`."""
         return self.extras.get("novelty")
 
     @property
     def unit(self) -> str:
-        """Of `total`, `aleatoric` and `epistemic`: "nats" or "variance"."""
+        """The unit of `total`, `aleatoric` and `epistemic`: "nats" or "variance"."""
         likelihood = registry.find("likelihood", self.task, json.loads(self.task_config or "{}").get("module"))
         return "variance" if self.measure == "variance" else getattr(likelihood, "unit", "values")
 
@@ -132,8 +131,8 @@ class UncertaintyOutput:
                 answering that the answer is this span. "total", "aleatoric" and "epistemic" add up that field.
         """
         check_choice("score", score, ["nll", "total", "aleatoric", "epistemic"])
-        described = json.loads(self.task_config or "{}")
-        likelihood = registry.lookup("likelihood", self.task, described.get("module"))(**described.get("config", {}))
+        stored = json.loads(self.task_config or "{}")
+        likelihood = registry.lookup("likelihood", self.task, stored.get("module"))(**stored.get("config", {}))
         return likelihood.span(self, start, end, score)
 
     def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
@@ -162,7 +161,9 @@ class UncertaintyOutput:
         def array(tensor: Tensor) -> Any:
             return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
-        arrays = tree_map_only(Tensor, array, {name: getattr(self, name) for name in (*_CHILDREN, "novelty", "mask")})
+        arrays = tree_map_only(
+            Tensor, array, {name: getattr(self, name) for name in (*_MAPPED_FIELDS, "novelty", "mask")}
+        )
         measure = "variance" if self.unit == "variance" else self.measure
         return UncertaintyArrays(**arrays, task=self.task, method=self.method, measure=measure)
 
@@ -187,17 +188,18 @@ class UncertaintyOutput:
         Args:
             arrays: the last item of the `predictions` that `Trainer.predict` returns.
         """
-        if not isinstance(arrays, Mapping) or _ABOUT not in arrays:
+        if not isinstance(arrays, Mapping) or _CONTEXT_KEY not in arrays:
             raise DataError("from_arrays takes the dict that Trainer collects: trainer.predict(data).predictions[-1].")
 
-        def tensors(own: Any) -> Any:
-            return {k: tensors(v) for k, v in own.items()} if isinstance(own, Mapping) else torch.as_tensor(own)
+        def to_tensors(tree: Any) -> Any:
+            return {k: to_tensors(v) for k, v in tree.items()} if isinstance(tree, Mapping) else torch.as_tensor(tree)
 
-        (context,), own = arrays[_ABOUT], tensors(arrays)
-        mask, extras = own.pop("mask", None), own.pop("extras", {})
-        out = _unflattened([own[name] for name in _CHILDREN if name in own], context)
-        if mask is not None and (joins := mask == _TRAINERS_PADDING).any():
-            out = map_fields(lambda own: own.masked_fill(joins[(..., *[None] * (own.ndim - joins.ndim))], 0), out)
+        (context,) = arrays[_CONTEXT_KEY]
+        fields = to_tensors(arrays)
+        mask, extras = fields.pop("mask", None), fields.pop("extras", {})
+        out = _unflatten([fields[name] for name in _MAPPED_FIELDS if name in fields], context)
+        if mask is not None and (padding := mask == _TRAINER_PADDING).any():
+            out = map_fields(lambda t: t.masked_fill(padding[(..., *[None] * (t.ndim - padding.ndim))], 0), out)
         return replace(out, mask=None if mask is None else mask == 1, extras=extras)
 
     def __getitem__(self, rows: Any) -> "UncertaintyOutput":
@@ -205,23 +207,23 @@ class UncertaintyOutput:
             raise WrongTypeError(f"An UncertaintyOutput is indexed by row. Read a field as in out.{rows}.")
         if isinstance(rows, tuple) and len(rows) != 1:
             raise WrongTypeError(f"Only rows can be indexed, but the index has {len(rows)} axes. {_NOT_A_TENSOR}")
-        some = map_fields(lambda tensor: tensor[rows], self)
-        lost = self.total.ndim - some.total.ndim
-        by_mask = getattr(rows, "ndim", 0) > 0  # one over tokens takes an axis too, and leaves them as rows
-        vars(some)[_ONE_ROW] = (lost > 0 and not by_mask) or (lost == 0 and _is_one_row(self))
-        some.index = None if self.index is None else _index_at(self, rows)
+        selected = map_fields(lambda tensor: tensor[rows], self)
+        lost_axes = self.total.ndim - selected.total.ndim
+        by_mask = getattr(rows, "ndim", 0) > 0  # a mask over tokens removes an axis too, but leaves rows
+        vars(selected)[_ONE_ROW] = (lost_axes > 0 and not by_mask) or (lost_axes == 0 and _is_one_row(self))
+        selected.index = None if self.index is None else _index_at(self, rows)
         if self.mask is None and not self.extras:
-            return some
+            return selected
         extras = {name: values[rows] for name, values in self.extras.items()}
-        return with_fields(some, mask=None if self.mask is None else self.mask[rows], extras=extras)
+        return with_fields(selected, mask=None if self.mask is None else self.mask[rows], extras=extras)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "index"}
-        return state if self.index is None else state | {"index": to_plain(self.index)}
+        return state if self.index is None else state | {"index": serialise_index(self.index)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"corrected_components": {}, "extras": {}} | state)  # older pickles lack them
-        self.index = from_plain(state["index"]) if "index" in state else None
+        self.index = deserialise_index(state["index"]) if "index" in state else None
 
     def __len__(self) -> int:
         if not self.total.ndim:
@@ -235,7 +237,8 @@ class UncertaintyOutput:
         parts = {"total": self.total, "aleatoric": self.aleatoric, "epistemic": self.epistemic}
         real: Any = ... if self.mask is None else self.mask
         means = ", ".join(f"{name} {part.detach()[real].nanmean():.3g}" for name, part in parts.items())
-        means += "" if self.novelty is None else f"; mean novelty {self.novelty.nanmean():.3g}"
+        if self.novelty is not None:
+            means += f"; mean novelty {self.novelty.nanmean():.3g}"
         return (
             f"UncertaintyOutput(task={self.task!r}, shape={tuple(self.prediction.shape)}, "
             f"components={list(self.components)}; mean {self.unit}: {means})"
@@ -250,7 +253,7 @@ class UncertaintyOutput:
         def __getattr__(self, name: str) -> Tensor:
             if name in vars(self).get("extras", ()):
                 return self.extras[name]
-            fields = f"Its fields are {', '.join(_CHILDREN)}, novelty, mask, method and task."
+            fields = f"Its fields are {', '.join(_MAPPED_FIELDS)}, novelty, mask, method and task."
             hint = _NOT_A_TENSOR if hasattr(Tensor, name) else fields
             raise MissingAttributeError(f"UncertaintyOutput has no attribute {name!r}. {hint}")
 
@@ -261,35 +264,48 @@ class UncertaintyOutput:
         __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
 
 
-def _children(out: UncertaintyOutput) -> tuple[str, ...]:
-    return (*(_CHILDREN if out.corrected_components else _FIELDS), *(name for name in _OPTIONAL if _has(out, name)))
+def with_fields(out: UncertaintyOutput, **changes: Any) -> UncertaintyOutput:
+    """Do what `dataclasses.replace` does, in a tenth of its time: every call of a wrapper makes several copies."""
+    copy = object.__new__(UncertaintyOutput)
+    vars(copy).update(vars(out), **changes)
+    return copy
 
 
-def _has(out: UncertaintyOutput, name: str) -> bool:
-    return out.mask is not None if name == "mask" else bool(getattr(out, name))
+def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> UncertaintyOutput:
+    """Apply `function` to the corresponding tensors of the outputs. The mask and the extras stay the first's."""
+
+    def mapped(name: str) -> Any:
+        values = [vars(out)[name] for out in outputs]
+        if name in _FIELDS_BY_SOURCE:
+            return {source: function(*(parts[source] for parts in values)) for source in values[0]}
+        return function(*values)
+
+    return with_fields(outputs[0], **{name: mapped(name) for name in _MAPPED_FIELDS})
 
 
-def _context(out: UncertaintyOutput) -> str:
-    """What an exported program keeps beside the tensors: "task|method|optional children|settings", less empty ends."""
-    settings = {name: value for name, usual in _SETTINGS.items() if (value := getattr(out, name)) != usual}
-    optional = ",".join(name for name in _OPTIONAL if _has(out, name))
-    return f"{out.task}|{out.method}|{optional}|{json.dumps(settings) if settings else ''}".rstrip("|")
+def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
+    """Join outputs along their rows."""
+    if len(outputs) == 1:
+        return outputs[0]
+    joined = map_fields(lambda *fields: torch.cat(fields), *outputs)
+    mask = None if outputs[0].mask is None else torch.cat([out.mask for out in outputs])  # type: ignore[misc]
+    return replace(joined, mask=mask, extras=joined_extras(outputs))
 
 
-def _unflattened(children: Iterable[Any], context: str) -> UncertaintyOutput:
-    tensors, (task, method, optional, settings) = list(children), (*context.split("|", 3), "", "", "")[:4]
-    named = {name: tensors.pop() for name in reversed(optional.split(",")) if name}
-    named |= dict(zip(_CHILDREN, tensors, strict=False)) | json.loads(settings or "{}")
-    return UncertaintyOutput(**named, task=task, method=method)
+def joined_extras(outputs: Sequence[UncertaintyOutput]) -> dict[str, Tensor]:
+    return {name: torch.cat([out.extras[name] for out in outputs]) for name in outputs[0].extras}
 
 
-register_pytree_node(
-    UncertaintyOutput,
-    lambda out: ([getattr(out, name) for name in _children(out)], _context(out)),
-    _unflattened,
-    serialized_type_name="capsa_like.UncertaintyOutput",
-    flatten_with_keys_fn=lambda out: ([(GetAttrKey(n), getattr(out, n)) for n in _children(out)], _context(out)),
-)
+def with_index(out: UncertaintyOutput, parts: Sequence[Any]) -> UncertaintyOutput:
+    """Give a joined result the pandas indexes of its parts, or no index unless they label all its rows."""
+    if not parts or any(part is None for part in parts) or sum(map(len, parts)) != len(out):
+        return with_fields(out, index=None)
+    return with_fields(out, index=parts[0].append(list(parts[1:])) if len(parts) > 1 else parts[0])
+
+
+def with_row_axis(out: UncertaintyOutput) -> UncertaintyOutput:
+    """Turn a single row, such as `out[0]`, back into a batch of one. Leave any other result as it is."""
+    return out[None] if _is_one_row(out) else out
 
 
 def _is_one_row(out: UncertaintyOutput) -> bool:
@@ -297,7 +313,7 @@ def _is_one_row(out: UncertaintyOutput) -> bool:
 
 
 def _index_at(out: UncertaintyOutput, rows: Any) -> Any:
-    """The index of `out[rows]`. A mask over tokens gives each token the label of its row."""
+    """Return the pandas index of `out[rows]`. A mask over tokens gives each token the label of its row."""
     if _is_one_row(out):
         return out.index if rows is None else None
     numbers = torch.arange(len(out), device=out.total.device)
@@ -306,26 +322,6 @@ def _index_at(out: UncertaintyOutput, rows: Any) -> Any:
         numbers = numbers.view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
     chosen = numbers[rows]
     return out.index[chosen.reshape(-1).cpu().numpy()] if chosen.ndim <= 1 else None
-
-
-def with_index(out: UncertaintyOutput, parts: Sequence[Any]) -> UncertaintyOutput:
-    """A joined result with the pandas indexes of its parts, if they label all its rows."""
-    return with_fields(out, index=joined_index(parts, len(out)))
-
-
-def with_row_axis(out: UncertaintyOutput) -> UncertaintyOutput:
-    return out[None] if _is_one_row(out) else out
-
-
-def to_trainer_dict(out: UncertaintyOutput) -> dict[str, Any]:
-    """Dicts of tensors with the rows on axis 0, which is all that `Trainer` can collect. `from_arrays` undoes it.
-
-    Its strings travel as a key. Tokens always get a mask, in which the −100 that joins batches marks padding too.
-    """
-    own = {name: getattr(out, name) for name in (*_CHILDREN, "extras") if name in _FIELDS or getattr(out, name)}
-    if out.mask is not None or out.prediction.ndim > 2:
-        own["mask"] = (torch.ones_like(out.total) if out.mask is None else out.mask).to(torch.int8)
-    return own | {_ABOUT: {_context(with_fields(out, mask=None, extras={})): out.total.new_zeros(len(out))}}
 
 
 def require_same_fit(who: str, fitted_on: str, given: str) -> None:
@@ -337,36 +333,54 @@ def require_same_fit(who: str, fitted_on: str, given: str) -> None:
         )
 
 
-def with_fields(out: UncertaintyOutput, **changes: Any) -> UncertaintyOutput:
-    """`dataclasses.replace`, in a tenth of its time: every call makes several."""
-    other = object.__new__(UncertaintyOutput)
-    vars(other).update(vars(out), **changes)
-    return other
+def to_trainer_dict(out: UncertaintyOutput) -> dict[str, Any]:
+    """Return nested dicts of tensors, which is all that `transformers.Trainer` can collect. `from_arrays` undoes it.
+
+    The strings travel as a key. Tokens always get a mask, in which the −100 that joins batches marks padding too.
+    """
+    fields = {name: getattr(out, name) for name in (*_MAPPED_FIELDS, "extras") if name in _FIELDS or getattr(out, name)}
+    if out.mask is not None or out.prediction.ndim > 2:
+        fields["mask"] = (torch.ones_like(out.total) if out.mask is None else out.mask).to(torch.int8)
+    _, context = _flatten(with_fields(out, mask=None, extras={}))
+    return fields | {_CONTEXT_KEY: {context: out.total.new_zeros(len(out))}}
 
 
-def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> UncertaintyOutput:
-    """`function` of the same tensor of each output, but for the mask and the extras, which are the first's."""
-
-    def mapped(name: str) -> Any:
-        values = [vars(out)[name] for out in outputs]
-        if name in _BY_SOURCE:
-            return {source: function(*(parts[source] for parts in values)) for source in values[0]}
-        return function(*values)
-
-    return with_fields(outputs[0], **{name: mapped(name) for name in _CHILDREN})
+def _optional_children(out: UncertaintyOutput) -> list[str]:
+    present = {"mask": out.mask is not None, "extras": bool(out.extras)}
+    return [name for name in present if present[name]]
 
 
-def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
-    """Join outputs along their rows."""
-    if len(outputs) == 1:
-        return outputs[0]
-    joined, masks = map_fields(lambda *fields: torch.cat(fields), *outputs), [out.mask for out in outputs]
-    mask = None if masks[0] is None else torch.cat(masks)  # type: ignore[arg-type]
-    return replace(joined, mask=mask, extras=joined_extras(outputs))
+def _child_names(out: UncertaintyOutput) -> list[str]:
+    return [*(_MAPPED_FIELDS if out.corrected_components else _FIELDS), *_optional_children(out)]
 
 
-def joined_extras(outputs: Sequence[UncertaintyOutput]) -> dict[str, Tensor]:
-    return {name: torch.cat([out.extras[name] for out in outputs]) for name in outputs[0].extras}
+def _flatten(out: UncertaintyOutput) -> tuple[list[Any], str]:
+    """Return the pytree's children, and its context "task|method|optional children|settings", less empty ends."""
+    settings = {name: value for name, default in _SETTING_DEFAULTS.items() if (value := getattr(out, name)) != default}
+    context = [out.task, out.method, ",".join(_optional_children(out)), json.dumps(settings) if settings else ""]
+    return [getattr(out, name) for name in _child_names(out)], "|".join(context).rstrip("|")
+
+
+def _flatten_with_keys(out: UncertaintyOutput) -> tuple[list[Any], str]:
+    children, context = _flatten(out)
+    return [(GetAttrKey(name), child) for name, child in zip(_child_names(out), children, strict=True)], context
+
+
+def _unflatten(children: Iterable[Any], context: str) -> UncertaintyOutput:
+    task, method, optional, settings = (*context.split("|", 3), "", "", "")[:4]
+    values = list(children)
+    fields = {name: values.pop() for name in reversed(optional.split(",")) if name}
+    fields |= dict(zip(_MAPPED_FIELDS, values, strict=False)) | json.loads(settings or "{}")
+    return UncertaintyOutput(**fields, task=task, method=method)
+
+
+register_pytree_node(
+    UncertaintyOutput,
+    _flatten,
+    _unflatten,
+    serialized_type_name="capsa_like.UncertaintyOutput",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
 
 
 as_tensors = to_trainer_dict  # RENAMED

@@ -1,7 +1,4 @@
-"""The likelihood that a model's outputs and its targets suggest, where no option says.
-
-What a wrapper's options say of the task, before any data is seen. Options that disagree are refused.
-"""
+"""Decide the task: from a wrapper's options where they say, and otherwise from the model's outputs and the targets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,49 +15,6 @@ from .criteria import FunctionLoss, LossSpec, spec_of_loss
 from .gaussian import Heteroscedastic, Regression, check_second_output
 from .likelihood import IGNORED, Likelihood, likelihood_named
 
-
-def likelihood_for_task(task: Any) -> Likelihood:
-    check_choice("task", task, registry.built_in("likelihood"))
-    return likelihood_named(task)
-
-
-def spec_from_options(options: Mapping[str, Any]) -> LossSpec:
-    """`options` are those that the user set."""
-    task, loss = options.get("task"), options.get("loss")
-    meaning = LossSpec() if loss is None else spec_of_loss(loss)
-    stated, from_logits = f"loss={loss!r}", options.get("from_logits")
-    if meaning is None:
-        if task is None:
-            raise OptionError("A function as loss does not say what the outputs are. Pass task too.")
-        if (own := likelihood_for_task(task)).predicts_noise:
-            raise OptionError(f"A function as loss cannot be honoured for task={task!r}. Use nn.GaussianNLLLoss.")
-        meaning = LossSpec(own, FunctionLoss(options["loss"], own, from_logits=from_logits is not False))
-        if isinstance(index := getattr(loss, "ignore_index", None), int) and index != IGNORED:
-            meaning = replace(meaning, ignore_index=index)
-    elif meaning.likelihood is None:
-        meaning, stated = LossSpec(task and likelihood_for_task(task)), f"task={task!r}"
-    else:
-        if task not in (None, meaning.likelihood.name):
-            if not isinstance(own := likelihood_for_task(task), type(meaning.likelihood)):
-                raise OptionError(f"{stated} is for {meaning.likelihood.name}, but task={task!r}. Leave task out.")
-            meaning = replace(meaning, likelihood=own)
-        if from_logits not in (None, meaning.from_logits):
-            raise OptionError(f"{stated} means from_logits={meaning.from_logits}. Leave from_logits out.")
-    index = options.get("ignore_index", meaning.ignore_index)
-    if meaning.ignore_index not in (None, index):
-        raise OptionError(f"The loss has ignore_index={meaning.ignore_index}, and the wrapper has {index}. Set one.")
-    likelihood = meaning.likelihood
-    for name, implied in (("noise_std", Regression()), ("variance", Heteroscedastic())):
-        if name in options:
-            likelihood, stated = (implied, name + " is given") if likelihood is None else (likelihood, stated)
-            if (likelihood.fits_noise, likelihood.predicts_noise) != (implied.fits_noise, implied.predicts_noise):
-                raise OptionError(f'{name} is for task="{implied.name}", but {stated}. Leave it out.')
-    logits = meaning.from_logits if from_logits is None else from_logits
-    variance = None if options.get("variance") == "variance" else options.get("variance")
-    meaning = replace(meaning, checks_variance=task is None and "variance" not in options)
-    return replace(meaning, likelihood=likelihood, from_logits=logits, ignore_index=index, variance=variance)
-
-
 _PROBLEM_TYPES = {
     "single_label_classification": "classification",
     "multi_label_classification": "multilabel",
@@ -72,12 +26,70 @@ class TwoValues(DataError):
     """The targets seen so far could be binary labels in another coding."""
 
 
+def spec_from_options(options: Mapping[str, Any]) -> LossSpec:
+    """Combine the options that the user set into one `LossSpec`. Refuse those that contradict each other."""
+    task, loss = options.get("task"), options.get("loss")
+    spec = _spec_from_loss_and_task(loss, task, options.get("from_logits"))
+    ignore_index = options.get("ignore_index", spec.ignore_index)
+    if spec.ignore_index not in (None, ignore_index):
+        raise OptionError(
+            f"The loss has ignore_index={spec.ignore_index}, and the wrapper has {ignore_index}. Set one."
+        )
+    likelihood = spec.likelihood
+    reason = f"task={task!r}" if loss is None else f"loss={loss!r}"
+    for name, implied in (("noise_std", Regression()), ("variance", Heteroscedastic())):
+        if name not in options:
+            continue
+        if likelihood is None:
+            likelihood, reason = implied, f"{name} is given"
+        if (likelihood.fits_noise, likelihood.predicts_noise) != (implied.fits_noise, implied.predicts_noise):
+            raise OptionError(f'{name} is for task="{implied.name}", but {reason}. Leave it out.')
+    return replace(
+        spec,
+        likelihood=likelihood,
+        ignore_index=ignore_index,
+        variance=None if options.get("variance") == "variance" else options.get("variance"),
+        checks_variance=task is None and "variance" not in options,
+    )
+
+
+def _spec_from_loss_and_task(loss: Any, task: str | None, from_logits: bool | None) -> LossSpec:
+    logits = True if from_logits is None else from_logits
+    if loss is None:
+        return LossSpec(likelihood_for_task(task) if task else None, from_logits=logits)
+    spec = spec_of_loss(loss)
+    if spec is None:
+        if task is None:
+            raise OptionError("A function as loss does not say what the outputs are. Pass task too.")
+        likelihood = likelihood_for_task(task)
+        if likelihood.predicts_noise:
+            raise OptionError(f"A function as loss cannot be honoured for task={task!r}. Use nn.GaussianNLLLoss.")
+        index = getattr(loss, "ignore_index", None)
+        ignore_index = index if isinstance(index, int) and index != IGNORED else None
+        return LossSpec(likelihood, FunctionLoss(loss, likelihood, from_logits=logits), logits, ignore_index)
+    assert spec.likelihood is not None
+    if task not in (None, spec.likelihood.name):  # it may narrow the loss's, as "binary" does a BCE's
+        likelihood = likelihood_for_task(task)
+        if not isinstance(likelihood, type(spec.likelihood)):
+            raise OptionError(f"loss={loss!r} is for {spec.likelihood.name}, but task={task!r}. Leave task out.")
+        spec = replace(spec, likelihood=likelihood)
+    if from_logits not in (None, spec.from_logits):
+        raise OptionError(f"loss={loss!r} means from_logits={spec.from_logits}. Leave from_logits out.")
+    return spec
+
+
+def likelihood_for_task(task: Any) -> Likelihood:
+    check_choice("task", task, registry.built_in("likelihood"))
+    return likelihood_named(task)
+
+
 def likelihood_for_problem_type(problem_type: str | None) -> Likelihood | None:
-    """That of a Hugging Face config."""
+    """Return the likelihood that a Hugging Face config's `problem_type` names, if any."""
     return likelihood_named(_PROBLEM_TYPES[problem_type]) if problem_type in _PROBLEM_TYPES else None
 
 
 def infer_from_outputs(layout: Layout, from_logits: bool) -> Likelihood:
+    """Guess the task where there are no targets: classes, or one probability."""
     if layout.axis is None and from_logits:
         raise ModelError(
             f"The model returned shape {layout.shape}: one output per row, which could be a logit or a regression. "
@@ -86,26 +98,13 @@ def infer_from_outputs(layout: Layout, from_logits: bool) -> Likelihood:
     return Binary() if layout.axis is None else Categorical()
 
 
-def resolution_advice(outputs: Sequence[int], targets: Sequence[int]) -> str:
-    """The fix, if these are the shapes of a map (rows, channels, *size) and of targets at another resolution."""
-    n_axes = len(outputs) - 2
-    if n_axes not in (2, 3) or len(targets) <= n_axes or targets[0] != outputs[0]:
-        return ""
-    size, channels = tuple(targets[-n_axes:]), tuple(targets[1:-n_axes])
-    if size == tuple(outputs[2:]) or channels not in ((), (1,), (outputs[1],)):
-        return ""
-    mode = "bilinear" if n_axes == 2 else "trilinear"
-    return (
-        " If the model predicts at another resolution than its labels have, resize its outputs as its loss does: "
-        f'output_fn=lambda out: F.interpolate(out, size={size}, mode="{mode}"). For Hugging Face, use out.logits.'
-    )
-
-
 def infer_from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, from_logits: bool) -> Likelihood:
-    """All are (P, C), and `second` is the model's second output, if it has one of that shape."""
-    present, several = (targets != IGNORED) & ~targets.isnan(), outputs.shape[1] > 1
-    labels, whole = Multilabel() if several else Binary(), present.all(-1)
-    if several and whole.equal(present.any(-1)) and Categorical().explains(targets[whole]):
+    """Guess the task from outputs, targets and the model's second output if it has one, all (P, C)."""
+    present = (targets != IGNORED) & ~targets.isnan()
+    complete = present.all(-1)
+    several = outputs.shape[1] > 1
+    labels = Multilabel() if several else Binary()
+    if several and complete.equal(present.any(-1)) and Categorical().explains(targets[complete]):
         return Categorical()
     if not from_logits or labels.explains(targets[present]):
         return labels
@@ -129,6 +128,21 @@ def infer_from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, 
             'For real values, pass task="regression", and for counts whose log rates the model gives, task="count".'
         )
     return Regression()
+
+
+def resolution_advice(outputs: Sequence[int], targets: Sequence[int]) -> str:
+    """Return advice if these are the shapes of a map (rows, channels, *size) and of targets at another resolution."""
+    n_axes = len(outputs) - 2
+    if n_axes not in (2, 3) or len(targets) <= n_axes or targets[0] != outputs[0]:
+        return ""
+    size, channels = tuple(targets[-n_axes:]), tuple(targets[1:-n_axes])
+    if size == tuple(outputs[2:]) or channels not in ((), (1,), (outputs[1],)):
+        return ""
+    mode = "bilinear" if n_axes == 2 else "trilinear"
+    return (
+        " If the model predicts at another resolution than its labels have, resize its outputs as its loss does: "
+        f'output_fn=lambda out: F.interpolate(out, size={size}, mode="{mode}"). For Hugging Face, use out.logits.'
+    )
 
 
 from_task = likelihood_for_task  # RENAMED

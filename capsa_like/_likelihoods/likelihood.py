@@ -1,4 +1,7 @@
-"""All that depends on the kind of target. Nothing outside this folder asks for a task's name."""
+"""`Likelihood`, the base of everything that depends on the kind of target, and how to find one by its task's name.
+
+Nothing outside this folder branches on that name. Outputs and targets are flat, (P, C), and a missing target is NaN.
+"""
 
 import functools
 import inspect
@@ -21,7 +24,7 @@ from .._runtime import registry
 from .loss import Loss, derivative
 
 TaskName = Literal["classification", "binary", "multilabel", "regression", "heteroscedastic", "count", "span"]
-IGNORED = -100
+IGNORED = -100  # the target of a position whose label is missing
 OUT_OF_SCOPE = -(2**30)
 """The target to give a row for which every answer is wrong, such as one of an unknown class.
 
@@ -36,7 +39,7 @@ Example:
     print(capsa_like.AbstentionRule(max_error=0.15).fit(wrapped(rows), targets).summary())
     ```
 """
-_NODES = 24
+_HERMITE_NODES = 24
 
 
 class WrongGuess(DataError):
@@ -83,7 +86,7 @@ class Likelihood(Loss):
     predicts_the_mean = True
     """Whether an interval around the prediction says where the target lies."""
     least_target = -math.inf
-    """No interval reaches below it."""
+    """The smallest possible target. No interval reaches below it."""
     couples_outputs = False
     """Whether a position's outputs have a meaning only together, as classes do."""
     classes_vary = False
@@ -91,7 +94,7 @@ class Likelihood(Loss):
     activation: str | None = None
     """The function that ends a model which is wrapped with `from_logits=False`."""
     summed_criterion: type[nn.Module] | None = None
-    """The criterion of torch that BackPACK takes for it."""
+    """The matching criterion of torch, which BackPACK needs."""
 
     def __init_subclass__(cls, *, abstract: bool = False):
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -123,7 +126,8 @@ class Likelihood(Loss):
         """
 
     def config(self) -> dict[str, Any]:
-        names = _arguments(cast(Any, type(self)))
+        """Return the constructor's arguments, from the attributes of the same names."""
+        names = _argument_names(cast(Any, type(self)))
         if absent := [name for name in names if not hasattr(self, name)]:
             raise OptionError(f"{type(self).__name__} must keep its argument as self.{absent[0]}, to be saved with it.")
         return {name: getattr(self, name) for name in names}
@@ -143,152 +147,158 @@ class Likelihood(Loss):
         return self.moments(outputs)[0]
 
     def moments_under(self, outputs: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`moments`, given the noise that was fitted or predicted, if the likelihood has one."""
+        """Return `moments`, given the noise variance that was fitted or predicted, if the likelihood has one."""
         return self.moments(outputs) if noise is None else (outputs, noise)
 
     def averaged(self, outputs: Tensor, variances: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Under Gaussian outputs: the prediction, `aleatoric` and `epistemic`. A link takes Gauss-Hermite nodes."""
+        """Return E μ(z), E σ²(z) and Var μ(z) for z ~ N(outputs, variances). A link takes Gauss-Hermite quadrature."""
         if self.in_target_units:
             return *self.moments_under(outputs, noise), variances
-        nodes, weights = (outputs.new_tensor(p)[:, None, None] for p in np.polynomial.hermite_e.hermegauss(_NODES))
-        weights, own = weights / weights.sum(), self.mean(outputs)
+        rule = np.polynomial.hermite_e.hermegauss(_HERMITE_NODES)
+        nodes, weights = (outputs.new_tensor(values)[:, None, None] for values in rule)
+        weights = weights / weights.sum()
+        centre = self.mean(outputs)
         means, noises = self.moments(outputs + nodes * safe_sqrt(variances))
-        shift = (weights * (means - own)).sum(0)
-        return own + shift, (weights * noises).sum(0), (weights * (means - own - shift).square()).sum(0)
+        shift = (weights * (means - centre)).sum(0)
+        return centre + shift, (weights * noises).sum(0), (weights * (means - centre - shift).square()).sum(0)
 
     def stamped(self, out: UncertaintyOutput) -> UncertaintyOutput:
-        """The kernel's result as this task's."""
+        """Fill in the task of the kernel's result, and its `logits` where there is a link."""
         linked = self.family is Family.MOMENTS and not self.in_target_units
         logits = self.link(out.prediction) if linked else out.logits
-        return with_fields(out, logits=logits, task=self.name, task_config=self.described)
+        return with_fields(out, logits=logits, task=self.name, task_config=self.task_config)
 
     @cached_property
-    def described(self) -> str:
-        """What a result needs besides the name to find this likelihood again."""
-        own = {"module": registry.home_of(type(self)), "config": self.config()}
-        return json.dumps(own) if any(own.values()) else ""
+    def task_config(self) -> str:
+        """The JSON that a result needs, besides the name, to find this likelihood again. It is usually empty."""
+        stored = {"module": registry.home_of(type(self)), "config": self.config()}
+        return json.dumps(stored) if any(stored.values()) else ""
 
     def rank(self, n_outputs: int) -> int:
-        """Of the Hessian."""
+        """Return the rank of the loss's Hessian at one position."""
         return n_outputs
 
     def sensitivities(self, outputs: Tensor) -> Tensor:
-        """(P, rank, C): vectors u such that a small change d in the outputs adds Σ (u·d)² to `epistemic`."""
+        """Return vectors u, (P, rank, C), such that a small change d in the outputs adds Σ (u·d)² to `epistemic`."""
         with torch.enable_grad():
             slopes = derivative(self.mean(leaf := outputs.detach().requires_grad_()), leaf)
         return torch.diag_embed(slopes)
 
-    def spread(self, outputs: Tensor) -> Tensor:
-        """What the size of each position's residuals is proportional to."""
+    def residual_scale(self, outputs: Tensor) -> Tensor:
+        """Return what the size of each position's residuals is proportional to."""
         return torch.ones_like(outputs)
 
     # The model's outputs
 
     def for_outputs(self, layout: Layout, *, labelled: bool) -> "Likelihood":
-        """Itself, or the form of it that suits outputs of this shape. Raises if none does."""
+        """Return the form of this likelihood that suits outputs of this shape. Raise if none does."""
         return self
 
     def has_class_axis(self) -> bool:
         return True
 
     def check_outputs(self, outputs: Tensor, *, from_logits: bool, activated: bool) -> None:
-        """Of the model's first outputs, (P, C). `activated`: they come from a softmax or a sigmoid."""
+        """Raise if the model's outputs cannot be this task's. `activated` says that a softmax or sigmoid made them."""
         if not from_logits:
             raise OptionError(f"from_logits=False is for probabilities, but the task is {self.name!r}. Leave it out.")
         mean = self.moments_under(outputs.double(), outputs if self.fits_noise or self.predicts_noise else None)[0]
-        if (torch.isfinite(again := self.link(mean)) & ~torch.isclose(again, outputs.double(), 1e-3, 1e-3)).any():
+        if (torch.isfinite(linked := self.link(mean)) & ~torch.isclose(linked, outputs.double(), 1e-3, 1e-3)).any():
             raise OptionError(f"{type(self).__name__}.link must give the outputs back from the mean of its moments.")
 
     def usable(self, outputs: Tensor) -> Tensor:
-        """What has to be finite of outputs (..., C)."""
+        """Return the values that must be finite for outputs (..., C) to be valid."""
         return outputs
 
     def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
-        """Looks, on a sample of the training data, for signs that the outputs mean something else.
+        """Raise or warn if a sample of the training data suggests that the outputs mean something else.
 
-        `guessed`: the user did not name the task. `raw`: these are the model's outputs as it returned them.
+        `guessed` says that the task was inferred, and `raw` that the outputs are as the model returned them.
         """
 
     # The targets
 
     def from_one_target(self, targets: Tensor, n_outputs: int, name: str) -> Tensor | None:
-        """Targets (P, C) from one for each position, if it takes those. A missing one is NaN in both."""
+        """Expand one target for each position, (P,), to (P, C). Return `None` if the task takes no such targets."""
         return None
 
     def checked(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
-        """The targets (P, C) of the batch with this name, and which positions have any."""
+        """Validate the targets of the batch called `name`. Return them, and which positions have any, (P,)."""
         try:
             self.check(targets[present := ~targets.isnan()])
         except ValueError as error:
             raise DataError(f"The targets of {name} do not suit task={self.name!r}. {error}") from error
         return targets, present.any(-1)
 
-    # Judging predictions
+    # Scoring predictions
 
     def errors(self, prediction: Tensor, targets: Tensor) -> Tensor:
-        """What trained members are compared by, for each output."""
+        """Return the error of each output, by which trained members are compared."""
         return (prediction - targets).square()
 
     def best_constants(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The predictions with the least mean and the least median of those errors, both (C,)."""
+        """Return the constant predictions with the lowest mean and the lowest median of `errors`, both (C,)."""
         return targets.nanmean(0), targets.nanmedian(0).values
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        """For a flat result, the values (P, C) whose means `evaluate` reports. The first is a proper score."""
+        """Return the values (P, C) whose means `evaluate` reports for a flat result. The first is a proper score."""
         return gaussian_scores((targets - out.prediction).square(), out.total)
 
     def interval(self, out: UncertaintyOutput, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
-        """What a conformal interval starts from: two ends, and the variance by whose root they move apart."""
+        """Return the two ends that a conformal interval starts from, and the variance that scales its widening."""
         return out.prediction, out.prediction, out.total
 
     def span(self, out: UncertaintyOutput, start: Any, end: Any, score: str) -> Tensor:
+        """Implement `UncertaintyOutput.span`."""
         raise DataError(
             f"span needs one class for each token, (rows, tokens, classes), but this result has task={self.name!r} and "
             f"shape {tuple(out.prediction.shape)}. Index one row with a slice, as in out[:1]."
         )
 
     def placed(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
-        """The result with whatever `layout_of` needs beyond its shapes."""
+        """Record in the result whatever `layout_of` cannot tell from its shapes."""
         return out
 
     def layout_of(self, out: UncertaintyOutput) -> Layout:
+        """Recover the layout of the outputs that a result was made from."""
         shape = tuple(out.prediction.shape)
         return Layout(shape, -1 if len(shape) == 2 else None)
 
 
-@functools.lru_cache(maxsize=64)
-def _arguments(kind: type) -> list[str]:
-    return list(inspect.signature(kind).parameters)
-
-
-def is_out_of_scope(targets: Tensor) -> Tensor:
-    """In a narrow type the code would wrap around to 0, or round to −∞."""
-    return targets == OUT_OF_SCOPE if targets.element_size() >= 4 else torch.zeros_like(targets, dtype=torch.bool)
-
-
-def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:
-    nll = (squared / variances + (2 * math.pi * variances).log()) / 2
-    return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * variances).to(nll.dtype)}
-
-
-def likelihood_named(task: str, described: str = "") -> Likelihood:
-    if not described:
-        return _plain(task)
-    own = json.loads(described)
-    return registry.lookup("likelihood", task, own.get("module"))(**own.get("config", {}))
-
-
-@functools.cache
-def _plain(task: str) -> Likelihood:
-    """One of the library's own that takes no arguments."""
-    kind = registry.lookup("likelihood", task)
-    if needed := _arguments(kind):
-        raise OptionError(f"task={task!r} needs its {needed[0]}. Pass loss={task.title()}Loss({needed[0]}) instead.")
-    return kind()
+def likelihood_named(task: str, task_config: str = "") -> Likelihood:
+    """Build the likelihood that has this `name` and `task_config`."""
+    if not task_config:
+        return _built_in(task)
+    stored = json.loads(task_config)
+    return registry.lookup("likelihood", task, stored.get("module"))(**stored.get("config", {}))
 
 
 def likelihood_of(out: UncertaintyOutput) -> Likelihood:
     return likelihood_named(out.task, out.task_config)
+
+
+@functools.cache
+def _built_in(task: str) -> Likelihood:
+    """Return the shared instance of a built-in likelihood that takes no arguments."""
+    kind = registry.lookup("likelihood", task)
+    if needed := _argument_names(kind):
+        raise OptionError(f"task={task!r} needs its {needed[0]}. Pass loss={task.title()}Loss({needed[0]}) instead.")
+    return kind()
+
+
+@functools.lru_cache(maxsize=64)
+def _argument_names(kind: type) -> list[str]:
+    return list(inspect.signature(kind).parameters)
+
+
+def is_out_of_scope(targets: Tensor) -> Tensor:
+    """Mark the targets that are `OUT_OF_SCOPE`. A narrow dtype has none: the code would become 0 or −∞ in it."""
+    return targets == OUT_OF_SCOPE if targets.element_size() >= 4 else torch.zeros_like(targets, dtype=torch.bool)
+
+
+def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:
+    """Return the Gaussian NLL of squared residuals, and whether each lies in the central 95% interval."""
+    nll = (squared / variances + (2 * math.pi * variances).log()) / 2
+    return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * variances).to(nll.dtype)}
 
 
 named = likelihood_named  # RENAMED

@@ -1,9 +1,8 @@
-"""What a model was trained to minimise, with its first two derivatives in the model's outputs.
+"""What a model was trained to minimise, ℓ, with its gradient and its Hessian Λ = ∂²ℓ/∂z² in the model's outputs z.
 
-Outputs are (..., P, C) and targets (P, C). An output whose target is NaN adds nothing to any of the three.
-`noise` broadcasts against the outputs and divides the loss. It is a regression's noise variance, and otherwise 1.
-
-The Hessian of a loss in the outputs, at each position. Where it can, it costs C values and not C².
+Λ is the middle of the generalised Gauss-Newton matrix Σ Jᵀ Λ J. Outputs are (..., P, C) and targets (P, C). An output
+whose target is NaN adds nothing. `noise` broadcasts against the outputs and divides the loss: it is a regression's
+noise variance, and otherwise 1.
 """
 
 from dataclasses import dataclass
@@ -16,25 +15,82 @@ from torch import Tensor
 from .._kernel.layout import Layout
 
 
+class Loss:
+    """A loss of the outputs. A subclass supplies `loss`, and may replace autograd by closed forms."""
+
+    scale_is_arbitrary = False
+    """Whether any multiple of the loss would train the same model, so that an automatic prior must first scale it."""
+    smooth = True
+    """Whether it is known to have curvature. If not, `fit` looks, and takes a surrogate where there is none."""
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each output, shaped as the outputs. For a likelihood, that is the negative log likelihood.
+
+        Args:
+            outputs: the model's outputs.
+            targets: their targets, in the same shape. None is missing.
+        """
+        raise NotImplementedError
+
+    def value(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> Tensor:
+        """Return the loss of each position, (..., P)."""
+        return (self._terms(outputs, targets) / noise).sum(-1)
+
+    def value_and_gradient(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss of each position, (..., P), and its gradient in the outputs, (..., P, C)."""
+        with torch.enable_grad():
+            terms = self._terms(leaf := outputs.detach().requires_grad_(), targets)
+            gradient = derivative(terms, leaf)
+        return (terms.detach() / noise).sum(-1), gradient / noise
+
+    def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> "OutputHessian":
+        """Return Λ for outputs (P, C), with negative second derivatives set to 0."""
+        with torch.enable_grad():
+            terms = self._terms(leaf := outputs.detach().requires_grad_(), targets)
+            second = derivative(derivative(terms, leaf, create_graph=True), leaf)
+        return RankOneHessian.of_diagonal(second.clamp(min=0) / noise)
+
+    def is_elementwise(self, outputs: Tensor, targets: Tensor) -> bool:
+        """Whether the loss has a separate term for each output."""
+        return True
+
+    def require_suited(self, layout: Layout) -> None:
+        """Raise if the loss cannot apply to outputs of this shape."""
+
+    def _terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return `loss`, with 0 where the target is missing."""
+        missing = targets.isnan()
+        filled = targets.masked_fill(missing, 1).expand_as(outputs)
+        return self.loss(outputs.masked_fill(missing, 1), filled).masked_fill(missing, 0)
+
+
+def derivative(values: Tensor, leaf: Tensor, *, create_graph: bool = False) -> Tensor:
+    """Return the gradient of `values.sum()` in `leaf`, which is 0 if they do not depend on it."""
+    if not values.requires_grad:
+        return torch.zeros_like(leaf)
+    total = values.sum()
+    return torch.autograd.grad(total, leaf, retain_graph=True, create_graph=create_graph, materialize_grads=True)[0]
+
+
 class Hessian(Protocol):
     """One symmetric (C, C) matrix Λ for each of P positions."""
 
     def dense(self) -> Tensor:
-        """(P, C, C)"""
+        """Return Λ, (P, C, C)."""
 
     def diagonal(self) -> Tensor:
-        """(P, C)"""
+        """Return diag Λ, (P, C)."""
 
     def sum(self) -> Tensor:
-        """Σ over positions, (C, C)."""
+        """Return the sum of Λ over positions, (C, C)."""
 
     def along(self, directions: Tensor) -> Tensor:
-        """uᵀ Λ u for each column u of `directions`, (C, K) -> (P, K)."""
+        """Return uᵀ Λ u for each column u of `directions`, (C, K) -> (P, K)."""
 
 
 @dataclass(frozen=True)
 class RankOneHessian:
-    """Λ = diag(base) − outer outerᵀ, which is diagonal or a softmax's."""
+    """Λ = diag(base) − outer outerᵀ, from two (P, C) tensors. It is diagonal, or a softmax's diag p − ppᵀ."""
 
     base: Tensor
     outer: Tensor
@@ -52,11 +108,12 @@ class RankOneHessian:
         return self.base @ directions.square() - (self.outer @ directions).square()
 
     def times(self, matrices: Tensor) -> Tensor:
-        """Λ T, for T (P, C, Z)."""
+        """Return Λ T, for T (P, C, Z)."""
         outer = self.outer[..., None]
         return self.base[..., None] * matrices - outer * (outer.mT @ matrices)
 
     def scaled(self, scale: Tensor) -> "RankOneHessian":
+        """Return diag(scale) Λ diag(scale)."""
         return RankOneHessian(self.base * scale.square(), self.outer * scale)
 
     @classmethod
@@ -64,7 +121,7 @@ class RankOneHessian:
         return cls(values, torch.zeros_like(values))
 
     def root_times(self, vectors: Tensor) -> Tensor:
-        """R v for a root with R Rᵀ = Λ: (..., P, rank) -> (..., P, C).
+        """Return R v for a root with R Rᵀ = Λ: (..., P, rank) -> (..., P, C).
 
         A rank of C − 1 is a softmax's: κ (diag p − ppᵀ) = diag √(κp) (I − √p√pᵀ) diag √(κp).
         """
@@ -76,10 +133,9 @@ class RankOneHessian:
 
 @dataclass(frozen=True)
 class DenseHessian:
-    """Λ = R Rᵀ"""
+    """Λ = R Rᵀ, for a loss whose Hessian has no structure."""
 
-    root: Tensor
-    """(P, C, rank)"""
+    root: Tensor  # (P, C, rank)
 
     def dense(self) -> Tensor:
         return self.root @ self.root.mT
@@ -107,60 +163,6 @@ OutputHessian = RankOneHessian | DenseHessian
 
 
 def orthogonal_to(unit: Tensor, vectors: Tensor) -> Tensor:
-    """An isometry from (..., C − 1) onto the vectors orthogonal to a non-negative `unit` (..., C): a reflection."""
+    """Map (..., C − 1) by a reflection onto the vectors orthogonal to a non-negative `unit` (..., C)."""
     mirror = torch.cat([unit[..., :-1], unit[..., -1:] + 1], -1)
     return F.pad(vectors, (0, 1)) - mirror * (vectors * unit[..., :-1]).sum(-1, keepdim=True) / mirror[..., -1:]
-
-
-class Loss:
-    """A subclass supplies `loss`, and may replace autograd by closed forms."""
-
-    scale_is_arbitrary = False
-    """Training would be the same under any multiple of it, so an automatic prior first finds the right one."""
-    smooth = True
-    """Whether it is known to have curvature. If not, `fit` looks, and takes a surrogate where there is none."""
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each output, shaped as the outputs. For a likelihood, that is the negative log likelihood.
-
-        Args:
-            outputs: the model's outputs.
-            targets: their targets, in the same shape. None is missing.
-        """
-        raise NotImplementedError
-
-    def value(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> Tensor:
-        """(..., P)"""
-        return (self._terms(outputs, targets) / noise).sum(-1)
-
-    def value_and_gradient(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            terms = self._terms(leaf := outputs.detach().requires_grad_(), targets)
-            gradient = derivative(terms, leaf)
-        return (terms.detach() / noise).sum(-1), gradient / noise
-
-    def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> OutputHessian:
-        """For outputs (P, C). Where the second derivative is negative, it is 0."""
-        with torch.enable_grad():
-            terms = self._terms(leaf := outputs.detach().requires_grad_(), targets)
-            second = derivative(derivative(terms, leaf, again=True), leaf)
-        return RankOneHessian.of_diagonal(second.clamp(min=0) / noise)
-
-    def is_elementwise(self, outputs: Tensor, targets: Tensor) -> bool:
-        """Whether it has a term for each output, which could be weighed on its own."""
-        return True
-
-    def require_suited(self, layout: Layout) -> None:
-        """Raises if it cannot apply to outputs of this shape."""
-
-    def _terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        missing = targets.isnan()
-        filled = targets.masked_fill(missing, 1).expand_as(outputs)
-        return self.loss(outputs.masked_fill(missing, 1), filled).masked_fill(missing, 0)
-
-
-def derivative(values: Tensor, leaf: Tensor, *, again: bool = False) -> Tensor:
-    """Of their sum. With `again`, it can be differentiated in turn."""
-    if not values.requires_grad:
-        return torch.zeros_like(leaf)
-    return torch.autograd.grad(values.sum(), leaf, retain_graph=True, create_graph=again, materialize_grads=True)[0]

@@ -18,7 +18,8 @@ class Poisson(Likelihood):
         return outputs.exp() - targets * outputs + (targets + 1).lgamma()
 
     def moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return (rate := outputs.exp()), rate
+        rate = outputs.exp()
+        return rate, rate
 
     def link(self, mean: Tensor) -> Tensor:
         return mean.clamp(min=torch.finfo(mean.dtype).tiny).log()
@@ -28,7 +29,7 @@ class Poisson(Likelihood):
             raise ValueError(f"A count cannot be negative, and they reach {targets.min():g}.")
 
     def averaged(self, outputs: Tensor, variances: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The rate is log-normal."""
+        """Use the closed form: with Gaussian outputs the rate is log-normal."""
         rate = (outputs + variances / 2).exp()
         return rate, rate, rate.square() * variances.expm1()
 
@@ -40,20 +41,22 @@ class Poisson(Likelihood):
             )
 
     def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
-        own, judged, constant = ((p - targets).square().nanmean() for p in (outputs, outputs.exp(), targets.nanmean(0)))
-        if raw and outputs.min() >= 0 and own < min(judged / 2, 1.2 * constant):
+        as_is, as_log, constant = (
+            self.errors(p, targets).nanmean() for p in (outputs, outputs.exp(), targets.nanmean(0))
+        )
+        if raw and outputs.min() >= 0 and as_is < min(as_log / 2, 1.2 * constant):
             raise DataError(
                 "The model's outputs match the counts as they are, so they are rates and not log rates. "
                 "Pass loss=nn.PoissonNLLLoss(log_input=False)."
             )
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        """The NLL is a negative binomial's: the rate is taken as a gamma variable, whose shape k gives `total`."""
+        """Score by a negative binomial: the rate is taken as a gamma variable, whose shape k gives `total`."""
         rate = out.prediction.double().clamp(min=1e-300)
         excess = out.epistemic + (out.aleatoric - out.prediction).clamp(min=0)
         k, y = (rate.square() / excess).nan_to_num(1e8).clamp(1e-8, 1e8), targets.double()
-        ways = (y + k).lgamma() - k.lgamma() - (y + 1).lgamma()
-        nll = k * (rate / k).log1p() - torch.xlogy(y, rate / (rate + k)) - ways
+        log_binomial = (y + k).lgamma() - k.lgamma() - (y + 1).lgamma()
+        nll = k * (rate / k).log1p() - torch.xlogy(y, rate / (rate + k)) - log_binomial
         return super().scores(out, targets) | {"nll": nll}
 
 

@@ -67,22 +67,27 @@ class QuantileLoss(nn.Module):
 
 
 class Quantile(Likelihood):
-    """The target's variance is that of the Gaussian whose quantiles are closest. A single one takes a fitted noise."""
+    """One output for each of the `levels`, along the class axis `axis`.
 
-    smooth = predicts_the_mean = False
+    The target's variance is that of the Gaussian whose quantiles are closest. A single quantile takes a fitted noise.
+    """
+
+    smooth = False
+    predicts_the_mean = False
 
     def __init__(self, levels: list[float], axis: int | None = None):
         self.levels, self.axis = levels, axis
-        self.fits_noise, self.couples_outputs = len(levels) == 1, len(levels) > 1
+        self.fits_noise = len(levels) == 1
+        self.couples_outputs = len(levels) > 1
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _pinball(outputs, targets, self.levels)
 
     def moments(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return outputs, self.spread(outputs).square()
+        return outputs, self.residual_scale(outputs).square()
 
-    def spread(self, outputs: Tensor) -> Tensor:
-        """The least-squares slope of the outputs on the standard normal's quantiles."""
+    def residual_scale(self, outputs: Tensor) -> Tensor:
+        """Return the least-squares slope of the outputs on the standard normal's quantiles."""
         if self.fits_noise:
             return torch.ones_like(outputs)
         normal = np.array([NormalDist().inv_cdf(level) for level in self.levels])
@@ -98,7 +103,7 @@ class Quantile(Likelihood):
         return Quantile(self.levels, layout.axis)
 
     def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
-        """The share of targets below an output is its level. If those are a reordering of the levels, say so."""
+        """Raise if the shares of targets below the outputs match the levels, but in another order."""
         shares, levels = (targets < outputs).double().mean(0), outputs.new_tensor(self.levels)
         as_listed = (shares - levels).abs().max()
         reordered = (shares.sort().values - levels.sort().values).abs().max()
@@ -115,22 +120,23 @@ class Quantile(Likelihood):
         return self.loss(prediction, targets)
 
     def best_constants(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return (best := targets[:, 0].nanquantile(targets.new_tensor(self.levels))), best
+        best = targets[:, 0].nanquantile(targets.new_tensor(self.levels))
+        return best, best
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        """`below_0.05` is the share of targets under that quantile, which should be 0.05."""
+        """Return the pinball loss, and for each level a score such as `below_0.05`, whose mean should be 0.05."""
         below = (targets <= out.prediction).to(targets.dtype)
         shares = {f"below_{level:g}": below[:, [k]].expand_as(below) for k, level in enumerate(self.levels)}
         return {"pinball": self.loss(out.prediction, targets)} | shares
 
     def interval(self, out: UncertaintyOutput, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The two quantiles that are nearest to the interval's own (Romano, Patterson and Candès, 2019)."""
+        """Start from the two quantiles that are nearest to the interval's own (Romano, Patterson and Candès, 2019)."""
         if self.fits_noise:
             return out.prediction, out.prediction, torch.ones_like(out.total)
         order = sorted(range(len(self.levels)), key=self.levels.__getitem__)
-        low = min(order[:-1], key=lambda place: abs(self.levels[place] - (1 - coverage) / 2))
-        high = min(order[order.index(low) + 1 :], key=lambda place: abs(self.levels[place] - (1 + coverage) / 2))
-        first, second = (out.prediction.narrow(self.axis or -1, place, 1) for place in (low, high))
+        low = min(order[:-1], key=lambda k: abs(self.levels[k] - (1 - coverage) / 2))
+        high = min(order[order.index(low) + 1 :], key=lambda k: abs(self.levels[k] - (1 + coverage) / 2))
+        first, second = (out.prediction.narrow(self.axis or -1, k, 1) for k in (low, high))
         return first.minimum(second), first.maximum(second), torch.ones_like(first)
 
     def layout_of(self, out: UncertaintyOutput) -> Layout:
@@ -138,6 +144,7 @@ class Quantile(Likelihood):
 
 
 def _pinball(outputs: Tensor, targets: Tensor, levels: list[float]) -> Tensor:
+    """Return r (τ − [r < 0]) for the residuals r and the levels τ."""
     residuals = targets - outputs
     return residuals * (residuals.new_tensor(levels) - (residuals < 0).to(residuals.dtype))
 
