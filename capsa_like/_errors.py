@@ -1,6 +1,6 @@
-"""Errors and warnings. Each error is a `CapsaError` and the built-in type that fits it.
+"""Errors, warnings and the checks of arguments. Each error is a `CapsaError` and the built-in type that fits it.
 
-This file cannot move: errors that were pickled before 0.7 name it.
+This file cannot move, and its classes cannot be renamed: pickled errors name them.
 """
 
 import importlib
@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-_NOT_THE_CALLER = ("capsa_like", "torch", "contextlib", "functools")
+_LIBRARY_PACKAGES = ("capsa_like", "torch", "contextlib", "functools")  # whose frames a warning skips
 
 WARNING_FILTERS = threading.RLock()
-"""To hold around `catch_warnings`: threads that overlapped would each restore the other's filters."""
+"""Hold this around `catch_warnings`: threads that overlapped would each restore the other's filters."""
 
 
 class CapsaError(Exception):
@@ -78,7 +78,7 @@ class ModelError(CapsaError, ValueError):
 
 
 class NoFastRule(ModelError):
-    """The last layer is not one linear map on features. `parameters` names what it is made of."""
+    """The last layer is not one linear map of features, so has no closed form. `parameters` names its weights."""
 
     def __init__(self, message: str, parameters: Collection[str] = ()):
         super().__init__(message)
@@ -106,14 +106,15 @@ class MissingExtraError(CapsaError, ImportError):
 
 
 def warn(message: str) -> None:
-    """A `CapsaWarning` that points at the user's own line."""
+    """Issue a `CapsaWarning` that points at the user's own line."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_CALLER:
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARY_PACKAGES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, CapsaWarning, stacklevel=level)
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or raise an error that names the extra which installs it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -147,14 +148,15 @@ def check_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
 
 
 def check_each_positive(name: str, value: Any) -> float | list[float]:
-    """One number, or one for each output."""
-    values = [check_positive(name, one) for one in np.ravel(getattr(value, "tolist", lambda: value)()).tolist()]
+    """Validate one positive number, or one for each output."""
+    numbers = np.ravel(value.tolist() if hasattr(value, "tolist") else value).tolist()
+    values = [check_positive(name, number) for number in numbers]
     return values[0] if len(values) == 1 else values
 
 
 def check_fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise OptionError(f"{name} must be a share between 0 and 1, such as 0.05 or 0.95, but it is {value!r}.")
+        raise OptionError(f"{name} must be a fraction between 0 and 1, such as 0.05 or 0.95, but it is {value!r}.")
     return float(value)
 
 

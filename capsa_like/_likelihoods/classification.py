@@ -14,7 +14,7 @@ from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._runtime.budgets import chunks
 from .criteria import LossSpec, criterion
-from .likelihood import IGNORED, Likelihood, WrongGuess
+from .likelihood import IGNORED, Likelihood
 from .loss import Loss, RankOneHessian
 
 MIN_ROWS_TO_DETECT = 32  # from which probabilities can be told from logits by their values
@@ -57,7 +57,7 @@ class Labels(Likelihood, abstract=True):
 
     def _require_fractions(self, targets: Tensor, name: str, guessed: bool) -> None:
         if guessed and not self.explains(targets):
-            raise WrongGuess(f"The first targets suggest task={self.name!r}, but not those of {name}. Pass task.")
+            raise DataError(f"The first targets suggest task={self.name!r}, but not those of {name}. Pass task.")
         if ((targets < 0) | (targets > 1)).any():
             raise DataError(
                 f"task={self.name!r} needs targets from 0 to 1, but those of {name} span {targets.min():g} to "

@@ -22,10 +22,6 @@ _PROBLEM_TYPES = {
 }
 
 
-class TwoValues(DataError):
-    """The targets seen so far could be binary labels in another coding."""
-
-
 def spec_from_options(options: Mapping[str, Any]) -> LossSpec:
     """Combine the options that the user set into one `LossSpec`. Refuse those that contradict each other."""
     task, loss = options.get("task"), options.get("loss")
@@ -115,7 +111,7 @@ def infer_from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, 
     outputs, targets = outputs[present], targets[present]
     values = targets.unique().tolist()
     if values in ([-1, 1], [1, 2], [0, 255]):
-        raise TwoValues(
+        raise DataError(
             f"The targets take only the values {values[0]:g} and {values[1]:g}, so the task is ambiguous. "
             f'Recode them as 0 and 1 for task="{labels.name}", or pass task="regression".'
         )

@@ -42,12 +42,6 @@ Example:
 _HERMITE_NODES = 24
 
 
-class WrongGuess(DataError):
-    """A batch has targets that the task inferred from earlier batches does not explain."""
-
-    batch: Any = None
-
-
 class Likelihood(Loss):
     """A kind of target: its distribution given the model's outputs. Pass an instance as a wrapper's `loss`.
 

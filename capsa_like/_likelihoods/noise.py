@@ -19,6 +19,7 @@ from .._errors import DataError, OptionError
 from .._kernel.decomposition import Family
 from .._runtime import budgets, registry
 from .._runtime.budgets import chunks
+from .._runtime.state import stored
 from .likelihood import Likelihood
 from .loss import Loss, OutputHessian, RankOneHessian
 
@@ -100,6 +101,7 @@ def mse_from_sums(summed: Tensor, counts: Tensor) -> Tensor:
     return summed / counts
 
 
+@stored("tuning")
 @registry.stored_as("scale", "density", "least_spread", "local", "refits")
 @dataclass(frozen=True)
 class Tuning:

@@ -1,1 +1,1 @@
-"""What any part may need: budgets, seeds, ranks, files, the registry, and the private names of torch."""
+"""What any part may need: size budgets, randomness, ranks, files, stored state, and torch's private API."""

@@ -1,7 +1,4 @@
-"""Safetensors files with a JSON header in their metadata. Each appears whole or not at all.
-
-A hash of tensors that is the same on every device and in every process.
-"""
+"""The files that `save` writes, which are safetensors with a JSON header in their metadata, and their checksums."""
 
 import hashlib
 import json
@@ -19,28 +16,38 @@ from torch import Tensor
 
 from .._errors import DataError, WrongTypeError
 
-
-def digest(tensors: Iterable[Tensor]) -> str:
-    state = hashlib.sha256()
-    for tensor in tensors:
-        values = tensor.detach().to_dense().cpu().flatten()
-        state.update(str(tuple(tensor.shape)).encode())
-        state.update(values.new_empty(len(values)).copy_(values).view(torch.uint8).numpy().data)
-    return state.hexdigest()
-
-
-def text_digest(words: Iterable[str]) -> str:
-    return hashlib.sha256(" ".join(words).encode()).hexdigest()
-
-
-FORMAT = 7
-"""Of the files that `save` writes."""
+FORMAT = 7  # the version of the files that `save` writes
 METADATA_KEY = "capsa_like"
 FilePath = str | os.PathLike[str]
 
 
+def save(path: FilePath, contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Write JSON `contents` and tensors, with the format and a checksum."""
+    write(path, {"format": FORMAT, "contents": contents, "checksum": checksum(contents, tensors)}, tensors)
+
+
+def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return what `save` was given. Raise `DataError` for a corrupted file, or for one of a newer format."""
+    _as_path(path).open("rb").close()  # for Python's own errors, which name the path
+    try:
+        with safetensors.safe_open(_as_path(path), "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names} if METADATA_KEY in metadata else {}
+        header = json.loads(metadata.get(METADATA_KEY, "{}"))
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise DataError(f"{path} is truncated or damaged, or is not a file that save wrote ({error}).") from error
+    if isinstance(version := header.get("format"), int) and version > FORMAT:
+        raise DataError(f"{path} has the newer format {version}, and this release reads {FORMAT}. Upgrade capsa_like.")
+    if "contents" not in header:
+        raise DataError(f"{path} is a safetensors file, but not one that save wrote. Is it a model's or a member's?")
+    if header.get("checksum") != checksum(header["contents"], tensors):
+        raise DataError(f"{path} is damaged: its contents do not match their checksum. Copy it or save it again.")
+    return header["contents"], tensors
+
+
 def write(path: FilePath, header: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    target = _checked(path).resolve()
+    """Write a safetensors file with a JSON header, atomically: it appears whole or not at all."""
+    target = _as_path(path).resolve()
     contents = safetensors.torch.save(on_host(tensors), {METADATA_KEY: json.dumps(header)})
     partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -58,36 +65,15 @@ def write(path: FilePath, header: dict[str, Any], tensors: Mapping[str, Tensor])
 
 
 def on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As safetensors wants them: contiguous, and each with memory of its own."""
-    if odd := [name for name, tensor in tensors.items() if tensor.dtype == torch.complex128]:
-        raise WrongTypeError(f"{odd[0]!r} is complex128, which safetensors cannot hold. Use torch.view_as_complex.")
+    """Copy tensors as safetensors wants them: on the CPU, contiguous, and sharing no memory."""
+    if too_wide := [name for name, tensor in tensors.items() if tensor.dtype == torch.complex128]:
+        raise WrongTypeError(
+            f"{too_wide[0]!r} is complex128, which safetensors cannot hold. Use torch.view_as_complex."
+        )
     return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
-def save(path: FilePath, contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    write(path, {"format": FORMAT, "contents": contents, "checksum": checksum(contents, tensors)}, tensors)
-
-
-def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """What `save` was given."""
-    _checked(path).open("rb").close()  # for Python's own errors, which name the path
-    try:
-        with safetensors.safe_open(_checked(path), "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names} if METADATA_KEY in metadata else {}
-        header = json.loads(metadata.get(METADATA_KEY, "{}"))
-    except (safetensors.SafetensorError, ValueError) as error:
-        raise DataError(f"{path} is truncated or damaged, or is not a file that save wrote ({error}).") from error
-    if isinstance(version := header.get("format"), int) and version > FORMAT:
-        raise DataError(f"{path} has the newer format {version}, and this release reads {FORMAT}. Upgrade capsa_like.")
-    if "contents" not in header:
-        raise DataError(f"{path} is a safetensors file, but not one that save wrote. Is it a model's or a member's?")
-    if header.get("checksum") != checksum(header["contents"], tensors):
-        raise DataError(f"{path} is damaged: its contents do not match their checksum. Copy it or save it again.")
-    return header["contents"], tensors
-
-
-def _checked(path: Any) -> Path:
+def _as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise WrongTypeError(f"path must be a str or a Path, but it is a {type(path).__name__}.")
     return Path(path).expanduser()
@@ -95,8 +81,22 @@ def _checked(path: Any) -> Path:
 
 def checksum(contents: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
     names = sorted(tensors)
-    described = json.dumps([contents, [(name, str(tensors[name].dtype)) for name in names]])
-    return text_digest([described, digest(tensors[name] for name in names)])
+    description = json.dumps([contents, [(name, str(tensors[name].dtype)) for name in names]])
+    return text_digest([description, digest(tensors[name] for name in names)])
+
+
+def digest(tensors: Iterable[Tensor]) -> str:
+    """Return a SHA-256 of the shapes and bytes of tensors, which is the same on every device and in every process."""
+    state = hashlib.sha256()
+    for tensor in tensors:
+        values = tensor.detach().to_dense().cpu().flatten()
+        state.update(str(tuple(tensor.shape)).encode())
+        state.update(values.new_empty(len(values)).copy_(values).view(torch.uint8).numpy().data)
+    return state.hexdigest()
+
+
+def text_digest(words: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()
 
 
 KEY = METADATA_KEY  # RENAMED

@@ -246,7 +246,7 @@ def test_transforms_and_gradients_see_the_values_of_a_plain_call(classes):
     assert_close(epistemic(draws), expected[0])
     assert_close(torch.func.vmap(epistemic, 1)(draws), expected[0])
     assert_close(torch.func.jvp(epistemic, (draws,), (direction,)), expected)
-    assert_close((torch.func.grad(lambda own: epistemic(own).sum())(draws) * direction).sum(), expected[1].sum())
+    assert_close((torch.func.grad(lambda z: epistemic(z).sum())(draws) * direction).sum(), expected[1].sum())
 
 
 @pytest.mark.parametrize("std", [0, 0.01, 0.5, 1.5, 20])
@@ -256,9 +256,9 @@ def test_a_vocabularys_closed_forms_match_the_grid(std, monkeypatch):
     spread = EigenCovariance(None, std * torch.rand(6, 3000), torch.ones(()))
 
     def fields():
-        own = mean.clone().requires_grad_()
-        out = split(GaussianOutputs(own, spread), likelihood_named("classification"))
-        assert torch.autograd.grad(out.total.sum() + out.prediction_std.sum(), own)[0].isfinite().all()
+        logits = mean.clone().requires_grad_()
+        out = split(GaussianOutputs(logits, spread), likelihood_named("classification"))
+        assert torch.autograd.grad(out.total.sum() + out.prediction_std.sum(), logits)[0].isfinite().all()
         return out.prediction, out.aleatoric, out.epistemic, out.prediction_std
 
     quick = fields()

@@ -23,13 +23,13 @@ def by_definition(p, measure):
 @pytest.mark.parametrize("spread", [1e-3, 3])
 def test_classes_on_two_levels(measure, spread):
     draws = 6 * torch.randn(5, 2, 4) + spread * torch.randn(3, 4, 5, 2, 4)
-    out, plain = (decompose(draws, sources=("a", "b"), measure=own) for own in (measure, "entropy"))
+    out, plain = (decompose(draws, sources=("a", "b"), measure=name) for name in (measure, "entropy"))
     p = draws.double().softmax(-1)
     aleatoric, epistemic = by_definition(p.flatten(0, 1), measure)
-    within = torch.stack([by_definition(own, measure)[1] for own in p]).mean(0)
-    found = out.aleatoric, out.epistemic, out.total, out.components["b"], out.components["a"]
+    within = torch.stack([by_definition(inner, measure)[1] for inner in p]).mean(0)
+    actual = out.aleatoric, out.epistemic, out.total, out.components["b"], out.components["a"]
     expected = aleatoric, epistemic, aleatoric + epistemic, within, epistemic - within
-    assert_close(found, expected, rtol=1e-3, atol=0, check_dtype=False)
+    assert_close(actual, expected, rtol=1e-3, atol=0, check_dtype=False)
     assert torch.equal(out.prediction, plain.prediction) and out.measure == measure
     assert measure == "variance" or (out.epistemic >= plain.epistemic).all()
 
@@ -54,7 +54,7 @@ def test_a_masked_class_changes_nothing():
 @pytest.mark.parametrize("kind", ["bootstrap", "dropout", "listed", "influence", "dropout in a list"])
 def test_predict_measures_the_wrappers_own_draws(kind):
     model, x, y = problem()
-    wrapped = quietly(WRAPPERS.get(kind, lambda own: DropoutWrapper(listed(own), n_samples=4))(model).fit, x, y)
+    wrapped = quietly(WRAPPERS.get(kind, lambda net: DropoutWrapper(listed(net), n_samples=4))(model).fit, x, y)
     p = wrapped.sample(x[:9]).flatten(0, -3).double().softmax(-1).cpu()
     for measure in MEASURES:
         out = wrapped.predict(x[:9], batch_size=4, measure=measure)

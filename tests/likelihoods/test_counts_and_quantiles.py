@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import capsa_like as cl
-from capsa_like._likelihoods.likelihood import Likelihood
+from capsa_like.extend import Likelihood
 
 LEVELS = [0.05, 0.5, 0.95]
 NORMAL = [NormalDist().inv_cdf(level) for level in LEVELS]
@@ -39,7 +39,7 @@ class Gamma(Likelihood):
             raise ValueError("They must be positive.")
 
 
-def new_kind(name):
+def problem_with_loss(name):
     net, x, y = problem("regression")
     if name == "quantile":
         spread = torch.tensor(NORMAL)
@@ -53,11 +53,24 @@ def new_kind(name):
     return net, x, rate * torch.distributions.Gamma(3.0, 3.0).sample(rate.shape), Gamma(3.0)
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("kind", WRAPPERS)
-@pytest.mark.parametrize("name", ["count", "quantile", "gamma"])
-def test_every_wrapper_and_tool_takes_it(kind, name, tmp_path):
-    model, x, y, loss = new_kind(name)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("laplace", "quantile"),
+        ("probit", "gamma"),
+        ("network", "count"),
+        ("bootstrap", "quantile"),
+        ("dropout", "gamma"),
+        ("trained", "count"),
+        ("listed", "quantile"),
+        ("retrained", "gamma"),
+        ("influence", "count"),
+        ("influence in all", "quantile"),
+        ("nested", "gamma"),
+    ],
+)
+def test_every_wrapper_and_tool_takes_the_likelihood(kind, name, tmp_path):
+    model, x, y, loss = problem_with_loss(name)
     wrapped = quietly(WRAPPERS[kind](model, loss=loss).fit, x, y, validation=(x[:60], y[:60]))
     out, draws = wrapped(x), wrapped.sample(x)
     assert out.task == name and out.total.shape == model(x).shape and (out.aleatoric > 0).all()
@@ -67,15 +80,15 @@ def test_every_wrapper_and_tool_takes_it(kind, name, tmp_path):
         assert_same(cl.decompose(draws, sources=list(out.components), task=loss), out)
     wrapped.save(tmp_path / "file")
     assert_same(cl.load(tmp_path / "file", innermost(wrapped))(x), out, tolerance=0)
-    report = cl.compare({"own": wrapped}, (x, y))
-    assert cl.evaluate(pickle.loads(pickle.dumps(out)), y).items() <= report["own"].items()
+    report = cl.compare({"wrapped": wrapped}, (x, y))
+    assert cl.evaluate(pickle.loads(pickle.dumps(out)), y).items() <= report["wrapped"].items()
     assert len(set(cl.acquire(wrapped, x, 3, "batchbald").tolist())) == 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["count", "quantile"])
 def test_it_keeps_the_contract_and_exports(name):
-    model, x, y, loss = new_kind(name)
+    model, x, y, loss = problem_with_loss(name)
     cl.testing.check_wrapper(functools.partial(cl.LaplaceWrapper, loss=loss), (model, x, y.float()))
     wrapped = cl.LaplaceWrapper(model, loss=loss, ignore_index=-7).fit(x, y)
     out = wrapped.export(x[:4]).module()(x)
@@ -86,7 +99,7 @@ def test_it_keeps_the_contract_and_exports(name):
 @pytest.mark.parametrize("name", ["count", "gamma"])
 @pytest.mark.parametrize("layers", ["last", "all"])
 def test_a_gaussian_log_mean_gives_log_normal_moments(name, layers):
-    model, x, y, loss = new_kind(name)
+    model, x, y, loss = problem_with_loss(name)
     wrapped = cl.LaplaceWrapper(model, layers=layers, loss=loss).fit(x, y)
     out = wrapped(x)
     mean = torch.distributions.LogNormal(model(x).detach(), wrapped.covariance(x).diagonal(dim1=1, dim2=2).sqrt())
@@ -95,17 +108,17 @@ def test_a_gaussian_log_mean_gives_log_normal_moments(name, layers):
 
 
 def test_the_nll_of_counts_is_a_negative_binomials():
-    model, x, y, _ = new_kind("count")
+    model, x, y, _ = problem_with_loss("count")
     out = cl.LaplaceWrapper(model, task="count").fit(x, y)(x).to("cpu", torch.float64)
     k = out.prediction.square() / out.epistemic
     expected = -scipy.stats.nbinom.logpmf(y.cpu(), k, k / (k + out.prediction)).mean()
     assert cl.evaluate(out, y)["nll"] == pytest.approx(expected)
-    bare = cl.compare({"own": cl.LaplaceWrapper(model, task="count").fit(x, y)}, (x, y))["bare model"]
+    bare = cl.compare({"wrapped": cl.LaplaceWrapper(model, task="count").fit(x, y)}, (x, y))["bare model"]
     assert bare["nll"] == pytest.approx(-torch.distributions.Poisson(model(x).exp()).log_prob(y).mean().item(), 1e-4)
 
 
 def test_rates_are_told_from_log_rates():
-    model, x, y, _ = new_kind("count")
+    model, x, y, _ = problem_with_loss("count")
     rates = Then(model, torch.exp)
     wrapped = cl.LaplaceWrapper(rates, loss=nn.PoissonNLLLoss(log_input=False)).fit(x, y)
     assert_same(wrapped(x), cl.LaplaceWrapper(model, task="count").fit(x, y)(x), 1e-3)
@@ -117,10 +130,10 @@ def test_rates_are_told_from_log_rates():
 
 
 def test_targets_and_links_that_cannot_be_right_are_refused():
-    model, x, y, loss = new_kind("gamma")
-    for own, message in ((loss, "must be positive"), (nn.PoissonNLLLoss(), "cannot be negative")):
+    model, x, y, loss = problem_with_loss("gamma")
+    for criterion, message in ((loss, "must be positive"), (nn.PoissonNLLLoss(), "cannot be negative")):
         with pytest.raises(cl.CapsaError, match=message):
-            cl.LaplaceWrapper(model, loss=own).fit(x, y - 1)
+            cl.LaplaceWrapper(model, loss=criterion).fit(x, y - 1)
 
     class Inverted(Gamma):
         def __init__(self, shape):
@@ -138,12 +151,12 @@ def test_targets_and_links_that_cannot_be_right_are_refused():
 
 def test_the_quantile_loss_is_scikit_learns():
     outputs, y = torch.randn(50, 3).double(), torch.randn(50).double()
-    each = [sklearn.metrics.mean_pinball_loss(y.cpu(), outputs[:, k].cpu(), alpha=p) for k, p in enumerate(LEVELS)]
-    assert cl.QuantileLoss(LEVELS)(outputs, y).item() == pytest.approx(sum(each) / 3)
-    assert cl.QuantileLoss([0.05])(outputs[:, 0], y[:, None]).item() == pytest.approx(each[0])
-    found = cl.evaluate(cl.decompose(outputs.expand(2, -1, -1), task=cl.QuantileLoss(LEVELS)), y)
-    assert found["pinball"] == pytest.approx(sum(each) / 3)
-    assert found["below_0.95"] == pytest.approx((y <= outputs[:, 2]).double().mean().item())
+    losses = [sklearn.metrics.mean_pinball_loss(y.cpu(), outputs[:, k].cpu(), alpha=p) for k, p in enumerate(LEVELS)]
+    assert cl.QuantileLoss(LEVELS)(outputs, y).item() == pytest.approx(sum(losses) / 3)
+    assert cl.QuantileLoss([0.05])(outputs[:, 0], y[:, None]).item() == pytest.approx(losses[0])
+    metrics = cl.evaluate(cl.decompose(outputs.expand(2, -1, -1), task=cl.QuantileLoss(LEVELS)), y)
+    assert metrics["pinball"] == pytest.approx(sum(losses) / 3)
+    assert metrics["below_0.95"] == pytest.approx((y <= outputs[:, 2]).double().mean().item())
 
 
 def groups_of_quantiles(levels, stds, rows=3000):
@@ -187,7 +200,7 @@ def test_the_absolute_error_has_the_variance_of_a_median(wrap, loss):
 
 
 def test_quantiles_on_any_axis_and_repeated_targets():
-    model, x, y, loss = new_kind("quantile")
+    model, x, y, loss = problem_with_loss("quantile")
     expected = cl.LaplaceWrapper(model, loss=loss).fit(x[:96], y[:96])(x[:96])
     assert_same(cl.LaplaceWrapper(model, loss=loss).fit(x[:96], y[:96, None].expand(-1, 3))(x[:96]), expected)
     steps = nn.Sequential(nn.Flatten(0, 1), Then(model, lambda z: z.unflatten(0, (-1, 3)).mT))

@@ -36,9 +36,9 @@ def case(name):
     return model, x, y, make().to(x.device), make(reduction="none").to(x.device), options
 
 
-def hessians(each, outputs, y):
-    def row(own, target):
-        return torch.autograd.functional.hessian(lambda z: each(z[None], target[None]).sum(), own)
+def hessians(unreduced, outputs, y):
+    def row(logits, target):
+        return torch.autograd.functional.hessian(lambda z: unreduced(z[None], target[None]).sum(), logits)
 
     return torch.stack(list(map(row, outputs, y)))
 
@@ -55,18 +55,28 @@ def trained(model, x, y, loss, steps=300):
     return model
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("as_function", [False, True])
-@pytest.mark.parametrize("layers", ["last", ["head"], ["body.0", "head"]])
-@pytest.mark.parametrize("name", CRITERIA)
+@pytest.mark.parametrize(
+    ("name", "layers", "as_function"),
+    [
+        ("weighted", ["body.0", "head"], False),
+        ("smoothed", "last", False),
+        ("smoothed", ["head"], True),
+        ("pos_weight", "last", True),
+        ("pos_weight", ["head"], False),
+        ("huber", "last", False),
+        ("smooth l1", ["body.0", "head"], True),
+        ("poisson", "last", True),
+        ("poisson", ["head"], False),
+    ],
+)
 def test_both_engines_have_the_dense_covariance(name, layers, as_function):
-    model, x, y, criterion, each, options = case(name)
-    names = ["body.0.weight", "body.0.bias"] * ("body.0" in layers) + HEAD
+    model, x, y, criterion, unreduced, options = case(name)
+    names = ["body.0.weight", "body.0.bias", *HEAD] if "body.0" in layers else HEAD
     outputs, j = dense.jacobian(model, names, x)
-    expected = dense.covariance(model, names, x, (j.mT @ hessians(each, outputs, y) @ j).sum(0), 0.7)
+    expected = dense.covariance(model, names, x, (j.mT @ hessians(unreduced, outputs, y) @ j).sum(0), 0.7)
     if as_function:
-        options["task"], criterion = "count" if name == "poisson" else CRITERIA[name][0], lambda z, t: each(z, t)
+        options["task"], criterion = "count" if name == "poisson" else CRITERIA[name][0], lambda z, t: unreduced(z, t)
     wrapped = cl.LaplaceWrapper(model, layers=layers, curvature="full", prior_precision=0.7, loss=criterion, **options)
     assert_close(wrapped.fit(x, y).covariance(x), expected, rtol=1e-6, atol=1e-7)
 
@@ -85,9 +95,9 @@ def test_a_function_is_exact_for_a_weighted_cross_entropy(curvature, layers, den
 
 @pytest.mark.parametrize("name", CRITERIA)
 def test_both_engines_have_the_dense_diagonal(name):
-    model, x, y, criterion, each, options = case(name)
+    model, x, y, criterion, unreduced, options = case(name)
     outputs, j = dense.jacobian(model, HEAD, x)
-    diagonal = (j.mT @ hessians(each, outputs, y) @ j).sum(0).diag().diag()
+    diagonal = (j.mT @ hessians(unreduced, outputs, y) @ j).sum(0).diag().diag()
     for layers in ("last", ["head"]):
         wrapped = cl.LaplaceWrapper(
             model, layers=layers, curvature="diagonal", prior_precision=0.7, loss=criterion, **options
@@ -114,30 +124,37 @@ def linear_problem(name, rows=2000):
     return model, x, y, make().to(x.device), make(reduction="none").to(x.device)
 
 
-def sandwich(model, x, y, each):
+def sandwich(model, x, y, unreduced):
     """The variance of the outputs, or of the first logit less the last, on ten rows."""
     outputs, j = dense.jacobian(model, ["weight", "bias"], x)
-    (slopes,) = torch.autograd.grad(each(own := outputs.clone().requires_grad_(), y).sum(), own, create_graph=True)
-    second = torch.stack([torch.autograd.grad(one.sum(), own, retain_graph=True)[0] for one in slopes.T], 1)
+    (slopes,) = torch.autograd.grad(
+        unreduced(leaf := outputs.clone().requires_grad_(), y).sum(), leaf, create_graph=True
+    )
+    second = torch.stack([torch.autograd.grad(slope.sum(), leaf, retain_graph=True)[0] for slope in slopes.T], 1)
     gradients, inverse = (slopes.detach()[:, None] @ j)[:, 0], torch.linalg.pinv((j.mT @ second @ j).sum(0), 1e-9)
     rows = contrast(j[:10].mT)
     return (rows @ inverse @ gradients.T).square().sum(1)
 
 
 def contrast(outputs):
-    return outputs[..., 0] - outputs[..., -1] * (outputs.shape[-1] > 1)
+    return outputs[..., 0] - outputs[..., -1] if outputs.shape[-1] > 1 else outputs[..., 0]
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("prior", [None, 1e-3])
-@pytest.mark.parametrize("method", ["head", "influence"])
-@pytest.mark.parametrize("name", ["weighted", "poisson", "huber"])
+@pytest.mark.parametrize(
+    ("name", "method", "prior"),
+    [
+        ("weighted", "head", None),
+        ("poisson", "head", 0.001),
+        ("huber", "influence", None),
+        ("weighted", "influence", 0.001),
+    ],
+)
 def test_the_bootstrap_has_the_sandwich_variance(name, method, prior):
-    model, x, y, criterion, each = linear_problem(name)
+    model, x, y, criterion, unreduced = linear_problem(name)
     wrapped = cl.BootstrapWrapper(model, method=method, n_members=300, prior_precision=prior, loss=criterion)
     draws = contrast(wrapped.fit(x, y, batch_size=1000).sample(x[:10]))
-    assert_close(draws.var(0), sandwich(model, x, y, each), rtol=0.25, atol=0)
+    assert_close(draws.var(0), sandwich(model, x, y, unreduced), rtol=0.25, atol=0)
     assert_close(draws.mean(0), contrast(model(x[:10]).detach()), rtol=0, atol=0.03)
 
 
@@ -145,12 +162,12 @@ def test_the_bootstrap_has_the_sandwich_variance(name, method, prior):
 @pytest.mark.parametrize("layers", ["last", "all"])
 @pytest.mark.parametrize(("name", "units"), [("rare", 1), ("huber", 1), ("huber", 300)])
 def test_an_automatic_prior_scales_the_loss_to_its_sandwich(name, units, layers):
-    model, x, y, criterion, each = linear_problem(name)
+    model, x, y, criterion, unreduced = linear_problem(name)
     if units != 1:  # where Huber's loss is all but the absolute error, whose variance is 1 / (4 n f²) a parameter
         model = trained(model, x, y := units * y, criterion)
         expected = (x[:10].square().sum(1) + 1) * units**2 / (4 * len(x) * (0.91 * 0.3989) ** 2)
     else:
-        expected = sandwich(model, x, y, each)
+        expected = sandwich(model, x, y, unreduced)
     wrapped = cl.LaplaceWrapper(model, layers=layers, n_samples=2000, loss=criterion).fit(x, y, batch_size=1000)
     assert 0.65 < (contrast(wrapped.sample(x[:10])).var(0) / expected).mean() < 1.5
 
@@ -162,18 +179,21 @@ def test_the_size_of_class_weights_plays_no_part_under_an_automatic_prior(kind):
     assert_same(first.fit(x, y)(x), second.fit(x, y)(x))
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize(
-    ("task", "loss"),
+    ("kind", "task", "loss"),
     [
-        ("classification", F.cross_entropy),
-        ("classification", lambda z, y: F.cross_entropy(z, y, torch.ones(3), reduction="none")),
-        ("binary", nn.BCEWithLogitsLoss()),
-        ("multilabel", nn.BCEWithLogitsLoss(reduction="sum")),
-        ("regression", nn.MSELoss()),
-        ("heteroscedastic", nn.GaussianNLLLoss()),
+        ("laplace", "classification", lambda z, y: F.cross_entropy(z, y, torch.ones(3), reduction="none")),
+        ("probit", "binary", nn.BCEWithLogitsLoss()),
+        ("network", "heteroscedastic", nn.GaussianNLLLoss()),
+        ("bootstrap", "regression", nn.MSELoss()),
+        ("dropout", "classification", F.cross_entropy),
+        ("trained", "heteroscedastic", nn.GaussianNLLLoss()),
+        ("listed", "multilabel", nn.BCEWithLogitsLoss(reduction="sum")),
+        ("retrained", "classification", lambda z, y: F.cross_entropy(z, y, torch.ones(3), reduction="none")),
+        ("influence", "binary", nn.BCEWithLogitsLoss()),
+        ("influence in all", "regression", nn.MSELoss()),
+        ("nested", "classification", F.cross_entropy),
     ],
 )
 def test_the_tasks_own_loss_changes_nothing(kind, task, loss):
@@ -204,7 +224,7 @@ def test_a_focal_loss_has_a_positive_curvature_that_both_engines_share():
     assert torch.linalg.eigvalsh(hessians(focal, model(x).detach(), y)).min() < -0.01
     options = {"curvature": "full", "prior_precision": 1e-3, "task": "classification", "loss": focal}
     last, named = (
-        cl.LaplaceWrapper(model, layers=own, **options).fit(x, y).covariance(x) for own in ("last", ["head"])
+        cl.LaplaceWrapper(model, layers=layers, **options).fit(x, y).covariance(x) for layers in ("last", ["head"])
     )
     outputs, j = dense.jacobian(model, HEAD, x)
     values, vectors = torch.linalg.eigh(hessians(focal, outputs, y))
@@ -231,23 +251,23 @@ def test_a_model_that_misses_no_target_is_no_surer_under_a_function():
     """Under label smoothing its gradients vanish, while the likelihood's do not."""
     model, x = nn.Linear(3, 3).double(), torch.eye(3, dtype=torch.float64).repeat(40, 1)
     model = trained(model, x, y := x.argmax(1), nn.CrossEntropyLoss(label_smoothing=0.1))
-    each = functools.partial(F.cross_entropy, label_smoothing=0.1, reduction="none")
-    wrapped = cl.LaplaceWrapper(model, task="classification", loss=lambda z, t: each(z, t))
+    unreduced = functools.partial(F.cross_entropy, label_smoothing=0.1, reduction="none")
+    wrapped = cl.LaplaceWrapper(model, task="classification", loss=lambda z, t: unreduced(z, t))
     assert_same(wrapped.fit(x, y)(x), cl.LaplaceWrapper(model).fit(x, y)(x))
 
 
 @pytest.mark.parametrize("name", [*CRITERIA, "focal"])
 def test_the_built_in_trainer_takes_adams_steps_on_the_criterion(name):
-    _, x, y, criterion, each, options = case("weighted" if name == "focal" else name)
+    _, x, y, criterion, unreduced, options = case("weighted" if name == "focal" else name)
     if name == "focal":
-        criterion, each, options = focal, focal, {"task": "classification"}
+        criterion, unreduced, options = focal, focal, {"task": "classification"}
     model = nn.Linear(4, 2 if "noise_std" in options else 3).double()
     wrapped = cl.EnsembleWrapper(model, n_members=2, epochs=15, lr=0.05, init="trained", loss=criterion, **options)
     drawn = quietly(wrapped.fit, x, y).sample(x)[0]
     optimiser = torch.optim.Adam((expected := copy.deepcopy(model)).parameters(), 0.05)
     for _ in range(15):
         optimiser.zero_grad()
-        each(expected(x), y).mean().backward()
+        unreduced(expected(x), y).mean().backward()
         optimiser.step()
     assert_close(drawn, expected(x).detach(), atol=1e-4, rtol=0)
 
@@ -261,10 +281,23 @@ def test_members_keep_class_weights_that_the_loss_names():
     assert (out.prediction - model(x).sigmoid()).abs().mean() < 0.05
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", WRAPPERS)
-@pytest.mark.parametrize("name", ["smoothed", "huber", "poisson"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("laplace", "huber"),
+        ("probit", "poisson"),
+        ("network", "smoothed"),
+        ("bootstrap", "smoothed"),
+        ("dropout", "poisson"),
+        ("trained", "huber"),
+        ("listed", "poisson"),
+        ("retrained", "smoothed"),
+        ("influence", "smoothed"),
+        ("influence in all", "poisson"),
+        ("nested", "huber"),
+    ],
+)
 def test_a_loss_is_saved_as_data(kind, name, tmp_path):
     model, x, y, criterion, _, _ = case(name)
     wrapped = quietly(WRAPPERS[kind](model, loss=criterion).fit, x, y)
@@ -278,11 +311,11 @@ def test_a_loss_is_saved_as_data(kind, name, tmp_path):
 
 
 def test_a_module_of_the_users_keeps_its_ignore_index_under_any_reduction():
-    class Own(nn.CrossEntropyLoss):
+    class Custom(nn.CrossEntropyLoss):
         pass
 
     model, x, y = problem()
-    y[::4], criterion = 255, Own(ignore_index=255)
+    y[::4], criterion = 255, Custom(ignore_index=255)
     out = cl.LaplaceWrapper(model, task="classification", loss=criterion).fit(x, y)(x)
     assert_same(out, cl.LaplaceWrapper(model, ignore_index=255).fit(x, y)(x), 1e-3)
     assert criterion.reduction == "mean"
@@ -390,9 +423,22 @@ def test_variance_says_what_the_second_output_is(kind, variance, of):
     assert_close(wrapped.as_model()(x), (expected.prediction, of(expected.total)), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("kind", WRAPPERS)
-@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [
+        ("laplace", "multilabel"),
+        ("probit", "classification"),
+        ("network", "regression"),
+        ("bootstrap", "multilabel"),
+        ("dropout", "classification"),
+        ("trained", "regression"),
+        ("listed", "multilabel"),
+        ("retrained", "classification"),
+        ("influence", "regression"),
+        ("influence in all", "multilabel"),
+        ("nested", "classification"),
+    ],
+)
 def test_ignore_index_is_a_missing_target(kind, task):
     model, x, y = problem(task)
     coded, missing = y.clone(), y.float().clone()
@@ -404,10 +450,10 @@ def test_ignore_index_is_a_missing_target(kind, task):
 
 def test_a_result_remembers_ignore_index_for_metrics_and_rules():
     model, x, y = problem()
-    coded, kept = y.masked_fill(torch.arange(len(y)) % 4 == 0, 255).to(torch.uint8), torch.arange(len(y)) % 4 > 0
+    coded, labelled = y.masked_fill(torch.arange(len(y)) % 4 == 0, 255).to(torch.uint8), torch.arange(len(y)) % 4 > 0
     wrapped = cl.LaplaceWrapper(model, loss=nn.CrossEntropyLoss(ignore_index=255)).fit(x, coded)
-    plain = cl.LaplaceWrapper(model).fit(x[kept], y[kept])
-    expected = pytest.approx(cl.evaluate(plain(x[kept]), y[kept]), rel=1e-4)
+    plain = cl.LaplaceWrapper(model).fit(x[labelled], y[labelled])
+    expected = pytest.approx(cl.evaluate(plain(x[labelled]), y[labelled]), rel=1e-4)
     for out in (wrapped.predict(x, batch_size=10), pickle.loads(pickle.dumps(wrapped(x)))):
         assert cl.evaluate(out, coded) == expected
     assert cl.evaluate(plain(x), coded, ignore_index=255) == expected
@@ -415,7 +461,7 @@ def test_a_result_remembers_ignore_index_for_metrics_and_rules():
         assert {name: value for name, value in report["a"].items() if "seconds" not in name} == expected
     x = x + 0.05  # a rule takes no training rows
     for rule in (cl.ConformalRule(0.8), cl.AbstentionRule(0.45, 0.5)):
-        threshold = pytest.approx(rule.fit(plain(x[kept]), y[kept]).threshold_, rel=1e-3)
+        threshold = pytest.approx(rule.fit(plain(x[labelled]), y[labelled]).threshold_, rel=1e-3)
         assert rule.fit(wrapped(x), coded).threshold_ == threshold
         assert rule.fit(plain(x), coded, ignore_index=255).threshold_ == threshold
     with pytest.raises(cl.CapsaError, match="ignore_index"):

@@ -55,20 +55,20 @@ def test_a_missing_target_leaves_the_other_outputs_of_its_row(task, layers):
     y = model(x).sigmoid().bernoulli() if task == "multilabel" else model(x) + torch.randn(120, 2)
     gaps, options = torch.rand(120, 2) < 0.3, {"noise_std": 1} if task == "regression" else {}
     targets = y.masked_fill(gaps, -100) if task == "multilabel" else np.ma.masked_array(y.cpu(), gaps.cpu())
-    found = cl.LaplaceWrapper(model, layers=layers, prior_precision=2, **options).fit(x, targets).covariance(x[:4])
+    covariance = cl.LaplaceWrapper(model, layers=layers, prior_precision=2, **options).fit(x, targets).covariance(x[:4])
     features, p = F.pad(x, (0, 1), value=1), model(x).sigmoid()
     for output, weight in enumerate((~gaps * (p * (1 - p) if task == "multilabel" else 1)).T):
         inverse = (features.T * weight @ features + 2 * torch.eye(4)).inverse()
-        assert_close(found[:, output, output], (features[:4] @ inverse * features[:4]).sum(1))
+        assert_close(covariance[:, output, output], (features[:4] @ inverse * features[:4]).sum(1))
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
 def test_every_wrapper_finds_the_noise_among_missing_targets(kind):
     model, x, y = double_problem("regression")
     gaps = torch.rand_like(y) < 0.2
-    whole, holed = (quietly(WRAPPERS[kind](model).fit, x, own) for own in (y, y.masked_fill(gaps, torch.nan)))
-    assert_close(holed.noise_std_, whole.noise_std_, rtol=0.25, atol=0)
-    assert holed(x).total.isfinite().all()
+    whole, partial = (quietly(WRAPPERS[kind](model).fit, x, targets) for targets in (y, y.masked_fill(gaps, torch.nan)))
+    assert_close(partial.noise_std_, whole.noise_std_, rtol=0.25, atol=0)
+    assert partial(x).total.isfinite().all()
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
@@ -120,8 +120,8 @@ def test_a_ragged_dataset_gives_the_metrics_of_its_real_tokens():
     flat = cl.LaplaceWrapper(model.layers, prior_precision=1).fit([(ids[:, None], labels[:, None])])(ids[:, None])
     assert out.mask.sum(1).tolist() == lengths
     assert_close(out.prediction[out.mask], flat.prediction[:, 0].cpu(), atol=2e-3, rtol=0)
-    found = cl.evaluate(out, pad(list(data))["labels"])["nll"]
-    assert found == pytest.approx(F.nll_loss(out.logits[out.mask], labels.cpu()).item(), rel=1e-5)
+    nll = cl.evaluate(out, pad(list(data))["labels"])["nll"]
+    assert nll == pytest.approx(F.nll_loss(out.logits[out.mask], labels.cpu()).item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(5))

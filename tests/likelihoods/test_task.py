@@ -67,12 +67,12 @@ def test_features_in_place_of_logits_are_reported(wrap):
         wrap(linear([0.1] * 8)).fit(X, (X[:, 0] > 0).long())
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("row", [3, 500])
-@pytest.mark.parametrize("label", [2, -1])
-@pytest.mark.parametrize("outputs", [1, 2])
-def test_a_stray_label_does_not_turn_labels_into_a_regression(wrap, outputs, label, row):
+@pytest.mark.parametrize(
+    ("kind", "outputs", "label", "row"),
+    [("laplace", 1, 2, 500), ("bootstrap", 2, -1, 3), ("dropout", 1, -1, 500), ("listed", 2, 2, 3)],
+)
+def test_a_stray_label_does_not_turn_labels_into_a_regression(kind, outputs, label, row):
     y = (X > 0).long().repeat(1, outputs)
     y[row] = label
     with pytest.raises(CapsaError, match=f"{label}.* ambiguous"):
-        wrap(linear([2.0] * outputs)).fit(X, y)
+        WRAPPERS[kind](linear([2.0] * outputs)).fit(X, y)

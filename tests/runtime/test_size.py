@@ -40,10 +40,13 @@ def test_a_batch_with_a_large_output_is_read_in_groups_of_rows(kind, streamed, m
 
 
 def test_the_last_layer_of_a_large_batch_is_found_from_its_first_rows(monkeypatch):
-    model, inputs = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Conv1d(8, 2, 5)), Inputs((torch.randn(12, 4, 9),), {})
-    expected, sizes = find_last_layer(model, Runner(None, True, model), inputs), batch_sizes(model)
-    monkeypatch.setattr("capsa_like._runtime.budgets.DISCOVERY", 5 * 8 * 9)
-    assert find_last_layer(model, Runner(None, True, model), inputs) == expected and max(sizes) == 5
+    model = nn.Sequential(nn.Conv1d(4, 8, 1), nn.Conv1d(8, 2, 5))
+    x, y, sizes = torch.randn(12, 4, 9), torch.randint(2, (12, 5)), batch_sizes(model)
+    expected = LaplaceWrapper(model).fit(x, y)(x)
+    assert 5 not in sizes
+    monkeypatch.setattr(budgets, "DISCOVERY", 5 * 8 * 9)  # five rows of the first layer's output
+    assert_same(LaplaceWrapper(model).fit(x, y)(x), expected)
+    assert 5 in sizes
 
 
 def test_rows_that_depend_on_each_other_stay_together(monkeypatch):
