@@ -120,15 +120,19 @@ class Reservoir(Generic[T]):
         sizes = np.ones((len(keys), 1)) if sizes is None else sizes
         batch = Part(units, keys, self.seen + np.arange(len(keys)), sizes)
         self.seen += len(keys)
-        if (self._total_size + sizes[keys < self._threshold].sum(0) > 1.25 * self.limits).any():
-            self._trim(batch)
-        if len(chosen := np.flatnonzero(keys < self._threshold)):
+        if len(chosen := self.admit(keys, sizes)):
             self._pending.append(self._select(batch, chosen))
             self._total_size += sizes[chosen].sum(0)
         if self._join and len(self._pending) > _MAX_PENDING_PARTS:
             batches, *arrays = zip(*(vars(part).values() for part in self._pending), strict=True)
             self._parts = [*self._parts, Part(self._join(batches), *map(np.concatenate, arrays))]
             self._pending = []
+
+    def admit(self, keys: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Make room for units with these keys and sizes, and return the indices of those that `add` would take."""
+        if (self._total_size + sizes[keys < self._threshold].sum(0) > 1.25 * self.limits).any():
+            self._trim([keys], [sizes])
+        return np.flatnonzero(keys < self._threshold)
 
     def merge(self, ranks: Ranks) -> None:
         """Become a sample of the units of all ranks. No more can be added afterwards."""
@@ -145,14 +149,14 @@ class Reservoir(Generic[T]):
         self._trim()
         return self._parts
 
-    def _trim(self, *incoming: Part[T]) -> None:
-        """Lower the threshold until the sample fits, counting any `incoming` part, and drop the keys that reach it."""
+    def _trim(self, new_keys: Sequence[np.ndarray] = (), new_sizes: Sequence[np.ndarray] = ()) -> None:
+        """Lower the threshold until the sample fits along with any new units, and drop the keys that reach it."""
         parts = deque([*self._parts, *self._pending])
         self._parts, self._pending = [], []
-        if not parts and not incoming:
+        if not parts and not new_keys:
             return
-        keys = np.concatenate([part.keys for part in (*parts, *incoming)])
-        sizes = np.concatenate([part.sizes for part in (*parts, *incoming)])
+        keys = np.concatenate([*(part.keys for part in parts), *new_keys])
+        sizes = np.concatenate([*(part.sizes for part in parts), *new_sizes])
         order = np.argsort(keys, kind="stable")
         n_fitting = max(self._fewest, int((sizes[order].cumsum(0) <= self.limits).all(1).sum()))
         if n_fitting < len(keys):

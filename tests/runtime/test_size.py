@@ -9,10 +9,7 @@ from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, DropoutWrapper, LaplaceWrapper
 from capsa_like._autodiff.head_jacobian import Linearised
-from capsa_like._autodiff.head_search import find_last_layer
 from capsa_like._autodiff.last_layer import PositionSample
-from capsa_like._model.inputs import Inputs
-from capsa_like._model.run import Runner
 from capsa_like._runtime import budgets
 from capsa_like._runtime.randomness import derive_seed
 
