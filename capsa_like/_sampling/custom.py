@@ -1,10 +1,13 @@
-"""A method that the user wrote, as a generator of the model's outputs."""
+"""The method behind a user's `SamplingWrapper`: it runs their `learn` in `fit`, and their `draws` in a call.
+
+The user's code may write to anything, so it only ever gets a private copy of the model, of its inputs and of its state.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -16,34 +19,163 @@ from .._data.batches import Batch
 from .._data.data import Data
 from .._data.targets import flat_targets
 from .._errors import ModelError, WrongTypeError
-from .._likelihoods.classification import ROWS_TO_TELL
-from .._model.functional_copy import functional_copy, require_whole
+from .._likelihoods.classification import MIN_ROWS_TO_DETECT
+from .._model.functional_copy import functional_copy, require_full_weights
 from .._model.inputs import Inputs
 from .._model.parameters import placement
-from .._model.run import Returned, Runner
-from .._model.task import FlatOutputs, Task, stack
+from .._model.run import ModelOutput, Runner
+from .._model.task import FlatOutputs, Task, stack_outputs
 from .._model.trials import plain_output
 from .._runtime import budgets
-from .._runtime.randomness import derive, generator, seeded_globals
-from .members import WholeModel
+from .._runtime.randomness import derive_seed, generator, seeded_globals
+from .._runtime.state import stored
+from .members import MultiPassMethod
 
 STATE: ContextVar[dict[str, Tensor]] = ContextVar("state")
-"""What `learn` returned for the model that is being drawn from. In a nest, each member has its own."""
+"""What `SamplingWrapper.state` returns while `draws` runs. The members of a nest share one wrapper, but not this."""
 
 
 class Sampler(Protocol):
+    """The parts of a `SamplingWrapper` that its method uses."""
+
     source: ClassVar[str]
 
     def draws(self, model: nn.Module, generator: torch.Generator, *args: Any, **kwargs: Any) -> Iterable[Any]: ...
 
     def learn(self, model: nn.Module, generator: torch.Generator, data: Iterable["TrainingBatch"]) -> Any: ...
 
-    def _attribute_marks(self) -> dict[str, Any]:
-        """What stands for each attribute that the user's code has set, for comparisons."""
+    def _attribute_digests(self) -> dict[str, Any]: ...
 
 
-def first_difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
-    return next((name for name in first | second if first.get(name) != second.get(name)), None)
+@stored("custom state")
+@dataclass(frozen=True)
+class CustomState:
+    """What the user's `learn` returned, in its order."""
+
+    tensors: dict[str, Tensor]
+
+
+class CustomMethod(MultiPassMethod):
+    """A method whose draws come from the user's generator function."""
+
+    n_draws = 2  # at least; the true number is known only once they have all come
+
+    def __init__(self, sampler: Sampler, needs: Needs, model: nn.Module, options: Mapping[str, Any]):
+        super().__init__(model, options)
+        self.needs = needs
+        self.sources = (sampler.source,)
+        self._sampler = sampler
+        self._name = type(sampler).__name__
+        self._checked_rows = 0  # the largest batch on which a draw has been compared with the model's output
+
+    @property
+    def trains(self) -> bool:
+        return self.needs.data
+
+    def require_exportable(self, fit: Fit) -> None:
+        raise ModelError(f"{self._name} draws random numbers as it runs, so it cannot be exported. Use save and load.")
+
+    def _learn_state(self, task: Task, data: Data) -> CustomState | None:
+        if not self.needs.data:
+            return None
+        epochs = _Epochs(data.whole(), task, self.runner, generator(self.seed, "order"))
+        with seeded_globals(derive_seed(self.seed, "learn"), self.device), torch.enable_grad():
+            module = self._private_copy(trainable=True)
+            before = self._sampler._attribute_digests()
+            state = self._sampler.learn(module, generator(self.seed, "learn", device=self.device), epochs)
+        if changed := first_difference(before, self._sampler._attribute_digests()):
+            raise ModelError(
+                f"{self._name}.learn set self.{changed}, which would not be saved, and which the members of a nest "
+                "would share. Return it as a tensor, and read it from self.state."
+            )
+        if not isinstance(state, Mapping) or not all(
+            type(name) is str and isinstance(tensor, Tensor) for name, tensor in state.items()
+        ):
+            raise WrongTypeError(f"{self._name}.learn must return a dict of tensors by name, for the fit to keep.")
+        tensors = {name: tensor.detach().to(self.device, copy=True) for name, tensor in state.items()}
+        return CustomState(data.ranks.first("the state", tensors))
+
+    def _draws(self, inputs: Inputs, fit: Fit[CustomState | None]) -> Iterator[FlatOutputs]:
+        pending: list[FlatOutputs] = []
+        n_draws = 0
+        checks_first = min(inputs.rows or 0, MIN_ROWS_TO_DETECT) > self._checked_rows
+        for returned in self._run_sampler(inputs, fit.state, watch=checks_first):
+            if checks_first and n_draws == 0:
+                self._require_model_output(returned, inputs, fit.task)
+            draw = fit.task.read(returned)
+            if pending and draw.layout != pending[0].layout:
+                shapes = f"{pending[0].layout.shape} and {draw.layout.shape}"
+                raise ModelError(f"{self._name}.draws must yield outputs of one shape, but it gave {shapes}.")
+            if len(pending) * draw.outputs.numel() > budgets.HELD_DRAWS:
+                yield replace(stack_outputs(pending), partial=True)
+                pending = []
+            pending.append(stack_outputs([draw]))  # a copy, since the next draw may reuse the tensor
+            n_draws += 1
+        if n_draws < 2:
+            raise ModelError(f"{self._name}.draws must yield two or more outputs of the model, but it gave {n_draws}.")
+        yield stack_outputs(pending)
+
+    def _require_model_output(self, returned: ModelOutput, inputs: Inputs, task: Task) -> None:
+        """Raise unless a draw has the rows, the number of axes and the scale of the model's output."""
+        rule = f"{self._name}.draws must yield each draw as the model returns it, for all rows"
+        with torch.no_grad():
+            expected = tuple(plain_output(self.model, self.runner, inputs).shape)
+        shape = tuple(returned.output.shape)
+        if len(shape) != len(expected) or shape[0] != expected[0]:
+            raise ModelError(f"{rule}: shape {expected}. It gave {shape}. Does it return one draw, not yield it?")
+        try:
+            task.check_scale(returned)
+        except ModelError as error:
+            finding = str(error).partition(" Pass ")[0]  # its advice is about the model, not the draws
+            raise ModelError(f"{rule}, with no softmax or sigmoid of its own. {finding}") from error
+        self._checked_rows = inputs.rows or 0
+
+    def _run_sampler(self, inputs: Inputs, state: CustomState | None, *, watch: bool) -> Iterator[ModelOutput]:
+        """Yield the user's draws. Each is made inside the runner, as if it were one call of the model."""
+        module = self._private_copy(trainable=False)
+        source = generator(self.seed, "draws", device=self.device)
+        dtype = placement(self.model)[1]
+        tensors = {
+            name: tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+            for name, tensor in (state.tensors if state else {}).items()
+        }
+        draws: Iterator[Any] | None = None
+
+        def next_draw(*args: Any, **kwargs: Any) -> Any:
+            nonlocal draws
+            token = STATE.set(tensors)
+            # The next draw may overwrite the weights that this one's backward pass needs.
+            copies = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
+            try:
+                with copies if inputs.wants_gradient else nullcontext():
+                    if draws is None:
+                        draws = iter(self._sampler.draws(module, source, *args, **kwargs))
+                    return next(draws)
+            except StopIteration:
+                raise _Exhausted from None
+            finally:
+                STATE.reset(token)
+
+        with suppress(_Exhausted):
+            yield from self.runner.each(itertools.repeat(next_draw), inputs, watch=watch)
+
+    def _private_copy(self, *, trainable: bool) -> nn.Module:
+        """Return a copy of the model that shares no tensor with it, and that copies its inputs."""
+
+        def copy_tensor(name: str, tensor: Tensor) -> Tensor:
+            copy = tensor.detach().clone()
+            return nn.Parameter(copy, trainable and tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+
+        def copy_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            copies = Inputs(args, kwargs).map(Tensor.clone)
+            return copies.args, copies.kwargs
+
+        require_full_weights(self.model, self._name)
+        if any(isinstance(part, torch.jit.ScriptModule) for part in self.model.modules()):
+            raise ModelError(f"TorchScript cannot be copied for {self._name}. Pass the model that was scripted.")
+        module = functional_copy(self.model, substitute=copy_tensor, apart=True)
+        module.register_forward_pre_hook(copy_inputs, prepend=True, with_kwargs=True)
+        return module
 
 
 class TrainingBatch:
@@ -58,13 +190,13 @@ class TrainingBatch:
         ```python
         class Snapshots(capsa_like.extend.SamplingWrapper):  # the weights after each step of one more epoch
             def learn(self, model, generator, data):
-                optimiser, kept = torch.optim.SGD(model.parameters(), lr=0.1), []
+                optimiser, steps = torch.optim.SGD(model.parameters(), lr=0.1), []
                 for batch in data:
                     optimiser.zero_grad()
                     batch.loss(model).backward()
                     optimiser.step()
-                    kept.append(nn.utils.parameters_to_vector(model.parameters()).detach())
-                return {"weights": torch.stack(kept)}
+                    steps.append(nn.utils.parameters_to_vector(model.parameters()).detach())
+                return {"weights": torch.stack(steps)}
 
             def draws(self, model, generator, x):
                 for weights in self.state["weights"]:
@@ -86,137 +218,28 @@ class TrainingBatch:
             model: the module to run, such as the copy that `learn` was given.
         """
         self._batch.required_targets()
-        reading = self._task.read(self._runner(model, self._batch.inputs))
-        targets, keep = flat_targets(self._task, self._batch, reading)
-        return self._task.loss.value(reading.outputs, targets, reading.noise)[keep].sum() / keep.sum().clamp(min=1)
+        flat = self._task.read(self._runner(model, self._batch.inputs))
+        targets, keep = flat_targets(self._task, self._batch, flat)
+        return self._task.loss.value(flat.outputs, targets, flat.noise)[keep].sum() / keep.sum().clamp(min=1)
 
 
+@dataclass(frozen=True)
 class _Epochs:
-    """Each iteration is one epoch, in an order of its own."""
+    """The training data as `learn` gets it: each loop over it is one epoch, in a new order."""
 
-    def __init__(self, data: Data, task: Task, runner: Runner, order: torch.Generator):
-        self._data, self._task, self._runner, self._order = data, task, runner, order
+    data: Data
+    task: Task
+    runner: Runner
+    order: torch.Generator
 
     def __iter__(self) -> Iterator[TrainingBatch]:
-        return (TrainingBatch(batch, self._task, self._runner) for batch in self._data.shuffled(self._order))
+        return (TrainingBatch(batch, self.task, self.runner) for batch in self.data.shuffled(self.order))
 
 
 class _Exhausted(Exception):
-    """In place of `StopIteration`, which cannot pass through a generator."""
+    """Raised in place of `StopIteration`, which cannot pass through a generator."""
 
 
-class Sampled(WholeModel):
-    n_draws = 2  # or more, which shows only as they come
-
-    def __init__(self, sampler: Sampler, needs: Needs, model: nn.Module, options: Mapping[str, Any]):
-        super().__init__(model, options)
-        self._sampler, self._name = sampler, type(sampler).__name__
-        self.needs, self.sources = needs, (sampler.source,)
-        self._checked_rows = 0
-
-    @property
-    def trains(self) -> bool:
-        return self.needs.data
-
-    def require_exportable(self, fit: Fit) -> None:
-        raise ModelError(f"{self._name} draws random numbers as it runs, so it cannot be exported. Use save and load.")
-
-    def _learnt(self, fit: Fit, data: Data) -> Fit:
-        if not self.needs.data:
-            return fit
-        epochs = _Epochs(data.whole(), fit.task, self.runner, generator(self.seed, "order"))
-        with seeded_globals(derive(self.seed, "learn"), self.device), torch.enable_grad():
-            module, source = self._own_copy(trainable=True), generator(self.seed, "learn", device=self.device)
-            before, state = self._sampler._attribute_marks(), self._sampler.learn(module, source, epochs)
-        if changed := first_difference(before, self._sampler._attribute_marks()):
-            raise ModelError(
-                f"{self._name}.learn set self.{changed}, which would not be saved, and which the members of a nest "
-                "would share. Return it as a tensor, and read it from self.state."
-            )
-        if not isinstance(state, Mapping) or not all(
-            type(k) is str and isinstance(v, Tensor) for k, v in state.items()
-        ):
-            raise WrongTypeError(f"{self._name}.learn must return a dict of tensors by name, for the fit to keep.")
-        state = data.ranks.first(
-            "the state", {name: t.detach().to(self.device, copy=True) for name, t in state.items()}
-        )
-        return replace(fit, tensors=state, metadata={"names": list(state)})  # a file would not keep their order
-
-    def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
-        held: list[FlatOutputs] = []
-        count = 0
-        checks = min(inputs.rows or 0, ROWS_TO_TELL) > self._checked_rows
-        for returned in self._returned(inputs, fit, watch=checks):
-            if checks and not count:
-                self._require_like_the_models(returned, inputs, fit.task)
-            reading = fit.task.read(returned)
-            if held and reading.layout != held[0].layout:
-                shapes = f"{held[0].layout.shape} and {reading.layout.shape}"
-                raise ModelError(f"{self._name}.draws must yield outputs of one shape, but it gave {shapes}.")
-            if len(held) * reading.outputs.numel() > budgets.HELD_DRAWS:
-                yield replace(stack(held), partial=True)
-                held = []
-            held.append(stack([reading]))  # a copy, since the next draw may reuse the tensor
-            count += 1
-        if count < 2:
-            raise ModelError(f"{self._name}.draws must yield two or more outputs of the model, but it gave {count}.")
-        yield stack(held)
-
-    def _require_like_the_models(self, returned: Returned, inputs: Inputs, task: Task) -> None:
-        must = f"{self._name}.draws must yield each draw as the model returns it, for all rows"
-        with torch.no_grad():
-            own, shape = plain_output(self.model, self.runner, inputs).shape, returned.output.shape
-        if (len(own), own[0]) != (len(shape), shape[0]):
-            raise ModelError(
-                f"{must}: shape {tuple(own)}. It gave {tuple(shape)}. Does it return one draw, not yield it?"
-            )
-        try:
-            task.check_scale(returned)
-        except ModelError as error:
-            raise ModelError(
-                f"{must}, with no softmax or sigmoid of its own. {error}".partition(" Pass ")[0]
-            ) from error
-        self._checked_rows = inputs.rows or 0
-
-    def _returned(self, inputs: Inputs, fit: Fit, *, watch: bool) -> Iterator[Returned]:
-        """Each draw is made inside the runner, as if it were one call of the model."""
-        module, source = self._own_copy(trainable=False), generator(self.seed, "draws", device=self.device)
-        dtype = placement(self.model)[1]
-        draws: list[Iterator[Any]] = []
-        kept = {name: fit.tensors[name] for name in fit.metadata["names"]} if self.needs.data else {}
-        state = {name: t.to(dtype if t.is_floating_point() else t.dtype, copy=True) for name, t in kept.items()}
-
-        def draw(*args: Any, **kwargs: Any) -> Any:
-            token = STATE.set(state)
-            # The next draw may overwrite the weights that this one's backward pass needs.
-            copies = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda copy: copy)
-            try:
-                with copies if inputs.wants_gradient else nullcontext():
-                    if not draws:
-                        draws.append(iter(self._sampler.draws(module, source, *args, **kwargs)))
-                    return next(draws[0])
-            except StopIteration:
-                raise _Exhausted from None
-            finally:
-                STATE.reset(token)
-
-        with suppress(_Exhausted):
-            yield from self.runner.each(itertools.repeat(draw), inputs, watch=watch)
-
-    def _own_copy(self, *, trainable: bool) -> nn.Module:
-        """The user's code may write to anything, so it shares no tensor with the model, and gets copies of inputs."""
-
-        def copied(name: str, tensor: Tensor) -> Tensor:
-            own = tensor.detach().clone()
-            return nn.Parameter(own, trainable and tensor.requires_grad) if isinstance(tensor, nn.Parameter) else own
-
-        def copy_inputs(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            own = Inputs(args, kwargs).map(Tensor.clone)
-            return own.args, own.kwargs
-
-        require_whole(self.model, self._name)
-        if any(isinstance(part, torch.jit.ScriptModule) for part in self.model.modules()):
-            raise ModelError(f"TorchScript cannot be copied for {self._name}. Pass the model that was scripted.")
-        module = functional_copy(self.model, substitute=copied, apart=True)
-        module.register_forward_pre_hook(copy_inputs, prepend=True, with_kwargs=True)
-        return module
+def first_difference(first: dict[str, Any], second: dict[str, Any]) -> str | None:
+    """Return the first key under which two dicts differ, if any."""
+    return next((name for name in first | second if first.get(name) != second.get(name)), None)

@@ -1,8 +1,6 @@
-"""One post-hoc method on each trained member. The fit is the members', with each method's as a part.
+"""Ensembles: a list of the user's models, members that `fit` trains, and a post-hoc method on each member of either.
 
-Members trained from scratch: an ensemble's seeds, a bootstrap's resamplings, or a grid of both.
-
-An ensemble of the user's own trained models.
+Trained members form a grid with up to two levels: a bootstrap's resamplings, and then an ensemble's seeds.
 """
 
 import itertools
@@ -15,32 +13,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.fit import Fit
-from .._core.method import NOTHING_NEEDED, Method, Needs, check_data, with_noise
+from .._core.fit import Fit, FitResult
+from .._core.method import NOTHING_NEEDED, Method, Needs, check_data
 from .._core.predictive import Mixture
 from .._core.serialization import deserialize, serialize
 from .._data.data import Data
 from .._data.inspection import Seen
 from .._errors import DataError, ModelError, warn
-from .._model.functional_copy import require_whole, standing_alone
+from .._model.functional_copy import require_full_weights, standalone_copy
 from .._model.inputs import Inputs
 from .._model.parameters import placement
-from .._model.run import Returned, alike
-from .._model.shared_pass import Trunk, common_modules, harmless
-from .._model.task import FlatOutputs, Task, stack
+from .._model.run import ModelOutput, nearly_equal
+from .._model.shared_pass import Trunk, common_modules, reusable_modules
+from .._model.task import FlatOutputs, Task, stack_outputs
 from .._runtime.budgets import require_free
-from .._runtime.randomness import derive
+from .._runtime.randomness import derive_seed
 from .._runtime.ranks import Ranks
+from .._runtime.state import stored
 from .._runtime.torch_private import has_values, is_symbolic
 from .._stages.noise import unmemorised, with_mean_corrections
 from .checkpoints import Checkpoints, saved_recipe
-from .members import Copies, WholeModel
-from .train_fn import resampled
-from .training import MEASURES, Own, clearly_worse, errors_of, longer, train_members, tuned
-from .training_job import EPOCHS, LR, Job, Member, grid, require_trainable
+from .members import MemberMethod, MemberTensors, MultiPassMethod, lacks_noise, with_estimated_noise
+from .train_fn import resample
+from .training import ERROR_MEASURES, is_clearly_worse, measure_errors, train_members, tune_recipe, with_more_epochs
+from .training_job import DEFAULT_EPOCHS, DEFAULT_LR, Job, Member, MemberState, member_grid, require_trainable
+
+MethodFactory = Callable[[nn.Module, Mapping[str, Any]], Method]
+"""Builds a post-hoc method from a model and the options."""
 
 
-class Listed(WholeModel):
+class ListedEnsemble(MultiPassMethod):
+    """An ensemble of the user's own trained models. Modules that they share run once, where that is safe."""
+
     sources = ("seeds",)
     first_draw_is_the_model = True
     needs = NOTHING_NEEDED
@@ -49,7 +53,8 @@ class Listed(WholeModel):
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
         self.n_draws = len(self.models)
-        self._trunks: dict[Any, list[str]] = {}
+        self.levels = {"seeds": self.n_draws}
+        self._trunks: dict[Any, list[str]] = {}  # the shared modules that a trial found safe to run once
 
     @property
     def models(self) -> list[nn.Module]:
@@ -67,45 +72,58 @@ class Listed(WholeModel):
         return super().infer_task(seen)
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
-        def read(trunk: Trunk) -> FlatOutputs:
-            with ExitStack() as lent:
-
-                def member(number: int, model: nn.Module) -> Callable[..., Any]:
-                    return (
-                        trunk.member(model, {}, first=not number)
-                        if trunk
-                        else lent.enter_context(
-                            self.runner.copies.borrow(model, keeps_graph=inputs.wants_gradient)
-                        ).module
-                    )
-
-                results = list(self.runner.each(itertools.starmap(member, enumerate(self.models)), inputs))
-            _require_one_shape(results)
-            return stack([fit.task.read(result) for result in results])
-
-        common = common_modules(self.models)
-        if not common or is_symbolic(inputs.rows) or not all(map(has_values, inputs.tensors)):
-            yield read(Trunk([]))
+        shared = common_modules(self.models)
+        if not shared or is_symbolic(inputs.rows) or not all(map(has_values, inputs.tensors)):
+            yield self._run(inputs, fit.task, Trunk([]))
             return
-        key = tuple(common), tuple(inputs.kwargs)
-        if key not in self._trunks and _is_telling(inputs):
+        key = tuple(shared), tuple(inputs.kwargs)
+        # On a warm-up batch of zeros, members could agree in a trunk that they use in different ways.
+        if key not in self._trunks and not _is_constant(inputs):
             with torch.no_grad():
-                self._trunks[key] = harmless(common, lambda trunk: read(trunk).outputs)
-        yield read(Trunk(self._trunks.get(key, [])))
+                self._trunks[key] = reusable_modules(shared, lambda trunk: self._run(inputs, fit.task, trunk).outputs)
+        yield self._run(inputs, fit.task, Trunk(self._trunks.get(key, [])))
+
+    def _run(self, inputs: Inputs, task: Task, trunk: Trunk) -> FlatOutputs:
+        """Return every model's outputs, (M, P, C)."""
+        with ExitStack() as borrowed:
+
+            def member(index: int, model: nn.Module) -> Callable[..., Any]:
+                if trunk:
+                    return trunk.member(model, {}, first=index == 0)
+                copy = self.runner.copies.borrow(model, keeps_graph=inputs.wants_gradient)
+                return borrowed.enter_context(copy).module
+
+            results = list(self.runner.each(itertools.starmap(member, enumerate(self.models)), inputs))
+        _require_one_shape(results)
+        return stack_outputs([task.read(result) for result in results])
 
 
-def _is_telling(inputs: Inputs) -> bool:
-    """On a warm-up of zeros, members could agree in a trunk that they use in different ways."""
-    return any(bool((values != values[:1]).any()) for values in (t.to_dense().flatten() for t in inputs.tensors))
+def _is_constant(inputs: Inputs) -> bool:
+    flat = (tensor.to_dense().flatten() for tensor in inputs.tensors)
+    return not any(bool((values != values[:1]).any()) for values in flat)
 
 
-def _require_one_shape(results: list[Returned]) -> None:
+def _require_one_shape(results: list[ModelOutput]) -> None:
     shapes = [tuple(result.output.shape) for result in results]
     if any(shape != shapes[0] for shape in shapes):
         raise ModelError(f"Every member must return one shape, but they returned {shapes}.")
 
 
-class Trained(Copies):
+@stored("trained ensemble")
+@dataclass(frozen=True)
+class TrainedState:
+    """Members that `fit` has trained, with what is needed to draw their example weights again."""
+
+    members: MemberTensors
+    seed: int
+    """The seed that they were trained under. A wrapper that reuses them may have another."""
+    examples: Tensor | None
+    """Under a bootstrap, a mask of the data set's indices that have weights."""
+
+
+class TrainedEnsemble(MemberMethod):
+    """Members that `fit` trains: an ensemble's seeds, a bootstrap's resamplings, or a grid of both."""
+
     needs = Needs(passes=2)
     has_members = True
 
@@ -113,250 +131,298 @@ class Trained(Copies):
     def refits(self) -> bool:
         return True
 
-    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        fit = self.train(task, data, validation)
-        return with_noise(self, fit, validation or data) if task.likelihood.fits_noise and fit.noise is None else fit
-
-    def train(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        """All but the regression noise. Under a bootstrap, the tensor "examples" says which indices have weights."""
-        require_trainable(self.model)
-        sizes = [parameter.nbytes for parameter in self.model.parameters() if parameter.requires_grad]
-        what = f"Keeping {self.n_draws:,} members of {sum(sizes) / 2**20:,.1f} MiB of trainable weights"
-        require_free(self.n_draws * sum(sizes), self.device, what, "Pass fewer n_members, or freeze more layers.")
-        for part in [data] if validation is None else [data, validation]:
-            part.require_passes()
-            check_data(self, task, part)
-        ranks, data = data.ranks, data.whole()
-        job, members = self._trained(self.job(task, data), validation and validation.whole(), ranks)
-        examples = {} if job.weights is None else {"examples": job.examples.to(self.device)}
-        fit = self.fit_of(members, task, data)
-        fit = replace(fit, tensors=fit.tensors | examples, metadata=fit.metadata | {"seed": self.seed})
-        self._compare_with_each_other(fit, data)
-        return fit
-
-    def trained_model(self, fit: Fit) -> nn.Module:
-        return standing_alone(self.model, self.committee(fit).members[0])
-
     @property
-    def members(self) -> list[Member]:
-        return grid(list(self.levels.values()), self.seed)
+    def grid(self) -> list[Member]:
+        return member_grid(list(self.levels.values()), self.seed)
+
+    def trained_model(self, fit: Fit[TrainedState]) -> nn.Module:
+        return standalone_copy(self.model, fit.state.members.tensors[0])
+
+    def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[TrainedState]:
+        return with_estimated_noise(self, self.train(task, data, validation, noise), data, validation)
+
+    def train(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[TrainedState]:
+        """Check the data and train the members, but do not estimate a regression's noise."""
+        require_trainable(self.model)
+        n_bytes = sum(parameter.nbytes for parameter in self.model.parameters() if parameter.requires_grad)
+        what = f"Keeping {self.n_draws:,} members of {n_bytes / 2**20:,.1f} MiB of trainable weights"
+        require_free(self.n_draws * n_bytes, self.device, what, "Pass fewer n_members, or freeze more layers.")
+        residuals = []
+        for data_set in filter(None, (data, validation)):
+            data_set.require_passes()
+            residuals.append(check_data(self, task, data_set))
+
+        whole = data.whole()
+        job, tensors = self._train_until_good(self.job(task, whole), validation and validation.whole(), data.ranks)
+        examples = None if job.weights is None else job.examples.to(self.device)
+        fit = Fit(task, noise=noise, state=TrainedState(self.member_tensors(tensors, task, whole), self.seed, examples))
+        self._check_members_differ(fit, whole)
+        return FitResult(fit, *residuals)
 
     def job(self, task: Task, data: Data) -> Job:
-        require_whole(self.model, "Training members")
-        recipe = {name: self.options[name] for name in ("init", "train_fn", "seed", "loss")}
-        recipe |= {"epochs": self.options["epochs"] or EPOCHS, "lr": self.options["lr"] or LR}
-        return Job(self.model, self.runner, task, data, weights=self.options["weights"], **recipe)
+        """Return the training job that the options describe."""
+        require_full_weights(self.model, "Training members")
+        recipe = {name: self.options[name] for name in ("init", "train_fn", "weights", "seed", "loss")}
+        recipe |= {"epochs": self.options["epochs"] or DEFAULT_EPOCHS, "lr": self.options["lr"] or DEFAULT_LR}
+        return Job(self.model, self.runner, task, data, **recipe)
 
-    def _trained(self, job: Job, validation: Data | None, ranks: Ranks) -> tuple[Job, list[Own]]:
-        """By the user's recipe, or that of the members which an earlier `fit` saved, or one that trials find."""
-        folder, given = self.options["checkpoint_dir"], job.train_fn or self.options["epochs"] or self.options["lr"]
-        saved = None if given or folder is None else ranks.first("the saved recipe", saved_recipe(folder))
-        if not given:
-            job = replace(job, **saved) if saved else tuned(job, validation)
+    @property
+    def _is_automatic(self) -> bool:
+        """Whether the epochs and the learning rate are left for `fit` to choose."""
+        return not (self.options["train_fn"] or self.options["epochs"] or self.options["lr"])
+
+    def _train_until_good(self, job: Job, validation: Data | None, ranks: Ranks) -> tuple[Job, list[MemberState]]:
+        """Train by the user's recipe, or else the checkpoints' one, or else a tuned one, which is lengthened at need.
+
+        Return the job as it was last run, and each member's tensors.
+        """
+        folder, saved = self.options["checkpoint_dir"], None
+        if self._is_automatic:
+            if folder is not None:
+                saved = ranks.first("the saved recipe", saved_recipe(folder))
+            job = replace(job, **saved) if saved else tune_recipe(job, validation)
             epochs, lr, decay = ranks.first("the recipe", (job.epochs, job.lr, job.decay))
             job = replace(job, epochs=epochs, lr=lr, decay=decay)
         while True:
             checkpoints = None if folder is None else Checkpoints(folder, job, list(self.levels))
-            members = ranks.divided("the members", self.members, partial(train_members, job, checkpoints=checkpoints))
-            if not (found := ranks.first("the members' fit", self._shortfall(members, job, validation))):
+            members = ranks.divided("the members", self.grid, partial(train_members, job, checkpoints=checkpoints))
+            problem = ranks.first("the members' fit", self._describe_underfit(members, job, validation))
+            if problem is None:
                 return job, members
-            if job.steps is None:
+            if job.steps is None:  # the recipe was not tuned
                 advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or leave both automatic."
-                warn(f"{found} {advice}")
+                warn(f"{problem} {advice}")
                 return job, members
             if checkpoints and not saved:  # this fit wrote them, and they would bar any other recipe
-                checkpoints.discard(self.members)
+                checkpoints.discard(self.grid)
                 ranks.gather("the folder", None)
-            if saved or (again := longer(job)) is None:
+            if saved or (longer_job := with_more_epochs(job)) is None:
+                advice = " Use another checkpoint_dir for that." if saved else ""
                 raise ModelError(
-                    f"{found} The built-in trainer went as far as {job.epochs} epochs at lr={job.lr:g}. Pass the "
-                    "loss that the model was trained with, a train_fn with its schedule, or epochs and lr."
-                    + " Use another checkpoint_dir for that."
-                    * bool(saved)
+                    f"{problem} The built-in trainer went as far as {job.epochs} epochs at lr={job.lr:g}. Pass the "
+                    f"loss that the model was trained with, a train_fn with its schedule, or epochs and lr.{advice}"
                 )
-            job = again
+            job = longer_job
 
-    def _shortfall(self, members: list[Own], job: Job, validation: Data | None) -> str | None:
-        """In words, if members are clearly worse than the model. The user's recipe is judged by the mean alone."""
-        automatic = job.steps is not None
-        data = job.data if automatic or validation is None else validation
-        errors = errors_of(job, members, data, weights=job.stacked_weights(self.members) if data is job.data else None)
-        mean, each = errors.members.mean(0), errors.members[:, 0]
-        others, worse = each.sort().values[:-1].median(), errors.falls_short
-        if clearly_worse(each.max(), 2 * errors.model[0].maximum(others)):
-            which = f"Member {self.members[int(each.argmax())]} is clearly worse than the model and the others"
-            measure, error = 0, each.max()
-        elif worse.any() if automatic else clearly_worse(mean[0], errors.model[0]):
-            measure = int(worse.int().argmax()) if automatic else 0
-            which, error = "The members are clearly worse than the model", mean[measure]
+    def _describe_underfit(self, members: list[MemberState], job: Job, validation: Data | None) -> str | None:
+        """Return a sentence if members are clearly worse than the model. A user's recipe is held to the mean alone."""
+        is_tuned = job.steps is not None
+        data = job.data if is_tuned or validation is None else validation
+        errors = measure_errors(
+            job, members, data, weights=job.stacked_weights(self.grid) if data is job.data else None
+        )
+        by_measure, by_member = errors.members.mean(0), errors.members[:, 0]
+        median_of_others = by_member.sort().values[:-1].median()
+        subject, measure = "The members are clearly worse than the model", 0
+        if is_clearly_worse(by_member.max(), 2 * errors.model[0].maximum(median_of_others)):
+            subject = f"Member {self.grid[int(by_member.argmax())]} is clearly worse than the model and the others"
+            error = by_member.max()
+        elif is_tuned and errors.falls_short.any():
+            measure = int(errors.falls_short.int().argmax())
+            error = by_measure[measure]
+        elif not is_tuned and is_clearly_worse(by_measure[0], errors.model[0]):
+            error = by_measure[0]
         else:
             return None
         return (
-            f"{which}: on the {data.name} the {MEASURES[measure]} squared error is {error:.3g} of a constant's, and "
-            f"the model's is {errors.model[measure]:.3g}."
+            f"{subject}: on the {data.name} the {ERROR_MEASURES[measure]} squared error is {error:.3g} of a "
+            f"constant's, and the model's is {errors.model[measure]:.3g}."
         )
 
-    def _compare_with_each_other(self, fit: Fit, data: Data) -> None:
-        """The first two, which differ on the last level only."""
-        committee = self.committee(fit)
-        (pair,) = replace(committee, members=committee.members[:2]).read(data.preview()[0].inputs)
-        if not alike(*pair.outputs):
+    def _check_members_differ(self, fit: Fit, data: Data) -> None:
+        """Raise or warn if the first two members, which differ on the last level only, give the same outputs."""
+        member_runner = self.member_runner(fit)
+        (pair,) = replace(member_runner, members=member_runner.members[:2]).read(data.preview()[0].inputs)
+        if not nearly_equal(*pair.outputs):
             return
-        found = f"Member {self.members[0]} and member {self.members[1]} came out the same, so `epistemic` is too small."
-        if not (self.options["train_fn"] or self.options["epochs"] or self.options["lr"]):
+        problem = f"Member {self.grid[0]} and member {self.grid[1]} came out the same, so `epistemic` is too small."
+        if self._is_automatic:
             raise ModelError(
-                f"{found} Seeds play no part in this model's training. Use LaplaceWrapper or the bootstrap."
+                f"{problem} Seeds play no part in this model's training. Use LaplaceWrapper or the bootstrap."
             )
-        warn(f"{found} Their training has no randomness that matters, or train_fn sets a seed of its own.")
+        warn(f"{problem} Their training has no randomness that matters, or train_fn sets a seed of its own.")
 
 
 @dataclass(frozen=True)
 class InnerFits:
-    """Fits that the wrappers inside already have. They are asked at each use, and never changed."""
+    """Looks up the fits of the wrappers inside a nest, so that the nest can reuse them.
 
-    members: Callable[[], Fit | None]
-    """That of a wrapper which has trained these very levels."""
-    parts: Callable[[], list[Fit] | None]
-    """Those of a list of post-hoc wrappers."""
+    Both are functions because an inner wrapper may be fitted, or fitted again, after the nest is built.
+    """
 
+    trained_ensemble: Callable[[], Fit | None]
+    """Returns the fit of an inner wrapper that has trained the same grid of members, if there is one."""
+    listed_wrappers: Callable[[], list[Fit] | None]
+    """Returns the fits of a list of post-hoc wrappers, if all of them are fitted."""
 
-MakeMethod = Callable[[nn.Module, Mapping[str, Any]], Method]
-
-_MEMORISED = "memorised"
 
 NO_INNER_FITS = InnerFits(lambda: None, lambda: None)
 
 
 class Nested(Method):
+    """One post-hoc method on each member. The fit has the ensemble's state, and each member's fit in `parts`."""
+
     has_members = True
 
     def __init__(
-        self, members: Listed | Trained, makers: Sequence[MakeMethod], options: Mapping[str, Any], inner_fits: InnerFits
+        self,
+        ensemble: ListedEnsemble | TrainedEnsemble,
+        factories: Sequence[MethodFactory],
+        options: Mapping[str, Any],
+        inner_fits: InnerFits,
     ):
-        """`makers` has one for all members, or one for each."""
-        super().__init__(members.model, options)
-        self.members, self._makers, self._inner_fits = members, makers, inner_fits
-        own, self._own_trains = (first := makers[0](members.models[0], options)).needs, first.trains
-        self._learns, self.needs = own.data, own | members.needs | Needs(data=False, targets=False, passes=2)
-        self.levels = members.levels if isinstance(members, Trained) else {"seeds": len(members.models)}
-        self.grid = grid(list(self.levels.values()), self.seed)
-        self._ready: tuple[Any, Any, list[Method]] | None = None
+        """`factories` has one for all members, or one for each."""
+        super().__init__(ensemble.model, options)
+        self.ensemble = ensemble
+        self.grid = member_grid(list(ensemble.levels.values()), self.seed)
+        self._factories = factories
+        self._inner_fits = inner_fits
+        post_hoc = factories[0](ensemble.models[0], options)
+        self._post_hoc_learns = post_hoc.needs.data
+        self._post_hoc_trains = post_hoc.trains
+        self.needs = post_hoc.needs | ensemble.needs | Needs(data=False, targets=False, passes=2)
+        self._methods: tuple[TrainedState | None, Any, list[Method]] | None = None
 
     @property
     def models(self) -> list[nn.Module]:
-        return self.members.models
+        return self.ensemble.models
 
     @property
     def trains(self) -> bool:
-        return self._own_trains or (self.members.trains and not self._inner_fits.members())
+        return self._post_hoc_trains or (self.ensemble.trains and not self._inner_fits.trained_ensemble())
 
     def trained_model(self, fit: Fit) -> nn.Module:
-        return self.members.trained_model(fit)
+        return self.ensemble.trained_model(fit)
 
     def infer_task(self, seen: Seen) -> Task:
-        return self.members.infer_task(seen)
+        return self.ensemble.infer_task(seen)
 
-    def methods(self, fit: Fit) -> list[Method]:
-        """Kept between calls, with what each has learnt about its inputs."""
-        members, ready = self.members, self._ready
-        tensors, place = (fit.tensors, placement(self.model)) if isinstance(members, Trained) else (None, None)
-        if ready is None or ready[0] is not tensors or ready[1] != place:
-            models = members.models
-            if isinstance(members, Trained):
-                models = [standing_alone(self.model, own) for own in members.committee(fit).members]
-            seeds = ({"seed": derive(member.seed, "post hoc")} for member in self.grid)
-            each = zip(itertools.cycle(self._makers), models, seeds)
-            methods = [make(model, {**self.options, **seed}) for make, model, seed in each]
-            ready = self._ready = tensors, place, methods
-        return ready[2]
+    def methods(self, fit: Fit[TrainedState | None]) -> list[Method]:
+        """Return each member's method. They are cached until the members change or move, since they cache plans."""
+        state, cached = fit.state, self._methods
+        place = None if state is None else placement(self.model)
+        if cached is None or cached[0] is not state or cached[1] != place:
+            models = self.models
+            if state is not None:
+                models = [standalone_copy(self.model, tensors) for tensors in state.members.tensors]
+            methods = [
+                factory(model, {**self.options, "seed": derive_seed(member.seed, "post hoc")})
+                for factory, model, member in zip(itertools.cycle(self._factories), models, self.grid)
+            ]
+            cached = self._methods = state, place, methods
+        return cached[2]
 
-    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
+    def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult:
         if validation is not None:
             validation.require_passes()
-        inner_fits = self._inner_fits.members()
-        if isinstance(self.members, Trained) and inner_fits is None:
-            fit = self.members.train(task, data, validation)
+        inner = self._inner_fits.trained_ensemble()
+        result: FitResult
+        if isinstance(self.ensemble, TrainedEnsemble) and inner is None:
+            result = self.ensemble.train(task, data, validation, noise)
         else:
-            check_data(self, task, data)
-            fit = Fit(task) if inner_fits is None else Fit(task, None, inner_fits.tensors, inner_fits.metadata)
-        fit = self._with_parts(replace(fit, noise=self.given_noise(task)), data, validation)
-        if task.likelihood.fits_noise and fit.noise is None:
-            fit = with_noise(self, fit, validation or data)
-            if any(part.metadata.get(_MEMORISED) for part in fit.parts):
-                noises = [noise for noise in (part.noise for part in fit.parts) if noise is not None]
-                return replace(fit, noise=torch.stack(noises).mean(0))
-            return fit
-        self.decompose(data.preview()[0].inputs, fit)  # a model that cannot be drawn from fails here, not later
-        return fit
+            state = None if inner is None else inner.state
+            result = FitResult(Fit(task, noise=noise, state=state), check_data(self, task, data))
 
-    def _with_parts(self, fit: Fit, data: Data, validation: Data | None) -> Fit:
-        if not self._learns:
-            return self._with_blank_parts(fit)
-        methods = self.methods(fit)
-        if "examples" not in fit.tensors:
-            return replace(fit, parts=tuple(_fit_member(method, fit, data, validation) for method in methods))
-        pairs = list(zip(methods, self._data_of_members(fit, data.whole()), strict=True))
+        result, memorised = self._fit_parts(result, data, validation)
+        if not lacks_noise(result.fit):
+            self.decompose(data.preview()[0].inputs, result.fit)  # a model that cannot be drawn from fails here
+            return result
+        result = with_estimated_noise(self, result, data, validation)
+        if memorised:  # then the training residuals are too small, and the members' corrected noise takes their place
+            return replace(result, fit=replace(result.fit, noise=_mean_noise(result.fit.parts)))
+        return result
+
+    def _fit_parts(self, result: FitResult, data: Data, validation: Data | None) -> tuple[FitResult, bool]:
+        """Fit each member's method. Also return whether any member has memorised its training targets."""
+        fit = result.fit
+        if not self._post_hoc_learns:
+            return replace(result, fit=self._with_empty_parts(fit)), False
+        if fit.state is None or fit.state.examples is None:
+            parts, memorised = [], False
+            for method in self.methods(fit):
+                result, member_memorised = _fit_member(method, fit, data, validation)
+                parts.append(result.fit)
+                memorised |= member_memorised
+            return replace(result, fit=replace(fit, parts=tuple(parts))), memorised
+
+        # Each member of a bootstrap has its own data, so the ranks share out the members and not the rows.
+        def fit_share(share: Sequence[tuple[Method, Data]]) -> list[Any]:
+            fitted = (_fit_member(method, fit, member_data, held_out) for method, member_data in share)
+            return [(serialize(member.fit), member_memorised) for member, member_memorised in fitted]
+
+        pairs = list(zip(self.methods(fit), self._resampled_data(fit, data.whole()), strict=True))
         held_out = validation and validation.whole()
-        parts = data.ranks.divided(
-            "the members' fits", pairs, lambda share: [serialize(_fit_member(m, fit, d, held_out)) for m, d in share]
-        )
-        return replace(fit, parts=tuple(deserialize(*part, self.declared) for part in parts))
+        serialized, flags = zip(*data.ranks.divided("the members' fits", pairs, fit_share), strict=True)
+        parts = [deserialize(header, tensors, self.declared) for header, tensors in serialized]
+        return replace(result, fit=replace(fit, parts=tuple(parts))), any(flags)
 
-    def _with_blank_parts(self, fit: Fit) -> Fit:
+    def _with_empty_parts(self, fit: Fit) -> Fit:
         return replace(fit, parts=(Fit(fit.task),) * len(self.grid))
 
-    def _data_of_members(self, fit: Fit, data: Data) -> Iterator[Data]:
-        """A resampled member's posterior is that of the data as it saw it."""
-        assert isinstance(self.members, Trained)
-        job = replace(self.members.job(fit.task, data), seed=fit.metadata["seed"])
-        if not torch.equal(job.examples, trained_on := fit.tensors["examples"].cpu()):
+    def _resampled_data(self, fit: Fit, data: Data) -> list[Data]:
+        """Return the data as each member of a bootstrap saw it in training, which is what its posterior rests on."""
+        assert isinstance(self.ensemble, TrainedEnsemble)
+        job = replace(self.ensemble.job(fit.task, data), seed=fit.state.seed)
+        if not torch.equal(job.examples, trained_on := fit.state.examples.cpu()):
             raise DataError(
                 f"The bootstrap inside has weights for {int(trained_on.sum())} examples, and this data has others "
                 f"({int(job.examples.sum())}). Pass the data that it was fitted on, or wrap an unfitted bootstrap."
             )
-        return (resampled(data, job.weights_of(member), member.seed) for member in self.grid)
-
-    def require_exportable(self, fit: Fit) -> None:
-        for method, part in zip(self.methods(fit), fit.parts, strict=True):
-            method.require_exportable(part)
+        return [resample(data, job.weights_of(member), member.seed) for member in self.grid]
 
     def needs_fit(self) -> bool:
-        if self._learns:
-            return not self._inner_fits.parts()
-        return self.members.needs.data and not self._inner_fits.members()
+        if self._post_hoc_learns:
+            return not self._inner_fits.listed_wrappers()
+        return self.ensemble.needs.data and not self._inner_fits.trained_ensemble()
 
     def without_fit(self, inputs: Inputs) -> Fit | None:
-        if parts := self._inner_fits.parts():
+        """Put a fit together from those of the wrappers inside, if they have learnt all that is needed."""
+        if parts := self._inner_fits.listed_wrappers():
             if len({part.task.likelihood for part in parts}) > 1:
                 names = [part.task.likelihood.name for part in parts]
                 raise DataError(f"The members were fitted for different tasks: {names}.")
-            noises = [part.noise for part in parts if part.noise is not None]
-            noise, given = torch.stack(noises).mean(0) if noises else None, self.given_noise(parts[0].task)
-            return with_mean_corrections(
-                Fit(parts[0].task, noise if given is None else given, parts=tuple(parts)), parts
-            )
-        fit = None if self._learns else self._inner_fits.members() or self.members.without_fit(inputs)
-        return fit and self._with_blank_parts(replace(fit, noise=self.given_noise(fit.task)))
+            stated = self.given_noise(parts[0].task)
+            noise = _mean_noise(parts) if stated is None else stated
+            return with_mean_corrections(Fit(parts[0].task, noise=noise, parts=tuple(parts)), parts)
+        if self._post_hoc_learns:
+            return None
+        fit = self._inner_fits.trained_ensemble() or self.ensemble.without_fit(inputs)
+        return None if fit is None else self._with_empty_parts(replace(fit, noise=self.given_noise(fit.task)))
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[Mixture]:
-        pairs = zip(self.methods(fit), fit.parts, strict=True)
-        yield Mixture(
-            (method.predictive(inputs, part) for method, part in pairs), self.levels, isinstance(self.members, Listed)
-        )
+        members = (method.predictive(inputs, part) for method, part in zip(self.methods(fit), fit.parts, strict=True))
+        yield Mixture(members, self.ensemble.levels, self.ensemble.first_draw_is_the_model)
 
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         return self.stacked(fit, lambda method, part: method.sample(inputs, part))
 
     def stacked(self, fit: Fit, function: Callable[[Any, Fit], Tensor]) -> Tensor:
+        """Stack `function(method, part)` over the members, with a leading axis for each level."""
         results = list(map(function, self.methods(fit), fit.parts))
-        return torch.stack(results).unflatten(0, list(self.levels.values()))
+        return torch.stack(results).unflatten(0, list(self.ensemble.levels.values()))
+
+    def require_exportable(self, fit: Fit) -> None:
+        for method, part in zip(self.methods(fit), fit.parts, strict=True):
+            method.require_exportable(part)
 
 
-def _fit_member(method: Method, fit: Fit, data: Data, validation: Data | None) -> Fit:
-    """As a wrapper around that member alone would fit it, so that both ways to write the nest agree."""
-    result = method.fit(fit.task, data, validation, method.given_noise(fit.task))
-    part = result.fit
-    if not fit.task.likelihood.fits_noise or fit.noise is not None or validation is not None:
-        return part
+def _fit_member(method: Method, fit: Fit, data: Data, validation: Data | None) -> tuple[FitResult, bool]:
+    """Fit a member's method as a wrapper around that member alone would, so that both ways to write a nest agree.
+
+    Also return whether its noise had to be corrected because it has memorised its training targets.
+    """
+    result = method.fit(fit.task, data, validation, fit.noise)
+    if not lacks_noise(fit) or validation is not None:
+        return result, False
     corrected = unmemorised(method, result, data)
-    return part if corrected is part else replace(corrected, metadata=corrected.metadata | {_MEMORISED: True})
+    return replace(result, fit=corrected), corrected is not result.fit
+
+
+def _mean_noise(fits: Sequence[Fit]) -> Tensor | None:
+    noises = [fit.noise for fit in fits if fit.noise is not None]
+    return torch.stack(noises).mean(0) if noises else None
+
+
+Listed = ListedEnsemble  # RENAMED
+Trained = TrainedEnsemble  # RENAMED
+MakeMethod = MethodFactory  # RENAMED

@@ -1,16 +1,15 @@
-"""Each training example's part in a row's first-order bootstrap uncertainty.
+"""The bootstraps that need no retraining, and the one of them that is built on influence functions.
 
-Under weights w the outputs move by Σᵢ (wᵢ − 1) dᵢ, with dᵢ = J (H + δI)⁻¹ ∇ log pᵢ. The weights have variance 1 and are
-all but independent, so `epistemic` is a sum over examples of a square of dᵢ.
+Member m counts example i with a random weight wᵢ of mean 1. In place of a refit, it takes one Newton step from the
+trained weights:
 
-The bootstrap in which one Newton step stands in for each refit. A Laplace fit supplies (H + δI)⁻¹, as a part.
+    Δ = (H + δI)⁻¹ Σᵢ (wᵢ − 1) ∇ log pᵢ
 
-Members that differ in their last layer alone. A fit holds their "changes" to it, (M, Z, D).
+A Laplace fit supplies (H + δI)⁻¹, and is kept as the fit's one part, for attribution.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,11 +17,11 @@ from torch import Tensor, nn
 
 from .._autodiff.head_jacobian import Linearised
 from .._autodiff.head_search import find_last_layer
-from .._autodiff.last_layer import Capture, LastLayer
-from .._core.fit import Fit
-from .._core.method import Method, Needs, check_data, with_noise, with_tuned_loss
-from .._core.predictive import ByPositions, Draws, Mixture, RowGroup
-from .._data.batches import Batch
+from .._autodiff.last_layer import LastLayer, LastLayerSpec
+from .._core.fit import Fit, FitResult
+from .._core.method import Needs, check_data, with_tuned_loss
+from .._core.predictive import ByPositions, Draws, RowGroup
+from .._data.checks import NO_RESIDUALS
 from .._data.data import Data
 from .._errors import ModelError, TooLargeError, warn
 from .._kernel.decomposition import statistics_dtype
@@ -30,293 +29,226 @@ from .._laplace.engine import Gradients, solve_in_place, weighted_sums
 from .._laplace.method import Laplace
 from .._laplace.network import NetworkGradients
 from .._laplace.prior import least_passing, with_margin
-from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
-from .._model.parameters import parameters_of, placement, select
-from .._model.run import Runner
+from .._model.parameters import parameters_of, placement, select_parameters
 from .._model.task import Task
-from .._model.trials import independent_rows
-from .._runtime import budgets
-from .._runtime.budgets import chunks, require_draws, require_free
+from .._runtime.budgets import require_draws, require_free
 from .._runtime.randomness import dataset_weights, generator
-from .members import Copies
+from .._runtime.state import stored
+from .members import MemberMethod, MemberTensors, with_estimated_noise
+
+_GUARDED_MEMBERS = 8  # whose steps the guard tries
+_RUINOUS_CRITERION = 50  # times what the automatic prior allows, which about doubles the model's loss
 
 
-class ChangedHeads(Method):
-    def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
-        for captured in self._captures(inputs, fit):
-            draws = draws_of_heads(captured.rows, fit.tensors["changes"])
-            yield RowGroup(
-                captured.layout, draws, captured.tapped if self.is_tapped(fit) else None, captured.rows.outputs
-            )
+@stored("changed heads")
+@dataclass(frozen=True)
+class ChangedHeads:
+    """Members that differ from the model in its last layer alone, so that they all share one pass."""
 
-    def is_tapped(self, fit: Fit) -> bool:
-        return bool(fit.metadata["last_layer"].heads)
-
-    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        def draws(captured: Capture) -> Tensor:
-            require_draws(len(changes := fit.tensors["changes"]), captured.rows.outputs)
-            return captured.layout.restore(captured.rows.shifted(changes.to(captured.rows.outputs.dtype)))
-
-        return torch.cat(list(map(draws, self._captures(inputs, fit))), 1)
-
-    def passes_once(self, fit: Fit) -> bool:
-        return True
-
-    def require_exportable(self, fit: Fit) -> None:
-        if not fit.metadata["last_layer"].heads:
-            raise ModelError(
-                "The model does not end in a linear layer, so each call needs a Jacobian, and cannot be exported. "
-                "Use save and load, or an ensemble."
-            )
-
-    def _captures(self, inputs: Inputs, fit: Fit) -> Iterator[Capture]:
-        return LastLayer.of(self.model, self.runner, fit.task, fit.metadata["last_layer"]).captures(
-            inputs, fit.sites if self.is_tapped(fit) else None
-        )
+    last_layer: LastLayerSpec
+    changes: Tensor
+    """Each member's W − Ŵ, (M, Z, D)."""
 
 
-def draws_of_heads(rows: Linearised, changes: Tensor) -> ByPositions:
-    def at(part: slice) -> Draws:
-        some = rows[part]
-        return Draws(some.shifted(changes), ["bootstrap"], some.variance)
+@stored("post-hoc bootstrap")
+@dataclass(frozen=True)
+class BootstrapState:
+    """What the head bootstrap and the influence bootstrap learn."""
 
-    changes = changes.to(rows.outputs.dtype)
-    return ByPositions(at, rows.positions, changes.shape[0] * changes.shape[1])
+    members: ChangedHeads | MemberTensors
+    precision: Tensor
+    """The prior's δ for each row of the last layer's weight, or for each block of other layers."""
+    examples: Tensor | None
+    """A mask of the data set's indices that have weights. The first releases did not save it."""
 
 
-_TRIED = 8
-_RUINOUS = 50  # times the criterion that the automatic prior allows, which about doubles the model's loss
+class PostHocBootstrap(MemberMethod):
+    """Runs the members of a `BootstrapState`: changed heads in one pass, and any others as a `MemberMethod` does."""
 
-
-class Influence(Method):
-    needs = Needs(passes=2)
     assumes_noise = True
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
-        super().__init__(model, options)
-        self._heads = ChangedHeads(model, options)
-        self._copies = Copies(model, options, {"bootstrap": options["n_members"]})
+        super().__init__(model, options, {"bootstrap": options["n_members"]})
 
     @property
     def refits(self) -> bool:
         return self.options["prior_precision"] is not None
 
-    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        once, times = data.each_once()
-        size, masks = _n_parameters(self, data), data.ranks.gather("the examples", once.examples())
-        examples, before, count = torch.cat(masks), sum(map(len, masks[: data.ranks.rank])), len(masks[data.ranks.rank])
-        dtype = statistics_dtype(placement(self.model)[1])
-        self._require_room(size, count, dtype)
-        finds_noise = task.likelihood.fits_noise and self.options["noise_std"] is None
-        if validation is not None and not finds_noise:
-            check_data(self, task, validation)
-        task = with_tuned_loss(self, task, data, local=False)
-        laplace = laplace_for(self, self.options["curvature"], self.options["prior_precision"])
-        part = laplace.fit(task, data, None, self.given_noise(task)).fit
-        excess = torch.empty(count, self.options["n_members"], dtype=dtype, device="cpu")
-        for member in range(excess.shape[1]):
-            weights = dataset_weights(self.options["weights"], examples, self.seed, member)
-            excess[:, member] = weights[before : before + count] - 1
-        if times is not None:
-            excess[: len(times)] *= times[:, None]
-        automatic = self.options["prior_precision"] is None
-        gradients = laplace.gradients(part, data).sampling(self.seed, data)
-        sums = weighted_sums(gradients, once, excess)
-        if automatic:
-            _perturb_and_centre(laplace, part, sums)
-        part = _trusted(laplace, part, gradients, sums, data, automatic=automatic)
-        steps = solve_in_place(laplace.gradients(part, data), sums)
-        if isinstance(gradients, NetworkGradients):
-            fit = self._copies.fit_of(gradients.members(steps), task, data)
-        else:
-            fit = Fit(
-                task,
-                self.given_noise(task),
-                {"changes": steps[0][:, 0].to(dtype)},
-                {"last_layer": laplace.last_layer(part)},
-            )
-        tensors = fit.tensors | {"precision": laplace.prior_precision(part), "examples": examples.to(self.device)}
-        metadata = fit.metadata | {"curvature": laplace.curvature(part)}
-        fit = replace(fit, tensors=tensors, metadata=metadata, parts=(part,))
-        return with_noise(self, fit, validation or data) if finds_noise else fit
+    def laplace(self, prior_precision: float | None) -> Laplace:
+        """Return the Laplace method that computes (H + δI)⁻¹ for these layers. It never predicts."""
+        fixed = {"fisher": "sampled", "link": "probit", "n_samples": 2, "backend": "native"}
+        return Laplace(self.model, {**self.options, **fixed, "prior_precision": prior_precision})
 
-    def gradients(self, fit: Fit, data: Data) -> Gradients:
-        return laplace_for(self, fit.metadata["curvature"], self.options["prior_precision"]).gradients(
-            fit.parts[0], data
-        )
+    def prior_precision(self, fit: Fit[BootstrapState]) -> Tensor:
+        return fit.state.precision
 
-    def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup | Mixture]:
-        return self._drawn(fit).predictive(inputs, fit)
+    def last_layer(self, fit: Fit[BootstrapState]) -> LastLayerSpec | None:
+        members = fit.state.members
+        return members.last_layer if isinstance(members, ChangedHeads) else None
 
     def is_tapped(self, fit: Fit) -> bool:
-        return self._drawn(fit).is_tapped(fit)
-
-    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        return self._drawn(fit).sample(inputs, fit)
+        layer = self.last_layer(fit)
+        return layer is not None and bool(layer.heads)
 
     def passes_once(self, fit: Fit) -> bool:
-        return self._drawn(fit).passes_once(fit)
+        return self.last_layer(fit) is not None
 
     def require_exportable(self, fit: Fit) -> None:
-        self._drawn(fit).require_exportable(fit)
-
-    def _drawn(self, fit: Fit) -> Method:
-        return self._heads if "changes" in fit.tensors else self._copies
-
-    def _require_room(self, size: int, examples: int, dtype: torch.dtype) -> None:
-        """A member holds a weight for each example, and its step twice, or once in float64 and once more."""
-        count, limit = self.options["n_members"], self.options["max_memory_gib"]
-        each = (dtype.itemsize * examples + (dtype.itemsize + 8) * size) / 2**30
-        if count * each > limit:
-            ways = [f"n_members={int(limit / each)}"] * (limit / each >= 2)
-            ways += ["fewer layers"] * (self.options["layers"] != "last")
-            ways += ["a larger max_memory_gib"]
-            raise TooLargeError(
-                f"{count:,} members of {size:,} parameters, with weights for {examples:,} examples, need "
-                f"{count * each:,.2f} GiB, and the limit is {limit:g}. Use {' or '.join(ways)}."
+        layer = self.last_layer(fit)
+        if layer is not None and not layer.heads:
+            raise ModelError(
+                "The model does not end in a linear layer, so each call needs a Jacobian, and cannot be exported. "
+                "Use save and load, or an ensemble."
             )
-        what = f"A bootstrap of {count:,} members of {size:,} parameters"
-        require_free(count * each * 2**30, self.device, what, "Use fewer n_members, or fewer layers.")
+
+    def predictive(self, inputs: Inputs, fit: Fit[BootstrapState]) -> Iterator[RowGroup]:
+        members = fit.state.members
+        if isinstance(members, MemberTensors):
+            yield from super().predictive(inputs, fit)
+            return
+        layer = LastLayer.of(self.model, self.runner, fit.task, members.last_layer)
+        for captured in layer.captures(inputs, fit.sites if layer.heads else None):
+            draws = draws_of_heads(captured.rows, members.changes)
+            yield RowGroup(captured.layout, draws, captured.tapped if layer.heads else None, captured.rows.outputs)
+
+    def sample(self, inputs: Inputs, fit: Fit[BootstrapState]) -> Tensor:
+        members = fit.state.members
+        if isinstance(members, MemberTensors):
+            return super().sample(inputs, fit)
+        groups = []
+        for captured in LastLayer.of(self.model, self.runner, fit.task, members.last_layer).captures(inputs):
+            rows = captured.rows
+            require_draws(len(members.changes), rows.outputs)
+            groups.append(captured.layout.restore(rows.shifted(members.changes.to(rows.outputs.dtype))))
+        return torch.cat(groups, 1)
 
 
-def _perturb_and_centre(laplace: Laplace, fit: Fit, sums: list[Tensor]) -> None:
-    """A model that fits its data perfectly has no gradients to reweight, so each member's prior gets its own centre.
+def draws_of_heads(rows: Linearised, changes: Tensor) -> ByPositions:
+    """Return the outputs under each of the last layer's `changes`, (M, Z, D), a few positions at a time."""
+    changes = changes.to(rows.outputs.dtype)
 
-    Their mean is then taken out: the model is the prediction, and the members give only its spread.
-    """
-    source = generator(laplace.seed, "centres")
+    def draws_at(positions: slice) -> Draws:
+        part = rows[positions]
+        return Draws(part.shifted(changes), ["bootstrap"], part.variance)
 
-    def normal(like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=source, dtype=torch.float32, device="cpu").to(like)
-
-    for member in zip(*sums, strict=True):
-        laplace.engine(fit).perturb(fit, list(member), normal)
-    for each in sums:
-        each -= each.mean(0)
+    return ByPositions(draws_at, rows.positions, changes.shape[0] * changes.shape[1], device=rows.outputs.device)
 
 
-def _trusted(laplace: Laplace, fit: Fit, sampled: Gradients, sums: list[Tensor], data: Data, *, automatic: bool) -> Fit:
-    """The automatic prior, raised until the steps leave the training fit alone. The user's own is only checked.
+class Influence(PostHocBootstrap):
+    """The bootstrap in which one Newton step stands in for each refit."""
+
+    needs = Needs(passes=2)
+
+    def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[BootstrapState]:
+        distinct, repeats = data.each_once()
+        n_parameters = self._count_parameters(data)
+        masks = data.ranks.gather("the examples", distinct.examples())
+        dtype = statistics_dtype(placement(self.model)[1])
+        self._require_memory(n_parameters, len(masks[data.ranks.rank]), dtype)
+        validation_residuals = NO_RESIDUALS
+        if validation is not None and (noise is not None or not task.likelihood.fits_noise):
+            validation_residuals = check_data(self, task, validation)  # otherwise the pass for the noise checks it
+
+        task = with_tuned_loss(self, task, data, local=False)
+        prior = self.options["prior_precision"]
+        laplace = self.laplace(prior)
+        result = laplace.fit(task, data, None, noise)
+        gradients = laplace.gradients(result.fit, data).sampling(self.seed, data)
+        sums = weighted_sums(gradients, distinct, self._excess_weights(masks, data.ranks.rank, repeats, dtype))
+        if prior is None:
+            self._perturb_and_centre(laplace, result.fit, sums)
+        laplace_fit = _with_guarded_prior(laplace, result.fit, gradients, sums, data)
+        steps = solve_in_place(laplace.gradients(laplace_fit, data), sums)
+
+        members: ChangedHeads | MemberTensors
+        if isinstance(gradients, NetworkGradients):
+            members = self.member_tensors(gradients.members(steps), task, data)
+        else:
+            layer = laplace.last_layer(laplace_fit)
+            assert layer is not None
+            members = ChangedHeads(layer, steps[0][:, 0].to(dtype))
+        state = BootstrapState(members, laplace.prior_precision(laplace_fit), torch.cat(masks).to(self.device))
+        fit = Fit(task, noise=noise, state=state, parts=(laplace_fit,))
+        return with_estimated_noise(self, FitResult(fit, result.training, validation_residuals), data, validation)
+
+    def _excess_weights(self, masks: list[Tensor], rank: int, repeats: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Return w − 1 for this rank's examples, (examples, M), times how often an epoch `repeats` each.
+
+        `masks` marks each rank's examples. The weights are drawn for all ranks at once, so they ignore the sharding.
+        """
+        examples, start, count = torch.cat(masks), sum(map(len, masks[:rank])), len(masks[rank])
+        excess = torch.empty(count, self.n_draws, dtype=dtype, device="cpu")
+        for member in range(self.n_draws):
+            weights = dataset_weights(self.options["weights"], examples, self.seed, member)
+            excess[:, member] = weights[start : start + count] - 1
+        if repeats is not None:
+            excess[: len(repeats)] *= repeats[:, None]
+        return excess
+
+    def _perturb_and_centre(self, laplace: Laplace, laplace_fit: Fit, sums: list[Tensor]) -> None:
+        """Give each member's prior a random centre, and then subtract the members' mean, both in place.
+
+        A model that fits its data perfectly has no gradients to reweight, so the centres are all of its spread.
+        With the mean removed, the model stays the prediction.
+        """
+        source = generator(self.seed, "centres")
+
+        def normal(like: Tensor) -> Tensor:
+            return torch.randn(like.shape, generator=source, dtype=torch.float32, device="cpu").to(like)
+
+        for member_sums in zip(*sums, strict=True):
+            laplace.engine(laplace_fit).perturb(laplace_fit, list(member_sums), normal)
+        for block in sums:
+            block -= block.mean(0)
+
+    def _count_parameters(self, data: Data) -> int:
+        layers = self.options["layers"]
+        if layers == "last":
+            names = find_last_layer(self.model, self.runner, data.preview()[0].inputs).parameters
+        else:
+            names = select_parameters(self.model, [""] if layers == "all" else layers)
+        return sum(parameter.numel() for name, parameter in parameters_of(self.model).items() if name in names)
+
+    def _require_memory(self, n_parameters: int, n_examples: int, dtype: torch.dtype) -> None:
+        """Raise unless each member has room for its example weights, and for its step in float64 and in `dtype`."""
+        limit = self.options["max_memory_gib"]
+        member_gib = (dtype.itemsize * n_examples + (dtype.itemsize + 8) * n_parameters) / 2**30
+        what = f"{self.n_draws:,} members of {n_parameters:,} parameters"
+        if (needed := self.n_draws * member_gib) > limit:
+            remedies = []
+            if limit / member_gib >= 2:
+                remedies.append(f"n_members={int(limit / member_gib)}")
+            if self.options["layers"] != "last":
+                remedies.append("fewer layers")
+            raise TooLargeError(
+                f"{what}, with weights for {n_examples:,} examples, need {needed:,.2f} GiB, and the limit is "
+                f"{limit:g}. Use {' or '.join([*remedies, 'a larger max_memory_gib'])}."
+            )
+        require_free(needed * 2**30, self.device, f"A bootstrap of {what}", "Use fewer n_members, or fewer layers.")
+
+
+def _with_guarded_prior(laplace: Laplace, fit: Fit, gradients: Gradients, sums: list[Tensor], data: Data) -> Fit:
+    """Raise an automatic prior until the steps keep the model's fit to its data. A user's prior is only checked.
 
     An example that the model gets confidently wrong has a full gradient and almost no curvature, so a Newton step
-    overshoots. A few steps are tried, each with its mirror image, so that their mean is 0.
+    overshoots. A few steps are tried on the sample that `gradients` kept, each with its negative, so their mean is 0.
     """
-    engine = laplace.engine(fit)
+    engine, prior = laplace.engine(fit), laplace.options["prior_precision"]
 
-    def guard_criterion(factor: float) -> float:
-        steps = laplace.gradients(engine.with_scaled_prior(fit, factor), data).solve([one[:_TRIED] for one in sums])
-        return sampled.guard_criterion([torch.cat([step, -step]) for step in steps])
+    def criterion(factor: float) -> float:
+        scaled = laplace.gradients(engine.with_scaled_prior(fit, factor), data)
+        steps = scaled.solve([block[:_GUARDED_MEMBERS] for block in sums])
+        return gradients.guard_criterion([torch.cat([step, -step]) for step in steps])
 
-    if automatic:
-        factor = least_passing(guard_criterion, 1.0, 1.0)
-        if not isinstance(sampled, NetworkGradients):
+    if prior is None:
+        factor = least_passing(criterion, 1.0, 1.0)
+        if not isinstance(gradients, NetworkGradients):
             factor = with_margin(factor, 1.0, fit.task.likelihood)
         return engine.with_scaled_prior(fit, factor)
-    if not guard_criterion(1.0) <= _RUINOUS:
+    if not criterion(1.0) <= _RUINOUS_CRITERION:  # NaN fails too
         warn(
-            f"With prior_precision={laplace.options['prior_precision']:g} the Newton steps overshoot, and the members "
-            "lose the model's fit to its training data. Pass a larger one, or leave it automatic."
+            f"With prior_precision={prior:g} the Newton steps overshoot, and the members lose the model's fit to its "
+            "training data. Pass a larger one, or leave it automatic."
         )
     return fit
-
-
-def _n_parameters(method: Method, data: Data) -> int:
-    layers = method.options["layers"]
-    if layers == "last":
-        names = find_last_layer(method.model, method.runner, data.preview()[0].inputs).parameters
-    else:
-        names = select(method.model, [""] if layers == "all" else layers)
-    return sum(parameter.numel() for name, parameter in parameters_of(method.model).items() if name in names)
-
-
-def laplace_for(method: Method, curvature: str | None, prior: float | None, **more: Any) -> Laplace:
-    fixed = {"fisher": "sampled", "link": "probit", "n_samples": 2, "backend": "native", "curvature": curvature}
-    return Laplace(method.model, {**method.options, **fixed, "prior_precision": prior, **more})
-
-
-def head_gradients(method: Method, fit: Fit, data: Data) -> Gradients:
-    """The head bootstrap keeps no curvature, so this sums it again, under the prior and the noise of its fit."""
-    precision, noise = fit.tensors["precision"].unique().tolist(), fit.noise
-    laplace = laplace_for(
-        method,
-        method.options["curvature"],
-        precision[0] if len(precision) == 1 else None,
-        noise_std=None if noise is None else noise.sqrt().tolist(),
-    )
-    task = with_tuned_loss(method, fit.task, data, local=False)
-    return laplace.gradients(laplace.fit(task, data, None, noise).fit, data)
-
-
-@dataclass(frozen=True)
-class RowVectors:
-    """Some rows, each as its vectors (H + δI)⁻¹ Jᵀu."""
-
-    vectors: list[Tensor]
-    owners: Tensor
-    """The row of each vector, counted from 0."""
-    count: int
-
-    @classmethod
-    def join(cls, parts: list["RowVectors"]) -> "RowVectors":
-        if len(parts) == 1:
-            return parts[0]
-        *starts, count = itertools.accumulate((part.count for part in parts), initial=0)
-        vectors = list(map(torch.cat, zip(*(part.vectors for part in parts), strict=True)))
-        return cls(vectors, torch.cat([part.owners + start for part, start in zip(parts, starts, strict=True)]), count)
-
-
-@dataclass(frozen=True)
-class Attribution:
-    model: torch.nn.Module
-    runner: Runner
-    task: Task
-    gradients: Gradients
-    max_memory_gib: float
-
-    def groups(self, batches: Iterable[Batch]) -> Iterator[RowVectors]:
-        """As many rows at a time as one pass over the training data can serve."""
-        zeros = self.gradients.zeros(1)
-        like, size = zeros[0], sum(map(Tensor.numel, zeros))
-        room = min(budgets.ATTRIBUTION, int(self.max_memory_gib * 2**29 / like.element_size()))
-        most = min(budgets.ATTRIBUTION_VECTORS, max(1, room // size))
-        held: list[RowVectors] = []
-        for batch in batches:
-            for inputs, count, vectors in self._parts(batch.inputs, most, size * like.element_size()):
-                if held and sum(len(part.owners) for part in held) + vectors > most:
-                    yield RowVectors.join(held)
-                    held = []
-                solved = solve_in_place(self.gradients, self.gradients.of_outputs(inputs))
-                owners = torch.arange(count, device=like.device).repeat_interleave(vectors // count)
-                held.append(RowVectors(solved, owners, count))
-        yield RowVectors.join(held)
-
-    def _parts(self, inputs: Inputs, most: int, vector_bytes: int) -> Iterator[tuple[Inputs, int, int]]:
-        """Parts of a batch, each with its number of rows of output and of vectors."""
-        reading = self.task.read(self.runner(functional_copy(self.model), inputs))
-        count, vectors = reading.layout.shape[0], len(reading.outputs) * self.task.rank
-        splits = vectors > most and count == inputs.rows and independent_rows(self.model, self.runner, inputs)
-        parts = chunks(count, cost=vectors // count, budget=most) if splits else [slice(0, count)]
-        if (needed := 2 * vector_bytes * parts[0].stop * (vectors // count) / 2**30) > self.max_memory_gib:
-            raise TooLargeError(
-                f"Attributing {parts[0].stop} row(s) of {vectors // count:,} outputs needs {needed:,.2f} GiB, and the "
-                f"limit is {self.max_memory_gib:g}. Use output_fn to pick fewer outputs, fewer layers, or a larger "
-                "max_memory_gib."
-            )
-        for part in parts:
-            rows = part.stop - part.start
-            yield inputs.select(part) if splits else inputs, rows, rows * (vectors // count)
-
-    def squares(self, rows: RowVectors, data: Data, times: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each batch, its examples and their parts in each row, (rows, examples), in float64."""
-        for batch, pieces in self.gradients.of_examples(data):
-            assert batch.examples is not None
-            examples = batch.examples.sort().values
-            effects = rows.vectors[0].new_zeros(len(rows.owners), len(examples), dtype=torch.float64)
-            for owners, jacobians in pieces:
-                places = torch.searchsorted(examples, owners.flatten().contiguous()).to(effects.device)
-                for vectors, jacobian in zip(rows.vectors, jacobians, strict=True):
-                    if jacobian is not None:
-                        effects.index_add_(1, places, jacobian.dots(vectors).flatten(1).double())
-            squared = (effects if times is None else effects * times[examples].to(effects)).square()
-            yield examples, squared.new_zeros(rows.count, len(examples)).index_add_(0, rows.owners, squared)

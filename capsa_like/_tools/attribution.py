@@ -1,33 +1,44 @@
-"""A linear stand-in for training, which makes a bootstrap of fixed rows cost one matrix product.
+"""How predictions depend on single training examples: by influence functions, and by a fitted linear datamodel.
 
-Ridge regression with an intercept, for many targets at once.
-
-Which training examples make a prediction uncertain.
+Under example weights w, the outputs move by Σᵢ (wᵢ − 1) dᵢ to first order, with dᵢ = J (H + δI)⁻¹ ∇ log pᵢ. A
+bootstrap's weights have variance 1 and are all but independent, so `epistemic` is a sum over examples of Σᵤ (uᵀdᵢ)²,
+where u runs over the directions in which the likelihood is sensitive to the outputs. Attribution gives those terms. It
+solves for each vector (H + δI)⁻¹ Jᵀu of the rows to explain, and takes its product with every training gradient.
 """
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
+from .._core.fit import Fit
+from .._core.method import Method, with_tuned_loss
 from .._core.predictive import Draws, split
-from .._data.batches import CollateFn, to_tensor
-from .._errors import DataError, OptionError, check_choice, check_integer, check_positive
+from .._data.batches import Batch, CollateFn, to_tensor
+from .._data.data import Data
+from .._errors import DataError, OptionError, TooLargeError, check_choice, check_integer, check_positive
 from .._kernel.decomposition import statistics_dtype
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput
+from .._laplace.engine import Gradients, solve_in_place
 from .._laplace.method import Laplace
 from .._likelihoods.classification import Binary
+from .._model.functional_copy import functional_copy
+from .._model.inputs import Inputs
 from .._model.parameters import placement
+from .._model.task import Task
+from .._model.trials import rows_are_independent
 from .._runtime import budgets, files, registry
 from .._runtime.budgets import chunks
-from .._runtime.randomness import WEIGHTS, example_weights
-from .._sampling.head_bootstrap import HeadBootstrap
-from .._sampling.influence import Attribution, Influence
+from .._runtime.randomness import WEIGHT_SAMPLERS, example_weights
+from .._sampling.influence import Influence, PostHocBootstrap
 from .._wrappers.base import Wrapper, estimator_of
 
-Effects = Iterator[tuple[Tensor, Tensor]]
+Contributions = Iterator[tuple[Tensor, Tensor]]
+"""For each training batch, its examples' indices, and their terms of each row's `epistemic`, (rows, examples)."""
 
 
 def attribute(
@@ -65,13 +76,13 @@ def attribute(
         Koh and Liang (2017), Understanding Black-box Predictions via Influence Functions.
     """
 
-    def table(squares: Effects, rows: int, size: int) -> list[Tensor]:
-        shares = torch.zeros(rows, size, dtype=torch.float64, device="cpu")
-        for examples, own in squares:
-            shares[:, examples] = own.cpu()
+    def all_shares(contributions: Contributions, n_rows: int, n_examples: int) -> list[Tensor]:
+        shares = torch.zeros(n_rows, n_examples, dtype=torch.float64, device="cpu")
+        for examples, terms in contributions:
+            shares[:, examples] = terms.cpu()
         return [shares.div_(shares.sum(1, keepdim=True))]
 
-    return _reduced(wrapped, x, data, table, batch_size, collate_fn, progress, None)[0]
+    return _attribute(wrapped, x, data, all_shares, batch_size, collate_fn, progress)[0]
 
 
 def top_attributions(
@@ -109,82 +120,146 @@ def top_attributions(
         Koh and Liang (2017), Understanding Black-box Predictions via Influence Functions.
     """
 
-    def largest(squares: Effects, rows: int, size: int) -> list[Tensor]:
-        best, indices = (torch.zeros(rows, 0, dtype=dtype, device="cpu") for dtype in (torch.float64, torch.long))
-        total = best.new_zeros(rows, 1)
-        for examples, own in squares:
-            best, indices = torch.cat([best, own.cpu()], 1), torch.cat([indices, examples.expand(rows, -1)], 1)
-            total += best[:, -len(examples) :].sum(1, keepdim=True)
-            best, places = best.topk(min(k, best.shape[1]))
-            indices = indices.gather(1, places)
-        if best.shape[1] < k:
-            raise DataError(f"k={k}, but only {best.shape[1]} examples of the training data have a label.")
-        return [best / total, indices]
+    k = check_integer("k", k, minimum=1)
 
-    shares, indices = _reduced(
-        wrapped, x, data, largest, batch_size, collate_fn, progress, check_integer("k", k, minimum=1)
-    )
+    def top_shares(contributions: Contributions, n_rows: int, n_examples: int) -> list[Tensor]:
+        top = torch.zeros(n_rows, 0, dtype=torch.float64, device="cpu")
+        indices, total = top.long(), top.new_zeros(n_rows, 1)
+        for examples, terms in contributions:
+            terms = terms.cpu()
+            total += terms.sum(1, keepdim=True)
+            top, places = torch.cat([top, terms], 1).topk(min(k, top.shape[1] + len(examples)))
+            indices = torch.cat([indices, examples.expand(n_rows, -1)], 1).gather(1, places)
+        if top.shape[1] < k:
+            raise DataError(f"k={k}, but only {top.shape[1]} examples of the training data have a label.")
+        return [top / total, indices]
+
+    shares, indices = _attribute(wrapped, x, data, top_shares, batch_size, collate_fn, progress, k)
     return shares, indices
 
 
-def _reduced(
+def _attribute(
     wrapped: Wrapper,
     x: Any,
     data: Any,
-    reduce: Callable[[Effects, int, int], list[Tensor]],
+    reduce: Callable[[Contributions, int, int], list[Tensor]],
     batch_size: int,
     collate_fn: CollateFn | None,
     progress: bool | None,
-    k: int | None,
+    k: int | None = None,
 ) -> list[Tensor]:
-    """`reduce(squares, rows, examples)` for each group of rows, joined. Its first result is the shares."""
+    """Call `reduce(contributions, n_rows, n_examples)` for each group of rows, and join its results, shares first."""
     estimator = estimator_of(wrapped)
-    method, results = estimator.method, []
-    if not isinstance(method, Laplace | Influence | HeadBootstrap):
+    method = estimator.method
+    if not isinstance(method, Laplace | PostHocBootstrap):
         raise OptionError(
             'Attribution needs the curvature of one model. Use BootstrapWrapper(model, method="influence"), '
             "the head bootstrap, LaplaceWrapper or wrap, on a model and not on members."
         )
     fit = estimator.current_fit() or estimator.required_fit()
+    results = []
     with estimator.working():
         rows = estimator.unlabelled(x, "rows to explain", batch_size, collate_fn)
         training = estimator.labelled(data, None, batch_size, collate_fn, progress)
-        once, times = training.each_once()
-        examples = once.examples()
+        distinct, repeats = training.each_once()
+        examples = distinct.examples()
         if k is not None and k > (count := int(examples.sum())):
             raise DataError(f"k={k}, but the training data has {count} examples.")
-        gradients = method.gradients(fit, training)
-        attribution = Attribution(method.model, method.runner, fit.task, gradients, method.options["max_memory_gib"])
+        gradients = _gradients_of(method, fit, training)
         dtype = statistics_dtype(placement(method.model)[1])
-        for group in attribution.groups(rows):
+        for group in _solved_groups(method, fit.task, gradients, rows):
             with estimator.fenced():  # every group meets the same augmentation
-                shares, *others = reduce(attribution.squares(group, once, times), group.count, len(examples))
+                shares, *others = reduce(
+                    _contributions(gradients, group, distinct, repeats), group.n_rows, len(examples)
+                )
             results.append([shares.to(dtype), *others])
     return list(map(torch.cat, zip(*results, strict=True)))
 
 
-def ridge(inputs: Tensor, targets: Tensor, penalty: float | None) -> tuple[Tensor, Tensor]:
-    """(N, D) and (N, T) -> coefficients (D, T) and intercepts (T,).
+def _gradients_of(method: Laplace | PostHocBootstrap, fit: Fit, data: Data) -> Gradients:
+    """Return the gradients and the (H + δI)⁻¹ that belong to a fit."""
+    if isinstance(method, Laplace):
+        return method.gradients(fit, data)
+    if isinstance(method, Influence):
+        return method.laplace(method.options["prior_precision"]).gradients(fit.parts[0], data)
+    # The head bootstrap keeps no curvature, so it is summed again, under the prior and the noise of its fit.
+    precisions = method.prior_precision(fit).unique().tolist()
+    laplace = method.laplace(precisions[0] if len(precisions) == 1 else None)
+    task = with_tuned_loss(method, fit.task, data, local=False)
+    return laplace.gradients(laplace.fit(task, data, None, fit.noise).fit, data)
 
-    Without a penalty, each target gets the one with the least leave-one-out error, which one SVD gives for all.
-    """
-    centre, mean = inputs.mean(0), targets.mean(0)
-    left, singular, right = torch.linalg.svd(inputs - centre, full_matrices=False)
-    real = singular > 1e-6 * singular[0]  # bootstrap weights have a fixed sum, up to their rounding
-    left, singular, right = left[:, real], singular[real, None], right[real]
-    rotated, squares = left.T @ (targets - mean), singular.square()
 
-    def left_out_error(penalty: Tensor) -> Tensor:
-        kept = squares / (squares + penalty)
-        leverage = left.square() @ kept + 1 / len(inputs)
-        return ((targets - mean - left @ (kept * rotated)) / (1 - leverage)).square().sum(0)
+@dataclass(frozen=True)
+class _SolvedRows:
+    """A group of rows to explain, as their vectors (H + δI)⁻¹ Jᵀu."""
 
-    chosen: Tensor | float | None = penalty
-    if chosen is None:
-        tried = squares.mean() * torch.logspace(-6, 3, 28, dtype=inputs.dtype, device=inputs.device)
-        chosen = tried[torch.stack(list(map(left_out_error, tried))).argmin(0)]
-    coefficients = right.T @ (singular / (squares + chosen) * rotated)
-    return coefficients, mean - centre @ coefficients
+    vectors: list[Tensor]
+    """One tensor for each block of the posterior, with the vectors on axis 0."""
+    row_of_vector: Tensor
+    n_rows: int
+
+    @classmethod
+    def join(cls, parts: list["_SolvedRows"]) -> "_SolvedRows":
+        if len(parts) == 1:
+            return parts[0]
+        *starts, n_rows = itertools.accumulate((part.n_rows for part in parts), initial=0)
+        vectors = list(map(torch.cat, zip(*(part.vectors for part in parts), strict=True)))
+        rows = [part.row_of_vector + start for part, start in zip(parts, starts, strict=True)]
+        return cls(vectors, torch.cat(rows), n_rows)
+
+
+def _solved_groups(method: Method, task: Task, gradients: Gradients, batches: Iterable[Batch]) -> Iterator[_SolvedRows]:
+    """Yield the rows to explain in groups, each as large as one pass over the training data has memory for."""
+    limit, zeros = method.options["max_memory_gib"], gradients.zeros(1)
+    vector_size, itemsize = sum(map(Tensor.numel, zeros)), zeros[0].element_size()
+    max_values = min(budgets.ATTRIBUTION, int(limit * 2**30 / (2 * itemsize)))  # joining copies them once
+    max_vectors = min(budgets.ATTRIBUTION_VECTORS, max(1, max_values // vector_size))
+    pending: list[_SolvedRows] = []
+    for batch in batches:
+        for inputs, n_rows, per_row in _split_batch(method, task, batch.inputs, max_vectors):
+            if (needed := 2 * n_rows * per_row * vector_size * itemsize / 2**30) > limit:
+                raise TooLargeError(
+                    f"Attributing {n_rows} row(s) of {per_row:,} outputs needs {needed:,.2f} GiB, and the limit is "
+                    f"{limit:g}. Use output_fn to pick fewer outputs, fewer layers, or a larger max_memory_gib."
+                )
+            if pending and sum(len(part.row_of_vector) for part in pending) + n_rows * per_row > max_vectors:
+                yield _SolvedRows.join(pending)
+                pending = []
+            vectors = solve_in_place(gradients, gradients.of_outputs(inputs))
+            row_of_vector = torch.arange(n_rows, device=zeros[0].device).repeat_interleave(per_row)
+            pending.append(_SolvedRows(vectors, row_of_vector, n_rows))
+    yield _SolvedRows.join(pending)
+
+
+def _split_batch(method: Method, task: Task, inputs: Inputs, max_vectors: int) -> Iterator[tuple[Inputs, int, int]]:
+    """Split a batch if it is too large and can be. Yield each part, its number of rows, and its vectors per row."""
+    flat = task.read(method.runner(functional_copy(method.model), inputs))
+    n_rows, n_vectors = flat.layout.shape[0], len(flat.outputs) * task.rank
+    per_row = n_vectors // n_rows
+    if n_vectors > max_vectors and n_rows == inputs.rows and rows_are_independent(method.model, method.runner, inputs):
+        for part in chunks(n_rows, cost=per_row, budget=max_vectors):
+            yield inputs.select(part), part.stop - part.start, per_row
+    else:
+        yield inputs, n_rows, per_row
+
+
+def _contributions(gradients: Gradients, rows: _SolvedRows, data: Data, repeats: Tensor | None) -> Contributions:
+    """Yield Σᵤ (uᵀdᵢ)² in float64. An example that an epoch `repeats` has that many times the effect dᵢ."""
+    for batch, pieces in gradients.of_examples(data):
+        assert batch.examples is not None
+        examples = batch.examples.sort().values
+        effects = rows.vectors[0].new_zeros(len(rows.row_of_vector), len(examples), dtype=torch.float64)
+        for owners, jacobians in pieces:
+            columns = torch.searchsorted(examples, owners.flatten().contiguous()).to(effects.device)
+            for vectors, jacobian in zip(rows.vectors, jacobians, strict=True):
+                if jacobian is not None:
+                    effects.index_add_(1, columns, jacobian.dots(vectors).flatten(1).double())
+        if repeats is not None:
+            effects *= repeats[examples].to(effects)
+        yield (
+            examples,
+            effects.new_zeros(rows.n_rows, len(examples)).index_add_(0, rows.row_of_vector, effects.square()),
+        )
 
 
 @registry.pickled
@@ -215,7 +290,7 @@ class Datamodel:
     """
 
     def __init__(self, coefficients: Any, bias: Any):
-        coefficients, bias = _numbers("coefficients", coefficients), _numbers("bias", bias)
+        coefficients, bias = _finite_tensor("coefficients", coefficients), _finite_tensor("bias", bias)
         if coefficients.ndim != 2 or bias.shape != coefficients.shape[1:] or not len(coefficients):
             raise DataError(
                 f"coefficients must be (training examples, rows) and bias (rows,), but they have shapes "
@@ -232,7 +307,7 @@ class Datamodel:
             margins: (runs, rows), from the model of each run.
             penalty: on the squared coefficients. `None` chooses each row's by leave-one-out error; 0 is least squares.
         """
-        weights, margins = _numbers("weights", weights), _numbers("margins", margins)
+        weights, margins = _finite_tensor("weights", weights), _finite_tensor("margins", margins)
         if weights.ndim != 2 or margins.ndim != 2 or len(weights) != len(margins) or len(weights) < 3:
             raise DataError(
                 "weights must be (runs, training examples) and margins (runs, rows), for three or more runs, but they "
@@ -241,7 +316,7 @@ class Datamodel:
         if (weights == weights[0]).all():
             raise DataError("Every run has the same weights, so they say nothing of any example's effect.")
         penalty = None if penalty is None else check_positive("penalty", penalty, or_zero=True)
-        coefficients, bias = ridge(weights.to(margins.device, torch.float64), margins.double(), penalty)
+        coefficients, bias = _ridge(weights.to(margins.device, torch.float64), margins.double(), penalty)
         return cls(coefficients.to(margins.dtype), bias.to(margins.dtype))
 
     def __call__(self, weights: Any) -> Tensor:
@@ -250,7 +325,7 @@ class Datamodel:
         Args:
             weights: an array shaped `(..., training examples)`.
         """
-        weights = _numbers("weights", weights)
+        weights = _finite_tensor("weights", weights)
         if weights.shape[-1:] != self.coefficients.shape[:1]:
             raise DataError(
                 f"weights needs a last axis of {len(self.coefficients)} examples, but has shape {tuple(weights.shape)}."
@@ -269,11 +344,13 @@ class Datamodel:
             weights: "dirichlet", or "multinomial" for the counts of resampling with replacement.
             seed: the source of the draws.
         """
-        check_choice("weights", weights, WEIGHTS)
-        draws, size = range(check_integer("n_draws", n_draws, minimum=2)), len(self.coefficients)
+        check_choice("weights", weights, WEIGHT_SAMPLERS)
+        n_draws = check_integer("n_draws", n_draws, minimum=2)
         seed = check_integer("seed", seed, minimum=0)
-        parts = (draws[part] for part in chunks(len(draws), cost=size, budget=budgets.HUGE_CHUNK))
-        margins = [self(torch.stack([example_weights(weights, size, seed, draw) for draw in part])) for part in parts]
+        n_examples, margins = len(self.coefficients), []
+        for part in chunks(n_draws, cost=n_examples, budget=budgets.HUGE_CHUNK):
+            drawn = [example_weights(weights, n_examples, seed, draw) for draw in range(n_draws)[part]]
+            margins.append(self(torch.stack(drawn)))
         layout = Layout(tuple(self.bias.shape), None)
         return layout.restore_output(split(Draws(layout.flatten(torch.cat(margins)), ["bootstrap"]), Binary()))
 
@@ -289,12 +366,36 @@ class Datamodel:
         return "Datamodel({:,} training examples, {:,} rows)".format(*self.coefficients.shape)
 
 
+def _ridge(inputs: Tensor, targets: Tensor, penalty: float | None) -> tuple[Tensor, Tensor]:
+    """Regress targets (N, T) on inputs (N, D), and return the coefficients (D, T) and the intercepts (T,).
+
+    Without a `penalty`, each target gets the one with the least leave-one-out error, which one SVD gives for all.
+    """
+    input_mean, target_mean = inputs.mean(0), targets.mean(0)
+    left, singular, right = torch.linalg.svd(inputs - input_mean, full_matrices=False)
+    nonzero = singular > 1e-6 * singular[0]  # bootstrap weights have a fixed sum, up to their rounding
+    left, singular, right = left[:, nonzero], singular[nonzero, None], right[nonzero]
+    rotated, eigenvalues = left.T @ (targets - target_mean), singular.square()
+
+    def loo_error(penalty: Tensor) -> Tensor:
+        shrinkage = eigenvalues / (eigenvalues + penalty)
+        leverage = left.square() @ shrinkage + 1 / len(inputs)
+        return ((targets - target_mean - left @ (shrinkage * rotated)) / (1 - leverage)).square().sum(0)
+
+    penalties: Tensor | float | None = penalty
+    if penalties is None:
+        grid = eigenvalues.mean() * torch.logspace(-6, 3, 28, dtype=inputs.dtype, device=inputs.device)
+        penalties = grid[torch.stack(list(map(loo_error, grid))).argmin(0)]
+    coefficients = right.T @ (singular / (eigenvalues + penalties) * rotated)
+    return coefficients, target_mean - input_mean @ coefficients
+
+
 @registry.reader("datamodel")
-def _loaded(contents: dict[str, Any], tensors: dict[str, Tensor], *_: Any) -> Datamodel:
+def _load_datamodel(contents: dict[str, Any], tensors: dict[str, Tensor], *_: Any) -> Datamodel:
     return Datamodel(tensors["coefficients"], tensors["bias"])
 
 
-def _numbers(name: str, values: Any) -> Tensor:
+def _finite_tensor(name: str, values: Any) -> Tensor:
     tensor = values.detach() if isinstance(values, Tensor) else to_tensor(values, f"The {name}")
     if not tensor.isfinite().all():
         raise DataError(f"The {name} hold NaN or infinite values. Leave out the runs or rows that have them.")

@@ -1,3 +1,5 @@
+"""The public wrappers that sample: the bootstrap, the ensemble and dropout."""
+
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Literal, Unpack
@@ -5,12 +7,11 @@ from typing import Any, Literal, Unpack
 import torch
 from torch import Tensor, nn
 
-from .._core.fit import Fit
 from .._core.method import Method
 from .._errors import NotFittedError, OptionError, WrongTypeError, check_choice, check_integer, check_positive
 from .._laplace.curvatures import CURVATURES
-from .._model.parameters import members
-from .._runtime.randomness import WEIGHTS, dataset_weights
+from .._model.parameters import parameters_by_layer
+from .._runtime.randomness import WEIGHT_SAMPLERS, dataset_weights
 from .._sampling.dropout import Dropout
 from .._sampling.head_bootstrap import HeadBootstrap
 from .._sampling.influence import Influence
@@ -29,8 +30,8 @@ from .nest import (
     checked_layers,
 )
 
-_MEMBERS = {"head": 32, "retrain": 5, "influence": 100}
-_POST_HOC: dict[str, type[Method]] = {"head": HeadBootstrap, "influence": Influence}
+_DEFAULT_MEMBERS = {"head": 32, "retrain": 5, "influence": 100}
+_POST_HOC_METHODS: dict[str, type[Method]] = {"head": HeadBootstrap, "influence": Influence}
 
 
 class BootstrapWrapper(Wrapper):
@@ -89,15 +90,16 @@ class BootstrapWrapper(Wrapper):
         train_fn: TrainFn | None = None,
         **options: Unpack[SharedOptions],
     ):
-        check_choice("method", method, _MEMBERS)
-        check_choice("weights", weights, WEIGHTS)
+        check_choice("method", method, _DEFAULT_MEMBERS)
+        check_choice("weights", weights, WEIGHT_SAMPLERS)
         if curvature is not None:
             check_choice("curvature", curvature, CURVATURES)
         if prior_precision is not None:
             prior_precision = check_positive("prior_precision", prior_precision, or_zero=True)
-        own: dict[str, Any] = {
+        n_members = _DEFAULT_MEMBERS[method] if n_members is None else n_members
+        settings: dict[str, Any] = {
             "method": method,
-            "n_members": _MEMBERS[method] if n_members is None else check_integer("n_members", n_members, minimum=2),
+            "n_members": check_integer("n_members", n_members, minimum=2),
             "weights": weights,
             "layers": checked_layers(layers),
             "prior_precision": prior_precision,
@@ -108,10 +110,13 @@ class BootstrapWrapper(Wrapper):
         _require_method(method, ["influence"], layers=None if layers == "last" else layers, curvature=curvature)
         _require_method(method, ["head", "influence"], prior_precision=prior_precision)
         _require_method(method, ["retrain"], **training)
-        slot, name = RESAMPLING if method == "retrain" else POST_HOC, f'BootstrapWrapper(method="{method}")'
-        super().__init__(model, Level(slot, name, own, _POST_HOC.get(method), resamples=True), options, training)
-        for member in self._estimator.method.models if isinstance(self.layers, list) else ():
-            members(member, self.layers)
+        slot = RESAMPLING if method == "retrain" else POST_HOC
+        name = f'BootstrapWrapper(method="{method}")'
+        level = Level(slot, name, settings, _POST_HOC_METHODS.get(method), resamples=True)
+        super().__init__(model, level, options, training)
+        if isinstance(self.layers, list):
+            for member in self._estimator.method.models:
+                parameters_by_layer(member, self.layers)  # raises if a layer does not exist
 
     @property
     def prior_precision_(self) -> Tensor:
@@ -126,19 +131,19 @@ class BootstrapWrapper(Wrapper):
     def example_weights_(self) -> Tensor:
         """Each member's weight for each index of the training set, (members, examples), on the CPU."""
 
-        def weights(seed: int, fit: Fit) -> Tensor:
-            if "examples" not in fit.tensors:
+        def weights(examples: Tensor | None, seed: int) -> Tensor:
+            if examples is None:
                 raise NotFittedError("This fit was saved without its examples. Call .fit again.")
-            examples = fit.tensors["examples"]
             return torch.stack([dataset_weights(self.weights, examples, seed, m) for m in range(self.n_members)])
 
-        whole = self._estimator.required_fit()
+        fit = self._estimator.required_fit()
         if self.method == "retrain":
-            return weights(whole.metadata["seed"], whole)
-        return self._estimator.for_each_member(whole, lambda method, fit: weights(method.seed, fit))
+            return weights(fit.state.examples, fit.state.seed)
+        return self._estimator.for_each_member(fit, lambda method, part: weights(part.state.examples, method.seed))
 
 
 def _require_method(method: str, methods: list[str], **given: Any) -> None:
+    """Raise if any of these options is set, and `method` is not among the `methods` that take them."""
     for name, value in given.items():
         if value is not None and method not in methods:
             wanted = " or ".join(map(repr, methods))
@@ -187,9 +192,11 @@ class EnsembleWrapper(Wrapper):
         if isinstance(model, Sequence) or type(model) is nn.ModuleList:
             model = _member_list(list(model))
             unused = [name for name, value in training.items() if value not in (None, TRAINING[name])]
-            if unused or n_members not in (None, len(model)):
+            if n_members not in (None, len(model)):
+                unused.append("n_members")
+            if unused:
                 raise OptionError(
-                    f"{[*unused, 'n_members'][0]} is for training members, but a list holds trained ones. "
+                    f"{unused[0]} is for training members, but a list holds trained ones. "
                     "Leave it out, or pass one model."
                 )
             n_members = len(model)
@@ -197,15 +204,15 @@ class EnsembleWrapper(Wrapper):
         super().__init__(model, Level(SEEDS, "EnsembleWrapper", {"n_members": count}), options, training)
 
 
-def _member_list(members: list[nn.Module]) -> nn.ModuleList:
-    if wrong := [type(member).__name__ for member in members if not isinstance(member, nn.Module)]:
+def _member_list(models: list[nn.Module]) -> nn.ModuleList:
+    if wrong := [type(member).__name__ for member in models if not isinstance(member, nn.Module)]:
         raise WrongTypeError(f"Every member must be an nn.Module, but one is a {wrong[0]}.")
-    if len(members) < 2:
+    if len(models) < 2:
         raise OptionError(
-            f"An ensemble needs at least two members, but the list has {len(members)}. "
+            f"An ensemble needs at least two members, but the list has {len(models)}. "
             "To train members, pass the model itself and call fit."
         )
-    return nn.ModuleList(members)
+    return nn.ModuleList(models)
 
 
 class DropoutWrapper(Wrapper):
@@ -240,5 +247,5 @@ class DropoutWrapper(Wrapper):
     ):
         if p is not None and (p := check_positive("p", p)) >= 1:
             raise OptionError(f"p is the share of features to drop, so it must be below 1, but it is {p}.")
-        own = {"n_samples": check_integer("n_samples", n_samples, minimum=2), "p": p}
-        super().__init__(model, Level(POST_HOC, "DropoutWrapper", own, Dropout), options)
+        settings = {"n_samples": check_integer("n_samples", n_samples, minimum=2), "p": p}
+        super().__init__(model, Level(POST_HOC, "DropoutWrapper", settings, Dropout), options)

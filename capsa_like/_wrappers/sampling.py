@@ -1,4 +1,7 @@
-"""The base of a user's own wrapper."""
+"""The base class of a user's own wrapper.
+
+A subclass is saved as the arguments of its constructor, so those are recorded, and any other attribute is checked.
+"""
 
 import functools
 import inspect
@@ -12,14 +15,14 @@ from torch import Tensor, nn
 from .._core.method import Needs
 from .._errors import ModelError, OptionError, WrongTypeError
 from .._runtime.files import digest
-from .._runtime.randomness import derive, seeded_globals
+from .._runtime.randomness import derive_seed, seeded_globals
 from .._runtime.torch_private import tree_leaves
-from .._sampling.custom import STATE, Sampled, TrainingBatch, first_difference
+from .._sampling.custom import STATE, CustomMethod, TrainingBatch, first_difference
 from .base import Wrapper
 from .nest import POST_HOC, SHARED, Level, SharedOptions, given_options
 from .stored import Node
 
-_OURS = {*vars(nn.Module()), "_arguments", "_estimator", "_building", "_compiled_call_impl"}
+_LIBRARY_ATTRIBUTES = {*vars(nn.Module()), "_arguments", "_estimator", "_building", "_compiled_call_impl"}
 
 
 class SamplingWrapper(Wrapper):
@@ -52,19 +55,23 @@ class SamplingWrapper(Wrapper):
         super().__init_subclass__()
         cls.source = vars(cls).get("source", cls.__name__.lower())
         if "__init__" in vars(cls):
-            cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = _recording_arguments(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self, model: nn.Module, **options: Unpack[SharedOptions]):
-        kind, calls = type(self), vars(self).get("_building", [])
-        if kind.draws is SamplingWrapper.draws:
-            raise WrongTypeError(f"{kind.__name__} needs a method draws(self, model, generator, *inputs).")
-        learns = kind.learn is not SamplingWrapper.learn
-        needs = replace(self.needs or Needs(passes=1 + learns), data=learns)
-        own = {name: value for call in calls for name, value in call.items() if name not in (*SHARED, *options)}
-        super().__init__(model, Level(POST_HOC, kind.__name__, own, functools.partial(Sampled, self, needs)), options)
-        if calls:  # a constructor may set options itself, and would then not take them
-            shared: Any = {name: value for name, value in calls[0].items() if name in SHARED and value is not None}
-            self._arguments = {name: calls[0][name] for name in own if name in calls[0]} | given_options({}, {}, shared)
+        cls = type(self)
+        if cls.draws is SamplingWrapper.draws:
+            raise WrongTypeError(f"{cls.__name__} needs a method draws(self, model, generator, *inputs).")
+        learns = cls.learn is not SamplingWrapper.learn
+        needs = replace(self.needs or Needs(passes=2 if learns else 1), data=learns)
+        calls = vars(self).get("_building", [])  # the arguments of the subclasses' constructors, outermost first
+        settings = {name: value for call in calls for name, value in call.items() if name not in (*SHARED, *options)}
+        level = Level(POST_HOC, cls.__name__, settings, functools.partial(CustomMethod, self, needs))
+        super().__init__(model, level, options)
+        if calls:  # save only what the outermost constructor takes, since it may set other options itself
+            outermost = calls[0]
+            shared: Any = {name: value for name, value in outermost.items() if name in SHARED and value is not None}
+            self._arguments = {name: outermost[name] for name in settings if name in outermost}
+            self._arguments |= given_options({}, {}, shared)
 
     def draws(self, model: nn.Module, generator: torch.Generator, *args: Any, **kwargs: Any) -> Iterable[Any]:
         """Yields two or more outputs, each as the model returns it for all rows of these inputs.
@@ -97,23 +104,26 @@ class SamplingWrapper(Wrapper):
             raise ModelError("state can be read only inside draws, since each member of a nest has its own.")
         return state
 
-    def _attributes(self) -> dict[str, Any]:
-        """Those that the user's code has set."""
-        own = {name: value for name, value in vars(self).items() if name not in _OURS}
-        return own | dict(self.named_buffers(recurse=False)) | dict(self.named_parameters(recurse=False))
+    def _user_attributes(self) -> dict[str, Any]:
+        """Return the attributes, buffers and parameters that the user's code has set."""
+        plain = {name: value for name, value in vars(self).items() if name not in _LIBRARY_ATTRIBUTES}
+        return plain | dict(self.named_buffers(recurse=False)) | dict(self.named_parameters(recurse=False))
 
-    def _attribute_marks(self) -> dict[str, Any]:
-        def mark(leaf: Any) -> Any:
-            plain = leaf is None or isinstance(leaf, int | float | str)
-            return digest([leaf]) if isinstance(leaf, Tensor) else repr(leaf) if plain else type(leaf).__name__
+    def _attribute_digests(self) -> dict[str, Any]:
+        """Return a stand-in for each of the user's attributes, by which a change to it shows."""
 
-        return {name: list(map(mark, tree_leaves(value))) for name, value in self._attributes().items()}
+        def summary(leaf: Any) -> str:
+            if isinstance(leaf, Tensor):
+                return digest([leaf])
+            return repr(leaf) if leaf is None or isinstance(leaf, int | float | str) else type(leaf).__name__
+
+        return {name: list(map(summary, tree_leaves(value))) for name, value in self._user_attributes().items()}
 
     def _stored_form(self) -> Node:
-        """A file holds only the constructor's arguments, so it must make the rest again."""
-        with seeded_globals(derive(self.seed, "again"), self._estimator.method.device):
-            again = type(self)(self.model, **self._arguments)
-        if changed := first_difference(self._attribute_marks(), again._attribute_marks()):
+        """Raise unless the constructor rebuilds every attribute, since a file holds only its arguments."""
+        with seeded_globals(derive_seed(self.seed, "again"), self._estimator.method.device):
+            rebuilt = type(self)(self.model, **self._arguments)
+        if changed := first_difference(self._attribute_digests(), rebuilt._attribute_digests()):
             raise OptionError(
                 f"{type(self).__name__} cannot be saved: its {changed} is not what its constructor makes again from "
                 "the same arguments. Pass that value as an argument, or return it from learn."
@@ -121,7 +131,7 @@ class SamplingWrapper(Wrapper):
         return super()._stored_form()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"attributes": self._attributes()}
+        return super().__getstate__() | {"attributes": self._user_attributes()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -133,20 +143,23 @@ class SamplingWrapper(Wrapper):
         return cls
 
 
-def _recording(constructor: Callable[..., None]) -> Callable[..., None]:
-    """While constructors run, `_building` holds the options that each was given, from the outermost in."""
+def _recording_arguments(constructor: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a constructor, so that while it runs, `_building` holds its arguments after the model."""
     signature = inspect.signature(constructor)
 
     @functools.wraps(constructor)
     def construct(self: SamplingWrapper, *args: Any, **kwargs: Any) -> None:
         bound = signature.bind(self, *args, **kwargs)
-        passed: dict[str, Any] = {}
         bound.apply_defaults()
+        passed: dict[str, Any] = {}
         for name, value in list(bound.arguments.items())[2:]:
             kind = signature.parameters[name].kind
-            if kind is not inspect.Parameter.VAR_POSITIONAL:
-                passed |= value if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-        (calls := vars(self).setdefault("_building", [])).append(passed)
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                passed |= value
+            elif kind is not inspect.Parameter.VAR_POSITIONAL:
+                passed[name] = value
+        calls = vars(self).setdefault("_building", [])
+        calls.append(passed)
         try:
             constructor(self, *args, **kwargs)
         finally:
