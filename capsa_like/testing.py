@@ -37,13 +37,15 @@ _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "predictio
 
 @dataclass(frozen=True)
 class _Case:
+    """A fresh copy of the example, on which one promise is checked."""
+
     wrap: Callable[..., Any]
     model: nn.Module
     x: Tensor
     y: Tensor
 
     def fitted(self, model: nn.Module | None = None) -> Any:
-        """A wrapper with a stage gets the last third of the rows as held-out ones."""
+        """Wrap and fit the model. A wrapper with calibration or novelty holds out the last third of the rows."""
         wrapped = self.wrap(self.model if model is None else model)
         if not any(level.stage for level in estimator_of(wrapped).nest.levels.values()):
             return wrapped.fit(self.x, self.y, progress=False)
@@ -80,10 +82,9 @@ def check_wrapper(wrap: Callable[..., Any], example: tuple[nn.Module, Tensor, Te
         raise WrongTypeError("example must be (model, x, y) with one tensor each for x and y, such as the token ids.")
     broken: dict[str, Exception] = {}
     device = torch.get_default_device() if example is None else placement(example[0])[0]
-    quiet = warnings.catch_warnings(action="ignore", category=CapsaWarning)  # they judge the example, not the wrapper
+    quiet = warnings.catch_warnings(action="ignore", category=CapsaWarning)  # those are about the example
     with seeded_globals(0, device), torch.enable_grad(), quiet:
-        problems = _problems() if example is None else [example]
-        for problem in problems:
+        for problem in _default_examples() if example is None else [example]:
             _Case(wrap, *copy.deepcopy(problem)).fitted()  # a wrapper that cannot run at all raises its own error
             for promise, check in _PROMISES.items():
                 try:
@@ -97,8 +98,9 @@ def check_wrapper(wrap: Callable[..., Any], example: tuple[nn.Module, Tensor, Te
         raise AssertionError("The wrapper breaks these promises:\n" + "\n".join(lines)) from next(iter(broken.values()))
 
 
-def _problems() -> Sequence[tuple[nn.Module, Tensor, Tensor]]:
-    x, found = torch.randn(64, 4), []
+def _default_examples() -> Sequence[tuple[nn.Module, Tensor, Tensor]]:
+    """Train a small classifier and a small regression model, and return each with its data."""
+    x, examples = torch.randn(64, 4), []
     noisy = x @ torch.randn(4, 3) + torch.randn(64, 3)
     for y, loss in ((noisy.argmax(1), F.cross_entropy), (noisy, F.mse_loss)):
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.1), nn.Linear(8, 3))
@@ -107,30 +109,31 @@ def _problems() -> Sequence[tuple[nn.Module, Tensor, Tensor]]:
             loss(model(x), y).backward()
             optimiser.step()
             optimiser.zero_grad()
-        found.append((model.eval(), x, y))
-    return found
+        examples.append((model.eval(), x, y))
+    return examples
 
 
 def _promise(name: str) -> Callable[[Callable[[_Case], None]], None]:
+    """Register the decorated check under the sentence that a failure reports."""
     return functools.partial(_PROMISES.__setitem__, name)
 
 
-def _same(first: UncertaintyOutput, second: UncertaintyOutput, *, exactly: bool = True) -> None:
+def _require_same(first: UncertaintyOutput, second: UncertaintyOutput, *, exactly: bool = True) -> None:
     for name in (*_FIELDS, *first.extras):
-        own, other = getattr(first, name), getattr(second, name)
-        tolerances = (0, 0) if exactly else (1e-3, 1e-3 if name in first.extras else 1e-5)
-        close = own.shape == other.shape and torch.allclose(own, other, *tolerances)
-        _require(close, f"{name} differs.")
+        a, b = getattr(first, name), getattr(second, name)
+        rtol, atol = (0, 0) if exactly else (1e-3, 1e-3 if name in first.extras else 1e-5)
+        _require(a.shape == b.shape and torch.allclose(a, b, rtol, atol), f"{name} differs.")
 
 
-def _require(holds: Any, otherwise: str) -> None:
-    if not holds:
-        raise AssertionError(otherwise)
+def _require(condition: Any, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)
 
 
 @_promise("a result's fields add up")
 def _(case: _Case) -> None:
-    out = (wrapped := case.fitted())(case.x)
+    wrapped = case.fitted()
+    out = wrapped(case.x)
     _require(len(out) == len(case.x), f"{len(case.x)} rows gave {len(out)}.")
     _require(out.total.isfinite().all() and (out.epistemic >= 0).all(), "Some are negative or not finite.")
     bare = isinstance(estimator_of(wrapped).method, Bare)
@@ -141,9 +144,9 @@ def _(case: _Case) -> None:
 @_promise("the model is never changed")
 def _(case: _Case) -> None:
     def state() -> Any:
-        parts = [(part.training, sorted(vars(part)), hook_count(part)) for part in case.model.modules()]
+        modules = [(module.training, sorted(vars(module)), hook_count(module)) for module in case.model.modules()]
         flags = [(parameter.requires_grad, parameter.grad is None) for parameter in case.model.parameters()]
-        return digest(case.model.state_dict().values()), parts, flags
+        return digest(case.model.state_dict().values()), modules, flags
 
     before = state()
     with suppress(NotFittedError):  # which is how a wrapper notices changed weights
@@ -163,7 +166,7 @@ def _(case: _Case) -> None:
 @_promise("a call repeats exactly")
 def _(case: _Case) -> None:
     wrapped = case.fitted()
-    _same(wrapped(case.x), wrapped(case.x))
+    _require_same(wrapped(case.x), wrapped(case.x))
 
 
 @_promise("a row's result does not depend on its batch")
@@ -171,16 +174,16 @@ def _(case: _Case) -> None:
     wrapped = case.fitted()
     out = wrapped(case.x)
     for rows in ([5], [7, 3]):
-        _same(wrapped(case.x[rows]), out[rows], exactly=False)
+        _require_same(wrapped(case.x[rows]), out[rows], exactly=False)
 
 
 @_promise("the seed is the only randomness")
 def _(case: _Case) -> None:
-    def under(seed: int) -> UncertaintyOutput:
+    def result_under(seed: int) -> UncertaintyOutput:
         with seeded_globals(seed, case.x.device):
             return case.fitted()(case.x)
 
-    _same(under(1), under(2))
+    _require_same(result_under(1), result_under(2))
 
 
 @_promise("the global random generators are left as they were")
@@ -192,7 +195,7 @@ def _(case: _Case) -> None:
 
 @_promise("train mode makes no difference")
 def _(case: _Case) -> None:
-    _same(case.fitted(copy.deepcopy(case.model).train())(case.x), case.fitted(case.model.eval())(case.x))
+    _require_same(case.fitted(copy.deepcopy(case.model).train())(case.x), case.fitted(case.model.eval())(case.x))
 
 
 @_promise("a sample is the same function in every call")
@@ -205,34 +208,35 @@ def _(case: _Case) -> None:
 @_promise("a NaN stays in its row")
 def _(case: _Case) -> None:
     if case.x.is_floating_point():
-        wrapped, spoiled = case.fitted(), case.x.clone()
-        spoiled[0] = torch.nan
-        out = wrapped(spoiled)
-        _require(all(own[0].isnan().all() for own in (out.total, *out.extras.values())), "A row of NaN got a number.")
-        _same(out[1:], wrapped(case.x)[1:], exactly=False)
+        wrapped, corrupted = case.fitted(), case.x.clone()
+        corrupted[0] = torch.nan
+        out = wrapped(corrupted)
+        _require(all(field[0].isnan().all() for field in (out.total, *out.extras.values())), "A NaN row got a number.")
+        _require_same(out[1:], wrapped(case.x)[1:], exactly=False)
 
 
 @_promise("calls from several threads are safe")
 def _(case: _Case) -> None:
     wrapped, batches = case.fitted(), case.x.tensor_split(4)
-    default = torch.get_default_device()  # which each thread has of its own
+    default_device = torch.get_default_device()  # a new thread does not inherit it
 
     def call(rows: Tensor) -> UncertaintyOutput:
-        with default:
+        with default_device:
             return wrapped(rows)
 
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(call, batches))
     for rows, out in zip(batches, results, strict=True):
-        _same(out, wrapped(rows), exactly=False)
+        _require_same(out, wrapped(rows), exactly=False)
 
 
 @_promise("gradients reach an input that requires them, and otherwise no graph is kept")
 def _(case: _Case) -> None:
     wrapped = case.fitted()
-    _require(not (out := wrapped(case.x)).total.requires_grad, "The result holds a graph.")
+    out = wrapped(case.x)
+    _require(not out.total.requires_grad, "The result holds a graph.")
     with torch.inference_mode():
-        _same(wrapped(case.x.clone()), out, exactly=False)
+        _require_same(wrapped(case.x.clone()), out, exactly=False)
     if case.x.is_floating_point():
         out = wrapped(case.x.requires_grad_())
         total = out.total if out.epistemic.any() else out.prediction.square()  # a bare model's may be one constant
@@ -260,7 +264,7 @@ def _(case: _Case) -> None:
     before = wrapped(case.x)
     with suppress(CapsaError):
         wrapped.fit([(case.x, case.y), (case.x, case.y + torch.inf)], progress=False)
-    _same(wrapped(case.x), before)
+    _require_same(wrapped(case.x), before)
 
 
 @_promise("copies and state dicts give the same results")
@@ -269,23 +273,23 @@ def _(case: _Case) -> None:
     torch.save(wrapped.state_dict(), file := io.BytesIO())
     rebuilt.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     for other in (rebuilt, copy.deepcopy(wrapped)):
-        _same(other(case.x), wrapped(case.x))
+        _require_same(other(case.x), wrapped(case.x))
 
 
 @_promise("it saves and loads")
 def _(case: _Case) -> None:
-    estimator = estimator_of(wrapped := case.fitted())
+    wrapped = case.fitted()
     functions = {name: value for name, value in arguments_of(wrapped).items() if is_function(value)}
     with tempfile.TemporaryDirectory() as folder:
         wrapped.save(path := Path(folder, "wrapper.safetensors"))
-        _same(load(path, estimator.nest.model, **functions)(case.x), wrapped(case.x))
+        _require_same(load(path, estimator_of(wrapped).nest.model, **functions)(case.x), wrapped(case.x))
 
 
 @_promise("it nests")
 def _(case: _Case) -> None:
-    own = case.fitted()
-    if isinstance(own, SamplingWrapper) and own.model is case.model:
+    wrapped = case.fitted()
+    if isinstance(wrapped, SamplingWrapper) and wrapped.model is case.model:
         other = copy.deepcopy(case.model)
         next(other.parameters()).data.mul_(1.1)
         out = case.fitted(EnsembleWrapper([case.model, other]))(case.x)
-        _require(list(out.components) == ["seeds", own.source], f"Its components are {list(out.components)}.")
+        _require(list(out.components) == ["seeds", wrapped.source], f"Its components are {list(out.components)}.")

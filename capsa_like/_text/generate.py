@@ -1,19 +1,21 @@
-"""`generate` and `score_text`.
+"""`generate` and `score_text`: answers with their uncertainty, from a Hugging Face model or a wrapper around one.
 
-Further answers to the same prompts, drawn from the model, and how much they disagree with the first.
+Both first score each token under the bare model: `generate` by recording the model's own steps, and `score_text` by
+teacher forcing. A wrapper then adds `epistemic`, from the recorded hidden states if it varies only the head, and
+otherwise from teacher-forced passes of its own.
 """
 
 import inspect
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._data.batches import to_tensor
 from .._errors import DataError, ModelError, OptionError, WrongTypeError, check_integer
 from .._kernel.decomposition import of_one_model, spread
 from .._kernel.output import with_fields
@@ -23,104 +25,31 @@ from .._model.fingerprint import weights_id
 from .._model.inputs import Inputs, after_the_end
 from .._model.trials import attempt
 from .._runtime.files import text_digest
-from .._runtime.randomness import generator
 from .._wrappers.base import Wrapper, estimator_of
 from .._wrappers.estimator import Estimator
 from .generation import DISAGREEMENT, Generation, scores_of, uncertainty_of, unpadded
-from .language_model import LanguageModel, Prefill, has_processors, with_fresh_callbacks
-from .prompts import (
-    Forced,
+from .language_model import (
+    LanguageModel,
+    check_prompts,
     has_separable_rows,
     prompt_count,
     prompt_mask,
-    read_answers,
-    require_no_filling,
-    require_no_prompt,
-    require_prompts,
     require_tokenised,
-    token_ids,
 )
-from .recorder import Recorder, Scored, plain_decoding
-from .scoring import from_states, from_whole_passes, require_one_pass, teacher_forced, varies_the_head
+from .recorder import Recorder, TokenScores
+from .samples import Sampler, Similarity
+from .scoring import (
+    AnswerBatch,
+    require_one_pass,
+    teacher_force,
+    uncertainty_from_full_passes,
+    uncertainty_from_states,
+    varies_only_head,
+)
 
-Similarity = Callable[[list[list[int]], list[list[int]]], Any]
-
-
-def token_f1(answers: list[list[int]], samples: list[list[int]]) -> list[float]:
-    """The share of their tokens that each pair has in common. Two empty answers agree."""
-    pairs = zip(answers, samples, strict=True)
-    return [2 * (Counter(a) & Counter(b)).total() / (len(a) + len(b)) if a or b else 1.0 for a, b in pairs]
-
-
-@dataclass(frozen=True)
-class Sampler:
-    model: LanguageModel
-    prefill: Prefill
-    args: tuple[Tensor, ...]
-    options: dict[str, Any]
-    """Those of the answer, before it was written. Samples keep its limits and penalties, at a temperature of 1."""
-    seed: int
-
-    def disagreement(self, answers: Tensor, count: int, similarity: Similarity) -> Tensor:
-        """One less the mean similarity of each answer to `count` samples of its prompt, (rows,)."""
-        own, each = _without_ends(self.model, answers), []
-        for number in range(count):
-            sample = self.draw(number, answers[:, 0]).answers
-            others = _without_ends(self.model, sample.repeat_interleave(len(answers) // len(sample), 0))
-            each.append(_checked(similarity(own, others), len(own)))
-        return 1 - torch.stack(each).mean(0)
-
-    def draw(self, number: int, first_tokens: Tensor) -> Scored:
-        """`first_tokens` are those of the answers, which a sample must be free to begin with."""
-        recorder, draw = Recorder(self.model), _drawing(generator(self.seed, "samples", number))
-        options = plain_decoding(self.model, with_fresh_callbacks(self.options))
-
-        def choose(scores: Tensor) -> Tensor:
-            if not recorder.has_steps and has_processors(options):
-                _require_allowed(scores, first_tokens)
-            return draw(scores)
-
-        with self.prefill.shared():
-            sequences = recorder.run(self.args, options, choose)
-        if (scored := recorder.scored(recorder.new_tokens(sequences))) is None:
-            raise ModelError("Samples cannot be drawn under this way of decoding. Pass n_samples=0.")
-        return scored
-
-
-def _require_allowed(scores: Tensor, tokens: Tensor) -> None:
-    best = tokens[:: len(tokens) // len(scores), None].to(scores.device)
-    if scores.gather(1, best).isneginf().any():
-        raise OptionError(
-            "A logits processor now rules out the token that it let the answer begin with, so it keeps a state that "
-            "cannot be copied for each sample. Make it depend on input_ids alone, or pass n_samples=0."
-        )
-
-
-def _drawing(source: torch.Generator) -> Callable[[Tensor], Tensor]:
-    """All rows share a step's uniform number, so a prompt's samples do not depend on its batch."""
-
-    def choose(scores: Tensor) -> Tensor:
-        edges = scores.softmax(-1).cumsum(-1)
-        mark = (1 - float(torch.rand((), generator=source, device="cpu"))) * edges[:, -1:]
-        token = torch.searchsorted(edges, mark).clamp(max=scores.shape[1] - 1)
-        return torch.full_like(scores, -math.inf).scatter_(1, token, 0)
-
-    return choose
-
-
-def _without_ends(model: LanguageModel, answers: Tensor) -> list[list[int]]:
-    return [row[:-1] if row[-1] in model.ends else row for row in unpadded(answers)]
-
-
-def _checked(values: Any, rows: int) -> Tensor:
-    own = torch.as_tensor(values).detach().to("cpu", torch.float64)
-    if own.shape != (rows,) or not ((own >= -1e-3) & (own <= 1.001)).all():
-        found = f"shape {tuple(own.shape)}" if own.shape != (rows,) else f"values from {own.min():g} to {own.max():g}"
-        raise DataError(f"similarity must give a number from 0 to 1 for each of the {rows} pairs, but it gave {found}.")
-    return own.clamp(0, 1)
-
-
-_STEERING = ("tokenizer", "assistant_tokenizer", "trust_remote_code", "streamer", "assistant_model")
+# Keywords of `model.generate` that may be in neither its signature nor its config.
+_EXTRA_DECODING_OPTIONS = ("tokenizer", "assistant_tokenizer", "trust_remote_code", "streamer", "assistant_model")
+_PASS_NEW_TOKENS = "Pass only the new tokens, such as gen.answers."
 
 
 @torch.no_grad()
@@ -161,43 +90,45 @@ def generate(
     References:
         Malinin and Gales (2021), Uncertainty Estimation in Autoregressive Structured Prediction.
     """
-    count, seed = check_integer("n_samples", n_samples, minimum=0), check_integer("seed", seed, minimum=0)
-    if similarity is not None and not (count and callable(similarity)):
+    n_samples, seed = check_integer("n_samples", n_samples, minimum=0), check_integer("seed", seed, minimum=0)
+    if similarity is not None and not (n_samples and callable(similarity)):
         raise OptionError("similarity is a function that compares answers with samples. Pass one, with n_samples.")
-    estimator, own = _opened(model, options)
+    estimator, lm = _unwrap(model, options)
     require_tokenised("The second argument", inputs)
-    arguments = ({} if inputs is None else {own.core.main_input_name: inputs}) | options
-    require_prompts(own, arguments, continued=True)
-    _require_transcribable(own, arguments)
-    head_only = estimator is not None and varies_the_head(estimator)
-    if count or (estimator and not head_only):
+    arguments = options if inputs is None else {lm.core.main_input_name: inputs} | options
+    check_prompts(lm, arguments, for_generation=True)
+    _check_whisper_options(lm, arguments)
+    head_only = estimator is not None and varies_only_head(estimator)
+    if n_samples or (estimator and not head_only):
         Inputs((), options).require_no_cache()
     if estimator is not None:
-        _require_wrappable(estimator, own, _of_forward(own, arguments))
+        _check_wrapper_can_score(estimator, lm, _forward_arguments(lm, arguments))
 
-    recorder, call = Recorder(own, states=head_only), () if inputs is None else (inputs,)
-    sampler = Sampler(own, Prefill(own), call, with_fresh_callbacks(options), seed) if count else None
-    drafts = own.setting("assistant_early_exit") is not None  # the first call then runs only some of the layers
-    with sampler.prefill.shared() if sampler and not drafts else nullcontext():
-        output = recorder.run(call, options)
+    args = () if inputs is None else (inputs,)
+    recorder = Recorder(lm, states=head_only)
+    sampler = Sampler(lm, args, options, seed) if n_samples else None
+    exits_early = lm.setting("assistant_early_exit") is not None  # the first call then runs only some of the layers
+    with sampler.prefill.shared() if sampler and not exits_early else nullcontext():
+        output = recorder.run(args, options)
     sequences = output if isinstance(output, Tensor) else output["sequences"]
     if sequences.is_floating_point():  # as Whisper's are, where a clip has no speech
         sequences = sequences.long()
-    tokens = recorder.new_tokens(sequences)
 
-    def forced(answers: Tensor) -> Forced:
+    def batch_of(answers: Tensor) -> AnswerBatch:
+        """Build this only on demand, as it refuses some options that recording allows."""
         assert recorder.prompts is not None
-        return Forced.of(own, _of_forward(own, arguments), recorder.prompts, answers)
+        return AnswerBatch.of(lm, _forward_arguments(lm, arguments), recorder.prompts, answers)
 
-    scored = recorder.scored(tokens) or teacher_forced(forced(_until_the_end(own, tokens)))
-    if recorder.has_steps and _may_depend_on_the_batch(own, arguments, recorder.batch_size):
-        scored = attempt("score its answers again", lambda: teacher_forced(forced(scored.answers))) or scored
-    gen = _result(estimator, own, scored, forced, sequences, recorder.prompt_length(sequences))
+    tokens = recorder.new_tokens(sequences)
+    scores = recorder.trace(tokens) or teacher_force(batch_of(_cut_after_eos(lm, tokens)))
+    if recorder.has_steps and _steps_may_depend_on_batch(lm, arguments, recorder.batch_size):
+        scores = attempt("score its answers again", lambda: teacher_force(batch_of(scores.answers))) or scores
+    gen = _build_generation(estimator, lm, scores, batch_of, sequences, recorder.prompt_length(sequences))
     if sampler:
-        apart = sampler.disagreement(scored.answers, count, similarity or token_f1)
-        scores = gen.scores | {DISAGREEMENT: apart.to(gen.log_prob)}
-        gen = replace(gen, scores=scores, uncertainty=uncertainty_of(scores))
-    gen = _identified(gen, model, options)
+        disagreement = sampler.disagreement(scores.answers, n_samples, similarity)
+        all_scores = gen.scores | {DISAGREEMENT: disagreement.to(gen.log_prob)}
+        gen = replace(gen, scores=all_scores, uncertainty=uncertainty_of(all_scores))
+    gen = _with_fit_id(gen, estimator, model, options)
     return gen if isinstance(output, Tensor) else replace(gen, output=output)
 
 
@@ -226,151 +157,228 @@ def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
     References:
         Malinin and Gales (2021), Uncertainty Estimation in Autoregressive Structured Prediction.
     """
-    estimator, own = _opened(model, {})
-    if unknown := inputs.keys() - _of_forward(own, inputs).keys():
+    estimator, lm = _unwrap(model, {})
+    if unknown := inputs.keys() - _forward_arguments(lm, inputs).keys():
         raise OptionError(
             f"score_text takes the model's inputs, and {min(unknown)} is for generate. If that sets the decoder's "
             "first tokens, pass those as decoder_input_ids."
         )
-    require_prompts(own, inputs, continued=False)
-    prompts, vocabulary = inputs.get("input_ids") if own.is_causal else None, own.vocabulary
-    given = read_answers(own, raw := token_ids(answers), vocabulary, from_tokenizer=isinstance(answers, Mapping))
-    if (rows := prompt_count(inputs)) not in (1, len(given)):
-        raise DataError(f"There are {rows} prompts and {len(given)} answers. Give each its own, or all one prompt.")
-    if prompts is not None:
-        require_no_prompt(own, given, prompts, prompt_mask(own, inputs), raw)
-    first = _first_tokens(own, inputs) if prompts is None else prompts
-    forced = Forced.of(own, inputs, first, given)
+    check_prompts(lm, inputs, for_generation=False)
+    raw_ids = _token_ids(answers)
+    answers = _clean_answers(lm, raw_ids, from_tokenizer=isinstance(answers, Mapping))
+    if (rows := prompt_count(inputs)) not in (1, len(answers)):
+        raise DataError(f"There are {rows} prompts and {len(answers)} answers. Give each its own, or all one prompt.")
+    if lm.is_causal and inputs.get("input_ids") is not None:
+        _refuse_repeated_prompts(lm, answers, raw_ids, inputs)
+    first_tokens = _first_tokens(lm, inputs)
+    batch = AnswerBatch.of(lm, inputs, first_tokens, answers)
     if estimator is not None:
-        _require_wrappable(estimator, own, inputs)
-    scored = teacher_forced(forced)
-    require_no_filling(own, scored, forced.first_tokens, vocabulary)
-    sequences = torch.cat([forced.first_tokens, given.masked_fill(given == IGNORED, own.pad)], 1).to(first.device)
-    return _identified(_result(estimator, own, scored, lambda _: forced, sequences, first.shape[1]), model, inputs)
+        _check_wrapper_can_score(estimator, lm, inputs)
+    scores = teacher_force(batch)
+    _refuse_special_tokens(lm, scores, batch.first_tokens)
+    sequences = torch.cat([batch.first_tokens, answers.masked_fill(answers == IGNORED, lm.pad_id)], 1)
+    sequences = sequences.to(first_tokens.device)
+    gen = _build_generation(estimator, lm, scores, lambda _: batch, sequences, first_tokens.shape[1])
+    return _with_fit_id(gen, estimator, model, inputs)
 
 
-def _opened(model: Any, options: dict[str, Any]) -> tuple[Estimator | None, LanguageModel]:
-    """A wrapper that cannot answer says so before any text is written."""
+def _unwrap(model: Any, options: dict[str, Any]) -> tuple[Estimator | None, LanguageModel]:
+    """Return the wrapper's estimator, if any, and the model. An unfitted wrapper fails before any text is written."""
     if not isinstance(model, nn.Module):
         raise WrongTypeError(f"model must be a Hugging Face model or a wrapper, but it is a {type(model).__name__}.")
     if not isinstance(model, Wrapper):
         return None, LanguageModel(model, options)
     estimator = estimator_of(model)
-    own = LanguageModel(estimator.method.models[0], options)
+    lm = LanguageModel(estimator.method.models[0], options)
     if estimator.fit is None and estimator.needs_fit():
         estimator.required_fit()
-    return estimator, own
+    return estimator, lm
 
 
-def _require_wrappable(estimator: Estimator, model: LanguageModel, inputs: dict[str, Any]) -> None:
-    """A wrapper that varies only the head reads the states of the model's own steps, and needs no such pass."""
-    if model.is_causal and not model.has_its_own_loop and (model.has_unusual_cache or not varies_the_head(estimator)):
-        first = inputs["input_ids"] if inputs.get("input_ids") is not None else _first_tokens(model, inputs)
-        require_one_pass(Forced.of(model, inputs, first, first.new_zeros(prompt_count(inputs), 1)), estimator.name)
-
-
-def _require_transcribable(model: LanguageModel, arguments: dict[str, Any]) -> None:
-    """Refuse what would fail only once Whisper has written its first segment."""
-    if model.setting("no_speech_threshold") is not None and model.setting("logprob_threshold") is None:
-        raise OptionError("no_speech_threshold works only together with logprob_threshold. Pass that too, such as -1.")
-    sound, positions = arguments.get("input_features"), getattr(model.core.config, "max_source_positions", None)
-    if model.has_its_own_loop and positions and sound is not None and sound.shape[-1] > 2 * positions:
-        raise DataError(
-            f"{type(model.core).__name__}.generate decodes more than {2 * positions:,} frames in several runs, which "
-            "cannot be scored as one answer. Cut the sound into clips of at most that length."
-        )
-
-
-def _may_depend_on_the_batch(model: LanguageModel, arguments: dict[str, Any], batch_size: int) -> bool:
-    """Whether a row's steps may differ from those of its prompt alone.
-
-    A model that is not told the positions may count its padding, and RWKV's cached steps mix the rows of a batch.
-    For several answers to a prompt, transformers 5.17 repeats each image as if it were a row.
-    """
-    if not model.is_causal or model.has_its_own_loop:
-        return False
-    if model.has_unusual_cache and batch_size > 1:
-        return True
-    if batch_size > prompt_count(arguments) and not has_separable_rows(model, arguments):
-        return True
-    real = prompt_mask(model, arguments)
-    return real is not None and not real.all() and not model.is_told_positions
-
-
-def _result(
+def _build_generation(
     estimator: Estimator | None,
-    model: LanguageModel,
-    scored: Scored,
-    forced: Callable[[Tensor], Forced],
+    lm: LanguageModel,
+    scores: TokenScores,
+    batch_of: Callable[[Tensor], AnswerBatch],
     sequences: Tensor,
     prompt_length: int,
 ) -> Generation:
-    mask = scored.answers != IGNORED
-    tokens = own = spread(of_one_model(scored.log_prob, scored.entropy, Categorical.name), mask)
+    """Lay the tokens' scores out in rows, with the wrapper's uncertainty if there is one."""
+    mask = scores.answers != IGNORED
+    tokens = bare = spread(of_one_model(scores.log_prob, scores.entropy, Categorical.name), mask)
     if estimator is not None:
-        out = from_states(estimator, model, scored) if varies_the_head(estimator) else None
+        out = uncertainty_from_states(estimator, lm, scores) if varies_only_head(estimator) else None
         if out is None:
-            require_one_pass(answers := forced(scored.answers), estimator.name)
-            out = from_whole_passes(estimator, answers).to(mask.device)
+            out = uncertainty_from_full_passes(estimator, batch_of(scores.answers)).to(mask.device)
         tokens = spread(out, mask)
-    scores = scores_of(own.logits, own.total, tokens)
-    gen = Generation(
-        sequences, scored.answers, own.logits, tokens, scores, uncertainty_of(scores), prompt_length, model.pad
-    )
+    row_scores = scores_of(bare.logits, bare.total, tokens)
+    uncertainty = uncertainty_of(row_scores)
+    gen = Generation(sequences, scores.answers, bare.logits, tokens, row_scores, uncertainty, prompt_length, lm.pad_id)
     return gen.to(sequences.device)
 
 
-def _identified(gen: Generation, model: nn.Module, options: dict[str, Any]) -> Generation:
-    """With the id of the wrapper's fit, or else of the weights. Rows of different adapters have none."""
-    estimator = estimator_of(model) if isinstance(model, Wrapper) else None
-    adapters = set(options.get("adapter_names") or [None])
+def _with_fit_id(gen: Generation, estimator: Estimator | None, model: nn.Module, options: dict[str, Any]) -> Generation:
+    """Add the id of the wrapper's fit, or else a checksum of the weights. Rows of different adapters get none."""
+    adapters, fit_id = set(options.get("adapter_names") or [None]), ""
     if estimator is not None and estimator.fit is not None:
         fit_id = estimator.fit.id
-    elif len(adapters) > 1:
-        fit_id = ""
-    else:
-        members, (adapter,) = [model] if estimator is None else estimator.method.models, adapters
+    elif len(adapters) == 1:
+        (adapter,) = adapters
+        members = [model] if estimator is None else estimator.method.models
         ids = [weights_id(member, wait=True, adapter=adapter) for member in members]
         fit_id = text_digest(ids)[:16] if all(ids) else ""
     return replace(gen, tokens=with_fields(gen.tokens, fit_id=fit_id))
 
 
-def _of_forward(model: LanguageModel, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Without those that steer `generate`. Others could change the model in a way that a later pass would miss."""
-    steering = {*inspect.signature(model.core.generate).parameters, *vars(model.core.generation_config), *_STEERING}
-    own = {name: value for name, value in arguments.items() if model.takes(name) or name not in steering}
-    if odd := [
-        name for name, value in own.items() if not (model.takes(name) or value is None or torch.is_tensor(value))
-    ]:
-        raise OptionError(
-            f"{odd[0]} works only where a bare model writes one token a step, as no other pass could be given it. "
-            "To choose an adapter, call model.set_adapter."
-        )
-    return own
+def _forward_arguments(lm: LanguageModel, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Drop the options of decoding, and refuse any other that changes the model in a way that `forward` would miss."""
+    decoding = {*inspect.signature(lm.core.generate).parameters, *vars(lm.core.generation_config)}
+    decoding.update(_EXTRA_DECODING_OPTIONS)
+    kwargs = {name: value for name, value in arguments.items() if lm.takes(name) or name not in decoding}
+    for name, value in kwargs.items():
+        if not (lm.takes(name) or value is None or torch.is_tensor(value)):
+            raise OptionError(
+                f"{name} works only where a bare model writes one token a step, as no other pass could be given it. "
+                "To choose an adapter, call model.set_adapter."
+            )
+    return kwargs
 
 
-def _until_the_end(model: LanguageModel, tokens: Tensor) -> Tensor:
-    past = after_the_end(torch.isin(tokens, tokens.new_tensor(model.ends)))
-    return tokens.masked_fill(past, IGNORED)[:, : int((~past).sum(1).max())]
-
-
-def _first_tokens(model: LanguageModel, inputs: dict[str, Any]) -> Tensor:
-    """Those that `generate` would start the decoder with, where no `input_ids` are they."""
-    if model.is_causal and "inputs_embeds" in inputs:
-        return torch.zeros(1, 0, dtype=torch.long, device=model.device)
-    if model.has_its_own_loop and not model.is_causal and "decoder_input_ids" not in inputs:
+def _first_tokens(lm: LanguageModel, inputs: dict[str, Any]) -> Tensor:
+    """Return the tokens that `generate` would start the decoder with, (prompts or 1, length)."""
+    if lm.is_causal and inputs.get("input_ids") is not None:
+        return inputs["input_ids"]
+    if lm.is_causal and "inputs_embeds" in inputs:
+        return torch.zeros(1, 0, dtype=torch.long, device=lm.device)
+    if lm.has_custom_generate and not lm.is_causal and "decoder_input_ids" not in inputs:
         raise DataError(
-            f"{type(model.core).__name__}.generate chooses the decoder's first tokens itself, such as a language and a "
+            f"{lm.name}.generate chooses the decoder's first tokens itself, such as a language and a "
             "task. Pass them as decoder_input_ids."
         )
-    start = model.setting("bos_token_id")
-    start, given = (
-        start if model.is_causal else model.setting("decoder_start_token_id", start),
-        inputs.get("decoder_input_ids"),
-    )
-    if given is not None and (start is None or (given[:, 0] == start).any()):
-        return given
-    if start is None:
+    start_id, decoder_ids = lm.setting("bos_token_id"), inputs.get("decoder_input_ids")
+    if not lm.is_causal:
+        start_id = lm.setting("decoder_start_token_id", start_id)
+    if decoder_ids is not None and (start_id is None or (decoder_ids[:, 0] == start_id).any()):
+        return decoder_ids
+    if start_id is None:
         raise ModelError("The model has no token to start from. Pass a prompt, or decoder_input_ids.")
-    first = torch.full((1 if given is None else len(given), 1), start, device=model.device)
-    return first if given is None else torch.cat([first, given], 1)
+    if decoder_ids is None:
+        return torch.full((1, 1), start_id, device=lm.device)
+    return torch.cat([torch.full((len(decoder_ids), 1), start_id, device=lm.device), decoder_ids], 1)
+
+
+def _check_wrapper_can_score(estimator: Estimator, lm: LanguageModel, inputs: dict[str, Any]) -> None:
+    """Fail early if the wrapper needs teacher-forced passes that this model gets wrong. Recorded states need none."""
+    if lm.is_causal and not lm.has_custom_generate and (lm.has_custom_cache or not varies_only_head(estimator)):
+        first_tokens = _first_tokens(lm, inputs)
+        dummy_answers = first_tokens.new_zeros(prompt_count(inputs), 1)
+        require_one_pass(AnswerBatch.of(lm, inputs, first_tokens, dummy_answers), estimator.name)
+
+
+def _check_whisper_options(lm: LanguageModel, arguments: dict[str, Any]) -> None:
+    """Refuse what would fail only once Whisper has written its first segment."""
+    if lm.setting("no_speech_threshold") is not None and lm.setting("logprob_threshold") is None:
+        raise OptionError("no_speech_threshold works only together with logprob_threshold. Pass that too, such as -1.")
+    sound, positions = arguments.get("input_features"), getattr(lm.core.config, "max_source_positions", None)
+    if lm.has_custom_generate and positions and sound is not None and sound.shape[-1] > 2 * positions:
+        raise DataError(
+            f"{lm.name}.generate decodes more than {2 * positions:,} frames in several runs, which "
+            "cannot be scored as one answer. Cut the sound into clips of at most that length."
+        )
+
+
+def _steps_may_depend_on_batch(lm: LanguageModel, arguments: dict[str, Any], batch_size: int) -> bool:
+    """Return whether a row's recorded steps may differ from those of its prompt alone."""
+    if not lm.is_causal or lm.has_custom_generate:
+        return False
+    if lm.has_custom_cache and batch_size > 1:
+        return True  # RWKV's cached steps mix the rows of a batch
+    if batch_size > prompt_count(arguments) and not has_separable_rows(lm, arguments):
+        return True  # for several answers to a prompt, transformers 5.17 repeats each image as if it were a row
+    mask = prompt_mask(lm, arguments)
+    return mask is not None and not mask.all() and not lm.gets_position_ids  # it may then count its padding
+
+
+def _cut_after_eos(lm: LanguageModel, tokens: Tensor) -> Tensor:
+    after_eos = after_the_end(torch.isin(tokens, tokens.new_tensor(lm.eos_ids)))
+    return tokens.masked_fill(after_eos, IGNORED)[:, : int((~after_eos).sum(1).max())]
+
+
+def _token_ids(answers: Any) -> Tensor:
+    """Convert the user's answers (ids, lists of ids or a tokenizer's output) to a tensor, with −100 as padding."""
+    if isinstance(answers, Mapping) and "labels" in answers:
+        return _token_ids(answers["labels"])
+    if hasattr(answers, "iloc") and answers.ndim == 1:  # a pandas column of lists
+        answers = answers.tolist()
+    if isinstance(answers, Mapping):
+        ids, mask = _token_ids(answers["input_ids"]), answers.get("attention_mask")
+        return ids if mask is None else ids.masked_fill(_token_ids(mask) != 1, IGNORED)
+    if isinstance(answers, str) or (isinstance(answers, Sequence) and any(isinstance(row, str) for row in answers)):
+        raise WrongTypeError("answers must be token ids, not text. Pass tokenizer(text_target=answers).")
+    if isinstance(answers, Sequence) and answers and all(hasattr(row, "__len__") for row in answers):
+        rows = [to_tensor(row, "The answers") if len(row) else torch.zeros(0, dtype=torch.long) for row in answers]
+        return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=IGNORED)
+    return to_tensor(answers, "The answers")
+
+
+def _clean_answers(lm: LanguageModel, ids: Tensor, *, from_tokenizer: bool) -> Tensor:
+    """Check the answers' ids, remove a tokenizer's padding and start token, and pad them on the right with −100."""
+    if ids.ndim != 2 or not len(ids) or ids.is_floating_point():
+        raise DataError(
+            f"answers must have a row of token ids for each prompt, but it is {ids.dtype} of shape {tuple(ids.shape)}."
+        )
+    ids = ids.to(lm.device, torch.long)
+    mask, size = ids != IGNORED, lm.vocabulary_size
+    if len(invalid := ids[mask & ((ids < 0) | (ids >= size))]):
+        raise DataError(f"The token {int(invalid[0])} of answers is not among the model's {size:,}. Pad with -100.")
+    is_eos, is_pad = torch.isin(ids, ids.new_tensor(lm.eos_ids)), ~mask | (ids == lm.pad_id)
+    trailing = (is_pad | is_eos).flip(1).cummin(1).values.flip(1)
+    mask &= ~(trailing & after_the_end(is_eos & trailing))  # padding after the end token
+    if lm.pad_id in lm.eos_ids:  # then it is padding before the answer too, as no text can follow an end token
+        mask &= trailing | ~is_pad.cummin(1).values
+    if lm.is_causal and from_tokenizer:  # a tokenizer's start token belongs before the prompt
+        is_bos = mask & (mask.cumsum(1) == 1) & (ids == lm.setting("bos_token_id", IGNORED))
+        mask &= ~(is_bos & is_bos.any(1).all() & (mask.sum(1, keepdim=True) > 1))
+    if rows := mask.any(1).logical_not().nonzero()[:, 0].tolist():
+        raise DataError(f"The answer of row {rows[0]} has no token. An empty answer is the model's end token alone.")
+    columns = mask.int().argsort(dim=1, descending=True, stable=True)[:, : int(mask.sum(1).max())]
+    return ids.masked_fill(~mask, IGNORED).gather(1, columns)
+
+
+def _refuse_repeated_prompts(lm: LanguageModel, answers: Tensor, raw_ids: Tensor, inputs: dict[str, Any]) -> None:
+    """Refuse whole sequences, or a trainer's labels, which would be scored as if the model had repeated its prompt.
+
+    A model may do just that, so more evidence is needed: the prompts' padding in the answers, or several answers that
+    all go on to other text.
+    """
+    ids, mask = inputs["input_ids"], prompt_mask(lm, inputs)
+    assert mask is not None
+    prompts = unpadded(ids.long().masked_fill(~mask | (ids == lm.pad_id), IGNORED)) * (len(answers) // len(ids))
+
+    def repeats_and_goes_on(prompt: list[int], answer: list[int]) -> bool:
+        repeats = prompt in (answer[: len(prompt)], prompt[:1] + answer[: len(prompt) - 1])  # or less its start token
+        rest = [token for token in answer[len(prompt) :] if token not in lm.eos_ids]
+        return repeats and rest != (prompt * len(rest))[: len(rest)]
+
+    answer_ids = unpadded(answers.masked_fill(answers == lm.pad_id, IGNORED))
+    are_sequences = len(prompts) > 1 and all(map(repeats_and_goes_on, prompts, answer_ids))
+    raw_ids = raw_ids.to(ids.device)
+    repeat_padding = not mask.all() and raw_ids[:, : ids.shape[1]].equal(ids.to(raw_ids.dtype))
+    ignored = raw_ids == IGNORED
+    are_labels = raw_ids.shape == ids.shape and ignored[:, 0].all() and (ignored | (raw_ids == ids)).all()
+    if (are_sequences or repeat_padding or are_labels) and len(ids[mask].unique()) > 2:
+        raise DataError(f"answers repeats input_ids, which must hold the prompts alone. {_PASS_NEW_TOKENS}")
+
+
+def _refuse_special_tokens(lm: LanguageModel, scores: TokenScores, first_tokens: Tensor) -> None:
+    """Refuse a start token in front of the answers, or a pad token at an edge, if the model all but rules it out."""
+    answers, mask = scores.answers, scores.answers != IGNORED
+    unlikely = torch.zeros_like(mask).masked_scatter(mask, scores.log_prob < -math.log(max(1000, lm.vocabulary_size)))
+    start_id = lm.setting("bos_token_id", IGNORED) if lm.is_causal else first_tokens[:, 0]
+    if (unlikely[:, 0] & mask[:, 1:].any(1) & (answers[:, 0] == start_id)).all():
+        raise DataError(
+            f"answers begins with the model's start token. {_PASS_NEW_TOKENS} Tokenise with add_special_tokens=False."
+        )
+    unlikely_pad, last = unlikely & (answers == lm.pad_id), mask.sum(1, keepdim=True) - 1
+    if lm.pad_id not in lm.eos_ids and (unlikely_pad[:, 0].any() or unlikely_pad.gather(1, last).any()):
+        raise DataError("Some answers begin or end in the pad token. Pad with -100, or pass the tokenizer's output.")

@@ -1,136 +1,36 @@
-"""What `generate` and `score_text` return.
+"""`Generation`, which `generate` and `score_text` return: its scores, its highlighted text, and its answers' quality.
 
-The user's judgement of answers, and how well a score ranks them by it.
+For an answer of n tokens, with the log probability log pₜ and the entropy Hₜ at token t,
 
-Text that is shaded piece by piece, for a notebook and for a terminal.
+    uncertainty = Σₜ (−log pₜ + Hₜ) / (n + 2) × (1 + disagreement)
+
+A sum over tokens punishes a long answer for its length, and a mean favours a short one. This lies between the two.
 """
 
 import html
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._data.batches import is_array, to_tensor
+from .._core.labelled import is_list_of_arrays
+from .._data.batches import to_tensor
 from .._errors import DataError, OptionError, WrongTypeError, check_choice
 from .._kernel.output import UncertaintyOutput, concatenate, map_fields, with_fields
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope
 from .._model.inputs import padded
 from .._runtime import registry
 
-Pieces = list[tuple[str, float]]
-"""Each has a shade from 0 to 1."""
-
-_CONTEXT = 8  # earlier tokens, which decide whether a piece begins with a space
-_LONGEST_CHARACTER = 4  # in bytes, each of which may be a token
-
-
-def pieces(tokenizer: Any, tokens: list[int], shades: list[float]) -> Pieces:
-    """Tokens that only make a character together are one piece, with their darkest shade."""
-
-    def decoded(start: int, stop: int) -> str:
-        return tokenizer.decode(tokens[start:stop], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    found: Pieces = []
-    starts = [0]
-    for stop in range(1, len(tokens) + 1):
-        start, context = starts[-1], starts[-_CONTEXT:][0]
-        text = decoded(context, stop)[len(decoded(context, start)) :]
-        if not text.endswith("\ufffd") or stop == len(tokens) or stop - start > _CONTEXT * _LONGEST_CHARACTER:
-            found.append((text, max(shades[start:stop])))
-            starts.append(stop)
-    return [piece for piece in found if piece[0]]
-
-
-class Highlight:
-    """One line, or one paragraph, for each answer. `pieces` holds each answer's `(text, shade)` pairs."""
-
-    def __init__(self, answers: list[Pieces]):
-        self.pieces = answers
-
-    @property
-    def html(self) -> str:
-        def span(text: str, shade: float) -> str:
-            colour = f"rgba(255,110,0,{0.75 * shade:.2f})"
-            return f'<span style="background:{colour}" title="{shade:.2f}">{html.escape(_visible(text))}</span>'
-
-        paragraphs = ("".join(span(*piece) for piece in answer) for answer in self.pieces)
-        # Without those classes, a notebook would set text between dollar signs as a formula.
-        opening = '<p class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap">'
-        return "\n".join(f"{opening}{paragraph}</p>" for paragraph in paragraphs)
-
-    def _repr_html_(self) -> str:
-        return self.html
-
-    def __repr__(self) -> str:
-        def coloured(text: str, shade: float) -> str:
-            green, blue = 255 - round(110 * shade), 255 - round(190 * shade)
-            return f"\x1b[38;2;0;0;0;48;2;255;{green};{blue}m{_visible(text)}\x1b[0m"
-
-        return "\n".join("".join(coloured(*piece) for piece in answer) for answer in self.pieces)
-
-
-def _visible(text: str) -> str:
-    """Control characters are spelt out, so that a model's text cannot command a terminal."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
-
-
-def quality_of(given: Any, rows: int) -> Tensor:
-    """(rows,) in float64, with NaN for an answer that was not judged."""
-    if given is None:
-        raise DataError("This needs each answer's quality: True or False, or a number from 0 to 1.")
-    batches = isinstance(given, Sequence) and len(given) and (is_array(given[0]) or isinstance(given[0], list))
-    parts = [to_tensor(part, "The qualities").cpu() for part in (given if batches else [given])]
-    own = torch.cat([part.double().flatten().masked_fill(is_out_of_scope(part).flatten(), 0) for part in parts])
-    if len(own) != rows:
-        raise DataError(f"Each of the {rows:,} answers needs one quality, but there are {len(own):,} values.")
-    own = own.masked_fill(own == IGNORED, torch.nan)
-    if not len(judged := own[~own.isnan()]):
-        raise DataError("No answer was judged: every quality is NaN or -100.")
-    if judged.min() < 0 or judged.max() > 1 + 1e-6:
-        raise DataError(
-            f"A quality is True or False, or a number from 0 to 1, but these span {judged.min():g} to "
-            f"{judged.max():g}. Scale them."
-        )
-    return own.clamp(max=1)
-
-
-def is_binary(quality: Tensor) -> bool:
-    return bool(((quality == 0) | (quality == 1) | quality.isnan()).all())
-
-
-def require_varied(quality: Tensor, what: str) -> None:
-    if quality.min() == quality.max():
-        raise DataError(f"All {len(quality):,} answers have the quality {quality[0]:g}, so {what}. Judge more of them.")
-
-
-def require_scored(scores: Tensor) -> Tensor:
-    if rows := scores.reshape(len(scores), -1).isnan().any(1).nonzero()[:, 0].tolist():
-        raise DataError(f"The scores are NaN in {len(rows)} answers, first in row {rows[0]}. Leave them out.")
-    return scores
-
-
-def prediction_rejection_ratio(doubt: Tensor, quality: Tensor) -> float:
-    """1 for the best order of rejection and 0 for a random one (Malinin and Gales, 2021).
-
-    The area is the mean quality of the answers that are kept, averaged over rejecting none up to half of them.
-    """
-
-    def gain(order_by: Tensor) -> Tensor:
-        _, group, counts = order_by.unique(return_inverse=True, return_counts=True)
-        ranked = (group.bincount(quality) / counts).repeat_interleave(counts)  # tied answers share their mean
-        kept = ranked.cumsum(0) / torch.ones_like(ranked).cumsum(0)
-        return kept[-max(2, len(kept) // 2) :].mean() - quality.mean()
-
-    return float(gain(doubt) / gain(-quality))
-
+Pieces = list[tuple[str, float]]  # an answer's text in pieces, each with a shade from 0 to 1
 
 DISAGREEMENT = "disagreement"
-_MORE_TOKENS = 2
+_LENGTH_OFFSET = 2
+_DECODING_CONTEXT = 8  # earlier pieces, which decide whether a piece begins with a space
+_MAX_CHARACTER_BYTES = 4  # each of which may be a token
 
 
 @registry.pickled
@@ -187,21 +87,24 @@ class Generation:
 
     def highlight(
         self, tokenizer: Any, *, by: Literal["probability", "total", "aleatoric", "epistemic"] = "probability"
-    ) -> Highlight:
+    ) -> "Highlight":
         """The answers, shaded where the model is unsure. Show it in a notebook, `print` it, or take its `.html`.
 
         Args:
-            tokenizer: the model's.
+            tokenizer: the model's tokenizer.
             by: "probability" shades by the chance that another token had come. "total", "aleatoric" and "epistemic"
                 shade by that field of `tokens`, against its largest value in the answer.
         """
         check_choice("by", by, ["probability", "total", "aleatoric", "epistemic"])
         if by == "epistemic" and not self.tokens.method:
             raise OptionError("A bare model has no epistemic uncertainty to show. Pass a wrapper to generate.")
-        values = 1 - self.log_prob.exp() if by == "probability" else getattr(self.tokens, by)
-        shades = values if by == "probability" else values / values.amax(1, keepdim=True).clamp(min=1e-30)
+        if by == "probability":
+            shades = 1 - self.log_prob.exp()
+        else:
+            values = getattr(self.tokens, by)
+            shades = values / values.amax(1, keepdim=True).clamp(min=1e-30)
         rows = zip(unpadded(self.answers), shades.nan_to_num(1).tolist(), strict=True)
-        return Highlight([pieces(tokenizer, tokens, own) for tokens, own in rows])
+        return Highlight([_decode_pieces(tokenizer, *row) for row in rows])
 
     def to(self, device: torch.device | str) -> "Generation":
         """A copy on another device, without `output`.
@@ -209,24 +112,21 @@ class Generation:
         Args:
             device: where to move the tensors.
         """
-        return self._mapped(lambda own: own.to(device))
+        return self._map(lambda values: values.to(device))
 
     def __getitem__(self, rows: Any) -> "Generation":
-        """A single row keeps its row axis."""
+        """Pick rows. A single row keeps its row axis."""
         if isinstance(rows, str | tuple):
             raise WrongTypeError("A Generation is indexed by row. Read a field as in gen.sequences[:, 1:].")
         rows = rows.to_numpy().copy() if hasattr(rows, "to_numpy") else rows
         index = torch.arange(len(self), device=self.answers.device)[rows].view(-1)
-        return self._mapped(lambda own: own[index])
+        return self._map(lambda values: values[index])
 
-    def _mapped(self, function: Any) -> "Generation":
-        each = map(function, (self.sequences, self.answers, self.log_prob, self.tokens))
-        scores = {name: function(own) for name, own in self.scores.items()}
-        sequences, answers, log_prob, tokens = each
-        uncertainty = function(self.uncertainty)
-        return Generation(
-            sequences, answers, log_prob, tokens, scores, uncertainty, self.prompt_length, self.pad_token_id
-        )
+    def _map(self, function: Callable[[Any], Any]) -> "Generation":
+        """Apply a function to everything that has a row axis, and drop `output`."""
+        names = ("sequences", "answers", "log_prob", "tokens", "uncertainty")
+        scores = {name: function(values) for name, values in self.scores.items()}
+        return replace(self, scores=scores, output=None, **{name: function(getattr(self, name)) for name in names})
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -238,69 +138,177 @@ class Generation:
         vars(self).update(state)
 
     def __repr__(self) -> str:
-        means = ", ".join(f"{name} {own.mean():.3g}" for name, own in self.scores.items())
+        means = ", ".join(f"{name} {values.mean():.3g}" for name, values in self.scores.items())
         return f"Generation({len(self)} answers; mean uncertainty {self.uncertainty.mean():.3g}, {means})"
+
+
+def scores_of(log_prob: Tensor, entropy: Tensor, tokens: UncertaintyOutput) -> dict[str, Tensor]:
+    """Compute `Generation.scores`. `log_prob` and `entropy`, (rows, tokens), are the bare model's, and 0 at padding."""
+    assert tokens.mask is not None
+    length, nll = tokens.mask.sum(1).to(log_prob.dtype), log_prob.sum(1).abs()
+    scores = {"nll": nll, "perplexity": (nll / length).exp(), "mean_entropy": entropy.sum(1) / length}
+    scores |= {"max_nll": log_prob.amin(1).abs(), "length": length}
+    if tokens.method:
+        scores["epistemic"] = tokens.epistemic.sum(1) / length
+    return scores
+
+
+def uncertainty_of(scores: dict[str, Tensor]) -> Tensor:
+    """Compute `Generation.uncertainty`, by the formula at the top of this file."""
+    length = scores["length"]
+    uncertainty = (scores["nll"] + length * scores["mean_entropy"]) / (length + _LENGTH_OFFSET)
+    return uncertainty * (1 + scores[DISAGREEMENT]) if DISAGREEMENT in scores else uncertainty
+
+
+def origin_of(gen: Generation) -> str:
+    """Describe how the scores were made, to tell which are comparable. Saved files hold this text, so it is fixed."""
+    samples = "with" if DISAGREEMENT in gen.scores else "without"
+    return f"generated text from {gen.tokens.method or 'a bare model'}, {samples} samples"
 
 
 def unpadded(answers: Tensor) -> list[list[int]]:
     return [[token for token in row if token != IGNORED] for row in answers.tolist()]
 
 
-def scores_of(log_prob: Tensor, entropy: Tensor, tokens: UncertaintyOutput) -> dict[str, Tensor]:
-    """`log_prob` and `entropy` are the model's own, and 0 at padding."""
-    assert tokens.mask is not None
-    length, nll = tokens.mask.sum(1).to(log_prob.dtype), log_prob.sum(1).abs()
-    scores = {"nll": nll, "perplexity": (nll / length).exp(), "mean_entropy": entropy.sum(1) / length}
-    scores |= {"max_nll": log_prob.amin(1).abs(), "length": length}
-    return scores | ({"epistemic": tokens.epistemic.sum(1) / length} if tokens.method else {})
+def is_generation(value: Any) -> bool:
+    """Return whether this is a `Generation`, or a non-empty list of them."""
+    parts = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(part, Generation) for part in parts)
 
 
-def uncertainty_of(scores: dict[str, Tensor]) -> Tensor:
-    """A sum over tokens punishes a long answer for its length, and a mean flatters a short one. This lies between."""
-    length = scores["length"]
-    doubt = (scores["nll"] + length * scores["mean_entropy"]) / (length + _MORE_TOKENS)
-    return doubt * (1 + scores[DISAGREEMENT]) if DISAGREEMENT in scores else doubt
-
-
-def origin_of(gen: Generation) -> str:
-    """What the meaning of its numbers depends on. Saved rules hold this text, so it is part of their format."""
-    samples = "with" if DISAGREEMENT in gen.scores else "without"
-    return f"generated text from {gen.tokens.method or 'a bare model'}, {samples} samples"
-
-
-def is_text(given: Any) -> bool:
-    """A `Generation`, or a list of them."""
-    several = isinstance(given, list | tuple) and len(given) > 0
-    return all(isinstance(part, Generation) for part in (given if several else [given]))
-
-
-def joined(given: Any) -> Generation:
-    """One `Generation`, or several as one. Prompts are padded on the left and answers on the right."""
-    if not is_text(given):
-        raise WrongTypeError(f"This takes what generate returns, or a list of that, not a {type(given).__name__}.")
-    if isinstance(given, Generation):
-        return given
-    if len(origins := sorted({origin_of(part) for part in given})) > 1:
+def join_generations(parts: Any) -> Generation:
+    """Join a list of batches, with prompts padded on the left and answers on the right. One batch stays as it is."""
+    if not is_generation(parts):
+        raise WrongTypeError(f"This takes what generate returns, or a list of that, not a {type(parts).__name__}.")
+    if isinstance(parts, Generation):
+        return parts
+    if len(origins := sorted({origin_of(part) for part in parts})) > 1:
         raise DataError(f"These batches cannot be joined: one is {origins[0]}, and another is {origins[1]}.")
-    width, prompt = max(part.answers.shape[1] for part in given), max(part.prompt_length for part in given)
-    pad = given[0].pad_token_id
-    shifted = [F.pad(part.sequences, (prompt - part.prompt_length, 0), value=pad) for part in given]
 
-    def join(parts: Sequence[Tensor], value: float, width: int = width) -> Tensor:
-        return torch.cat([padded(part, [width], value) for part in parts])
+    def join(tensors: Sequence[Tensor], value: float) -> Tensor:
+        width = max(tensor.shape[1] for tensor in tensors)
+        return torch.cat([padded(tensor, [width], value) for tensor in tensors])
 
-    answers = join([part.answers for part in given], IGNORED)
-    each = [with_fields(map_fields(lambda own: join([own], 0), part.tokens), mask=None) for part in given]
-    tokens, mask = concatenate(each), answers != IGNORED
-    if len({part.tokens.fit_id for part in given}) > 1:
+    prompt_length, pad = max(part.prompt_length for part in parts), parts[0].pad_token_id
+    sequences = [F.pad(part.sequences, (prompt_length - part.prompt_length, 0), value=pad) for part in parts]
+    answers = join([part.answers for part in parts], IGNORED)
+    mask = answers != IGNORED
+    widened = [map_fields(lambda values: padded(values, [mask.shape[1]], 0), part.tokens) for part in parts]
+    tokens = concatenate([with_fields(out, mask=None) for out in widened])
+    if len({part.tokens.fit_id for part in parts}) > 1:
         tokens = with_fields(tokens, fit_id="")
     return Generation(
-        join(shifted, pad, max(own.shape[1] for own in shifted)),
+        join(sequences, pad),
         answers,
-        join([part.log_prob for part in given], 0),
+        join([part.log_prob for part in parts], 0),
         with_fields(tokens, prediction=tokens.prediction.masked_fill(~mask, 1), mask=mask),
-        {name: torch.cat([part.scores[name] for part in given]) for name in given[0].scores},
-        torch.cat([part.uncertainty for part in given]),
-        prompt,
+        {name: torch.cat([part.scores[name] for part in parts]) for name in parts[0].scores},
+        torch.cat([part.uncertainty for part in parts]),
+        prompt_length,
         pad,
     )
+
+
+class Highlight:
+    """Shaded text, with one line or paragraph for each answer. `pieces` holds each answer's `(text, shade)` pairs."""
+
+    def __init__(self, answers: list[Pieces]):
+        self.pieces = answers
+
+    @property
+    def html(self) -> str:
+        def span(text: str, shade: float) -> str:
+            colour = f"rgba(255,110,0,{0.75 * shade:.2f})"
+            return f'<span style="background:{colour}" title="{shade:.2f}">{html.escape(_printable(text))}</span>'
+
+        paragraphs = ("".join(span(*piece) for piece in answer) for answer in self.pieces)
+        # Without those classes, a notebook would set text between dollar signs as a formula.
+        opening = '<p class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap">'
+        return "\n".join(f"{opening}{paragraph}</p>" for paragraph in paragraphs)
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+    def __repr__(self) -> str:
+        def coloured(text: str, shade: float) -> str:
+            green, blue = 255 - round(110 * shade), 255 - round(190 * shade)
+            return f"\x1b[38;2;0;0;0;48;2;255;{green};{blue}m{_printable(text)}\x1b[0m"
+
+        return "\n".join("".join(coloured(*piece) for piece in answer) for answer in self.pieces)
+
+
+def _decode_pieces(tokenizer: Any, tokens: list[int], shades: list[float]) -> Pieces:
+    """Decode an answer token by token. Tokens that only make a character together share their darkest shade."""
+
+    def decode(start: int, stop: int) -> str:
+        return tokenizer.decode(tokens[start:stop], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    pieces: Pieces = []
+    starts = [0]
+    for stop in range(1, len(tokens) + 1):
+        start, context = starts[-1], starts[-_DECODING_CONTEXT:][0]
+        text = decode(context, stop)[len(decode(context, start)) :]
+        is_complete = not text.endswith("\ufffd")
+        if is_complete or stop == len(tokens) or stop - start > _DECODING_CONTEXT * _MAX_CHARACTER_BYTES:
+            pieces.append((text, max(shades[start:stop])))
+            starts.append(stop)
+    return [(text, shade) for text, shade in pieces if text]
+
+
+def _printable(text: str) -> str:
+    """Spell out control characters, so that a model's text cannot command a terminal."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
+
+
+def quality_of(grades: Any, rows: int) -> Tensor:
+    """Read the user's grade of each answer, from 0 to 1, as (rows,) in float64. It is NaN where there is none."""
+    if grades is None:
+        raise DataError("This needs each answer's quality: True or False, or a number from 0 to 1.")
+    parts = [to_tensor(part, "The qualities").cpu() for part in (grades if is_list_of_arrays(grades) else [grades])]
+    quality = torch.cat([part.double().masked_fill(is_out_of_scope(part), 0).flatten() for part in parts])
+    if len(quality) != rows:
+        raise DataError(f"Each of the {rows:,} answers needs one quality, but there are {len(quality):,} values.")
+    quality = quality.masked_fill(quality == IGNORED, torch.nan)
+    graded = quality[~quality.isnan()]
+    if not len(graded):
+        raise DataError("No answer was graded: every quality is NaN or -100.")
+    if graded.min() < 0 or graded.max() > 1 + 1e-6:
+        raise DataError(
+            f"A quality is True or False, or a number from 0 to 1, but these span {graded.min():g} to "
+            f"{graded.max():g}. Scale them."
+        )
+    return quality.clamp(max=1)
+
+
+def is_binary(quality: Tensor) -> bool:
+    return bool(((quality == 0) | (quality == 1) | quality.isnan()).all())
+
+
+def require_varied(quality: Tensor, consequence: str) -> None:
+    if quality.min() == quality.max():
+        raise DataError(f"All {len(quality):,} answers have the quality {quality[0]:g}, so {consequence}. Grade more.")
+
+
+def require_no_nan(scores: Tensor) -> Tensor:
+    if rows := scores.reshape(len(scores), -1).isnan().any(1).nonzero()[:, 0].tolist():
+        raise DataError(f"The scores are NaN in {len(rows)} answers, first in row {rows[0]}. Leave them out.")
+    return scores
+
+
+def prediction_rejection_ratio(uncertainty: Tensor, quality: Tensor) -> float:
+    """Return the PRR: 1 for the best order of rejection and 0 for a random one (Malinin and Gales, 2021).
+
+    Its area is the mean quality of the accepted answers, averaged over rejecting none up to half of them.
+    """
+
+    def gain(score: Tensor) -> Tensor:
+        _, tie, counts = score.unique(return_inverse=True, return_counts=True)
+        ranked = (tie.bincount(quality) / counts).repeat_interleave(counts)  # tied answers share their mean
+        accepted = ranked.cumsum(0) / torch.ones_like(ranked).cumsum(0)
+        return accepted[-max(2, len(accepted) // 2) :].mean() - quality.mean()
+
+    return float(gain(uncertainty) / gain(-quality))
+
+
+is_text = is_generation  # RENAMED
+joined = join_generations  # RENAMED

@@ -1,249 +1,225 @@
-"""Read the prompts once for an answer and all its samples.
+"""A private copy of a Hugging Face model that can generate, and what it makes of the user's prompts.
 
-Copy the user's logits processors and stopping criteria, so that each run of `generate` starts afresh.
-
-A private copy of a Hugging Face model that can generate, and its head without its trunk.
+The trunk is the model's decoder, which gives hidden states. The head is all that follows it, up to the logits.
 """
 
-import copy
 import functools
 import importlib
 import inspect
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._deployment.stand_in import is_stand_in
-from .._errors import ModelError
-from .._model.copy_cache import Snapshot
+from .._errors import DataError, ModelError, WrongTypeError
 from .._model.functional_copy import tree_of
 from .._model.inputs import Inputs, core_of
 from .._model.parameters import entrance
 from .._model.trials import attempt
 from .._runtime.torch_private import intercept, release
 
-_PLACEHOLDERS = ("image_token_id", "video_token_id", "audio_token_id")
+TEXT_INPUTS = ("input_ids", "inputs_embeds")
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
+PER_TOKEN_INPUTS = (*TEXT_INPUTS, *_TOKEN_TYPES, "position_ids", "cross_attention_mask")
+_PLACEHOLDER_SETTINGS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
 class LanguageModel:
-    """It is in eval mode and shares the user's weights. Each call makes its own, so it may be written to."""
+    """A copy in eval mode that shares the user's weights. Each call makes its own, so it may be hooked and patched."""
 
     def __init__(self, model: nn.Module, options: dict[str, Any]):
         """`options` are keywords for `generate`, which may overrule the model's special tokens."""
-        module: Any = tree_of(model)
-        self.source = model
-        self.module: Any = module
-        self.core: Any = core_of(module)
-        """The same, or the model inside peft's."""
+        self.original = model
+        self.module: Any = tree_of(model)
+        self.core: Any = core_of(self.module)  # the same module, or the one inside a peft model
+        self.name = type(self.core).__name__
         if not (hasattr(self.core, "can_generate") and self.core.can_generate()):
             raise ModelError(
-                f"A {type(self.core).__name__} cannot generate text. Load a model with transformers' "
+                f"A {self.name} cannot generate text. Load a model with transformers' "
                 "AutoModelForCausalLM or AutoModelForSeq2SeqLM. For a classifier, call a wrapper."
             )
-        if is_stand_in(module):
+        if is_stand_in(self.module):
             raise ModelError("This model comes from as_model(). Pass the wrapper itself.")
+        self._options = options
         self.is_causal: bool = not self.core.config.is_encoder_decoder
-        self.device, self._options = entrance(self.module)[0], options
-        self.ends: list[int] = torch.tensor(self.setting("eos_token_id", []), device="cpu").flatten().tolist()
-        self.pad: int = self.setting("pad_token_id", [*self.ends, 0][0])
-        self._trunk: tuple[str, type] | None = None
+        self.device = entrance(self.module)[0]
+        self.eos_ids: list[int] = torch.tensor(self.setting("eos_token_id", []), device="cpu").flatten().tolist()
+        self.pad_id: int = self.setting("pad_token_id", self.eos_ids[0] if self.eos_ids else 0)
+        self._trunk: tuple[str, type] | None = None  # its name and its output's class, once it has run under a hook
 
     def setting(self, name: str, default: Any = None) -> Any:
+        """Look up a setting of `generate` in the call's keywords, in their `generation_config`, then in the model's."""
         configs = self._options.get("generation_config"), self.core.generation_config
-        found = [self._options.get(name), *(getattr(config, name, None) for config in configs)]
-        value = next((own for own in found if own is not None), default)
+        values = [self._options.get(name), *(getattr(config, name, None) for config in configs)]
+        value = next((value for value in values if value is not None), default)
         return value.tolist() if isinstance(value, Tensor) else value
-
-    @property
-    def has_its_own_loop(self) -> bool:
-        return self._overrides("generate")
-
-    @property
-    def has_unusual_cache(self) -> bool:
-        """Whether it carries its state from step to step by code of its own, as RWKV and XLNet do."""
-        return not self.core._supports_default_dynamic_cache()
-
-    @property
-    def is_told_positions(self) -> bool:
-        """Whether `generate` gives it `position_ids`, which skip the padding. Prompt tuning drops them."""
-        return self.takes("position_ids") and not hasattr(self.module, "prompt_encoder")
-
-    @property
-    def counts_positions(self) -> bool:
-        """Whether those just count the real tokens from 0."""
-        return self.is_told_positions and not self._overrides("_prepare_position_ids_for_generation")
-
-    @property
-    def vocabulary(self) -> int:
-        return self.core.config.get_text_config(decoder=True).vocab_size
-
-    @property
-    def placeholders(self) -> list[int]:
-        """The tokens that stand for an image, a video or a sound in a prompt."""
-        tokens = (getattr(self.core.config, name, None) for name in _PLACEHOLDERS)
-        return [token for token in tokens if isinstance(token, int)]
-
-    def _overrides(self, method: str) -> bool:
-        usual = getattr(importlib.import_module("transformers").GenerationMixin, method, None)
-        return getattr(type(self.core), method, None) is not usual
-
-    def for_a_new_token(self, name: str, last: Tensor) -> Tensor:
-        """What `generate` appends to an input such as `token_type_ids`, whose last column is `last`, (rows, 1, ...)."""
-        if name == "token_type_ids" and self.core.config.model_type == "paligemma":
-            return torch.ones_like(last)  # transformers 5.17 repeats the prompt's 0, which only a cache makes causal
-        outputs = importlib.import_module("transformers.modeling_outputs").CausalLMOutputWithPast()
-        longer = attempt(
-            f"extend {name}", lambda: self.core._update_model_kwargs_for_generation(outputs, {name: last})[name]
-        )
-        return last if longer is None else longer[:, -1:]
 
     def takes(self, name: str) -> bool:
         return name in inspect.signature(self.core.forward).parameters
 
+    @property
+    def has_custom_generate(self) -> bool:
+        return self._overrides("generate")
+
+    @property
+    def has_custom_cache(self) -> bool:
+        """Whether it carries its state from step to step by code of its own, as RWKV and XLNet do."""
+        return not self.core._supports_default_dynamic_cache()
+
+    @property
+    def gets_position_ids(self) -> bool:
+        """Whether `generate` gives it `position_ids`, which skip the padding. Prompt tuning drops them."""
+        return self.takes("position_ids") and not hasattr(self.module, "prompt_encoder")
+
+    @property
+    def gets_plain_position_ids(self) -> bool:
+        """Whether `generate` gives it `position_ids` that just count the real tokens from 0."""
+        return self.gets_position_ids and not self._overrides("_prepare_position_ids_for_generation")
+
+    @property
+    def max_positions(self) -> float:
+        """The context length in its config. Only a model with learned position embeddings fails beyond it."""
+        return getattr(self.core.config, "max_position_embeddings", None) or torch.inf
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.core.config.get_text_config(decoder=True).vocab_size
+
+    @property
+    def placeholder_ids(self) -> list[int]:
+        """The tokens that stand for an image, a video or a sound in a prompt."""
+        tokens = (getattr(self.core.config, name, None) for name in _PLACEHOLDER_SETTINGS)
+        return [token for token in tokens if isinstance(token, int)]
+
+    def _overrides(self, method: str) -> bool:
+        default = getattr(importlib.import_module("transformers").GenerationMixin, method, None)
+        return getattr(type(self.core), method, None) is not default
+
+    def extend_input(self, name: str, last: Tensor, tokens: Tensor) -> Tensor:
+        """Return what `generate` appends to a per-token input for new `tokens`, after the column `last`, (rows, 1)."""
+        if name == "input_ids":
+            return tokens.to(last.dtype)
+        if name == "inputs_embeds":
+            return self.core.get_input_embeddings()(tokens)
+        if name == "position_ids":
+            return last + torch.ones_like(tokens).cumsum(1)
+        if name == "token_type_ids" and self.core.config.model_type == "paligemma":
+            column = torch.ones_like(last)  # transformers 5.17 repeats the prompt's 0, which only a cache makes causal
+        else:
+            outputs = importlib.import_module("transformers.modeling_outputs").CausalLMOutputWithPast()
+            longer = attempt(
+                f"extend {name}", lambda: self.core._update_model_kwargs_for_generation(outputs, {name: last})[name]
+            )
+            column = last if longer is None else longer[:, -1:]
+        return column.expand(*tokens.shape, *last.shape[2:])
+
     @contextmanager
-    def watching_states(self, watch: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """`watch` gets the decoder's last hidden states, (rows, tokens, D), and gives those that the head is to get."""
-
-        def hook(name: str, module: nn.Module, args: Any, output: Any) -> None:
-            if getattr(output, "last_hidden_state", None) is not None:
-                self._trunk, output.last_hidden_state = (name, type(output)), watch(output.last_hidden_state)
-
+    def hook_states(self, on_states: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Pass the trunk's hidden states, (rows, tokens, D), to `on_states`, and give the head what that returns."""
         decoder = self.core.get_decoder()
         name = next((name for name, module in self.module.named_modules() if module is decoder), "")
-        handle = decoder.register_forward_hook(functools.partial(hook, name))
-        try:
+
+        def hook(module: nn.Module, args: Any, output: Any) -> None:
+            if getattr(output, "last_hidden_state", None) is not None:
+                self._trunk = name, type(output)
+                output.last_hidden_state = on_states(output.last_hidden_state)
+
+        with decoder.register_forward_hook(hook):
             yield
-        finally:
-            handle.remove()
 
     def head_inputs(self, states: Tensor) -> Inputs:
-        """A call that takes watched states (P, D) through all that follows the decoder, to logits (1, P, C)."""
+        """Make a call that runs only the head, from states (P, D) that `hook_states` saw to logits (1, P, C)."""
         assert self._trunk is not None
-        return Inputs(
-            (states[None].to(self.device),), {}, functools.partial(_from_states, *self._trunk, self.is_causal)
-        )
+        return Inputs((states[None].to(self.device),), {}, functools.partial(_run_head, *self._trunk, self.is_causal))
 
-    def logits(self, states: Tensor) -> Tensor:
+    def head_logits(self, states: Tensor) -> Tensor:
         return self.head_inputs(states).run(self.module).logits[0].to(self.device)
 
 
-def _from_states(name: str, output: type, is_causal: bool, model: Any, states: Tensor) -> Any:
-    decoder, token = model.get_submodule(name), states.new_zeros((1, 1), dtype=torch.long)
-    intercept(decoder, lambda *args, **kwargs: output(last_hidden_state=states))
+def _run_head(trunk_name: str, output_class: type, is_causal: bool, model: Any, states: Tensor) -> Any:
+    """Call the model on a dummy token, with its trunk replaced by a function that returns `states`."""
+    token = states.new_zeros((1, 1), dtype=torch.long)
+    inputs = {"input_ids": token}
+    if not is_causal:
+        outputs = importlib.import_module("transformers.modeling_outputs")
+        inputs = {"decoder_input_ids": token, "encoder_outputs": outputs.BaseModelOutput(states[:, :1])}
+    trunk = model.get_submodule(trunk_name)
+    intercept(trunk, lambda *args, **kwargs: output_class(last_hidden_state=states))
     try:
-        inputs = (
-            {"input_ids": token} if is_causal else {"decoder_input_ids": token, "encoder_outputs": _encoded(states)}
-        )
         return model(**inputs, use_cache=False, return_dict=True)
     finally:
-        release(decoder)
+        release(trunk)
 
 
-def _encoded(states: Tensor) -> Any:
-    return importlib.import_module("transformers.modeling_outputs").BaseModelOutput(last_hidden_state=states[:, :1])
+def require_tokenised(name: str, value: Any) -> None:
+    message = (
+        f"{name} must be a tensor with a row of tokens for each prompt, but it {{}}. "
+        'Pass **tokenizer(prompts, padding=True, return_tensors="pt").'
+    )
+    if value is not None and not isinstance(value, Tensor):
+        raise WrongTypeError(message.format(f"is a {type(value).__name__}"))
+    if value is not None and (value.ndim < 2 or not value.numel()):
+        raise DataError(message.format(f"has shape {tuple(value.shape)}"))
 
 
-_CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-_DEPTH = 5  # of objects in objects. What lies deeper is shared, as a large table of allowed answers should be
+def check_prompts(model: LanguageModel, arguments: Mapping[str, Any], *, for_generation: bool) -> None:
+    """Refuse prompts that are empty or whose padding is ambiguous, and for generation those padded on the right."""
+    for name in (*TEXT_INPUTS, "attention_mask"):
+        require_tokenised(name, arguments.get(name))
+    mask = prompt_mask(model, arguments)
+    if mask is None:
+        return
+    if rows := mask.any(1).logical_not().nonzero()[:, 0].tolist():
+        raise DataError(f"The prompt of row {rows[0]} is empty: it is all padding. Leave it out, or give it a token.")
+    if not model.is_causal:
+        return
+    ends_in_padding, ids = ~mask[:, -1], arguments.get("input_ids")
+    if ids is not None and arguments.get("attention_mask") is None:
+        is_pad = ids == model.pad_id
+        if not is_pad[:, -1].all():
+            ends_in_padding |= is_pad[:, -1]
+        leading_pads = is_pad.cummin(1).values.sum(1)
+        if mask.all() and leading_pads.max() > max(1, int(leading_pads.min())):
+            raise DataError("The prompts are padded with the end token, so only a mask tells. Pass attention_mask.")
+    if for_generation and ends_in_padding.any():
+        raise DataError(
+            f"Row {int(ends_in_padding.nonzero()[0])} is padded on the right, so a causal model would write on from "
+            'padding. Set tokenizer.padding_side = "left", and pass its attention_mask.'
+        )
 
 
-def has_processors(options: dict[str, Any]) -> bool:
-    return bool(options.get("logits_processor") or options.get("prefix_allowed_tokens_fn"))
+def prompt_mask(model: LanguageModel, arguments: Mapping[str, Any]) -> Tensor | None:
+    """Mark the prompts' real tokens, (rows, tokens). Without a mask, `generate` goes by a causal model's pad token."""
+    ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
+    if mask is not None:
+        return mask != 0
+    if ids is not None and model.is_causal and model.setting("pad_token_id") not in (None, *model.eos_ids):
+        return ids != model.pad_id
+    text = arguments.get("inputs_embeds") if ids is None else ids
+    return None if text is None else torch.ones(text.shape[:2], dtype=torch.bool, device=text.device)
 
 
-def with_fresh_callbacks(options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of `generate`, with callbacks that share no counter or parser with the given ones."""
-    copies: dict[int, Any] = {}
-    return options | {name: _copied(options[name], copies, _DEPTH) for name in _CALLBACKS if name in options}
+def as_inputs(arguments: Mapping[str, Any]) -> Inputs:
+    """Put the text first, since the first tensor sets the number of rows and `pixel_values` may have another."""
+    text = {name: arguments[name] for name in TEXT_INPUTS if arguments.get(name) is not None}
+    return Inputs((), text | dict(arguments))
 
 
-def _copied(value: Any, copies: dict[int, Any], depth: int) -> Any:
-    """Unlike `deepcopy`, it follows closures, and shares models, tokenizers and whatever cannot be copied."""
-    if not depth or isinstance(value, int | float | str | type | ModuleType) or _is_large(value):
-        return value
-    if id(value) not in copies:
-        copies[id(value)] = value  # for references back to it
-        copies[id(value)] = _rebuilt(value, copies, depth - 1)
-    return copies[id(value)]
+def prompt_count(arguments: Mapping[str, Any]) -> int:
+    return as_inputs(arguments).rows or 1
 
 
-def _is_large(value: Any) -> bool:
-    if isinstance(value, nn.Module):
-        return next(value.parameters(), None) is not None
-    return hasattr(type(value), "convert_ids_to_tokens")
-
-
-def _rebuilt(value: Any, copies: dict[int, Any], depth: int) -> Any:
-    def inner(part: Any) -> Any:
-        return _copied(part, copies, depth)
-
-    if isinstance(value, Tensor):
-        return value.clone()
-    if type(value) is tuple:
-        return tuple(map(inner, value))
-    if isinstance(value, MethodType):
-        return MethodType(value.__func__, inner(value.__self__))
-    if isinstance(value, CellType):
-        return value if value == CellType() else CellType(inner(value.cell_contents))
-    if isinstance(value, FunctionType):
-        cells = tuple(_copied(cell, copies, depth + 1) for cell in value.__closure__ or ())
-        result = FunctionType(value.__code__, value.__globals__, value.__name__, inner(value.__defaults__), cells)
-        result.__kwdefaults__ = value.__kwdefaults__
-        vars(result).update(vars(value))
-        return result
-    try:
-        result = copy.copy(value)
-    except (TypeError, RuntimeError, copy.Error):  # such as a lock, or an object of an extension
-        return value
-    if result is value:
-        return value
-    if isinstance(result, list | deque | dict):
-        for key in list(result) if isinstance(result, dict) else range(len(result)):
-            result[key] = inner(result[key])
-    if hasattr(result, "__dict__"):
-        vars(result).update({name: inner(part) for name, part in vars(value).items()})
-    return result
-
-
-class Prefill:
-    """Keeps what the encoder, or a causal model's first step, returned, with its cache. The prompts must not change."""
-
-    def __init__(self, model: LanguageModel):
-        self._module = model.core if model.is_causal else model.core.get_encoder()
-        self._kept: tuple[Any, Any] | None = None
-        self._is_replayable = True
-
-    @contextmanager
-    def shared(self) -> Iterator[None]:
-        """Around one run of `generate`."""
-        intercept(self._module, self._first_call)
-        try:
-            yield
-        finally:
-            release(self._module)
-
-    def _first_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Beams have more rows than samples do, so those two do not share it."""
-        release(self._module)
-        shapes = [tensor.shape for tensor in Inputs(args, kwargs).tensors]
-        if not self._is_replayable:
-            return call(*args, **kwargs)
-        if self._kept is None or self._kept[0] != shapes:
-            modules = Snapshot(self._module)
-            output = call(*args, **kwargs)
-            # The output must be all that the call leaves behind. RecurrentGemma keeps its state in its modules.
-            self._is_replayable = modules.holds() and (_has_cache(output) or not _has_cache(kwargs))
-            if not self._is_replayable:
-                return output
-            self._kept = shapes, output
-        return copy.deepcopy(self._kept[1])
-
-
-def _has_cache(values: Any) -> bool:
-    each = values.values() if isinstance(values, Mapping) else values
-    return any(type(value).__name__.endswith("Cache") for value in each)
+def has_separable_rows(model: LanguageModel, arguments: Mapping[str, Any]) -> bool:
+    """Return whether axis 0 of every tensor is the rows. Images or their patches may be one list for the batch."""
+    rows, ids = prompt_count(arguments), arguments.get("input_ids")
+    others = {name: value for name, value in arguments.items() if name not in (*PER_TOKEN_INPUTS, "attention_mask")}
+    tensors = [tensor for tensor in Inputs((), others).tensors if tensor.ndim]
+    if any(len(tensor) != rows for tensor in tensors):
+        return False
+    if rows == 1 or not tensors:
+        return True
+    # There are as many images as rows, so each row has one unless some row has none.
+    return all(ids is not None and len((ids == token).any(1).unique()) == 1 for token in model.placeholder_ids)

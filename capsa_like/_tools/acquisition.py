@@ -1,13 +1,17 @@
-"""Which rows of an unlabelled pool are most worth labelling."""
+"""Active learning: choose the rows of an unlabelled pool that are most worth labelling.
+
+Every strategy ranks by a mutual information, whose formulas are in `_kernel/information.py`. The pool is streamed, and
+the draws of only its best rows are held.
+"""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from .._core.labelled import counted
+from .._core.labelled import valid_mask
 from .._core.stage import Bare
 from .._data.batches import CollateFn
 from .._data.data import Data
@@ -22,8 +26,8 @@ from .._wrappers.base import Wrapper, call_on, estimator_of
 
 Strategy = Literal["bald", "batchbald", "epig", "power"]
 
-_TARGETS = 100
-_BLOCK = 256
+_EPIG_TARGETS = 100  # rows that are taken from the pool if no `target` is given
+_GAIN_BLOCK = 256  # candidates whose BatchBALD gains are recomputed together
 
 
 def acquire(
@@ -88,130 +92,138 @@ def acquire(
         raise OptionError(f'target is for strategy="epig", but strategy={strategy!r}. Leave it out.')
     k = check_integer("k", k, minimum=1)
     seed = wrapped.seed if seed is None else check_integer("seed", seed, minimum=0)
-    source = generator(seed, "acquire")
+    rng = generator(seed, "acquire")
     with torch.no_grad():
-        data = estimator.unlabelled(pool, "pool", batch_size, collate_fn)
-        data = data.each_once()[0]
+        data = estimator.unlabelled(pool, "pool", batch_size, collate_fn).each_once()[0]
         if data.size is not None:
             _require_rows(k, data.size)
-        if strategy == "batchbald":
-            return _batch(_best(_read(wrapped, data, draws=True), k, spare=budgets.BATCHBALD_DRAWS), k, source)
-        if strategy == "epig":
-            targets = _targets(wrapped, data, target, batch_size, source)
-            parts = _read(wrapped, data, draws=True)
-            parts = (part.scored(predictive_information(part.draws, targets, part.family)) for part in parts)
-        else:
-            parts = _read(wrapped, data, draws=False)
-        return _best(_perturbed(list(parts), seed) if strategy == "power" else parts, k).indices
+        batches = _bald_scores(wrapped, data, with_draws=strategy in ("batchbald", "epig"))
+        if strategy == "power":
+            batches = _add_gumbel_noise(list(batches), seed)
+        elif strategy == "epig":
+            targets = _target_draws(wrapped, data, target, batch_size, rng)
+            batches = (rows.rescored(predictive_information(rows.draws, targets, rows.family)) for rows in batches)
+        best = _top_rows(batches, k, draw_budget=budgets.BATCHBALD_DRAWS if strategy == "batchbald" else 0)
+        _require_rows(k, len(best.indices))
+        return _greedy_batchbald(best, k, rng) if strategy == "batchbald" else best.indices
 
 
 @dataclass(frozen=True)
-class _Rows:
-    indices: Tensor
-    scores: Tensor
-    """Both (N,), on the CPU."""
-    draws: Tensor
-    """(N, L, S, K) as `standardised` gives them, or (N, 0)."""
+class _Candidates:
+    """N rows of the pool, with their scores."""
+
+    indices: Tensor  # (N,), on the CPU
+    scores: Tensor  # (N,), on the CPU
+    draws: Tensor  # (N, outputs, draws, values of a label), or (N, 0) where they are not needed
     family: Family
 
-    def scored(self, scores: Tensor) -> "_Rows":
-        return _Rows(self.indices, scores.cpu(), self.draws[:, :0], self.family)
+    def rescored(self, scores: Tensor) -> "_Candidates":
+        """Return the same rows with new scores, and without their draws."""
+        return replace(self, scores=scores.cpu(), draws=self.draws[:, :0])
 
 
-def _read(wrapped: Wrapper, data: Data, *, draws: bool) -> Iterator[_Rows]:
-    """Each batch, scored by the information of its own labels."""
-    seen = 0
+def _bald_scores(wrapped: Wrapper, data: Data, *, with_draws: bool) -> Iterator[_Candidates]:
+    """Yield each batch, scored by the mutual information between a row's labels and the draws."""
+    start = 0
     for batch in data:
-        args, kwargs, out = batch.inputs.args, batch.inputs.kwargs, call_on(wrapped, batch)
-        indices = (
-            torch.arange(seen, seen := seen + len(out), device="cpu") if batch.examples is None else batch.examples
-        )
-        if draws and (out.prediction.ndim > 2 or len(out) != len(indices)):
+        out = call_on(wrapped, batch)
+        indices = torch.arange(start, start + len(out), device="cpu") if batch.examples is None else batch.examples
+        start += len(out)
+        if with_draws and (out.prediction.ndim > 2 or len(out) != len(indices)):
             raise OptionError(
                 f"This strategy needs one prediction for each row, but the output has shape {tuple(out.logits.shape)}"
                 f' for {len(indices)} rows. Use strategy="bald" or "power".'
             )
         likelihood = likelihood_of(out)
-        each = own_information(out.epistemic, out.aleatoric, family := likelihood.family)
-        each = each.where(counted(out), 0)
-        scores = each.reshape(len(indices), -1).sum(1).cpu().double()
-        if broken := indices[scores.isnan()].tolist():
-            raise DataError(f"Row {broken[0]} of the {data.name} gives NaN. Remove or repair it.")
-        own = out.logits.new_zeros(len(indices), 0)
-        if draws:
-            shape = len(out), out.logits[0].numel()
-            sample = wrapped.sample(*args, **kwargs).reshape(-1, *shape)
-            sample = likelihood.mean(sample) if family is Family.MOMENTS and not likelihood.in_target_units else sample
-            own = standardised(sample, family, out.aleatoric.reshape(len(out), -1))
-        yield _Rows(indices, scores, own, family)
+        information = own_information(out.epistemic, out.aleatoric, likelihood.family).where(valid_mask(out), 0)
+        scores = information.reshape(len(indices), -1).sum(1).cpu().double()
+        if nan_rows := indices[scores.isnan()].tolist():
+            raise DataError(f"Row {nan_rows[0]} of the {data.name} gives NaN. Remove or repair it.")
+        draws = out.logits.new_zeros(len(indices), 0)
+        if with_draws:
+            draws = wrapped.sample(*batch.inputs.args, **batch.inputs.kwargs)
+            draws = draws.reshape(-1, len(out), out.logits[0].numel())
+            if likelihood.family is Family.MOMENTS and not likelihood.in_target_units:
+                draws = likelihood.mean(draws)
+            draws = standardised(draws, likelihood.family, out.aleatoric.reshape(len(out), -1))
+        yield _Candidates(indices, scores, draws, likelihood.family)
 
 
-def _best(parts: Iterable[_Rows], k: int, *, spare: int = 0, exactly: bool = True) -> _Rows:
-    """The rows with the highest scores, in order: `k`, or as many as have `spare` values in their draws."""
+def _top_rows(batches: Iterable[_Candidates], k: int, *, draw_budget: int = 0) -> _Candidates:
+    """Keep the `k` rows with the highest scores, best first, or more while their draws fit in `draw_budget` values."""
 
-    def trimmed() -> _Rows:
-        scores = torch.cat([part.scores for part in held])
-        order = scores.argsort(descending=True, stable=True)[:most]
-        indices, draws = (torch.cat([getattr(part, name) for part in held]) for name in ("indices", "draws"))
-        return _Rows(indices[order], scores[order], draws[order], held[0].family)
+    def merge(parts: list[_Candidates], count: int) -> _Candidates:
+        scores = torch.cat([part.scores for part in parts])
+        order = scores.argsort(descending=True, stable=True)[:count]
+        indices, draws = torch.cat([part.indices for part in parts]), torch.cat([part.draws for part in parts])
+        return _Candidates(indices[order], scores[order], draws[order], parts[0].family)
 
-    held: list[_Rows] = []
-    count = 0
-    for part in parts:
-        most, count = max(k, spare // max(1, part.draws[0].numel())), count + len(part.scores)
-        held.append(part)
-        if count > most + max(most // 2, 4096):
-            held, count = [trimmed()], most
-    if exactly:
-        _require_rows(k, count)
-    return trimmed()
+    held: list[_Candidates] = []
+    n_held = 0
+    for rows in batches:
+        n_wanted = max(k, draw_budget // max(1, rows.draws[0].numel()))
+        held.append(rows)
+        n_held += len(rows.scores)
+        if n_held > n_wanted + max(n_wanted // 2, 4096):
+            held, n_held = [merge(held, n_wanted)], n_wanted
+    if not held:
+        _require_rows(k, 0)
+    return merge(held, n_wanted)
 
 
-def _perturbed(parts: list[_Rows], seed: int) -> Iterator[_Rows]:
-    """Log scores plus Gumbel noise, whose highest are a sample in proportion to the scores, without replacement.
+def _add_gumbel_noise(batches: list[_Candidates], seed: int) -> Iterator[_Candidates]:
+    """Rescore by log score + Gumbel noise, whose top k are a sample in proportion to the scores, without replacement.
 
     The noise depends on the pool's size, or each round under one seed would favour the same places in the pool.
     Scores are kept finite and above 0, so that the noise also breaks the ties at either end.
     """
-    source, limits = generator(seed, "acquire", sum(len(part.scores) for part in parts)), torch.finfo(torch.float64)
-    for part in parts:
-        yield part.scored(part.scores.clamp(limits.tiny, limits.max).log() - (-_uniform(part, source).log()).log())
+    rng = generator(seed, "acquire", sum(len(rows.scores) for rows in batches))
+    limits = torch.finfo(torch.float64)
+    for rows in batches:
+        gumbel = -(-_uniform(rows, rng).log()).log()
+        yield rows.rescored(rows.scores.clamp(limits.tiny, limits.max).log() + gumbel)
 
 
-def _targets(wrapped: Wrapper, pool: Data, target: Any, batch_size: int, source: torch.Generator) -> Tensor:
+def _target_draws(wrapped: Wrapper, pool: Data, target: Any, batch_size: int, rng: torch.Generator) -> Tensor:
+    """Return the draws at EPIG's target rows: those of `target`, or else a uniform sample of the pool."""
     if target is not None:
-        rows = estimator_of(wrapped).unlabelled(target, "target rows", batch_size, pool.reader.collate_fn)
-        return torch.cat([part.draws for part in _read(wrapped, rows, draws=True)])
+        data = estimator_of(wrapped).unlabelled(target, "target rows", batch_size, pool.reader.collate_fn)
+        return torch.cat([rows.draws for rows in _bald_scores(wrapped, data, with_draws=True)])
     if not pool.repeats:
         raise DataError("EPIG takes its target rows from the pool, which can be read only once. Pass target.")
-    parts = (_Rows(p.indices, _uniform(p, source), p.draws, p.family) for p in _read(wrapped, pool, draws=True))
-    return _best(parts, _TARGETS, exactly=False).draws
+    batches = _bald_scores(wrapped, pool, with_draws=True)
+    return _top_rows((replace(rows, scores=_uniform(rows, rng)) for rows in batches), _EPIG_TARGETS).draws
 
 
-def _batch(rows: _Rows, k: int, source: torch.Generator) -> Tensor:
-    """Greedy BatchBALD. A row's gain only falls as others are chosen, so its last one says if it is worth another look.
+def _greedy_batchbald(rows: _Candidates, k: int, rng: torch.Generator) -> Tensor:
+    """Choose `k` rows one at a time, each with the largest gain in joint information, and return their indices.
 
-    Once the chosen labels identify the draw, every gain is 0, and a trace of a row's own information breaks the tie.
+    The search is lazy greedy: a row's gain only falls as others are chosen, so its last gain is an upper bound.
+    Once the chosen labels identify the draw, every gain is 0, and a trace of a row's BALD score breaks the tie.
     """
-    belief, own = no_labels(rows.draws[0], rows.family, source), 1e-6 * rows.scores
-    bounds, chosen = belief.gains(rows.draws).cpu() + own, []
-    for left in range(len(own), len(own) - k, -1):
-        best, highest = 0, -torch.inf
-        for block in bounds.argsort(descending=True, stable=True)[:left].split(_BLOCK):
-            if bounds[block[0]] <= highest:
+    belief = no_labels(rows.draws[0], rows.family, rng)
+    tie_break = 1e-6 * rows.scores
+    bounds = belief.gains(rows.draws).cpu() + tie_break
+    chosen: list[int] = []
+    for _ in range(k):
+        best, best_gain = 0, -torch.inf
+        remaining = bounds.argsort(descending=True, stable=True)[: len(bounds) - len(chosen)]
+        for block in remaining.split(_GAIN_BLOCK):
+            if bounds[block[0]] <= best_gain:
                 break
-            bounds[block] = gains = belief.gains(rows.draws[block]).cpu() + own[block]
-            if gains.max() > highest:
-                best, highest = int(block[gains.argmax()]), float(gains.max())
-        belief, bounds[best] = belief.given(rows.draws[best]), -torch.inf
+            bounds[block] = gains = belief.gains(rows.draws[block]).cpu() + tie_break[block]
+            if gains.max() > best_gain:
+                best, best_gain = int(block[gains.argmax()]), float(gains.max())
+        belief = belief.given(rows.draws[best])
+        bounds[best] = -torch.inf
         chosen.append(best)
     return rows.indices[chosen]
 
 
-def _uniform(rows: _Rows, source: torch.Generator) -> Tensor:
-    return torch.rand(len(rows.scores), generator=source, dtype=torch.float64, device="cpu")
+def _uniform(rows: _Candidates, rng: torch.Generator) -> Tensor:
+    return torch.rand(len(rows.scores), generator=rng, dtype=torch.float64, device="cpu")
 
 
-def _require_rows(k: int, count: int) -> None:
-    if k > count:
-        raise DataError(f"k={k}, but the pool has {count} rows.")
+def _require_rows(k: int, pool_size: int) -> None:
+    if k > pool_size:
+        raise DataError(f"k={k}, but the pool has {pool_size} rows.")

@@ -1,18 +1,15 @@
-"""Which wrapper suits a model: their metrics and costs on the same batches, beside the model's own.
-
-One wrapper, or the bare model, as `compare` runs it: its metrics and its costs.
-"""
+"""`compare`: the metrics and costs of several wrappers, and of the bare model, from one pass over the same batches."""
 
 import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.labelled import Labelled, on_host, require_known, row_scores
+from .._core.labelled import Labelled, on_host, require_finite_scores, row_scores
 from .._core.predictive import Draws, split
 from .._data.batches import Batch, CollateFn, to_tensor
 from .._data.data import Data
@@ -23,110 +20,12 @@ from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs, join_ragged, largest, padded, pads_left, with_mask
 from .._model.task import Task
 from .._wrappers.base import Wrapper, estimator_of
-from .metrics import Scores, metrics, separation
+from .metrics import Scores, ood_metrics
 from .report import Report
 
 Metric = Callable[[UncertaintyOutput, Tensor], Any]
-Result = TypeVar("Result")
 
-
-class Entrant:
-    kinds: tuple[str, ...] = ("total", "epistemic")
-
-    def __init__(self, wrapped: Wrapper, task: Task, ignore_index: int | None, own: dict[str, Metric]):
-        self._wrapped, self._method = wrapped, estimator_of(wrapped).method
-        self._task, self._ignore_index = task, ignore_index
-        self._scores: list[Scores] = []
-        self._uncertainty: dict[str | None, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
-        self._own, self._kept = own, list[tuple[UncertaintyOutput, Tensor]]()
-        self._seconds, self._rows = 0.0, 0
-
-    def note(self, batch: Batch, suffix: str | None) -> None:
-        """`suffix` names an unfamiliar set, and is `None` for the held-out data."""
-        given, seconds = self._call(batch.inputs)
-        require_known(out := on_host(given), "The result")
-        for kind in (*self.kinds, *["novelty"] * (out.novelty is not None)):
-            self._uncertainty[suffix][kind].append(row_scores(out, kind))
-        if suffix is None:
-            targets, shifted = batch.required_targets(), self._task.next_token
-            self._scores.append(
-                Scores.of(Labelled.of(out, targets, next_token=shifted, ignore_index=self._ignore_index))
-            )
-            self._seconds, self._rows = self._seconds + seconds, self._rows + len(out)
-            self._kept += [(given.cpu(), torch.atleast_1d(targets).cpu())] if self._own else []
-
-    def row(self) -> dict[str, float]:
-        found, familiar = metrics(self._joined()), self._uncertainty[None]
-        for suffix, unfamiliar in self._uncertainty.items():
-            for kind, parts in unfamiliar.items() if suffix is not None else ():
-                own = separation(kind, torch.cat(familiar[kind]), torch.cat(parts))
-                found |= {f"{name}{suffix}": value for name, value in own.items()}
-        costs = self._fit_cost() | {"seconds_per_row": self._seconds / self._rows}
-        if taken := sorted(self._own.keys() & {*found, *costs}):
-            raise OptionError(f"compare has a metric {taken[0]!r} already. Give yours another name.")
-        return found | self._own_metrics() | costs
-
-    def _fit_cost(self) -> dict[str, float]:
-        return {} if (seconds := estimator_of(self._wrapped).fit_seconds) is None else {"fit_seconds": seconds}
-
-    def _own_metrics(self) -> dict[str, float]:
-        if not self._own:
-            return {}
-        out, parts = join_ragged([out for out, _ in self._kept]), [targets for _, targets in self._kept]
-        shape, left = largest(parts)[1:], pads_left(out.mask)
-        targets = torch.cat([padded(part, shape, IGNORED, left=left) for part in parts])
-        return {name: self._value(name, function, out, targets) for name, function in self._own.items()}
-
-    def _value(self, name: str, function: Metric, out: UncertaintyOutput, targets: Tensor) -> float:
-        if (value := to_tensor(function(out, targets), f"The values of the metric {name!r}")).numel() != 1:
-            raise DataError(f"The metric {name!r} must give one number, but gave shape {tuple(value.shape)}.")
-        return float(value)
-
-    def _joined(self) -> Scores:
-        return Scores.join(self._scores)
-
-    def _call(self, inputs: Inputs) -> tuple[UncertaintyOutput, float]:
-        return self._timed(lambda: self._wrapped(*inputs.args, **inputs.kwargs))
-
-    def _timed(self, function: Callable[[], Result]) -> tuple[Result, float]:
-        device = self._method.device
-        wait = torch.get_device_module(device).synchronize
-        wait(device)
-        start, result = time.perf_counter(), function()
-        wait(device)
-        return result, time.perf_counter() - start
-
-
-class BareEntrant(Entrant):
-    def __init__(self, wrapped: Wrapper, task: Task, ignore_index: int | None, own: dict[str, Metric]):
-        super().__init__(wrapped, task, ignore_index, own)
-        self.kinds, self._module = (
-            () if task.likelihood.fits_noise else ("total",),
-            functional_copy(self._method.models[0]),
-        )
-
-    def _call(self, inputs: Inputs) -> tuple[UncertaintyOutput, float]:
-        returned, seconds = self._timed(lambda: self._method.runner(self._module, inputs))
-        reading = self._task.read(returned)
-        flat = split(Draws(reading.outputs[None], ["model"], reading.variance), self._task.likelihood, reading.noise)
-        return with_mask(reading.layout.restore_output(flat), self._module, inputs, reading.layout), seconds
-
-    def _fit_cost(self) -> dict[str, float]:
-        return {}
-
-    def _value(self, name: str, function: Metric, out: UncertaintyOutput, targets: Tensor) -> float:
-        """A metric that needs what only a wrapper gives, such as `novelty`, has no value here."""
-        try:
-            return super()._value(name, function, out, targets)
-        except (AttributeError, KeyError, TypeError):  # a fault of another kind recurs with the wrappers
-            return math.nan
-
-    def _joined(self) -> Scores:
-        scores, likelihood = super()._joined(), self._task.likelihood
-        return scores.under_best_noise() if likelihood.fits_noise and likelihood.predicts_the_mean else scores
-
-
-BARE = "bare model"
+_BARE_ROW = "bare model"
 
 
 def compare(
@@ -148,8 +47,8 @@ def compare(
         wrappers: fitted wrappers, by name. A list under one name is one method over seeds, and gets a mean and a
             spread. The row "bare model" is then over that list's models.
         data: held-out data, in any form that `fit` takes, such as a loader or `(x, y)`. It is read once.
-        unfamiliar: rows that should not be trusted, in any form that `predict` takes. Or a dict of such sets by
-            name, whose metrics end in that name, as `auroc_total_near` does. A dict with a key that names an argument
+        unfamiliar: out-of-distribution rows, in any form that `predict` takes. Or a dict of such sets by name,
+            whose metrics end in that name, as `auroc_total_near` does. A dict with a key that names an argument
             of the model, a target, or a column of `data` is one set.
         metrics: your own, by name. Each is a function from the result on all of `data`, and its targets, to a number.
         batch_size: for data that is not in batches yet.
@@ -172,92 +71,195 @@ def compare(
         print(report.to_markdown(["nll", "auroc_epistemic_far", "sharpness"]))
         ```
     """
-    runs, own = _runs(wrappers), _checked_metrics(metrics)
+    runs = _check_wrappers(wrappers)
+    if metrics is not None and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
+        raise WrongTypeError("metrics must be a dict of functions by name, each from (out, targets) to a number.")
+    metrics = dict(metrics or {})
     optional("torchmetrics", "eval")
-    first = estimator_of((leading := next(iter(runs.values())))[0])
-    index = _ignored(runs) if ignore_index is None else ignore_index
+    if ignore_index is None:
+        ignore_index = _shared_ignore_index(runs)
+    first_name, first_run = next(iter(runs.items()))
+    first = estimator_of(first_run[0])
     with torch.no_grad():
         held_out = first.labelled(data, None, batch_size, collate_fn, progress, name="held-out data")
         held_out = held_out.as_in_a_loop().each_once()[0]
-        readers = [(name, wrapped.batch_fn) for name, run in runs.items() for wrapped in run]
-        held_out.reader.also_for = [(name, own) for name, own in readers if own not in (None, leading[0].batch_fn)]
+        batch_fns = [(name, wrapped.batch_fn) for name, run in runs.items() for wrapped in run]
+        held_out.reader.also_for = [(name, fn) for name, fn in batch_fns if fn not in (None, first_run[0].batch_fn)]
         held_out.split_for(first.method.models[0], first.method.runner)
-        if (batch := held_out.preview()[0]).targets is None:
+        batch = held_out.preview()[0]
+        if batch.targets is None:
             raise DataError("The held-out data has no targets. Pass them with it, as in compare(wrappers, (x, y)).")
         batch.required_targets()
-        strange = {
+        ood_sets = {
             suffix: first.unlabelled(rows, f"unfamiliar data {suffix[1:]}".strip(), batch_size, collate_fn)
-            for suffix, rows in _sets(unfamiliar, held_out, data).items()
+            for suffix, rows in _ood_sets(unfamiliar, held_out, data).items()
         }
-        tasks = {name: [_task(name, wrapped, batch.inputs) for wrapped in run] for name, run in runs.items()}
-        if len({task.likelihood for each in tasks.values() for task in each}) > 1:
-            found = {name: {task.likelihood for task in each} for name, each in tasks.items()}
-            raise DataError(f"The wrappers have different tasks: {found}.")
-        models = {id(estimator_of(wrapped).method.models[0]): wrapped for wrapped in leading}
-        task = next(iter(tasks.values()))[0]
-        entrants: dict[str, list[Entrant]] = {BARE: [BareEntrant(w, task, index, own) for w in models.values()]}
+
+        tasks = {name: [_warm_up(name, wrapped, batch.inputs) for wrapped in run] for name, run in runs.items()}
+        likelihoods = {name: {task.likelihood for task in run} for name, run in tasks.items()}
+        if len(set().union(*likelihoods.values())) > 1:
+            raise DataError(f"The wrappers have different tasks: {likelihoods}.")
+        one_per_model = {id(estimator_of(wrapped).method.models[0]): wrapped for wrapped in first_run}.values()
+        evaluators: dict[str, list[_Evaluator]] = {
+            _BARE_ROW: [_BareEvaluator(wrapped, tasks[first_name][0], ignore_index, metrics) for wrapped in one_per_model]
+        }
         for name, run in runs.items():
-            entrants[name] = [Entrant(w, task, index, own) for w, task in zip(run, tasks[name], strict=True)]
-        for suffix, rows in [(None, held_out), *strange.items()]:
-            _run(entrants, rows, suffix)
-    methods = {BARE: ""} | {name: estimator_of(run[0]).nest.name for name, run in runs.items()}
-    return Report({name: [entrant.row() for entrant in each] for name, each in entrants.items()}, methods)
+            pairs = zip(run, tasks[name], strict=True)
+            evaluators[name] = [_Evaluator(wrapped, task, ignore_index, metrics) for wrapped, task in pairs]
+        for suffix, rows in [(None, held_out), *ood_sets.items()]:
+            _evaluate_on(rows, evaluators, suffix)
+    methods = {_BARE_ROW: ""} | {name: estimator_of(run[0]).nest.name for name, run in runs.items()}
+    return Report({name: [evaluator.compute() for evaluator in run] for name, run in evaluators.items()}, methods)
 
 
-def _runs(wrappers: Any) -> dict[str, list[Wrapper]]:
-    given = wrappers.items() if isinstance(wrappers, Mapping) else ()
-    runs = {name: list(own) if isinstance(own, list | tuple) else [own] for name, own in given}
+class _Evaluator:
+    """Accumulates one wrapper's metrics and costs, batch by batch."""
+
+    def __init__(self, wrapped: Wrapper, task: Task, ignore_index: int | None, user_metrics: Mapping[str, Metric]):
+        self._wrapped, self._method = wrapped, estimator_of(wrapped).method
+        self._task, self._ignore_index, self._user_metrics = task, ignore_index, user_metrics
+        self._ood_score_names = ["total", "epistemic"]
+        self._fit_seconds = estimator_of(wrapped).fit_seconds
+        self._scores: list[Scores] = []
+        # Each batch's row scores, by the data set's suffix and then by the score's name.
+        self._row_scores: dict[str | None, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+        self._results: list[tuple[UncertaintyOutput, Tensor]] = []  # with their targets, for the user's metrics
+        self._seconds, self._n_rows = 0.0, 0
+
+    def update(self, batch: Batch, ood_suffix: str | None) -> None:
+        """Add a batch of the out-of-distribution set with that suffix, or of the held-out data if it is `None`."""
+        result, seconds = self._timed_call(batch.inputs)
+        out = on_host(result)
+        require_finite_scores(out, "The result")
+        for name in self._ood_score_names if out.novelty is None else [*self._ood_score_names, "novelty"]:
+            self._row_scores[ood_suffix][name].append(row_scores(out, name))
+        if ood_suffix is None:
+            targets = batch.required_targets()
+            labelled = Labelled.of(out, targets, next_token=self._task.next_token, ignore_index=self._ignore_index)
+            self._scores.append(Scores.of(labelled))
+            self._seconds += seconds
+            self._n_rows += len(out)
+            if self._user_metrics:
+                self._results.append((result.cpu(), torch.atleast_1d(targets).cpu()))
+
+    def compute(self) -> dict[str, float]:
+        """Return the built-in metrics, then the user's, then the costs."""
+        metrics = self._all_scores().metrics()
+        in_distribution = self._row_scores.pop(None, {})
+        for suffix, ood in self._row_scores.items():
+            for name, parts in ood.items():
+                table = ood_metrics(name, torch.cat(in_distribution[name]), torch.cat(parts))
+                metrics |= {f"{key}{suffix}": value for key, value in table.items()}
+        costs = {} if self._fit_seconds is None else {"fit_seconds": self._fit_seconds}
+        costs["seconds_per_row"] = self._seconds / self._n_rows
+        if clashes := sorted(self._user_metrics.keys() & {*metrics, *costs}):
+            raise OptionError(f"compare has a metric {clashes[0]!r} already. Give yours another name.")
+        if self._user_metrics:
+            outs, batches = zip(*self._results, strict=True)
+            out, shape = join_ragged(outs), largest(batches)[1:]
+            targets = torch.cat([padded(part, shape, IGNORED, left=pads_left(out.mask)) for part in batches])
+            metrics |= {name: self._user_metric(name, out, targets) for name in self._user_metrics}
+        return metrics | costs
+
+    def _user_metric(self, name: str, out: UncertaintyOutput, targets: Tensor) -> float:
+        value = to_tensor(self._user_metrics[name](out, targets), f"The values of the metric {name!r}")
+        if value.numel() != 1:
+            raise DataError(f"The metric {name!r} must give one number, but gave shape {tuple(value.shape)}.")
+        return float(value)
+
+    def _all_scores(self) -> Scores:
+        return Scores.join(self._scores)
+
+    def _timed_call(self, inputs: Inputs) -> tuple[UncertaintyOutput, float]:
+        start = self._clock()
+        return self._wrapped(*inputs.args, **inputs.kwargs), self._clock() - start
+
+    def _clock(self) -> float:
+        """Read the time, once the device has finished its queued work."""
+        device = self._method.device
+        torch.get_device_module(device).synchronize(device)
+        return time.perf_counter()
+
+
+class _BareEvaluator(_Evaluator):
+    """Evaluates the model inside a wrapper, from one plain forward pass."""
+
+    def __init__(self, wrapped: Wrapper, task: Task, ignore_index: int | None, user_metrics: Mapping[str, Metric]):
+        super().__init__(wrapped, task, ignore_index, user_metrics)
+        self._ood_score_names = [] if task.likelihood.fits_noise else ["total"]
+        self._fit_seconds = None
+        self._module = functional_copy(self._method.models[0])
+
+    def _timed_call(self, inputs: Inputs) -> tuple[UncertaintyOutput, float]:
+        start = self._clock()
+        returned = self._method.runner(self._module, inputs)
+        seconds = self._clock() - start
+        flat = self._task.read(returned)
+        out = split(Draws(flat.outputs[None], ["model"], flat.variance), self._task.likelihood, flat.noise)
+        return with_mask(flat.layout.restore_output(out), self._module, inputs, flat.layout), seconds
+
+    def _user_metric(self, name: str, out: UncertaintyOutput, targets: Tensor) -> float:
+        """Return NaN for a metric that needs what only a wrapper gives, such as `novelty`."""
+        try:
+            return super()._user_metric(name, out, targets)
+        except (AttributeError, KeyError, TypeError):  # a fault of another kind recurs with the wrappers
+            return math.nan
+
+    def _all_scores(self) -> Scores:
+        scores, likelihood = super()._all_scores(), self._task.likelihood
+        return scores.with_fitted_noise() if likelihood.fits_noise and likelihood.predicts_the_mean else scores
+
+
+def _evaluate_on(data: Data, evaluators: Mapping[str, list[_Evaluator]], ood_suffix: str | None) -> None:
+    for batch in data:
+        for name, run in evaluators.items():
+            try:
+                for evaluator in run:
+                    evaluator.update(batch, ood_suffix)
+            except CapsaError as error:
+                error.add_note(f"This came from {name!r}, on {batch.name}.")
+                raise
+
+
+def _check_wrappers(wrappers: Any) -> dict[str, list[Wrapper]]:
+    """Return the user's wrappers as a list for each name."""
+    items = wrappers.items() if isinstance(wrappers, Mapping) else ()
+    runs = {name: list(value) if isinstance(value, list | tuple) else [value] for name, value in items}
     if not runs or not all(runs.values()):
         raise WrongTypeError('wrappers must be a dict of wrappers, or of lists of them, as in {"Laplace": wrapped}.')
-    if BARE in runs:
-        raise DataError(f"{BARE!r} names the row of the model itself. Give that wrapper another name.")
+    if _BARE_ROW in runs:
+        raise DataError(f"{_BARE_ROW!r} names the row of the model itself. Give that wrapper another name.")
     for name, run in runs.items():
         if len(methods := {estimator_of(wrapped).nest.name for wrapped in run}) > 1:
             raise DataError(f"A list is one method over seeds, but {name!r} holds {sorted(methods)}. Name each.")
-    heads = {own.head.name for run in runs.values() for own in map(estimator_of, run) if own.head}
+    heads = {estimator.head.name for run in runs.values() for estimator in map(estimator_of, run) if estimator.head}
     if len(heads) > 1:
         raise DataError(f"The heads {sorted(heads)} each have targets of their own. Call compare once for each head.")
     return runs
 
 
-def _checked_metrics(metrics: Any) -> dict[str, Metric]:
-    if metrics is not None and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
-        raise WrongTypeError("metrics must be a dict of functions by name, each from (out, targets) to a number.")
-    return dict(metrics or {})
-
-
-def _sets(unfamiliar: Any, held_out: Data, data: Any) -> dict[str, Any]:
-    """By the ending that their metrics get."""
-    columns = held_out.reader.keys | set(data if isinstance(data, Mapping) else ())
-    if isinstance(unfamiliar, Mapping) and not columns & unfamiliar.keys():
-        return {f"_{name}": rows for name, rows in unfamiliar.items()}
-    return {} if unfamiliar is None else {"": unfamiliar}
-
-
-def _ignored(runs: Mapping[str, list[Wrapper]]) -> int | None:
-    """All are judged on the same targets."""
+def _shared_ignore_index(runs: Mapping[str, list[Wrapper]]) -> int | None:
+    """Return the one `ignore_index` that the wrappers set, as all must be scored on the same targets."""
     indices = {wrapped.ignore_index for run in runs.values() for wrapped in run} - {None}
     if len(indices) > 1:
         raise DataError(f"The wrappers have different values of ignore_index: {sorted(indices)}. Pass one to compare.")
     return next(iter(indices), None)
 
 
-def _task(name: str, wrapped: Wrapper, inputs: Inputs) -> Task:
+def _ood_sets(unfamiliar: Any, held_out: Data, data: Any) -> dict[str, Any]:
+    """Return the out-of-distribution sets, keyed by the suffix of their metrics: "_name", or "" for a single set."""
+    columns = held_out.reader.keys | set(data if isinstance(data, Mapping) else ())
+    if isinstance(unfamiliar, Mapping) and not columns & unfamiliar.keys():
+        return {f"_{name}": rows for name, rows in unfamiliar.items()}
+    return {} if unfamiliar is None else {"": unfamiliar}
+
+
+def _warm_up(name: str, wrapped: Wrapper, inputs: Inputs) -> Task:
+    """Make a wrapper's first call, which fills its caches and so must not be timed, and return its task."""
     try:
-        wrapped(*inputs.args, **inputs.kwargs)  # a first call makes plans, and is not timed
+        wrapped(*inputs.args, **inputs.kwargs)
     except CapsaError as error:
         error.add_note(f"This came from {name!r}. compare calls each wrapper as it is, and fits none.")
         raise
     with estimator_of(wrapped).calling(inputs) as fit:
         return fit.task
-
-
-def _run(entrants: Mapping[str, list[Entrant]], data: Data, suffix: str | None) -> None:
-    for batch in data:
-        for name, each in entrants.items():
-            try:
-                for entrant in each:
-                    entrant.note(batch, suffix)
-            except CapsaError as error:
-                error.add_note(f"This came from {name!r}, on {batch.name}.")
-                raise

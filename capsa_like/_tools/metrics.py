@@ -1,6 +1,7 @@
-"""How good a result's predictions are, and how well its uncertainty tells unfamiliar rows.
+"""`evaluate`: metrics of accuracy, calibration, selective prediction and out-of-distribution (OOD) detection.
 
-A few numbers for each prediction, from which every metric and curve follows. None depends on the rows' order.
+`Scores` holds a few numbers for each prediction, from which every metric and curve follows. None of them depends on the
+order of the rows.
 """
 
 import math
@@ -12,121 +13,23 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._core.labelled import Labelled, is_categorical, log_probabilities, on_host, require_known, row_scores
+from .._core.labelled import Labelled, is_categorical, log_probabilities, on_host, require_finite_scores, row_scores
 from .._errors import DataError, OptionError, check_flag, check_share, optional
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.likelihood import gaussian_scores, likelihood_of
 from .._text.generation import (
     Generation,
     is_binary,
-    is_text,
-    joined,
+    is_generation,
+    join_generations,
     prediction_rejection_ratio,
     quality_of,
-    require_scored,
+    require_no_nan,
     require_varied,
 )
 
-BINS = 15
-
-
-@dataclass(frozen=True)
-class Scores:
-    """Each field is (N,), over the labelled positions, and over their outputs outside classification."""
-
-    regression: bool
-    doubt: Tensor
-    """What ranks the predictions: −log of the top probability, or the variance."""
-    error: Tensor
-    """1 for a wrong label, or the likelihood's error of a real target."""
-    means: dict[str, Tensor]
-    """The values whose means are metrics. They leave out what is out of scope."""
-    output: Tensor | None = None
-    """For real targets, the output that each is of. For labels, the predicted class, or 2 × label + its value."""
-
-    @classmethod
-    def of(cls, labelled: Labelled) -> Self:
-        keep, present = labelled.keep, labelled.present
-        if labelled.regression:
-            likelihood, flat = likelihood_of(labelled.out), labelled.layout.flatten_output(labelled.out)
-            errors, means = (
-                likelihood.errors(flat.prediction, labelled.targets),
-                likelihood.scores(flat, labelled.targets),
-            )
-            means = ({"mse": errors} if likelihood.predicts_the_mean else {}) | means
-            kept = {name: values[present] for name, values in means.items()}
-            return cls(True, labelled.variances[present], errors[present], kept, present.nonzero()[:, 1])
-        judged = keep | labelled.out_of_scope
-        log_p, y = log_probabilities(labelled.out, labelled.layout)[judged], labelled.distributions[judged]
-        (top, guess), used = log_p.max(-1), present[judged]
-        answered = used | labelled.out_of_scope[judged, None]
-        nll = -torch.where(y > 0, y * log_p, 0).sum(-1)
-        brier = (log_p.exp() - y).square().sum(-1) / (1 if is_categorical(labelled.out) else 2)
-        wrong = 1 - y.gather(-1, guess[..., None])[..., 0] * used
-        predicted = guess + 2 * torch.arange(guess.shape[1], device=guess.device)
-        return cls(
-            False, -top[answered], wrong[answered], {"nll": nll[used], "brier": brier[used]}, predicted[answered]
-        )
-
-    @classmethod
-    def join(cls, parts: Sequence["Scores"]) -> Self:
-        def joined(name: str) -> Tensor:
-            return torch.cat([getattr(part, name) for part in parts])
-
-        means = {name: torch.cat([part.means[name] for part in parts]) for name in parts[0].means}
-        output = None if parts[0].output is None else joined("output")
-        return cls(parts[0].regression, joined("doubt"), joined("error"), means, output)
-
-    def under_best_noise(self) -> "Scores":
-        """For a model that states no variance: each output gets the constant that suits these targets best."""
-        assert self.output is not None
-        noise = (self.output.bincount(self.error) / self.output.bincount())[self.output]
-        return replace(self, doubt=noise, means=self.means | gaussian_scores(self.error, noise))
-
-    def ranked(self) -> tuple[Tensor, Tensor]:
-        """The doubts in rising order, and their errors. Tied predictions share their mean error."""
-        if not len(self.doubt):
-            raise DataError("Every target is -100, NaN or padding, which means that it is ignored.")
-        doubts, group, counts = self.doubt.unique(return_inverse=True, return_counts=True)
-        errors = torch.zeros_like(doubts).index_add_(0, group, self.error) / counts
-        return doubts.repeat_interleave(counts), errors.repeat_interleave(counts)
-
-    def risks(self) -> Tensor:
-        """The mean error of the k least doubtful predictions, for k from 1 to N."""
-        errors = self.ranked()[1]
-        return errors.cumsum(0) / torch.ones_like(errors).cumsum(0)
-
-    def coverage_at(self, risk: float) -> float:
-        """The largest share that a threshold on the doubt answers with a mean error of at most `risk`."""
-        doubts = self.ranked()[0]
-        ends = torch.cat([doubts[1:] > doubts[:-1], doubts.new_ones(1, dtype=torch.bool)])
-        safe = (ends & (self.risks() <= risk + 1e-12)).nonzero()
-        return (int(safe.max()) + 1) / len(doubts) if len(safe) else 0.0
-
-    def bins(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The mean confidence, the accuracy and the share of bins of equal mass, by rising confidence."""
-        doubts, errors = self.ranked()
-        parts = torch.stack([(-doubts).exp(), 1 - errors]).flip(1).tensor_split(min(BINS, len(doubts)), 1)
-        confidence, accuracy = torch.stack([part.mean(1) for part in parts], 1)
-        return confidence, accuracy, doubts.new_tensor([part.shape[1] / len(doubts) for part in parts])
-
-    def worst_class_gap(self) -> float:
-        """The largest |mean confidence − precision| among the predictions of one class, beyond sampling error.
-
-        That error is Hoeffding's bound over all K predicted classes at 5%, √(log(2K / 0.05) / 2n) for n predictions.
-        """
-        assert self.output is not None
-        _, group, counts = self.output.unique(return_inverse=True, return_counts=True)
-        gaps = group.bincount((-self.doubt).exp() - (1 - self.error)).abs() / counts
-        chance = (math.log(2 * len(counts) / 0.05) / (2 * counts)).sqrt()
-        return float((gaps - chance).max().clamp(min=0))
-
-    def coverage(self, level: float) -> float:
-        """The share of targets inside the central Gaussian interval of that level."""
-        return float((self.error <= NormalDist().inv_cdf((1 + level) / 2) ** 2 * self.doubt).double().mean())
-
-
-RISK = 0.05
+_CALIBRATION_BINS = 15
+_DEFAULT_RISK = 0.05
 
 
 def evaluate(
@@ -134,7 +37,7 @@ def evaluate(
     targets: Any,
     unfamiliar: UncertaintyOutput | None = None,
     *,
-    risk: float = RISK,
+    risk: float = _DEFAULT_RISK,
     per_class: bool = False,
     ignore_index: int | None = None,
 ) -> dict[str, float]:
@@ -154,7 +57,7 @@ def evaluate(
     | | `coverage_95` | the share of targets inside the 95% interval |
     | quantiles | `pinball`, `below_0.05`, ... | the loss, and the share of targets under each quantile |
     | `unfamiliar` | `auroc_total`, ... | how well `total`, `epistemic` or `novelty` tells the two sets apart |
-    | | `fpr95_total`, ... | the share of unfamiliar rows under the threshold that passes 95% of familiar ones |
+    | | `fpr95_total`, ... | the share of OOD rows under the threshold that passes 95% of in-distribution ones |
     | generated text | `quality` | the mean of the targets |
     | | `prr`, `prr_nll`, ... | how well `uncertainty`, or a score, orders the answers: 1 at best, and 0 at random |
     | | `auroc` | how well `uncertainty` finds the wrong answers, if each is right or wrong |
@@ -164,7 +67,7 @@ def evaluate(
         targets: its rows' targets, in any form that `fit` takes. Missing targets and padding are left out.
             `OUT_OF_SCOPE` makes any label wrong, and is left out of `nll`, `brier` and the metrics of real targets. For
             generated text, each answer's quality from 0 to 1.
-        unfamiliar: the same wrapper's result on rows that it should not trust.
+        unfamiliar: the same wrapper's result on out-of-distribution (OOD) rows.
         risk: the error rate at which `coverage_at_risk` is read.
         per_class: whether to add metrics for each class, binary label or regression output, such as `recall_3`.
         ignore_index: a target that is left out. `None` takes the wrapper's.
@@ -185,107 +88,208 @@ def evaluate(
 
         `prr`: Malinin and Gales (2021), Uncertainty Estimation in Autoregressive Structured Prediction.
     """
-    if is_text(out):
+    if is_generation(out):
         if unfamiliar is not None or per_class or ignore_index is not None:
             raise OptionError("unfamiliar, per_class and ignore_index do not apply to generated text. Leave them out.")
-        return _of_text(joined(out), targets)
+        return _text_metrics(join_generations(out), targets)
     labelled = Labelled.of(out, targets, ignore_index=ignore_index)
-    found = metrics(scores := Scores.of(labelled), check_share("risk", risk))
+    scores = Scores.of(labelled)
+    metrics = scores.metrics(check_share("risk", risk))
     if check_flag("per_class", per_class):
         coupled = likelihood_of(labelled.out).couples_outputs
-        each = _of_each_output(scores, coupled) if scores.regression else _of_each_class(labelled)
-        for number, own in enumerate(each):
-            found |= {f"{name}_{number}": value for name, value in own.items()}
+        tables = _per_output_metrics(scores, coupled) if scores.regression else _per_class_metrics(labelled)
+        for number, table in enumerate(tables):
+            metrics |= {f"{name}_{number}": value for name, value in table.items()}
     if unfamiliar is not None:
-        other = checked_unfamiliar(unfamiliar, labelled.out)
-        for score in ("total", "epistemic", *["novelty"] * (labelled.out.novelty is not None)):
-            found |= separation(score, row_scores(labelled.out, score), row_scores(other, score))
-    return found
+        ood = check_ood_result(unfamiliar, labelled.out)
+        for score in ("total", "epistemic") if labelled.out.novelty is None else ("total", "epistemic", "novelty"):
+            metrics |= ood_metrics(score, row_scores(labelled.out, score), row_scores(ood, score))
+    return metrics
 
 
-def _of_text(gen: Generation, given: Any) -> dict[str, float]:
-    judged = ~(quality := quality_of(given, len(gen))).isnan()
-    require_varied(quality := quality[judged], "no order of them is better than another")
-    named = {"prr": gen.uncertainty} | {f"prr_{name}": own for name, own in gen.scores.items()}
-    doubts = {name: require_scored(own.to("cpu", torch.float64))[judged] for name, own in named.items()}
-    found = {"quality": float(quality.mean())}
-    if is_binary(quality):
-        found["auroc"] = auroc(doubts["prr"][quality == 1], doubts["prr"][quality == 0])
-    return found | {name: prediction_rejection_ratio(own, quality) for name, own in doubts.items()}
+@dataclass(frozen=True)
+class Scores:
+    """The uncertainty and the error of N predictions: a class label, a binary label or a regression output each."""
 
+    regression: bool
+    uncertainty: Tensor  # (N,): −log of the top probability, or the variance
+    error: Tensor  # (N,): 1 for a wrong label, or the likelihood's error of a real target
+    losses: dict[str, Tensor]  # the values whose means are metrics, such as "nll". They leave out what is out of scope
+    group: Tensor  # (N,): the regression output, the predicted class, or 2 × binary label + its predicted value
 
-def separation(score: str, familiar: Tensor, unfamiliar: Tensor) -> dict[str, float]:
-    """FPR95 is the share of unfamiliar rows that pass the threshold which 95% of familiar ones pass."""
-    threshold = familiar.kthvalue(-(-19 * len(familiar) // 20)).values
-    missed = float((unfamiliar <= threshold).double().mean())
-    return {f"auroc_{score}": auroc(familiar, unfamiliar), f"fpr95_{score}": missed}
+    @classmethod
+    def of(cls, labelled: Labelled) -> Self:
+        out, present = labelled.out, labelled.present
+        if labelled.regression:
+            likelihood, flat = likelihood_of(out), labelled.layout.flatten_output(out)
+            errors = likelihood.errors(flat.prediction, labelled.targets)
+            losses = {"mse": errors} if likelihood.predicts_the_mean else {}
+            losses |= likelihood.scores(flat, labelled.targets)
+            losses = {name: values[present] for name, values in losses.items()}
+            return cls(True, flat.total[present], errors[present], losses, present.nonzero()[:, 1])
+        positions = labelled.has_target | labelled.out_of_scope
+        log_p, y = log_probabilities(out, labelled.layout)[positions], labelled.distributions[positions]
+        present = present[positions]
+        scored = present | labelled.out_of_scope[positions, None]
+        top_log_p, predicted = log_p.max(-1)
+        nll = -torch.where(y > 0, y * log_p, 0).sum(-1)
+        brier = (log_p.exp() - y).square().sum(-1) / (1 if is_categorical(out) else 2)
+        error = 1 - y.gather(-1, predicted[..., None])[..., 0] * present
+        group = predicted + 2 * torch.arange(predicted.shape[1], device=predicted.device)
+        losses = {"nll": nll[present], "brier": brier[present]}
+        return cls(False, -top_log_p[scored], error[scored], losses, group[scored])
 
-
-def checked_unfamiliar(unfamiliar: Any, out: UncertaintyOutput) -> UncertaintyOutput:
-    other = on_host(unfamiliar, "unfamiliar")
-    require_known(other, "unfamiliar")
-    if other.task != out.task:
-        raise DataError(f"unfamiliar has task={other.task!r}, but out has task={out.task!r}. Use one wrapper for both.")
-    if other.measure != out.measure or (other.method and out.method and other.method != out.method):
-        raise DataError(
-            f"unfamiliar is of {other.method or 'draws'} under measure={other.measure!r}, but out is of "
-            f"{out.method or 'draws'} under {out.measure!r}. Use one wrapper and one measure for both."
+    @classmethod
+    def join(cls, parts: Sequence["Scores"]) -> Self:
+        return cls(
+            parts[0].regression,
+            torch.cat([part.uncertainty for part in parts]),
+            torch.cat([part.error for part in parts]),
+            {name: torch.cat([part.losses[name] for part in parts]) for name in parts[0].losses},
+            torch.cat([part.group for part in parts]),
         )
-    return other
+
+    def with_fitted_noise(self) -> "Scores":
+        """Give each output the constant variance that fits these targets best, for a model that predicts none."""
+        noise = (self.group.bincount(self.error) / self.group.bincount())[self.group]
+        return replace(self, uncertainty=noise, losses=self.losses | gaussian_scores(self.error, noise))
+
+    def metrics(self, max_risk: float = _DEFAULT_RISK) -> dict[str, float]:
+        """Compute the metrics of `evaluate` that need only the targets."""
+        risks, means = self.risks(), _mean_losses(self.losses)
+        if self.regression:
+            return means
+        confidence, accuracy, shares = self.equal_mass_bins()
+        return {
+            "accuracy": 1 - float(risks[-1]),
+            **means,
+            "ece": _expected_calibration_error((-self.uncertainty).exp(), 1 - self.error),
+            "ace": float(shares @ (confidence - accuracy).abs()),
+            "ece_worst_class": self._worst_class_gap(),
+            "aurc": float(risks.mean()),
+            "augrc": float((risks * torch.ones_like(risks).cumsum(0)).mean() - risks[-1] / 2) / len(risks),
+            "coverage_at_risk": self._coverage_at_risk(max_risk),
+        }
+
+    def risks(self) -> Tensor:
+        """Return the risk-coverage curve: the mean error of the k most certain predictions, for k from 1 to N."""
+        errors = self._sorted()[1]
+        return errors.cumsum(0) / torch.ones_like(errors).cumsum(0)
+
+    def equal_mass_bins(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each bin's mean confidence, accuracy and share of the predictions, by rising confidence."""
+        uncertainty, errors = self._sorted()
+        n_bins = min(_CALIBRATION_BINS, len(errors))
+        bins = torch.stack([(-uncertainty).exp(), 1 - errors]).flip(1).tensor_split(n_bins, 1)
+        confidence, accuracy = torch.stack([part.mean(1) for part in bins], 1)
+        return confidence, accuracy, errors.new_tensor([part.shape[1] / len(errors) for part in bins])
+
+    def interval_coverage(self, level: float) -> float:
+        """Return the share of real targets inside the central Gaussian interval of that level."""
+        return float((self.error <= NormalDist().inv_cdf((1 + level) / 2) ** 2 * self.uncertainty).double().mean())
+
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        """Return the uncertainties in rising order, and their errors. Tied predictions share their mean error."""
+        if not len(self.error):
+            raise DataError("Every target is -100, NaN or padding, which means that it is ignored.")
+        levels, tie, counts = self.uncertainty.unique(return_inverse=True, return_counts=True)
+        errors = torch.zeros_like(levels).index_add_(0, tie, self.error) / counts
+        return levels.repeat_interleave(counts), errors.repeat_interleave(counts)
+
+    def _coverage_at_risk(self, max_risk: float) -> float:
+        """Find the largest share that a threshold on the uncertainty accepts with a mean error within `max_risk`."""
+        uncertainty = self._sorted()[0]
+        can_cut = torch.cat([uncertainty[1:] > uncertainty[:-1], uncertainty.new_ones(1, dtype=torch.bool)])
+        cuts = (can_cut & (self.risks() <= max_risk + 1e-12)).nonzero()
+        return (int(cuts.max()) + 1) / len(uncertainty) if len(cuts) else 0.0
+
+    def _worst_class_gap(self) -> float:
+        """Find the largest |mean confidence − precision| among the predictions of one class, beyond sampling error.
+
+        That error is Hoeffding's bound over all K predicted classes at 5%, √(log(2K / 0.05) / 2n) for n predictions.
+        """
+        _, group, counts = self.group.unique(return_inverse=True, return_counts=True)
+        gaps = group.bincount((-self.uncertainty).exp() - (1 - self.error)).abs() / counts
+        sampling_error = (math.log(2 * len(counts) / 0.05) / (2 * counts)).sqrt()
+        return float((gaps - sampling_error).max().clamp(min=0))
 
 
-def metrics(scores: Scores, risk: float = RISK) -> dict[str, float]:
-    risks, means = scores.risks(), {name: float(values.mean()) for name, values in scores.means.items()}
-    if scores.regression:
-        return ({"rmse": means.pop("mse") ** 0.5} if "mse" in means else {}) | means
-    confidence, accuracy, shares = scores.bins()
-    return {
-        "accuracy": 1 - float(risks[-1]),
-        **means,
-        "ece": _calibration_error(scores),
-        "ace": float(shares @ (confidence - accuracy).abs()),
-        "ece_worst_class": scores.worst_class_gap(),
-        "aurc": float(risks.mean()),
-        "augrc": float((risks * torch.ones_like(risks).cumsum(0)).mean() - risks[-1] / 2) / len(risks),
-        "coverage_at_risk": scores.coverage_at(risk),
-    }
+def _mean_losses(losses: dict[str, Tensor]) -> dict[str, float]:
+    """Average each loss, and report "mse" as its root, "rmse"."""
+    means = {name: float(values.mean()) for name, values in losses.items()}
+    if "mse" in means:
+        return {"rmse": means.pop("mse") ** 0.5} | means
+    return means
 
 
-def _of_each_output(scores: Scores, coupled: bool) -> Iterator[dict[str, float]]:
-    """Of outputs that describe one target together, only the first score is each one's own."""
-    named = list(scores.means.items())[: 1 if coupled else None]
-    assert scores.output is not None
-    for number in range(int(scores.output.max()) + 1):
-        means = {name: float(values[scores.output == number].mean()) for name, values in named}
-        yield ({"rmse": means.pop("mse") ** 0.5} if "mse" in means else {}) | means
+def _per_output_metrics(scores: Scores, coupled: bool) -> Iterator[dict[str, float]]:
+    """Yield each regression output's metrics. `coupled` outputs, such as quantiles, share all but the first loss."""
+    names = list(scores.losses)[:1] if coupled else list(scores.losses)
+    for output in range(int(scores.group.max()) + 1):
+        yield _mean_losses({name: scores.losses[name][scores.group == output] for name in names})
 
 
-def _of_each_class(labelled: Labelled) -> Iterator[dict[str, float]]:
-    """Each class, or each binary label's 1, against the rest. A metric of no rows is NaN."""
+def _per_class_metrics(labelled: Labelled) -> Iterator[dict[str, float]]:
+    """Yield the one-against-the-rest metrics of each class, or of each binary label's 1. A metric of no rows is NaN."""
     log_p, y = log_probabilities(labelled.out, labelled.layout), labelled.distributions * labelled.present[..., None]
-    used, guesses = labelled.present | labelled.out_of_scope[:, None], log_p.argmax(-1)
+    scored, predicted = labelled.present | labelled.out_of_scope[:, None], log_p.argmax(-1)
     for number in range(labelled.layout.n_outputs):
         label, value = (0, number) if is_categorical(labelled.out) else (number, 1)
-        rows = used[:, label]
-        own, truth, chosen = log_p[rows, label, value], y[rows, label, value], guesses[rows, label] == value
+        rows = scored[:, label]
+        class_log_p, truth, positive = log_p[rows, label, value], y[rows, label, value], predicted[rows, label] == value
         yield {
             "support": float(truth.sum()),
-            "recall": float(truth[chosen].sum() / truth.sum()),
-            "precision": float(truth[chosen].sum() / chosen.sum()),
-            "nll": float(-(truth * own)[truth > 0].sum() / truth.sum()),
-            "ece": _calibration_error(Scores(False, -own, 1 - truth, {})) if len(own) else math.nan,
+            "recall": float(truth[positive].sum() / truth.sum()),
+            "precision": float(truth[positive].sum() / positive.sum()),
+            "nll": float(-(truth * class_log_p)[truth > 0].sum() / truth.sum()),
+            "ece": _expected_calibration_error(class_log_p.exp(), truth) if len(truth) else math.nan,
         }
 
 
-def _calibration_error(scores: Scores) -> float:
-    confidence = (-scores.doubt).exp().clamp(max=1 - 1e-12)  # torchmetrics would give exactly 1 a bin of its own
-    function = optional("torchmetrics.functional.classification", "eval").binary_calibration_error
-    return float(function(confidence, 1 - scores.error, BINS, validate_args=False))
+def _expected_calibration_error(confidence: Tensor, correct: Tensor) -> float:
+    confidence = confidence.clamp(max=1 - 1e-12)  # torchmetrics would give exactly 1 a bin of its own
+    torchmetrics = optional("torchmetrics.functional.classification", "eval")
+    return float(torchmetrics.binary_calibration_error(confidence, correct, _CALIBRATION_BINS, validate_args=False))
 
 
-def auroc(familiar: Tensor, unfamiliar: Tensor) -> float:
-    """From ranks, since torchmetrics squashes scores outside [0, 1] with a sigmoid, which ties the large ones."""
-    ranks = torch.cat([familiar, unfamiliar]).unique(return_inverse=True)[1].double()
-    is_unfamiliar = torch.cat([torch.zeros_like(familiar), torch.ones_like(unfamiliar)]).long()
-    function = optional("torchmetrics.functional.classification", "eval").binary_auroc
-    return float(function(ranks / len(ranks), is_unfamiliar))
+def _text_metrics(gen: Generation, targets: Any) -> dict[str, float]:
+    """Measure how well `uncertainty` and each other score rank the answers by their quality."""
+    quality = quality_of(targets, len(gen))
+    graded = ~quality.isnan()
+    quality = quality[graded]
+    require_varied(quality, "no order of them is better than another")
+    scores = {"prr": gen.uncertainty} | {f"prr_{name}": values for name, values in gen.scores.items()}
+    scores = {name: require_no_nan(values.to("cpu", torch.float64))[graded] for name, values in scores.items()}
+    metrics = {"quality": float(quality.mean())}
+    if is_binary(quality):
+        metrics["auroc"] = auroc(scores["prr"][quality == 1], scores["prr"][quality == 0])
+    return metrics | {name: prediction_rejection_ratio(values, quality) for name, values in scores.items()}
+
+
+def ood_metrics(score: str, in_distribution: Tensor, ood: Tensor) -> dict[str, float]:
+    """Compute a score's AUROC, and its FPR95: the share of OOD rows under the 95th percentile of the other rows."""
+    threshold = in_distribution.kthvalue(math.ceil(19 * len(in_distribution) / 20)).values
+    missed = float((ood <= threshold).double().mean())
+    return {f"auroc_{score}": auroc(in_distribution, ood), f"fpr95_{score}": missed}
+
+
+def auroc(negatives: Tensor, positives: Tensor) -> float:
+    """Compute the AUROC from ranks, as torchmetrics puts scores outside [0, 1] through a sigmoid, which makes ties."""
+    ranks = torch.cat([negatives, positives]).unique(return_inverse=True)[1].double()
+    is_positive = torch.cat([torch.zeros_like(negatives), torch.ones_like(positives)]).long()
+    torchmetrics = optional("torchmetrics.functional.classification", "eval")
+    return float(torchmetrics.binary_auroc(ranks / len(ranks), is_positive))
+
+
+def check_ood_result(unfamiliar: Any, out: UncertaintyOutput) -> UncertaintyOutput:
+    """Check that the argument `unfamiliar` is comparable with `out`, and return it on the CPU."""
+    ood = on_host(unfamiliar, "unfamiliar")
+    require_finite_scores(ood, "unfamiliar")
+    if ood.task != out.task:
+        raise DataError(f"unfamiliar has task={ood.task!r}, but out has task={out.task!r}. Use one wrapper for both.")
+    if ood.measure != out.measure or (ood.method and out.method and ood.method != out.method):
+        raise DataError(
+            f"unfamiliar is of {ood.method or 'draws'} under measure={ood.measure!r}, but out is of "
+            f"{out.method or 'draws'} under {out.measure!r}. Use one wrapper and one measure for both."
+        )
+    return ood

@@ -1,4 +1,8 @@
-"""Pipelines of `transformers` whose records hold their uncertainty."""
+"""`pipeline`: the classification pipelines of `transformers`, with uncertainty in their records.
+
+The pipeline runs `wrapped.as_model(with_uncertainty=True)`, whose logits carry the wrapper's result. A mixin passes
+each row's result on from `_forward` to `postprocess`, and adds its numbers to the records there.
+"""
 
 import copy
 import functools
@@ -18,8 +22,8 @@ PipelineTask = Literal[
 Record = dict[str, Any]
 
 _ACTIVATIONS = {Family.CATEGORICAL: "softmax", Family.BERNOULLI: "sigmoid", Family.MOMENTS: "none"}
-_BASES = dict(zip(get_args(PipelineTask), ["Text", "Text", "Token", "Token", "Image"], strict=True))
-_KEY = "uncertainty"
+_CLASS_PREFIXES = dict(zip(get_args(PipelineTask), ["Text", "Text", "Token", "Token", "Image"], strict=True))
+_RESULT_KEY = "uncertainty"
 
 
 def pipeline(task: PipelineTask, wrapped: Wrapper, **options: Any) -> Any:
@@ -50,109 +54,115 @@ def pipeline(task: PipelineTask, wrapped: Wrapper, **options: Any) -> Any:
         print(json.dumps(classify(["good film", "bad film"])))
         ```
     """
-    check_choice("task", task, _BASES)
-    transformers, method = optional("transformers", "transformers"), estimator_of(wrapped).method
-    if fixed := sorted(options.keys() & {"model", "pipeline_class", "device_map", "dtype"}):
-        raise OptionError(f"{fixed[0]} is the wrapper's to say. Leave it out, and move or cast the wrapper itself.")
-    if not hasattr(getattr(model := wrapped.as_model(with_uncertainty=True), "config", None), "id2label"):
+    check_choice("task", task, _CLASS_PREFIXES)
+    transformers = optional("transformers", "transformers")
+    method = estimator_of(wrapped).method
+    if reserved := sorted(options.keys() & {"model", "pipeline_class", "device_map", "dtype"}):
+        raise OptionError(f"{reserved[0]} is set by the wrapper. Leave it out, and move or cast the wrapper itself.")
+    model: Any = wrapped.as_model(with_uncertainty=True)
+    if not hasattr(getattr(model, "config", None), "id2label"):
         raise ModelError(f"A pipeline needs a Hugging Face model, but this is a {type(model).__name__}.")
-    if home := model.config.name_or_path:  # type: ignore[union-attr]
-        options.setdefault("image_processor" if task == "image-classification" else "tokenizer", home)
-    kind = _joined(
-        _Entities if _BASES[task] == "Token" else _Labels,
-        getattr(transformers, f"{_BASES[task]}ClassificationPipeline"),
-    )
-    return transformers.pipeline(task, model, pipeline_class=kind, **{"device": method.device} | options)
+    if checkpoint := model.config.name_or_path:
+        options.setdefault("image_processor" if task == "image-classification" else "tokenizer", checkpoint)
+    base = getattr(transformers, f"{_CLASS_PREFIXES[task]}ClassificationPipeline")
+    subclass = _with_mixin(base, _EntityMixin if _CLASS_PREFIXES[task] == "Token" else _LabelMixin)
+    return transformers.pipeline(task, model, pipeline_class=subclass, **{"device": method.device} | options)
 
 
 @functools.cache
-def _joined(own: type, base: type) -> type:
-    return type(base.__name__, (own, base), {})
+def _with_mixin(base: type, mixin: type) -> type:
+    return type(base.__name__, (mixin, base), {})
 
 
-class _Carrying:
-    """A pipeline hands each row its item of a list, or the whole list if it makes no batches."""
+class _ResultMixin:
+    """Adds a list of each row's result to the model's outputs, from which a batching pipeline takes one item a row."""
 
-    _axes: int
-    """Of the logits that it takes."""
+    _logits_ndim: int
 
     def _forward(self, model_inputs: Any) -> dict[str, Any]:
         outputs = super()._forward(model_inputs)  # type: ignore[misc]
         out = outputs["logits"].uncertainty.cpu()
-        if out.logits.ndim != self._axes:
+        if out.logits.ndim != self._logits_ndim:
             raise ModelError(
-                f"A {type(self).__name__} takes logits with {self._axes} axes, but the model's have shape "
+                f"A {type(self).__name__} takes logits with {self._logits_ndim} axes, but the model's have shape "
                 f"{tuple(out.logits.shape)}. Name the task that the model was trained for."
             )
-        return {**outputs, _KEY: [out[row : row + 1] for row in range(len(out))]}
+        return {**outputs, _RESULT_KEY: [out[row : row + 1] for row in range(len(out))]}
 
 
-class _Labels(_Carrying):
+class _LabelMixin(_ResultMixin):
+    """For text and image classification, where a record is one label of one row."""
+
     model: Any
-    _axes = 2
+    _logits_ndim = 2
 
     def postprocess(self, model_outputs: Any, **options: Any) -> Any:
-        out = _result_in(model_outputs)
-        options = {"function_to_apply": _ACTIVATIONS[likelihood_of(out).family]} | options
-        found = super().postprocess(model_outputs, **options)  # type: ignore[misc]
-        numbers = {label: number for number, label in self.model.config.id2label.items()}
+        out = _row_result(model_outputs)
+        options.setdefault("function_to_apply", _ACTIVATIONS[likelihood_of(out).family])
+        records = super().postprocess(model_outputs, **options)  # type: ignore[misc]
+        label_ids = {label: index for index, label in self.model.config.id2label.items()}
 
-        def extended(record: Record) -> Record:
-            return _extended(record, out, [[numbers[record["label"]] if out.total.numel() > 1 else 0]])
+        def extend(record: Record) -> Record:
+            return _add_uncertainty(record, out, [[label_ids[record["label"]] if out.total.numel() > 1 else 0]])
 
-        return extended(found) if isinstance(found, dict) else list(map(extended, found))
+        return extend(records) if isinstance(records, dict) else list(map(extend, records))
 
 
-class _Entities(_Carrying):
-    _results: Iterator[UncertaintyOutput]
-    _axes = 3
+class _EntityMixin(_ResultMixin):
+    """For token classification, where a record is a token or an entity of several words."""
+
+    _chunk_results: Iterator[UncertaintyOutput]
+    _logits_ndim = 3
 
     def postprocess(self, all_outputs: Any, **options: Any) -> list[Record]:
-        """A long text comes in chunks, and each goes through `aggregate` in turn."""
-        own = copy.copy(self)  # so that calls in several threads stay apart
-        own._results = map(_result_in, all_outputs)
-        return super(_Entities, own).postprocess(all_outputs, **options)  # type: ignore[misc]
+        """Queue the result of each chunk of a text, as the base class calls `aggregate` on each chunk in turn."""
+        clone = copy.copy(self)  # so that calls in several threads stay apart
+        clone._chunk_results = map(_row_result, all_outputs)
+        return super(_EntityMixin, clone).postprocess(all_outputs, **options)  # type: ignore[misc]
 
     def aggregate(self, pre_entities: list[Record], aggregation_strategy: Any) -> list[Record]:
-        out = next(self._results)
+        out = next(self._chunk_results)
         if likelihood_of(out).family is not Family.CATEGORICAL:
             raise ModelError(f"This pipeline takes one class for each token, but the wrapper has task={out.task!r}.")
-
-        def words(entity: Record) -> list[list[int]]:
-            if "index" in entity:
-                return [[entity["index"]]]
-            if entity["start"] is None:
-                raise OptionError("Entities need a tokenizer that gives offsets. Pass aggregation_strategy='none'.")
-            tokens = [t for t in pre_entities if entity["start"] <= t["start"] and t["end"] <= entity["end"]]
-            return _scored_words(tokens, aggregation_strategy)
-
         entities = super().aggregate(pre_entities, aggregation_strategy)  # type: ignore[misc]
-        return [_extended(entity, out, words(entity)) for entity in entities]
+        return [_add_uncertainty(e, out, _scored_tokens(e, pre_entities, aggregation_strategy)) for e in entities]
 
 
-def _scored_words(tokens: list[Record], strategy: str) -> list[list[int]]:
-    """For each word of an entity, the places of the pieces that its score comes from. Often only one was trained."""
+def _scored_tokens(entity: Record, tokens: list[Record], strategy: str) -> list[list[int]]:
+    """For each word of an entity, list the tokens that its score comes from. Often only one a word was trained."""
+    if "index" in entity:
+        return [[entity["index"]]]
+    if entity["start"] is None:
+        raise OptionError("Entities need a tokenizer that gives offsets. Pass aggregation_strategy='none'.")
     words: list[list[Record]] = []
     for token in tokens:
-        if not (words and token["is_subword"] and strategy != "simple"):
-            words.append([])
-        words[-1].append(token)
-    if strategy in ("first", "max"):
-        words = [[word[0] if strategy == "first" else max(word, key=lambda t: t["scores"].max())] for word in words]
+        if entity["start"] <= token["start"] and token["end"] <= entity["end"]:
+            if not (words and token["is_subword"] and strategy != "simple"):
+                words.append([])
+            words[-1].append(token)
+    if strategy == "first":
+        words = [word[:1] for word in words]
+    elif strategy == "max":
+        words = [[max(word, key=lambda token: token["scores"].max())] for word in words]
     return [[token["index"] for token in word] for word in words]
 
 
-def _result_in(outputs: Any) -> UncertaintyOutput:
-    return outputs[_KEY][0] if isinstance(outputs[_KEY], list) else outputs[_KEY]
+def _row_result(outputs: Any) -> UncertaintyOutput:
+    """Take one row's result from its outputs. A pipeline that makes no batches leaves it in a list."""
+    result = outputs[_RESULT_KEY]
+    return result[0] if isinstance(result, list) else result
 
 
-def _extended(record: Record, out: UncertaintyOutput, groups: list[list[int]]) -> Record:
-    """With the mean of the means of these groups of labels or tokens, in a result's one row."""
-    fields = {"aleatoric": out.aleatoric.flatten(), "epistemic": out.epistemic.flatten()}
-    parts = {name: sum(own[group].mean() for group in groups) / len(groups) for name, own in fields.items()}
-    return {name: _plain(value) for name, value in (record | parts | {"novelty": out.novelty}).items()}
+def _add_uncertainty(record: Record, out: UncertaintyOutput, groups: list[list[int]]) -> Record:
+    """Add one row's uncertainty to a record, averaged within each group of labels or tokens and then over groups."""
+
+    def mean(field: Any) -> Any:
+        return sum(field.flatten()[group].mean() for group in groups) / len(groups)
+
+    added = {"aleatoric": mean(out.aleatoric), "epistemic": mean(out.epistemic), "novelty": out.novelty}
+    return {name: _json_value(value) for name, value in (record | added).items()}
 
 
-def _plain(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     value = value.item() if hasattr(value, "item") else value
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,33 +1,34 @@
-"""The uncertainty of each pixel, over the image.
-
-A regression along one variable.
-"""
+"""Plots of uncertainty over the inputs: bands along one variable, and a map over an image."""
 
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from .._core.labelled import (
-    by_row,
-    counted,
     field_of,
+    flatten_rows,
     has_real_targets,
     is_categorical,
     layout_of,
     on_host,
     require_means,
+    valid_mask,
 )
 from .._data.batches import to_tensor
-from .._errors import DataError, OptionError, WrongTypeError, check_positive, check_share, optional
+from .._errors import DataError, OptionError, WrongTypeError, check_integer, check_positive, check_share, optional
 from .._kernel.output import UncertaintyOutput, with_row_axis
 from .._likelihoods.likelihood import is_out_of_scope
-from .canvas import FittedRule, axes, check_place, finished, free_colour, mark_of, with_unit
+from .canvas import FittedRule, axes_or_new, free_colour, label_axes, legend_labels, mark_of, score_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MASKED_COLOUR = "#a9c0d6"
+_OUTLINE_COLOUR = "#00c8ff"
 
 
 def plot_bands(
@@ -69,63 +70,74 @@ def plot_bands(
         capsa_like.plot_bands(grid, along, train=(seen, measured))
         ```
     """
-    own, places = on_host(out), _places(x, "x")
-    if not has_real_targets(own):
-        raise OptionError(f"Bands are for regression, but out has task={own.task!r}. Use plot_decomposition.")
-    require_means(own, "plot_bands")
-    if len(places) != len(own):
-        raise DataError(f"x needs one number for each of {len(own)} rows, but has {len(places)}.")
-    count, order = own.prediction[0].numel(), places.argsort()
-    number, width = check_place("output", output, count), NormalDist().inv_cdf((1 + check_share("level", level)) / 2)
-    if mark := None if rule is None else mark_of(rule, out):
-        mark.require("plot_bands", "sets")
+    result, x = on_host(out), _check_coordinates(x, "x")
+    if not has_real_targets(result):
+        raise OptionError(f"Bands are for regression, but out has task={result.task!r}. Use plot_decomposition.")
+    require_means(result, "plot_bands")
+    if len(x) != len(result):
+        raise DataError(f"x needs one number for each of {len(result)} rows, but has {len(x)}.")
+    n_outputs = result.prediction[0].numel()
+    output = _check_index("output", output, n_outputs)
+    z = NormalDist().inv_cdf((1 + check_share("level", level)) / 2)
+    if mark := mark_of(rule, out):
+        mark.require_decision("plot_bands", "sets")
     if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
         raise WrongTypeError(f"train must be a pair, (x, targets), but it is a {type(train).__name__}.")
+    order, valid = x.argsort(), flatten_rows(valid_mask(result))
 
-    def column(values: Tensor) -> Any:
-        """In the order of `x`, and NaN at padding."""
-        return by_row(values).cpu().double().where(by_row(counted(own)), torch.nan)[order, number].numpy(force=True)
+    def curve(values: Tensor) -> np.ndarray:
+        """Take the chosen output of a field, in the order of `x` and with NaN at padding."""
+        return flatten_rows(values).cpu().double().where(valid, torch.nan)[order, output].numpy(force=True)
 
     def target_column(values: Any, rows: int, what: str) -> Tensor:
+        """Take the chosen output of the user's targets, with NaN where they are ignored or out of scope."""
         y = to_tensor(values, what).to("cpu", torch.float64)
-        if y.shape[:1] != (rows,) or y.numel() not in (rows, rows * count):
-            raise DataError(f"{what} have shape {tuple(y.shape)}, for {rows} rows of {count} outputs.")
-        y = by_row(y).expand(-1, count)[:, number]
-        return y.masked_fill(is_out_of_scope(y) | (own.ignore_index is not None and y == own.ignore_index), torch.nan)
+        if y.shape[:1] != (rows,) or y.numel() not in (rows, rows * n_outputs):
+            raise DataError(f"{what} have shape {tuple(y.shape)}, for {rows} rows of {n_outputs} outputs.")
+        y = flatten_rows(y).expand(-1, n_outputs)[:, output]
+        if result.ignore_index is not None:
+            y = y.masked_fill(y == result.ignore_index, torch.nan)
+        return y.masked_fill(is_out_of_scope(y), torch.nan)
 
-    observed = None if targets is None else target_column(targets, len(own), "The targets")[order].numpy()
+    observed = None if targets is None else target_column(targets, len(result), "The targets")[order].numpy()
     if train is not None:
-        seen = _places(train[0], "train[0]")
-        train = seen.numpy(), target_column(train[1], len(seen), "The targets of train").numpy()
-    along, mean, colour = places[order].numpy(), column(own.prediction), free_colour(ax := axes(ax), own.method)
-    ax.plot(along, mean, color=colour, label="prediction")
-    halves = {name: width * column(getattr(own, name)) ** 0.5 for name in ("total", "epistemic")}
-    for (name, half), alpha in zip(halves.items(), (0.15, 0.35), strict=True):
-        style: Any = {"color": colour, "alpha": alpha, "linewidth": 0, "label": f"{100 * level:g}% of {name}"}
-        ax.fill_between(along, mean - half, mean + half, **style)
+        train_x = _check_coordinates(train[0], "train[0]")
+        train = train_x.numpy(), target_column(train[1], len(train_x), "The targets of train").numpy()
+    x, mean = x[order].numpy(), curve(result.prediction)
+    outer, inner = z * curve(result.total) ** 0.5, z * curve(result.epistemic) ** 0.5
+
+    ax = axes_or_new(ax)
+    colour = free_colour(ax, result.method)
+    ax.plot(x, mean, color=colour, label="prediction")
+    for name, half_width, alpha in (("total", outer, 0.15), ("epistemic", inner, 0.35)):
+        text = f"{100 * level:g}% of {name}"
+        ax.fill_between(x, mean - half_width, mean + half_width, color=colour, alpha=alpha, linewidth=0, label=text)
     if observed is not None:
-        inside, outside = abs(observed - mean) <= halves["total"], abs(observed - mean) > halves["total"]
-        share = f": {inside.sum() / (inside | outside).sum():.1%} inside" if (inside | outside).any() else ""
-        ax.scatter(along, observed, s=12, facecolor="white", edgecolor="black", linewidths=0.7, label=f"targets{share}")
+        inside, outside = (abs(observed - mean) <= outer).sum(), (abs(observed - mean) > outer).sum()  # NaN is neither
+        text = f"targets: {inside / (inside + outside):.1%} inside" if inside + outside else "targets"
+        ax.scatter(x, observed, s=12, facecolor="white", edgecolor="black", linewidths=0.7, label=text)
     if train is not None:
         ax.scatter(*train, s=7, color="black", linewidths=0, zorder=1.5, label="training points")
     if mark and rule is not None:
-        for end, label in zip(rule(out), (mark.rule, None), strict=True):
-            ax.plot(along, column(end), color=colour, linestyle="-.", linewidth=1.2, label=label)
-    return finished(ax, "x", "target")
+        for bound, label in zip(rule(out), (mark.rule, None), strict=True):
+            ax.plot(x, curve(bound), color=colour, linestyle="-.", linewidth=1.2, label=label)
+    return label_axes(ax, "x", "target")
 
 
-def _places(x: Any, name: str) -> Tensor:
-    places = to_tensor(x, f"The values of {name}").to("cpu", torch.float64)
-    if not places.ndim or not places.numel() or places.numel() != len(places):
-        raise DataError(f"{name} needs one number for each row, but has shape {tuple(places.shape)}.")
-    return places.flatten()
+def _check_coordinates(x: Any, name: str) -> Tensor:
+    x = to_tensor(x, f"The values of {name}").to("cpu", torch.float64)
+    if not x.ndim or not x.numel() or x.numel() != len(x):
+        raise DataError(f"{name} needs one number for each row, but has shape {tuple(x.shape)}.")
+    return x.flatten()
 
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_MASKED, _OUTLINE = "#a9c0d6", "#00c8ff"
+def _check_index(name: str, value: int | None, count: int) -> int:
+    """Return which of `count` rows or outputs to draw. `None` is allowed only if there is just one."""
+    index = 0 if value is None else check_integer(name, value)
+    if (value is None and count > 1) or not -count <= index < count:
+        noun = name if count == 1 else f"{name}s"
+        raise OptionError(f"out has {count} {noun}. Pass {name}, a number from 0 to {count - 1}.")
+    return index % count
 
 
 def plot_map(
@@ -173,127 +185,125 @@ def plot_map(
     References:
         Kendall and Gal (2017), What Uncertainties Do We Need in Bayesian Deep Learning for Computer Vision?
     """
-    _require_pixels(out := with_row_axis(out) if isinstance(out, UncertaintyOutput) else out)
-    row = check_place("row", row, len(out))
-    own = on_host(one := out[row : row + 1])
-    if (field := field_of(own, score)).ndim == 1:
+    out = with_row_axis(out) if isinstance(out, UncertaintyOutput) else on_host(out)  # which refuses any other type
+    if out.total.ndim not in ((3,) if is_categorical(out) else (3, 4)) or not out.total.numel():
+        raise DataError(
+            f"A map needs a value for each pixel, (rows, H, W), but out.total has shape {tuple(out.total.shape)}. "
+            "Pass the whole result of a segmenter or a dense regressor, and choose an image with row=."
+        )
+    row = _check_index("row", row, len(out))
+    one_row = out[row : row + 1]
+    result = on_host(one_row)
+    field = field_of(result, score)
+    if field.ndim == 1:
         raise OptionError(f"{score} has one value for each row, not for each pixel. Use plot_histograms.")
-    axis = _output_axis(own)
-    planes, real = _planes(field, axis), _planes(counted(own), axis)
-    picture = None if image is None else _picture(image, row, len(out))
-    height, width = _covered(real.any(0), picture)
+    axis = None if field.ndim == 3 else layout_of(result).axis or _channel_axis(field.shape)
+    planes, valid = _as_planes(field, axis), _as_planes(valid_mask(result), axis)
+    background = None if image is None else _grey_image(image, row, len(out))
+    height, width = _unpadded_size(valid.any(0), background)
     if mask is not None:
-        real = real & _given_mask(mask, out, row, axis)
-    label, chosen = with_unit(own, score), slice(None)
+        valid = valid & _check_mask(mask, out, row, axis)
+    label, outputs = score_label(result, score), slice(None)
     if output is not None or rule is not None:
-        number = check_place("output", output, len(planes))
-        chosen = slice(number, number + 1)
+        output = _check_index("output", output, len(planes))
+        outputs = slice(output, output + 1)
     elif len(planes) > 1:
         label += f"\nmean of {len(planes)} outputs"
-    values = planes.where(real & planes.isfinite(), torch.nan)[chosen, :height, :width].nanmean(0)
-    top = (float(values.nan_to_num().max()) or 1.0) if vmax is None else check_positive("vmax", vmax)
-    if mark := None if rule is None else mark_of(rule, one):
-        mark.require("plot_map", "positives")
+    values = planes.where(valid & planes.isfinite(), torch.nan)[outputs, :height, :width].nanmean(0)
+    vmax = (float(values.nan_to_num().max()) or 1.0) if vmax is None else check_positive("vmax", vmax)
+    if mark := mark_of(rule, one_row):
+        mark.require_decision("plot_map", "positives")
 
-    ax, extent = axes(ax), (-0.5, width - 0.5, height - 0.5, -0.5)
-    if picture is not None:
-        ax.imshow(picture.numpy(), "gray", vmin=0, vmax=1, extent=extent)
-    colours = _colour_map(clear=picture is not None)
-    drawn = ax.imshow(values.numpy(), colours, vmin=0, vmax=top, extent=extent, interpolation="nearest")
-    beyond = "max" if (values > top).any() else "neither"
-    ax.figure.colorbar(drawn, ax.inset_axes((1.03, 0, 0.05, 1)), label=label, extend=beyond)
+    ax = axes_or_new(ax)
+    extent = (-0.5, width - 0.5, height - 0.5, -0.5)
+    if background is not None:
+        ax.imshow(background.numpy(), "gray", vmin=0, vmax=1, extent=extent)
+    colours = _colour_map(fade_in=background is not None)
+    heat_map = ax.imshow(values.numpy(), colours, vmin=0, vmax=vmax, extent=extent, interpolation="nearest")
+    extend = "max" if (values > vmax).any() else "neither"
+    ax.figure.colorbar(heat_map, ax.inset_axes((1.03, 0, 0.05, 1)), label=label, extend=extend)
     if values.isnan().any():
-        ax.fill([], [], color=_MASKED, label="masked")
+        ax.fill([], [], color=_MASKED_COLOUR, label="masked")
     if mark and rule is not None:
-        positives = (_planes(rule(one).cpu(), axis) & real)[chosen, :height, :width][0]
-        ax.plot(*_outline(positives.numpy()), color=_OUTLINE, linewidth=1.2, label=f"mask of {mark.rule}")
+        positives = (_as_planes(rule(one_row).cpu(), axis) & valid)[output, :height, :width]
+        ax.plot(*_outline(positives.numpy()), color=_OUTLINE_COLOUR, linewidth=1.2, label=f"mask of {mark.rule}")
     ax.set(xlim=extent[:2], ylim=extent[2:], xticks=[], yticks=[])
-    if ax.get_legend_handles_labels()[1]:
+    if legend_labels(ax):
         ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, fontsize="small", frameon=False)
     return ax
 
 
-def _require_pixels(out: Any) -> None:
-    shape = tuple((out if isinstance(out, UncertaintyOutput) else on_host(out)).total.shape)
-    if len(shape) not in ((3,) if is_categorical(out) else (3, 4)) or 0 in shape:
-        raise DataError(
-            f"A map needs a value for each pixel, (rows, H, W), but out.total has shape {shape}. Pass the whole "
-            "result of a segmenter or a dense regressor, and choose an image with row=."
-        )
-
-
 def _channel_axis(shape: torch.Size) -> int:
-    """Of the last three axes, counted from the end."""
+    """Guess whether the channels come before the height and the width, −3, or after them, −1."""
     return -1 if shape[-1] < min(shape[-3:-1]) else -3
 
 
-def _output_axis(out: UncertaintyOutput) -> int | None:
-    return None if out.total.ndim == 3 else layout_of(out).axis or _channel_axis(out.total.shape)
+def _as_planes(values: Tensor, output_axis: int | None) -> Tensor:
+    """Reshape a batch of one row to (outputs, H, W). Without an output axis, it is (1, H, W) already."""
+    return values if output_axis is None else values[0].movedim(output_axis, 0)
 
 
-def _planes(values: Tensor, axis: int | None) -> Tensor:
-    """One row, shaped as `total`, as (outputs, H, W)."""
-    return values if axis is None else values[0].movedim(axis, 0)
-
-
-def _given_mask(mask: Any, out: UncertaintyOutput, row: int, axis: int | None) -> Tensor:
-    """That of one row, (outputs or 1, H, W)."""
-    given, size = to_tensor(mask, "The values of mask").cpu(), _planes(out.total[:1], axis).shape[1:]
-    if given.shape not in (size, (len(out), *size), out.total.shape):
+def _check_mask(mask: Any, out: UncertaintyOutput, row: int, output_axis: int | None) -> Tensor:
+    """Return the user's mask for one row, (outputs or 1, H, W)."""
+    mask, size = to_tensor(mask, "The values of mask").cpu(), _as_planes(out.total[:1], output_axis).shape[1:]
+    if mask.shape not in (size, (len(out), *size), out.total.shape):
         raise DataError(
-            f"mask needs a value for each pixel, {tuple(size)} or {(len(out), *size)}, but is {tuple(given.shape)}."
+            f"mask needs a value for each pixel, {tuple(size)} or {(len(out), *size)}, but is {tuple(mask.shape)}."
         )
-    if not ((given == 0) | (given == 1)).all():
+    if not ((mask == 0) | (mask == 1)).all():
         raise DataError(
-            f"mask must be 1 at the pixels to draw and 0 elsewhere, but it spans {given.min():g} to {given.max():g}. "
+            f"mask must be 1 at the pixels to draw and 0 elsewhere, but it spans {mask.min():g} to {mask.max():g}. "
             "For labels, pass a comparison such as labels != 255."
         )
-    own = given[None] if given.ndim == 2 else given[row : row + 1]
-    return _planes(own.bool(), axis if given.ndim == 4 else None)
+    mask = mask[None] if mask.ndim == 2 else mask[row : row + 1]
+    return _as_planes(mask.bool(), output_axis if mask.ndim == 4 else None)
 
 
-def _picture(image: Any, row: int, rows: int) -> Tensor:
-    """(H, W): the mean of its colours, from 0 to 1."""
-    given = to_tensor(image, "The pixels of image").cpu()
-    if given.ndim == 4 and len(given) not in (1, rows):
-        raise DataError(f"image holds {len(given)} images, but out has {rows} rows. Pass the one of that row.")
-    own = given[row % len(given)] if given.ndim == 4 else given[None] if given.ndim == 2 else given
-    if own.ndim != 3 or not own.numel() or own.shape[_channel_axis(own.shape)] not in (1, 3, 4):
+def _grey_image(image: Any, row: int, rows: int) -> Tensor:
+    """Convert the user's image, or one row of a batch of them, to grey levels from 0 to 1, (H, W)."""
+    pixels = image = to_tensor(image, "The pixels of image").cpu()
+    if image.ndim == 4:
+        if len(image) not in (1, rows):
+            raise DataError(f"image holds {len(image)} images, but out has {rows} rows. Pass the one of that row.")
+        pixels = image[row % len(image)]
+    elif image.ndim == 2:
+        pixels = image[None]
+    if pixels.ndim != 3 or not pixels.numel() or pixels.shape[_channel_axis(pixels.shape)] not in (1, 3, 4):
         raise DataError(
             f"image must be (H, W), (C, H, W) or (H, W, C), with 1, 3 or 4 channels, but has shape "
-            f"{tuple(given.shape)}. Pass one image, or one of its channels."
+            f"{tuple(image.shape)}. Pass one image, or one of its channels."
         )
-    own = own.movedim(_channel_axis(own.shape), -1)[..., :3].float()
-    known = own[own.isfinite()]
-    low, high = (float(known.min()), float(known.max())) if len(known) else (0, 1)
-    if given.dtype == torch.uint8:
-        own = own / 255
+    pixels = pixels.movedim(_channel_axis(pixels.shape), -1)[..., :3].float()
+    finite = pixels[pixels.isfinite()]
+    low, high = (float(finite.min()), float(finite.max())) if len(finite) else (0, 1)
+    if image.dtype == torch.uint8:
+        pixels = pixels / 255
     elif low < 0 or high > 1:
-        own = (own - low) / (high - low or 1)
-    return own.nan_to_num().clamp(0, 1).mean(-1)
+        pixels = (pixels - low) / (high - low or 1)
+    return pixels.nan_to_num().clamp(0, 1).mean(-1)
 
 
-def _covered(real: Tensor, picture: Tensor | None) -> tuple[int, int]:
-    """The size of the map, less the padding that `predict` added to join it with larger ones."""
-    height, width = int(real[:, 0].sum()), int(real[0].sum())
-    is_padding = real.any() and real[:height, :width].all() and real.sum() == height * width
-    is_shown = picture is not None and picture.shape == real.shape
-    return (height, width) if is_padding and not is_shown else (real.shape[0], real.shape[1])
+def _unpadded_size(valid: Tensor, background: Tensor | None) -> tuple[int, int]:
+    """Return the map's size without the padding that `predict` added to join it with larger ones. `valid` is (H, W)."""
+    height, width = int(valid[:, 0].sum()), int(valid[0].sum())
+    is_padded = valid.any() and valid[:height, :width].all() and valid.sum() == height * width
+    image_is_padded = background is not None and background.shape == valid.shape
+    return (height, width) if is_padded and not image_is_padded else (valid.shape[0], valid.shape[1])
 
 
-def _colour_map(*, clear: bool) -> Any:
-    """From pale yellow to red. `clear`: it fades in, so that an image shows where there is no doubt."""
+def _colour_map(*, fade_in: bool) -> Any:
+    """Make a map from pale yellow to red. With `fade_in` it starts transparent, so an image shows through at 0."""
     steps = np.linspace(0, 1, 256)
     colours = optional("matplotlib", "eval").colormaps["YlOrRd"](0.9 * steps)
-    if clear:
+    if fade_in:
         colours[:, 3] = 0.9 * np.minimum(1, 2 * steps)
-    return optional("matplotlib.colors", "eval").ListedColormap(colours).with_extremes(bad=_MASKED)
+    return optional("matplotlib.colors", "eval").ListedColormap(colours).with_extremes(bad=_MASKED_COLOUR)
 
 
-def _outline(inside: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The x and the y of every edge between a pixel that is inside and one that is not. NaN parts the edges."""
-    (y, x), (v, u) = (np.diff(inside, axis=axis, prepend=False, append=False).nonzero() for axis in (0, 1))
-    starts = np.concatenate([[x, y], [u, v]], 1) - 0.5
-    ends = np.concatenate([[x + 1, y], [u, v + 1]], 1) - 0.5
-    xs, ys = np.stack([starts, ends, np.full_like(starts, np.nan)], -1).reshape(2, -1)
-    return xs, ys
+def _outline(inside: np.ndarray) -> np.ndarray:
+    """Return the x and y of every edge between a pixel that is inside and one that is not, with NaN between edges."""
+    top_y, top_x = np.diff(inside, axis=0, prepend=False, append=False).nonzero()
+    left_y, left_x = np.diff(inside, axis=1, prepend=False, append=False).nonzero()
+    starts = np.concatenate([[top_x, top_y], [left_x, left_y]], 1) - 0.5
+    ends = np.concatenate([[top_x + 1, top_y], [left_x, left_y + 1]], 1) - 0.5
+    return rearrange([starts, ends, np.full_like(starts, np.nan)], "point xy edge -> xy (edge point)")

@@ -1,7 +1,4 @@
-"""What `compare` returns.
-
-A table of text as Markdown, LaTeX or HTML. Whatever is in a cell stays text.
-"""
+"""`Report`, which `compare` returns, and its table as plain text, Markdown, LaTeX or HTML."""
 
 import html
 import math
@@ -13,12 +10,15 @@ import numpy as np
 
 from .._errors import check_choice, check_integer, optional
 from .._runtime import registry
-from .canvas import axes, colour_of, literal
+from .canvas import axes_or_new, colour_of, escape_label
 
-Lines = Sequence[Sequence[str]]
-"""The header, and then the rows. The first column holds names, and the others numbers."""
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
 
-_LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
+Row = Mapping[str, float]
+
+_LATEX_ESCAPES = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -30,67 +30,7 @@ _LATEX = {character: f"\\{character}" for character in "#$%&_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
 }
-# An underscore inside a word starts nothing.
-_MARKDOWN = re.compile(r"[\\`*\[\]|]|(?<![^\W_])_|_(?![^\W_])")
-
-
-def number(mean: float, spread: float | None, digits: int) -> str:
-    """A cell. The larger of the two has so many significant digits, and the other as many decimal places."""
-    if not math.isfinite(mean):
-        return "-" if math.isnan(mean) else str(mean)
-    values = [mean] if spread is None else [mean, spread]
-    order = int(f"{max(map(abs, values)):.{digits - 1}e}".partition("e")[2] or 0)
-    power = 0 if -4 <= order < 4 else order
-    text = " ± ".join(f"{value / 10.0**power:z.{max(0, digits - 1 - order + power)}f}" for value in values)
-    return text if not power else f"{text}e{power}" if spread is None else f"({text})e{power}"
-
-
-def as_text(lines: Lines) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in lines)
-
-
-def as_markdown(lines: Lines) -> str:
-    def escaped(cell: str) -> str:
-        marked = _MARKDOWN.sub(r"\\\g<0>", html.escape(_on_one_line(cell), quote=False))
-        return marked.replace("~", "&#126;").replace("$", "&#36;")
-
-    header, *rows = ("| " + " | ".join(map(escaped, line)) + " |" for line in lines)
-    return "\n".join([header, "|---|" + "--:|" * (len(lines[0]) - 1), *rows])
-
-
-def as_latex(lines: Lines) -> str:
-    def escaped(cell: str) -> str:
-        return re.sub("-(?=-)", "-{}", _on_one_line(cell).translate(str.maketrans(_LATEX)))
-
-    def as_maths(cell: str) -> str:
-        powers = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", cell)
-        return cell if cell == "-" else "$" + powers.replace("±", r"\pm").replace("inf", r"\infty") + "$"
-
-    cells = [map(escaped, lines[0]), *([escaped(name), *map(as_maths, numbers)] for name, *numbers in lines[1:])]
-    header, *rows = (" & ".join(line) + r" \\" for line in cells)
-    opening = r"\begin{tabular}{l" + "r" * (len(lines[0]) - 1) + "}"
-    return "\n".join([opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
-
-
-def as_html(lines: Lines) -> str:
-    def row(line: Sequence[str], tag: str) -> str:
-        name, *cells = map(html.escape, line)
-        return f"<tr><th>{name}</th>{''.join(f'<{tag}>{cell}</{tag}>' for cell in cells)}</tr>"
-
-    body = "".join(row(line, "td") for line in lines[1:])
-    return f"<table><thead>{row(lines[0], 'th')}</thead><tbody>{body}</tbody></table>"
-
-
-def _on_one_line(cell: str) -> str:
-    return " ".join(cell.split())
-
-
-if TYPE_CHECKING:
-    import pandas
-    from matplotlib.axes import Axes
-
-Row = Mapping[str, float]
+_MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]|]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is plain text
 
 
 @registry.pickled
@@ -116,19 +56,15 @@ class Report(Mapping[str, dict[str, float]]):
     """
 
     def __init__(self, rows: Mapping[str, Row | Sequence[Row]], methods: Mapping[str, str] | None = None):
-        self.runs = {
-            name: [dict(own)] if isinstance(own, Mapping) else list(map(dict, own)) for name, own in rows.items()
-        }
+        self.runs: dict[str, list[dict[str, float]]] = {}
+        self.spread: dict[str, dict[str, float]] = {}
+        self._means: dict[str, dict[str, float]] = {}
         self._methods = dict(methods or {})
-        each = {
-            name: {key: [run[key] for run in runs] for key in runs[0] if all(key in run for run in runs)}
-            for name, runs in self.runs.items()
-        }
-        self._means = {name: {key: float(np.mean(own)) for key, own in row.items()} for name, row in each.items()}
-        self.spread = {
-            name: {key: float(np.std(own, ddof=1)) for key, own in row.items() if len(own) > 1}
-            for name, row in each.items()
-        }
+        for name, row in rows.items():
+            self.runs[name] = runs = [dict(row)] if isinstance(row, Mapping) else [dict(run) for run in row]
+            values = {key: [run[key] for run in runs] for key in runs[0] if all(key in run for run in runs)}
+            self._means[name] = {key: float(np.mean(values[key])) for key in values}
+            self.spread[name] = {key: float(np.std(values[key], ddof=1)) for key in values if len(runs) > 1}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_rows": self.runs, "methods": self._methods}
@@ -146,21 +82,23 @@ class Report(Mapping[str, dict[str, float]]):
         return len(self._means)
 
     def __repr__(self) -> str:
-        return as_text(self._lines(None, 4))
+        table = self._table(None, 4)
+        name_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        return "\n".join("  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]) for name, *cells in table)
 
     def to_dict(self) -> dict[str, dict[str, float | None]]:
         """Plain dicts for JSON, with `None` for NaN. A spread follows its metric, as `nll_std` follows `nll`."""
-
-        def plain(value: float) -> float | None:
-            return value if math.isfinite(value) else None
-
-        return {name: {key: plain(value) for key, value in self._flat(name).items()} for name in self}
+        return {
+            name: {key: value if math.isfinite(value) else None for key, value in self._with_spreads(name).items()}
+            for name in self
+        }
 
     def to_frame(self) -> "pandas.DataFrame":
         """A pandas frame with one line for each name, and the columns of `to_dict`. It needs pandas."""
-        rows = list(map(self._flat, self))
-        columns = [own for key in self._columns for own in (key, f"{key}_std") if any(own in row for row in rows)]
-        return optional("pandas", "pandas").DataFrame(rows, list(self), list(dict.fromkeys(columns)))
+        rows = [self._with_spreads(name) for name in self]
+        columns = dict.fromkeys(key for metric in self._metrics for key in (metric, f"{metric}_std"))
+        present = [key for key in columns if any(key in row for row in rows)]
+        return optional("pandas", "pandas").DataFrame(rows, list(self), present)
 
     def to_markdown(self, metrics: Sequence[str] | None = None, *, digits: int = 3) -> str:
         """A Markdown table, with each mean ± its spread.
@@ -169,7 +107,9 @@ class Report(Mapping[str, dict[str, float]]):
             metrics: the columns, in order. `None` takes all.
             digits: the significant digits of a mean. Its spread gets as many decimal places.
         """
-        return as_markdown(self._lines(metrics, digits))
+        table = self._table(metrics, digits)
+        header, *rows = ("| " + " | ".join(map(_escape_markdown, line)) + " |" for line in table)
+        return "\n".join([header, "|---|" + "--:|" * (len(table[0]) - 1), *rows])
 
     def to_latex(self, metrics: Sequence[str] | None = None, *, digits: int = 3) -> str:
         """A LaTeX `tabular`, with each mean ± its spread. It needs the package booktabs.
@@ -178,7 +118,11 @@ class Report(Mapping[str, dict[str, float]]):
             metrics: the columns, in order. `None` takes all.
             digits: the significant digits of a mean. Its spread gets as many decimal places.
         """
-        return as_latex(self._lines(metrics, digits))
+        titles, *body = self._table(metrics, digits)
+        header = " & ".join(map(_escape_latex, titles)) + r" \\"
+        rows = [" & ".join([_escape_latex(name), *map(_latex_number, cells)]) + r" \\" for name, *cells in body]
+        opening = r"\begin{tabular}{l" + "r" * (len(titles) - 1) + "}"
+        return "\n".join([opening, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
 
     def to_html(self, metrics: Sequence[str] | None = None, *, digits: int = 3) -> str:
         """An HTML table, with each mean ± its spread. A notebook shows this one.
@@ -187,7 +131,9 @@ class Report(Mapping[str, dict[str, float]]):
             metrics: the columns, in order. `None` takes all.
             digits: the significant digits of a mean. Its spread gets as many decimal places.
         """
-        return as_html(self._lines(metrics, digits))
+        titles, *body = self._table(metrics, digits)
+        rows = "".join(_html_row(line, "td") for line in body)
+        return f"<table><thead>{_html_row(titles, 'th')}</thead><tbody>{rows}</tbody></table>"
 
     _repr_html_ = to_html
 
@@ -198,41 +144,82 @@ class Report(Mapping[str, dict[str, float]]):
             metric: the name of a column.
             ax: the axes to draw on. `None` makes new ones.
         """
-        check_choice("metric", metric, self._columns)
-        ax, shown = axes(ax), {}
+        check_choice("metric", metric, self._metrics)
+        ax = axes_or_new(ax)
+        handles = {}
         colours: list[str] = []
         for name, row in self.items():
             colours.append(colour_of(self._methods.get(name, str(name)), colours))
             if metric in row:
-                point, spread = (row["seconds_per_row"], row[metric]), self.spread[name]
-                shown[literal(name)] = ax.scatter(*point, s=60, color=colours[-1])
-                if metric in spread:
-                    ax.errorbar(*point, spread[metric], color=colours[-1], capsize=4)
+                point = row["seconds_per_row"], row[metric]
+                handles[escape_label(name)] = ax.scatter(*point, s=60, color=colours[-1])
+                if metric in self.spread[name]:
+                    ax.errorbar(*point, self.spread[name][metric], color=colours[-1], capsize=4)
         times = [row["seconds_per_row"] for row in self.values()]
-        ax.set(xscale="log", xlim=(min(times) / 4, max(times) * 4), xlabel="seconds per row", ylabel=literal(metric))
-        ax.legend(shown.values(), shown.keys())
+        limits = min(times) / 4, max(times) * 4
+        ax.set(xscale="log", xlim=limits, xlabel="seconds per row", ylabel=escape_label(metric))
+        ax.legend(handles.values(), handles.keys())
         return ax
 
     @property
-    def _columns(self) -> list[str]:
+    def _metrics(self) -> list[str]:
+        """The names of all metrics, in the order of the row that has the most."""
         return list(dict.fromkeys(key for row in sorted(self.values(), key=len, reverse=True) for key in row))
 
-    def _flat(self, name: str) -> dict[str, float]:
-        spreads = {f"{key}_std": value for key, value in self.spread[name].items()}
-        return {
-            own: (spreads | self[name])[own]
-            for key in self[name]
-            for own in (key, f"{key}_std")
-            if own == key or own in spreads
-        }
+    def _with_spreads(self, name: str) -> dict[str, float]:
+        """Return one name's means, each followed by its spread as "<metric>_std" unless a metric has that name."""
+        row = {}
+        for metric, mean in self[name].items():
+            row[metric] = mean
+            if metric in self.spread[name]:
+                row.setdefault(f"{metric}_std", self.spread[name][metric])
+        return row
 
-    def _lines(self, metrics: Sequence[str] | None, digits: int) -> Lines:
-        columns = self._columns if metrics is None else [metrics] if isinstance(metrics, str) else list(metrics)
-        for key in columns if metrics is not None else ():
-            check_choice("metrics", key, self._columns)
+    def _table(self, metrics: Sequence[str] | None, digits: int) -> list[list[str]]:
+        """Return the unescaped cells: a header, and then each name with its numbers."""
+        if metrics is None:
+            columns = self._metrics
+        else:
+            columns = [metrics] if isinstance(metrics, str) else list(metrics)
+            for key in columns:
+                check_choice("metrics", key, self._metrics)
         digits = check_integer("digits", digits, minimum=1)
+        table = [["", *map(str, columns)]]
+        for name, row in self.items():
+            cells = [_format_number(row.get(key, math.nan), self.spread[name].get(key), digits) for key in columns]
+            table.append([str(name), *cells])
+        return table
 
-        def cell(name: str, key: str) -> str:
-            return number(self[name].get(key, math.nan), self.spread[name].get(key), digits)
 
-        return [["", *map(str, columns)], *([str(name), *(cell(name, key) for key in columns)] for name in self)]
+def _format_number(mean: float, spread: float | None, digits: int) -> str:
+    """Write "mean ± spread". The larger of the two gets `digits` significant digits, and the other the same places."""
+    if not math.isfinite(mean):
+        return "-" if math.isnan(mean) else str(mean)
+    values = [mean] if spread is None else [mean, spread]
+    magnitude = int(f"{max(map(abs, values)):.{digits - 1}e}".partition("e")[2] or 0)
+    exponent = 0 if -4 <= magnitude < 4 else magnitude
+    places = max(0, digits - 1 - magnitude + exponent)
+    text = " ± ".join(f"{value / 10.0**exponent:z.{places}f}" for value in values)
+    if not exponent:
+        return text
+    return f"{text}e{exponent}" if spread is None else f"({text})e{exponent}"
+
+
+def _escape_markdown(cell: str) -> str:
+    escaped = _MARKDOWN_SYNTAX.sub(r"\\\g<0>", html.escape(" ".join(cell.split()), quote=False))
+    return escaped.replace("~", "&#126;").replace("$", "&#36;")
+
+
+def _escape_latex(cell: str) -> str:
+    escaped = " ".join(cell.split()).translate(str.maketrans(_LATEX_ESCAPES))
+    return re.sub("-(?=-)", "-{}", escaped)  # two hyphens would become a dash
+
+
+def _latex_number(cell: str) -> str:
+    maths = re.sub(r"e(-?\d+)", r" \\times 10^{\1}", cell).replace("±", r"\pm").replace("inf", r"\infty")
+    return cell if cell == "-" else f"${maths}$"
+
+
+def _html_row(line: Sequence[str], tag: str) -> str:
+    name, *cells = map(html.escape, line)
+    return f"<tr><th>{name}</th>{''.join(f'<{tag}>{cell}</{tag}>' for cell in cells)}</tr>"

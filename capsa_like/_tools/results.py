@@ -1,7 +1,4 @@
-"""Join the results of several batches.
-
-The kernel for draws that were made elsewhere.
-"""
+"""Make results without a wrapper's call: `decompose` from the user's own draws, and `cat` from other results."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -21,7 +18,9 @@ from .._likelihoods.likelihood import Likelihood, TaskName
 from .._model.inputs import join_ragged
 from .._runtime.budgets import sized_for
 from .._runtime.torch_private import has_values
-from .._text.generation import Generation, is_text, joined
+from .._text.generation import Generation, is_generation, join_generations
+
+Result = TypeVar("Result", UncertaintyOutput, Generation)
 
 
 def decompose(
@@ -65,7 +64,8 @@ def decompose(
 
         Several sources: Jain and Bates, Frequentist Validity of Epistemic Uncertainty Estimators.
     """
-    likelihood = _likelihood(task)
+    loss = None if isinstance(task, str) else meaning_of(task)
+    likelihood = loss.likelihood if loss and loss.likelihood else from_task(task)
     if not isinstance(draws, Tensor):
         raise WrongTypeError(f"draws must be a tensor, but it is a {type(draws).__name__}. Use torch.stack.")
     sources = (sources,) if isinstance(sources, str) else tuple(sources)
@@ -75,14 +75,12 @@ def decompose(
             f"sources={sources} must name each leading axis of the draws once, and none may be empty. "
             f"The draws have shape {tuple(draws.shape)}."
         )
-    given, draws = draws, draws.to(statistics_dtype(draws.dtype))
-    labels = likelihood.family is Family.BERNOULLI and likelihood.has_class_axis() and len(shape) > 2
-    named = likelihood.couples_outputs or (labels and class_dim is not None)
-    layout = Layout(shape, _class_axis(shape, -1 if class_dim is None else class_dim, 2 - labels) if named else None)
+    layout = Layout(shape, _class_axis(shape, class_dim, likelihood))
     likelihood = likelihood.for_outputs(layout, labelled=True)
-    if likelihood.family is not Family.MOMENTS and given.is_floating_point() and has_values(given):
-        _refuse_probabilities(layout.flatten(given.detach()), likelihood.family)
-    noise = _noise(variance, draws, likelihood)
+    if likelihood.family is not Family.MOMENTS and draws.is_floating_point() and has_values(draws):
+        _refuse_probabilities(layout.flatten(draws.detach()), likelihood.family)
+    draws = draws.to(statistics_dtype(draws.dtype))
+    noise = _check_variance(variance, draws, likelihood)
     flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
     with sized_for(draws.device):
         return likelihood.placed(
@@ -90,13 +88,13 @@ def decompose(
         )
 
 
-def _likelihood(task: Any) -> Likelihood:
-    meaning = None if isinstance(task, str) else meaning_of(task)
-    return meaning.likelihood if meaning and meaning.likelihood else from_task(task)
-
-
-def _class_axis(shape: tuple[int, ...], class_dim: int, fewest: int) -> int:
-    if not -len(shape) <= check_integer("class_dim", class_dim) < len(shape) or shape[class_dim] < fewest:
+def _class_axis(shape: tuple[int, ...], class_dim: int | None, likelihood: Likelihood) -> int | None:
+    """Find the class axis of one draw, counted from the end. It is `None` where every output stands alone."""
+    dense_labels = likelihood.family is Family.BERNOULLI and likelihood.has_class_axis() and len(shape) > 2
+    if not (likelihood.couples_outputs or (dense_labels and class_dim is not None)):
+        return None
+    class_dim = -1 if class_dim is None else check_integer("class_dim", class_dim)
+    if not -len(shape) <= class_dim < len(shape) or shape[class_dim] < (1 if dense_labels else 2):
         raise OptionError(
             f"Classification needs two or more classes on class_dim={class_dim}, but one draw has shape {shape}. "
             'Pass the right class_dim, or task="binary" for a single logit.'
@@ -110,7 +108,8 @@ def _refuse_probabilities(draws: Tensor, family: Family) -> None:
         raise DataError(f"draws holds probabilities, but logits are needed. Pass draws.{inverse}().")
 
 
-def _noise(variance: Any, draws: Tensor, likelihood: Likelihood) -> Tensor | None:
+def _check_variance(variance: Any, draws: Tensor, likelihood: Likelihood) -> Tensor | None:
+    """Broadcast the user's noise variance to the draws. It is `None` for a likelihood that has no noise."""
     if not (likelihood.fits_noise or likelihood.predicts_noise):
         if variance is not None:
             raise OptionError(f'variance is regression noise, but task={likelihood.name!r}. Pass task="regression".')
@@ -128,9 +127,6 @@ def _noise(variance: Any, draws: Tensor, likelihood: Likelihood) -> Tensor | Non
         ) from None
 
 
-Result = TypeVar("Result", UncertaintyOutput, Generation)
-
-
 def cat(outs: Iterable[Result]) -> Result:
     """Join the results of several batches into one. Rows of different lengths are padded, as its `mask` says.
 
@@ -144,20 +140,17 @@ def cat(outs: Iterable[Result]) -> Result:
         ```
     """
     parts: list[Any] = [outs] if isinstance(outs, UncertaintyOutput | Generation) else list(outs)
-    if is_text(parts):
-        return joined(parts)  # type: ignore[return-value]
+    if is_generation(parts):
+        return join_generations(parts)  # type: ignore[return-value]
     if not parts or not all(isinstance(part, UncertaintyOutput) for part in parts):
         kinds = sorted({type(part).__name__ for part in parts})
-        advice = " For several heads, join each head's: cat(out[name] for out in outs)." * ("dict" in kinds)
+        advice = " For several heads, join each head's: cat(out[name] for out in outs)." if "dict" in kinds else ""
         raise WrongTypeError(f"cat joins results of one kind, but it got {' and '.join(kinds) or 'none'}.{advice}")
     parts = list(map(with_row_axis, parts))
-    if len(set(map(_origin, parts))) > 1:
+    origins = {(out.task, out.task_config, out.method, out.measure, *out.components, *out.extras) for out in parts}
+    if len(origins) > 1:
         raise DataError("These results differ in their task, method or measure. Join those of one wrapper.")
     out = with_index(join_ragged(parts), [part.index for part in parts])
     if len({part.fit_id for part in parts}) > 1:  # such as the folds of a cross-validation
         out = with_fields(out, fit_id="", learnt_rows="")
     return out  # type: ignore[return-value]
-
-
-def _origin(out: UncertaintyOutput) -> tuple[str, ...]:
-    return out.task, out.task_config, out.method, out.measure, *out.components, *out.extras

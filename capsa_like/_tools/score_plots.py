@@ -1,7 +1,4 @@
-"""Where familiar and unfamiliar rows lie, by one score or by two.
-
-Curves of a result against its targets: calibration, and the error that abstaining saves.
-"""
+"""Plots of a result's scores: calibration, selective prediction, and out-of-distribution (OOD) detection."""
 
 from dataclasses import replace
 from statistics import NormalDist
@@ -10,30 +7,30 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._core.labelled import Labelled, on_host, require_known, require_means, row_scores
+from .._core.labelled import Labelled, on_host, require_finite_scores, require_means, row_scores
 from .._kernel.output import UncertaintyOutput
 from .canvas import (
+    OOD_COLOUR,
     TOP_PROBABILITY,
-    UNFAMILIAR,
-    Along,
     FittedRule,
-    axes,
-    draw_threshold,
-    entry,
-    finished,
+    axes_or_new,
     free_colour,
-    is_listed,
+    label_axes,
+    legend_entry,
+    legend_labels,
     mark_of,
-    with_unit,
+    score_label,
 )
-from .metrics import Scores, auroc, checked_unfamiliar, metrics
+from .metrics import Scores, auroc, check_ood_result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_POINTS = 2000  # on one curve
-_Z = NormalDist().inv_cdf(0.975)
-_CALIBRATED, _ORACLE = "calibrated", "oracle: errors last"
+_MAX_CURVE_POINTS = 2000
+_Z_95 = NormalDist().inv_cdf(0.975)
+_DIAGONAL_LABEL = "calibrated"
+_ORACLE_LABEL = "oracle: errors last"
+_DECOMPOSITION_AXES = {"aleatoric": "x", "epistemic": "y", "total": "x + y"}
 
 
 def plot_reliability(
@@ -47,7 +44,7 @@ def plot_reliability(
 
     Args:
         out: a wrapper's result on held-out rows.
-        targets: theirs, as in `evaluate`.
+        targets: those rows' targets, as in `evaluate`.
         ax: the axes to draw on. `None` makes new ones.
         label: the curve's name in the legend, for several on one `ax`.
         rule: a fitted `AbstentionRule` that ranks by the top probability alone, as by default it does for a result
@@ -69,25 +66,37 @@ def plot_reliability(
     """
     scores = Scores.of(Labelled.of(out, targets))
     require_means(out, "plot_reliability")
-    if mark := None if rule is None else mark_of(rule, out):
-        mark.require_on("plot_reliability", ["the level of an interval" if scores.regression else TOP_PROBABILITY])
-    found = metrics(scores)
+    if mark := mark_of(rule, out):
+        mark.require_score("plot_reliability", ["the level of an interval" if scores.regression else TOP_PROBABILITY])
+    metrics = scores.metrics()
     if scores.regression:
-        claimed = scores.doubt.new_tensor([level / 20 for level in range(1, 20)])
-        observed, shares = claimed.new_tensor(list(map(scores.coverage, claimed.tolist()))), torch.ones_like(claimed)
-        names, figures = ("level of the interval", "share of targets inside it"), f"{observed[-1]:.1%} inside at 95%"
+        nominal = scores.error.new_tensor([level / 20 for level in range(1, 20)])
+        observed = nominal.new_tensor([scores.interval_coverage(level) for level in nominal.tolist()])
+        shares = torch.ones_like(nominal)
+        xlabel, ylabel = "level of the interval", "share of targets inside it"
+        figures = f"{observed[-1]:.1%} inside at 95%"
     else:
-        claimed, observed, shares = scores.bins()
-        names, figures = ("confidence", "accuracy"), f"ECE {found['ece']:.3g}, ACE {found['ace']:.3g}"
-    colour = free_colour(ax := axes(ax), out.method)
-    if not is_listed(ax, _CALIBRATED):
-        ax.axline((float(claimed[0]),) * 2, slope=1, color="0.6", linestyle="--", linewidth=1, label=_CALIBRATED)
+        nominal, observed, shares = scores.equal_mass_bins()
+        xlabel, ylabel = "confidence", "accuracy"
+        figures = f"ECE {metrics['ece']:.3g}, ACE {metrics['ace']:.3g}"
+    lower, upper = _wilson_interval(observed, shares * len(scores.error))
+
+    ax = axes_or_new(ax)
+    colour, x = free_colour(ax, out.method), nominal.numpy()
+    if _DIAGONAL_LABEL not in legend_labels(ax):
+        ax.axline((x[0], x[0]), slope=1, color="0.6", linestyle="--", linewidth=1, label=_DIAGONAL_LABEL)
     if mark:
-        draw_threshold(ax, mark, "x", colour)
-    lower, upper = _wilson(observed, shares * len(scores.doubt))
-    ax.vlines(claimed.numpy(), lower.numpy(), upper.numpy(), color=colour, linewidth=1, alpha=0.6)
-    ax.plot(claimed.numpy(), observed.numpy(), color=colour, marker="o", markersize=4, label=entry(label, figures))
-    return finished(ax, *names)
+        mark.draw(ax, "x", colour)
+    ax.vlines(x, lower.numpy(), upper.numpy(), color=colour, linewidth=1, alpha=0.6)
+    ax.plot(x, observed.numpy(), color=colour, marker="o", markersize=4, label=legend_entry(label, figures))
+    return label_axes(ax, xlabel, ylabel)
+
+
+def _wilson_interval(share: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the two p for which (share − p)² = z² p (1 − p) / count."""
+    prior = _Z_95**2 / count
+    centre, half = share + prior / 2, (prior * share * (1 - share) + prior**2 / 4).sqrt()
+    return (centre - half) / (1 + prior), (centre + half) / (1 + prior)
 
 
 def plot_risk_coverage(
@@ -100,7 +109,7 @@ def plot_risk_coverage(
 
     Args:
         out: a wrapper's result on held-out rows.
-        targets: theirs, as in `evaluate`.
+        targets: those rows' targets, as in `evaluate`.
         ax: the axes to draw on. `None` makes new ones.
         label: the curve's name in the legend, for several on one `ax`.
         rule: a fitted `AbstentionRule`. A diamond marks the share that it answers here, and their error. It lies off
@@ -120,51 +129,48 @@ def plot_risk_coverage(
     References:
         Geifman, Uziel and El-Yaniv (2019), Bias-Reduced Uncertainty Estimation for Deep Neural Classifiers.
     """
-    scores = Scores.of(labelled := Labelled.of(out, targets))
+    labelled = Labelled.of(out, targets)
+    scores = Scores.of(labelled)
     require_means(out, "plot_risk_coverage")
-    if mark := None if rule is None else mark_of(rule, out):
-        mark.require("plot_risk_coverage", "answers")
-    risks, least = _risks(scores), _risks(replace(scores, doubt=scores.error))
+    if mark := mark_of(rule, out):
+        mark.require_decision("plot_risk_coverage", "answers")
+    risks, oracle = _risk_curve(scores), _risk_curve(replace(scores, uncertainty=scores.error))
     figures = f"RMSE {risks[-1]:.3g}" if scores.regression else f"AURC {risks.mean():.3g}"
-    shown = torch.linspace(0, len(risks) - 1, min(_POINTS, len(risks)), dtype=torch.float64, device="cpu").round()
-    shares, colour = ((shown + 1) / len(risks)).numpy(), free_colour(ax := axes(ax), out.method)
-    if not is_listed(ax, _ORACLE):
-        ax.plot([], [], color="black", linestyle=":", label=_ORACLE)
-    ax.plot(shares, least[shown.long()].numpy(), color=colour, linestyle=":")
+    n_points = min(_MAX_CURVE_POINTS, len(risks))
+    points = torch.linspace(0, len(risks) - 1, n_points, dtype=torch.float64, device="cpu").round().long()
+    coverage = (points.numpy() + 1) / len(risks)
+
+    ax = axes_or_new(ax)
+    colour = free_colour(ax, out.method)
+    if _ORACLE_LABEL not in legend_labels(ax):
+        ax.plot([], [], color="black", linestyle=":", label=_ORACLE_LABEL)
+    ax.plot(coverage, oracle[points].numpy(), color=colour, linestyle=":")
     if mark and mark.max_error is not None:
         ax.axhline(mark.max_error, color=colour, linestyle="-.", linewidth=1.2, label=f"max_error {mark.max_error:g}")
-    ax.plot(shares, risks[shown.long()].numpy(), color=colour, label=entry(label, figures))
+    ax.plot(coverage, risks[points].numpy(), color=colour, label=legend_entry(label, figures))
     if mark and rule is not None:
-        answered = Scores.of(_only(labelled, rule(out).cpu()))
+        answered = Scores.of(_ignore_other_rows(labelled, rule(out).cpu()))
         share = len(answered.error) / len(risks)
-        error = float(_risks(answered)[-1]) if share else 0.0
-        named = f"{mark.rule} answers {share:.1%}"
-        ax.scatter(share, error, s=50, marker="D", facecolor=colour, edgecolor="black", zorder=3, label=named)
-    return finished(ax, "share answered", "RMSE" if scores.regression else "error rate")
+        risk = float(_risk_curve(answered)[-1]) if share else 0.0
+        text = f"{mark.rule} answers {share:.1%}"
+        ax.scatter(share, risk, s=50, marker="D", facecolor=colour, edgecolor="black", zorder=3, label=text)
+    return label_axes(ax, "share answered", "RMSE" if scores.regression else "error rate")
 
 
-def _wilson(share: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
-    """The two p for which (share − p)² = z² p (1 − p) / count."""
-    prior = _Z**2 / count
-    centre, half = share + prior / 2, (prior * share * (1 - share) + prior**2 / 4).sqrt()
-    return (centre - half) / (1 + prior), (centre + half) / (1 + prior)
-
-
-def _risks(scores: Scores) -> Tensor:
+def _risk_curve(scores: Scores) -> Tensor:
+    """Return the error rate, or in regression the RMSE, of the k most certain predictions for each k."""
     return scores.risks().sqrt() if scores.regression else scores.risks()
 
 
-def _only(labelled: Labelled, rows: Tensor) -> Labelled:
-    """With the targets of the other rows ignored."""
-    kept = rows.repeat_interleave(len(labelled.keep) // len(rows))
-    targets = labelled.targets.where(kept[:, None], torch.nan)
-    return replace(labelled, targets=targets, keep=labelled.keep & kept, out_of_scope=labelled.out_of_scope & kept)
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_ALONG: dict[str, Along] = {"aleatoric": "x", "epistemic": "y", "total": "x + y"}
+def _ignore_other_rows(labelled: Labelled, rows: Tensor) -> Labelled:
+    """Drop the targets of all rows but those where the mask `rows` is true."""
+    positions = rows.repeat_interleave(len(labelled.targets) // len(rows))
+    return replace(
+        labelled,
+        targets=labelled.targets.where(positions[:, None], torch.nan),
+        has_target=labelled.has_target & positions,
+        out_of_scope=labelled.out_of_scope & positions,
+    )
 
 
 def plot_histograms(
@@ -175,14 +181,14 @@ def plot_histograms(
     ax: "Axes | None" = None,
     rule: FittedRule | None = None,
 ) -> "Axes":
-    """A score of familiar and of unfamiliar rows, on a log scale.
+    """A score of in-distribution and of out-of-distribution (OOD) rows, on a log scale.
 
     The legend has its AUROC, as `evaluate` gives it. A row's score is the mean over its tokens, pixels or outputs. The
     lowest hundredth of the scores falls in the first bin.
 
     Args:
-        out: a wrapper's result on familiar rows.
-        unfamiliar: the same wrapper's result on rows that it should not trust. `None` draws `out` alone.
+        out: a wrapper's result on in-distribution rows.
+        unfamiliar: the same wrapper's result on out-of-distribution rows. `None` draws `out` alone.
         score: a field such as "total" or "novelty", or a component. `None` takes the rule's, or else "epistemic".
         ax: the axes to draw on. `None` makes new ones.
         rule: a fitted `NoveltyRule` or `AbstentionRule` whose threshold is on that score. The threshold is drawn.
@@ -201,25 +207,30 @@ def plot_histograms(
         Hendrycks and Gimpel (2017), A Baseline for Detecting Misclassified and Out-of-Distribution Examples in Neural
         Networks.
     """
-    groups, mark = _groups(out, unfamiliar), None if rule is None else mark_of(rule, out)
+    results, mark = _check_results(out, unfamiliar), mark_of(rule, out)
     if score is None:
         score = mark.score if mark and mark.score and mark.score != TOP_PROBABILITY else "epistemic"
-    for name, own in groups.items():
-        require_known(own, name, score)
+    for name, result in results.items():
+        require_finite_scores(result, name, score)
     if mark:
-        mark.require_on("plot_histograms", [score])
-    scores = [row_scores(own, score) for own in groups.values()]
-    floor = _floor(everything := torch.cat(scores))
-    ends = floor.log10() - 0.01, everything.max().maximum(floor).log10() + 0.01
-    edges, ax = torch.logspace(*ends, 41, dtype=torch.float64, device="cpu").tolist(), axes(ax)
-    for values, style in zip(scores, _styles(ax, out, scores, "AUROC"), strict=True):
+        mark.require_score("plot_histograms", [score])
+    scores = [row_scores(result, score) for result in results.values()]
+    pooled = torch.cat(scores)
+    positive = pooled[pooled > 0]
+    # The lowest hundredth can span hundreds of decades, so it is drawn in the first bin.
+    floor = positive.kthvalue(1 + len(positive) // 100).values if len(positive) else pooled.new_tensor(1e-12)
+    log_start, log_stop = floor.log10() - 0.01, pooled.max().maximum(floor).log10() + 0.01
+    edges = torch.logspace(log_start, log_stop, 41, dtype=torch.float64, device="cpu").tolist()
+
+    ax = axes_or_new(ax)
+    for values, style in zip(scores, _group_styles(ax, out, scores, "AUROC"), strict=True):
         weights = torch.full_like(values, 1 / len(values)).numpy()
         ax.hist(values.maximum(floor).numpy(), edges, weights=weights, alpha=0.55, **style)
     ax.set_xscale("log")
     if mark:
-        draw_threshold(ax, mark, "x", "black", least=edges[0])
-    ax.tick_params("x", which="minor", labelbottom=bool(ends[1] - ends[0] < 1), labelrotation=45)
-    return finished(ax, with_unit(out, score), "share of rows")
+        mark.draw(ax, "x", "black", axis_start=edges[0])
+    ax.tick_params("x", which="minor", labelbottom=bool(log_stop - log_start < 1), labelrotation=45)
+    return label_axes(ax, score_label(out, score), "share of rows")
 
 
 def plot_decomposition(
@@ -235,8 +246,8 @@ def plot_decomposition(
     `auroc_epistemic`, as `evaluate` gives it.
 
     Args:
-        out: a wrapper's result on familiar rows.
-        unfamiliar: the same wrapper's result on rows that it should not trust.
+        out: a wrapper's result on in-distribution rows.
+        unfamiliar: the same wrapper's result on out-of-distribution rows.
         ax: the axes to draw on. `None` makes new ones.
         rule: a fitted `NoveltyRule` or `AbstentionRule` whose threshold is on "aleatoric", "epistemic" or "total". The
             threshold is drawn.
@@ -255,33 +266,32 @@ def plot_decomposition(
         Depeweg, Hernández-Lobato, Doshi-Velez and Udluft (2018), Decomposition of Uncertainty in Bayesian Deep Learning
         for Efficient and Risk-sensitive Learning.
     """
-    groups = _groups(out, unfamiliar).values()
-    if mark := None if rule is None else mark_of(rule, out):
-        mark.require_on("plot_decomposition", _ALONG)
-    aleatoric, epistemic = ([row_scores(own, score) for own in groups] for score in ("aleatoric", "epistemic"))
-    ax = axes(ax)
-    for x, y, style in zip(aleatoric, epistemic, _styles(ax, out, epistemic, "AUROC of epistemic"), strict=True):
+    results = _check_results(out, unfamiliar).values()
+    if mark := mark_of(rule, out):
+        mark.require_score("plot_decomposition", _DECOMPOSITION_AXES)
+    aleatoric = [row_scores(result, "aleatoric") for result in results]
+    epistemic = [row_scores(result, "epistemic") for result in results]
+    ax = axes_or_new(ax)
+    for x, y, style in zip(aleatoric, epistemic, _group_styles(ax, out, epistemic, "AUROC of epistemic"), strict=True):
         ax.scatter(x.numpy(), y.numpy(), s=10, alpha=0.5, linewidths=0, **style)
     if mark and mark.score:
-        draw_threshold(ax, mark, _ALONG[mark.score], "black")
-    return finished(ax, with_unit(out, "aleatoric"), with_unit(out, "epistemic"))
+        mark.draw(ax, _DECOMPOSITION_AXES[mark.score], "black")
+    return label_axes(ax, score_label(out, "aleatoric"), score_label(out, "epistemic"))
 
 
-def _groups(out: UncertaintyOutput, unfamiliar: UncertaintyOutput | None) -> dict[str, UncertaintyOutput]:
-    require_known(familiar := on_host(out))
-    return {"out": familiar} | ({} if unfamiliar is None else {"unfamiliar": checked_unfamiliar(unfamiliar, out)})
+def _check_results(out: UncertaintyOutput, unfamiliar: UncertaintyOutput | None) -> dict[str, UncertaintyOutput]:
+    """Return the in-distribution result and any OOD one on the CPU, keyed by the name of their argument."""
+    results = {"out": on_host(out)}
+    require_finite_scores(results["out"])
+    if unfamiliar is not None:
+        results["unfamiliar"] = check_ood_result(unfamiliar, out)
+    return results
 
 
-def _styles(ax: "Axes", out: UncertaintyOutput, scores: list[Tensor], figure: str) -> list[dict[str, Any]]:
-    """The colour and the label of the familiar rows, and of the unfamiliar ones if there are any."""
-    familiar = {"color": free_colour(ax, out.method)}
+def _group_styles(ax: "Axes", out: UncertaintyOutput, scores: list[Tensor], auroc_name: str) -> list[dict[str, Any]]:
+    """Choose the colour and the label of the in-distribution rows, and of the OOD rows if `scores` has any."""
+    colour = free_colour(ax, out.method)
     if len(scores) == 1:
-        return [familiar]
-    unfamiliar = {"color": UNFAMILIAR, "label": f"unfamiliar: {figure} {auroc(*scores):.3f}"}
-    return [familiar | {"label": "familiar"}, unfamiliar]
-
-
-def _floor(values: Tensor) -> Tensor:
-    """The lowest hundredth, which can span hundreds of decades, is drawn in the first bin."""
-    positive = values[values > 0]
-    return positive.kthvalue(1 + len(positive) // 100).values if len(positive) else values.new_tensor(1e-12)
+        return [{"color": colour}]
+    ood_label = f"unfamiliar: {auroc_name} {auroc(*scores):.3f}"
+    return [{"color": colour, "label": "familiar"}, {"color": OOD_COLOUR, "label": ood_label}]

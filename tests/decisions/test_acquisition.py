@@ -43,7 +43,7 @@ class Reference:
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 def test_strategies_match_their_definitions(task, monkeypatch):
-    monkeypatch.setattr("capsa_like._tools.acquisition._BLOCK", 2)
+    monkeypatch.setattr("capsa_like._tools.acquisition._GAIN_BLOCK", 2)
     reference, rows, greedy = Reference(task), range(25), []
     choose = functools.partial(acquire, reference.wrapped, reference.x, 5, batch_size=7)
     assert choose("bald").tolist() == sorted(rows, key=lambda row: -reference.information([row]))[:5]

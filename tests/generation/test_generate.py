@@ -40,7 +40,7 @@ def assert_as_a_plain_pass(model, inputs, gen):
 @pytest.mark.parametrize("decoding", DECODINGS)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
 def test_the_text_is_the_models_and_its_scores_are_those_of_a_plain_pass(name, decoding, monkeypatch):
-    monkeypatch.setattr("capsa_like._text.recorder._FIRST_STEPS", 2)
+    monkeypatch.setattr("capsa_like._text.recorder._INITIAL_CAPACITY", 2)
     model, options = language_model(name), DECODINGS[decoding] | {"max_new_tokens": 7, "eos_token_id": [END, 5, 8]}
     inputs = prompts(model)
     torch.manual_seed(1)

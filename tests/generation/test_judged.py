@@ -162,7 +162,7 @@ def test_judgements_that_cannot_be_used_are_refused():
         ("with samples", lambda: rule(sampled)),
         ("fitted for generated text", lambda: rule(out)),
         ("right or wrong", lambda: AbstentionRule(0.2).fit(gen, chance)),
-        ("flatter", lambda: AbstentionRule(0.2, score=confidence).fit(gen[:200], right[:200])),
+        ("Confidence was fitted on these answers", lambda: AbstentionRule(0.2, score=confidence).fit(gen[:200], right[:200])),
         ("Use AbstentionRule", lambda: capsa_like.ConformalRule(0.9).fit(gen, right)),
         ("one kind", lambda: capsa_like.cat([gen, out])),
     ]
