@@ -17,7 +17,15 @@ from .._errors import DataError, NotFittedError
 from .._kernel.output import require_same_fit
 from .._runtime import files, registry
 from .._runtime.randomness import generator
-from .generation import DISAGREEMENT, Generation, join_generations, origin_of, quality_of, require_no_nan, require_varied
+from .generation import (
+    DISAGREEMENT,
+    Generation,
+    join_generations,
+    origin_of,
+    quality_of,
+    require_no_nan,
+    require_varied,
+)
 
 _MIN_ANSWERS = 30
 _SCORE_FLOOR = 0.01  # in nats. Below it, differences between confident answers say little

@@ -277,7 +277,9 @@ def varies_only_head(estimator: Estimator) -> bool:
     return estimator.fit is not None and estimator.method.is_tapped(estimator.fit)
 
 
-def uncertainty_from_states(estimator: Estimator, model: LanguageModel, scores: TokenScores) -> UncertaintyOutput | None:
+def uncertainty_from_states(
+    estimator: Estimator, model: LanguageModel, scores: TokenScores
+) -> UncertaintyOutput | None:
     """Run the wrapper on the head alone. Return `None` if that head does not give the recorded probabilities."""
     states, tokens = scores.states, scores.answers[scores.answers != IGNORED]
     if states is None:

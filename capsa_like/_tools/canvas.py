@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
-from .._errors import OptionError, WrongTypeError, optional
 from .._core.labelled import has_real_targets
+from .._errors import OptionError, WrongTypeError, optional
 from .._kernel.output import UncertaintyOutput
 
 if TYPE_CHECKING:

@@ -101,7 +101,9 @@ def compare(
             raise DataError(f"The wrappers have different tasks: {likelihoods}.")
         one_per_model = {id(estimator_of(wrapped).method.models[0]): wrapped for wrapped in first_run}.values()
         evaluators: dict[str, list[_Evaluator]] = {
-            _BARE_ROW: [_BareEvaluator(wrapped, tasks[first_name][0], ignore_index, metrics) for wrapped in one_per_model]
+            _BARE_ROW: [
+                _BareEvaluator(wrapped, tasks[first_name][0], ignore_index, metrics) for wrapped in one_per_model
+            ]
         }
         for name, run in runs.items():
             pairs = zip(run, tasks[name], strict=True)

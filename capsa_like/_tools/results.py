@@ -147,8 +147,7 @@ def cat(outs: Iterable[Result]) -> Result:
         advice = " For several heads, join each head's: cat(out[name] for out in outs)." if "dict" in kinds else ""
         raise WrongTypeError(f"cat joins results of one kind, but it got {' and '.join(kinds) or 'none'}.{advice}")
     parts = list(map(with_row_axis, parts))
-    origins = {(out.task, out.task_config, out.method, out.measure, *out.components, *out.extras) for out in parts}
-    if len(origins) > 1:
+    if len({(p.task, p.task_config, p.method, p.measure, *p.components, *p.extras) for p in parts}) > 1:
         raise DataError("These results differ in their task, method or measure. Join those of one wrapper.")
     out = with_index(join_ragged(parts), [part.index for part in parts])
     if len({part.fit_id for part in parts}) > 1:  # such as the folds of a cross-validation

@@ -25,11 +25,11 @@ class Reference:
 
     def entropies(self, rows, output):
         """Of these rows' labels together: over all draws, and on average within one."""
-        own = self.draws[:, rows, output]
+        draws = self.draws[:, rows, output]
         if self.regression:
             noise = self.noise[rows, output].diag()
-            return (own.T.cov(correction=0) + noise).logdet() / 2, noise.logdet() / 2
-        joint = functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), own.unbind(1))
+            return (draws.T.cov(correction=0) + noise).logdet() / 2, noise.logdet() / 2
+        joint = functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), draws.unbind(1))
         return torch.special.entr(joint.mean(0)).sum(), torch.special.entr(joint).sum(1).mean()
 
     def information(self, rows):
@@ -105,10 +105,24 @@ def test_batchbald_avoids_copies_that_bald_takes(outcomes, monkeypatch):
     assert sorted(acquire(wrapped, pool, 80, "batchbald").tolist()) == list(range(80))
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.parametrize(
+    ("kind", "strategy"),
+    [
+        ("laplace", "power"),
+        ("laplace", "batchbald"),
+        ("probit", "epig"),
+        ("network", "batchbald"),
+        ("bootstrap", "epig"),
+        ("dropout", "batchbald"),
+        ("trained", "bald"),
+        ("listed", "epig"),
+        ("retrained", "power"),
+        ("influence", "bald"),
+        ("influence in all", "epig"),
+        ("nested", "batchbald"),
+    ],
+)
 def test_any_wrapper_and_any_form_of_pool(kind, strategy):
     model, x, y = double_problem()
     wrapped, state = WRAPPERS[kind](model).fit(x, y), torch.get_rng_state()
@@ -136,14 +150,14 @@ def test_a_long_stream_is_read_once_and_only_its_best_rows_are_held(monkeypatch)
 
 def test_mistakes():
     model, x, _ = problem()
-    wrapped, spoiled = DropoutWrapper(model), x.index_fill(0, torch.tensor([60]), torch.nan)
+    wrapped, corrupted = DropoutWrapper(model), x.index_fill(0, torch.tensor([60]), torch.nan)
     tokens = DropoutWrapper(nn.Sequential(nn.Dropout(), nn.Linear(4, 3)), class_dim=-1)
     assert len(acquire(tokens, x.view(-1, 1, 4).repeat(1, 2, 1), 3)) == 3
     for message, call in {
         "pool has 97 rows": lambda: acquire(wrapped, x, 98),
         "k=98": lambda: acquire(wrapped, iter([x]), 98),
         "'bald', 'batchbald'": lambda: acquire(wrapped, x, 1, "entropy"),
-        "Row 60 of the pool": lambda: acquire(wrapped, spoiled, 1),
+        "Row 60 of the pool": lambda: acquire(wrapped, corrupted, 1),
         "Pass target": lambda: acquire(wrapped, iter([x]), 1, "epig"),
         "target is for": lambda: acquire(wrapped, x, 1, target=x),
         "one prediction for each row": lambda: acquire(tokens, x.view(-1, 1, 4), 1, "batchbald"),

@@ -47,8 +47,10 @@ def test_text(task, tokenizer):
             out = wrapped.predict(dict(tokenizer(text, return_tensors="pt")))[0]
             for record in row:
                 label = int(record["label"][-1])
-                own = [part if task == "classification" else part[label] for part in (out.aleatoric, out.epistemic)]
-                assert_close(numbers(record), torch.stack([*own, out.novelty]), rtol=1e-3, atol=1e-4)
+                expected = [
+                    part if task == "classification" else part[label] for part in (out.aleatoric, out.epistemic)
+                ]
+                assert_close(numbers(record), torch.stack([*expected, out.novelty]), rtol=1e-3, atol=1e-4)
                 assert record["score"] == pytest.approx(out.prediction[label].item(), abs=1e-4)
     assert classify(TEXTS[0])[0] == pytest.approx(classify(TEXTS, top_k=None)[0][0])
 
@@ -65,11 +67,13 @@ def test_an_entity_is_uncertain_at_the_tokens_of_its_score(strategy, tokenizer):
         assert row
         for record in row:
             inside = [at for at, (start, end) in enumerate(spans) if record["start"] <= start < end <= record["end"]]
-            words = [list(own) for _, own in itertools.groupby(inside, owners.__getitem__)]
-            words = [{"first": own[:1], "max": [own[top[own].argmax()]]}.get(strategy, own) for own in words]
-            means = torch.stack([torch.stack([out.aleatoric[own].mean(), out.epistemic[own].mean()]) for own in words])
+            words = [list(word) for _, word in itertools.groupby(inside, owners.__getitem__)]
+            words = [{"first": word[:1], "max": [word[top[word].argmax()]]}.get(strategy, word) for word in words]
+            means = torch.stack(
+                [torch.stack([out.aleatoric[word].mean(), out.epistemic[word].mean()]) for word in words]
+            )
             assert_close(numbers(record), torch.stack([*means.mean(0), out.novelty]), rtol=1e-3, atol=1e-5)
-            score = sum(out.prediction[own].mean(0).max() for own in words) / len(words)
+            score = sum(out.prediction[word].mean(0).max() for word in words) / len(words)
             assert record["score"] == pytest.approx(score.item(), abs=1e-4)
 
 
@@ -92,12 +96,12 @@ def test_each_chunk_of_a_long_text_keeps_its_own_numbers(tokenizer):
 def test_images():
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=3)
     model, processor = transformers.ResNetForImageClassification(config).eval(), transformers.ViTImageProcessor(size=8)
-    images = [Image.fromarray(own.cpu().numpy()) for own in torch.randint(256, (40, 9, 9, 3), dtype=torch.uint8)]
+    images = [Image.fromarray(array.cpu().numpy()) for array in torch.randint(256, (40, 9, 9, 3), dtype=torch.uint8)]
     wrapped = wrap(model).fit(pixels := dict(processor(images, return_tensors="pt")))
     records = as_json(pipeline("image-classification", wrapped, image_processor=processor)(images[:3], batch_size=2))
     out = wrapped.predict(pixels)[:3]
-    found = torch.stack([numbers(row[0]) for row in records])
-    assert_close(found, torch.stack([out.aleatoric, out.epistemic, out.novelty], 1), rtol=1e-3, atol=1e-4)
+    actual = torch.stack([numbers(row[0]) for row in records])
+    assert_close(actual, torch.stack([out.aleatoric, out.epistemic, out.novelty], 1), rtol=1e-3, atol=1e-4)
 
 
 def test_a_saved_model_finds_its_tokenizer_and_the_stand_in_is_not_saved(tokenizer, tmp_path):

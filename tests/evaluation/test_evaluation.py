@@ -59,9 +59,9 @@ def test_classification_metrics():
 
 def test_each_binary_label_counts_as_a_prediction():
     out, y = decompose(torch.randn(4, 100, 3).double(), task="multilabel"), torch.rand(100, 3) < 0.5
-    p, labels, found = out.prediction.flatten().cpu(), y.flatten().cpu(), evaluate(out, y)
+    p, labels, actual = out.prediction.flatten().cpu(), y.flatten().cpu(), evaluate(out, y)
     expected = metrics.accuracy_score(labels, p > 0.5), metrics.log_loss(labels, p), metrics.brier_score_loss(labels, p)
-    assert (found["accuracy"], found["nll"], found["brier"]) == pytest.approx(expected)
+    assert (actual["accuracy"], actual["nll"], actual["brier"]) == pytest.approx(expected)
 
 
 def test_regression_metrics():
@@ -104,18 +104,20 @@ def test_confidence_beyond_float32_still_ranks():
 def test_positions_are_found_on_any_axis_and_padding_is_ignored(class_dim):
     draws, y = torch.randn(3, 20, 4, 4), torch.randint(4, (20, 4))
     y[::2, -1] = -100
-    kept = decompose(draws.movedim(class_dim + 1, -1)[:, y != -100])
-    assert evaluate(decompose(draws, class_dim=class_dim), y) == pytest.approx(evaluate(kept, y[y != -100]), rel=1e-5)
+    unpadded = decompose(draws.movedim(class_dim + 1, -1)[:, y != -100])
+    assert evaluate(decompose(draws, class_dim=class_dim), y) == pytest.approx(
+        evaluate(unpadded, y[y != -100]), rel=1e-5
+    )
 
 
 def test_mistakes_in_evaluate(monkeypatch):
     out, y = classified()
-    spoiled = decompose(torch.tensor([[[0.0, 1], [torch.nan, 0]]]))
+    corrupted = decompose(torch.tensor([[[0.0, 1], [torch.nan, 0]]]))
     for message, arguments in {
         "wrapper's result": (out.logits, y),
         "300 rows": (out, y[:7]),
         "out of range": (out, y + 1),
-        "first in row 1": (spoiled, [0, 1]),
+        "first in row 1": (corrupted, [0, 1]),
         "no rows": (out[:0], y[:0]),
         "row axis": (out[0], y[0]),
         "ignored": (out, 0 * y - 100),
@@ -224,9 +226,9 @@ def test_the_background_does_not_hide_a_miscalibrated_class(task, precision):
     y = (torch.rand(200_000) < torch.where(marked, precision, 1e-4)).long()
     logits = torch.stack([torch.zeros_like(p), p.logit()], 1) if task == "classification" else p.logit()
     shape = (-1, 4) if task == "multilabel" else (-1,)
-    found = evaluate(decompose(logits.view(*shape, *logits.shape[1:])[None], task=task), y.view(shape))
-    assert found["ece"] < 0.005
-    assert found["ece_worst_class"] == (pytest.approx(0.58, abs=0.06) if precision == 0.14 else 0)
+    actual = evaluate(decompose(logits.view(*shape, *logits.shape[1:])[None], task=task), y.view(shape))
+    assert actual["ece"] < 0.005
+    assert actual["ece_worst_class"] == (pytest.approx(0.58, abs=0.06) if precision == 0.14 else 0)
 
 
 def test_many_classes_with_few_rows_are_not_called_miscalibrated():

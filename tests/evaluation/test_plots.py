@@ -1,9 +1,6 @@
 """What the plots draw, against scipy, scikit-learn and plain loops."""
 
-import inspect
 import math
-import subprocess
-import sys
 from dataclasses import replace
 
 import matplotlib.pyplot as plt
@@ -18,11 +15,8 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import capsa_like as cl
-from capsa_like import CapsaError, decompose, evaluate
-from capsa_like._model.inputs import join_ragged
-from capsa_like._tools import canvas as colours
-from capsa_like._tools.canvas import UNFAMILIAR, colour_of
-from capsa_like._tools.prediction_plots import plot_map
+from capsa_like import CapsaError, decompose, evaluate, plot_map
+from capsa_like._tools.canvas import OOD_COLOUR, colour_of
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +50,7 @@ def legend(ax):
 
 def drawn(ax, start):
     """The one artist whose entry in the legend starts so."""
-    (artist,) = [own for own in (*ax.lines, *ax.collections) if own.get_label().startswith(start)]
+    (artist,) = [artist for artist in (*ax.lines, *ax.collections) if artist.get_label().startswith(start)]
     return artist
 
 
@@ -67,25 +61,25 @@ def pixels(ax):
 def test_reliability_has_the_bins_their_wilson_intervals_and_the_figures_of_evaluate():
     (out, y), ax = classified(), plt.subplots()[1]
     assert cl.plot_reliability(out, y, ax=ax, label="ours") is ax
-    confidence, right, found = array(out.prediction).max(1), array(out.logits.argmax(1) == y), evaluate(out, y)
+    confidence, right, metrics = array(out.prediction).max(1), array(out.logits.argmax(1) == y), evaluate(out, y)
     bins = np.split(confidence.argsort(), 15)
     np.testing.assert_allclose(ax.lines[-1].get_xydata(), [[confidence[b].mean(), right[b].mean()] for b in bins])
     bars = [stats.binomtest(right[b].sum(), 20).proportion_ci(method="wilson") for b in bins]
     np.testing.assert_allclose(np.array(ax.collections[0].get_segments())[..., 1], bars, atol=1e-9)
-    assert legend(ax) == ["calibrated", f"ours: ECE {found['ece']:.3g}, ACE {found['ace']:.3g}"]
+    assert legend(ax) == ["calibrated", f"ours: ECE {metrics['ece']:.3g}, ACE {metrics['ace']:.3g}"]
 
 
 def test_curves_of_a_regression_end_at_its_metrics():
     out, y = regressed()
-    found, ax = evaluate(out, y), cl.plot_reliability(out, y)
-    assert ax.lines[-1].get_xydata()[-1] == pytest.approx([0.95, found["coverage_95"]])
-    bar = stats.binomtest(round(400 * found["coverage_95"]), 400).proportion_ci(method="wilson")
+    metrics, ax = evaluate(out, y), cl.plot_reliability(out, y)
+    assert ax.lines[-1].get_xydata()[-1] == pytest.approx([0.95, metrics["coverage_95"]])
+    bar = stats.binomtest(round(400 * metrics["coverage_95"]), 400).proportion_ci(method="wilson")
     assert ax.collections[0].get_segments()[-1][:, 1] == pytest.approx(bar)
-    assert legend(ax)[-1] == f"{found['coverage_95']:.1%} inside at 95%"
+    assert legend(ax)[-1] == f"{metrics['coverage_95']:.1%} inside at 95%"
     ax = cl.plot_risk_coverage(out, y)
-    assert ax.lines[-1].get_xydata()[-1] == pytest.approx([1, found["rmse"]])
+    assert ax.lines[-1].get_xydata()[-1] == pytest.approx([1, metrics["rmse"]])
     assert ax.lines[-2].get_ydata()[0] == pytest.approx((out.prediction - y).abs().min().item())
-    assert legend(ax)[-1] == f"RMSE {found['rmse']:.3g}"
+    assert legend(ax)[-1] == f"RMSE {metrics['rmse']:.3g}"
 
 
 def test_risk_has_its_area_and_the_oracle():
@@ -236,12 +230,12 @@ def test_masked_pixels_are_left_out_of_the_map_and_its_scale():
     out = segmented()
     shown = out.epistemic < out.epistemic[0].max()
     expected = array(out.epistemic[0].where(shown[0], torch.nan))
-    for own, mask in ((out, shown), (out, array(shown[0].int())), (replace(out, mask=shown), None)):
-        ax = plot_map(own, row=0, mask=mask)
+    for result, mask in ((out, shown), (out, array(shown[0].int())), (replace(out, mask=shown), None)):
+        ax = plot_map(result, row=0, mask=mask)
         np.testing.assert_array_equal(pixels(ax), expected)
         assert ax.images[0].get_clim()[1] == np.nanmax(expected) and legend(ax) == ["masked"]
     small = segmented(3, 5, rows=1)
-    ax = plot_map(join_ragged([small, out]), torch.rand(12, 20), row=0)
+    ax = plot_map(cl.cat([small, out]), torch.rand(12, 20), row=0)
     assert np.array_equal(pixels(ax), array(small.epistemic[0]))
 
 
@@ -256,7 +250,7 @@ def test_a_map_outlines_the_mask_of_a_rule():
 
 def test_mistakes_in_a_map():
     out = segmented()
-    for message, (own, options) in {
+    for message, (result, options) in {
         "wrapper's result": (out.total, {}),
         "each pixel": (classified()[0], {}),
         "Pass row, a number from 0 to 1": (out, {"row": None}),
@@ -272,13 +266,13 @@ def test_mistakes_in_a_map():
         "vmax": (out, {"vmax": 0}),
     }.items():
         with pytest.raises(CapsaError, match=message):
-            plot_map(own, **{"row": 0} | options)
+            plot_map(result, **{"row": 0} | options)
     assert not plt.get_fignums()
 
 
 def test_a_method_has_one_colour_in_every_plot_and_curves_on_one_axes_differ():
-    (out, y), (real, _) = ((replace(own, method="Mine"), y) for own, y in (classified(), regressed(outputs=1)))
-    found = [
+    (out, y), (real, _) = ((replace(result, method="Mine"), y) for result, y in (classified(), regressed(outputs=1)))
+    colours = [
         cl.plot_reliability(out, y).lines[-1].get_color(),
         cl.plot_risk_coverage(out, y).lines[-1].get_color(),
         cl.plot_histograms(out, out).patches[0].get_facecolor(),
@@ -286,24 +280,23 @@ def test_a_method_has_one_colour_in_every_plot_and_curves_on_one_axes_differ():
         cl.plot_bands(y[:200], real).lines[0].get_color(),
         cl.plot_drift(cl.DriftMonitor().fit(out)).lines[0].get_color(),
     ]
-    assert set(map(to_hex, found)) == {colour_of("Mine")}
+    assert set(map(to_hex, colours)) == {colour_of("Mine")}
     ax = Figure().subplots()
     assert len({cl.plot_risk_coverage(out, y, ax=ax).lines[-1].get_color() for _ in range(3)}) == 3
-    taken = [UNFAMILIAR]
+    taken = [OOD_COLOUR]
     for _ in range(40):
         taken.append(colour_of("Mine", taken))
     assert len(set(taken)) == 41
 
 
-def test_the_wrappers_own_their_colours_in_every_process():
+def test_the_wrappers_have_the_same_colours_in_every_process():
     model, x = nn.Sequential(nn.Dropout(), nn.Linear(2, 3)), torch.randn(40, 2)
     kinds = cl.wrap, cl.LaplaceWrapper, cl.BootstrapWrapper, cl.DropoutWrapper
     methods = [kind(model).fit(x, model(x).argmax(1))(x).method for kind in kinds]
     methods += ["", cl.EnsembleWrapper([model, nn.Linear(2, 3)])(x).method]
-    own, others = set(map(colour_of, methods)), [colour_of(f"Method{number}") for number in range(50)]
-    assert len(own) == 6 and not own & set(others)
-    code = f"{inspect.getsource(colours)}\nprint(*(colour_of(f'Method{{n}}') for n in range(50)))"
-    assert subprocess.check_output([sys.executable, "-I", "-c", code], text=True).split() == others
+    reserved, others = set(map(colour_of, methods)), [colour_of(f"Method{number}") for number in range(50)]
+    assert len(reserved) == 6 and not reserved & set(others)
+    assert others[:4] == ["#9aa5f0", "#8c564b", "#882255", "#ff8c69"]  # so they depend on no salted hash
 
 
 @pytest.mark.parametrize("label", ["_private", r"$5 or $\oops{"])

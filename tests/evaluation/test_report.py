@@ -19,22 +19,22 @@ NAMES = ["<b>a|b</b> & `c`", "_x_ *y* [z](u) \\", "$1 ~~2~~ 50% #{^}\n--"]
 
 def test_a_list_is_one_method_over_seeds():
     (model, x, y), other = problem(), problem()[0]
-    runs = [LaplaceWrapper(own, seed=seed).fit(x, y) for seed, own in enumerate([model, other, other])]
+    runs = [LaplaceWrapper(net, seed=seed).fit(x, y) for seed, net in enumerate([model, other, other])]
     sets, metrics = (
         {"near": 2 * x, "far": 9 * x},
         {"top": lambda out, y: out.prediction.gather(1, y[:, None]).mean()},
     )
     report = compare({"Laplace": runs, "dropout": DropoutWrapper(model)}, (x, y), sets, metrics=metrics, batch_size=40)
-    each = [
-        {f"auroc_total_{name}": evaluate(own(x), y, own(rows))["auroc_total"] for name, rows in sets.items()}
-        | {"nll": evaluate(own(x), y)["nll"], "top": metrics["top"](own(x), y).item()}
-        for own in runs
+    expected = [
+        {f"auroc_total_{name}": evaluate(run(x), y, run(rows))["auroc_total"] for name, rows in sets.items()}
+        | {"nll": evaluate(run(x), y)["nll"], "top": metrics["top"](run(x), y).item()}
+        for run in runs
     ]
-    for key in each[0]:
-        values = [run[key] for run in each]
-        found = report["Laplace"][key], report.spread["Laplace"][key]
-        assert found == pytest.approx((statistics.mean(values), statistics.stdev(values)), abs=1e-3)
-    assert [len(own) for own in report.runs.values()] == [2, 3, 1] and report.spread["dropout"] == {}
+    for key in expected[0]:
+        values = [run[key] for run in expected]
+        actual = report["Laplace"][key], report.spread["Laplace"][key]
+        assert actual == pytest.approx((statistics.mean(values), statistics.stdev(values)), abs=1e-3)
+    assert [len(run) for run in report.runs.values()] == [2, 3, 1] and report.spread["dropout"] == {}
     assert report["Laplace"]["fit_seconds"] > 0 == report["dropout"]["fit_seconds"]
     frame, plain = report.to_frame(), json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert frame.loc["Laplace", "nll_std"] == plain["Laplace"]["nll_std"] == report.spread["Laplace"]["nll"]
@@ -45,11 +45,11 @@ def test_a_list_is_one_method_over_seeds():
 def test_a_dict_of_arguments_is_one_set_and_a_loaded_wrapper_has_no_fit_time(tmp_path):
     model, data = bert(BertForSequenceClassification), encoding(60) | {"labels": torch.randint(3, (60,))}
     wrap(model).fit(data).save(tmp_path / "file")
-    wrappers, metrics = {"own": load(tmp_path / "file", model)}, {"novel": lambda out, _: out.novelty.mean()}
-    own = encoding()
-    one, named = (compare(wrappers, data, rows, metrics=metrics) for rows in (own, {"far": own}))
-    assert one["own"]["auroc_novelty"] == named["own"]["auroc_novelty_far"] and "fit_seconds" not in one["own"]
-    assert one.to_dict()["bare model"]["novel"] is None and one["own"]["novel"] > 0
+    wrappers, metrics = {"mine": load(tmp_path / "file", model)}, {"novel": lambda out, _: out.novelty.mean()}
+    ood = encoding()
+    one, named = (compare(wrappers, data, rows, metrics=metrics) for rows in (ood, {"far": ood}))
+    assert one["mine"]["auroc_novelty"] == named["mine"]["auroc_novelty_far"] and "fit_seconds" not in one["mine"]
+    assert one.to_dict()["bare model"]["novel"] is None and one["mine"]["novel"] > 0
 
 
 def test_wrappers_must_find_the_same_rows_in_a_batch():
@@ -58,7 +58,9 @@ def test_wrappers_must_find_the_same_rows_in_a_batch():
 
     def report(batch_fn):
         first = DropoutWrapper(model, batch_fn=lambda batch: (batch["x"], {}, batch["a"]))
-        second = [DropoutWrapper(model, batch_fn=own) for own in (batch_fn, lambda batch: first.batch_fn(batch))]
+        second = [
+            DropoutWrapper(model, batch_fn=function) for function in (batch_fn, lambda batch: first.batch_fn(batch))
+        ]
         return compare({"first": first, "second": second}, map(dict, halves))
 
     for same in (None, lambda batch: (batch["x"], {}, batch.pop("a")[:, None]), lambda batch: batch["absent"]):
@@ -113,7 +115,7 @@ def test_mistakes():
         (lambda: compare({"a": [wrapped, LaplaceWrapper(model)]}, (x, y)), "one method"),
         (lambda: compare(one, (x, y), metrics=[len]), "dict of functions"),
         (lambda: compare(one, (x, y), metrics={"nll": lambda out, y: 1}), "already"),
-        (lambda: compare(one, (x, y), metrics={"own": lambda out, y: out.total}), "one number"),
+        (lambda: compare(one, (x, y), metrics={"mine": lambda out, y: out.total}), "one number"),
         (lambda: compare(one, (x, y)).to_latex(["nl"]), "'nll'"),
     ]:
         with pytest.raises(CapsaError, match=message):

@@ -109,19 +109,19 @@ def with_images(name, counts, images):
 )
 def test_each_answer_is_scored_with_the_images_of_its_prompt(name, counts):
     model, images = built(name), torch.randn(sum(counts), 3, 8, 8)
-    twin = copy.deepcopy(model)  # with other logits, since equal members are refused, but the same probabilities
-    twin.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + 1)
-    inputs, twins = with_images(name, counts, images), EnsembleWrapper([model, twin])
-    gen = generate(twins, **inputs, **FOUR, do_sample=True, num_return_sequences=2)
-    for prompt, some in enumerate(images.split(counts)):
-        alone, answers = with_images(name, [len(some)], some), gen[2 * prompt : 2 * prompt + 2]
+    shifted = copy.deepcopy(model)  # with other logits, since equal members are refused, but the same probabilities
+    shifted.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits + 1)
+    inputs, ensemble = with_images(name, counts, images), EnsembleWrapper([model, shifted])
+    gen = generate(ensemble, **inputs, **FOUR, do_sample=True, num_return_sequences=2)
+    for prompt, prompt_images in enumerate(images.split(counts)):
+        alone, answers = with_images(name, [len(prompt_images)], prompt_images), gen[2 * prompt : 2 * prompt + 2]
         expected = torch.stack([stepwise(model, alone, answer) for answer in answers.answers.tolist()])
-        found = [
+        actual = [
             answers.log_prob,
             answers.tokens.prediction.log(),
             score_text(model, answers.answers, **alone).log_prob,
         ]
-        assert_close(found, [expected] * 3, **CLOSE)
+        assert_close(actual, [expected] * 3, **CLOSE)
     assert_close(score_text(model, gen.answers[::2], **inputs).log_prob, gen.log_prob[::2], **CLOSE)
     assert (generate(DropoutWrapper(model, p=0.2, n_samples=2), **inputs, **FOUR).scores["epistemic"] > 0).all()
 

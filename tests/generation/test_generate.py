@@ -30,9 +30,15 @@ DECODINGS = {
 def assert_as_a_plain_pass(model, inputs, gen):
     for row, (answer, arguments) in enumerate(one_by_one(model, inputs, gen.answers)):
         log_p, real = model(**arguments).logits[0, -len(answer) :].log_softmax(1).detach(), gen.tokens.mask[row]
-        own, entropy = log_p[range(len(answer)), answer], -(log_p.exp() * log_p).sum(1)
-        assert_close(gen.log_prob[row, real], own, **CLOSE)
-        expected = [-own.sum(), (-own.mean()).exp(), entropy.mean(), -own.min(), torch.tensor(float(len(own)))]
+        chosen, entropy = log_p[range(len(answer)), answer], -(log_p.exp() * log_p).sum(1)
+        assert_close(gen.log_prob[row, real], chosen, **CLOSE)
+        expected = [
+            -chosen.sum(),
+            (-chosen.mean()).exp(),
+            entropy.mean(),
+            -chosen.min(),
+            torch.tensor(float(len(chosen))),
+        ]
         assert_close([values[row] for values in list(gen.scores.values())[:5]], expected, **CLOSE)
     assert not gen.log_prob[~gen.tokens.mask].any()
 
@@ -84,7 +90,7 @@ def test_answers_in_the_forms_that_a_tokenizer_gives():
     expected = score_text(model, filled.masked_fill(filled == PAD, -100), **inputs)
     for form in (lists, filled, filled.int().numpy(force=True), left):
         assert score_text(model, form, **inputs).log_prob.equal(expected.log_prob)
-    one = {name: own[:1] for name, own in inputs.items()}
+    one = {name: values[:1] for name, values in inputs.items()}
     assert_as_a_plain_pass(model, one, score_text(model, lists, **one))
 
 
@@ -101,9 +107,9 @@ def test_a_corpus_gives_the_same_fit_whichever_side_it_is_padded_on():
     model = language_model("gpt2")
     left, inputs = corpus(model), prompts(model)
     order = left["attention_mask"].argsort(dim=1, descending=True, stable=True)
-    right = {name: own.gather(1, order) for name, own in left.items()}
-    found = [generate(LaplaceWrapper(model).fit(own), **inputs, max_new_tokens=2) for own in (left, right)]
-    assert_close(found[0].tokens.epistemic, found[1].tokens.epistemic, rtol=1e-3, atol=1e-6)
+    right = {name: data.gather(1, order) for name, data in left.items()}
+    gens = [generate(LaplaceWrapper(model).fit(data), **inputs, max_new_tokens=2) for data in (left, right)]
+    assert_close(gens[0].tokens.epistemic, gens[1].tokens.epistemic, rtol=1e-3, atol=1e-6)
 
 
 def test_a_head_that_cannot_run_alone_is_scored_from_whole_logits(monkeypatch):
@@ -150,7 +156,7 @@ def test_other_ways_to_decode(way):
     assert (gen.output is not None) == (way == "dict")
     assert_as_a_plain_pass(model, inputs, gen)
     if way in ("lookup", "assistant", "exit"):
-        plain, assisted = (generate(model, **each, max_new_tokens=5, n_samples=3) for each in (inputs, given))
+        plain, assisted = (generate(model, **arguments, max_new_tokens=5, n_samples=3) for arguments in (inputs, given))
         assert assisted.answers.equal(plain.answers)
         assert_close(assisted.scores, plain.scores, **CLOSE)
 
@@ -208,21 +214,21 @@ def test_prompts_on_the_cpu_for_a_model_elsewhere():
     with second_device(has_float64=True) as device:
         move(model, device)
         wrappers = LaplaceWrapper(model, prior_precision=1.0).fit(data), DropoutWrapper(model, n_samples=2)
-        found = [generate(wrapped, **inputs, max_new_tokens=2) for wrapped in wrappers]
-        found.append(score_text(model, expected.answers, **inputs))
-    for gen in found:
+        gens = [generate(wrapped, **inputs, max_new_tokens=2) for wrapped in wrappers]
+        gens.append(score_text(model, expected.answers, **inputs))
+    for gen in gens:
         assert gen.uncertainty.device == gen.sequences.device == gen.tokens.total.device == torch.device("cpu")
         assert_close(gen.log_prob, expected.log_prob, **CLOSE)
 
 
 def test_a_model_in_train_mode_is_left_as_it_is_and_threads_can_share_it():
     model = language_model("gpt2")
-    each = [prompts(model) for _ in range(4)]
-    expected = [generate(model, **inputs, max_new_tokens=4).log_prob for inputs in each]
+    batches = [prompts(model) for _ in range(4)]
+    expected = [generate(model, **inputs, max_new_tokens=4).log_prob for inputs in batches]
     before = set(vars(model.train()))
     with ThreadPoolExecutor(4) as pool:
         assert_close(
-            list(pool.map(lambda inputs: generate(model, **inputs, max_new_tokens=4).log_prob, each)), expected
+            list(pool.map(lambda inputs: generate(model, **inputs, max_new_tokens=4).log_prob, batches)), expected
         )
     assert model.training and set(vars(model)) == before
 
@@ -277,9 +283,9 @@ def test_a_wrapper_leaves_the_text_and_adds_what_its_call_gives(kind, monkeypatc
 def test_laplace_on_the_head_never_runs_the_trunk_again(name):
     model = language_model(name)
     calls, inputs, options = [], prompts(model), {"min_new_tokens": 4, "max_new_tokens": 4}
-    next(own for own in model.get_decoder().modules() if isinstance(own, torch.nn.Linear)).register_forward_hook(
-        lambda *_: calls.append(1)
-    )
+    next(
+        module for module in model.get_decoder().modules() if isinstance(module, torch.nn.Linear)
+    ).register_forward_hook(lambda *_: calls.append(1))
     wrapped = LaplaceWrapper(model).fit(corpus(model))
     calls.clear()
     generate(wrapped, **inputs, **options)
@@ -307,10 +313,12 @@ def test_samples_have_their_own_seed_and_do_not_depend_on_the_batch(name):
     pairs = []
     gen = generate(model, **inputs, **options)
     generate(model, **inputs, **options, similarity=lambda *both: pairs.append(both) or [1] * 3)
-    for row, apart in enumerate(gen.scores["disagreement"]):
-        each = [(answers[row], samples[row]) for answers, samples in pairs]
-        shared = [2 * sum(min(a.count(t), b.count(t)) for t in set(a)) / len(a + b) if a + b else 1 for a, b in each]
-        assert float(apart) == pytest.approx(1 - sum(shared) / 3, abs=1e-6)
+    for row, disagreement in enumerate(gen.scores["disagreement"]):
+        row_pairs = [(answers[row], samples[row]) for answers, samples in pairs]
+        shared = [
+            2 * sum(min(a.count(t), b.count(t)) for t in set(a)) / len(a + b) if a + b else 1 for a, b in row_pairs
+        ]
+        assert float(disagreement) == pytest.approx(1 - sum(shared) / 3, abs=1e-6)
     alone = generate(model, inputs["input_ids"][2:][:, inputs["attention_mask"][2] == 1], **options)
     assert_close(alone.uncertainty, gen.uncertainty[2:], **CLOSE)
     generate(model, **inputs, **options, seed=1, similarity=lambda *both: pairs.append(both) or [1] * 3)
@@ -325,8 +333,8 @@ def test_samples_follow_the_models_distribution_whatever_the_answers_temperature
     second = first @ model(torch.cat([ids.expand(VOCABULARY, 2), torch.arange(VOCABULARY)[:, None]], 1)).logits[
         :, -1
     ].softmax(1)
-    for found, p in zip(torch.tensor(drawn).T, (first, second), strict=True):
-        assert (found.bincount(minlength=VOCABULARY) / 200 - p).cumsum(0).abs().max() < 0.12
+    for tokens, p in zip(torch.tensor(drawn).T, (first, second), strict=True):
+        assert (tokens.bincount(minlength=VOCABULARY) / 200 - p).cumsum(0).abs().max() < 0.12
 
 
 def test_an_empty_answer_is_its_end_token_and_a_token_that_is_ruled_out_adds_no_entropy():
@@ -334,7 +342,7 @@ def test_an_empty_answer_is_its_end_token_and_a_token_that_is_ruled_out_adds_no_
     model.final_logits_bias[0, END], model.final_logits_bias[0, 4] = 10, -torch.inf
     gen = generate(model, **prompts(model), max_new_tokens=3, n_samples=2)
     assert gen.answers.tolist() == [[END]] * 5 and not gen.scores["disagreement"].any()
-    assert all(own.isfinite().all() for own in (gen.uncertainty, *gen.scores.values()))
+    assert all(values.isfinite().all() for values in (gen.uncertainty, *gen.scores.values()))
 
 
 def test_batches_join_and_rows_come_apart():
@@ -363,7 +371,7 @@ def test_what_cannot_work_is_refused_with_its_cause():
         ("cannot generate", lambda: generate(bert(transformers.BertForSequenceClassification), ids)),
         ("cannot generate", lambda: generate(torch.nn.Linear(2, 2), ids)),
         ("Hugging Face model", lambda: generate("gpt2", ids)),
-        ("padded on the right", lambda: generate(model, **{name: own.flip(1) for name, own in inputs.items()})),
+        ("padded on the right", lambda: generate(model, **{name: values.flip(1) for name, values in inputs.items()})),
         ("padded on the right", lambda: generate(model, ids.flip(1))),
         ("padded on the right", lambda: generate(model, ids.flip(1), eos_token_id=PAD)),
         ("is empty", lambda: generate(model, ids, attention_mask=0 * ids)),

@@ -19,7 +19,7 @@ def reader():
 def questions():
     """Two batches of different lengths."""
     ends = {name: torch.randint(2, (20,)) for name in ("start_positions", "end_positions")}
-    return [{name: own[:, :length] for name, own in encoding().items()} | ends for length in (6, 4)]
+    return [{name: values[:, :length] for name, values in encoding().items()} | ends for length in (6, 4)]
 
 
 def test_a_span_of_labels_adds_up_its_tokens():
@@ -41,7 +41,9 @@ def test_an_answers_score_is_the_chance_of_its_start_and_its_end_among_the_real_
     out, ends = EnsembleWrapper(members)(**inputs), inputs["attention_mask"].sum(1)
     for row, end in enumerate(ends):
         alone = [model(inputs["input_ids"][row : row + 1, :end]) for model in members]
-        first, last = (sum(own[name][0].softmax(0) for own in alone) / 2 for name in ("start_logits", "end_logits"))
+        first, last = (
+            sum(output[name][0].softmax(0) for output in alone) / 2 for name in ("start_logits", "end_logits")
+        )
         assert_close(out.span(1, ends)[row], -(first[1] * last[-1]).log())
     with pytest.raises(CapsaError, match="add 1"):
         out.span(1, 1)

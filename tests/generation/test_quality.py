@@ -44,14 +44,14 @@ def test_the_metrics_are_those_of_a_plain_loop():
         return np.mean([quality[order[: 41 - rejected]].mean() for rejected in range(20)])
 
     for quality in (chance.numpy(force=True), chance.bernoulli().bool().numpy(force=True)):
-        found, own = evaluate([gen[:9], gen[9:]], [quality[:9], quality[9:]]), quality.astype(float)
-        best, ours = area(np.argsort(-own), own), area(gen.uncertainty.argsort().numpy(force=True), own)
-        assert found["prr"] == pytest.approx((ours - own.mean()) / (best - own.mean()))
-        assert ("auroc" in found) == (quality.dtype == bool)
-    assert found["auroc"] == pytest.approx(roc_auc_score(~quality, gen.uncertainty))
+        metrics, grades = evaluate([gen[:9], gen[9:]], [quality[:9], quality[9:]]), quality.astype(float)
+        best, ours = area(np.argsort(-grades), grades), area(gen.uncertainty.argsort().numpy(force=True), grades)
+        assert metrics["prr"] == pytest.approx((ours - grades.mean()) / (best - grades.mean()))
+        assert ("auroc" in metrics) == (quality.dtype == bool)
+    assert metrics["auroc"] == pytest.approx(roc_auc_score(~quality, gen.uncertainty))
     assert evaluate(gen, chance)["prr_nll"] == pytest.approx(1)
     order = torch.randperm(41)
-    assert evaluate(gen[order], quality[order]) == pytest.approx(found)
+    assert evaluate(gen[order], quality[order]) == pytest.approx(metrics)
     assert evaluate(gen, [*quality[:40].tolist(), float("nan")]) == pytest.approx(evaluate(gen[:40], quality[:40]))
 
 
@@ -59,13 +59,13 @@ def test_the_metrics_are_those_of_a_plain_loop():
 def test_a_confidence_is_the_expected_quality(by, tmp_path):
     (gen, chance), (new, truth) = population(600, by), population(2000, by)
     confidence = Confidence().fit(gen, chance.bernoulli().bool())
-    found = confidence(new)
-    assert (found - truth).abs().mean() < 0.07 and abs(found.mean() - truth.mean()) < 0.04
-    assert_close(confidence(new[3]), found[3:4])
+    predicted = confidence(new)
+    assert (predicted - truth).abs().mean() < 0.07 and abs(predicted.mean() - truth.mean()) < 0.04
+    assert_close(confidence(new[3]), predicted[3:4])
     confidence.save(tmp_path / "confidence")
     torch.save(confidence, buffer := io.BytesIO())
-    assert capsa_like.load(tmp_path / "confidence")(new).equal(found)
-    assert torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)(new).equal(found)
+    assert capsa_like.load(tmp_path / "confidence")(new).equal(predicted)
+    assert torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)(new).equal(predicted)
 
 
 def test_a_confidence_stays_finite_where_the_scores_separate_the_answers_or_do_not_vary():
@@ -85,7 +85,7 @@ def test_a_rule_on_answers_keeps_its_promise(score, tmp_path):
         gen, chance = population(500)
         rules.append(AbstentionRule(0.35, **{"score": score} | functions).fit(gen, chance.bernoulli().bool()))
     answered = [rule(new) for rule in rules]
-    assert sum(float(1 - truth[own].mean()) > 0.35 for own in answered) <= 3
+    assert sum(float(1 - truth[rows].mean()) > 0.35 for rows in answered) <= 3
     assert torch.stack(answered).float().mean() > 0.1
     rules[0].save(tmp_path / "rule")
     assert capsa_like.load(tmp_path / "rule", **functions)(new).equal(answered[0])
@@ -145,7 +145,7 @@ def test_a_monitor_notices_that_answers_have_become_less_sure():
     assert not monitor.update(population(300)[0]) and monitor.update(population(300, scale=4)[0])
 
 
-def test_judgements_that_cannot_be_used_are_refused():
+def test_grades_that_cannot_be_used_are_refused():
     gen, chance = population(300)
     right, out = chance.bernoulli(), capsa_like.decompose(torch.randn(2, 300, 3))
     confidence, rule = Confidence().fit(gen, chance), AbstentionRule(answer_share=0.5).fit(gen)
@@ -162,7 +162,10 @@ def test_judgements_that_cannot_be_used_are_refused():
         ("with samples", lambda: rule(sampled)),
         ("fitted for generated text", lambda: rule(out)),
         ("right or wrong", lambda: AbstentionRule(0.2).fit(gen, chance)),
-        ("Confidence was fitted on these answers", lambda: AbstentionRule(0.2, score=confidence).fit(gen[:200], right[:200])),
+        (
+            "Confidence was fitted on these answers",
+            lambda: AbstentionRule(0.2, score=confidence).fit(gen[:200], right[:200]),
+        ),
         ("Use AbstentionRule", lambda: capsa_like.ConformalRule(0.9).fit(gen, right)),
         ("one kind", lambda: capsa_like.cat([gen, out])),
     ]
@@ -173,9 +176,9 @@ def test_judgements_that_cannot_be_used_are_refused():
 
 def test_shaded_text_is_the_text_and_cannot_command_a_page_or_a_terminal():
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    own = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
-    own.pre_tokenizer, own.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=own)
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
     text = '<img src="x"> & 東京 😀\x1b[2J'
     ids = tokenizer([text], return_tensors="pt").input_ids
     gen = generation(ids, torch.linspace(-1, 0, ids.shape[1])[None])
