@@ -146,10 +146,10 @@ def cat(outs: Iterable[Result]) -> Result:
         kinds = sorted({type(part).__name__ for part in parts})
         advice = " For several heads, join each head's: cat(out[name] for out in outs)." if "dict" in kinds else ""
         raise WrongTypeError(f"cat joins results of one kind, but it got {' and '.join(kinds) or 'none'}.{advice}")
-    parts = list(map(with_row_axis, parts))
-    if len({(p.task, p.task_config, p.method, p.measure, *p.components, *p.extras) for p in parts}) > 1:
+    results: list[UncertaintyOutput] = list(map(with_row_axis, parts))
+    if len({(r.task, r.task_config, r.method, r.measure, *r.components, *r.extras) for r in results}) > 1:
         raise DataError("These results differ in their task, method or measure. Join those of one wrapper.")
-    out = with_index(join_ragged(parts), [part.index for part in parts])
-    if len({part.fit_id for part in parts}) > 1:  # such as the folds of a cross-validation
+    out = with_index(join_ragged(results), [result.index for result in results])
+    if len({result.fit_id for result in results}) > 1:  # such as the folds of a cross-validation
         out = with_fields(out, fit_id="", learnt_rows="")
     return out  # type: ignore[return-value]
