@@ -22,7 +22,7 @@ from ._errors import CapsaError, CapsaWarning, NotFittedError, WrongTypeError
 from ._kernel.output import UncertaintyOutput
 from ._model.parameters import placement
 from ._runtime.files import digest
-from ._runtime.randomness import global_state, seeded_globals
+from ._runtime.randomness import global_rng_state, seeded_globals
 from ._runtime.torch_private import hook_count
 from ._wrappers.base import arguments_of, estimator_of
 from ._wrappers.loading import load
@@ -188,9 +188,9 @@ def _(case: _Case) -> None:
 
 @_promise("the global random generators are left as they were")
 def _(case: _Case) -> None:
-    before = torch.get_rng_state().tolist(), global_state()
+    before = torch.get_rng_state().tolist(), global_rng_state()
     case.fitted()(case.x)
-    _require((torch.get_rng_state().tolist(), global_state()) == before, "Draw from the generator that is passed.")
+    _require((torch.get_rng_state().tolist(), global_rng_state()) == before, "Draw from the generator that is passed.")
 
 
 @_promise("train mode makes no difference")

@@ -21,9 +21,9 @@ from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, map_fields, with_fields
 from .._likelihoods.classification import Multilabel
-from .._likelihoods.criteria import Meaning
+from .._likelihoods.criteria import LossSpec
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope, likelihood_of
-from .._model.inputs import Inputs, largest, padded, pads_left, spread_over
+from .._model.inputs import Inputs, expand_mask, largest_shape, pad_to_shape, pads_left
 from .._model.task import FlatOutputs, Task
 
 _SCORE_FIELDS = ("epistemic", "total", "aleatoric", "prediction_std")
@@ -57,7 +57,7 @@ class Labelled:
         layout, likelihood, valid = layout_of(out), likelihood_of(out), None
         if out.mask is not None:
             valid = valid_mask(out) if is_categorical(out) else layout.flatten(valid_mask(out))
-        task = Task(likelihood, layout.axis, layout.n_outputs, next_token, declared=Meaning(ignore_index=ignore_index))
+        task = Task(likelihood, layout.axis, layout.n_outputs, next_token, declared=LossSpec(ignore_index=ignore_index))
         batch = Batch(Inputs((), {}), torch.atleast_1d(targets), None, "the held-out data")
         predictions = layout.flatten(out.prediction).nan_to_num()  # padding can hold anything
         flat, has_target = flat_targets(task, batch, FlatOutputs(layout, predictions, None), valid)
@@ -128,8 +128,8 @@ def join_targets(targets: Any, rows: int, *, left: bool) -> Tensor:
         raise DataError("The parts of the targets differ in their numbers of axes. Pass all as rows, or as batches.")
     if len(parts) == rows or not parts[0].ndim:
         parts = [part[None] for part in parts]
-    shape = largest(parts)[1:]
-    return torch.cat([padded(part, shape, torch.nan, left=left) for part in parts])
+    shape = largest_shape(parts)[1:]
+    return torch.cat([pad_to_shape(part, shape, torch.nan, left=left) for part in parts])
 
 
 def is_list_of_arrays(values: Any) -> bool:
@@ -154,7 +154,7 @@ def _align_with_tokens(targets: Tensor, mask: Tensor | None, ignore_index: int |
     for shift in shifts:
         columns = (torch.arange(width, device="cpu") + shift) % width
         if not (has_label.gather(1, columns) & ~mask).any():
-            return targets.gather(1, spread_over(columns, targets.shape))
+            return targets.gather(1, expand_mask(columns, targets.shape))
     raise DataError(
         "The labels are padded in another way than the result, so they cannot be matched with its tokens. Pass them "
         "as a list of rows without padding."
@@ -226,7 +226,7 @@ def valid_mask(out: UncertaintyOutput, mask: Any = None) -> Tensor:
             f"mask must be 1 at real tokens or pixels and 0 at padding, but it spans {mask.min():g} to {mask.max():g}. "
             "For an additive mask, pass mask == 0."
         )
-    return spread_over(mask.bool(), shape)
+    return expand_mask(mask.bool(), shape)
 
 
 def field_of(out: UncertaintyOutput, name: str) -> Tensor:

@@ -48,11 +48,9 @@ class _ConfidenceFit:
     intercept: Tensor
     bounds: Tensor  # (2, D): the range of each feature in the fit
 
-    def to_stored(self) -> dict[str, Any]:
-        return vars(self) | {"sketches": {kind: asdict(sketch) for kind, sketch in self.sketches.items()}}
-
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Rebuild it from a saved file or a pickle, of this release or an earlier one."""
         if "seen" in stored:  # older releases listed each answer's "nll"
             sketches = {"nll": RowSketch.of(stored["seen"][:, None], len(stored["seen"]))}
         else:
@@ -141,7 +139,7 @@ class Confidence:
         Args:
             path: the file to write. An interrupted save leaves an earlier file as it was.
         """
-        stored = self._required_fit().to_stored()
+        stored = asdict(self._required_fit())
         tensors = {name: stored.pop(name) for name in ("slopes", "intercept", "bounds")}
         files.save(path, {"confidence": stored}, tensors)
 
@@ -151,7 +149,7 @@ class Confidence:
         return self._fit
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"state": None if self._fit is None else self._fit.to_stored()}
+        return {"state": None if self._fit is None else asdict(self._fit)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._fit = None if state["state"] is None else _ConfidenceFit.from_stored(state["state"])

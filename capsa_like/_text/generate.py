@@ -17,13 +17,13 @@ from torch import Tensor, nn
 
 from .._data.batches import to_tensor
 from .._errors import DataError, ModelError, OptionError, WrongTypeError, check_integer
-from .._kernel.decomposition import of_one_model, spread
+from .._kernel.decomposition import pad_tokens, single_model_output
 from .._kernel.output import with_fields
 from .._likelihoods.classification import Categorical
 from .._likelihoods.likelihood import IGNORED
 from .._model.fingerprint import weights_id
-from .._model.inputs import Inputs, after_the_end
-from .._model.trials import attempt
+from .._model.inputs import Inputs, after_end_token
+from .._model.trials import try_or_none
 from .._runtime.files import text_digest
 from .._wrappers.base import Wrapper, estimator_of
 from .._wrappers.estimator import Estimator
@@ -122,7 +122,7 @@ def generate(
     tokens = recorder.new_tokens(sequences)
     scores = recorder.trace(tokens) or teacher_force(batch_of(_cut_after_eos(lm, tokens)))
     if recorder.has_steps and _steps_may_depend_on_batch(lm, arguments, recorder.batch_size):
-        scores = attempt("score its answers again", lambda: teacher_force(batch_of(scores.answers))) or scores
+        scores = try_or_none("score its answers again", lambda: teacher_force(batch_of(scores.answers))) or scores
     gen = _build_generation(estimator, lm, scores, batch_of, sequences, recorder.prompt_length(sequences))
     if sampler:
         disagreement = sampler.disagreement(scores.answers, n_samples, similarity)
@@ -205,12 +205,12 @@ def _build_generation(
 ) -> Generation:
     """Lay the tokens' scores out in rows, with the wrapper's uncertainty if there is one."""
     mask = scores.answers != IGNORED
-    tokens = bare = spread(of_one_model(scores.log_prob, scores.entropy, Categorical.name), mask)
+    tokens = bare = pad_tokens(single_model_output(scores.log_prob, scores.entropy, Categorical.name), mask)
     if estimator is not None:
         out = uncertainty_from_states(estimator, lm, scores) if varies_only_head(estimator) else None
         if out is None:
             out = uncertainty_from_full_passes(estimator, batch_of(scores.answers)).to(mask.device)
-        tokens = spread(out, mask)
+        tokens = pad_tokens(out, mask)
     row_scores = scores_of(bare.logits, bare.total, tokens)
     uncertainty = uncertainty_of(row_scores)
     gen = Generation(sequences, scores.answers, bare.logits, tokens, row_scores, uncertainty, prompt_length, lm.pad_id)
@@ -300,7 +300,7 @@ def _steps_may_depend_on_batch(lm: LanguageModel, arguments: dict[str, Any], bat
 
 
 def _cut_after_eos(lm: LanguageModel, tokens: Tensor) -> Tensor:
-    after_eos = after_the_end(torch.isin(tokens, tokens.new_tensor(lm.eos_ids)))
+    after_eos = after_end_token(torch.isin(tokens, tokens.new_tensor(lm.eos_ids)))
     return tokens.masked_fill(after_eos, IGNORED)[:, : int((~after_eos).sum(1).max())]
 
 
@@ -333,7 +333,7 @@ def _clean_answers(lm: LanguageModel, ids: Tensor, *, from_tokenizer: bool) -> T
         raise DataError(f"The token {int(invalid[0])} of answers is not among the model's {size:,}. Pad with -100.")
     is_eos, is_pad = torch.isin(ids, ids.new_tensor(lm.eos_ids)), ~mask | (ids == lm.pad_id)
     trailing = (is_pad | is_eos).flip(1).cummin(1).values.flip(1)
-    mask &= ~(trailing & after_the_end(is_eos & trailing))  # padding after the end token
+    mask &= ~(trailing & after_end_token(is_eos & trailing))  # padding after the end token
     if lm.pad_id in lm.eos_ids:  # then it is padding before the answer too, as no text can follow an end token
         mask &= trailing | ~is_pad.cummin(1).values
     if lm.is_causal and from_tokenizer:  # a tokenizer's start token belongs before the prompt

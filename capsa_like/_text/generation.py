@@ -22,7 +22,7 @@ from .._data.batches import to_tensor
 from .._errors import DataError, OptionError, WrongTypeError, check_choice
 from .._kernel.output import UncertaintyOutput, concatenate, map_fields, with_fields
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope
-from .._model.inputs import padded
+from .._model.inputs import pad_to_shape
 from .._runtime import registry
 
 Pieces = list[tuple[str, float]]  # an answer's text in pieces, each with a shade from 0 to 1
@@ -187,13 +187,13 @@ def join_generations(parts: Any) -> Generation:
 
     def join(tensors: Sequence[Tensor], value: float) -> Tensor:
         width = max(tensor.shape[1] for tensor in tensors)
-        return torch.cat([padded(tensor, [width], value) for tensor in tensors])
+        return torch.cat([pad_to_shape(tensor, [width], value) for tensor in tensors])
 
     prompt_length, pad = max(part.prompt_length for part in parts), parts[0].pad_token_id
     sequences = [F.pad(part.sequences, (prompt_length - part.prompt_length, 0), value=pad) for part in parts]
     answers = join([part.answers for part in parts], IGNORED)
     mask = answers != IGNORED
-    widened = [map_fields(lambda values: padded(values, [mask.shape[1]], 0), part.tokens) for part in parts]
+    widened = [map_fields(lambda values: pad_to_shape(values, [mask.shape[1]], 0), part.tokens) for part in parts]
     tokens = concatenate([with_fields(out, mask=None) for out in widened])
     if len({part.tokens.fit_id for part in parts}) > 1:
         tokens = with_fields(tokens, fit_id="")

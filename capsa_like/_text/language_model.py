@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from .._deployment.stand_in import is_stand_in
 from .._errors import DataError, ModelError, WrongTypeError
-from .._model.functional_copy import tree_of
-from .._model.inputs import Inputs, core_of
-from .._model.parameters import entrance
-from .._model.trials import attempt
-from .._runtime.torch_private import intercept, release
+from .._model.functional_copy import unwrapped_tree
+from .._model.inputs import Inputs, unwrap_peft
+from .._model.parameters import input_placement
+from .._model.trials import try_or_none
+from .._runtime.torch_private import intercept, stop_intercepting
 
 TEXT_INPUTS = ("input_ids", "inputs_embeds")
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
@@ -33,8 +33,8 @@ class LanguageModel:
     def __init__(self, model: nn.Module, options: dict[str, Any]):
         """`options` are keywords for `generate`, which may overrule the model's special tokens."""
         self.original = model
-        self.module: Any = tree_of(model)
-        self.core: Any = core_of(self.module)  # the same module, or the one inside a peft model
+        self.module: Any = unwrapped_tree(model)
+        self.core: Any = unwrap_peft(self.module)  # the same module, or the one inside a peft model
         self.name = type(self.core).__name__
         if not (hasattr(self.core, "can_generate") and self.core.can_generate()):
             raise ModelError(
@@ -45,7 +45,7 @@ class LanguageModel:
             raise ModelError("This model comes from as_model(). Pass the wrapper itself.")
         self._options = options
         self.is_causal: bool = not self.core.config.is_encoder_decoder
-        self.device = entrance(self.module)[0]
+        self.device = input_placement(self.module)[0]
         self.eos_ids: list[int] = torch.tensor(self.setting("eos_token_id", []), device="cpu").flatten().tolist()
         self.pad_id: int = self.setting("pad_token_id", self.eos_ids[0] if self.eos_ids else 0)
         self._trunk: tuple[str, type] | None = None  # its name and its output's class, once it has run under a hook
@@ -110,7 +110,7 @@ class LanguageModel:
             column = torch.ones_like(last)  # transformers 5.17 repeats the prompt's 0, which only a cache makes causal
         else:
             outputs = importlib.import_module("transformers.modeling_outputs").CausalLMOutputWithPast()
-            longer = attempt(
+            longer = try_or_none(
                 f"extend {name}", lambda: self.core._update_model_kwargs_for_generation(outputs, {name: last})[name]
             )
             column = last if longer is None else longer[:, -1:]
@@ -151,18 +151,16 @@ def _run_head(trunk_name: str, output_class: type, is_causal: bool, model: Any, 
     try:
         return model(**inputs, use_cache=False, return_dict=True)
     finally:
-        release(trunk)
+        stop_intercepting(trunk)
 
 
 def require_tokenised(name: str, value: Any) -> None:
-    message = (
-        f"{name} must be a tensor with a row of tokens for each prompt, but it {{}}. "
-        'Pass **tokenizer(prompts, padding=True, return_tensors="pt").'
-    )
+    expected = f"{name} must be a tensor with a row of tokens for each prompt"
+    advice = 'Pass **tokenizer(prompts, padding=True, return_tensors="pt").'
     if value is not None and not isinstance(value, Tensor):
-        raise WrongTypeError(message.format(f"is a {type(value).__name__}"))
+        raise WrongTypeError(f"{expected}, but it is a {type(value).__name__}. {advice}")
     if value is not None and (value.ndim < 2 or not value.numel()):
-        raise DataError(message.format(f"has shape {tuple(value.shape)}"))
+        raise DataError(f"{expected}, but it has shape {tuple(value.shape)}. {advice}")
 
 
 def check_prompts(model: LanguageModel, arguments: Mapping[str, Any], *, for_generation: bool) -> None:

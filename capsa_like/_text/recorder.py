@@ -18,7 +18,7 @@ from torch import Tensor
 from .._errors import ModelError
 from .._kernel.decomposition import log_softmax_and_entropy
 from .._likelihoods.likelihood import IGNORED
-from .._model.inputs import after_the_end, padded
+from .._model.inputs import after_end_token, pad_to_shape
 from .language_model import LanguageModel
 
 Choose = Callable[[Tensor], Tensor]  # from a step's processed logits, (rows, vocabulary), to its tokens, (rows, 1)
@@ -189,7 +189,7 @@ class Recorder:
         tokens = sequences[:, start:].to(self.prompts)
         if start == self._start or not model.eos_ids:
             return tokens
-        tokens = padded(tokens, [max(self._longest_answer, tokens.shape[1])], model.pad_id)
+        tokens = pad_to_shape(tokens, [max(self._longest_answer, tokens.shape[1])], model.pad_id)
         trailing_pads = (tokens == model.pad_id).flip(1).cummin(1).values.flip(1)
         return tokens.masked_fill(trailing_pads, model.eos_ids[0])
 
@@ -199,7 +199,7 @@ class Recorder:
             return None
         steps, n_steps = _Step(*self._steps.stacked()), len(self._steps)
         eos_ids = self._model.eos_ids
-        tokens = padded(tokens, [n_steps], eos_ids[0] if eos_ids else IGNORED)  # some models leave their end out
+        tokens = pad_to_shape(tokens, [n_steps], eos_ids[0] if eos_ids else IGNORED)  # some models leave their end out
         group = torch.arange(steps.token.shape[1], device=tokens.device)
         group = group.repeat_interleave(len(tokens) // len(group))
         picks = [torch.zeros_like(group)]
@@ -208,7 +208,7 @@ class Recorder:
             picks.append(matches.int().argmax(1))
         time, candidate = torch.arange(n_steps, device=tokens.device), torch.stack(picks[1:], 1)
         path = _Step(*(values[time, group[:, None], candidate] for values in steps))  # each (rows, steps)
-        mask = ~after_the_end(path.done)
+        mask = ~after_end_token(path.done)
         is_connected = (path.parent[:, 1:] == candidate[:, :-1])[mask[:, 1:]].all()
         if not (path.done.any(1).all() and (path.token == tokens)[mask].all() and is_connected):
             return None

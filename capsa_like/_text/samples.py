@@ -20,7 +20,7 @@ from .._errors import DataError, ModelError, OptionError
 from .._model.copy_cache import Snapshot
 from .._model.inputs import Inputs
 from .._runtime.randomness import generator
-from .._runtime.torch_private import intercept, release
+from .._runtime.torch_private import intercept, stop_intercepting
 from .generation import unpadded
 from .language_model import LanguageModel
 from .recorder import Recorder, TokenScores
@@ -114,10 +114,10 @@ class _PrefillCache:
         try:
             yield
         finally:
-            release(self._module)
+            stop_intercepting(self._module)
 
     def _first_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        release(self._module)
+        stop_intercepting(self._module)
         if not self._is_replayable:
             return call(*args, **kwargs)
         shapes = [tensor.shape for tensor in Inputs(args, kwargs).tensors]

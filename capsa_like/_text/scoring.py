@@ -17,14 +17,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
-from .._kernel.decomposition import log_softmax_and_entropy, of_chosen, statistics_dtype
-from .._kernel.layout import gathered, in_chunks
+from .._kernel.decomposition import at_chosen_tokens, log_softmax_and_entropy, statistics_dtype
+from .._kernel.layout import concatenate_stream, in_chunks
 from .._kernel.output import UncertaintyOutput, map_fields, with_fields
 from .._likelihoods.classification import Categorical
 from .._likelihoods.likelihood import IGNORED
 from .._model.inputs import Inputs
-from .._model.run import alike, rounding
-from .._model.trials import attempt, checked_indices
+from .._model.run import nearly_equal, rounding_tolerance
+from .._model.trials import checked_indices, try_or_none
 from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import generator
@@ -176,7 +176,7 @@ def _score_in_one_pass(batch: AnswerBatch) -> TokenScores:
     model, tokens = batch.model, batch.answers[batch.answers != IGNORED]
     inputs, positions = batch.forward_inputs()
     fits = positions.shape[1] <= model.max_positions
-    split = attempt("run its head alone", lambda: _run_trunk(model, inputs, positions), valid_inputs=fits)
+    split = try_or_none("run its head alone", lambda: _run_trunk(model, inputs, positions), valid_inputs=fits)
     states, logits = split or (None, _select(_all_logits(model, inputs, positions.shape[1]), positions))
     log_prob, entropy = logits.new_empty(2, len(tokens), dtype=statistics_dtype(logits.dtype)).unbind()
     for chunk in chunks(len(tokens), cost=logits.shape[1], budget=budgets.VOCABULARY_CHUNK, device=logits.device):
@@ -200,7 +200,7 @@ def _run_trunk(model: LanguageModel, inputs: dict[str, Tensor], positions: Tenso
         return None
     states, last_state = calls[0]
     logits = model.head_logits(last_state)
-    return (states, logits) if alike(expected, logits, rounding(model.module)) else None
+    return (states, logits) if nearly_equal(expected, logits, rounding_tolerance(model.module)) else None
 
 
 def _all_logits(model: LanguageModel, inputs: dict[str, Tensor], length: int) -> Tensor:
@@ -251,7 +251,7 @@ def _one_pass_matches_steps(batch: AnswerBatch) -> bool:
         return True
     cache, key = _ONE_PASS_CACHE.setdefault(model.original, {}), frozenset(batch.prompts.kwargs)
     if key not in cache:
-        matches = attempt("write given tokens", lambda: _compare_with_steps(batch.single_rows()[0]))
+        matches = try_or_none("write given tokens", lambda: _compare_with_steps(batch.single_rows()[0]))
         if matches is None:
             return True
         cache[key] = matches
@@ -268,7 +268,7 @@ def _compare_with_steps(batch: AnswerBatch) -> bool | None:
     tokens = [token for token in shuffled[: _TRIAL_TOKENS + len(special)].tolist() if token not in special]
     trial = replace(batch, answers=torch.tensor([tokens[:_TRIAL_TOKENS]] * len(batch.answers), device=model.device))
     stepwise, one_pass = _score_step_by_step(trial).log_prob, _score_in_one_pass(trial).log_prob
-    tolerance = max(1e-4, rounding(model.module)) * (1 - stepwise.mean()) / 2
+    tolerance = max(1e-4, rounding_tolerance(model.module)) * (1 - stepwise.mean()) / 2
     return not (stepwise - one_pass).abs().mean() > tolerance
 
 
@@ -284,11 +284,12 @@ def uncertainty_from_states(
     states, tokens = scores.states, scores.answers[scores.answers != IGNORED]
     if states is None:
         return None
-    logits = attempt("run its head alone", lambda: model.head_logits(states[:1]).to(tokens.device), valid_inputs=True)
+    logits = try_or_none("run its head alone", lambda: model.head_logits(states[:1]), valid_inputs=True)
     if logits is None:
         return None
+    logits = logits.to(tokens.device)
     log_p, entropy = log_softmax_and_entropy(logits)
-    tolerance = max(1e-3, rounding(model.module) * float(logits[0, tokens[0]].abs() + 1))
+    tolerance = max(1e-3, rounding_tolerance(model.module) * float(logits[0, tokens[0]].abs() + 1))
     if (log_p[0, tokens[0]] - scores.log_prob[0]).abs() + (entropy[0] - scores.entropy[0]).abs() > tolerance:
         return None
     with estimator.calling(model.head_inputs(states[:1])) as fit:
@@ -320,7 +321,7 @@ def uncertainty_from_full_passes(estimator: Estimator, batch: AnswerBatch) -> Un
 
     parts = batch.single_rows()
     with estimator.calling(inputs_of(parts[0])[0]) as fit:
-        out = gathered(map(run, parts))
+        out = concatenate_stream(map(run, parts))
     order = _token_order(parts)
     return map_fields(lambda field: field[order], out)
 
@@ -328,7 +329,7 @@ def uncertainty_from_full_passes(estimator: Estimator, batch: AnswerBatch) -> Un
 def _at_tokens(estimator: Estimator, out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutput:
     """Reduce a result over the vocabulary, (1, P, C), to one for the chosen tokens, (P,)."""
     _require_next_tokens(estimator, out, len(tokens))
-    out = of_chosen(out, tokens.to(out.total.device)).to(tokens.device)
+    out = at_chosen_tokens(out, tokens.to(out.total.device)).to(tokens.device)
     return with_fields(out, method=estimator.nest.name, extras={})
 
 

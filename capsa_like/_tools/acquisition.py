@@ -17,7 +17,7 @@ from .._data.batches import CollateFn
 from .._data.data import Data
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
 from .._kernel.decomposition import Family
-from .._kernel.information import no_labels, own_information, predictive_information, standardised
+from .._kernel.information import bald, epig, initial_belief, standardise_draws
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.likelihood import likelihood_of
 from .._runtime import budgets
@@ -102,7 +102,7 @@ def acquire(
             batches = _add_gumbel_noise(list(batches), seed)
         elif strategy == "epig":
             targets = _target_draws(wrapped, data, target, batch_size, rng)
-            batches = (rows.rescored(predictive_information(rows.draws, targets, rows.family)) for rows in batches)
+            batches = (rows.rescored(epig(rows.draws, targets, rows.family)) for rows in batches)
         best = _top_rows(batches, k, draw_budget=budgets.BATCHBALD_DRAWS if strategy == "batchbald" else 0)
         _require_rows(k, len(best.indices))
         return _greedy_batchbald(best, k, rng) if strategy == "batchbald" else best.indices
@@ -135,7 +135,7 @@ def _bald_scores(wrapped: Wrapper, data: Data, *, with_draws: bool) -> Iterator[
                 f' for {len(indices)} rows. Use strategy="bald" or "power".'
             )
         likelihood = likelihood_of(out)
-        information = own_information(out.epistemic, out.aleatoric, likelihood.family).where(valid_mask(out), 0)
+        information = bald(out.epistemic, out.aleatoric, likelihood.family).where(valid_mask(out), 0)
         scores = information.reshape(len(indices), -1).sum(1).cpu().double()
         if nan_rows := indices[scores.isnan()].tolist():
             raise DataError(f"Row {nan_rows[0]} of the {data.name} gives NaN. Remove or repair it.")
@@ -145,7 +145,7 @@ def _bald_scores(wrapped: Wrapper, data: Data, *, with_draws: bool) -> Iterator[
             draws = draws.reshape(-1, len(out), out.logits[0].numel())
             if likelihood.family is Family.MOMENTS and not likelihood.in_target_units:
                 draws = likelihood.mean(draws)
-            draws = standardised(draws, likelihood.family, out.aleatoric.reshape(len(out), -1))
+            draws = standardise_draws(draws, likelihood.family, out.aleatoric.reshape(len(out), -1))
         yield _Candidates(indices, scores, draws, likelihood.family)
 
 
@@ -201,7 +201,7 @@ def _greedy_batchbald(rows: _Candidates, k: int, rng: torch.Generator) -> Tensor
     The search is lazy greedy: a row's gain only falls as others are chosen, so its last gain is an upper bound.
     Once the chosen labels identify the draw, every gain is 0, and a trace of a row's BALD score breaks the tie.
     """
-    belief = no_labels(rows.draws[0], rows.family, rng)
+    belief = initial_belief(rows.draws[0], rows.family, rng)
     tie_break = 1e-6 * rows.scores
     bounds = belief.gains(rows.draws).cpu() + tie_break
     chosen: list[int] = []

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from .._core.labelled import has_real_targets
-from .._errors import OptionError, WrongTypeError, optional
+from .._errors import OptionError, WrongTypeError, import_extra
 from .._kernel.output import UncertaintyOutput
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ _PLOT_ADVICE: dict[Decision, str] = {
 
 def axes_or_new(ax: "Axes | None") -> "Axes":
     if ax is None:
-        return optional("matplotlib.pyplot", "eval").subplots(layout="constrained")[1]
-    if not isinstance(ax, optional("matplotlib.axes", "eval").Axes):
+        return import_extra("matplotlib.pyplot", "eval").subplots(layout="constrained")[1]
+    if not isinstance(ax, import_extra("matplotlib.axes", "eval").Axes):
         raise WrongTypeError(f"ax must be one matplotlib Axes, but it is a {type(ax).__name__}.")
     return ax
 
@@ -82,7 +82,7 @@ def free_colour(ax: "Axes", method: str) -> str:
     """Return the method's colour, or another if something on these axes has it already."""
     taken: list[Any] = [line.get_color() for line in ax.lines] + [patch.get_facecolor() for patch in ax.patches]
     taken += [colour for points in ax.collections for colour in points.get_facecolor()[:1]]
-    return colour_of(method, set(map(optional("matplotlib.colors", "eval").to_hex, taken)))
+    return colour_of(method, set(map(import_extra("matplotlib.colors", "eval").to_hex, taken)))
 
 
 def colour_of(method: str, taken: Collection[str] = ()) -> str:

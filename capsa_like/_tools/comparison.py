@@ -19,17 +19,16 @@ from .._core.labelled import Labelled, on_host, require_finite_scores, row_score
 from .._core.predictive import Draws, split
 from .._data.batches import Batch, CollateFn, to_tensor
 from .._data.data import Data
-from .._errors import CapsaError, DataError, OptionError, WrongTypeError, optional
+from .._errors import CapsaError, DataError, OptionError, WrongTypeError, check_choice, check_integer, import_extra
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.likelihood import IGNORED
 from .._model.functional_copy import functional_copy
-from .._model.inputs import Inputs, join_ragged, largest, padded, pads_left, with_mask
+from .._model.inputs import Inputs, join_ragged, largest_shape, pad_to_shape, pads_left, with_padding_mask
 from .._model.task import Task
-from .._wrappers.base import Wrapper, estimator_of
-from .metrics import Scores, ood_metrics
-from .canvas import axes_or_new, colour_of, escape_label
 from .._runtime import registry
-from .._errors import check_choice, check_integer
+from .._wrappers.base import Wrapper, estimator_of
+from .canvas import axes_or_new, colour_of, escape_label
+from .metrics import Scores, ood_metrics
 
 if TYPE_CHECKING:
     import pandas
@@ -101,7 +100,7 @@ def compare(
     if metrics is not None and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
         raise WrongTypeError("metrics must be a dict of functions by name, each from (out, targets) to a number.")
     metrics = dict(metrics or {})
-    optional("torchmetrics", "eval")
+    import_extra("torchmetrics", "eval")
     if ignore_index is None:
         ignore_index = _shared_ignore_index(runs)
     first_name, first_run = next(iter(runs.items()))
@@ -125,12 +124,10 @@ def compare(
         likelihoods = {name: {task.likelihood for task in run} for name, run in tasks.items()}
         if len(set().union(*likelihoods.values())) > 1:
             raise DataError(f"The wrappers have different tasks: {likelihoods}.")
-        one_per_model = {id(estimator_of(wrapped).method.models[0]): wrapped for wrapped in first_run}.values()
-        evaluators: dict[str, list[_Evaluator]] = {
-            _BARE_ROW: [
-                _BareEvaluator(wrapped, tasks[first_name][0], ignore_index, metrics) for wrapped in one_per_model
-            ]
-        }
+        evaluators: dict[str, list[_Evaluator]] = {}
+        per_model = {id(estimator_of(wrapped).method.models[0]): wrapped for wrapped in first_run}.values()
+        task = tasks[first_name][0]
+        evaluators[_BARE_ROW] = [_BareEvaluator(wrapped, task, ignore_index, metrics) for wrapped in per_model]
         for name, run in runs.items():
             pairs = zip(run, tasks[name], strict=True)
             evaluators[name] = [_Evaluator(wrapped, task, ignore_index, metrics) for wrapped, task in pairs]
@@ -184,8 +181,8 @@ class _Evaluator:
             raise OptionError(f"compare has a metric {clashes[0]!r} already. Give yours another name.")
         if self._user_metrics:
             outs, batches = zip(*self._results, strict=True)
-            out, shape = join_ragged(outs), largest(batches)[1:]
-            targets = torch.cat([padded(part, shape, IGNORED, left=pads_left(out.mask)) for part in batches])
+            out, shape = join_ragged(outs), largest_shape(batches)[1:]
+            targets = torch.cat([pad_to_shape(part, shape, IGNORED, left=pads_left(out.mask)) for part in batches])
             metrics |= {name: self._user_metric(name, out, targets) for name in self._user_metrics}
         return metrics | costs
 
@@ -224,7 +221,7 @@ class _BareEvaluator(_Evaluator):
         seconds = self._clock() - start
         flat = self._task.read(returned)
         out = split(Draws(flat.outputs[None], ["model"], flat.variance), self._task.likelihood, flat.noise)
-        return with_mask(flat.layout.restore_output(out), self._module, inputs, flat.layout), seconds
+        return with_padding_mask(flat.layout.restore_output(out), self._module, inputs, flat.layout), seconds
 
     def _user_metric(self, name: str, out: UncertaintyOutput, targets: Tensor) -> float:
         """Return NaN for a metric that needs what only a wrapper gives, such as `novelty`."""
@@ -358,7 +355,7 @@ class Report(Mapping[str, dict[str, float]]):
         rows = [self._with_spreads(name) for name in self]
         columns = dict.fromkeys(key for metric in self._metrics for key in (metric, f"{metric}_std"))
         present = [key for key in columns if any(key in row for row in rows)]
-        return optional("pandas", "pandas").DataFrame(rows, list(self), present)
+        return import_extra("pandas", "pandas").DataFrame(rows, list(self), present)
 
     def to_markdown(self, metrics: Sequence[str] | None = None, *, digits: int = 3) -> str:
         """A Markdown table, with each mean ± its spread.

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._core.labelled import Labelled, is_categorical, log_probabilities, on_host, require_finite_scores, row_scores
-from .._errors import DataError, OptionError, check_flag, check_share, optional
+from .._errors import DataError, OptionError, check_flag, check_fraction, import_extra
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.likelihood import gaussian_scores, likelihood_of
 from .._text.generation import (
@@ -94,7 +94,7 @@ def evaluate(
         return _text_metrics(join_generations(out), targets)
     labelled = Labelled.of(out, targets, ignore_index=ignore_index)
     scores = Scores.of(labelled)
-    metrics = scores.metrics(check_share("risk", risk))
+    metrics = scores.metrics(check_fraction("risk", risk))
     if check_flag("per_class", per_class):
         coupled = likelihood_of(labelled.out).couples_outputs
         tables = _per_output_metrics(scores, coupled) if scores.regression else _per_class_metrics(labelled)
@@ -248,7 +248,7 @@ def _per_class_metrics(labelled: Labelled) -> Iterator[dict[str, float]]:
 
 def _expected_calibration_error(confidence: Tensor, correct: Tensor) -> float:
     confidence = confidence.clamp(max=1 - 1e-12)  # torchmetrics would give exactly 1 a bin of its own
-    torchmetrics = optional("torchmetrics.functional.classification", "eval")
+    torchmetrics = import_extra("torchmetrics.functional.classification", "eval")
     return float(torchmetrics.binary_calibration_error(confidence, correct, _CALIBRATION_BINS, validate_args=False))
 
 
@@ -277,7 +277,7 @@ def auroc(negatives: Tensor, positives: Tensor) -> float:
     """Compute the AUROC from ranks, as torchmetrics puts scores outside [0, 1] through a sigmoid, which makes ties."""
     ranks = torch.cat([negatives, positives]).unique(return_inverse=True)[1].double()
     is_positive = torch.cat([torch.zeros_like(negatives), torch.ones_like(positives)]).long()
-    torchmetrics = optional("torchmetrics.functional.classification", "eval")
+    torchmetrics = import_extra("torchmetrics.functional.classification", "eval")
     return float(torchmetrics.binary_auroc(ranks / len(ranks), is_positive))
 
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
-from .._errors import ModelError, OptionError, check_choice, optional
+from .._errors import ModelError, OptionError, check_choice, import_extra
 from .._kernel.decomposition import Family
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.likelihood import likelihood_of
@@ -55,7 +55,7 @@ def pipeline(task: PipelineTask, wrapped: Wrapper, **options: Any) -> Any:
         ```
     """
     check_choice("task", task, _CLASS_PREFIXES)
-    transformers = optional("transformers", "transformers")
+    transformers = import_extra("transformers", "transformers")
     method = estimator_of(wrapped).method
     if reserved := sorted(options.keys() & {"model", "pipeline_class", "device_map", "dtype"}):
         raise OptionError(f"{reserved[0]} is set by the wrapper. Leave it out, and move or cast the wrapper itself.")

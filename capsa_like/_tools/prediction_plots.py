@@ -19,7 +19,15 @@ from .._core.labelled import (
     valid_mask,
 )
 from .._data.batches import to_tensor
-from .._errors import DataError, OptionError, WrongTypeError, check_integer, check_positive, check_share, optional
+from .._errors import (
+    DataError,
+    OptionError,
+    WrongTypeError,
+    check_fraction,
+    check_integer,
+    check_positive,
+    import_extra,
+)
 from .._kernel.output import UncertaintyOutput, with_row_axis
 from .._likelihoods.likelihood import is_out_of_scope
 from .canvas import FittedRule, axes_or_new, free_colour, label_axes, legend_labels, mark_of, score_label
@@ -78,7 +86,7 @@ def plot_bands(
         raise DataError(f"x needs one number for each of {len(result)} rows, but has {len(x)}.")
     n_outputs = result.prediction[0].numel()
     output = _check_index("output", output, n_outputs)
-    z = NormalDist().inv_cdf((1 + check_share("level", level)) / 2)
+    z = NormalDist().inv_cdf((1 + check_fraction("level", level)) / 2)
     if mark := mark_of(rule, out):
         mark.require_decision("plot_bands", "sets")
     if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
@@ -294,10 +302,10 @@ def _unpadded_size(valid: Tensor, background: Tensor | None) -> tuple[int, int]:
 def _colour_map(*, fade_in: bool) -> Any:
     """Make a map from pale yellow to red. With `fade_in` it starts transparent, so an image shows through at 0."""
     steps = np.linspace(0, 1, 256)
-    colours = optional("matplotlib", "eval").colormaps["YlOrRd"](0.9 * steps)
+    colours = import_extra("matplotlib", "eval").colormaps["YlOrRd"](0.9 * steps)
     if fade_in:
         colours[:, 3] = 0.9 * np.minimum(1, 2 * steps)
-    return optional("matplotlib.colors", "eval").ListedColormap(colours).with_extremes(bad=_MASKED_COLOUR)
+    return import_extra("matplotlib.colors", "eval").ListedColormap(colours).with_extremes(bad=_MASKED_COLOUR)
 
 
 def _outline(inside: np.ndarray) -> np.ndarray:

@@ -12,8 +12,8 @@ from .._kernel.decomposition import Family, statistics_dtype
 from .._kernel.layout import Layout
 from .._kernel.output import Measure, UncertaintyOutput, with_fields, with_index, with_row_axis
 from .._likelihoods.classification import are_fractions, look_like_probabilities
-from .._likelihoods.criteria import meaning_of
-from .._likelihoods.inference import from_task
+from .._likelihoods.criteria import spec_of_loss
+from .._likelihoods.inference import likelihood_for_task
 from .._likelihoods.likelihood import Likelihood, TaskName
 from .._model.inputs import join_ragged
 from .._runtime.budgets import sized_for
@@ -64,8 +64,8 @@ def decompose(
 
         Several sources: Jain and Bates, Frequentist Validity of Epistemic Uncertainty Estimators.
     """
-    loss = None if isinstance(task, str) else meaning_of(task)
-    likelihood = loss.likelihood if loss and loss.likelihood else from_task(task)
+    loss = None if isinstance(task, str) else spec_of_loss(task)
+    likelihood = loss.likelihood if loss and loss.likelihood else likelihood_for_task(task)
     if not isinstance(draws, Tensor):
         raise WrongTypeError(f"draws must be a tensor, but it is a {type(draws).__name__}. Use torch.stack.")
     sources = (sources,) if isinstance(sources, str) else tuple(sources)
@@ -146,10 +146,15 @@ def cat(outs: Iterable[Result]) -> Result:
         kinds = sorted({type(part).__name__ for part in parts})
         advice = " For several heads, join each head's: cat(out[name] for out in outs)." if "dict" in kinds else ""
         raise WrongTypeError(f"cat joins results of one kind, but it got {' and '.join(kinds) or 'none'}.{advice}")
-    results: list[UncertaintyOutput] = list(map(with_row_axis, parts))
-    if len({(r.task, r.task_config, r.method, r.measure, *r.components, *r.extras) for r in results}) > 1:
+    parts = list(map(with_row_axis, parts))
+    if len(set(map(_origin, parts))) > 1:
         raise DataError("These results differ in their task, method or measure. Join those of one wrapper.")
-    out = with_index(join_ragged(results), [result.index for result in results])
-    if len({result.fit_id for result in results}) > 1:  # such as the folds of a cross-validation
+    out = with_index(join_ragged(parts), [part.index for part in parts])
+    if len({part.fit_id for part in parts}) > 1:  # such as the folds of a cross-validation
         out = with_fields(out, fit_id="", learnt_rows="")
     return out  # type: ignore[return-value]
+
+
+def _origin(out: UncertaintyOutput) -> tuple[str, ...]:
+    """List what must be equal in results that are joined."""
+    return out.task, out.task_config, out.method, out.measure, *out.components, *out.extras
