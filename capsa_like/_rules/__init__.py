@@ -1,1 +1,1 @@
-"""Rules that turn results into decisions, and the monitor of a stream of results. Each has a guarantee."""
+"""Rules that turn results into decisions, and a monitor of drift. Each has a finite-sample guarantee."""

@@ -1,7 +1,17 @@
-"""Split conformal prediction: sets of classes, and intervals."""
+"""Split conformal prediction of sets and intervals, and conformal risk control of masks.
+
+With a nonconformity score s, the prediction set is C(x) = {y : s(x, y) ≤ t}. If the calibration rows and a new one are
+exchangeable:
+
+- `ConformalRule(coverage=1 − α)` has P(y ∈ C(x)) ≥ 1 − α. By class, each category has a threshold of its own, and
+  P(y ∈ C(x) | y = k) ≥ 1 − α.
+- `RiskRule(max_missed=α)` has E[the share of a row's positives that are not in C(x)] ≤ α.
+
+The shapes (P, L, K) are those of `nonconformity`.
+"""
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -9,41 +19,31 @@ from torch import Tensor
 
 from .._core.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
 from .._errors import DataError, OptionError, check_choice, check_flag, check_share
-from .nonconformity import (
-    Entries,
-    EntriesByRow,
-    Feedback,
-    Tracker,
-    band,
-    entries_of,
-    label_scores,
-    miss_scores,
-    new_tracker,
-    tracked,
-)
-from .reading import Reading, Score, checked_score, places
-from .rule import Found, Limit, Rule, State, complement, rows_for_quantile, share_of, worth_of
+from .nonconformity import RowIndex, TargetScores, label_scores, model_interval, regression_scores
+from .result_view import ResultView, Score, check_score, group_indices
+from .rule import GroupFit, Rule, RuleState
+from .thresholds import Threshold, complement, effective_size, min_rows_conformal, track_quantile, weighted_mean
 
-_ROUNDING = 8 * torch.finfo(torch.float32).eps
+_RELATIVE_ROUNDING = 8 * torch.finfo(torch.float32).eps
 
 
 class ConformalRule(Rule):
     """Sets of classes, or intervals, that hold the target with a chance of at least `coverage`.
 
-    That chance is over the held-out rows and the new one, which must be exchangeable. Where a row has several
-    outputs, it is the expected share of them that is covered.
+    That chance is over the held-out calibration rows and the new one, which must be exchangeable. Where a row has
+    several outputs, it is the expected share of them that is covered.
 
     Args:
         coverage: that chance.
-        by: "class" gives the promise to each class, and to each value of a binary label. "overall" gives it on
+        by: "class" gives the guarantee to each class, and to each value of a binary label. "overall" gives it on
             average. `None` is "overall" for one prediction a row. On tokens and pixels it is "class", with one
             threshold for all the classes that have too few rows.
         score: "adaptive" for regularised adaptive sets. A field, a component or a function of the result scales the
             set, or takes the place of `total` in an interval. A function that is shaped as the sets is the
-            nonconformity itself.
+            nonconformity score itself.
         allow_empty: whether a set may lack even the top class. Such sets are the smallest. An interval is never empty:
             at its narrowest it is one point.
-        joint: whether the promise is that all of a row's outputs are covered at once.
+        joint: whether the guarantee is that all of a row's outputs are covered at once.
 
     Example:
         ```python
@@ -66,7 +66,7 @@ class ConformalRule(Rule):
     """
 
     _decision = "sets"
-    _implied: ClassVar[dict[str, Any]] = {"by": "overall", "allow_empty": True}
+    _old_defaults: ClassVar[dict[str, Any]] = {"by": "overall", "allow_empty": True}
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class ConformalRule(Rule):
             check_choice("by", by, ["class", "overall"])
         if joint and by == "class":
             raise OptionError('joint=True covers whole rows, which have no one class. Leave out by="class".')
-        self.coverage, self.by, self.score = check_share("coverage", coverage), by, checked_score(score)
+        self.coverage, self.by, self.score = check_share("coverage", coverage), by, check_score(score)
         self.allow_empty, self.joint = check_flag("allow_empty", allow_empty), check_flag("joint", joint)
 
     def fit(
@@ -91,35 +91,39 @@ class ConformalRule(Rule):
 
         Args:
             out: a result for held-out rows, or a model's bare logits.
-            targets: those rows' targets. `OUT_OF_SCOPE` counts as a miss, or is left out if the promise is by class.
+            targets: those rows' targets. `OUT_OF_SCOPE` counts as a miss, or is left out if coverage is by class.
             weights: for each row, how much more common its kind will be later than it is here. Only the ratios matter.
-            groups: each row's group, as a name or a number. The promise then holds within each group.
+            groups: each row's group, as a name or a number. The guarantee then holds within each group.
             ignore_index: a target that is left out. `None` takes the wrapper's.
         """
-        reading = self._held_out(out, targets)
-        labelled = Labelled.of(reading.out, targets, ignore_index=ignore_index)
-        cells, miss = self._cells(reading), complement(self.coverage)
-        every = self._entries(reading, labelled)
-        held = self._always_held(labelled, every)
-        if cells:
-            every, held = every.some(every.in_scope), held[every.in_scope]
-        by_row = EntriesByRow(every, len(reading))
+        view = self._calibration_view(out, targets)
+        labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
+        shape, alpha = self._category_shape(view), complement(self.coverage)
+        all_scored = TargetScores.of(labelled, self._scores(view, labelled))
+        always_covered = self._always_covered(labelled, all_scored)
+        if shape:
+            all_scored, always_covered = all_scored.select(all_scored.in_scope), always_covered[all_scored.in_scope]
+        by_row = RowIndex(all_scored, len(view))
 
-        def find(rows: Tensor, row_weights: Tensor, where: str) -> Found:
-            entries, index = by_row.select(rows)
-            counted = entries.worst_of_each_row(len(rows)) if self.joint else entries
-            self._require_rows(counted.row_weights(row_weights), rows_for_quantile(miss), where)
-            limits, pooled = [counted.limit(row_weights, miss)], 0
-            if cells:
-                limits, pooled = self._by_class(entries, row_weights, limits[0], reading, math.prod(cells), where)
-            elif math.isinf(limits[0].threshold):
-                _require_coverable(counted, row_weights, miss, labelled.regression, where)
-            reach = row_weights.new_tensor([limit.threshold + limit.margin for limit in limits])
-            covered = ((entries.scores <= reach[entries.cells * bool(cells)]) | held[index]) & entries.in_scope
-            return Found(limits, self._note(reading, entries, covered, row_weights, pooled))
+        def fit_group(rows: Tensor, row_weights: Tensor, where: str) -> GroupFit:
+            scored, index = by_row.lookup(rows)
+            counted = scored.row_maxima(len(rows)) if self.joint else scored
+            self._require_rows(counted.row_weights(row_weights), min_rows_conformal(alpha), where)
+            overall = counted.threshold(row_weights, alpha)
+            thresholds, n_pooled = [overall], 0
+            if shape:
+                thresholds, n_pooled = self._by_class(view, scored, row_weights, overall, math.prod(shape), where)
+            elif math.isinf(overall.value):
+                _require_coverable(counted, row_weights, alpha, labelled.regression, where)
+            cutoffs = row_weights.new_tensor([threshold.value + threshold.margin for threshold in thresholds])
+            below = scored.scores <= (cutoffs[scored.categories] if shape else cutoffs)
+            note = self._note(view, scored, (below | always_covered[index]) & scored.in_scope, row_weights)
+            if n_pooled:
+                note += f" Classes with too few rows share one threshold: there are {n_pooled:,}."
+            return thresholds, note
 
-        squeezed = labelled.target_axes < reading.out.prediction.ndim
-        self._learn(reading, groups, weights, find, cells=cells, squeezed=squeezed)
+        squeezed = labelled.target_axes < view.out.prediction.ndim
+        self._calibrate(view, groups, weights, fit_group, category_shape=shape, squeezed=squeezed)
         return self
 
     def __call__(self, out: Any, *, groups: Any = None) -> Tensor | Any:  # `Any` is the pair of an interval
@@ -133,28 +137,28 @@ class ConformalRule(Rule):
             For real targets, `(lower, upper)`. For classes, a boolean mask that is shaped as `prediction`. For binary
             labels the mask has one more axis, for 0 and for 1. It is empty at padding, and full for NaN.
         """
-        reading = self._read(state := self._fitted(), out)
-        threshold, margin = self._limits(state, groups, len(reading))
-        if has_real_targets(reading.out):
-            return self._interval(reading, threshold + margin, margin > 0, state.get("squeezed", False))
-        (scores, log_p), layout = label_scores(reading, self.score), reading.layout
-        _require_cells(state, scores)
-        reach = threshold + margin
-        reach = reach if groups is None else reach.repeat_interleave(len(scores) // max(1, len(reading)), 0)
-        inside = ~(scores.flatten(1) > reach).view_as(scores)
+        state = self._fitted()
+        view = self._view(state.signature, out)
+        threshold, margin = state.per_row(groups, len(view))
+        cutoff = threshold + margin
+        if has_real_targets(view.out):
+            return self._interval(view, cutoff, margin > 0, state.squeezed)
+        scores, log_p = label_scores(view, self.score)
+        _require_same_categories(state, scores)
+        if groups is not None:
+            cutoff = cutoff.repeat_interleave(len(scores) // max(1, len(view)), 0)
+        inside = ~(scores.flatten(1) > cutoff).view_as(scores)
         if not self.allow_empty:
             inside.scatter_(-1, log_p.argmax(-1, keepdim=True), value=True)
-        if is_categorical(reading.out):
-            inside = layout.restore(inside[:, 0] & reading.real.reshape(-1, 1))
-        else:
-            inside = layout.restore(inside.movedim(-1, 0)).movedim(0, -1) & reading.real[..., None]
-        return inside.to(reading.result.total.device)
+        if is_categorical(view.out):
+            return view.layout.restore(inside[:, 0] & view.valid.reshape(-1, 1)).to(view.device)
+        return (view.layout.restore(inside.movedim(-1, 0)).movedim(0, -1) & view.valid[..., None]).to(view.device)
 
     def update(self, out: Any, targets: Any, *, groups: Any = None, ignore_index: int | None = None) -> Self:
         """Follow drift: widen the sets for each of these rows that they missed, and narrow them a little for each hit.
 
         Coverage over all rows then holds in the long run, whatever the data does and whatever the sizes of the batches.
-        That replaces the promise for the next row.
+        That replaces the guarantee for the next row.
 
         Args:
             out: a result for rows whose targets have arrived.
@@ -166,133 +170,241 @@ class ConformalRule(Rule):
             The rule itself.
         """
         with self._lock:
-            reading = self._read(state := self._fitted(), out)
-            if not len(reading):
+            state = self._fitted()
+            view = self._view(state.signature, out)
+            if not len(view):
                 return self
-            labelled = Labelled.of(reading.out, targets, ignore_index=ignore_index)
-            entries, threshold = self._entries(reading, labelled, state), state["threshold"]
-            entries = entries.worst_of_each_row(len(reading)) if self.joint else entries
-            entries = entries.some(entries.in_scope) if state["cells"] else entries
-            cell = entries.cells * bool(state["cells"])
-            at = places(groups, state["groups"], len(reading))[entries.rows] * threshold.shape[1] + cell
-            pair = (entries.rows * threshold.shape[1] + cell).unique(return_inverse=True)[1]
-            shares = entries.mass / pair.bincount(entries.mass).clamp(min=1)[pair]
-            feedback = Feedback(at, entries.scores - state["margin"].flatten()[at], shares)
-            tracker = new_tracker(threshold, state["unit"])
-            if state.keys() >= set(Tracker._fields):
-                tracker = Tracker(*(state[name] for name in Tracker._fields))
-            tracker = tracked(tracker, feedback, complement(self.coverage))
-            self._state = state | tracker._asdict() | {"updates": state.get("updates", 0) + len(reading)}
+            labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
+            all_scores = self._scores(view, labelled)
+            _require_same_categories(state, all_scores)
+            scored = TargetScores.of(labelled, all_scores)
+            if self.joint:
+                scored = scored.row_maxima(len(view))
+            if state.category_shape:
+                scored = scored.select(scored.in_scope)
+            category = scored.categories if state.category_shape else 0
+            n_categories = state.threshold.shape[1]
+            index = group_indices(groups, state.groups, len(view))[scored.rows] * n_categories + category
+            # A row has a weight of 1 for each threshold, which its targets in that category share.
+            pair = (scored.rows * n_categories + category).unique(return_inverse=True)[1]
+            weights = scored.mass / pair.bincount(scored.mass).clamp(min=1)[pair]
+            scores, alpha = scored.scores - state.margin.flatten()[index], complement(self.coverage)
+            moved, tracker = track_quantile(state.threshold, state.unit, state.tracker, scores, weights, index, alpha)
+            self._state = replace(state, threshold=moved, tracker=tracker, n_updates=state.n_updates + len(view))
         return self
 
-    def _promise(self, state: State) -> str:
+    def _guarantee(self, state: RuleState) -> str:
         what = "all of a row's targets are" if self.joint else "a target is"
-        each = ", whatever its class" if state["cells"] else ", on average over all rows"
-        if updates := state.get("updates"):
-            return f"{what} covered {self.coverage:.4g} of the time in the long run{each}. Updates: {updates:,} rows."
-        return f"{what} covered with a chance of at least {self.coverage:.4g}{each}."
+        scope = ", whatever its class" if state.category_shape else ", on average over all rows"
+        if updates := state.n_updates:
+            return f"{what} covered {self.coverage:.4g} of the time in the long run{scope}. Updates: {updates:,} rows."
+        return f"{what} covered with a chance of at least {self.coverage:.4g}{scope}."
 
-    def _cells(self, reading: Reading) -> list[int]:
-        """The shape of the thresholds. It is empty for a single one."""
-        out, layout = reading.out, reading.layout
+    def _category_shape(self, view: ResultView) -> list[int]:
+        """Return the shape of a group's thresholds, which is empty for a single one."""
+        out, layout = view.out, view.layout
         if has_real_targets(out):
             if self.by == "class":
                 raise OptionError(f'by="class" is for labels, but out has task={out.task!r}. Use groups.')
             return []
         if self.by == "overall" or self.joint or (self.by is None and layout.one_a_row):
             return []
-        if self.by == "class" and layout.axis is None and not layout.one_a_row and reading.likelihood.has_class_axis():
+        if self.by == "class" and layout.axis is None and not layout.one_a_row and view.likelihood.has_class_axis():
             raise OptionError(f"The result does not say which axis of {layout.shape} has the labels. Pass class_dim.")
         return [layout.n_outputs] if is_categorical(out) else [layout.n_outputs, 2]
 
-    def _entries(self, reading: Reading, labelled: Labelled, state: State | None = None) -> Entries:
+    def _scores(self, view: ResultView, labelled: Labelled) -> Tensor:
         if labelled.regression:
-            return entries_of(labelled, miss_scores(reading, labelled, self.score, self.coverage))
-        scores = label_scores(reading, self.score)[0]
-        if state:
-            _require_cells(state, scores)
-        return entries_of(labelled, scores)
+            return regression_scores(view, labelled, self.score, self.coverage)
+        return label_scores(view, self.score)[0]
 
-    def _always_held(self, labelled: Labelled, entries: Entries) -> Tensor:
-        """Which entries every set holds, as the top class."""
+    def _always_covered(self, labelled: Labelled, scored: TargetScores) -> Tensor:
+        """Mark the targets that are the top class, which a set holds whatever its threshold."""
         if labelled.regression or self.allow_empty:
-            return torch.zeros_like(entries.in_scope)
+            return torch.zeros_like(scored.in_scope)
         log_p = log_probabilities(labelled.out, labelled.layout)
-        return entries_of(labelled, torch.ones_like(log_p).scatter_(-1, log_p.argmax(-1, keepdim=True), 0)).scores == 0
+        not_top = torch.ones_like(log_p).scatter_(-1, log_p.argmax(-1, keepdim=True), 0)
+        return TargetScores.of(labelled, not_top).scores == 0
 
     def _by_class(
-        self, entries: Entries, weights: Tensor, overall: Limit, reading: Reading, count: int, where: str
-    ) -> tuple[list[Limit], int]:
-        """Also how many classes share a threshold. Large objects count both as one row and by their size."""
-        miss, name = complement(self.coverage), _namer(reading)
-        needed, sizes = rows_for_quantile(miss), entries.cells.bincount(minlength=count).tolist()
+        self, view: ResultView, scored: TargetScores, weights: Tensor, overall: Threshold, count: int, where: str
+    ) -> tuple[list[Threshold], int]:
+        """Return a threshold for each of `count` categories, and how many had too few rows and share a pooled one."""
+        alpha = complement(self.coverage)
+        needed = min_rows_conformal(alpha)
 
-        def limit_of(part: Entries) -> Limit | None:
-            enough = len(part.rows) >= needed and worth_of(part.row_weights(weights)) >= needed - 1e-9
-            return max(part.limit(weights, miss), part.limit(weights, miss, each_alike=True)) if enough else None
+        def threshold_of(index: Tensor) -> Threshold | None:
+            if (
+                len(index) < needed
+                or effective_size((part := scored.select(index)).row_weights(weights)) < needed - 1e-9
+            ):
+                return None
+            # A large object is covered both as one row and by its number of pixels.
+            return max(part.threshold(weights, alpha), part.threshold(weights, alpha, per_target=True))
 
-        parts = entries.cells.argsort().split(sizes)
-        limits = [limit_of(entries.some(part)) if len(part) >= needed else None for part in parts]
-        if not (rare := [cell for cell, limit in enumerate(limits) if limit is None]):
-            return list(filter(None, limits)), 0
-        if self.by == "class":
-            others = f" (and so for {len(rare) - 1} more)" * (len(rare) > 1)
-            rows = entries.some(parts[rare[0]]).row_weights(weights)
-            self._require_rows(rows, needed, f" of {name(rare[0])}{others}{where}")
-        pool = entries.some(torch.cat([parts[cell] for cell in rare]))
-        worst = max([overall.threshold, *pool.scores.tolist()])
-        shared = limit_of(pool) or overall._replace(threshold=worst)
-        return [limit or shared for limit in limits], len(rare)
+        indices = scored.categories.argsort().split(scored.categories.bincount(minlength=count).tolist())
+        thresholds = [threshold_of(index) for index in indices]
+        rare = [category for category, threshold in enumerate(thresholds) if threshold is None]
+        pooled = overall
+        if rare:
+            if self.by == "class":
+                others = f" (and so for {len(rare) - 1} more)" if len(rare) > 1 else ""
+                row_weights = scored.select(indices[rare[0]]).row_weights(weights)
+                self._require_rows(row_weights, needed, f" of {_category_name(view, rare[0])}{others}{where}")
+            pool = torch.cat([indices[category] for category in rare])
+            highest = max([overall.value, *scored.scores[pool].tolist()])
+            pooled = threshold_of(pool) or overall._replace(value=highest)
+        return [threshold or pooled for threshold in thresholds], len(rare)
 
-    def _interval(self, reading: Reading, reach: Tensor, padded: Tensor, squeezed: bool) -> tuple[Tensor, Tensor]:
-        lower, upper, unit = band(reading, self.score, self.coverage, on_host=False)
-        reach, padded = (part.view(-1, *[1] * (lower.ndim - 1)).to(lower) for part in (reach, padded))
-        half = reach * unit + padded * _ROUNDING * lower.abs()
-        half = half.maximum((lower - upper) / 2)  # a negative threshold narrows the band to its middle at most
-        lower = (lower - half).clamp(min=reading.likelihood.least_target)
-        upper = (upper + half).maximum(lower)  # rounding and the clamp can put the lower end above it
-        if squeezed and lower.shape != reading.layout.shape and (axis := reading.layout.axis) is not None:
+    def _interval(self, view: ResultView, cutoff: Tensor, has_margin: Tensor, squeezed: bool) -> tuple[Tensor, Tensor]:
+        """Widen the model's interval by cutoff × σ at both ends, on the result's device."""
+        lower, upper, sigma = model_interval(view, self.score, self.coverage, on_host=False)
+        cutoff, has_margin = (by_row.view(-1, *[1] * (lower.ndim - 1)).to(lower) for by_row in (cutoff, has_margin))
+        widening = cutoff * sigma + has_margin * _RELATIVE_ROUNDING * lower.abs()
+        widening = widening.maximum((lower - upper) / 2)  # a negative threshold narrows it to its middle at most
+        lower = (lower - widening).clamp(min=view.likelihood.least_target)
+        upper = (upper + widening).maximum(lower)  # rounding and the clamp can put the lower end above it
+        if squeezed and lower.shape != view.layout.shape and (axis := view.layout.axis) is not None:
             return lower.squeeze(axis), upper.squeeze(axis)
         return lower, upper
 
-    def _note(self, reading: Reading, entries: Entries, covered: Tensor, weights: Tensor, pooled: int) -> str:
-        judged = entries._replace(scores=(~covered).double())
-        judged = judged.worst_of_each_row(len(weights)) if self.joint else judged
-        rows = entries.row_weights(weights).count_nonzero()
-        note = f"it covers {1 - share_of(judged.scores, judged.shares(weights)):.1%} of the targets of {rows:,} rows."
-        scored, covered = entries.some(entries.in_scope), covered[entries.in_scope]
-        if has_real_targets(reading.out) or not len(covered):
+    def _note(self, view: ResultView, scored: TargetScores, covered: Tensor, weights: Tensor) -> str:
+        """Describe the coverage of the calibration rows, overall and in the worst class."""
+        misses = scored._replace(scores=(~covered).double())
+        if self.joint:
+            misses = misses.row_maxima(len(weights))
+        coverage = 1 - weighted_mean(misses.scores, misses.target_weights(weights))
+        note = f"it covers {coverage:.1%} of the targets of {scored.row_weights(weights).count_nonzero():,} rows."
+        scored, covered = scored.select(scored.in_scope), covered[scored.in_scope]
+        if has_real_targets(view.out) or not len(covered):
             return note
         mass = scored.mass * weights[scored.rows]
-        shares = (scored.cells.bincount(mass * covered) / scored.cells.bincount(mass)).nan_to_num(2)
-        worst = int(shares.argmin())
-        note += f" Its worst class is {_namer(reading)(worst)}, with {shares[worst]:.1%} of "
-        note += f"{scored.mass[scored.cells == worst].sum():,.0f} covered."
-        return note + f" Classes with too few rows share one threshold: there are {pooled:,}." * bool(pooled)
+        by_class = (scored.categories.bincount(mass * covered) / scored.categories.bincount(mass)).nan_to_num(2)
+        worst = int(by_class.argmin())
+        name, count = _category_name(view, worst), scored.mass[scored.categories == worst].sum()
+        return f"{note} Its worst class is {name}, with {by_class[worst]:.1%} of {count:,.0f} covered."
 
 
-def _namer(reading: Reading) -> Callable[[int], str]:
-    if is_categorical(reading.out):
-        return lambda cell: f"class {cell}"
-    return lambda cell: f"label {cell // 2} = {cell % 2}" if reading.layout.n_outputs > 1 else f"class {cell}"
+class RiskRule(Rule):
+    """Masks of labels or pixels that miss at most `max_missed` of a row's positives, on average.
+
+    That average is over the held-out calibration rows and a new one that has positives, which must be exchangeable. The
+    rule is for multilabel outputs and binary segmentation.
+
+    Args:
+        max_missed: the share of a row's positives that may be left out.
+        score: a function of the result that is shaped as the mask, and low where a positive is likely. Or the name of
+            a field or a component, by which −log of the probability is divided. `None` takes that as it is.
+
+    Example:
+        ```python
+        tagger = capsa_like.DropoutWrapper(model, p=0.1, task="multilabel")  # each output as a label of its own
+        tags = (x_new[:, :3] > 0.5).float()
+
+        rule = capsa_like.RiskRule(max_missed=0.1).fit(tagger(x_new[:500]), tags[:500])
+        print(rule.summary(), rule(tagger(x_new[500:504])))
+        ```
+
+    References:
+        Angelopoulos, Bates, Fisch, Lei and Schuster (2024), Conformal Risk Control.
+    """
+
+    _decision = "positives"
+
+    def __init__(self, max_missed: float = 0.1, *, score: Score = None):
+        self.max_missed, self.score = check_share("max_missed", max_missed), check_score(score)
+
+    def fit(
+        self, out: Any, targets: Any, *, weights: Any = None, groups: Any = None, ignore_index: int | None = None
+    ) -> Self:
+        """Find the threshold, and return the rule. It needs at least 1 / `max_missed` − 1 rows with positives.
+
+        Args:
+            out: a result for held-out rows, or a model's bare logits, of binary labels or of two classes.
+            targets: those rows' targets. A row without positives, or out of scope, is left out.
+            weights: for each row, how much more common its kind will be later than it is here. Only the ratios matter.
+            groups: each row's group, as a name or a number. The guarantee then holds within each group.
+            ignore_index: a target that is left out. `None` takes the wrapper's.
+        """
+        view = self._calibration_view(out, targets, binary=True)
+        if has_real_targets(view.out) or (is_categorical(view.out) and view.layout.n_outputs != 2):
+            raise OptionError(
+                f"RiskRule is for binary labels or two classes, but out has task={view.out.task!r} with "
+                f"{view.layout.n_outputs} outputs. Use ConformalRule."
+            )
+        labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
+        all_scored = TargetScores.of(labelled, self._scores(view)[..., None].expand(-1, -1, 2))
+        by_row = RowIndex(all_scored.select(all_scored.in_scope), len(view))
+
+        def fit_group(rows: Tensor, row_weights: Tensor, where: str) -> GroupFit:
+            scored = by_row.lookup(rows)[0]
+            positives, negatives = (scored.select(scored.categories % 2 == value) for value in (1, 0))
+            with_positives = positives.row_weights(row_weights)
+            self._require_rows(with_positives, min_rows_conformal(self.max_missed), f" with positives{where}")
+            threshold = positives.threshold(row_weights, self.max_missed)
+            missed, specificity = (
+                weighted_mean(part.scores > threshold.value + threshold.margin, part.target_weights(row_weights))
+                for part in (positives, negatives)
+            )
+            note = f"it misses {missed:.1%} of the positives of {with_positives.count_nonzero():,} rows"
+            if len(negatives.rows):
+                note += f", and marks {1 - specificity:.1%} of the negatives"
+            return [threshold], f"{note}."
+
+        self._calibrate(view, groups, weights, fit_group)
+        return self
+
+    def __call__(self, out: Any, *, groups: Any = None) -> Tensor:
+        """Mark the labels or pixels that may be positive.
+
+        Args:
+            out: a result of the same wrapper and `measure` as in `fit`. Any other is refused.
+            groups: each row's group, or one for all, if `fit` had groups.
+
+        Returns:
+            A boolean mask that is shaped as `total`. It is empty at padding, and full for NaN.
+        """
+        state = self._fitted()
+        view = self._view(state.signature, out)
+        threshold, margin = state.per_row(groups, len(view))
+        scores = view.layout.restore_like(self._scores(view), view.out.total)
+        cutoff = (threshold + margin).view(-1, *[1] * (scores.ndim - 1))
+        return (~(scores > cutoff) & view.valid).to(view.device)
+
+    def _guarantee(self, state: RuleState) -> str:
+        return f"a mask misses at most {self.max_missed:.4g} of a row's positives, on average."
+
+    def _scores(self, view: ResultView) -> Tensor:
+        """Return the nonconformity score of the value 1 for each label, (P, L)."""
+        if not callable(self.score):
+            return label_scores(view, self.score)[0][..., 1]
+        values = view.like_total(view.values(self.score)).where(view.out.total.isfinite(), torch.nan)
+        return values.reshape(-1, 1) if is_categorical(view.out) else view.layout.flatten(values)
 
 
-def _require_cells(state: State, scores: Tensor) -> None:
-    if state["cells"] and math.prod(state["cells"]) != scores.shape[1] * scores.shape[2]:
-        raise DataError(f"The rule was fitted for {state['cells'][0]} labels, but is called with {scores.shape[1]}.")
+def _category_name(view: ResultView, category: int) -> str:
+    if is_categorical(view.out) or view.layout.n_outputs == 1:
+        return f"class {category}"
+    return f"label {category // 2} = {category % 2}"
 
 
-def _require_coverable(entries: Entries, weights: Tensor, miss: float, regression: bool, where: str) -> None:
-    """The threshold is infinite. For labels that gives every class, which covers all but what is out of scope."""
-    shares, worth = entries.shares(weights), worth_of(entries.row_weights(weights))
-    if ((outside := share_of(~entries.in_scope, shares)) * worth + 1) / (worth + 1) > miss + 1e-9:
+def _require_same_categories(state: RuleState, scores: Tensor) -> None:
+    if (shape := state.category_shape) and math.prod(shape) != scores.shape[1] * scores.shape[2]:
+        raise DataError(f"The rule was fitted for {shape[0]} labels, but is called with {scores.shape[1]}.")
+
+
+def _require_coverable(scored: TargetScores, weights: Tensor, alpha: float, regression: bool, where: str) -> None:
+    """Refuse an infinite threshold, unless it is for labels and the set of all classes reaches the coverage."""
+    target_weights, n = scored.target_weights(weights), effective_size(scored.row_weights(weights))
+    outside = weighted_mean(~scored.in_scope, target_weights)
+    if (outside * n + 1) / (n + 1) > alpha + 1e-9:
         raise DataError(
             f"{outside:.1%} of the held-out targets{where} are OUT_OF_SCOPE, and nothing covers those, so a coverage "
-            f"of {1 - miss:.4g} cannot be promised. Leave them out, for a promise among the rows that are in scope."
+            f"of {1 - alpha:.4g} cannot be guaranteed. Leave them out, for coverage among the rows that are in scope."
         )
     if regression:
         raise DataError(
-            f"{share_of(entries.scores.isinf(), shares):.0%} of the held-out targets{where} are missed by a prediction "
-            "with a variance of 0, so no multiple of the standard deviation covers enough of them. Give the result a "
-            "noise: variance= in decompose, or noise_std in a wrapper."
+            f"{weighted_mean(scored.scores.isinf(), target_weights):.0%} of the held-out targets{where} are missed by "
+            "a prediction with a variance of 0, so no multiple of the standard deviation covers enough of them. Give "
+            "the result a noise: variance= in decompose, or noise_std in a wrapper."
         )

@@ -1,163 +1,122 @@
-"""Whether a stream of results is still like the held-out ones.
+"""A monitor that raises an alarm once a stream of results is no longer exchangeable with a calibration set.
 
-What the monitor reads of each class, label or regression output, and the events whose rates it watches.
-
-Scores that many rows share, as when one input is a large part of the traffic.
-
-Rounding moves all those rows at once, by up to a percent under TF32. If that took them into another bin, it would look
-like a change. So each such score has an interval around it, and all scores in the interval are made equal.
+It runs the tests of `exchangeability`: a test martingale on each of K scores, and Fisher's test on the rates of events
+of each of C outputs. Test i has a share wᵢ of the false-alarm rate α, and the shares sum to 1. The evidence is
+maxᵢ wᵢ Wᵢ over the tests' evidences Wᵢ, so by the union bound it ever reaches 1/α with a chance of at most α.
 """
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from .._core.labelled import has_real_targets, is_categorical, row_means
 from .._errors import DataError, WrongTypeError, check_integer, check_share
+from .._runtime.registry import from_stored, stored_as, to_stored
 from .._tools.canvas import UNFAMILIAR, axes, entry, finished, free_colour
-from .martingale import Finding, Urn, advanced, bins_of, new_counts, new_urn, tested, thinning_of
-from .reading import UNCERTAINTY, Reading, Score, TextReading, checked_score
-from .rule import Fitted, State, require_finite_scores
-
-_FEWEST_TIED, _LEAST_SHARE = 4, 0.02  # of the held-out rows, to make a tie
-_TIED = 1e-4  # of a score's size
-_ABSORBED = 0.05  # the most of the other rows that an interval takes in
-
-
-def rounding_reach(scores: np.ndarray, spread: np.ndarray | float) -> np.ndarray:
-    """A generous bound on how far rounding moves these scores, given their standard deviation over all rows."""
-    return 0.05 * spread + 0.005 * np.abs(scores)
-
-
-def tie_intervals(scores: np.ndarray, jitter: float) -> list[list[float]]:
-    """Disjoint intervals [low, high] around the tied values of one score (n,). Continuous scores have none."""
-    ordered = np.sort(scores)
-    stops = np.searchsorted(ordered, ordered + np.minimum(jitter, _TIED * np.abs(ordered)), side="right")
-    tied, values = np.zeros(len(scores), bool), []
-    for start in np.flatnonzero(stops - np.arange(len(scores)) >= max(_FEWEST_TIED, _LEAST_SHARE * len(scores))):
-        if not tied[start]:
-            values.append(ordered[start])
-        tied[start : stops[start]] = True
-    others, absorbed, spread = ordered[~tied], int(_ABSORBED * len(scores)), float(scores.std())
-    intervals: list[list[float]] = []
-    for value in values:
-        reach = float(rounding_reach(value, spread))
-        if len(others) > absorbed:
-            reach = min(reach, np.sort(np.abs(others - value))[absorbed])
-        low, high = float(value - reach), float(value + reach)
-        if intervals and low <= intervals[-1][1]:
-            intervals[-1][1] = max(high, intervals[-1][1])
-        else:
-            intervals.append([low, high])
-    return intervals
-
-
-def snapped(scores: np.ndarray, intervals: list[list[list[float]]]) -> np.ndarray:
-    """The scores (n, K), with those that lie in one of their column's intervals moved to its middle."""
-    result = scores.copy()
-    for column, of_column in enumerate(intervals):
-        if of_column:
-            (lows, highs), values = np.array(of_column).T, scores[:, column]
-            at = np.searchsorted(highs, values).clip(max=len(highs) - 1)
-            result[:, column] = np.where((lows[at] <= values) & (values <= highs[at]), (lows + highs)[at] / 2, values)
-    return result
-
-
-MOST_OUTPUTS = 1024  # beyond this, outputs whose numbers differ by a multiple of it are pooled
-_BANDS = np.linspace([0.05, 0.35, 0.85], [0.15, 0.65, 0.95], 5)  # (levels, cuts): quantiles among which a cut lies
-
-
-class Outputs(NamedTuple):
-    """For n rows and C outputs."""
-
-    predicted: np.ndarray | None
-    """(n, C): whether the row predicts the class or the label anywhere. `None` in regression."""
-    means: np.ndarray
-    """(n, C): a class's share of the row's tokens or pixels, or the mean prediction."""
-
-    def events(self, cuts: np.ndarray | None) -> np.ndarray:
-        """(n, kinds × C): whether each output is predicted, and whether its mean is above each cut."""
-        above = [] if cuts is None else [self.means > cut for cut in cuts]
-        return np.concatenate(above if self.predicted is None else [self.predicted, *above], 1)
-
-
-def output_axis(reading: Reading) -> int | None:
-    """The axis of `prediction` that holds several outputs with fixed meanings, counted from the end, if any does."""
-    if isinstance(reading, TextReading) or reading.likelihood.classes_vary:
-        return None
-    shape, axis = reading.layout.shape, reading.layout.axis
-    if is_categorical(reading.out):
-        return axis
-    if len(shape) < 2:
-        return None
-    if axis is None:  # channels come first or last, and are fewer than the pixels or steps
-        axis = 1 - len(shape) if shape[1] < shape[-1] and bool(reading.real.all()) else -1
-    is_padded = not bool((reading.real == reading.real.narrow(axis, 0, 1)).all())
-    return None if is_padded or (shape[axis] == 1 and has_real_targets(reading.out)) else axis
-
-
-def outputs_of(reading: Reading, axis: int) -> Outputs:
-    out = reading.out
-    logits = _by_position(out.logits, axis)
-    width = min(logits.shape[2], MOST_OUTPUTS)
-    if is_categorical(out):
-        real = (reading.real & out.total.isfinite()).reshape(logits.shape[:2]).to(logits.dtype)
-        counts = logits.new_zeros(len(logits), width).scatter_add_(1, logits.argmax(2) % width, real)
-        shares = counts / real.sum(1, keepdim=True).clamp(min=1)
-        return Outputs((counts > 0).numpy(), shares.numpy())
-    real = _by_position(reading.real, axis)
-    means = _pooled(_by_position(out.prediction, axis).where(real, 0)) / _pooled(real).clamp(min=1)
-    return Outputs(None if has_real_targets(out) else (_pooled((logits > 0) & real) > 0).numpy(), means.numpy())
-
-
-def mean_logits(reading: Reading, axis: int) -> np.ndarray:
-    """(n, C): each output's mean over the row's real tokens or pixels."""
-    logits = _by_position(reading.out.logits, axis)
-    real = reading.real.unsqueeze(axis).expand_as(reading.out.logits) if is_categorical(reading.out) else reading.real
-    used = _by_position(real, axis) & logits.isfinite()
-    return (_pooled(logits.where(used, 0)) / _pooled(used).clamp(min=1)).numpy()
-
-
-def cuts_of(means: np.ndarray) -> np.ndarray:
-    """(3, C): a low, a middle and a high cut for each output, each in a gap so that no tied value is near it."""
-    quantiles, spread = np.quantile(means, _BANDS, axis=0, method="nearest"), means.std(0)
-    gaps = np.diff(quantiles, axis=0)
-    low, gap = np.take_along_axis(quantiles, gaps.argmax(0)[None], 0)[0], gaps.max(0)
-    is_tied = gap <= 0.01 * spread + 1e-5 * np.abs(low)
-    return low + np.where(is_tied, rounding_reach(low, spread), gap / 2)
-
-
-def _by_position(values: Tensor, axis: int) -> Tensor:
-    """(n, positions, outputs)"""
-    values = values.movedim(axis, -1)
-    return values.reshape(len(values), math.prod(values.shape[1:-1]), values.shape[-1])
-
-
-def _pooled(values: Tensor) -> Tensor:
-    """(n, positions, outputs) -> sums (n, C)"""
-    sums = values.sum(1, dtype=torch.float64)
-    if sums.shape[1] <= MOST_OUTPUTS:
-        return sums
-    columns = torch.arange(sums.shape[1], device="cpu") % MOST_OUTPUTS
-    return sums.new_zeros(len(sums), MOST_OUTPUTS).index_add_(1, columns, sums)
-
+from .exchangeability import (
+    Martingale,
+    WindowTest,
+    advance_martingale,
+    estimate_thinning,
+    new_event_counts,
+    new_martingale,
+    quantile_bins,
+    rounding_bound,
+    run_window_tests,
+    snap_ties,
+    tie_intervals,
+)
+from .result_view import UNCERTAINTY, ResultView, Score, TextView, check_score, require_finite_scores
+from .rule import Calibrated, Signature
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FEWEST = 20
-_CHUNK = 1024  # rows at a time
-_HISTORY = 1024  # points, at most
-_MOST_EVIDENCE = 700.0  # its log, so that a float can hold it
-_JITTER, _ROUNDING = 1e-4, 1e-5  # of a score's deviation, and of its size
-_FOR_CUTS = 8  # one held-out row in so many places the cuts of the outputs, and is left out of their counts
+_MIN_ROWS = 20
+_ROWS_AT_ONCE = 1024
+_MAX_HISTORY = 1024  # points
+_MAX_LOG_EVIDENCE = 700.0  # so that a float can hold the evidence
+_JITTER, _ROUNDING = 1e-4, 1e-5  # of a score's standard deviation, and of its size
+_MAX_OUTPUTS = 1024  # beyond this, outputs whose numbers differ by a multiple of it are pooled
+_CUT_EVERY = 8  # one calibration row in so many places the cuts of the outputs, and is left out of their counts
+_CUT_QUANTILES = np.linspace([0.05, 0.35, 0.85], [0.15, 0.65, 0.95], 5)  # each column has the range of one cut
 _PREDICTION, _CUSTOM = "prediction", "score"
 
 
-class DriftMonitor(Fitted):
+@stored_as("watched", "edges", "gaps", "jitter", "shares", "held_out", "thinning", "ties", "cuts", "held_out_events")
+@dataclass(frozen=True)
+class _Reference:
+    """What `fit` keeps of the calibration set. Counts are divided by `thinning`."""
+
+    score_names: list[str]
+    edges: np.ndarray
+    """(K, bins − 1)"""
+    gaps: np.ndarray
+    """(K, bins)"""
+    jitter: np.ndarray
+    """(K,): the width of the noise that breaks ties."""
+    shares: np.ndarray
+    """(K,): each score's share of α. The events have the rest."""
+    n_rows: int
+    thinning: int = 1
+    ties: Sequence[list[list[float]]] = ()
+    cuts: np.ndarray | None = None
+    """(3, C): a row's mean output above a cut is an event. `None` where a row has one class."""
+    event_counts: np.ndarray | None = None
+
+
+@stored_as("axis", "size", "noun", "rows")
+@dataclass(frozen=True)
+class _OutputAxis:
+    """The axis of the classes, labels or regression outputs whose events are counted."""
+
+    axis: int
+    size: int
+    noun: str
+    n_counted: float
+    """The number of calibration rows behind the reference's `event_counts`."""
+
+
+@stored_as("drawn", "rows", "evidence", "history", "stride", "event_counts")
+@dataclass(frozen=True)
+class _Stream:
+    """What the monitor has seen since `fit` or `reset`."""
+
+    noise_offset: int
+    """The number of rows that have had tie-breaking noise. `reset` keeps it."""
+    n_rows: int
+    log_evidence: float
+    history: np.ndarray
+    """The log evidence after every `stride`-th row that thinning keeps."""
+    stride: int
+    event_counts: np.ndarray | None = None
+
+
+@stored_as("row", "since", "score")
+@dataclass(frozen=True)
+class _Alarm:
+    row: int
+    change_point: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class _State:
+    signature: Signature
+    reference: _Reference
+    outputs: _OutputAxis | None
+    martingale: Martingale
+    stream: _Stream
+    alarm: _Alarm | None
+
+
+class DriftMonitor(Calibrated[_State]):
     """Watches results in the order of their arrival, and alarms once they differ from the held-out ones.
 
     The chance that it ever alarms on an unchanged stream, however long, is at most `false_alarms`. That chance is over
@@ -180,11 +139,11 @@ class DriftMonitor(Fitted):
         ```
     """
 
-    _reads_text = True
-    _judges_familiarity = True
+    _takes_text = True
+    _detects_ood = True
 
     def __init__(self, false_alarms: float = 0.01, *, score: Score = None, seed: int = 0):
-        self.false_alarms, self.score = check_share("false_alarms", false_alarms), checked_score(score)
+        self.false_alarms, self.score = check_share("false_alarms", false_alarms), check_score(score)
         self.seed = check_integer("seed", seed, minimum=0)
 
     def fit(self, out: Any, *, mask: Any = None) -> Self:
@@ -195,24 +154,26 @@ class DriftMonitor(Fitted):
                 if they have one. Or a model's bare logits, or what `generate` returned.
             mask: `True` at the real tokens of padded rows, if the result has no `mask`. `update` then needs one too.
         """
-        reading = self._held_out(out, mask=mask)
-        if len(reading) < _FEWEST:
-            raise DataError(f"{self!r} needs at least {_FEWEST} held-out rows, but there are {len(reading)}.")
-        watched = [_CUSTOM] if self.score is not None else _default_scores(reading)
-        scores = np.stack([require_finite_scores(self._score(reading, name)).numpy() for name in watched], 1)
-        axis = output_axis(reading) if self.score is None else None
+        view = self._calibration_view(out, mask=mask)
+        if len(view) < _MIN_ROWS:
+            raise DataError(f"{self!r} needs at least {_MIN_ROWS} held-out rows, but there are {len(view)}.")
+        names = _default_scores(view) if self.score is None else [_CUSTOM]
+        axis = _find_output_axis(view) if self.score is None else None
+        scores = np.stack([require_finite_scores(self._score(view, name)).numpy() for name in names], 1)
         jitter = _JITTER * scores.std(0) + _ROUNDING * np.abs(scores).mean(0) + 1e-30
         ties = [tie_intervals(column, width) for column, width in zip(scores.T, jitter, strict=True)]
-        scores = snapped(scores, ties)
-        thinning = _thinning(reading, scores, axis)
-        edges, gaps = bins_of(scores + jitter * self._noise(0, scores.shape))
-        shares = np.array([max(1, len(watched) - 1) if name == "novelty" else 1 for name in watched])
-        fitted = {"watched": watched, "edges": edges, "gaps": gaps / thinning, "jitter": jitter, "ties": ties}
-        fitted |= {"shares": shares / shares.sum(), "thinning": thinning, "outputs": None}
+        scores = snap_ties(scores, ties)
+        thinning = _thinning(view, scores, axis)
+        edges, gaps = quantile_bins(scores + jitter * self._noise(0, scores.shape))
+        weights = np.array([max(1, len(names) - 1) if name == "novelty" else 1 for name in names])
+        shares = weights / weights.sum()
+        outputs = cuts = counts = None
         if axis is not None:
-            fitted["shares"][-1] /= 2  # the prediction gives half of its share to the rates
-            fitted |= _fitted_rates(reading, axis, thinning)
-        self._keep(reading, _started(fitted | {"held_out": len(reading), "drawn": len(reading)}))
+            shares[-1] /= 2  # the prediction gives half of its share to the events
+            outputs, cuts, counts = _fit_events(view, axis, thinning)
+        reference = _Reference(names, edges, gaps / thinning, jitter, shares, len(view), thinning, ties, cuts, counts)
+        with self._lock:
+            self._state = _initial_state(Signature.of(view), reference, outputs, noise_offset=len(view))
         return self
 
     def update(self, out: Any, *, mask: Any = None) -> bool:
@@ -225,82 +186,89 @@ class DriftMonitor(Fitted):
         Returns:
             `True` once the stream has changed, and from then until `reset`.
         """
-        reading = self._read(state := self._fitted(), out, mask)
-        scores = np.stack([self._score(reading, name).numpy() for name in state["watched"]], 1)
-        outputs, events = state["outputs"], None
-        if outputs and reading.layout.shape[outputs["axis"]] == outputs["size"]:
-            events = outputs_of(reading, outputs["axis"]).events(state["cuts"])
+        state = self._fitted()
+        view = self._view(state.signature, out, mask)
+        reference, outputs, events = state.reference, state.outputs, None
+        scores = np.stack([self._score(view, name).numpy() for name in reference.score_names], 1)
+        if outputs and view.layout.shape[outputs.axis] == outputs.size:
+            events = _events(*_summarise_outputs(view, outputs.axis), reference.cuts)
         with self._lock:
             state = self._fitted()
-            if events is None:  # the axis changed its length, so it held pixels or steps, and no outputs
-                state = state | {"outputs": None}
-            rows, drawn = state["rows"] + len(scores), state["drawn"] + len(scores)
-            scores = snapped(scores, state["ties"]) + state["jitter"] * self._noise(state["drawn"], scores.shape)
-            bins = (~(scores[..., None] <= state["edges"])).sum(-1)  # NaN is the highest
-            kept = self._kept_rows(state["rows"], rows, state["thinning"])
-            for start in range(0, len(kept), _CHUNK):
-                if state["alarm"]:
+            reference, first_row, offset = state.reference, state.stream.n_rows, state.stream.noise_offset
+            if events is None:  # if the axis changed its length, it held pixels or steps, and no outputs
+                state = replace(state, outputs=None)
+            scores = snap_ties(scores, reference.ties) + reference.jitter * self._noise(offset, scores.shape)
+            bins = (~(scores[..., None] <= reference.edges)).sum(-1)  # NaN is the highest
+            rows = self._thinned_rows(first_row, first_row + len(view), reference.thinning) - first_row
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                if state.alarm:
                     break
-                chunk = kept[start : start + _CHUNK] - state["rows"]
-                state = self._advanced(state, chunk, bins[chunk], None if events is None else events[chunk])
-            self._state = state | {"rows": rows, "drawn": drawn}
-        return state["alarm"] is not None
+                chunk = rows[start : start + _ROWS_AT_ONCE]
+                state = self._advance(state, first_row + chunk, bins[chunk], None if events is None else events[chunk])
+            stream = replace(state.stream, n_rows=first_row + len(view), noise_offset=offset + len(view))
+            self._state = replace(state, stream=stream)
+        return state.alarm is not None
 
     def reset(self) -> Self:
-        """Forgets the stream and the alarm, and keeps the held-out rows. The chance of a false alarm starts anew."""
+        """Forget the stream and the alarm, and keep the held-out rows. The chance of a false alarm starts anew."""
         with self._lock:
-            self._state = _started(self._fitted())
+            state = self._fitted()
+            self._state = _initial_state(state.signature, state.reference, state.outputs, state.stream.noise_offset)
         return self
 
     @property
     def evidence_(self) -> float:
         """The evidence of a change. It starts at 1 or less, and stops at the alarm, which is at 1 / `false_alarms`."""
-        return math.exp(self._fitted()["evidence"])
+        return math.exp(self._fitted().stream.log_evidence)
 
     @property
     def rows_(self) -> int:
         """How many rows it has had since `fit` or `reset`."""
-        return self._fitted()["rows"]
+        return self._fitted().stream.n_rows
 
     @property
     def alarmed_at_(self) -> int | None:
         """The row that raised the alarm, counted from 0. `None` before an alarm."""
-        return (self._fitted()["alarm"] or {}).get("row")
+        return alarm.row if (alarm := self._fitted().alarm) else None
 
     @property
     def changed_at_(self) -> int | None:
         """The likeliest first row of the change, counted from 0. `None` before an alarm."""
-        return (self._fitted()["alarm"] or {}).get("since")
+        return alarm.change_point if (alarm := self._fitted().alarm) else None
 
     def summary(self) -> str:
-        """What it watches, and what it has found, in plain words."""
+        """Describe what it watches, and what it has found, in plain words."""
         state = self._fitted()
-        found = f"No change in {state['rows']:,} rows: the evidence is {math.exp(state['evidence']):.3g}"
-        found += f", and the alarm is at {1 / self.false_alarms:.4g}."
-        if alarm := state["alarm"]:
-            found = f"Alarm at row {alarm['row']:,}: the {alarm['score']} changed at about row {alarm['since']:,}."
-        watched = state["watched"] + ([f"each {state['outputs']['noun']}"] if state["outputs"] else [])
-        text = f"{self!r} compares {', '.join(watched)} with {state['held_out']:,} held-out rows. {found}"
-        if state["thinning"] > 1:
+        reference, stream = state.reference, state.stream
+        watched = reference.score_names + ([f"each {state.outputs.noun}"] if state.outputs else [])
+        text = f"{self!r} compares {', '.join(watched)} with {reference.n_rows:,} held-out rows. "
+        if alarm := state.alarm:
+            text += f"Alarm at row {alarm.row:,}: the {alarm.cause} changed at about row {alarm.change_point:,}."
+        else:
+            text += f"No change in {stream.n_rows:,} rows: the evidence is {math.exp(stream.log_evidence):.3g}"
+            text += f", and the alarm is at {1 / self.false_alarms:.4g}."
+        if reference.thinning > 1:
             text += (
-                f" The held-out rows depend on each other, so it reads one row in {state['thinning']:,}, and the "
+                f" The held-out rows depend on each other, so it reads one row in {reference.thinning:,}, and the "
                 "chance of a false alarm is approximate."
             )
         return text
 
-    def _score(self, reading: Reading, name: str) -> Tensor:
+    def _score(self, view: ResultView, name: str) -> Tensor:
         if name != _PREDICTION:
-            return reading.row_scores(self.score or name)
-        out = reading.out
-        values = out.logits.argmax(reading.layout.axis) + 0 * out.total if is_categorical(out) else out.prediction
-        return row_means(values, reading.real)
+            return view.row_scores(self.score or name)
+        out = view.out
+        if not is_categorical(out):
+            return row_means(out.prediction, view.valid)
+        classes = out.logits.argmax(view.layout.axis).to(out.total)
+        return row_means(classes.where(out.total.isfinite(), torch.nan), view.valid)
 
-    def _noise(self, drawn: int, shape: tuple[int, ...]) -> np.ndarray:
-        """A row's noise depends on its place alone, so batches and restarts change nothing."""
-        return np.random.Generator(np.random.PCG64(self.seed).advance(drawn * shape[1])).random(shape)
+    def _noise(self, offset: int, shape: tuple[int, ...]) -> np.ndarray:
+        """Draw uniform noise (rows, K). A row's depends on its number alone, so batches and restarts change nothing."""
+        return np.random.Generator(np.random.PCG64(self.seed).advance(offset * shape[1])).random(shape)
 
-    def _kept_rows(self, start: int, stop: int, thinning: int) -> np.ndarray:
-        """The rows to read, of those from `start` to `stop`: a random one of each block, so that no season aliases."""
+    def _thinned_rows(self, start: int, stop: int, thinning: int) -> np.ndarray:
+        """Choose the rows to read from `start` to `stop`: a random one of each block, so that no season aliases."""
         if thinning == 1:
             return np.arange(start, stop)
         blocks = np.arange(start // thinning, stop // thinning + 1)
@@ -308,95 +276,68 @@ class DriftMonitor(Fitted):
         rows = blocks * thinning + (offsets * thinning).astype(int)
         return rows[(start <= rows) & (rows < stop)]
 
-    def _advanced(self, state: State, rows: np.ndarray, bins: np.ndarray, events: np.ndarray | None) -> State:
-        """The state after these rows of the batch. The tests number only the rows that thinning keeps."""
-        before, alarm = Urn(*(state[name] for name in Urn._fields)), None
-        seen = (state["rows"] + int(rows[0])) // state["thinning"]
-        urn, wealth = advanced(before, bins, seen)
-        wealth += np.log(state["shares"])
-        evidence, findings = wealth.max(1), dict[int, Finding]()
-        if events is not None and (outputs := state["outputs"]):
-            exclusive = state["cuts"] is None
-            counts, found = tested(state["event_counts"], events, seen, outputs["rows"], exclusive=exclusive)
-            state, log_share = state | {"event_counts": counts}, math.log(1 - state["shares"].sum())
-            for finding in found:
-                if finding.log_evidence + log_share > evidence[at := finding.end - seen]:
-                    evidence[at], findings[at] = finding.log_evidence + log_share, finding
-        if (reached := evidence >= -math.log(self.false_alarms)).any():
+    def _advance(self, state: _State, rows: np.ndarray, bins: np.ndarray, events: np.ndarray | None) -> _State:
+        """Test these rows of the stream, up to an alarm. The tests number only the rows that thinning keeps."""
+        reference, outputs, stream = state.reference, state.outputs, state.stream
+        n_seen = int(rows[0]) // reference.thinning
+        martingale, log_wealth = advance_martingale(state.martingale, bins, n_seen)
+        log_wealth += np.log(reference.shares)
+        log_evidence = log_wealth.max(1)
+
+        counts = stream.event_counts
+        leading: dict[int, WindowTest] = {}  # at the rows where a window's test beats every martingale
+        if events is not None and outputs and counts is not None:
+            counts, tests = run_window_tests(
+                counts, events, n_seen, outputs.n_counted, exclusive=reference.cuts is None
+            )
+            log_share = math.log(1 - reference.shares.sum())
+            for test in tests:
+                if test.log_evidence + log_share > log_evidence[row := test.end - n_seen]:
+                    log_evidence[row] = test.log_evidence + log_share
+                    leading[row] = test
+
+        alarm = None
+        if (reached := log_evidence >= -math.log(self.false_alarms)).any():
             last = int(reached.argmax())
-            urn, evidence, at = advanced(before, bins[: last + 1], seen)[0], evidence[: last + 1], wealth[last].argmax()
-            since, name = int(urn.start[at, urn.wealth[at].argmax()]), state["watched"][at]
-            if last in findings:
-                since, name = findings[last].start, _name_of(findings[last].event, state["outputs"])
-            alarm = {"row": state["rows"] + int(rows[last]), "since": since * state["thinning"], "score": name}
-        history, stride = state["history"], state["stride"]
-        if len(new := evidence[-seen % stride :: stride]):
-            history = np.concatenate([history, new])
-        while len(history) > _HISTORY:
+            log_evidence = log_evidence[: last + 1]
+            martingale = advance_martingale(state.martingale, bins[: last + 1], n_seen)[0]
+            if outputs and last in leading:
+                start, cause = leading[last].start, _event_name(leading[last].event, outputs)
+            else:
+                k = log_wealth[last].argmax()
+                start, cause = (
+                    int(martingale.best_start[k, martingale.log_wealth[k].argmax()]),
+                    reference.score_names[k],
+                )
+            alarm = _Alarm(int(rows[last]), start * reference.thinning, cause)
+
+        stride = stream.stride
+        history = np.concatenate([stream.history, log_evidence[-n_seen % stride :: stride]])
+        while len(history) > _MAX_HISTORY:
             history, stride = history[::2], 2 * stride
-        moved = {"evidence": min(float(evidence[-1]), _MOST_EVIDENCE), "history": history, "stride": stride}
-        return state | urn._asdict() | moved | {"alarm": alarm}
+        latest = min(float(log_evidence[-1]), _MAX_LOG_EVIDENCE)
+        stream = _Stream(stream.noise_offset, stream.n_rows, latest, history, stride, counts)
+        return _State(state.signature, reference, outputs, martingale, stream, alarm)
 
-    def _restore(self, state: State) -> None:
-        arrays = {name: value.numpy() for name, value in state.items() if isinstance(value, Tensor)}
-        super()._restore({"thinning": 1, "ties": [], "outputs": None} | state | arrays)  # 0.11 had none of the three
+    def _to_stored(self, state: _State) -> dict[str, Any]:
+        stored: dict[str, Any] = {
+            "outputs": to_stored(state.outputs) if state.outputs else None,
+            "alarm": to_stored(state.alarm) if state.alarm else None,
+        }
+        for part in (state.signature, state.reference, state.martingale, state.stream):
+            stored |= to_stored(part)
+        return stored
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(attributes)
-        if self._state is not None:
-            self._restore(self._state)
-
-
-def _default_scores(reading: Reading) -> list[str]:
-    if isinstance(reading, TextReading):
-        return [UNCERTAINTY, "length"]
-    out = reading.out
-    has = {"novelty": out.novelty is not None, "total": out.total.isfinite().any(), "epistemic": out.epistemic.any()}
-    return [*filter(has.get, has), _PREDICTION]
-
-
-def _has_one_class(reading: Reading) -> bool:
-    return is_categorical(reading.out) and reading.layout.one_a_row
-
-
-def _thinning(reading: Reading, scores: np.ndarray, axis: int | None) -> int:
-    if axis is None:
-        return thinning_of(scores, np.zeros((len(scores), 0)), None)
-    logits = mean_logits(reading, axis)
-    if _has_one_class(reading):  # then the prediction, which comes last, is the class
-        return thinning_of(scores[:, :-1], logits, reading.out.logits.argmax(axis).flatten().numpy())
-    return thinning_of(scores, logits, None)
-
-
-def _fitted_rates(reading: Reading, axis: int, thinning: int) -> State:
-    """The cuts come from other rows than the counts, so that Fisher's test stays exact."""
-    outputs, counted, cuts = outputs_of(reading, axis), np.ones(len(reading), bool), None
-    if not _has_one_class(reading):
-        counted[::_FOR_CUTS] = False
-        cuts = cuts_of(outputs.means[~counted])
-    noun = "class" if is_categorical(reading.out) else "output" if has_real_targets(reading.out) else "label"
-    facts = {"axis": axis, "size": reading.layout.shape[axis], "noun": noun, "rows": int(counted.sum()) / thinning}
-    return {"outputs": facts, "cuts": cuts, "held_out_events": outputs.events(cuts)[counted].sum(0) / thinning}
-
-
-def _name_of(event: int | None, outputs: dict[str, Any]) -> str:
-    if event is None or outputs["size"] > MOST_OUTPUTS:
-        return "mix of classes" if outputs["noun"] == "class" else f"mix of {outputs['noun']}s"
-    return f"prediction of {outputs['noun']} {event % outputs['size']}"
-
-
-def _started(state: State) -> State:
-    """The state before the stream's first row. `history` holds the log evidence after every `stride`-th kept row."""
-    stream = {
-        "rows": 0,
-        "evidence": math.log(state["shares"].max()),
-        "history": np.zeros(0),
-        "stride": 1,
-        "alarm": None,
-    }
-    if state["outputs"]:
-        stream["event_counts"] = new_counts(state["held_out_events"])
-    return state | new_urn(state["gaps"])._asdict() | stream
+    def _from_stored(self, stored: dict[str, Any]) -> _State:
+        stored = {key: value.numpy() if isinstance(value, Tensor) else value for key, value in stored.items()}
+        return _State(
+            from_stored(Signature, stored),
+            from_stored(_Reference, stored),
+            from_stored(_OutputAxis, stored["outputs"]) if stored.get("outputs") else None,
+            from_stored(Martingale, stored),
+            from_stored(_Stream, stored),
+            from_stored(_Alarm, stored["alarm"]) if stored["alarm"] else None,
+        )
 
 
 def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None, label: str = "") -> "Axes":
@@ -424,14 +365,130 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None, label: str = 
     if not isinstance(monitor, DriftMonitor):
         raise WrongTypeError(f"monitor must be a DriftMonitor, but it is a {type(monitor).__name__}.")
     state, ax = monitor._fitted(), axes(ax)
-    alarm, limit, colour = state["alarm"], 1 / monitor.false_alarms, free_colour(ax, (state["origin"] or [""])[0])
-    last = alarm["row"] if alarm else max(0, state["rows"] - 1)
-    rows = [*state["thinning"] * state["stride"] * np.arange(len(state["history"])), last]
-    found = f"alarm at row {last:,}" if alarm else f"no alarm in {state['rows']:,} rows"
-    ax.plot(rows, np.exp([*state["history"], state["evidence"]]), color=colour, label=entry(label, found))
-    ax.axhline(limit, color=colour, linestyle="-.", linewidth=1.2, label=f"threshold at {limit:.4g}")
+    stream, alarm, threshold = state.stream, state.alarm, 1 / monitor.false_alarms
+    colour = free_colour(ax, state.signature.origin[0] if state.signature.origin else "")
+    last = alarm.row if alarm else max(0, stream.n_rows - 1)
+    rows = [*state.reference.thinning * stream.stride * np.arange(len(stream.history)), last]
+    outcome = f"alarm at row {last:,}" if alarm else f"no alarm in {stream.n_rows:,} rows"
+    ax.plot(rows, np.exp([*stream.history, stream.log_evidence]), color=colour, label=entry(label, outcome))
+    ax.axhline(threshold, color=colour, linestyle="-.", linewidth=1.2, label=f"threshold at {threshold:.4g}")
     if alarm:
-        changed = f"{alarm['score']} changed at about row {alarm['since']:,}"
-        ax.axvline(alarm["since"], color=UNFAMILIAR, linestyle=":", label=changed)
+        changed = f"{alarm.cause} changed at about row {alarm.change_point:,}"
+        ax.axvline(alarm.change_point, color=UNFAMILIAR, linestyle=":", label=changed)
     ax.set_yscale("log")
     return finished(ax, "row of the stream", "evidence of a change")
+
+
+def _initial_state(
+    signature: Signature, reference: _Reference, outputs: _OutputAxis | None, noise_offset: int
+) -> _State:
+    counts = None if reference.event_counts is None else new_event_counts(reference.event_counts)
+    stream = _Stream(noise_offset, 0, math.log(reference.shares.max()), np.zeros(0), 1, counts)
+    return _State(signature, reference, outputs, new_martingale(reference.gaps), stream, None)
+
+
+def _default_scores(view: ResultView) -> list[str]:
+    if isinstance(view, TextView):
+        return [UNCERTAINTY, "length"]
+    out = view.out
+    has = {"novelty": out.novelty is not None, "total": out.total.isfinite().any(), "epistemic": out.epistemic.any()}
+    return [*(name for name in has if has[name]), _PREDICTION]
+
+
+def _has_one_class(view: ResultView) -> bool:
+    return is_categorical(view.out) and view.layout.one_a_row
+
+
+def _thinning(view: ResultView, scores: np.ndarray, axis: int | None) -> int:
+    """Estimate the thinning from the scores, and from each row's mean logits if the outputs have an axis."""
+    if axis is None:
+        return estimate_thinning(scores, np.zeros((len(scores), 0)), None)
+    logits = _by_position(view.out.logits, axis)
+    valid = view.valid.unsqueeze(axis).expand_as(view.out.logits) if is_categorical(view.out) else view.valid
+    mean_logits = _pooled_mean(logits, _by_position(valid, axis) & logits.isfinite())
+    if _has_one_class(view):  # then the prediction, which comes last, is the class
+        return estimate_thinning(scores[:, :-1], mean_logits, view.out.logits.argmax(axis).flatten().numpy())
+    return estimate_thinning(scores, mean_logits, None)
+
+
+def _find_output_axis(view: ResultView) -> int | None:
+    """Return the axis of `prediction` that holds several outputs with fixed meanings, counted from the end, if any."""
+    if isinstance(view, TextView) or view.likelihood.classes_vary:
+        return None
+    shape, axis = view.layout.shape, view.layout.axis
+    if is_categorical(view.out):
+        return axis
+    if len(shape) < 2:
+        return None
+    if axis is None:  # channels come first or last, and are fewer than the pixels or steps
+        axis = 1 - len(shape) if shape[1] < shape[-1] and view.valid.all() else -1
+    is_padded = (view.valid != view.valid.narrow(axis, 0, 1)).any()
+    return None if is_padded or (shape[axis] == 1 and has_real_targets(view.out)) else axis
+
+
+def _fit_events(view: ResultView, axis: int, thinning: int) -> tuple[_OutputAxis, np.ndarray | None, np.ndarray]:
+    """Place the cuts and count the events. The cuts come from other rows than the counts, so Fisher's test is exact."""
+    predicted, means = _summarise_outputs(view, axis)
+    counted, cuts = np.ones(len(view), bool), None
+    if not _has_one_class(view):
+        counted[::_CUT_EVERY] = False
+        cuts = _place_cuts(means[~counted])
+    noun = "class" if is_categorical(view.out) else "output" if has_real_targets(view.out) else "label"
+    outputs = _OutputAxis(axis, view.layout.shape[axis], noun, int(counted.sum()) / thinning)
+    return outputs, cuts, _events(predicted, means, cuts)[counted].sum(0) / thinning
+
+
+def _summarise_outputs(view: ResultView, axis: int) -> tuple[np.ndarray | None, np.ndarray]:
+    """Return two arrays (rows, C): whether a row predicts a class or a label anywhere, and the output's mean.
+
+    The first is `None` in regression. The mean of a class is its share of the row's tokens or pixels.
+    """
+    out = view.out
+    logits = _by_position(out.logits, axis)
+    if is_categorical(out):
+        width = min(logits.shape[2], _MAX_OUTPUTS)
+        valid = (view.valid & out.total.isfinite()).reshape(logits.shape[:2]).to(logits.dtype)
+        counts = logits.new_zeros(len(logits), width).scatter_add_(1, logits.argmax(2) % width, valid)
+        return (counts > 0).numpy(), (counts / valid.sum(1, keepdim=True).clamp(min=1)).numpy()
+    valid = _by_position(view.valid, axis)
+    predicted = None if has_real_targets(out) else (_pooled_sum((logits > 0) & valid) > 0).numpy()
+    return predicted, _pooled_mean(_by_position(out.prediction, axis), valid)
+
+
+def _events(predicted: np.ndarray | None, means: np.ndarray, cuts: np.ndarray | None) -> np.ndarray:
+    """Return booleans (rows, kinds × C): whether each output is predicted, and whether its mean is above each cut."""
+    above = [] if cuts is None else [means > cut for cut in cuts]
+    return np.concatenate(above if predicted is None else [predicted, *above], 1)
+
+
+def _place_cuts(means: np.ndarray) -> np.ndarray:
+    """Return a low, a middle and a high cut for each output, (3, C), each in a gap so that no tied value is near it."""
+    quantiles, std = np.quantile(means, _CUT_QUANTILES, axis=0, method="nearest"), means.std(0)
+    gaps = np.diff(quantiles, axis=0)
+    low, gap = np.take_along_axis(quantiles, gaps.argmax(0)[None], 0)[0], gaps.max(0)
+    is_tied = gap <= 0.01 * std + 1e-5 * np.abs(low)
+    return low + np.where(is_tied, rounding_bound(low, std), gap / 2)
+
+
+def _event_name(event: int | None, outputs: _OutputAxis) -> str:
+    if event is None or outputs.size > _MAX_OUTPUTS:
+        return "mix of classes" if outputs.noun == "class" else f"mix of {outputs.noun}s"
+    return f"prediction of {outputs.noun} {event % outputs.size}"
+
+
+def _by_position(values: Tensor, axis: int) -> Tensor:
+    """Reshape to (rows, positions, outputs), where the outputs are on `axis`."""
+    return rearrange(values.movedim(axis, -1), "row ... output -> row (...) output")
+
+
+def _pooled_mean(values: Tensor, valid: Tensor) -> np.ndarray:
+    return (_pooled_sum(values.where(valid, 0)) / _pooled_sum(valid).clamp(min=1)).numpy()
+
+
+def _pooled_sum(values: Tensor) -> Tensor:
+    """Sum (rows, positions, outputs) to (rows, C), with at most `_MAX_OUTPUTS` columns."""
+    sums = values.sum(1, dtype=torch.float64)
+    if sums.shape[1] <= _MAX_OUTPUTS:
+        return sums
+    columns = torch.arange(sums.shape[1], device="cpu") % _MAX_OUTPUTS
+    return sums.new_zeros(len(sums), _MAX_OUTPUTS).index_add_(1, columns, sums)

@@ -1,17 +1,10 @@
-"""Quantile tracking (Angelopoulos, Candès and Tibshirani, 2023), for feedback that comes in batches of any sizes.
+"""Nonconformity scores: how badly a possible target suits a prediction. A set holds the targets that score low.
 
-A threshold moves by step × (misses − miss × rows), in asinh(threshold / unit): by a ratio where it is large, and still
-able to cross 0. A large batch needs a smaller step, or the threshold would oscillate. But then its rows count for less,
-and the share of misses over all rows can settle anywhere.
+- A class or a binary label y scores −log p(y), or by regularised adaptive prediction sets (RAPS).
+- A real target y scores max(lower − y, y − upper) / σ, around the model's interval, which may be one point.
 
-So each threshold has an anchor, which moves by the smallest step so far, and the threshold stays within a fixed
-distance of it. The anchor is bounded and its steps never grow, so the share of misses over all rows tends to `miss`.
-Within that distance the threshold moves as suits the batch at hand. From above it is drawn back gradually, so that sets
-can still widen quickly after one huge batch.
-
-An index from rows to their entries, so that a group's entries are found without a pass over all of them.
-
-How badly each possible target suits a prediction. A set or an interval holds those that suit well enough.
+Shapes: P positions (rows, tokens or pixels), each with L choices among K values. Classification has L = 1 and K
+classes. Binary labels have L labels and K = 2. Regression has L outputs and K = 1.
 """
 
 from typing import NamedTuple
@@ -21,204 +14,142 @@ from torch import Tensor
 
 from .._core.labelled import Labelled, is_categorical, log_probabilities
 from .._errors import DataError, OptionError
-from .reading import Reading, Score
-from .rule import Limit, conformal_limit, worth_of
+from .result_view import ResultView, Score
+from .thresholds import Threshold, conformal_threshold, effective_size
 
-ADAPTIVE = "adaptive"
-_FREE_RANKS, _PENALTY = 5, 0.01
-_NO_CELL = -1
-
-
-class Entries(NamedTuple):
-    """One for each held-out target, or for each class that a soft one has. All are (E,)."""
-
-    rows: Tensor
-    cells: Tensor
-    """The class, or 2 × the label + its value. A target that is out of scope has none, and an infinite score."""
-    scores: Tensor
-    mass: Tensor
-
-    def some(self, index: Tensor) -> "Entries":
-        return Entries(*(own[index] for own in self))
-
-    @property
-    def in_scope(self) -> Tensor:
-        return self.cells != _NO_CELL
-
-    def worst_of_each_row(self, rows: int) -> "Entries":
-        worst = self.scores.new_zeros(rows).scatter_reduce(0, self.rows, self.scores, "amax", include_self=False)
-        used = self.rows.unique()
-        cells = torch.zeros_like(used).masked_fill(torch.isin(used, self.rows[~self.in_scope]), _NO_CELL)
-        return Entries(used, cells, worst[used], torch.ones_like(worst[used]))
-
-    def row_weights(self, weights: Tensor) -> Tensor:
-        """0 for a row that has none of these entries."""
-        return weights * self.rows.bincount(self.mass, len(weights)).clamp(max=1)
-
-    def shares(self, weights: Tensor) -> Tensor:
-        """A row's entries share its weight."""
-        return self.mass * (weights / self.rows.bincount(self.mass, len(weights)).clamp(min=1))[self.rows]
-
-    def limit(self, weights: Tensor, miss: float, *, each_alike: bool = False) -> Limit:
-        """`each_alike`: a row with more entries counts for more."""
-        shares = self.mass * weights[self.rows] if each_alike else self.shares(weights)
-        worth = worth_of(self.row_weights(weights))
-        return conformal_limit(self.scores, shares * (worth / shares.sum()), worth, miss)
+_ADAPTIVE = "adaptive"
+_FREE_RANKS, _RANK_PENALTY = 5, 0.01  # RAPS's k_reg and λ
+_NO_CATEGORY = -1
 
 
-def entries_of(labelled: Labelled, scores: Tensor) -> Entries:
-    """From the scores (P, L, K) of every label, or those (P, L, 1) of the real targets."""
-    mass = labelled.present[..., None].to(scores.dtype)
-    mass = mass[:, : scores.shape[1]] if labelled.regression else mass * labelled.distributions
-    position, label, value = used = mass.nonzero(as_tuple=True)
-    (outside,), per_row = labelled.out_of_scope.nonzero(as_tuple=True), len(mass) // len(labelled.out)
-    if rows := (position[scores[used].isnan()] // per_row).unique().tolist():
-        raise DataError(f"The score is NaN in {len(rows)} held-out rows, first in row {rows[0]}.")
-    return Entries(
-        torch.cat([position, outside]) // per_row,
-        torch.cat([label * scores.shape[2] + value, torch.full_like(outside, _NO_CELL)]),
-        torch.cat([scores[used], scores.new_full(outside.shape, torch.inf)]),
-        torch.cat([mass[used], scores.new_full(outside.shape, scores.shape[1])]),
-    )
-
-
-def label_scores(reading: Reading, score: Score) -> tuple[Tensor, Tensor]:
-    """The scores (P, L, K), as `log_probabilities` lays them out, and those log probabilities."""
-    out, layout = reading.out, reading.layout
-    log_p = log_probabilities(out, layout)
+def label_scores(view: ResultView, score: Score) -> tuple[Tensor, Tensor]:
+    """Return the score of every possible label, and its log probability. Both are (P, L, K)."""
+    layout, categorical = view.layout, is_categorical(view.out)
+    log_p = log_probabilities(view.out, layout)
     if score is None:
-        return -log_p * reading.optimism, log_p
-    if score == ADAPTIVE:
-        return _adaptive(log_p), log_p
-    values = reading.values(score)
-    if callable(score) and values.shape == (layout.shape if is_categorical(out) else (*layout.shape, 2)):
-        flat = layout.flatten(values)[:, None] if is_categorical(out) else layout.flatten(values.movedim(-1, 0))
-        return (flat if is_categorical(out) else flat.movedim(0, -1)) + 0 * log_p.clamp(min=-1), log_p
-    spread = _spread(reading, values)
-    spread = spread.reshape(-1, 1) if is_categorical(out) else layout.flatten(spread)
-    return _ratio(-log_p * reading.optimism, spread[..., None]), log_p
+        return -log_p * view.optimism, log_p
+    if score == _ADAPTIVE:
+        return _raps_scores(log_p), log_p
+    values = view.values(score)
+    if callable(score) and values.shape == (layout.shape if categorical else (*layout.shape, 2)):
+        flat = layout.flatten(values)[:, None] if categorical else layout.flatten(values.movedim(-1, 0)).movedim(0, -1)
+        return flat.where(~log_p.isnan(), torch.nan), log_p
+    scale = _checked_scale(view, values)
+    scale = scale.reshape(-1, 1) if categorical else layout.flatten(scale)
+    return _ratio(-log_p * view.optimism, scale[..., None]), log_p
 
 
-def _adaptive(log_p: Tensor) -> Tensor:
-    """The probability of the likelier classes, and a penalty for a low rank (Angelopoulos et al., 2021)."""
+def _raps_scores(log_p: Tensor) -> Tensor:
+    """Return the probability of the likelier classes, plus λ (rank − k_reg)₊ (Angelopoulos et al., 2021)."""
     ordered, order = log_p.sort(dim=-1, descending=True, stable=True)
     ranks = torch.arange(1, 1 + log_p.shape[-1], dtype=log_p.dtype, device=log_p.device)
-    scores = ordered.exp().cumsum(-1) - ordered.exp() + _PENALTY * (ranks - _FREE_RANKS).clamp(min=0)
+    scores = ordered.exp().cumsum(-1) - ordered.exp() + _RANK_PENALTY * (ranks - _FREE_RANKS).clamp(min=0)
     return torch.empty_like(scores).scatter_(-1, order, scores)
 
 
-def band(reading: Reading, score: Score, coverage: float, *, on_host: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """For real targets: the ends of the interval that the model gives, and the unit in which they move apart."""
-    if score == ADAPTIVE:
-        raise OptionError(f'score="adaptive" is for classes, but out has task={reading.out.task!r}. Leave it out.')
-    lower, upper, variance = reading.likelihood.interval(reading.out if on_host else reading.result, coverage)
+def model_interval(view: ResultView, score: Score, coverage: float, *, on_host: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the lower and upper ends of the model's interval, and the unit σ in which a threshold widens it."""
+    if score == _ADAPTIVE:
+        raise OptionError(f'score="adaptive" is for classes, but out has task={view.out.task!r}. Leave it out.')
+    lower, upper, variance = view.likelihood.interval(view.out if on_host else view.on_device, coverage)
     if score is not None:
-        variance = _spread(reading, reading.values(score)).to(variance)
-        variance = variance if variance.shape == lower.shape else variance.mean(reading.layout.axis, keepdim=True)
+        variance = _checked_scale(view, view.values(score)).to(variance)
+        if variance.shape != lower.shape:
+            variance = variance.mean(view.layout.axis, keepdim=True)
     return lower, upper, variance.sqrt()
 
 
-def miss_scores(reading: Reading, labelled: Labelled, score: Score, coverage: float) -> Tensor:
-    """(P, L, 1): how many units each target lies outside its band."""
-    (lower, upper, unit), layout = band(reading, score, coverage, on_host=True), labelled.layout
+def regression_scores(view: ResultView, labelled: Labelled, score: Score, coverage: float) -> Tensor:
+    """Return how many units each target lies outside the model's interval, (P, L, 1)."""
+    lower, upper, sigma = model_interval(view, score, coverage, on_host=True)
+    layout = labelled.layout
     y = layout.restore(labelled.targets)
-    flat = layout.flatten(_ratio((lower - y).maximum(y - upper), unit)) * reading.optimism
-    return flat[:, : layout.n_outputs if lower.shape == y.shape else 1, None]
+    scores = layout.flatten(_ratio((lower - y).maximum(y - upper), sigma)) * view.optimism
+    return scores[:, : layout.n_outputs if lower.shape == y.shape else 1, None]  # quantiles share one target
 
 
-def _spread(reading: Reading, values: Tensor) -> Tensor:
+def _checked_scale(view: ResultView, values: Tensor) -> Tensor:
     if (values < 0).any():
         raise DataError(
             f"This score scales the set or the interval, so it cannot be negative, but is {values.min():g}."
         )
-    return reading.as_total(values)
+    return view.like_total(values)
 
 
-def _ratio(miss: Tensor, unit: Tensor) -> Tensor:
-    return (miss / unit).where((miss != 0) | unit.isnan(), 0)
+def _ratio(numerator: Tensor, scale: Tensor) -> Tensor:
+    """Divide, with 0 / 0 = 0."""
+    return (numerator / scale).where((numerator != 0) | scale.isnan(), 0)
 
 
-class EntriesByRow:
-    def __init__(self, entries: Entries, n_rows: int):
-        self.entries, self.order = entries, entries.rows.argsort(stable=True)
-        self.counts = entries.rows.bincount(minlength=n_rows)
-        self.starts = self.counts.cumsum(0) - self.counts
+class TargetScores(NamedTuple):
+    """The scores of the true targets, as flat tensors. A soft label has one entry for each of its classes."""
 
-    def select(self, rows: Tensor) -> tuple[Entries, Tensor]:
-        """The entries of these ascending rows, which are renumbered from 0, and their indices among all entries."""
-        counts = self.counts[rows]
-        shifts = (self.starts[rows] - (counts.cumsum(0) - counts)).repeat_interleave(counts)
-        index = self.order[shifts + torch.arange(len(shifts), device="cpu")].sort().values
-        entries = self.entries.some(index)
-        return entries._replace(rows=torch.searchsorted(rows, entries.rows)), index
-
-
-_STEP = 0.05  # for each row
-_FULL_BATCH = 40  # a larger batch takes the step of this many rows
-_MEMORY = 0.9  # of a batch's size, from one update to the next
-_LEASH, _FURTHEST = 1.0, 12.0  # how far a threshold may be from its anchor, and the anchor from 0
-_PULL = 10  # above its leash, a threshold is drawn back over the rows of the largest batch divided by this
-_HALVINGS = 10
-
-
-class Tracker(NamedTuple):
-    """Each field is (groups, cells), and is saved under its name."""
-
-    threshold: Tensor
-    unit: Tensor
-    anchor: Tensor
-    """In asinh(threshold / unit)."""
-    largest_batch: Tensor
-    recent_batch: Tensor
-    """The largest batch of late: each update shrinks it."""
-
-
-class Feedback(NamedTuple):
-    """Each field has one value for each target of a batch."""
-
-    places: Tensor
-    """The index of its threshold, among the flattened ones."""
+    rows: Tensor
+    categories: Tensor
+    """The class, or 2 × the label + its value. A target that is out of scope has none, and an infinite score."""
     scores: Tensor
-    shares: Tensor
-    """Of its row."""
+    mass: Tensor
+    """The target's probability of that category, which is 1 for a hard label."""
 
-    def total(self, values: Tensor, like: Tensor) -> Tensor:
-        """The sum of `values` for each threshold."""
-        return self.places.bincount(values, like.numel()).view_as(like).to(like.dtype)
+    @classmethod
+    def of(cls, labelled: Labelled, scores: Tensor) -> "TargetScores":
+        """Pick the targets' scores out of those of all possible targets, (P, L, K)."""
+        mass = labelled.present[..., None].to(scores.dtype)
+        mass = mass[:, : scores.shape[1]] if labelled.regression else mass * labelled.distributions
+        position, label, value = used = mass.nonzero(as_tuple=True)
+        outside = labelled.out_of_scope.nonzero()[:, 0]
+        positions_per_row = len(mass) // len(labelled.out)
+        if rows := (position[scores[used].isnan()] // positions_per_row).unique().tolist():
+            raise DataError(f"The score is NaN in {len(rows)} held-out rows, first in row {rows[0]}.")
+        return cls(
+            torch.cat([position, outside]) // positions_per_row,
+            torch.cat([label * scores.shape[2] + value, torch.full_like(outside, _NO_CATEGORY)]),
+            torch.cat([scores[used], scores.new_full(outside.shape, torch.inf)]),
+            torch.cat([mass[used], scores.new_full(outside.shape, scores.shape[1])]),
+        )
 
-    def excess(self, threshold: Tensor, miss: float) -> Tensor:
-        """misses − miss × rows, for each threshold."""
-        missed = self.scores > threshold.flatten()[self.places]
-        return self.total(self.shares * (missed.double() - miss), threshold)
+    @property
+    def in_scope(self) -> Tensor:
+        return self.categories != _NO_CATEGORY
+
+    def select(self, index: Tensor) -> "TargetScores":
+        return TargetScores(*(field[index] for field in self))
+
+    def row_maxima(self, n_rows: int) -> "TargetScores":
+        """Reduce each row to its highest score, so that covering that covers all of its targets."""
+        worst = self.scores.new_zeros(n_rows).scatter_reduce(0, self.rows, self.scores, "amax", include_self=False)
+        rows = self.rows.unique()
+        categories = torch.zeros_like(rows).masked_fill(torch.isin(rows, self.rows[~self.in_scope]), _NO_CATEGORY)
+        return TargetScores(rows, categories, worst[rows], torch.ones_like(worst[rows]))
+
+    def row_weights(self, weights: Tensor) -> Tensor:
+        """Return the rows' weights, with 0 for a row that has none of these targets."""
+        return weights * self.rows.bincount(self.mass, len(weights)).clamp(max=1)
+
+    def target_weights(self, weights: Tensor) -> Tensor:
+        """Divide each row's weight among its targets."""
+        return self.mass * (weights / self.rows.bincount(self.mass, len(weights)).clamp(min=1))[self.rows]
+
+    def threshold(self, weights: Tensor, alpha: float, *, per_target: bool = False) -> Threshold:
+        """Return the conformal threshold. With `per_target`, a row counts in proportion to its number of targets."""
+        shares = self.mass * weights[self.rows] if per_target else self.target_weights(weights)
+        n = effective_size(self.row_weights(weights))
+        return conformal_threshold(self.scores, shares * (n / shares.sum()), n, alpha)
 
 
-def new_tracker(threshold: Tensor, unit: Tensor) -> Tracker:
-    batch = torch.full_like(threshold, _FULL_BATCH)
-    return Tracker(threshold, unit, _position(threshold, unit), batch, batch.clone())
+class RowIndex:
+    """An index from rows to their targets, so that a group's targets are found without a pass over all of them."""
 
+    def __init__(self, targets: TargetScores, n_rows: int):
+        self._targets = targets
+        self._order = targets.rows.argsort(stable=True)
+        self._counts = targets.rows.bincount(minlength=n_rows)
+        self._starts = self._counts.cumsum(0) - self._counts
 
-def tracked(tracker: Tracker, feedback: Feedback, miss: float) -> Tracker:
-    """The tracker after one batch. A threshold that the batch has no rows for stays as it is."""
-    threshold, unit = tracker.threshold, tracker.unit
-    rows, excess = feedback.total(feedback.shares, threshold), feedback.excess(threshold, miss)
-    largest = tracker.largest_batch.maximum(rows)
-    recent = (_MEMORY * tracker.recent_batch).maximum(rows).clamp(min=_FULL_BATCH)
-    anchor = (tracker.anchor + _STEP * _FULL_BATCH / largest * excess).clamp(-_FURTHEST, _FURTHEST)
-
-    position, move = _position(threshold, unit), _STEP * _FULL_BATCH / recent * excess
-    too_long = rows > _FULL_BATCH
-    for _ in range(_HALVINGS):  # where scores are dense, even half of the move can pass the batch's own quantile
-        if not too_long.any():
-            break
-        too_long &= feedback.excess(unit * (position + move / 2).sinh(), miss) * excess < 0
-        move = (move / 2).where(too_long, move)
-
-    position = (position + move).maximum(anchor - _LEASH)
-    position = position - (_PULL * rows / largest).clamp(max=1) * (position - anchor - _LEASH).clamp(min=0)
-    moved = unit * position.sinh()
-    seen = rows > 0
-    return Tracker(moved.where(seen, threshold), unit, anchor, largest, recent.where(seen, tracker.recent_batch))
-
-
-def _position(threshold: Tensor, unit: Tensor) -> Tensor:
-    return (threshold / unit).asinh().clamp(-_FURTHEST, _FURTHEST)
+    def lookup(self, rows: Tensor) -> tuple[TargetScores, Tensor]:
+        """Return the targets of these ascending rows, with the rows renumbered from 0, and their indices among all."""
+        counts = self._counts[rows]
+        shifts = (self._starts[rows] - (counts.cumsum(0) - counts)).repeat_interleave(counts)
+        index = self._order[shifts + torch.arange(len(shifts), device="cpu")].sort().values
+        targets = self._targets.select(index)
+        return targets._replace(rows=torch.searchsorted(rows, targets.rows)), index

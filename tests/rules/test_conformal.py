@@ -26,14 +26,14 @@ def order_statistic(scores, coverage=0.9):
 @pytest.mark.parametrize("ties", [False, True])
 def test_each_class_is_covered_with_the_fewest_rows(ties):
     out, y = rare(20000, ties=ties)
-    some = torch.cat([(y == k).nonzero()[:400, 0] for k in range(3)])
-    out, y, rates = out[some], y[some], []
+    index = torch.cat([(y == k).nonzero()[:400, 0] for k in range(3)])
+    out, y, rates = out[index], y[index], []
     for _ in range(200):
         drawn = torch.cat([(y == k).nonzero()[torch.randint(int((y == k).sum()), (9,)), 0] for k in range(3)])
         sets = ConformalRule(by="class", allow_empty=True).fit(out[drawn], y[drawn])(out)
         rates.append([sets[y == k, k].float().mean() for k in range(3)])
-    for own in zip(*rates, strict=True):
-        assert_rate(own, 0.9, 1 if ties else 0.9)
+    for of_class in zip(*rates, strict=True):
+        assert_rate(of_class, 0.9, 1 if ties else 0.9)
 
 
 def test_thresholds_by_class_are_order_statistics_and_summary_names_the_worst_class():
@@ -61,14 +61,14 @@ def test_a_set_holds_the_top_class_unless_it_may_be_empty():
 def test_pixels_cover_each_class_and_pool_the_rarest():
     out, y = rare(1500, 30, odds=(0.0, -4.0, -9.0, -9.0, -9.0, -99.0))
     rates = []
-    for some in torch.randint(1500, (60, 150)):
-        inside = covered((rule := ConformalRule().fit(out[some], y[some]))(out), y)[..., 0]
+    for index in torch.randint(1500, (60, 150)):
+        inside = covered((rule := ConformalRule().fit(out[index], y[index]))(out), y)[..., 0]
         rates.append([inside[part].float().mean() for part in (y == 0, y == 1, y > 1)])
-    for own in zip(*rates, strict=True):
-        assert_rate(own, 0.9)
+    for of_class in zip(*rates, strict=True):
+        assert_rate(of_class, 0.9)
     assert rule.threshold_.shape == (6,) and "share one threshold" in rule.summary()
     assert covered(ConformalRule(by="overall").fit(out, y)(out), y)[y == 1].float().mean() < 0.4
-    with pytest.raises(CapsaError, match=r"at least 9 held-out rows of class 5 to keep its promise, but there are 0"):
+    with pytest.raises(CapsaError, match=r"at least 9 held-out rows of class 5 for its guarantee, but there are 0"):
         ConformalRule(by="class").fit(out, y)
 
 
@@ -78,8 +78,8 @@ def test_a_segmenter_of_several_labels_covers_each():
         model.weight.fill_(1), model.bias.copy_(torch.tensor([0, -2, -4]))
         y = model(x).sigmoid().bernoulli()
     out = cl.LaplaceWrapper(model, task="multilabel", class_dim=1).fit(torch.randn_like(x)).predict(x)
-    for own in (out, decompose(out.logits[None], task="multilabel", class_dim=1)):
-        sets = ConformalRule().fit(own, y)(own)
+    for result in (out, decompose(out.logits[None], task="multilabel", class_dim=1)):
+        sets = ConformalRule().fit(result, y)(result)
         assert all(sets[:, k, ..., v][y[:, k] == v].float().mean() >= 0.9 for k in range(3) for v in range(2))
     with pytest.raises(CapsaError, match="Pass class_dim"):
         ConformalRule(by="class").fit(decompose(out.logits[None], task="multilabel"), y)
@@ -89,14 +89,14 @@ def test_a_segmenter_of_several_labels_covers_each():
 @pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
 def test_whole_rows_are_covered_at_once(task):
     (out, y), rule = (part[:2000] for part in population(task, (4,))), ConformalRule(joint=True, allow_empty=True)
-    each = (covered(rule.fit(out[some], y[some])(out), y) for some in torch.randint(2000, (200, 9)))
-    assert_rate([own.flatten(1).all(1).float().mean() for own in each], 0.9, 0.9)
+    hits = (covered(rule.fit(out[index], y[index])(out), y) for index in torch.randint(2000, (200, 9)))
+    assert_rate([hit.flatten(1).all(1).float().mean() for hit in hits], 0.9, 0.9)
 
 
 def test_adaptive_sets_against_a_plain_loop():
     out, y = rare(400, odds=[0.0] * 12)
     scores = torch.tensor(
-        [[p[p > own].sum() + 0.01 * max(0, (p >= own).sum() - 5) for own in p] for p in out.prediction.double()]
+        [[p[p > q].sum() + 0.01 * max(0, (p >= q).sum() - 5) for q in p] for p in out.prediction.double()]
     )
     rule = ConformalRule(score="adaptive").fit(out, y)
     assert rule.threshold_ == pytest.approx(order_statistic(scores[range(400), y]), rel=1e-5)
@@ -130,9 +130,9 @@ def missed(mask, y):
 def test_masks_miss_at_most_their_share(rows, ties, least):
     logits = 2 * torch.randn(2000, 1, 4, 4) + torch.randn(2000, 1, 1, 1) - 2
     y = logits.sigmoid().bernoulli()
-    logits, y = (own[y.flatten(1).any(1)] for own in (logits.round() if ties else logits, y))
+    logits, y = (part[y.flatten(1).any(1)] for part in (logits.round() if ties else logits, y))
     out, trials = decompose(logits[None], task="binary"), torch.randint(len(y), (200, rows))
-    assert_rate([missed(RiskRule().fit(out[some], y[some])(out), y) for some in trials], least, 0.1)
+    assert_rate([missed(RiskRule().fit(out[index], y[index])(out), y) for index in trials], least, 0.1)
 
 
 def test_a_mask_is_the_same_from_two_classes_and_one_logit():
@@ -153,9 +153,9 @@ def test_a_mask_is_the_same_from_two_classes_and_one_logit():
 def test_updates_keep_the_coverage_when_the_noise_changes(batch, rows, noise):
     out, y = decompose(torch.zeros(1, rows, 1), task="regression", variance=1e-6), 1e-3 * torch.randn(rows, 1)
     rule, hits = ConformalRule().fit(out[:300], y[:300]), 0
-    for some in torch.arange(rows).split(batch):
-        hits += covered(rule(out[some]), noise * y[some]).sum()
-        rule.update(out[some], noise * y[some])
+    for index in torch.arange(rows).split(batch):
+        hits += covered(rule(out[index]), noise * y[index]).sum()
+        rule.update(out[index], noise * y[index])
     assert float(hits / rows) == pytest.approx(0.9, abs=0.03 if batch == 500 else 0.02)
 
 
@@ -163,9 +163,9 @@ def test_updates_move_each_group_and_class_alone():
     (out, y), groups = rare(9000, odds=(0.0, 0.0, -1.0)), torch.arange(9000) % 2
     rule = ConformalRule(by="class", allow_empty=True).fit(out[:600], y[:600], groups=groups[:600])
     before, shuffled, hits = rule.threshold_, y[torch.randperm(9000)], []
-    for some in torch.arange(9000).split(60):
-        hits.append(covered(rule(out[some], groups=1), shuffled[some])[:, 0])
-        quietly(rule.update, out[some], shuffled[some], groups=1)
+    for index in torch.arange(9000).split(60):
+        hits.append(covered(rule(out[index], groups=1), shuffled[index])[:, 0])
+        quietly(rule.update, out[index], shuffled[index], groups=1)
     assert rule.threshold_[0].equal(before[0])
     assert [torch.cat(hits)[shuffled == k].float().mean().item() for k in range(3)] == pytest.approx(
         [0.9] * 3, abs=0.02
@@ -196,13 +196,13 @@ def test_updates_by_class_and_group_count_every_row_alike():
         return logits, torch.distributions.Categorical(logits=sharpness * logits).sample(), torch.arange(rows) % 2
 
     logits, y, groups = batch(900, 1)
-    rule, hits, cells = ConformalRule(by="class", allow_empty=True).fit(logits, y, groups=groups), [], []
+    rule, hits, categories = ConformalRule(by="class", allow_empty=True).fit(logits, y, groups=groups), [], []
     for logits, y, groups in (batch(*kind) for kind in 40 * [(3000, 0.6), (150, 3)]):
         hits.append(covered(rule(logits, groups=groups), y).flatten().double())
-        cells.append(2 * y + groups)
+        categories.append(2 * y + groups)
         rule.update(logits, y, groups=groups)
-    hits, cells = torch.cat(hits[20:]), torch.cat(cells[20:])
-    assert [hits[cells == cell].mean().item() for cell in range(6)] == pytest.approx([0.9] * 6, abs=0.01)
+    hits, categories = torch.cat(hits[20:]), torch.cat(categories[20:])
+    assert [hits[categories == category].mean().item() for category in range(6)] == pytest.approx([0.9] * 6, abs=0.01)
 
 
 def test_huge_batches_neither_swing_the_threshold_nor_freeze_it():

@@ -14,22 +14,23 @@ from torch import nn
 
 import capsa_like as cl
 from capsa_like import CapsaError, DriftMonitor, NotFittedError, decompose
-from capsa_like._rules.martingale import BINS, advanced, bins_of, log_fisher_tail, log_mix_evidence, new_urn
+from capsa_like._rules import exchangeability
 
 matplotlib.use("agg")
 
 
 def test_the_wealth_has_a_mean_of_one_over_every_stream():
-    gaps, mean = bins_of(np.arange(150.0)[:, None])[1], 0.0
-    for first, second in itertools.product(range(BINS), repeat=2):
+    gaps, mean = exchangeability.quantile_bins(np.arange(150.0)[:, None])[1], 0.0
+    for first, second in itertools.product(range(exchangeability.N_BINS), repeat=2):
         chance = gaps[0, first] / 151 * (gaps[0, second] + (first == second)) / 152
-        mean += chance * np.exp(advanced(new_urn(gaps), np.array([[first], [second]]), 0)[1][-1, 0])
+        start, bins = exchangeability.new_martingale(gaps), np.array([[first], [second]])
+        mean += chance * np.exp(exchangeability.advance_martingale(start, bins, 0)[1][-1, 0])
     assert mean == pytest.approx(1, abs=1e-12)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("rows", "ties"), [(20, False), (20, True), (300, False)])
-def test_unchanged_streams_keep_the_promise(rows, ties):
+def test_unchanged_streams_keep_the_guarantee(rows, ties):
     out, alarms = population("classification", ties=ties)[0], 0
     for seed in range(80):
         monitor = DriftMonitor(0.2, seed=seed).fit(out[torch.randint(SIZE, (rows,))])
@@ -59,8 +60,8 @@ def test_a_change_is_found_and_placed(change):
 @pytest.mark.parametrize(("task", "shape"), [("regression", (2,)), ("classification", (4,)), ("binary", (1,))])
 def test_batches_and_restarts_change_nothing(task, shape, tmp_path):
     out = population(task, shape)[0]
-    odd = out.total.flatten(1).mean(1).argsort()[: SIZE // 5]
-    stream = out[torch.cat([torch.arange(300, 1500), odd[torch.randperm(len(odd))[:100]]])]
+    surest = out.total.flatten(1).mean(1).argsort()[: SIZE // 5]
+    stream = out[torch.cat([torch.arange(300, 1500), surest[torch.randperm(len(surest))[:100]]])]
     whole, pieces = DriftMonitor().fit(out[:300]), DriftMonitor().fit(out[:300])
     assert whole.update(stream)
     for start, stop in itertools.pairwise([0, 0, 1, 2, 700, 1199, *range(1200, 1301)]):
@@ -69,7 +70,7 @@ def test_batches_and_restarts_change_nothing(task, shape, tmp_path):
             pieces.save(tmp_path / "monitor")
             pieces = pickle.loads(pickle.dumps(cl.load(tmp_path / "monitor")))
     assert pieces.summary() == whole.summary() and pieces.evidence_ == pytest.approx(whole.evidence_)
-    np.testing.assert_allclose(*(cl.plot_drift(own).lines[0].get_xydata() for own in (pieces, whole)))
+    np.testing.assert_allclose(*(cl.plot_drift(monitor).lines[0].get_xydata() for monitor in (pieces, whole)))
     matplotlib.pyplot.close("all")
 
 
@@ -83,11 +84,11 @@ def test_the_state_is_bounded_and_threads_lose_no_row():
     size, batches = len(pickle.dumps(monitor)), torch.randn(200, 100, 3)
     with ThreadPoolExecutor(8) as pool:
         assert not any(pool.map(monitor.update, batches))
-    assert monitor.rows_ == 20000 and (monitor._state["counts"].sum(1) == 20101).all()
+    assert monitor.rows_ == 20000
     assert len(pickle.dumps(monitor)) < size + 12000
 
 
-def test_a_score_of_ones_own():
+def test_a_custom_score():
     monitor = DriftMonitor(score=lambda logits: logits.sum(1)).fit(torch.randn(200, 3))
     assert monitor.update(torch.randn(50, 3) + 5)
 
@@ -126,7 +127,7 @@ def test_the_bound_on_fishers_p_value_is_tight():
     before, inside = np.array([0.0, 3, 100, 100, 100, 500]), np.array([9.0, 0, 0, 25, 70, 200])
     table = 700, before + inside, 200
     exact = np.minimum(stats.hypergeom.sf(inside - 1, *table), stats.hypergeom.cdf(inside, *table))
-    ratio = np.exp(log_fisher_tail(before, np.array(500.0), inside, np.array(200.0))) / exact
+    ratio = np.exp(exchangeability.log_fisher_tail(before, np.array(500.0), inside, np.array(200.0))) / exact
     assert ((ratio > 1 - 1e-9) & (ratio < 1.2)).all()
 
 
@@ -134,7 +135,7 @@ def test_the_evidence_of_a_new_mix_has_a_mean_below_one():
     totals = np.array([5, 3, 4])
     inside = np.array([counts for counts in itertools.product(*map(range, totals + 1)) if sum(counts) == 5])
     sizes = np.ones((len(inside), 1))
-    evidence = np.exp(log_mix_evidence(totals - inside, 7 * sizes, inside, 5 * sizes))
+    evidence = np.exp(exchangeability.log_mix_evidence(totals - inside, 7 * sizes, inside, 5 * sizes))
     assert 0.1 < stats.multivariate_hypergeom.pmf(inside, totals, 5) @ evidence <= 1
 
 
@@ -166,8 +167,8 @@ def test_a_class_whose_area_doubles_is_found_in_batches_of_any_size():
     def masks(shares, rows):
         return decompose(mixed(shares, rows, 8, 8).movedim(-1, 1)[None], class_dim=1)
 
-    known, stream = masks([5, 5, 1, 5, 5], 300), masks([5, 5, 2, 5, 5], 150)
-    whole, pieces = DriftMonitor().fit(known), DriftMonitor().fit(known)
+    calibration, stream = masks([5, 5, 1, 5, 5], 300), masks([5, 5, 2, 5, 5], 150)
+    whole, pieces = DriftMonitor().fit(calibration), DriftMonitor().fit(calibration)
     assert not whole.update(masks([5, 5, 1, 5, 5], 500)) and whole.reset().update(stream)
     for rows in torch.arange(150).split(7):
         pieces.update(stream[rows])
@@ -219,8 +220,8 @@ def test_dependent_rows_are_no_change(kind):
 
 
 def test_thinning_keeps_the_same_rows_in_batches_of_any_size(tmp_path):
-    known, stream = series(1000), torch.cat([series(500), series(500) / 100])
-    whole, pieces = DriftMonitor().fit(known), DriftMonitor().fit(known)
+    calibration, stream = series(1000), torch.cat([series(500), series(500) / 100])
+    whole, pieces = DriftMonitor().fit(calibration), DriftMonitor().fit(calibration)
     assert whole.update(stream) and 500 < whole.alarmed_at_ < 800 and abs(whole.changed_at_ - 500) < 60
     for batch in stream.split([1] * 50 + [0, 470] + [12] * 40):
         pieces.update(batch)

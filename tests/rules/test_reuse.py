@@ -10,13 +10,13 @@ import capsa_like as cl
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
-def test_rules_refuse_the_rows_that_alone_taught_what_is_familiar(task, tmp_path):
+def test_rules_refuse_the_rows_that_alone_defined_in_distribution(task, tmp_path):
     (model, train, labels), (x, y), (new, targets) = problem(task), new_rows(task), new_rows(task, seed=3)
     cl.wrap(model).fit(validation=(x, y)).save(tmp_path / "wrapper")
-    wrapped, some = cl.load(tmp_path / "wrapper", model), torch.randperm(200)[:150]
+    wrapped, index = cl.load(tmp_path / "wrapper", model), torch.randperm(200)[:150]
     for fit in (cl.ConformalRule().fit, cl.NoveltyRule().fit, lambda out, _: cl.DriftMonitor().fit(out)):
         with pytest.raises(cl.CapsaError, match="from these very rows"):
-            fit(wrapped.predict(x[some], batch_size=7), y[some])
+            fit(wrapped.predict(x[index], batch_size=7), y[index])
         assert fit(wrapped(new), targets).summary()
     assert cl.ConformalRule().fit(cl.wrap(model).fit(train, labels, validation=(x, y))(x), y).summary()
 
@@ -47,8 +47,8 @@ def test_intervals_cover_when_the_noise_was_fitted_to_the_same_rows():
 def test_validation_takes_several_inputs_as_the_training_data_does():
     model, (a, b), y = nn.Bilinear(4, 4, 3), torch.randn(2, 120, 4), torch.arange(120) % 3
     nested, flat = (
-        cl.wrap(model).fit((a[:60], b[:60]), y[:60], validation=own)(a, b)
-        for own in (((a[60:], b[60:]), y[60:]), (a[60:], b[60:], y[60:]))
+        cl.wrap(model).fit((a[:60], b[:60]), y[:60], validation=validation)(a, b)
+        for validation in (((a[60:], b[60:]), y[60:]), (a[60:], b[60:], y[60:]))
     )
     assert nested.novelty.equal(flat.novelty)
 
@@ -79,22 +79,22 @@ def test_rules_refuse_the_training_rows_and_the_results_of_another_fit(task, kin
 def test_thirty_rows_are_recognised_and_new_ones_never_are():
     model = problem()[0]
     for seed in range(10, 16):
-        wrapped = cl.wrap(model).fit(validation=(known := new_rows(count=30, seed=seed)))
+        wrapped = cl.wrap(model).fit(validation=(calibration := new_rows(count=30, seed=seed)))
         with pytest.raises(cl.CapsaError, match="these very rows"):
-            cl.NoveltyRule().fit(wrapped(known[0]))
+            cl.NoveltyRule().fit(wrapped(calibration[0]))
         assert all(cl.NoveltyRule().fit(wrapped(torch.randn(count, 4))) for count in (20, 300, 3000))
 
 
 def test_laplace_on_held_out_rows_alone_lends_them_to_a_set_but_not_to_a_novelty_rule():
     x, y = new_rows()
-    known = cl.LaplaceWrapper(problem()[0]).fit(validation=(x, y))(x)
-    assert cl.ConformalRule().fit(known, y).summary()
+    calibration = cl.LaplaceWrapper(problem()[0]).fit(validation=(x, y))(x)
+    assert cl.ConformalRule().fit(calibration, y).summary()
     for unusable in (cl.NoveltyRule(), cl.DriftMonitor()):
         with pytest.raises(cl.CapsaError, match="these very rows"):
-            unusable.fit(known)
+            unusable.fit(calibration)
 
 
-def test_masks_keep_their_promise_on_the_rows_that_calibrated_many_labels():
+def test_masks_keep_their_guarantee_on_the_rows_that_calibrated_many_labels():
     model, missed = nn.Linear(6, 40).requires_grad_(False), []
     model.weight.data, model.bias.data = 0.5 * torch.randn(40, 6), torch.full((40,), -6.0)
 
@@ -102,8 +102,8 @@ def test_masks_keep_their_promise_on_the_rows_that_calibrated_many_labels():
         return (x := torch.randn(count, 6)), (0.7 * model(x)).sigmoid().bernoulli()
 
     for _ in range(8):
-        known, (x, y) = rows(300), rows(2000)
-        wrapped = cl.CalibrationWrapper(model, task="multilabel").fit(validation=known)
-        marked = cl.RiskRule(0.1).fit(wrapped(known[0]), known[1])(wrapped(x))
+        calibration, (x, y) = rows(300), rows(2000)
+        wrapped = cl.CalibrationWrapper(model, task="multilabel").fit(validation=calibration)
+        marked = cl.RiskRule(0.1).fit(wrapped(calibration[0]), calibration[1])(wrapped(x))
         missed.append(((y * ~marked).sum(1) / y.sum(1)).nanmean())
     assert 0.05 < sum(missed) / 8 < 0.125

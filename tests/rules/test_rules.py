@@ -11,7 +11,7 @@ from problems import quietly
 from scipy import stats
 
 from capsa_like import AbstentionRule, CapsaError, CapsaWarning, ConformalRule, NotFittedError, NoveltyRule, decompose
-from capsa_like._rules.rule import _binomial_cdf
+from capsa_like._rules.thresholds import _binomial_cdf
 
 CASES = [("classification", ()), ("classification", (2,)), ("binary", (1,)), ("multilabel", (2,)), ("regression", (2,))]
 
@@ -22,8 +22,8 @@ def test_answered_rows_keep_their_error_rate(task, shape, rows):
     (out, y), broken, answered = population(task, shape), 0, 0.0
     wrong, rule = errors(out, y), AbstentionRule(0.1, 0.8, tolerance=1 if task == "regression" else None)
     logits = out.logits.double()
-    doubts = -logits.amax(-1) if task == "classification" else -F.logsigmoid(logits.abs())
-    scores = (out.total.double() if task == "regression" else doubts).view(SIZE, -1).amax(1)
+    nll = -logits.amax(-1) if task == "classification" else -F.logsigmoid(logits.abs())
+    scores = (out.total.double() if task == "regression" else nll).view(SIZE, -1).amax(1)
     for held_out in torch.randint(SIZE, (150, rows)):
         answer = scores < quietly(rule.fit, out[held_out], y[held_out]).threshold_
         broken += wrong[answer].float().mean() > 0.1
@@ -60,13 +60,13 @@ def test_a_model_that_is_safe_on_every_held_out_row_is_not_trusted_beyond_them(t
 
 
 @pytest.mark.slow
-def test_a_threshold_above_all_held_out_rows_keeps_the_promise():
+def test_a_threshold_above_all_held_out_rows_keeps_the_guarantee():
     """Rows with the highest scores never err, and every threshold is just unsafe."""
     broken = 0
     for scores in torch.rand(400, 16):
         out = decompose(torch.tensor([0.0, 9.0]).expand(1, 16, 2))
         y = 1 - ((scores < 0.9) & (torch.rand(16) < 0.112)).long()
-        threshold = quietly(AbstentionRule(0.1, 0.8, score=lambda _, own=scores: own).fit, out, y).threshold_
+        threshold = quietly(AbstentionRule(0.1, 0.8, score=lambda _, scores=scores: scores).fit, out, y).threshold_
         broken += threshold > 0 and 0.112 * min(threshold, 0.9) / min(threshold, 1) > 0.1
     assert 0 < broken <= stats.binom.ppf(0.99, 400, 0.2)
 
@@ -102,7 +102,7 @@ def test_ties_raise_no_alarm_and_larger_scores_do():
 def test_sets_and_intervals_cover(task, shape, rows):
     out, y = (part[:3000] for part in population(task, shape))
     rule, trials = ConformalRule(0.9, by="overall", allow_empty=True), torch.randint(3000, (250, rows))
-    rates = torch.stack([covered(rule.fit(out[some], y[some])(out), y).float().mean() for some in trials])
+    rates = torch.stack([covered(rule.fit(out[held_out], y[held_out])(out), y).float().mean() for held_out in trials])
     slack = 3.5 * rates.std() / 250**0.5
     assert 0.9 - slack < rates.mean() < 0.9 + 1 / (rows + 1) + slack
 
@@ -138,7 +138,7 @@ def test_masked_padding_changes_no_decision(score):
     assert torch.equal(novelty.fit(padded, mask=mask.long())(padded, mask=mask), flag)
     with pytest.raises(CapsaError, match="fitted for.*a mask, but is called with.*no mask"):
         novelty(padded)
-    assert torch.equal(abstention.fit(known := replace(padded, mask=mask), labels)(known), answer)
+    assert torch.equal(abstention.fit(masked := replace(padded, mask=mask), labels)(masked), answer)
 
 
 def test_a_tolerance_for_each_output_ignores_their_units():

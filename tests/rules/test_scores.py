@@ -26,14 +26,18 @@ def test_a_field_a_component_and_a_function_rank_alike():
     out = decompose(torch.randn(3, 4, 200, 5, 3), sources=["members", "masks"])
     for score, values in {"aleatoric": out.aleatoric, "masks": out.components["masks"]}.items():
         expected = values.mean(1) > values.mean(1).sort().values[180]
-        for own in (score, lambda _, v=values: v, lambda _, v=values: v.mean(1).numpy(force=True)):
-            assert NoveltyRule(0.1, score=own).fit(out)(out).equal(expected)
-            assert AbstentionRule(answer_share=0.9, score=own).fit(out)(out).equal(~expected)
+        for form in (score, lambda _, v=values: v, lambda _, v=values: v.mean(1).numpy(force=True)):
+            assert NoveltyRule(0.1, score=form).fit(out)(out).equal(expected)
+            assert AbstentionRule(answer_share=0.9, score=form).fit(out)(out).equal(~expected)
 
 
 def test_scores_of_sets_and_intervals():
     out, y = (part[:999] for part in population("classification"))
-    assert ConformalRule(score=lambda own: 1 - own.prediction).fit(out, y)(out).equal(ConformalRule().fit(out, y)(out))
+    assert (
+        ConformalRule(score=lambda result: 1 - result.prediction)
+        .fit(out, y)(out)
+        .equal(ConformalRule().fit(out, y)(out))
+    )
     scaled = ConformalRule(score="total", allow_empty=True).fit(out, y)
     assert scaled.threshold_ == pytest.approx(float((-out.logits[range(999), y] / out.total).sort().values[899]))
     out, y = (part[:999] for part in population("regression", (1,)))
@@ -60,7 +64,7 @@ def test_bare_predictions_get_one_width_and_a_function_gets_the_logits():
     lower, upper = ConformalRule().fit(prediction, y)(prediction)
     assert_close(upper - lower, 2 * (y - prediction).abs().sort().values[89].expand(99), rtol=1e-4, atol=0)
     logits = torch.randn(99, 4)
-    energy = NoveltyRule(0.1, score=lambda own: -own.logsumexp(1)).fit(logits)
+    energy = NoveltyRule(0.1, score=lambda logits: -logits.logsumexp(1)).fit(logits)
     assert energy.threshold_ == pytest.approx(float((-logits.logsumexp(1)).sort().values[89]))
     assert NoveltyRule(0.1).fit(logits)(logits).sum() == 9
 
@@ -72,9 +76,9 @@ def test_rules_save_and_take_one_row_at_a_time(make, score, tmp_path):
     rule = make(score=score, **{"by": "class"} if make is ConformalRule else {}).fit(out, y, groups=groups)
     rule.save(path := tmp_path / "rule")
     loaded = cl.load(path, **{"score": score} if score else {})
-    for own in (loaded, pickle.loads(pickle.dumps(rule)), copy.deepcopy(rule)):
-        rows = [own(out[row : row + 1], groups=groups[row]) for row in range(20)]
-        assert torch.cat(rows).equal(rule(out, groups=groups)[:20]) and own.summary() == rule.summary()
+    for restored in (loaded, pickle.loads(pickle.dumps(rule)), copy.deepcopy(rule)):
+        rows = [restored(out[row : row + 1], groups=groups[row]) for row in range(20)]
+        assert torch.cat(rows).equal(rule(out, groups=groups)[:20]) and restored.summary() == rule.summary()
     assert len(rule(out[:0], groups=[])) == 0
     spoiled = decompose(torch.full((3, 1, 2), torch.nan), task="multilabel")
     assert (rule(spoiled, groups=1) != isinstance(rule, AbstentionRule)).all()
@@ -93,7 +97,7 @@ def test_a_fit_that_fails_leaves_the_last_one():
 
 
 def test_mistakes():
-    (out, y), (real, values) = ([own[:99] for own in population(task)] for task in ("classification", "regression"))
+    (out, y), (real, values) = ([part[:99] for part in population(task)] for task in ("classification", "regression"))
     for message, call in {
         "look like probabilities": lambda: ConformalRule().fit(out.prediction, y),
         "like probabilities": lambda: ConformalRule().fit(out.logits, y)(torch.tensor([[0.2, 0.3, 0.5]])),
@@ -106,9 +110,9 @@ def test_mistakes():
         "do not tell the class axis": lambda: ConformalRule().fit(torch.randn(99, 3, 3), np.zeros((99, 3))),
         "do not tell their task": lambda: NoveltyRule().fit(torch.randn(99)),
         "returned a float": lambda: NoveltyRule(score=lambda _: 1.0).fit(out),
-        "shaped as total": lambda: NoveltyRule(score=lambda own: own.logits).fit(out),
-        "NaN or infinite in 99": lambda: NoveltyRule(score=lambda own: own.total / 0).fit(out),
-        "cannot be negative": lambda: ConformalRule(score=lambda own: -own.total).fit(real, values),
+        "shaped as total": lambda: NoveltyRule(score=lambda result: result.logits).fit(out),
+        "NaN or infinite in 99": lambda: NoveltyRule(score=lambda result: result.total / 0).fit(out),
+        "cannot be negative": lambda: ConformalRule(score=lambda result: -result.total).fit(real, values),
         "is for classes": lambda: ConformalRule(score="adaptive").fit(real, values),
         "is for labels": lambda: ConformalRule(by="class").fit(real, values),
         "no one class": lambda: ConformalRule(by="class", joint=True),
@@ -126,14 +130,14 @@ def test_a_tagger_whose_padding_only_its_embedding_knows():
     ids[:, 1] = 0  # an unknown token
     x, y = ids * real, (ids % 3).where(real, -100)
     wrapped = cl.wrap(model).fit(x[:200], y[:200])
-    known = wrapped(x[200:])
-    rule = AbstentionRule(answer_share=0.5, score="total").fit(known)
+    calibration = wrapped(x[200:])
+    rule = AbstentionRule(answer_share=0.5, score="total").fit(calibration)
     alone = [rule(wrapped(x[row : row + 1, : lengths[row]])) for row in range(200, 230)]
-    assert known.mask.equal(real[200:]) and torch.cat(alone).equal(rule(known)[:30])
+    assert calibration.mask.equal(real[200:]) and torch.cat(alone).equal(rule(calibration)[:30])
     assert pickle.loads(pickle.dumps(wrapped))(x.flip(1)).mask.equal(real.flip(1))
 
 
 def test_a_regression_without_labels_has_a_novelty_rule_and_a_monitor():
     wrapped = cl.NoveltyWrapper(problem("regression")[0], task="regression").fit(torch.randn(200, 4))
-    known, new = wrapped(torch.randn(99, 4)), wrapped(torch.randn(30, 4) + 9)
-    assert NoveltyRule().fit(known)(new).all() and cl.DriftMonitor().fit(known).update(new)
+    calibration, new = wrapped(torch.randn(99, 4)), wrapped(torch.randn(30, 4) + 9)
+    assert NoveltyRule().fit(calibration)(new).all() and cl.DriftMonitor().fit(calibration).update(new)

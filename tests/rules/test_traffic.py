@@ -14,8 +14,8 @@ import capsa_like as cl
 from capsa_like import OUT_OF_SCOPE, AbstentionRule, CapsaError, ConformalRule, NoveltyRule, RiskRule, decompose
 
 
-def with_strangers(share):
-    """They get confident answers, and only their novelty tells them."""
+def with_ood_rows(share):
+    """A population with OOD rows. They get confident answers, and only their novelty reveals them."""
     logits, outside = 6 * torch.randn(SIZE, 3), torch.rand(SIZE) < share
     y = torch.distributions.Categorical(logits=2 * logits).sample().masked_fill(outside, OUT_OF_SCOPE)
     novelty = -torch.rand(SIZE).log() + 6 * outside * (torch.rand(SIZE) < 0.97)
@@ -23,22 +23,22 @@ def with_strangers(share):
 
 
 @pytest.mark.slow
-def test_strangers_are_errors_and_novelty_hands_them_over():
-    out, y, _ = with_strangers(0.18)
+def test_ood_rows_are_errors_and_novelty_abstains_on_them():
+    out, y, _ = with_ood_rows(0.18)
     wrong, plain = errors(out, y), replace(out, extras={})
-    answers = [AbstentionRule(0.05, 0.9).fit(out[some], y[some])(out) for some in torch.randint(SIZE, (60, 1500))]
-    assert sum(wrong[own].float().mean() > 0.05 for own in answers) <= stats.binom.ppf(0.99, 60, 0.1)
+    answers = [AbstentionRule(0.05, 0.9).fit(out[index], y[index])(out) for index in torch.randint(SIZE, (60, 1500))]
+    assert sum(wrong[answer].float().mean() > 0.05 for answer in answers) <= stats.binom.ppf(0.99, 60, 0.1)
     assert torch.stack(answers).float().mean() > 0.6
     assert not quietly(AbstentionRule(0.05).fit, plain, y)(plain).any()
 
 
 @pytest.mark.slow
-def test_weights_give_the_promise_under_another_mix():
-    (out, y, outside), (later, truth, _) = with_strangers(0.05), with_strangers(0.3)
+def test_weights_give_the_guarantee_under_another_mix():
+    (out, y, outside), (later, truth, _) = with_ood_rows(0.05), with_ood_rows(0.3)
     weights, wrong, broken, answered = torch.where(outside, 0.3 / 0.05, 0.7 / 0.95), errors(later, truth), [0, 0], 0
-    for some in torch.randint(SIZE, (60, 3000)):
-        for place, own in enumerate((None, weights[some])):
-            answer = quietly(AbstentionRule(0.07, 0.9).fit, out[some], y[some], weights=own)(later)
+    for index in torch.randint(SIZE, (60, 3000)):
+        for place, row_weights in enumerate((None, weights[index])):
+            answer = quietly(AbstentionRule(0.07, 0.9).fit, out[index], y[index], weights=row_weights)(later)
             broken[place] += wrong[answer].float().mean() > 0.07
         answered += answer.float().mean() / 60
     assert broken[0] > 50 and broken[1] <= stats.binom.ppf(0.99, 60, 0.1) and answered > 0.3
@@ -59,9 +59,9 @@ def test_weighted_intervals_and_alarms():
     out, y = (part[:4000] for part in population("regression", (1,)))
     weights = 1 + 4 * ((y - out.prediction).abs() > out.total.sqrt())[:, 0] + 4.0 * (out.epistemic[:, 0] > 0.01)
     trials, mean = torch.randint(4000, (200, 150)), lambda marked: (marked.flatten() * weights).sum() / weights.sum()
-    sets = (ConformalRule(0.8).fit(out[some], y[some], weights=weights[some]) for some in trials)
+    sets = (ConformalRule(0.8).fit(out[index], y[index], weights=weights[index]) for index in trials)
     assert_rate([mean(covered(rule(out), y)) for rule in sets], 0.8, 0.83)
-    assert_rate([mean(NoveltyRule(0.2).fit(out[some], weights=weights[some])(out)) for some in trials], 0.17, 0.2)
+    assert_rate([mean(NoveltyRule(0.2).fit(out[index], weights=weights[index])(out)) for index in trials], 0.17, 0.2)
 
 
 RULES = {
@@ -81,10 +81,10 @@ def test_groups_are_rules_of_their_own_and_a_weight_of_zero_drops_a_row(name):
     rule = RULES[name]().fit(out, y, groups=pd.Series(names, index=range(900, 0, -1)))
     decided = rule(out, groups=list(names))
     for group in set(names):
-        some = torch.from_numpy(names == group)
-        alone, weighed = RULES[name]().fit(out[some], y[some]), RULES[name]().fit(out, y, weights=7.0 * some)
-        assert alone(out[some]).equal(decided[some]) and weighed(out[some]).equal(decided[some])
-        assert rule(out[some], groups=group).equal(decided[some]) and repr(str(group)) in rule.summary()
+        index = torch.from_numpy(names == group)
+        alone, weighed = RULES[name]().fit(out[index], y[index]), RULES[name]().fit(out, y, weights=7.0 * index)
+        assert alone(out[index]).equal(decided[index]) and weighed(out[index]).equal(decided[index])
+        assert rule(out[index], groups=group).equal(decided[index]) and repr(str(group)) in rule.summary()
         torch.testing.assert_close(rule.threshold_[group], alone.threshold_)
 
 
@@ -99,22 +99,22 @@ def test_groups_on_tokens_and_intervals():
 @pytest.mark.parametrize(("rows", "ties", "most"), [(4, False, 0.8), (100, False, 0.81), (100, True, 1)])
 def test_a_budget_is_kept(rows, ties, most):
     out, rule = population("classification", ties=ties)[0][:3000], AbstentionRule(answer_share=0.8)
-    assert_rate([rule.fit(out[some])(out).float().mean() for some in torch.randint(3000, (300, rows))], 0.8, most)
+    assert_rate([rule.fit(out[index])(out).float().mean() for index in torch.randint(3000, (300, rows))], 0.8, most)
 
 
-def test_what_the_other_rules_make_of_strangers():
-    out, y, outside = with_strangers(0.04)
+def test_what_the_other_rules_make_of_ood_rows():
+    out, y, outside = with_ood_rows(0.04)
     assert NoveltyRule().fit(out, y).threshold_ == NoveltyRule().fit(out[~outside]).threshold_
     sets = ConformalRule(allow_empty=True).fit(out, y)(out)
     assert (covered(sets, y.clamp(min=0))[:, 0] & ~outside).float().mean() == pytest.approx(0.9, abs=1e-3)
-    known = ConformalRule(0.99, by="class").fit(out[~outside], y[~outside])
-    assert ConformalRule(0.99, by="class").fit(out, y).threshold_.equal(known.threshold_)
+    in_scope = ConformalRule(0.99, by="class").fit(out[~outside], y[~outside])
+    assert ConformalRule(0.99, by="class").fit(out, y).threshold_.equal(in_scope.threshold_)
     with pytest.raises(CapsaError, match=r"[34]\.\d% of the held-out targets are OUT_OF_SCOPE"):
         ConformalRule(0.99).fit(out, y)
 
 
 @pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
-def test_a_wrapper_leaves_strangers_out_of_validation_and_refuses_them_in_training(task):
+def test_a_wrapper_leaves_ood_rows_out_of_validation_and_refuses_them_in_training(task):
     (model, x, y), (new, labels) = problem(task), new_rows(task)
     marked = labels.clone()
     marked[:40] = OUT_OF_SCOPE
