@@ -1,42 +1,48 @@
-"""Divide the chosen parameters into blocks, and find each block's Jacobian in a trace."""
+"""Divide the chosen parameters into blocks, and compute each block's Jacobian from a trace.
+
+A block is the unit of a block-diagonal curvature. It is usually one layer's weight with its bias as a last column. A
+parameter that packs several matrices, as attention's query, key and value do, gives one block for each.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from .._runtime import registry
 from .._runtime.state import stored
 from .jacobians import DenseJacobian, EmbeddingJacobian, FactoredJacobian
 from .rules import Product, Use
-from .trace import Place, Pulled, Trace
+from .trace import Trace, UseGradient
 
 
 @stored("block")
 @registry.stored_as("name", "kind", "groups", "results", "features", "start", "transposed", "bias", "bias_start")
 @dataclass(frozen=True)
 class Block:
-    """A run of one parameter's elements as matrices (G, Z, D), with the bias as a last column if it has one."""
+    """Consecutive elements of the parameter `name` as matrices (G, Z, D), with those of `bias` as a last column."""
 
     name: str
     kind: str
-    """"product", "lookup", or "flat" for a whole parameter with no Kronecker form, which is one column."""
+    """"product", "lookup" for an embedding, or "flat" for a whole parameter with no Kronecker form, as one column."""
     groups: int
     preactivations: int
     features: int
     start: int = 0
     transposed: bool = False
+    """Whether the parameter has the elements in the order (G, D, Z)."""
     bias: str | None = None
     bias_start: int = 0
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.groups, self.preactivations, self.features + (self.bias is not None)
+        return self.groups, self.preactivations, self.features if self.bias is None else self.features + 1
 
     @property
     def size(self) -> int:
@@ -48,13 +54,13 @@ class Block:
 
     @property
     def runs(self) -> list[tuple[str, slice]]:
-        """Its elements in each flattened parameter."""
+        """The block's slice of each flattened parameter, with the weight first."""
         rows = self.groups * self.preactivations
         bias = [] if self.bias is None else [(self.bias, slice(self.bias_start, self.bias_start + rows))]
         return [(self.name, slice(self.start, self.start + rows * self.features)), *bias]
 
     def gather(self, flat: Mapping[str, Tensor]) -> Tensor:
-        """(..., elements) by parameter -> (..., G, Z, D)"""
+        """Return the block's matrices, (..., G, Z, D), from flattened parameters, (..., elements)."""
         weight, *bias = (flat[name][..., run] for name, run in self.runs)
         if self.transposed:
             weight = weight.unflatten(-1, (self.groups, self.features, self.preactivations)).mT
@@ -63,139 +69,163 @@ class Block:
         return torch.cat([weight, bias[0].unflatten(-1, (self.groups, self.preactivations, 1))], -1) if bias else weight
 
     def scatter(self, matrices: Tensor, flat: Mapping[str, Tensor]) -> None:
-        """The inverse of `gather`."""
+        """Write the block's matrices into flattened parameters. This is the inverse of `gather`."""
         weight, bias = matrices[..., : self.features], matrices[..., self.features :]
         for (name, run), part in zip(self.runs, (weight.mT if self.transposed else weight, bias), strict=False):
             flat[name][..., run] = part.flatten(-3)
 
 
 def find_blocks(trace: Trace) -> list[Block]:
-    """A parameter has a Kronecker form if it is used in products alone, and their matrices tile it."""
-    forms: dict[str, set[Block | None]] = defaultdict(set)
-    for name in trace.unruled:
-        forms[name].add(None)
-    for site in trace.sites:
-        products = [use for use in site.uses if isinstance(use, Product)]
-        blocks = [_block(trace, use) for use in products]
-        for use in site.uses:
-            place = trace.place(use.weight)
-            owner = next((b for p, b in zip(products, blocks, strict=True) if use is p or use is p.bias), None)
-            for name in [place.name] if place else trace.sources(use.weight):
-                forms[name].add(owner if owner is not None and name in owner.names else None)
+    """Divide a trace's parameters into blocks.
+
+    A parameter has a Kronecker form if it is used only in products, whose matrices tile it. Any other is "flat".
+    """
     sizes = {name: leaf.numel() for name, leaf in trace.leaves.items()}
+    with_bias = _candidate_blocks(trace)
+    without_bias = {
+        name: {replace(block, bias=None, bias_start=0) for block in blocks}
+        for name, blocks in with_bias.items()
+        if all(block.name == name for block in blocks)
+    }
 
-    def tiled(name: str, blocks: list[Block | None]) -> bool:
-        runs = sorted((run.start, run.stop) for b in blocks if b is not None for own, run in b.runs if own == name)
-        edges = [0, *(stop for _, stop in runs)]
-        return len(runs) == len(blocks) and edges == [*(start for start, _ in runs), sizes[name]]
+    def tiles(name: str, blocks: set[Block]) -> bool:
+        runs = sorted((run.start, run.stop) for block in blocks for owner, run in block.runs if owner == name)
+        starts, stops = [start for start, _ in runs], [stop for _, stop in runs]
+        return len(runs) == len(blocks) and [0, *stops] == [*starts, sizes[name]]
 
-    def bare(name: str) -> set[Block | None]:
-        return {None if b is None or b.name != name else replace(b, bias=None, bias_start=0) for b in forms[name]}
+    weights = {name for name, blocks in without_bias.items() if tiles(name, blocks)}
+    # A bias joins its weight only if neither is used without the other. Parting one pair can part others.
+    joined = {name for name, blocks in with_bias.items() if tiles(name, blocks)}
 
-    weights = {name for name in sizes if tiled(name, list(bare(name)))}
-    joined = {name for name in sizes if tiled(name, list(forms[name])) and (name in weights or None not in forms[name])}
-    # A bias joins its weight only if neither is used without the other.
-    while loose := {
-        n for n in joined if any(b and not (b.name in weights and joined >= set(b.names)) for b in forms[n])
-    }:
-        joined -= loose
-    found: list[Block] = []
+    def can_join(block: Block) -> bool:
+        return block.name in weights and joined.issuperset(block.names)
+
+    while parted := {name for name in joined if not all(map(can_join, with_bias[name]))}:
+        joined -= parted
+
+    result: list[Block] = []
     for name, size in sizes.items():
         if name in weights:
-            found += sorted(filter(None, forms[name] if name in joined else bare(name)), key=lambda block: block.start)
+            result += sorted(with_bias[name] if name in joined else without_bias[name], key=lambda block: block.start)
         elif name not in joined and size:
-            found.append(Block(name, "flat", 1, size, 1))
-    return found
+            result.append(Block(name, "flat", 1, size, 1))
+    return result
 
 
-def _block(trace: Trace, use: Product, *, biased: bool = True) -> Block | None:
-    place = trace.place(use.weight)
-    if place is None:
+def _candidate_blocks(trace: Trace) -> dict[str, set[Block]]:
+    """Return the blocks that each parameter is used in, leaving out the parameters that have any other use."""
+    candidates: dict[str, set[Block]] = defaultdict(set)
+    used_otherwise = set(trace.uncovered)
+    for site in trace.sites:
+        product = next((use for use in site.uses if isinstance(use, Product)), None)  # a site has at most one
+        for use in site.uses:
+            block = _block_of(trace, product) if product and (use is product or use is product.bias) else None
+            location = trace.locate(use.weight)
+            for name in [location.name] if location else trace.sources(use.weight):
+                if block is not None and name in block.names:
+                    candidates[name].add(block)
+                else:
+                    used_otherwise.add(name)
+    return {name: blocks for name, blocks in candidates.items() if name not in used_otherwise}
+
+
+def _block_of(trace: Trace, use: Product, *, biased: bool = True) -> Block | None:
+    """Return the block that one product uses, or `None` if its weight is computed."""
+    weight = trace.locate(use.weight)
+    if weight is None:
         return None
-    bias = trace.place(use.bias.weight) if use.bias and use.bias.weight.numel() == math.prod(use.shape[:2]) else None
-    joined = (bias.name, bias.start) if bias and biased else (None, 0)
+    bias = None
+    if biased and use.bias is not None and use.bias.weight.numel() == math.prod(use.shape[:2]):
+        bias = trace.locate(use.bias.weight)
+    bias_fields = (None, 0) if bias is None else (bias.name, bias.start)
     kind = "lookup" if use.lookup else "product"
-    return Block(place.name, kind, *use.shape, place.start, use.transposed != place.flipped, *joined)
+    return Block(weight.name, kind, *use.shape, weight.start, use.transposed != weight.transposed, *bias_fields)
 
 
-class Source(Protocol):
+class JacobianSource(Protocol):
+    """Anything that has a Jacobian for each block, such as `Jacobians` or BackPACK's results."""
+
     def of(self, block: Block) -> FactoredJacobian | EmbeddingJacobian | DenseJacobian | None:
-        """The block's Jacobian, or `None` if the outputs do not depend on it."""
+        """Return the block's Jacobian, or `None` if the outputs do not depend on it."""
 
 
 class Jacobians:
-    """The gradients of K outputs of each example of a trace, block by block."""
+    """The gradients of each example of a trace for K cotangents, (K, P, C), block by block."""
 
     def __init__(self, trace: Trace, cotangents: Tensor):
-        """`cotangents` is (K, P, C)."""
-        self._trace, self._like = trace, cotangents
-        pulled, self._dense = trace.vjp(cotangents)
-        self._uses: dict[str, list[Pulled]] = defaultdict(list)
-        for one in pulled:
-            if one.place is not None:
-                self._uses[one.place.name].append(one)
+        self._trace, self._cotangents = trace, cotangents
+        at_uses, self._dense = trace.vjp(cotangents)
+        self._uses: dict[str, list[UseGradient]] = defaultdict(list)
+        for entry in at_uses:
+            if entry.location is not None:
+                self._uses[entry.location.name].append(entry)
                 continue
-            for name, part in trace.chain(one.use.weight, one.use.dense(one.gradient, one.split)):
+            for name, part in trace.chain_rule(entry.use.weight, entry.use.dense(entry.gradient, entry.split)):
                 self._dense[name] = self._dense[name] + part if name in self._dense else part
 
     def of(self, block: Block) -> FactoredJacobian | EmbeddingJacobian | DenseJacobian | None:
-        weights, *biases = (self._within(name, run) for name, run in block.runs)
-        loose = any(name in self._dense for name in block.names)
-        if not (weights or any(biases) or loose):
+        """Return the block's Jacobian, as factors where it has them, or `None` if the outputs do not depend on it."""
+        weight_uses, *bias_uses = (self._uses_within(name, run) for name, run in block.runs)
+        has_dense_part = any(name in self._dense for name in block.names)
+        if not (weight_uses or any(bias_uses) or has_dense_part):
             return None
-        if loose or not self._is_factored(block, weights, biases):
+
+        def is_the_block(use: Use) -> bool:
+            return isinstance(use, Product) and block == _block_of(self._trace, use, biased=block.bias is not None)
+
+        bias_goes_with_weight = all(len(uses) == len(weight_uses) for uses in bias_uses)
+        if has_dense_part or not bias_goes_with_weight or not all(is_the_block(entry.use) for entry in weight_uses):
             return DenseJacobian(block.gather({name: self._flat(name) for name in block.names}).movedim(2, 1))
-        parts = [
-            one.use.factors(one.gradient, one.split, biased=bool(biases))
-            for one in weights
-            if isinstance(one.use, Product)
+        # Several uses of one weight are like more positions of one use.
+        parts: list[Any] = [
+            entry.use.factors(entry.gradient, entry.split, biased=block.bias is not None)
+            for entry in weight_uses
+            if isinstance(entry.use, Product)
         ]
-        preactivations = _join([part.preactivations for part in parts], 3)
+        gradients = _cat([part.preactivations for part in parts], 3)
         if block.kind == "lookup":
-            return EmbeddingJacobian(
-                preactivations, _join([p.indices for p in parts if isinstance(p, EmbeddingJacobian)], 1), block.features
-            )
-        features = _join([part.features for part in parts if isinstance(part, FactoredJacobian)], 2)
-        return FactoredJacobian(preactivations, features)
+            return EmbeddingJacobian(gradients, _cat([part.indices for part in parts], 1), block.features)
+        return FactoredJacobian(gradients, _cat([part.features for part in parts], 2))
 
-    def _within(self, name: str, run: slice) -> list[Pulled]:
+    def _uses_within(self, name: str, run: slice) -> list[UseGradient]:
+        """Return the uses that overlap a slice of a flattened parameter."""
         return [
-            one
-            for one in self._uses.get(name, ())
-            if one.place and one.place.start < run.stop and one.place.start + one.use.weight.numel() > run.start
+            entry
+            for entry in self._uses.get(name, ())
+            if entry.location and run.start - entry.use.weight.numel() < entry.location.start < run.stop
         ]
-
-    def _is_factored(self, block: Block, weights: list[Pulled], biases: list[list[Pulled]]) -> bool:
-        def fits(use: Use) -> bool:
-            return isinstance(use, Product) and block == _block(self._trace, use, biased=bool(biases))
-
-        return all(fits(one.use) for one in weights) and all(len(uses) == len(weights) for uses in biases)
 
     def _flat(self, name: str) -> Tensor:
-        """(B, K, elements)"""
+        """Return the gradient in a whole parameter, (B, K, elements)."""
         size, total = self._trace.leaves[name].numel(), self._dense.get(name)
-        for one in self._uses.get(name, ()):
-            part = _placed(one.use.dense(one.gradient, one.split), one.use.weight, one.place, size)
+        for entry in self._uses.get(name, ()):
+            assert entry.location is not None
+            part, start = entry.use.dense(entry.gradient, entry.split), entry.location.start
+            if entry.location.transposed:
+                part = rearrange(part, "b k (row column) -> b k (column row)", row=len(entry.use.weight))
+            if part.shape[-1] != size:
+                part = F.pad(part, (start, size - start - part.shape[-1]))
             total = part if total is None else total + part
-        return self._like.new_zeros(self._trace.examples, len(self._like), size) if total is None else total
+        return self._cotangents.new_zeros(self._trace.examples, len(self._cotangents), size) if total is None else total
 
 
-def _placed(gradients: Tensor, weight: Tensor, place: Place | None, size: int) -> Tensor:
-    assert place is not None
-    if place.flipped:
-        gradients = gradients.unflatten(-1, weight.shape).mT.flatten(2)
-    return gradients if weight.numel() == size else F.pad(gradients, (place.start, size - place.start - weight.numel()))
+def joined_jacobian(blocks: list[Block], source: JacobianSource) -> DenseJacobian | None:
+    """Return the Jacobian in all the blocks laid end to end as one column, or `None` if it is zero."""
+    parts = {
+        block: rearrange(jacobian.dense(), "b g k z d -> b k (g z d)")
+        for block in blocks
+        if (jacobian := source.of(block)) is not None
+    }
+    if not parts:
+        return None
+    like = next(iter(parts.values()))
+    columns = [parts[block] if block in parts else like.new_zeros(*like.shape[:2], block.size) for block in blocks]
+    return DenseJacobian(torch.cat(columns, -1)[:, None, :, :, None])
 
 
-def _join(parts: list[Tensor], axis: int) -> Tensor:
+def _cat(parts: list[Tensor], axis: int) -> Tensor:
+    """Concatenate tensors, with no copy if there is only one."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
-def joined_jacobian(blocks: list[Block], jacobians: Source) -> DenseJacobian | None:
-    """Of blocks laid end to end, as one column."""
-    parts = [None if (own := jacobians.of(block)) is None else own.dense().movedim(1, 2).flatten(2) for block in blocks]
-    like = next((part for part in parts if part is not None), None)
-    if like is None:
-        return None
-    filled = [like.new_zeros(*like.shape[:2], b.size) if p is None else p for b, p in zip(blocks, parts, strict=True)]
-    return DenseJacobian(torch.cat(filled, -1)[:, None, :, :, None])
+Source = JacobianSource  # RENAMED

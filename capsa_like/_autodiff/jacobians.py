@@ -1,29 +1,54 @@
-"""The Jacobian of K outputs of each of B examples in one block of weights, (G, Z, D), in three forms.
+"""The Jacobian of K outputs of each of B examples in one block of weights W, which is G matrices of shape (Z, D).
 
-G counts a grouped convolution's groups, and T the positions at which an example meets the weights.
+If a layer computes zₜ = W aₜ at T positions, and gₜ is an output's gradient in zₜ, then that output's gradient in W is
+J = Σₜ gₜ aₜᵀ. `FactoredJacobian` holds g and a, `EmbeddingJacobian` holds a one-hot a as indices, and `DenseJacobian`
+holds J itself. Each computes what Laplace and influence functions need, without building J where that is cheaper.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import starmap
 from typing import Protocol
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from .._runtime import budgets, registry
 from .._runtime.budgets import chunks
 from .._runtime.state import stored
 
-_THINNEST_TILE = 16
+_MIN_TILE_ROWS = 16
+
+
+class Jacobian(Protocol):
+    """The operations that all three forms support."""
+
+    def dense(self) -> Tensor:
+        """Return J, (B, G, K, Z, D)."""
+
+    def in_basis(self, basis: "BlockBasis") -> "Jacobian":
+        """Return the Jacobian in W̃, in the form that leaves `gram` the least work."""
+
+    def squares(self, basis: "BlockBasis") -> Tensor:
+        """Return the diagonal of JᵀJ in the basis, summed over examples: (G, Z, D)."""
+
+    def gram(self, basis: "BlockBasis", variances: Tensor, size: int) -> Tensor:
+        """Return J Σ Jᵀ within each run of `size` outputs, (B, K / size, size, size). Σ is diagonal in the basis."""
+
+    def add_to(self, totals: Tensor, weights: Tensor) -> None:
+        """Add M weighted sums of J's rows to `totals`, (M, G, Z, D). `weights` is (M, B, K)."""
+
+    def dots(self, vectors: Tensor) -> Tensor:
+        """Return J v for R vectors: (R, G, Z, D) -> (R, B, K)."""
 
 
 @stored("block basis")
 @registry.stored_as("units", "left", "right")
 @dataclass(frozen=True)
 class BlockBasis:
-    """W = prior_scale · left W̃ rightᵀ. A part that is `None` is the identity."""
+    """A change of coordinates, W = prior_scale · left W̃ rightᵀ. A part that is `None` is the identity."""
 
     prior_scale: Tensor | None = None
     """(G, Z, 1)"""
@@ -33,63 +58,35 @@ class BlockBasis:
     """(G, D, D)"""
 
     def preactivations(self, gradients: Tensor) -> Tensor:
-        """(B, G, K, T, Z), as gradients of W̃'s pre-activations."""
+        """Convert gradients in the pre-activations, (B, G, K, T, Z), to this basis."""
         if self.prior_scale is not None:
             gradients = gradients * self.prior_scale.mT[:, None]
         return _times(gradients, self.left)
 
     def features(self, features: Tensor) -> Tensor:
+        """Convert features, (B, G, ..., D), to this basis."""
         return _times(features, self.right)
 
     def matrices(self, gradients: Tensor) -> Tensor:
-        """Gradients in W, (B, G, K, Z, D), as gradients in W̃."""
+        """Convert gradients in W, (B, G, K, Z, D), to gradients in W̃."""
         return self.preactivations(self.features(gradients).mT).mT
 
     def root_times(self, normal: Tensor, std: Tensor) -> Tensor:
-        """Standard draws (S, G, Z, D) -> draws of W, when the elements of W̃ are independent.
+        """Turn standard normal draws, (S, G, Z, D), into draws of W, where W̃ has independent elements of size `std`.
 
         This is the symmetric root, which does not depend on the signs of the eigenvectors or on the basis chosen
         for a repeated eigenvalue.
         """
-        own = std * _times(_times(normal, self.right).mT, self.left).mT
+        in_basis = std * _times(_times(normal, self.right).mT, self.left).mT
         left, right = (None if side is None else side.mT for side in (self.left, self.right))
-        draws = _times(_times(own, right).mT, left).mT
+        draws = _times(_times(in_basis, right).mT, left).mT
         return draws if self.prior_scale is None else self.prior_scale * draws
-
-
-def _times(vectors: Tensor, matrices: Tensor | None) -> Tensor:
-    """(B, G, ..., N) @ (G, N, M)"""
-    if matrices is None:
-        return vectors
-    if len(matrices) > 1:
-        return torch.einsum("bg...n,gnm->bg...m", vectors, matrices)
-    if vectors.stride(-2) == 1 and vectors.shape[-2] > 1:  # as a convolution has them, which needs no copy
-        return (matrices[0].T.expand(*vectors.shape[:-2], -1, -1) @ vectors.mT).mT
-    return (vectors.reshape(-1, vectors.shape[-1]) @ matrices[0]).view(*vectors.shape[:-1], matrices.shape[-1])
-
-
-class Jacobian(Protocol):
-    def dense(self) -> Tensor:
-        """(B, G, K, Z, D)"""
-
-    def in_basis(self, basis: BlockBasis) -> "Jacobian":
-        """The Jacobian in W̃, in the form for which `gram` has least left to do."""
-
-    def squares(self, basis: BlockBasis) -> Tensor:
-        """The diagonal of JᵀJ in the basis, summed over examples: (G, Z, D)."""
-
-    def gram(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
-        """J Σ Jᵀ within each run of `size` outputs: (B, K / size, size, size)."""
-
-    def add_to(self, totals: Tensor, weights: Tensor) -> None:
-        """Adds its rows to (M, G, Z, D), under M sets of weights (M, B, K)."""
-
-    def dots(self, vectors: Tensor) -> Tensor:
-        """Its product with each of (R, G, Z, D): (R, B, K)."""
 
 
 @dataclass(frozen=True)
 class DenseJacobian:
+    """J in full."""
+
     matrices: Tensor
     """(B, G, K, Z, D)"""
 
@@ -104,7 +101,7 @@ class DenseJacobian:
 
     def gram(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
         rotated = basis.matrices(self.matrices)
-        return _inner(rotated, rotated * variances[:, None], size)
+        return _inner_products(rotated, rotated * variances[:, None], size)
 
     def add_to(self, totals: Tensor, weights: Tensor) -> None:
         totals.view(len(totals), -1).addmm_(weights.flatten(1), self._rows())
@@ -113,21 +110,21 @@ class DenseJacobian:
         return (vectors.flatten(1) @ self._rows().T).unflatten(1, (len(self.matrices), -1))
 
     def _rows(self) -> Tensor:
-        return self.matrices.transpose(1, 2).flatten(2).flatten(0, 1)
+        return rearrange(self.matrices, "b g k z d -> (b k) (g z d)")
 
 
 @dataclass(frozen=True)
 class FactoredJacobian:
-    """J = Σₜ gₜ ⊗ featuresₜ"""
+    """J = Σₜ gₜ aₜᵀ, for a linear layer or a convolution."""
 
     preactivations: Tensor
-    """(B, G, K, T, Z)"""
+    """g, (B, G, K, T, Z)"""
     features: Tensor
-    """(B, G, T, D)"""
+    """a, (B, G, T, D)"""
 
     def dense(self) -> Tensor:
-        outputs, width = self.preactivations.shape[2], self.preactivations.shape[4]
-        return (self.preactivations.mT.flatten(2, 3) @ self.features).unflatten(2, (outputs, width))
+        _, _, n_outputs, _, n_preactivations = self.preactivations.shape
+        return (self.preactivations.mT.flatten(2, 3) @ self.features).unflatten(2, (n_outputs, n_preactivations))
 
     def in_basis(self, basis: BlockBasis) -> Jacobian:
         if self.features.shape[2] > 1:
@@ -136,129 +133,127 @@ class FactoredJacobian:
 
     def squares(self, basis: BlockBasis) -> Tensor:
         if self.features.shape[2] > 1:
-            by_rows = (torch.cat([t.square().sum((0, 2)) for _, t in tiles], 1) for tiles in self._rotated(basis))
-            return functools.reduce(Tensor.add_, by_rows)
-        preactivations, features = (
-            basis.preactivations(self.preactivations).square().sum((2, 3)),
-            basis.features(self.features),
-        )
-        return torch.einsum("bgz,bgd->gzd", preactivations, features[:, :, 0].square())
+            sums = (torch.cat([tile.square().sum((0, 2)) for _, tile in tiles], 1) for tiles in self._tiles(basis))
+            return functools.reduce(Tensor.add_, sums)
+        squared_gradients = basis.preactivations(self.preactivations).square().sum((2, 3))
+        return torch.einsum("bgz,bgd->gzd", squared_gradients, basis.features(self.features)[:, :, 0].square())
 
     def gram(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
-        _, _, outputs, places, _ = self.preactivations.shape
-        if places > 1 and places**2 > outputs * min(places, size):
+        def tile_gram(z_slice: slice, tile: Tensor) -> Tensor:
+            tile.mul_(variances[:, None, z_slice].sqrt())
+            return _inner_products(tile, tile, size)
 
-            def inner(some: slice, tile: Tensor) -> Tensor:
-                return _inner(tile.mul_(variances[:, None, some].sqrt()), tile, size)
-
-            return torch.cat([functools.reduce(torch.add, starmap(inner, tiles)) for tiles in self._rotated(basis)])
-        # Few positions: Σ over pairs (t, u) and z of g_tz g_uz Σ_d a_td a_ud v_zd, with no Jacobian at all.
-        preactivations, features = basis.preactivations(self.preactivations), basis.features(self.features)
+        _, _, n_outputs, positions, _ = self.preactivations.shape
+        if positions > 1 and positions**2 > n_outputs * min(positions, size):
+            return torch.cat([functools.reduce(torch.add, starmap(tile_gram, tiles)) for tiles in self._tiles(basis)])
+        # With few positions it is cheaper to sum g_tz g_uz Σ_d a_td a_ud v_zd over z and all pairs (t, u).
+        gradients, features = basis.preactivations(self.preactivations), basis.features(self.features)
         terms = (
-            _times(features * features[:, :, u, None], variances.mT)[:, :, None] * preactivations[:, :, :, u, None]
-            for u in range(places)
+            _times(features * features[:, :, u, None], variances.mT)[:, :, None] * gradients[:, :, :, u, None]
+            for u in range(positions)
         )
-        return _inner(preactivations, functools.reduce(torch.add, terms), size)
+        return _inner_products(gradients, functools.reduce(torch.add, terms), size)
 
     def add_to(self, totals: Tensor, weights: Tensor) -> None:
         if self._is_thin:
             weighted = torch.einsum("mbk,bkz->mzb", weights, self.preactivations[:, 0, :, 0])
             totals.view(-1, totals.shape[-1]).addmm_(weighted.flatten(0, 1), self.features[:, 0, 0])
             return
-        for rows, part in self._parts():
+        for rows, part in self._dense_chunks(budgets.HUGE_CHUNK):
             part.add_to(totals, weights[:, rows])
 
     def dots(self, vectors: Tensor) -> Tensor:
         if self._is_thin:
-            return torch.einsum(
-                "rzb,bkz->rbk", vectors[:, 0] @ self.features[:, 0, 0].T, self.preactivations[:, 0, :, 0]
-            )
-        return torch.cat([part.dots(vectors) for _, part in self._parts()], 1)
+            changes = vectors[:, 0] @ self.features[:, 0, 0].T
+            return torch.einsum("rzb,bkz->rbk", changes, self.preactivations[:, 0, :, 0])
+        return torch.cat([part.dots(vectors) for _, part in self._dense_chunks(budgets.HUGE_CHUNK)], 1)
 
     @property
     def _is_thin(self) -> bool:
-        """Whether it is one outer product for each example, with more features than there are examples."""
-        examples, groups, places, n_features = self.features.shape
-        return groups == places == 1 and examples <= n_features
+        """Whether each example has one outer product, and there are no more examples than features."""
+        examples, groups, positions, n_features = self.features.shape
+        return groups == positions == 1 and examples <= n_features
 
-    def _parts(self) -> Iterator[tuple[slice, DenseJacobian]]:
-        _, groups, outputs, _, n_preactivations = self.preactivations.shape
-        cost = groups * outputs * n_preactivations * self.features.shape[-1]
-        for rows in chunks(len(self.preactivations), cost=cost, budget=budgets.HUGE_CHUNK):
+    def _dense_chunks(self, budget: int) -> Iterator[tuple[slice, DenseJacobian]]:
+        """Yield J for a few examples at a time."""
+        examples, groups, n_outputs, _, n_preactivations = self.preactivations.shape
+        cost = groups * n_outputs * n_preactivations * self.features.shape[-1]
+        for rows in chunks(examples, cost=cost, budget=budget, device=self.features.device):
             yield rows, DenseJacobian(FactoredJacobian(self.preactivations[rows], self.features[rows]).dense())
 
-    def _rotated(self, basis: BlockBasis) -> Iterator[Iterator[tuple[slice, Tensor]]]:
-        """The dense Jacobian in the basis: for a few examples at a time, tiles along Z that stay in a CPU's cache."""
-        examples, groups, outputs, places, n_preactivations = self.preactivations.shape
-        n_features = self.features.shape[-1]
-        size, line = outputs * n_preactivations * n_features, groups * outputs * n_features
-        if size * (n_preactivations + n_features) < places * (n_features**2 + outputs * n_preactivations**2):
-            for rows in chunks(examples, cost=groups * size, budget=budgets.CHUNK):
-                yield iter(
-                    [
-                        (
-                            slice(None),
-                            basis.matrices(FactoredJacobian(self.preactivations[rows], self.features[rows]).dense()),
-                        )
-                    ]
-                )
+    def _tiles(self, basis: BlockBasis) -> Iterator[Iterable[tuple[slice, Tensor]]]:
+        """Yield J in the basis for a few examples at a time, as slices along Z that stay in a CPU's cache."""
+        examples, groups, n_outputs, positions, n_preactivations = self.preactivations.shape
+        n_features, device = self.features.shape[-1], self.features.device
+        cost_to_rotate_dense = n_outputs * n_preactivations * n_features * (n_preactivations + n_features)
+        cost_to_rotate_factors = positions * (n_features**2 + n_outputs * n_preactivations**2)
+        if cost_to_rotate_dense < cost_to_rotate_factors:
+            for _, part in self._dense_chunks(budgets.CHUNK):
+                yield [(slice(None), basis.matrices(part.matrices))]
             return
-        preactivations, features = basis.preactivations(self.preactivations), basis.features(self.features)
-        for rows in chunks(examples, cost=line * min(n_preactivations, _THINNEST_TILE), budget=budgets.CHUNK):
-            tiles = chunks(n_preactivations, cost=line * (rows.stop - rows.start), budget=budgets.CHUNK)
-            yield ((some, FactoredJacobian(preactivations[rows, ..., some], features[rows]).dense()) for some in tiles)
+        gradients, features = basis.preactivations(self.preactivations), basis.features(self.features)
+        row_size = groups * n_outputs * n_features
+        for rows in chunks(examples, cost=row_size * min(n_preactivations, _MIN_TILE_ROWS), device=device):
+            z_slices = chunks(n_preactivations, cost=row_size * (rows.stop - rows.start), device=device)
+            yield ((z, FactoredJacobian(gradients[rows, ..., z], features[rows]).dense()) for z in z_slices)
 
 
 @dataclass(frozen=True)
 class EmbeddingJacobian:
-    """An embedding's: `FactoredJacobian` with one-hot features, held as indices. The basis has no `right`."""
+    """J = Σₜ gₜ aₜᵀ for an embedding, whose one-hot features are held as indices. Its basis has no `right`."""
 
     preactivations: Tensor
-    """(B, 1, K, T, Z)"""
+    """g, (B, 1, K, T, Z)"""
     indices: Tensor
     """(B, T)"""
     n_features: int
 
     def dense(self) -> Tensor:
-        table = self.preactivations.new_zeros(
-            *self.preactivations.shape[:3], self.n_features, self.preactivations.shape[-1]
-        )
-        return table.scatter_add_(
-            3, self.indices[:, None, None, :, None].expand_as(self.preactivations), self.preactivations
-        ).mT
+        gradients = self.preactivations
+        table = gradients.new_zeros(*gradients.shape[:3], self.n_features, gradients.shape[-1])
+        return table.scatter_add_(3, self.indices[:, None, None, :, None].expand_as(gradients), gradients).mT
 
     def in_basis(self, basis: BlockBasis) -> Jacobian:
         return EmbeddingJacobian(basis.preactivations(self.preactivations), self.indices, self.n_features)
 
     def squares(self, basis: BlockBasis) -> Tensor:
-        preactivations, totals = self._with_totals(basis)
-        table = preactivations.new_zeros(self.n_features, preactivations.shape[-1])
-        table.index_add_(0, self.indices.flatten(), (preactivations * totals).sum((1, 2)).flatten(0, 1))
+        gradients, totals = self._gradients_and_totals(basis)
+        table = gradients.new_zeros(self.n_features, gradients.shape[-1])
+        table.index_add_(0, self.indices.flatten(), (gradients * totals).sum((1, 2)).flatten(0, 1))
         return table.clamp_(min=0).T[None]
 
     def gram(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
-        preactivations, totals = self._with_totals(basis)
-        return _inner(preactivations, totals * variances[0].T[self.indices][:, None, None], size)
+        gradients, totals = self._gradients_and_totals(basis)
+        return _inner_products(gradients, totals * variances[0].T[self.indices][:, None, None], size)
 
     def add_to(self, totals: Tensor, weights: Tensor) -> None:
-        for total, own in zip(totals, weights, strict=True):
-            total[0].index_add_(
-                1, self.indices.flatten(), torch.einsum("bk,bktz->zbt", own, self.preactivations[:, 0]).flatten(1)
-            )
+        for total, row_weights in zip(totals, weights, strict=True):
+            weighted = torch.einsum("bk,bktz->zbt", row_weights, self.preactivations[:, 0])
+            total[0].index_add_(1, self.indices.flatten(), weighted.flatten(1))
 
     def dots(self, vectors: Tensor) -> Tensor:
-        return torch.stack(
-            [torch.einsum("zbt,bktz->bk", own[0][:, self.indices], self.preactivations[:, 0]) for own in vectors]
-        )
+        gradients = self.preactivations[:, 0]
+        return torch.stack([torch.einsum("zbt,bktz->bk", table[:, self.indices], gradients) for table in vectors[:, 0]])
 
-    def _with_totals(self, basis: BlockBasis) -> tuple[Tensor, Tensor]:
-        """Each position's gradient, and the sum over all positions of its example that hold the same index."""
-        preactivations = basis.preactivations(self.preactivations)
-        same = (self.indices[:, :, None] == self.indices[:, None]).to(preactivations.dtype)
-        return preactivations, torch.einsum("btu,bgkuz->bgktz", same, preactivations)
+    def _gradients_and_totals(self, basis: BlockBasis) -> tuple[Tensor, Tensor]:
+        """Return each position's gradient, and its sum over the example's positions that hold the same index."""
+        gradients = basis.preactivations(self.preactivations)
+        same_index = (self.indices[:, :, None] == self.indices[:, None]).to(gradients.dtype)
+        return gradients, torch.einsum("btu,bgkuz->bgktz", same_index, gradients)
 
 
-def _inner(first: Tensor, second: Tensor, size: int) -> Tensor:
-    """Both (B, G, K, ...). The inner products within each run of `size` along K, summed over G."""
+def _times(vectors: Tensor, matrices: Tensor | None) -> Tensor:
+    """Multiply each group's vectors by its matrix: (B, G, ..., N) @ (G, N, M). `None` is the identity."""
+    if matrices is None:
+        return vectors
+    if len(matrices) > 1:
+        return torch.einsum("bg...n,gnm->bg...m", vectors, matrices)
+    if vectors.stride(-2) == 1 and vectors.shape[-2] > 1:  # a convolution's memory layout, which needs no copy this way
+        return (matrices[0].T.expand(*vectors.shape[:-2], -1, -1) @ vectors.mT).mT
+    return (vectors.reshape(-1, vectors.shape[-1]) @ matrices[0]).view(*vectors.shape[:-1], matrices.shape[-1])
+
+
+def _inner_products(first: Tensor, second: Tensor, size: int) -> Tensor:
+    """Return the inner products within each run of `size` along K, summed over G. Both tensors are (B, G, K, ...)."""
     first, second = (tensor.flatten(3).unflatten(2, (-1, size)) for tensor in (first, second))
     return (first @ second.mT).sum(1)
