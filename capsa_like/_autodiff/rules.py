@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from .._model.operations import Window
+from .._model.operations import ConvWindow
 from .jacobians import EmbeddingJacobian, FactoredJacobian
 
 SplitExamples = Callable[[Tensor], Tensor]
@@ -48,7 +48,7 @@ class Product:
     """Whether the weight's elements are in the order (G, D, Z)."""
     input: Tensor
     bias: Elementwise | None = None
-    window: Window | None = None
+    window: ConvWindow | None = None
     """A convolution's window. It takes patches of the input, or of the result if the convolution is transposed."""
     lookup: bool = False
     """Whether the input holds the indices of one-hot features."""
@@ -134,7 +134,7 @@ def _convolution(call: Call, result: Tensor, *, transposed: bool = False) -> Mat
     if "input" in call.weights:
         return None
     spatial_axes = weight.ndim - 2
-    window = Window.of(weight, call.arguments, tuple(x.shape[-spatial_axes:]) if transposed else None)
+    window = ConvWindow.of(weight, call.arguments, tuple(x.shape[-spatial_axes:]) if transposed else None)
     bias = call.bias((result.shape[-spatial_axes - 1], *[1] * spatial_axes))
     uses: list[Use] = [bias] if bias else []
     if "weight" in call.weights:

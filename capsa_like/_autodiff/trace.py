@@ -26,19 +26,19 @@ from .._errors import ModelError
 from .._model.functional_copy import alias, functional_copy, named_tensors
 from .._model.inputs import Inputs
 from .._model.operations import (
-    CELLS,
-    RECURRENT,
+    RNN_CELLS,
+    RNN_FUNCTIONS,
     WeightTracker,
-    attention,
-    cell,
-    leaves_behind,
-    multi_head_attention,
-    probe,
-    recurrent,
+    gradient_probe,
+    graph_leaves,
+    unfused_attention,
+    unfused_multi_head_attention,
+    unfused_rnn,
+    unfused_rnn_cell,
 )
 from .._model.run import Runner, writes_in_place
 from .._model.task import FlatOutputs, Task
-from .._model.trials import is_small
+from .._model.trials import is_worth_vmap
 from .._runtime.torch_private import PACK_SEQUENCE_OP, saving_is_hooked, view_base
 from .rules import ARGUMENT_NAMES, RULES, Call, Match, SplitExamples, Use, expansion
 
@@ -175,7 +175,7 @@ class Trace:
         )
         if len(cotangents) == 1:
             return [gradient[None] for gradient in vjp(cotangents[0], materialize_grads=True)]
-        if len(cotangents) > 1 and is_small(sum(map(Tensor.numel, targets)) * 2, cotangents.device):
+        if len(cotangents) > 1 and is_worth_vmap(sum(map(Tensor.numel, targets)) * 2, cotangents.device):
             with suppress(RuntimeError):  # an operation that cannot be batched; any other error recurs in the loop
                 return list(vjp(cotangents, is_grads_batched=True))
         stacks = [_empty_stack(len(cotangents), target, self.examples) for target in targets]
@@ -204,7 +204,7 @@ class Trace:
 
     def sources(self, weight: Tensor) -> list[str]:
         """Return the names of the parameters that a weight is made from."""
-        return [self._leaf_names[id(leaf)] for leaf in leaves_behind(weight) if id(leaf) in self._leaf_names]
+        return [self._leaf_names[id(leaf)] for leaf in graph_leaves(weight) if id(leaf) in self._leaf_names]
 
     def chain_rule(self, weight: Tensor, gradients: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Convert gradients in a computed weight, (B, K, elements), to gradients in each parameter behind it."""
@@ -274,15 +274,15 @@ class UnfusedOps(TorchFunctionMode):
     def _unfuse(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is F.multi_head_attention_forward:
             with self:
-                return multi_head_attention(*args, **kwargs)
-        if func in RECURRENT:
+                return unfused_multi_head_attention(*args, **kwargs)
+        if func in RNN_FUNCTIONS:
             with self:
-                return recurrent(RECURRENT[func], args)
-        if func in CELLS:
+                return unfused_rnn(RNN_FUNCTIONS[func], args)
+        if func in RNN_CELLS:
             with self:
-                return cell(CELLS[func], *args, **kwargs)
+                return unfused_rnn_cell(RNN_CELLS[func], *args, **kwargs)
         if func is F.scaled_dot_product_attention and self.twice:
-            return attention(F.dropout, *args, **kwargs)
+            return unfused_attention(F.dropout, *args, **kwargs)
         if func in (F.embedding, F.embedding_bag):
             kwargs = kwargs | {"sparse": False, "scale_grad_by_freq": False}
             if kwargs.get("max_norm") is not None:  # it rescales rows in place
@@ -356,7 +356,7 @@ class _Recorder(UnfusedOps):
         return Call(func, arguments, weights, self._copy, lambda tensor: self._embeddings.get(id(tensor)))
 
     def _add_site(self, result: Tensor, match: Match) -> Tensor:
-        self.sites.append(Site(probe(result), *match))
+        self.sites.append(Site(gradient_probe(result), *match))
         return result + self.sites[-1].probe
 
     def _is_weight(self, value: Any) -> bool:
@@ -386,7 +386,7 @@ def differentiable_copy(
 
 def leaf_ids(*tensors: Tensor) -> set[int]:
     """Return the ids of the autograd leaves that these tensors depend on."""
-    return {id(leaf) for tensor in tensors for leaf in leaves_behind(tensor)}
+    return {id(leaf) for tensor in tensors for leaf in graph_leaves(tensor)}
 
 
 def detached(reading: FlatOutputs) -> FlatOutputs:

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
-from .._model.run import alike
-from .._model.trials import attempt, rows_agree
+from .._model.run import nearly_equal
+from .._model.trials import rows_agree, try_or_none
 from .._runtime import budgets
 from .._runtime.budgets import chunks, is_out_of_memory, with_cache_entry
 from .._runtime.randomness import generator
@@ -129,7 +129,7 @@ class Tracer:
         if rows < 2:
             return plan.separable
         single_rows = (inputs.select(slice(row, row + 1)) for row in range(rows))
-        if (singly := attempt("run on one row", lambda: torch.cat(list(map(self._output, single_rows))))) is None:
+        if (singly := try_or_none("run on one row", lambda: torch.cat(list(map(self._output, single_rows))))) is None:
             return False
         groups = chunks(rows, cost=plan.activations, budget=16 * budgets.TRACE) if plan.separable else [slice(0, rows)]
         together = [self._output(inputs.select(group)) for group in groups]
@@ -305,6 +305,6 @@ def _agree(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
     first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    if alike(first, second):
+    if nearly_equal(first, second):
         return True
     return bool((first - second).abs().max() <= _tolerance(first.dtype) * (first.max() - first.min()))
