@@ -16,8 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import capsa_like as cl
-from capsa_like._core.method import Needs
-from capsa_like._wrappers.sampling import SamplingWrapper
+from capsa_like.extend import Needs, SamplingWrapper
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "own_method.py"), run_name="own_method")
@@ -38,14 +37,16 @@ def wrapper(draws, **more):
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("held", [2**25, 1])
-def test_its_result_is_the_kernels_on_its_draws(task, held, monkeypatch):
-    monkeypatch.setattr("capsa_like._runtime.budgets.HELD_DRAWS", held)
+@pytest.mark.parametrize("max_draws", [2**25, 1])
+def test_its_result_is_the_kernels_on_its_draws(task, max_draws, monkeypatch):
+    monkeypatch.setattr("capsa_like._runtime.budgets.HELD_DRAWS", max_draws)
     model, x, y = problem(task)
     wrapped = Shifts(model).fit(x, y)
-    out, each = wrapped(x), [model(x + shift) for shift in wrapped.by]
-    draws = torch.stack([own[0] if isinstance(own, tuple) else own for own in each]).detach()
-    noise = {"regression": out.aleatoric, "heteroscedastic": torch.stack([own[1] for own in each])}.get(task)
+    out, outputs = wrapped(x), [model(x + shift) for shift in wrapped.by]
+    draws = torch.stack([output[0] if isinstance(output, tuple) else output for output in outputs]).detach()
+    noise = out.aleatoric if task == "regression" else None
+    if task == "heteroscedastic":
+        noise = torch.stack([variance for _, variance in outputs])
     assert_same(out, cl.decompose(draws, sources=["shifts"], task=task, variance=noise))
     assert_close(wrapped.sample(x), draws)
 

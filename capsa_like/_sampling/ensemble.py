@@ -343,7 +343,7 @@ class Nested(Method):
                 result, member_memorised = _fit_member(method, fit, data, validation)
                 parts.append(result.fit)
                 memorised |= member_memorised
-            return replace(result, fit=replace(fit, parts=tuple(parts))), memorised
+            return replace(result, fit=replace(fit, parts=tuple(parts))), memorised  # with the last member's residuals
 
         # Each member of a bootstrap has its own data, so the ranks share out the members and not the rows.
         def fit_share(share: Sequence[tuple[Method, Data]]) -> list[Any]:

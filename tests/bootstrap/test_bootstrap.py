@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from capsa_like import BootstrapWrapper, CapsaError
-from capsa_like._runtime.randomness import example_weights, generator
+from capsa_like._runtime.randomness import generator
 
 
 @pytest.mark.slow
@@ -28,7 +28,7 @@ def test_each_member_minimises_its_own_objective(task, weights):
         return ((z - y).square() / (0.25 if noise else model(x)[1].detach())).sum(1) / 2
 
     for member, draw in enumerate(wrapped.sample(x)):
-        w = example_weights(weights, len(x), 0, member)
+        w = wrapped.example_weights_[member].to(x)
         normal = torch.randn(trained.shape, generator=generator(0, "centre", member), device="cpu")
         centre = trained + normal.to(trained) / 2**0.5
 
@@ -48,19 +48,21 @@ def test_a_member_does_not_depend_on_how_many_there_are_or_on_the_solvers_coordi
     model, x, y = problem()
     expected = BootstrapWrapper(model, n_members=2, prior_precision=2).fit(x, y).sample(x)
     monkeypatch.setattr("capsa_like._runtime.budgets.DENSE_PRECONDITIONER", 0)
-    for dense_results in (3, 1):
-        monkeypatch.setattr("capsa_like._runtime.budgets.DENSE_HEAD_FACTOR", dense_results)
+    for dense_outputs in (3, 1):
+        monkeypatch.setattr("capsa_like._runtime.budgets.DENSE_HEAD_FACTOR", dense_outputs)
         draws = BootstrapWrapper(model, n_members=40, prior_precision=2).fit(x, y).sample(x)
         assert_close(draws[:2], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("kind", "share_left_out"), [("dirichlet", 0), ("multinomial", 0.368)])
 def test_weights_have_mean_and_variance_one(kind, share_left_out):
-    weights = example_weights(kind, 20000, 0, 0)
+    x, y = torch.randn(2, 20000, 1)
+    wrapped = BootstrapWrapper(nn.Linear(1, 1), n_members=2, weights=kind, prior_precision=1, noise_std=1)
+    weights, others = wrapped.fit(x, y, batch_size=20000).example_weights_
     assert weights.mean().item() == pytest.approx(1)
     assert weights.var().item() == pytest.approx(1, abs=0.05)
     assert (weights == 0).double().mean().item() == pytest.approx(share_left_out, abs=0.01)
-    assert torch.stack([weights, example_weights(kind, 20000, 0, 1)]).corrcoef()[0, 1].abs() < 0.03
+    assert torch.stack([weights, others]).corrcoef()[0, 1].abs() < 0.03
 
 
 @pytest.mark.parametrize("weights", ["dirichlet", "multinomial"])

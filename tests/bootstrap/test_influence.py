@@ -1,5 +1,7 @@
 """The influence bootstrap and attribution, against dense matrices."""
 
+from functools import partial
+
 import dense
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, Wei
 from zoo_case import TRAINING_ROWS, main_output
 from zoo_reference import clone, labels, positions, relative_error, tolerance, uncertain_names
 from zoo_reference import dense as linearised
-from zoo_runner import on_every_third_case
+from zoo_runner import on_every_case
 
 from capsa_like import (
     BootstrapWrapper,
@@ -45,21 +47,34 @@ def effects(name, case, layers, curvature):
     return torch.linalg.solve(hessian + PRIOR * torch.eye(len(hessian)).to(hessian), scores.T).T, reference
 
 
-@pytest.mark.sparse
+UNUSUAL_HEADS = ["tied_head", "weight_norm_hook", "lora", "head_first", "log_softmax", "distributed", "regression"]
+UNUSUAL_BODIES = ["residual", "conv2d", "depthwise", "transposed_grouped", "layer_norm", "encoder", "self_attention"]
+UNUSUAL_BODIES += ["lstm", "lstm_packed", "dropout", "dropout2d", "timm_mobilenet"]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("layers", "curvature"), [("last", "full"), ("all", "diagonal")])
-@on_every_third_case(1)
-def test_members_and_shares_match_the_dense_newton_step(name, case, layers, curvature):
+@partial(on_every_case, names=[*UNUSUAL_HEADS, "hf_image", "float64", "feature_alpha_dropout"])
+def test_the_last_layer_takes_the_dense_newton_step(name, case):
+    check_members_and_shares(name, case, "last", "full")
+
+
+@pytest.mark.slow
+@partial(on_every_case, names=[*UNUSUAL_BODIES, *UNUSUAL_HEADS])
+def test_all_layers_take_the_dense_newton_step(name, case):
+    check_members_and_shares(name, case, "all", "diagonal")
+
+
+def check_members_and_shares(name, case, layers, curvature):
     options = {"layers": layers, "curvature": curvature, "prior_precision": PRIOR, "n_members": 2}
     wrapped = influence(case.model, **options, **case.options).fit(case.batches())
-    each, reference = effects(name, case, layers, curvature)
-    steps, new = (wrapped.example_weights_.to(each) - 1) @ each, reference.new
+    by_example, reference = effects(name, case, layers, curvature)
+    steps, new = (wrapped.example_weights_.to(by_example) - 1) @ by_example, reference.new
     for draw, step in zip(positions(case, case.on_new(wrapped.sample), leading=1), steps, strict=True):
         expected = new.outputs + new.jacobian @ step if layers == "last" else moved(case, step)
         if case.task == "classification":
             draw, expected = draw.log_softmax(-1), expected.log_softmax(-1)
         assert relative_error(draw, expected) < max(tolerance(case), 1e-6)
-    changes = new.jacobian @ each.T
+    changes = new.jacobian @ by_example.T
     metric = new.hessians(case.task) if new.variance is None else torch.eye(new.outputs.shape[1]).to(changes)
     rows = [case.new_kwargs or case.new_args[0]] if len(case.new_args) < 2 else [(*case.new_args, torch.zeros(4))]
     shares = attribute(wrapped, rows, case.batches())
@@ -83,7 +98,7 @@ def moved(case, step):
 def test_kronecker_curvatures_are_exact_in_linear_regression(layers, curvature):
     model, x, y = nn.Linear(3, 2).double(), torch.randn(40, 3).double(), torch.randn(40, 2).double()
     options = {"layers": layers, "prior_precision": 3, "noise_std": [0.5, 2], "n_members": 3}
-    kronecker, whole = (influence(model, curvature=one, **options).fit(x, y) for one in (curvature, "full"))
+    kronecker, whole = (influence(model, curvature=kind, **options).fit(x, y) for kind in (curvature, "full"))
     assert_close(kronecker.sample(x), whole.sample(x))
     assert_close(attribute(kronecker, x, (x, y)), attribute(whole, x, (x, y)))
 
@@ -199,9 +214,9 @@ def test_the_automatic_prior_holds_back_steps_that_would_overshoot(layers, curva
     weak, same = (
         influence(model, prior_precision=w.prior_precision_[0].item(), **options) for w in (evidence, wrapped)
     )
-    own = model(x).softmax(-1)
+    trained = model(x).softmax(-1)
     quietly(weak.fit, x, y)
-    assert (wrapped(x).prediction - own).abs().mean() < 0.01 < (weak(x).prediction - own).abs().mean()
+    assert (wrapped(x).prediction - trained).abs().mean() < 0.01 < (weak(x).prediction - trained).abs().mean()
     assert 0.3 < same.fit(x, y)(x).epistemic.mean() / wrapped(x).epistemic.mean() < 1.2  # which has ε besides
 
 

@@ -48,9 +48,9 @@ def test_the_trainer_is_adam_on_the_likelihood(classes, loss):
 def test_fresh_members_learn_the_task_and_differ(task):
     model, x, y = problem(task)
     draws = EnsembleWrapper(model, n_members=2, epochs=40, lr=0.02).fit(x, y).sample(x)
-    own = model(x)[0] if task == "heteroscedastic" else model(x)
-    assert 0.01 < (draws[0] - draws[1]).std() < 0.5 * own.std()
-    assert torch.stack([draws.mean(0).flatten(), own.flatten()]).corrcoef()[0, 1] > 0.9
+    expected = model(x)[0] if task == "heteroscedastic" else model(x)
+    assert 0.01 < (draws[0] - draws[1]).std() < 0.5 * expected.std()
+    assert torch.stack([draws.mean(0).flatten(), expected.flatten()]).corrcoef()[0, 1] > 0.9
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
@@ -110,7 +110,8 @@ def test_frozen_parts_stay_frozen_and_are_not_stored_again():
     features = F.pad(model.body(x), (0, 1), value=1.0).double()
     draw = wrapped.sample(x)[1].double()
     assert_close(features @ torch.linalg.lstsq(features, draw).solution, draw, atol=1e-5, rtol=0)
-    assert sorted(wrapped._estimator.fit.tensors) == ["0/head.bias", "0/head.weight", "1/head.bias", "1/head.weight"]
+    stored = wrapped._estimator.fit.state.members.tensors
+    assert list(map(sorted, stored)) == [["head.bias", "head.weight"]] * 2
 
 
 @pytest.mark.slow

@@ -68,10 +68,10 @@ def test_fresh_members_differ_and_keep_frozen_parameters(name, case):
     first, second = case.on_new(wrapped.sample)
     assert (first - second).abs().max() > 1e-3 and (case.on_new(wrapped).epistemic > 0).all()
     for key, parameter in case.inner.named_parameters():
-        own = [wrapped._estimator.fit.tensors.get(f"{member}/{key}") for member in range(2)]
-        assert [tensor is not None for tensor in own] == [parameter.requires_grad] * 2
+        redrawn = [member.get(key) for member in wrapped._estimator.fit.state.members.tensors]
+        assert [tensor is not None for tensor in redrawn] == [parameter.requires_grad] * 2
         if parameter.requires_grad and key != WITH_BARE_SCALARS.get(name):
-            assert all((tensor - parameter).abs().max() > 0.01 for tensor in own), f"{key} was not drawn again"
+            assert all((tensor - parameter).abs().max() > 0.01 for tensor in redrawn), f"{key} was not drawn again"
 
 
 @pytest.mark.parametrize("name", ZOO)
