@@ -1,14 +1,18 @@
-"""A short id of a model's weights, for results that no fit made. It is the same in every process, dtype and device.
+"""Summaries of a model by which it is recognised later. `watch.py` uses them to notice changes between calls.
 
-A cast rounds every weight, so no hash of their values would survive it. It keeps their signs, though, and training
-that moves weights by a share ε of their size flips about ε / 3 of them. So the id hashes the signs of a sample of each
-tensor, with one coarse number for the size of all the samples, which tells a rescaled layer.
+There are several, since reading every weight is slow, and only some uses must survive a cast to lower precision:
 
-What tells a model from every other: a digest of each weight, and the kinds and settings of its stock layers.
+| summary          | reads                  | survives a cast | tells                                                  |
+|------------------|------------------------|-----------------|--------------------------------------------------------|
+| `model_identity` | every value            | if it is exact  | whether `load`, or another rank, has the same model    |
+| `checksums_of`   | every value            | yes             | whether a weight that was written to has other values  |
+| `weights_id`     | the signs of a sample  | yes             | which model made a result, where there is no fit       |
+| `fingerprint`    | 64 values of a tensor  | yes             | whether weights changed, where there are no checksums  |
+| `LiveSample`     | 64 values of a tensor  | no              | on each call, of writes that torch does not count      |
 
-A sample of a model's weights, for changes that leave version counters alone: fused optimisers, `.data` edits.
-
-Checksums of whole tensors that survive a cast.
+What a model computes also depends on its attributes, hooks and code. For those, a fit keeps a probe: the model's
+outputs on a few rows (`_wrappers/probe.py`). `ModelRecord` holds the checksums and the probe.
+Files hold all but the last summary, so their values must never change.
 """
 
 import functools
@@ -17,7 +21,8 @@ import math
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,269 +30,390 @@ from torch import Tensor, nn
 
 from .._runtime import budgets
 from .._runtime.files import digest, text_digest
-from .._runtime.torch_private import local_part, saved_tensors, version, waiting_is_free
-from .functional_copy import unwrapped_tree, whole_tensors
+from .._runtime.state import stored
+from .._runtime.torch_private import can_branch_cheaply, local_shard, state_tensors, unwrap, version
+from .functional_copy import full_tensors, is_sharded, unwrapped_tree
 
-_CASTS = (torch.float32, torch.float16, torch.bfloat16)
+_GOLDEN_RATIO = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column of a matrix
+_SAMPLE_SIZE = 64  # values of each tensor, in a fingerprint or a live sample
+_ID_SAMPLE_SIZE = 4096  # values of each tensor, in the id
+_ID_CHECK_SIZE = 16  # values of each tensor that tell whether a cached id is stale
+_FLOAT16_RANGE = (1e-3, 1e4)  # the magnitudes within which float16 loses nothing more than its rounding
+_CAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TRAINING_SETTINGS = ("training", "inplace", "momentum", "sparse", "scale_grad_by_freq")  # no prediction reads these
+_HEAD_COUNTS = ("num_heads", "num_attention_heads")  # in any library, no weight's shape shows how many there are
+
+Identity = dict[str, dict[str, Any]]
+"""The JSON that a file holds for a model: its "weights", "layers" and "settings", each by name."""
+
+
+@stored("tensor range")
+@dataclass(frozen=True)
+class TensorRange:
+    """How to draw one synthetic input tensor."""
+
+    shape: list[int]
+    bounds: Tensor
+    """The lower and the upper bound of each column, (2, *shape[1:]), with size 1 on axes that share their bounds."""
+
+
+@stored("probe conditions")
+class ProbeConditions(NamedTuple):
+    """The circumstances of a probe's pass, which decide how closely another pass must agree with it."""
+
+    arithmetic: tuple[str, str, bool]
+    """The device's type, the model's dtype, and whether autocast was on."""
+    tolerance: float
+    """The relative error that this arithmetic explains."""
+    layers: str
+    """The model's `layers_digest`, with its float attributes."""
+
+
+@stored("result sample")
+class ResultSample(NamedTuple):
+    """Some values of these fields of a wrapper's result."""
+
+    total: Tensor
+    logits: Tensor | None = None
+    epistemic: Tensor | None = None
+    novelty: Tensor | None = None
+
+
+@stored("probe record")
+@dataclass(frozen=True)
+class ProbeRecord:
+    """What the model and the wrapper gave for a probe's rows at `fit`."""
+
+    recipe: tuple[tuple[Any, ...], dict[str, Any]] | None
+    """The call's args and kwargs with a `TensorRange` for each tensor. `None` for real rows, which are never saved."""
+    conditions: ProbeConditions
+    outputs: list[Tensor]
+    """For each model, a sample of its outputs, followed by one of its variance if it predicts that."""
+    result: ResultSample | None
+
+
+@stored("model record")
+@dataclass(frozen=True)
+class ModelRecord:
+    """What a fit keeps of its model, to notice that the model has changed."""
+
+    weight_names: list[str] | None = None
+    checksums: list[list[int]] | None = None
+    """`checksums_of` each weight. Fits of early releases lack the names, or both."""
+    fingerprint: Tensor | None = None
+    """Only fits before format 6 have one."""
+    probe: ProbeRecord | None = None
+    adapters: list[str] | None = None
+    """The model's `active_adapters`, if there is no probe that would show another."""
+
+
+# Walking and sampling a model
+
+
+def modules_by_prefix(root: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield each use of a module with the prefix of its tensors' names, looking through `torch.compile` and its kin."""
+    root = unwrap(root)
+    yield prefix, root
+    for name, child in root._modules.items():
+        if child is not None:
+            yield from modules_by_prefix(child, f"{prefix}{name}.")
+
+
+def state_by_name(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and persistent buffers, with a tied one under each of its names."""
+    return {
+        prefix + name: tensor
+        for prefix, module in modules_by_prefix(model)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None and name not in module._non_persistent_buffers_set
+    }
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Offloaded weights have no values here."""
-    return not tensor.is_meta and local_part(tensor).layout == torch.strided and not tensor.is_quantized
+    """Return whether the tensor has dense values in this process, which an offloaded weight does not."""
+    return not tensor.is_meta and local_shard(tensor).layout == torch.strided and not tensor.is_quantized
 
 
-def is_weight(tensor: Tensor) -> bool:
-    """Whether a saved tensor is one that a fit keeps checksums of. Counters are not."""
-    return is_readable(tensor) and (tensor.is_floating_point() or local_part(tensor).numel() > 1)
+def _is_counter(tensor: Tensor) -> bool:
+    """Return whether it is a single integer, such as `num_batches_tracked`. No summary covers those."""
+    return not tensor.is_floating_point() and tensor.numel() <= 1
 
 
-def checksums_of(tensor: Tensor) -> list[int]:
-    """One for each type that it might be cast to."""
-    return [_checksum(local_part(tensor), dtype) for dtype in _casts(tensor)]
-
-
-def is_among(tensor: Tensor, checksums: list[int]) -> bool:
-    """As it is, or in a narrower type that holds it exactly: it may have been cast there and back."""
-    if not checksums:
-        return False
-    tensor = local_part(tensor)
-    kept_as = tensor.dtype if tensor.dtype in _casts(tensor) else torch.float32
-    exact = (dtype for dtype in _casts(tensor) if tensor.to(dtype).to(tensor.dtype).equal(tensor))
-    return any(_checksum(tensor, dtype) in checksums for dtype in itertools.chain([kept_as], exact))
-
-
-def _casts(tensor: Tensor) -> tuple[torch.dtype, ...]:
-    return _CASTS if tensor.is_floating_point() else (tensor.dtype,)
-
-
-def _checksum(tensor: Tensor, dtype: torch.dtype) -> int:
-    total = 0
-    for part in tensor.detach().flatten().split(budgets.LARGE_CHUNK):
-        total = zlib.crc32(
-            part.new_empty(len(part), dtype=dtype).copy_(part).cpu().view(torch.uint8).numpy().data, total
-        )
-    return total
-
-
-_SAMPLES = 64
-_GOLDEN = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column of a matrix
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def fingerprint(model: nn.Module) -> Tensor:
-    """A few values of each weight, which fits before format 6 store."""
-    return _join(_samples(model))
-
-
-def matches(model: nn.Module, recorded: Tensor | None) -> bool:
-    samples = _samples(model)
-    if recorded is None or sum(map(len, samples)) != len(recorded):
-        return False
-    parts, found = recorded.split([len(sample) for sample in samples]), _join(samples)
-
-    def cast(through: torch.dtype | None) -> Tensor:
-        """Casting the model rounds its weights, and is not a change. It may have been cast there and back."""
-        pairs = zip(parts, samples, strict=True)
-        return _join([(part.to(through) if own.is_floating_point() else part).to(own.dtype) for part, own in pairs])
-
-    return any(torch.equal(found, cast(through)) for through in (None, torch.bfloat16, torch.float16))
-
-
-class Values:
-    """Compares some values of every tensor with what they are now, in two operations for each device and size."""
-
-    def __init__(self, tensors: Iterable[Tensor]):
-        views: dict[Any, list[Tensor]] = defaultdict(list)
-        with torch.inference_mode(False):
-            for tensor in filter(Tensor.numel, _dense(tensors)):
-                views[tensor.device, tensor.element_size()].append(_spaced(tensor).view(_BITS[tensor.element_size()]))
-            self._groups = [(group, torch.cat(group), _flag(device)) for (device, _), group in views.items()]
-
-    def unchanged(self, *, wait: bool) -> bool:
-        """Unless it may `wait`, an accelerator's answer is that of an earlier call: the latest that it has finished."""
-        for views, kept, flag in self._groups:
-            if waiting_is_free(kept):
-                if not torch.cat(views).equal(kept):
-                    return False
-            elif wait or flag.numpy():
-                flag.numpy()[...] = differs = not torch.cat(views).equal(kept)
-                if differs:
-                    return False
-            else:
-                flag.copy_((torch.cat(views) != kept).any(), non_blocking=True)
-        return True
-
-
-def _flag(device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
-
-
-def _spaced(tensor: Tensor) -> Tensor:
-    """A view of evenly spaced elements in memory. The step shares no factor with a size, so it meets every column."""
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if extent != tensor.numel():  # a part of a larger tensor, whose other values may change
-        own = tensor.view(tensor.shape or (1,))
-        return own[(0,) * (own.ndim - 1)][:_SAMPLES]
-    step = max(1, extent // _SAMPLES)
-    while math.gcd(step, extent) > 1:
-        step -= 1
-    return tensor.as_strided([min(_SAMPLES, extent)], [step])
-
-
-def _dense(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Weights that are offloaded have no values here."""
-    parts = (local_part(tensor).detach() for tensor in tensors)
-    return [part for part in parts if part.is_floating_point() and part.layout == torch.strided and not part.is_meta]
-
-
-def sampled_bytes(tensor: Tensor) -> bytes:
-    """The values that `Values` compares. This waits for the device."""
-    views = [_spaced(part) for part in _dense([tensor]) if part.numel()]
-    return b"".join(bytes(view.new_empty(len(view)).copy_(view).view(torch.uint8).tolist()) for view in views)
-
-
-def _samples(model: nn.Module) -> list[Tensor]:
-    def sample(tensor: Tensor) -> Tensor:
-        indices = _indices(tensor.numel(), tensor.device)
-        return tensor.view(_BITS[tensor.element_size()]).take(indices).view(tensor.dtype)  # float8 has no `take`
-
-    return list(map(sample, _dense(saved_tensors(model))))
-
-
-def _join(samples: list[Tensor]) -> Tensor:
-    return torch.cat(
-        [torch.zeros(0, dtype=torch.float64, device="cpu"), *(own.cpu().double() for own in samples)]
-    ).nan_to_num()
+def _readable_floats(tensors: Iterable[Tensor]) -> list[Tensor]:
+    shards = (local_shard(tensor).detach() for tensor in tensors)
+    return [shard for shard in shards if shard.is_floating_point() and is_readable(shard)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _indices(size: int, device: torch.device) -> Tensor:
-    indices = range(size) if size <= _SAMPLES else [int(i * _GOLDEN % 1 * size) for i in range(_SAMPLES)]
-    return torch.tensor(indices, dtype=torch.long, device=device)
+def spread_indices(size: int, count: int, device: torch.device) -> Tensor:
+    """Return `count` indices that are spread over `range(size)`, or all of them if there are no more."""
+    steps = torch.arange(min(size, count), dtype=torch.float64, device="cpu")
+    return (steps if size <= count else steps * _GOLDEN_RATIO % 1 * size).long().to(device)
 
 
-Identity = dict[str, dict[str, Any]]
+def _sample(tensor: Tensor, count: int) -> Tensor:
+    indices = spread_indices(tensor.numel(), count, tensor.device)
+    if tensor.element_size() == 1:  # float8 has no `take`
+        return tensor.detach().view(torch.uint8).take(indices).view(tensor.dtype)
+    return tensor.detach().take(indices)
 
-_NO_EFFECT = ("training", "inplace", "momentum", "sparse", "scale_grad_by_freq")  # on a prediction
-_HEADS = ("num_heads", "num_attention_heads")  # in any library, no weight's shape shows how many there are
+
+# The exact identity
 
 
 def model_identity(model: nn.Module) -> Identity:
-    """A cast that loses nothing changes no digest. Counters are left out."""
+    """Return a digest of each weight, and the classes and settings of the layers."""
     tree = unwrapped_tree(model)
-    tensors = ((name, t) for name, t in whole_tensors(tree) if t.is_floating_point() or t.numel() > 1)
-    parts = dict(tree.named_modules(remove_duplicate=False))
+    weights = ((name, tensor) for name, tensor in full_tensors(tree) if not _is_counter(tensor))
+    modules = dict(tree.named_modules(remove_duplicate=False))
+    leaves = {name: module for name, module in modules.items() if not list(module.children())}
     return {
-        "weights": {name: f"{tuple(t.shape)} {digest([_canonical(t)])[:20]}" for name, t in tensors},
-        "layers": {name: describe_layer(part) for name, part in parts.items() if _is_stock(part)},
-        "settings": {name: own for name, part in parts.items() if (own := settings(part))},
+        "weights": {name: f"{tuple(t.shape)} {digest([_as_float32_if_exact(t)])[:20]}" for name, t in weights},
+        "layers": {name: describe_layer(layer) for name, layer in leaves.items() if _is_torch_layer(layer)},
+        "settings": {name: settings for name, module in modules.items() if (settings := _settings(module))},
     }
 
 
 def model_difference(saved: Identity, given: Identity) -> str | None:
-    """How the `given` model differs, as far as can be told without running it."""
+    """Say how the `given` model differs, as far as can be told without running it."""
     return weight_difference(saved, given) or layer_difference(saved, given)
 
 
 def weight_difference(saved: Identity, given: Identity) -> str | None:
-    then, now = saved["weights"], given["weights"]
-    for names, verb in ((then.keys() - now.keys(), "lacks"), (now.keys() - then.keys(), "also has")):
+    """Say how the names, shapes or values of the `given` model's weights differ, if they do."""
+    before, after = saved["weights"], given["weights"]
+    for names, verb in ((before.keys() - after.keys(), "lacks"), (after.keys() - before.keys(), "also has")):
         if names:
-            return f"it {verb} {_some(sorted(names))}"
-    changed = [name for name in then if then[name] != now[name]]
+            return f"it {verb} {_first_and_count(sorted(names))}"
+    changed = [name for name in before if before[name] != after[name]]
     for name in changed:
-        if (was := then[name].rpartition(" ")[0]) != (shape := now[name].rpartition(" ")[0]):
-            return f"its {name!r} has shape {shape}, not {was}"
-    return f"it has other weights in {_some(changed)}" if changed else None
+        if (saved_shape := before[name].rpartition(" ")[0]) != (shape := after[name].rpartition(" ")[0]):
+            return f"its {name!r} has shape {shape}, not {saved_shape}"
+    return f"it has other weights in {_first_and_count(changed)}" if changed else None
 
 
 def layer_difference(saved: Identity, given: Identity) -> str | None:
-    """Other libraries rename their own layers, so only those of torch count."""
-    for name, own in saved.get("settings", {}).items():  # which files of 0.4.0 lack
-        for key, was in own.items():
-            if (value := given["settings"].get(name, {}).get(key, was)) != was:
-                return f"its layer {name!r} has {key}={value}, not {was}"
-    for name, kind in saved["layers"].items():
-        if given["layers"].get(name, kind) != kind:
-            return f"its layer {name!r} is a {given['layers'][name]}, not a {kind}"
+    """Say which setting or class of a layer differs. Other libraries rename their classes, so only torch's count."""
+    for name, settings in saved.get("settings", {}).items():  # which files of 0.4.0 lack
+        for key, saved_value in settings.items():
+            if (value := given["settings"].get(name, {}).get(key, saved_value)) != saved_value:
+                return f"its layer {name!r} has {key}={value}, not {saved_value}"
+    for name, description in saved["layers"].items():
+        if given["layers"].get(name, description) != description:
+            return f"its layer {name!r} is a {given['layers'][name]}, not a {description}"
     return None
 
 
-def describe_layer(layer: Any) -> str:
-    """Its class, and a dropout's rate, which no tensor shows."""
+def describe_layer(layer: nn.Module) -> str:
+    """Return the layer's class name, followed by its rate if it is a dropout."""
     return type(layer).__name__ + (str(rate) if isinstance(rate := vars(layer).get("p"), float) else "")
 
 
-def settings(layer: nn.Module) -> dict[str, str]:
-    """Another library's attributes may be counters or names, so only torch's are all taken."""
-    of_torch = type(layer).__module__.startswith("torch.nn.modules")
-    names = [name for name in vars(layer) if name in _HEADS or (of_torch and name[0] != "_" and name not in _NO_EFFECT)]
-    return {name: text for name in names if (text := _text(vars(layer)[name]))}
+def layers_digest(model: nn.Module, *, with_floats: bool = False) -> str:
+    """Return a digest of the modules' classes and settings. `with_floats` adds all float attributes, such as rates."""
+
+    def text(module: nn.Module) -> str:
+        floats = {name: value for name, value in vars(module).items() if with_floats and type(value) is float}
+        return f"{describe_layer(module)}{sorted(_settings(module).items())}{sorted(floats.items())}"
+
+    return text_digest(text(module) for _, module in modules_by_prefix(model))[:16]
 
 
-def _text(value: Any) -> str:
-    """The same for 2, 2.0 and (2, 2). Empty for what is no plain setting."""
+def active_adapters(model: nn.Module) -> list[str]:
+    """Return which adapters each of peft's layers applies, in breadth-first order."""
+    modules = [unwrap(model)]
+    for module in modules:
+        modules += [unwrap(child) for child in module._modules.values() if child is not None]
+    states = [state for state in map(vars, modules) if "_active_adapter" in state]
+    return ["" if state.get("_disable_adapters") else str(state["_active_adapter"]) for state in states]
+
+
+def _is_torch_layer(layer: nn.Module) -> bool:
+    return type(layer).__module__.startswith("torch.nn.modules")
+
+
+def _settings(layer: nn.Module) -> dict[str, str]:
+    """Return the public attributes of torch's layers. Another library's may be counters, so only head counts count."""
+    names = [name for name in vars(layer) if name[0] != "_" and name not in _TRAINING_SETTINGS]
+    if not _is_torch_layer(layer):
+        names = [name for name in names if name in _HEAD_COUNTS]
+    return {name: text for name in names if (text := _setting_text(vars(layer)[name]))}
+
+
+def _setting_text(value: Any) -> str:
+    """Return the same text for 2, 2.0 and (2, 2), and "" for anything that is not a plain setting."""
     if isinstance(value, tuple):
-        parts = list(map(_text, value))
-        return "" if not all(parts) else parts[0] if len(set(parts)) == 1 else f"({', '.join(parts)})"
-    return repr(value) if isinstance(value, bool | str) else f"{value:.12g}" if isinstance(value, int | float) else ""
+        parts = list(map(_setting_text, value))
+        if not all(parts):
+            return ""
+        return parts[0] if len(set(parts)) == 1 else f"({', '.join(parts)})"
+    if isinstance(value, bool | str):
+        return repr(value)
+    return f"{value:.12g}" if isinstance(value, int | float) else ""
 
 
-def _is_stock(layer: nn.Module) -> bool:
-    return type(layer).__module__.startswith("torch.nn.modules") and not list(layer.children())
-
-
-def _canonical(tensor: Tensor) -> Tensor:
+def _as_float32_if_exact(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
-    narrow = tensor.detach().to_dense().float()
-    return narrow if tensor.dtype != torch.float64 or narrow.double().equal(tensor.to_dense()) else tensor
+    single = tensor.detach().to_dense().float()
+    return single if tensor.dtype != torch.float64 or single.double().equal(tensor.to_dense()) else tensor
 
 
-def _some(names: list[str]) -> str:
+def _first_and_count(names: list[str]) -> str:
     return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
-_ID_SAMPLES = 4096  # of each tensor, for the id
-_PROBES = 16  # of each tensor, to notice writes that torch does not count: `.data` edits and fused optimisers
-_GOLDEN_STEP = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column of a matrix
-_SIZES = (1e-3, 1e4)  # within which float16 loses nothing more than its rounding
+# Checksums that survive a cast
 
 
-class _Known(NamedTuple):
-    """It holds none of the model's tensors, so they are freed when the model is cast, moved or dropped."""
+def weights_among(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors of `state_by_name` that a fit keeps checksums of."""
+    return {
+        name: tensor for name, tensor in state.items() if is_readable(tensor) and not _is_counter(local_shard(tensor))
+    }
 
-    state: list[Any]
-    probes: list[Tensor]
+
+def checksums_of(tensor: Tensor) -> list[int]:
+    """Return a checksum of the tensor in each dtype that it might be cast to."""
+    return [_checksum(local_shard(tensor), dtype) for dtype in _cast_dtypes(tensor)]
+
+
+def matches_checksums(tensor: Tensor, checksums: list[int]) -> bool:
+    """Return whether the tensor has one of these checksums. It may have been cast to lower precision and back."""
+    if not checksums:
+        return False
+    tensor = local_shard(tensor)
+    dtypes = _cast_dtypes(tensor)
+    nearest = tensor.dtype if tensor.dtype in dtypes else torch.float32
+    lossless = (dtype for dtype in dtypes if tensor.to(dtype).to(tensor.dtype).equal(tensor))
+    return any(_checksum(tensor, dtype) in checksums for dtype in itertools.chain([nearest], lossless))
+
+
+def _cast_dtypes(tensor: Tensor) -> tuple[torch.dtype, ...]:
+    return _CAST_DTYPES if tensor.is_floating_point() else (tensor.dtype,)
+
+
+def _checksum(tensor: Tensor, dtype: torch.dtype) -> int:
+    crc = 0
+    for chunk in tensor.detach().flatten().split(budgets.LARGE_CHUNK):
+        cast = chunk.new_empty(len(chunk), dtype=dtype).copy_(chunk)
+        crc = zlib.crc32(cast.cpu().view(torch.uint8).numpy().data, crc)
+    return crc
+
+
+# Samples of the weights
+
+
+def fingerprint(model: nn.Module) -> Tensor:
+    """Return a few values of each weight, as one float64 vector on the CPU."""
+    return _as_vector(_sample(tensor, _SAMPLE_SIZE) for tensor in _readable_floats(state_tensors(model)))
+
+
+def matches_fingerprint(model: nn.Module, recorded: Tensor) -> bool:
+    """Return whether the model has this fingerprint. It may have been cast since, or to lower precision and back."""
+    samples = [_sample(tensor, _SAMPLE_SIZE) for tensor in _readable_floats(state_tensors(model))]
+    if sum(map(len, samples)) != len(recorded):
+        return False
+    pairs = list(zip(recorded.split([len(sample) for sample in samples]), samples, strict=True))
+    return any(
+        _as_vector(samples).equal(_as_vector(part.to(through).to(sample.dtype) for part, sample in pairs))
+        for through in (torch.float64, torch.bfloat16, torch.float16)
+    )
+
+
+def _as_vector(samples: Iterable[Tensor]) -> Tensor:
+    empty = torch.zeros(0, dtype=torch.float64, device="cpu")
+    return torch.cat([empty, *(sample.cpu().double() for sample in samples)]).nan_to_num()
+
+
+class LiveSample:
+    """Views of a few values of each tensor, with a copy of them. They show `.data` edits and fused optimisers' steps.
+
+    A comparison takes two operations for each device and element size, however many tensors there are.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]):
+        groups: dict[Any, list[Tensor]] = defaultdict(list)
+        self._groups = []
+        with torch.inference_mode(False):
+            for view in _views_of_bits(tensors):
+                groups[view.device, view.dtype].append(view)
+            for (device, _), views in groups.items():
+                differs = torch.zeros((), dtype=torch.bool, device="cpu", pin_memory=device.type == "cuda")
+                self._groups.append((views, torch.cat(views), differs))
+
+    def is_unchanged(self, *, wait: bool) -> bool:
+        """Compare the views with their copy. Without `wait`, an accelerator gives its latest finished answer."""
+        for views, original, differs in self._groups:
+            if can_branch_cheaply(original):
+                if not torch.cat(views).equal(original):
+                    return False
+            elif wait or differs.numpy():
+                differs.numpy()[...] = not torch.cat(views).equal(original)
+                if differs.numpy():
+                    return False
+            else:
+                differs.copy_((torch.cat(views) != original).any(), non_blocking=True)
+        return True
+
+
+def sampled_bits(tensor: Tensor) -> list[list[int]]:
+    """Return the values that a `LiveSample` compares, without keeping the tensor alive. This waits for the device."""
+    return [view.tolist() for view in _views_of_bits([tensor])]
+
+
+def _views_of_bits(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield a view of evenly spaced elements of each floating tensor, as integers, so that NaN equals itself."""
+    for tensor in filter(Tensor.numel, _readable_floats(tensors)):
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        if extent == tensor.numel():
+            step = max(1, extent // _SAMPLE_SIZE)
+            while math.gcd(step, extent) > 1:  # a step that shares no factor with any size meets every column
+                step -= 1
+            view = tensor.as_strided([min(_SAMPLE_SIZE, extent)], [step])
+        else:  # it is part of a larger tensor, whose other values may change
+            view = tensor[(0,) * (tensor.ndim - 1)][:_SAMPLE_SIZE]
+        yield view.view(_INTEGER_OF_SIZE[tensor.element_size()])
+
+
+# The id of the weights
+
+
+class _CachedId(NamedTuple):
+    """An id with what tells whether it is stale. It keeps none of the model's tensors alive."""
+
+    stamps: list[Any]
+    samples: list[Tensor]
     id: str
 
 
-_KNOWN: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
+_CACHED_IDS: weakref.WeakKeyDictionary[nn.Module, _CachedId] = weakref.WeakKeyDictionary()
 
 
 def weights_id(model: nn.Module, *, wait: bool = False, adapter: str | None = None) -> str:
-    """Sixteen hex digits, or "" for unknown if the weights are offloaded or sharded, or there are none.
+    """Return 16 hex digits that are the same in every process, dtype and device, or "" if the weights cannot be read.
 
-    A repeated call waits for no accelerator, and so misses uncounted writes there, unless it may `wait`.
+    A repeated call misses writes on an accelerator that torch does not count, unless it may `wait` for the device.
     `adapter` names one of peft's, to count in place of the active ones.
     """
-    tensors, settings = _in_use(model, adapter)
-    if not tensors or any(tensor.is_meta or local_part(tensor) is not tensor for tensor in tensors):
+    tensors, adapter_settings = _tensors_in_use(model, adapter)
+    if any(tensor.is_meta or is_sharded(tensor) for tensor in tensors):
         return ""
-    tensors = [tensor for tensor in tensors if _is_weight(tensor)]
-    state = [settings, *((id(tensor), tensor.data_ptr(), version(tensor)) for tensor in tensors)]
-    known = _KNOWN.get(model)
-    if known is not None and known.state == state:
-        if not (wait or all(map(waiting_is_free, known.probes))):
-            return known.id
-        if all(map(torch.equal, _probes(tensors), known.probes)):
-            return known.id
-    known = _KNOWN[model] = _Known(state, _probes(tensors), _hashed(tensors, settings))
-    return known.id
+    if not (tensors := list(filter(_can_be_sampled, tensors))):
+        return ""
+    stamps = [adapter_settings, *((id(tensor), tensor.data_ptr(), version(tensor)) for tensor in tensors)]
+    cached = _CACHED_IDS.get(model)
+    if cached is not None and cached.stamps == stamps:
+        can_compare = wait or all(map(can_branch_cheaply, cached.samples))
+        if not can_compare or all(map(torch.equal, _sampled_bytes(tensors), cached.samples)):
+            return cached.id
+    cached = _CACHED_IDS[model] = _CachedId(stamps, _sampled_bytes(tensors), _hash_signs(tensors, adapter_settings))
+    return cached.id
 
 
-def _in_use(model: nn.Module, adapter: str | None) -> tuple[list[Tensor], list[str]]:
-    """The saved tensors without those of peft's inactive adapters, and what else says how adapters are applied."""
+def _tensors_in_use(model: nn.Module, adapter: str | None) -> tuple[list[Tensor], list[str]]:
+    """Return the model's state without peft's inactive adapters, and the settings of the active ones."""
     inactive: set[int] = set()
     settings: list[str] = []
     modules = [model]
@@ -304,52 +430,41 @@ def _in_use(model: nn.Module, adapter: str | None) -> tuple[list[Tensor], list[s
         for adapters in filter(None, map(module._modules.get, getattr(module, "adapter_layer_names", ()))):
             for name, weights in adapters.items():  # type: ignore[operator]
                 if name not in active:
-                    inactive.update(map(id, [weights] if isinstance(weights, Tensor) else saved_tensors(weights)))
-    return [tensor for tensor in saved_tensors(model) if id(tensor) not in inactive], settings
+                    inactive.update(map(id, [weights] if isinstance(weights, Tensor) else state_tensors(weights)))
+    return [tensor for tensor in state_tensors(model) if id(tensor) not in inactive], settings
 
 
-def _is_weight(tensor: Tensor) -> bool:
-    """Counters are left out, and so are tensors that cannot be sampled: sparse, packed or lazy ones."""
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
-    return is_plain and tensor.numel() > (0 if tensor.is_floating_point() else 1)
+def _can_be_sampled(tensor: Tensor) -> bool:
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_quantized
+    return is_dense and tensor.numel() > 0 and not _is_counter(tensor)
 
 
-def _hashed(tensors: list[Tensor], settings: list[str]) -> str:
-    if not tensors:
-        return ""
-    parts, log_size, count = [], 0.0, 1
+def _hash_signs(tensors: list[Tensor], settings: list[str]) -> str:
+    """Hash the signs of a sample of each tensor, and one coarse number for their magnitude, which shows a rescaling.
+
+    A cast rounds every weight but keeps its sign. Moving weights by a fraction ε of their size flips about ε / 3.
+    """
+    signs, log_magnitude, count = [], 0.0, 1
     for tensor in tensors:
-        sample = _sample(tensor, _ID_SAMPLES).cpu()
+        sample = _sample(tensor, _ID_SAMPLE_SIZE).cpu()
         sample = torch.view_as_real(sample) if sample.is_complex() else sample
         if sample.is_floating_point():
             rounded = sample.bfloat16().double().nan_to_num()
-            log_size, count = log_size + float(rounded.abs().clamp(*_SIZES).log().sum()), count + len(sample)
+            log_magnitude += float(rounded.abs().clamp(*_FLOAT16_RANGE).log().sum())
+            count += len(sample)
             sample = rounded.signbit()
-        parts.append(sample)
+        signs.append(sample)
     # Going through float16 moves this quotient by about 0.001, whatever the count. Other casts do not move it.
-    size = round(log_size / math.sqrt(count))
-    return text_digest([digest(parts), str(size), *settings])[:16]
+    magnitude = round(log_magnitude / math.sqrt(count))
+    return text_digest([digest(signs), str(magnitude), *settings])[:16]
 
 
-def _probes(tensors: list[Tensor]) -> list[Tensor]:
-    """The bytes of a few values of every tensor, joined on each device."""
-    samples: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+def _sampled_bytes(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the bytes of a few values of every tensor, joined for each device and dtype."""
+    groups: dict[Any, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        samples.setdefault((tensor.device, tensor.dtype), []).append(_sample(tensor, _PROBES))
-    return [torch.cat(alike).view(torch.uint8) for alike in samples.values()]
-
-
-def _sample(tensor: Tensor, count: int) -> Tensor:
-    indices = _id_indices(tensor.numel(), count, tensor.device)
-    if tensor.element_size() == 1:  # float8 has no `take`
-        return tensor.detach().view(torch.uint8).take(indices).view(tensor.dtype)
-    return tensor.detach().take(indices)
-
-
-@functools.lru_cache(maxsize=256)
-def _id_indices(size: int, count: int, device: torch.device) -> Tensor:
-    steps = torch.arange(min(size, count), dtype=torch.float64, device="cpu")
-    return (steps if size <= count else steps * _GOLDEN_STEP % 1 * size).long().to(device)
+        groups[tensor.device, tensor.dtype].append(_sample(tensor, _ID_CHECK_SIZE))
+    return [torch.cat(samples).view(torch.uint8) for samples in groups.values()]
 
 
 describe = describe_layer  # RENAMED

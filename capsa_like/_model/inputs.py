@@ -5,7 +5,6 @@ What the models of Hugging Face and PEFT take for granted. None of it needs thos
 The arguments of one call of the model.
 """
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -105,17 +104,6 @@ def unwrap_peft(model: Any) -> Any:
 
 def is_causal(model: nn.Module) -> bool:
     return any(kind.__name__.endswith(("ForCausalLM", "LMHeadModel")) for kind in type(model).__mro__)
-
-
-def keep_weights(state: dict[str, Any]) -> None:
-    """Given the attributes of a copy of a module, stop it from writing to the weights that it shares.
-
-    RWKV divides some in place on its first call in eval mode, and notes that in the module alone. So every new copy
-    would divide them again. Without that, it computes the same function.
-    """
-    if state.get("layers_are_rescaled") is False:
-        state["config"] = copy.copy(state["config"])
-        state["config"].rescale_every = 0
 
 
 def after_end_token(ends: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from .._likelihoods.gaussian import Heteroscedastic
 from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.poisson import Poisson
 from .._runtime.torch_private import has_values, tree_leaves, tree_map_only, was_written
-from .copy_cache import CopyCache
+from .functional_copy import CopyCache
 from .inputs import Inputs
 from .operations import RNN_FUNCTIONS, is_packed
 from .parameters import placement

@@ -19,9 +19,8 @@ from torch import Tensor, nn
 
 from .._kernel.layout import Layout
 from .._runtime.torch_private import intercept, release, tree_leaves, tree_map_only, unwrap, version
-from .copy_cache import Snapshot
 from .early_layers import Reader, Site, Summaries
-from .functional_copy import functional_copy, named_tensors, unwrapped_tree, with_tensors
+from .functional_copy import Snapshot, functional_copy, named_tensors, unwrapped_tree, with_tensors
 from .inputs import Inputs, expand_mask, output_token_mask
 from .parameters import placement
 from .run import Runner, around_passes, nearly_equal
@@ -86,7 +85,7 @@ class Trunk:
 
     def member(self, model: nn.Module, own: Mapping[str, Tensor], *, first: bool) -> Callable[..., Any]:
         """A functional copy, to be called once, with its shared modules taken over."""
-        return self.over(with_tensors(model, own, apart=bool(self._names)), first=first)
+        return self.over(with_tensors(model, own, isolated=bool(self._names)), first=first)
 
     def over(self, member: nn.Module, *, first: bool) -> Callable[..., Any]:
         """The same for a copy that is at hand."""

@@ -1,405 +1,379 @@
-"""A few rows with what the model and the wrapper gave for them at `fit`, to tell whether a change to the model matters.
+"""Record a fit's model, and probe it: run it on a few fixed rows to tell whether a change to it matters.
 
-Real rows stay in memory and are never saved. A fit stores a probe of made-up rows, for `load`, pickles and state dicts.
-
-Made-up inputs that stay within what the data showed, so that a file can hold a probe and no real row.
-
-A recipe holds the form of a call and, for each column, about its 10% and 90% quantiles. The rows are drawn between
-those, so an id stays within its table: on CUDA, an index that is out of range ends the process.
+A new fit is probed on real rows, which stay in memory and are never saved. For `load`, pickles and state dicts, the fit
+also stores a probe of synthetic rows. Those are drawn between about the 10% and 90% quantiles of each column, so that
+an id stays within its table: on CUDA, an index that is out of range ends the process.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._core.fit import Fit, by_folder
+from .._core.fit import Fit
 from .._core.pipeline import Pipeline
 from .._data.data import Data
 from .._data.sources import Indexed
 from .._kernel.decomposition import Family
-from .._model import watch
+from .._kernel.layout import Layout
+from .._model.fingerprint import (
+    ModelRecord,
+    ProbeConditions,
+    ProbeRecord,
+    ResultSample,
+    TensorRange,
+    active_adapters,
+    checksums_of,
+    layers_digest,
+    spread_indices,
+    state_by_name,
+    weights_among,
+)
 from .._model.functional_copy import Substitute, alias, functional_copy, is_sharded
-from .._model.inputs import Inputs, real_outputs, spread_over
-from .._model.operations import DropoutOps
-from .._model.parameters import entrance
-from .._model.run import alike, given_back, held_back, is_held, rounding
-from .._model.trials import attempt, batched, size
-from .._model.watch import layers
-from .._runtime.budgets import sized_for
+from .._model.inputs import Inputs, expand_mask, output_token_mask
+from .._model.operations import DropoutMode
+from .._model.parameters import input_placement
+from .._model.run import is_autocast_suspended, nearly_equal, resume_autocast, rounding_tolerance, suspend_autocast
+from .._model.trials import batched_flags, input_size, try_or_none
+from .._model.watch import Watch
 from .._runtime.files import digest
+from .._runtime.torch_private import tree_map_only
 
-_FEWEST_ROWS = 8  # distinct ones. The quantiles of fewer would come close to a row
-_SYNTHETIC_ROWS = 32  # that the quantiles are taken from
-_COLUMNS = 1024  # with quantiles of their own. Past this, axes are pooled
-_SAMPLES = 256  # of a column
-
-
-@dataclass(frozen=True)
-class Recipe:
-    form: dict[str, Any]
-    """The call's "args" and "kwargs" as JSON holds them, with each tensor's shape in its place."""
-    bounds: list[Tensor]
-    """For each tensor, (2, *row): the lower and the upper bound, with size 1 on pooled axes."""
-
-    @classmethod
-    def of(cls, batches: Sequence[Inputs], n_rows: int) -> Self | None:
-        """`None` if there are few rows, or if an argument could not be made up safely, as a graph's edges cannot."""
-        first = batches[0]
-        if not first.tensors or not all(batched(first)) or not all(map(_is_plain, first.tensors)):
-            return None
-        try:
-            form = {
-                "args": [_form(value, n_rows) for value in first.args],
-                "kwargs": {name: _form(value, n_rows) for name, value in first.kwargs.items()},
-            }
-        except TypeError:
-            return None
-        batches = [batch for batch in batches if _layout(batch) == _layout(first)]
-        step = max(1, sum(batch.rows or 0 for batch in batches) // _SYNTHETIC_ROWS)
-        batches = [batch.select(slice(None, None, step)).map(Tensor.cpu) for batch in batches]
-        if _distinct_rows(batches) < _FEWEST_ROWS:
-            return None
-        return cls(form, [_bounds(parts) for parts in zip(*(batch.tensors for batch in batches), strict=True)])
-
-    def inputs(self) -> Inputs:
-        """The same rows in every process and release, on the CPU."""
-        bounds, bits = iter(self.bounds), np.random.PCG64(0)
-        args = tuple(_built(form, bounds, bits) for form in self.form["args"])
-        return Inputs(args, {name: _built(form, bounds, bits) for name, form in self.form["kwargs"].items()})
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_complex() and not tensor.is_nested and tensor.numel() > 0
-
-
-def _layout(inputs: Inputs) -> list[Any]:
-    return [list(inputs.kwargs), batched(inputs), *((tensor.ndim, tensor.dtype) for tensor in inputs.tensors)]
-
-
-def _distinct_rows(batches: list[Inputs]) -> int:
-    sums = [sum(t.reshape(len(t), -1).double().nan_to_num().cumsum(1).sum(1) for t in b.tensors) for b in batches]
-    return len(torch.cat(sums).unique())  # type: ignore[arg-type]
-
-
-def _form(value: Any, n_rows: int, *, nested: bool = False) -> dict[str, Any]:
-    """Raises `TypeError` for what could be the rows' own data, such as a list of texts or of lengths."""
-    if isinstance(value, Tensor):
-        return {"shape": [n_rows, *value.shape[1:]]}
-    if type(value) in (list, tuple):
-        return {type(value).__name__: [_form(item, n_rows, nested=True) for item in value]}
-    if type(value) is dict and all(isinstance(key, str) for key in value):
-        return {"dict": {key: _form(item, n_rows, nested=True) for key, item in value.items()}}
-    is_option = type(value) in (bool, int, float) or (type(value) is str and value.isidentifier())
-    if value is None or (is_option and not nested):
-        return {"value": value}
-    raise TypeError(type(value))
-
-
-def _bounds(parts: Sequence[Tensor]) -> Tensor:
-    """Axes whose size varies between batches are pooled, and then the longest, until few columns are left."""
-    shape = parts[0].shape
-    kept = [axis for axis in range(1, len(shape)) if all(part.shape[axis] == shape[axis] for part in parts)]
-    while math.prod(shape[axis] for axis in kept) > _COLUMNS:
-        kept.remove(max(kept, key=shape.__getitem__))
-    n_columns, last = math.prod(shape[axis] for axis in kept), tuple(range(-len(kept), 0))
-    samples = torch.cat([part.movedim(tuple(kept), last).reshape(-1, n_columns) for part in parts])
-    samples = samples[:: max(1, len(samples) // _SAMPLES) | 1]
-    is_real, dtype = samples.is_floating_point(), samples.dtype
-    ordered = (samples.double().nan_to_num(0, 0, 0) if is_real else samples.long()).sort(0).values
-    skipped = max(1, len(ordered) // 10)
-    bounds = torch.stack([ordered[skipped], ordered[-1 - skipped]])
-    if is_real:  # halfway to the next, so that it is no row's value
-        bounds, dtype = (bounds + torch.stack([ordered[skipped - 1], ordered[-skipped]])) / 2, torch.float32
-    return bounds.to(dtype).reshape(2, *(shape[axis] if axis in kept else 1 for axis in range(1, len(shape))))
-
-
-def _built(form: dict[str, Any], bounds: Iterator[Tensor], bits: np.random.PCG64) -> Any:
-    ((kind, content),) = form.items()
-    if kind == "shape":
-        return _drawn(content, next(bounds), bits)
-    if kind == "dict":
-        return {key: _built(item, bounds, bits) for key, item in content.items()}
-    if kind == "value":
-        return content
-    items = [_built(item, bounds, bits) for item in content]
-    return items if kind == "list" else tuple(items)
-
-
-def _drawn(shape: list[int], bounds: Tensor, bits: np.random.PCG64) -> Tensor:
-    low, high = bounds.double()
-    uniform = torch.from_numpy((bits.random_raw(math.prod(shape)) >> 11) / 2.0**53).view(shape)
-    if bounds.is_floating_point():
-        return (low + uniform * (high - low)).float()
-    if len(shape) > 2:  # one draw for all of a token's integers keeps their order, as the corners of a box need
-        uniform = uniform[..., :1].expand(shape)
-    if len(shape) == 1:  # lengths must descend for a packed sequence
-        uniform = uniform.sort(descending=True).values
-    return (low + (uniform * (high - low + 1)).floor()).minimum(high).to(bounds.dtype)
-
+_MIN_ROWS, _MAX_ROWS = 2, 16  # of a probe
+_INPUT_VALUES = 1024  # that a probe's rows hold, within those limits
+_OUTPUT_VALUES = 256  # that are kept of each output
+_OUTPUT_COLUMNS = 4096  # the most that are kept
+_MASKED_LOGIT = -5e3  # a logit below this stands for −∞, and its value follows the dtype
+_HALF_PRECISION_TOLERANCE = 0.1
+_FULL_PRECISION_TOLERANCE = 0.005  # TF32's rounding, which also covers a cast to float32
+_QUANTILE_ROWS = 32  # that the bounds of synthetic rows are taken from
+_MIN_DISTINCT_ROWS = 8  # the quantiles of fewer would come close to a real row
+_QUANTILE_COLUMNS = 1024  # the most that have bounds of their own. Past this, axes are pooled
+_QUANTILE_SAMPLES = 256  # of a column
 
 T = TypeVar("T")
-Values = dict[str, Tensor]
+Recipe = tuple[tuple[Any, ...], dict[str, Any]]
 
-_SAMPLED_ROWS = 32
-_ROWS = (2, 16)  # the fewest and the most
-_INPUT_VALUES = 1024  # that its rows hold, within those limits
-_KEPT_VALUES = 256  # of each output
-_KEPT_COLUMNS = 4096
-_GOLDEN = 0.6180339887498949  # its multiples spread evenly, and never lock on to one column
-_MASKED = -5e3  # a logit below this stands for −∞, and its value follows the dtype
-_HALF_PRECISION = 0.1  # the tolerance, as a share of the outputs' size
-_FIELDS = ("logits", "total", "epistemic", "novelty")
+
+def record_model(model: nn.Module, pipeline: Pipeline, fit: Fit, batches: list[Inputs]) -> tuple[Fit, "Probe | None"]:
+    """Return the fit with its record of the model, and the probe of real rows, which is never saved."""
+    fit = with_checksums(replace(fit, model_record=None), model)
+    synthetic = real = None
+    if batches and _can_be_probed(model):
+        if (recipe := _recipe_of(batches)) is not None:
+            synthetic = Probe.record_on(_synthetic_inputs(recipe), pipeline, fit)
+        real = _real_probe(batches[0], pipeline, fit)
+    if synthetic is None:
+        record = replace(_record_of(fit), adapters=active_adapters(model))
+    else:
+        record = replace(_record_of(fit), probe=replace(synthetic.record, recipe=recipe))
+    return replace(fit, model_record=record), real
+
+
+def outputs_digest(probe: "Probe | None") -> str | None:
+    """Return a digest of the model's outputs on the probe's rows, for the fit's id."""
+    return None if probe is None else digest(probe.record.outputs)
+
+
+def saved_probe(model: nn.Module, pipeline: Pipeline, fit: Fit) -> "Probe | None":
+    """Return the probe of synthetic rows that a fit holds, if it can be run."""
+    record = _record_of(fit).probe
+    if record is None or record.recipe is None or not _can_be_probed(model):
+        return None
+    return Probe(pipeline, lambda: fit, partial(_synthetic_inputs, record.recipe), record)
+
+
+def watch_model(
+    model: nn.Module, fit: Fit, probe: "Probe | None", current_fit: Callable[[], Fit], *, verified: bool
+) -> Watch:
+    """Start watching the model for changes. With `verified`, it is known to be the fit's model now."""
+    if probe is not None:
+        probe = replace(probe, current_fit=current_fit)
+    return Watch(model, _record_of(fit), probe, verified=verified)
+
+
+def without_checksums(fit: Fit) -> Fit:
+    """Return the fit as `save` writes it. The file has exact digests of the weights instead."""
+    return replace(fit, model_record=replace(_record_of(fit), weight_names=None, checksums=None, fingerprint=None))
+
+
+def with_checksums(fit: Fit, model: nn.Module) -> Fit:
+    """Return the fit with checksums of the model's weights, which must be those that it was made with."""
+    weights = weights_among(state_by_name(model))
+    record = replace(_record_of(fit), weight_names=list(weights), checksums=list(map(checksums_of, weights.values())))
+    return replace(fit, model_record=record)
+
+
+def first_batches(data: Data) -> list[Inputs]:
+    """Return the batches to probe, before `fit` reads them, or none if `sampled_batches` can give them afterwards."""
+    has_indices = isinstance(data.source, Indexed) and data.source.batch_size
+    if (has_indices or not data.repeats) and data.ranks.size == 1:
+        return []
+    return [batch.inputs for batch in data.preview()]
+
+
+def sampled_batches(data: Data) -> list[Inputs]:
+    """Return the batches to probe, from data that `fit` has read."""
+    return [batch.inputs for batch in itertools.islice(data.sample(_QUANTILE_ROWS), _QUANTILE_ROWS)]
+
+
+def _record_of(fit: Fit) -> ModelRecord:
+    return fit.model_record or ModelRecord()
+
+
+def _can_be_probed(model: nn.Module) -> bool:
+    """Return `False` for a sharded model: every rank would have to join its pass, though one alone may see a change."""
+    return not any(map(is_sharded, model.parameters()))
 
 
 @dataclass(frozen=True)
 class Probe:
+    """A few rows, with what the model and the wrapper gave for them at `fit`."""
+
     pipeline: Pipeline
-    fit: Callable[[], Fit]
-    """It gives the wrapper's current one, so that no copy is left behind on a device."""
-    inputs: Callable[[], Inputs]
-    conditions: dict[str, Any]
-    """The "arithmetic" at `fit` with its "tolerance", and a digest of the "layers"."""
-    outputs: Values
-    result: Values
-    is_saved: bool = False
+    current_fit: Callable[[], Fit]
+    """A function, so that no copy of the fit is left behind on a device when the wrapper moves."""
+    make_inputs: Callable[[], Inputs]
+    record: ProbeRecord
 
     @classmethod
-    def taken(cls, pipeline: Pipeline, fit: Callable[[], Fit], inputs: Inputs) -> Self | None:
-        """`None` if the model refuses these rows, or gives NaN or random outputs for them."""
-        probe = cls(pipeline, fit, lambda: inputs, _conditions(pipeline), {}, {})
-        outputs = probe._run(probe._outputs)
-        if outputs is None or not all(values.isfinite().all() for values in outputs.values()):
+    def record_on(cls, inputs: Inputs, pipeline: Pipeline, fit: Fit) -> "Probe | None":
+        """Run a new probe. Return `None` if the model refuses these rows, or gives NaN or random outputs for them."""
+        probe = cls(pipeline, lambda: fit, lambda: inputs, ProbeRecord(None, _conditions(pipeline), [], None))
+        outputs = probe._run(probe._model_outputs)
+        if outputs is None or not all(values.isfinite().all() for values in outputs):
             return None
-        if not _all_alike(outputs, probe._run(probe._outputs), rounding(pipeline.method.models[0])):
+        if not _outputs_agree(outputs, probe._run(probe._model_outputs), rounding_tolerance(pipeline.method.models[0])):
             return None
-        return replace(probe, outputs=outputs, result=probe._run(probe._result) or {})
-
-    @classmethod
-    def restored(cls, pipeline: Pipeline, fit: Callable[[], Fit]) -> Self | None:
-        """The one that `with_saved_probe` put in the fit."""
-        if (header := (fit().marks or {}).get("probe")) is None:
-            return None
-        folders = by_folder(fit().probe)
-        recipe = Recipe(header["form"], [folders["bounds"][str(at)] for at in range(len(folders["bounds"]))])
-        return cls(pipeline, fit, recipe.inputs, header["conditions"], folders["outputs"], folders["result"], True)
-
-    def agrees(self) -> bool:
-        return bool(self.verdict())
+        return replace(probe, record=replace(probe.record, outputs=outputs, result=probe._run(probe._wrapper_result)))
 
     def verdict(self) -> bool | None:
-        """Whether the model gives what it gave at `fit`. `None` if it raises."""
-        if (outputs := self._run(self._outputs)) is None:
+        """Return whether the model gives what it gave at `fit`, or `None` if it raises."""
+        if (outputs := self._run(self._model_outputs)) is None:
             return None
-        then, now = self.conditions, _conditions(self.pipeline)
-        tolerance, is_same_arithmetic = (
-            max(then["tolerance"], now["tolerance"]),
-            then["arithmetic"] == now["arithmetic"],
-        )
-        on_cpus = tolerance < _HALF_PRECISION and then["arithmetic"][0] == now["arithmetic"][0] == "cpu"
-        if not _all_alike(self.outputs, outputs, tolerance, by_spread=on_cpus):
+        record, before, now = self.record, self.record.conditions, _conditions(self.pipeline)
+        tolerance = max(before.tolerance, now.tolerance)
+        is_precise = tolerance < _HALF_PRECISION_TOLERANCE and before.arithmetic[0] == now.arithmetic[0] == "cpu"
+        if not _outputs_agree(record.outputs, outputs, tolerance, by_spread=is_precise):
             return False
         # A fit also depends on features, weights and dropout rates, which only the wrapper's result shows. Its draws
-        # differ between devices and may between versions of torch, so it is asked only if it is reliable or needed.
-        is_reliable = not self.is_saved and is_same_arithmetic and _all_alike(self.outputs, outputs, 0.0)
-        if not self.result or not (is_reliable or then["layers"] != now["layers"]):
+        # differ between devices and may between versions of torch, so it is compared only if it is reliable or needed.
+        is_reliable = record.recipe is None and before.arithmetic == now.arithmetic
+        is_reliable = is_reliable and _outputs_agree(record.outputs, outputs, 0.0)
+        if record.result is None or not (is_reliable or before.layers != now.layers):
             return True
-        return _results_agree(self.result, self._run(self._result), max(0.05, 3 * tolerance))
+        result = self._run(self._wrapper_result)
+        return result is not None and _results_agree(record.result, result, max(0.05, 3 * tolerance))
 
-    def reads(self, tensors: list[Tensor]) -> bool:
-        """Whether the outputs move when these tensors are given other values. Integers become 0, a safe index."""
-        chosen = set(map(id, tensors))
+    def depends_on(self, tensors: list[Tensor]) -> bool:
+        """Return whether the outputs move when these tensors get other values. Integers become 0, a safe index."""
+        ids = set(map(id, tensors))
 
-        def disturbed(name: str, tensor: Tensor) -> Tensor:
-            if id(tensor) not in chosen:
+        def perturb(name: str, tensor: Tensor) -> Tensor:
+            if id(tensor) not in ids:
                 return alias(name, tensor)
             return tensor.detach() / 2 + 0.25 if tensor.is_floating_point() else torch.zeros_like(tensor)
 
-        outputs = self._run(self._outputs)
-        return outputs is None or not _all_alike(outputs, self._run(partial(self._outputs, substitute=disturbed)), 0.0)
+        if (outputs := self._run(self._model_outputs)) is None:
+            return True
+        return not _outputs_agree(outputs, self._run(partial(self._model_outputs, substitute=perturb)), 0.0)
 
     def _run(self, function: Callable[[Inputs], T]) -> T | None:
-        """Under the caller's autocast, but apart from all else that the call in progress has set up."""
-        device, dtype = entrance(self.pipeline.method.models[0])
+        """Try `function` on the rows, under the caller's autocast but outside the context of any call in progress."""
+        device, dtype = input_placement(self.pipeline.method.models[0])
 
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 
         def run() -> T:
-            home = self.pipeline.method.device
-            with torch.inference_mode(False), torch.no_grad(), held_back(home), sized_for(home):
-                return function(self.inputs().map(place))
+            with torch.inference_mode(False), torch.no_grad(), suspend_autocast(self.pipeline.method.device):
+                return function(self.make_inputs().map(place))
 
-        with given_back():
-            return attempt("run on the rows of a probe", lambda: Context().run(run))
+        with resume_autocast():
+            return try_or_none("run on the rows of a probe", lambda: Context().run(run))
 
-    def _outputs(self, inputs: Inputs, substitute: Substitute = alias) -> Values:
-        """Of each of the user's models, with any dropout turned off."""
-        method, task, found = self.pipeline.method, self.fit().task, Values()
-        for number, model in enumerate(method.models):
-            with DropoutOps(lambda *_: None, forced=False, in_place=True):
+    def _model_outputs(self, inputs: Inputs, substitute: Substitute = alias) -> list[Tensor]:
+        """Return samples of the outputs and the variance of each of the user's models, with any dropout turned off."""
+        method, task, samples = self.pipeline.method, self.current_fit().task, []
+        for model in method.models:
+            with DropoutMode(lambda *_: None, forced=False, in_place=True):
                 flat = task.read(method.runner(functional_copy(model, substitute=substitute), inputs))
-            real = self._real(inputs, flat.layout)
-            outputs = flat.outputs if task.family is Family.MOMENTS else _unmasked(flat.outputs)
-            for name, values in (("outputs", outputs), ("variance", flat.variance)):
+            mask = self._position_mask(inputs, flat.layout)
+            for values in (flat.outputs if task.family is Family.MOMENTS else _unmasked(flat.outputs), flat.variance):
                 if values is not None:
-                    found[f"{name} {number}"] = _summary(values if real is None else values[real])
-        return found
+                    samples.append(_sample_rows(values if mask is None else values[mask]))
+        return samples
 
-    def _result(self, inputs: Inputs) -> Values:
-        fit = self.fit().to(self.pipeline.method.device)
-        out = self.pipeline.decompose(inputs, fit)
-        layout = fit.task.layout(out.prediction.shape)
-        real, found = self._real(inputs, layout), Values()
-        for name in _FIELDS:
-            if (values := getattr(out, name)) is not None:
+    def _wrapper_result(self, inputs: Inputs) -> ResultSample:
+        fit = self.current_fit().to(self.pipeline.method.device)
+        result = self.pipeline.decompose(inputs, fit)
+        layout = fit.task.layout(result.prediction.shape)
+        mask, samples = self._position_mask(inputs, layout), {}
+        for name in ResultSample._fields:
+            if (values := getattr(result, name)) is not None:
                 values = layout.flatten(values) if values.shape == layout.shape else values.reshape(-1, 1)
-                values = values[real] if real is not None and len(values) == len(real) else values
-                found[name] = _summary(_unmasked(values).nan_to_num(0, 0, 0))
-        return found
+                values = values[mask] if mask is not None and len(values) == len(mask) else values
+                samples[name] = _sample_rows(_unmasked(values).nan_to_num(0, 0, 0))
+        return ResultSample(**samples)
 
-    def _real(self, inputs: Inputs, layout: Any) -> Tensor | None:
-        """Which positions are no padding, (P,). Implementations of attention differ at the others."""
-        real = real_outputs(self.pipeline.method.models[0], inputs, layout)
-        return None if real is None else spread_over(real, layout.positions).flatten().to(self.pipeline.method.device)
-
-
-def first_batches(data: Data) -> list[Inputs]:
-    """Of a stream, before `fit` reads it. A generator, or data with indices, is left to `sampled_batches`."""
-    has_indices = isinstance(data.source, Indexed) and data.source.batch_size
-    return (
-        [] if (has_indices or not data.repeats) and data.ranks.size == 1 else [batch.inputs for batch in data.preview()]
-    )
+    def _position_mask(self, inputs: Inputs, layout: Layout) -> Tensor | None:
+        """Return which positions are not padding, (P,). Implementations of attention differ at the others."""
+        mask = output_token_mask(self.pipeline.method.models[0], inputs, layout)
+        return None if mask is None else expand_mask(mask, layout.positions).flatten().to(self.pipeline.method.device)
 
 
-def sampled_batches(data: Data) -> list[Inputs]:
-    return [batch.inputs for batch in itertools.islice(data.sample(_SAMPLED_ROWS), _SAMPLED_ROWS)]
+def _real_probe(batch: Inputs, pipeline: Pipeline, fit: Fit) -> Probe | None:
+    """Probe a few rows of the batch, or all of it if they cannot be picked out."""
 
+    def cpu_copy(inputs: Inputs) -> Inputs:
+        return inputs.map(lambda tensor: tensor.detach().to("cpu", copy=True))
 
-def can_be_probed(model: nn.Module) -> bool:
-    """Every rank would have to join a sharded model's pass, though a change may be on one alone."""
-    return not any(map(is_sharded, model.parameters()))
-
-
-def real_probe(pipeline: Pipeline, fit: Callable[[], Fit], batches: Sequence[Inputs]) -> Probe | None:
-    """On a few rows of the first batch, or on all of it if they cannot be picked out."""
-    first = batches[0]
-    if all(batched(first)) and first.rows:
-        rows = torch.linspace(0, first.rows - 1, _n_rows(first), device="cpu").round().long().tolist()
-        some = attempt("run on some of its rows", lambda: first.select(rows).map(_kept))
-        if some is not None and (probe := Probe.taken(pipeline, fit, some)) is not None:
+    if all(batched_flags(batch)) and batch.rows:
+        rows = torch.linspace(0, batch.rows - 1, _n_probe_rows(batch), device="cpu").round().long().tolist()
+        subset = try_or_none("run on some of its rows", lambda: cpu_copy(batch.select(rows)))
+        if subset is not None and (probe := Probe.record_on(subset, pipeline, fit)) is not None:
             return probe
-    return Probe.taken(pipeline, fit, first.map(_kept))
+    return Probe.record_on(cpu_copy(batch), pipeline, fit)
 
 
-def with_saved_probe(pipeline: Pipeline, fit: Fit, batches: Sequence[Inputs]) -> Fit:
-    """The fit with a probe of made-up rows, if there can be one."""
-    recipe = Recipe.of(batches, _n_rows(batches[0]))
-    if recipe is None or (probe := Probe.taken(pipeline, lambda: fit, recipe.inputs())) is None:
-        return fit
-    folders = {"bounds": dict(enumerate(recipe.bounds)), "outputs": probe.outputs, "result": probe.result}
-    tensors = {f"{folder}/{name}": t for folder, entries in folders.items() for name, t in entries.items()}  # type: ignore[attr-defined]
-    header = {"form": recipe.form, "conditions": probe.conditions}
-    return replace(fit, marks=(fit.marks or {}) | {"probe": header}, probe=tensors)
+def _n_probe_rows(batch: Inputs) -> int:
+    """Return a number of rows that is at most the batch's, since that many are known to fit in memory."""
+    rows = batch.rows or 1
+    return min(max(_INPUT_VALUES * rows // input_size(batch), _MIN_ROWS), _MAX_ROWS, rows)
 
 
-def _n_rows(inputs: Inputs) -> int:
-    """No more than this batch has, since that many are known to fit in memory."""
-    rows = inputs.rows or 1
-    return min(max(_INPUT_VALUES * rows // size(inputs), _ROWS[0]), _ROWS[1], rows)
-
-
-def _kept(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
-
-
-def _conditions(pipeline: Pipeline) -> dict[str, Any]:
+def _conditions(pipeline: Pipeline) -> ProbeConditions:
     model = pipeline.method.models[0]
-    device, dtype = entrance(model)
-    is_autocast = is_held() or torch.is_autocast_enabled(device.type)
-    is_half = is_autocast or any(t.is_floating_point() and t.element_size() < 4 for t in model.parameters())
-    return {
-        "arithmetic": [device.type, str(dtype), is_autocast],
-        "tolerance": _HALF_PRECISION if is_half else 0.005,  # TF32's rounding, which also covers a cast to float32
-        "layers": layers(pipeline.method.model, rates=True),
-    }
+    device, dtype = input_placement(model)
+    is_autocast = is_autocast_suspended() or torch.is_autocast_enabled(device.type)
+    is_half = is_autocast or any(p.is_floating_point() and p.element_size() < 4 for p in model.parameters())
+    tolerance = _HALF_PRECISION_TOLERANCE if is_half else _FULL_PRECISION_TOLERANCE
+    layers = layers_digest(pipeline.method.model, with_floats=True)
+    return ProbeConditions((device.type, str(dtype), is_autocast), tolerance, layers)
 
 
 def _unmasked(logits: Tensor) -> Tensor:
-    return logits.masked_fill(logits < _MASKED, 0)
+    return logits.masked_fill(logits < _MASKED_LOGIT, 0)
 
 
-def _summary(values: Tensor) -> Tensor:
-    """(P, C) -> some of its rows and their mean over all positions, with at most so many columns, on the CPU."""
-    values = values[:, :: math.ceil(values.shape[1] / _KEPT_COLUMNS)].cpu().float()
-    count = max(1, _KEPT_VALUES // values.shape[1])
-    rows = range(len(values)) if len(values) <= count else [int(i * _GOLDEN % 1 * len(values)) for i in range(count)]
-    return torch.cat([values[list(rows)], values.mean(0, keepdim=True)])
+def _sample_rows(values: Tensor) -> Tensor:
+    """Return some rows and columns of (P, C) on the CPU, with the mean over all positions as the last row."""
+    values = values[:, :: math.ceil(values.shape[1] / _OUTPUT_COLUMNS)].cpu().float()
+    rows = spread_indices(len(values), max(1, _OUTPUT_VALUES // values.shape[1]), values.device)
+    return torch.cat([values[rows], values.mean(0, keepdim=True)])
 
 
-def _all_alike(then: Values, now: Values | None, tolerance: float, *, by_spread: bool = False) -> bool:
-    """`tolerance` is a share of their size. `by_spread` narrows it for outputs that vary little around a large mean."""
+def _outputs_agree(before: list[Tensor], after: list[Tensor] | None, tolerance: float, by_spread: bool = False) -> bool:
+    """Compare to a relative `tolerance`. `by_spread` narrows it for outputs that vary little around a large mean."""
 
-    def are_alike(first: Tensor, second: Tensor) -> bool:
+    def agree(first: Tensor, second: Tensor) -> bool:
         spread = float((first - first[-1]).abs().max() / first.abs().max().clamp(min=1e-30))
-        share = min(tolerance, max(spread / 10, 1e-4)) if by_spread and len(first) > 2 else tolerance
-        return bool(second.isfinite().all()) and alike(first, second, share)
+        narrowed = min(tolerance, max(spread / 10, 1e-4)) if by_spread and len(first) > 2 else tolerance
+        return bool(second.isfinite().all()) and nearly_equal(first, second, narrowed)
 
-    return now is not None and then.keys() == now.keys() and all(are_alike(then[name], now[name]) for name in then)
-
-
-def _results_agree(then: Values, now: Values | None, tolerance: float) -> bool:
-    if now is None or then.keys() != now.keys() or any(then[name].shape != now[name].shape for name in then):
-        return False
-    floors = {"epistemic": 1e-4 * float(then["total"].abs().max()), "novelty": 10.0, "total": 1e-4}
-    sizes = {name: max(float(values.abs().max()), floors.get(name, 0.0)) for name, values in then.items()}
-    return all((then[name] - now[name]).abs().max() <= tolerance * sizes[name] for name in then)
+    return after is not None and len(before) == len(after) and all(map(agree, before, after))
 
 
-def record_model(model: nn.Module, pipeline: Pipeline, fit: Fit, batches: list[Inputs]) -> tuple[Fit, Probe | None]:
-    """Return the fit with its record of the model, and the probe of real rows, which is never saved."""
-    fit, probe = replace(fit, fingerprint=None, marks=watch.marks(model), probe={}), None
-    if batches and can_be_probed(model):
-        fit = with_saved_probe(pipeline, fit, batches)
-        probe = real_probe(pipeline, lambda: fit, batches)
-    if not fit.probe:
-        fit = replace(fit, marks=(fit.marks or {}) | {"adapters": watch.adapters(model)})
-    return fit, probe
+def _results_agree(before: ResultSample, after: ResultSample, tolerance: float) -> bool:
+    """Compare each field relative to its largest value, or to a floor below which it is only noise."""
+
+    def agree(first: Tensor | None, second: Tensor | None, floor: float) -> bool:
+        if first is None or second is None:
+            return first is second
+        scale = max(float(first.abs().max()), floor)
+        return first.shape == second.shape and bool((first - second).abs().max() <= tolerance * scale)
+
+    return (
+        agree(before.total, after.total, 1e-4)
+        and agree(before.logits, after.logits, 0.0)
+        and agree(before.epistemic, after.epistemic, 1e-4 * float(before.total.abs().max()))
+        and agree(before.novelty, after.novelty, 10.0)
+    )
 
 
-def outputs_digest(probe: Probe | None) -> str | None:
-    """Return a digest of the model's outputs on the probe's rows, for the fit's id."""
-    return None if probe is None else digest(probe.outputs.values())
+def _recipe_of(batches: Sequence[Inputs]) -> Recipe | None:
+    """Return how to draw such inputs, or `None` if there are few rows or that is unsafe, as for a graph's edges."""
+    first = batches[0]
+    if not first.tensors or not all(batched_flags(first)):
+        return None
+    if not all(map(_can_be_synthesised, (*first.args, *first.kwargs.values()))):
+        return None
+    batches = [batch for batch in batches if _structure(batch) == _structure(first)]
+    step = max(1, sum(batch.rows or 0 for batch in batches) // _QUANTILE_ROWS)
+    batches = [batch.select(slice(None, None, step)).map(Tensor.cpu) for batch in batches]
+    if _count_distinct_rows(batches) < _MIN_DISTINCT_ROWS:
+        return None
+    bounds = map(_quantile_bounds, zip(*(batch.tensors for batch in batches), strict=True))
+
+    def describe(tensor: Tensor) -> TensorRange:
+        return TensorRange([_n_probe_rows(first), *tensor.shape[1:]], next(bounds))
+
+    return tree_map_only(Tensor, describe, (tuple(first.args), dict(first.kwargs)))
 
 
-def saved_probe(model: nn.Module, pipeline: Pipeline, fit: Fit) -> Probe | None:
-    """Return the probe of synthetic rows that a fit holds, if it can be run."""
-    return Probe.restored(pipeline, lambda: fit) if can_be_probed(model) else None
+def _can_be_synthesised(value: Any, *, nested: bool = False) -> bool:
+    """Accept dense tensors and options. A list of plain values, such as texts or lengths, could be the rows' data."""
+    if isinstance(value, Tensor):
+        return value.layout == torch.strided and not value.is_complex() and not value.is_nested and value.numel() > 0
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        value = list(value.values())
+    if type(value) in (list, tuple):
+        return all(_can_be_synthesised(item, nested=True) for item in value)
+    is_option = type(value) in (bool, int, float) or (type(value) is str and value.isidentifier())
+    return value is None or (is_option and not nested)
 
 
-def watch_model(
-    model: nn.Module, fit: Fit, probe: Probe | None, current_fit: Callable[[], Fit], *, verified: bool
-) -> watch.Watch:
-    """Start watching the model for changes. With `verified`, it is known to be the fit's model now."""
-    watcher = watch.Watch(model, fit.marks, fit.fingerprint, probe and replace(probe, fit=current_fit))
-    if verified:
-        watcher.trust()
-    return watcher
+def _structure(inputs: Inputs) -> list[Any]:
+    return [list(inputs.kwargs), batched_flags(inputs), *((tensor.ndim, tensor.dtype) for tensor in inputs.tensors)]
 
 
-def without_checksums(fit: Fit) -> Fit:
-    """Return the fit as `save` writes it. The file has exact digests of the weights instead."""
-    marks = fit.marks and {name: fit.marks[name] for name in ("probe", "adapters") if name in fit.marks}
-    return replace(fit, fingerprint=None, marks=marks)
+def _count_distinct_rows(batches: list[Inputs]) -> int:
+    def row_hashes(tensor: Tensor) -> Tensor:
+        return tensor.reshape(len(tensor), -1).double().nan_to_num().cumsum(1).sum(1)
+
+    return len(torch.cat([torch.stack(list(map(row_hashes, batch.tensors))).sum(0) for batch in batches]).unique())
 
 
-def with_checksums(fit: Fit, model: nn.Module) -> Fit:
-    """Undo `without_checksums`, for a model whose weights have been verified."""
-    return replace(fit, marks=watch.marks(model) | (fit.marks or {}))
+def _quantile_bounds(batches: Sequence[Tensor]) -> Tensor:
+    """Return `TensorRange.bounds`. Axes whose size varies are pooled, and then the longest, to limit the columns."""
+    shape = batches[0].shape
+    axes = [axis for axis in range(1, len(shape)) if all(batch.shape[axis] == shape[axis] for batch in batches)]
+    while (n_columns := math.prod(shape[axis] for axis in axes)) > _QUANTILE_COLUMNS:
+        axes.remove(max(axes, key=shape.__getitem__))
+    last_axes = tuple(range(-len(axes), 0))
+    samples = torch.cat([batch.movedim(tuple(axes), last_axes).reshape(-1, n_columns) for batch in batches])
+    samples = samples[:: max(1, len(samples) // _QUANTILE_SAMPLES) | 1]
+    ordered = (samples.double().nan_to_num(0, 0, 0) if samples.is_floating_point() else samples.long()).sort(0).values
+    skipped = max(1, len(ordered) // 10)
+    bounds = torch.stack([ordered[skipped], ordered[-1 - skipped]])
+    if samples.is_floating_point():  # halfway to the next value, so that a bound is no row's value
+        bounds = ((bounds + torch.stack([ordered[skipped - 1], ordered[-skipped]])) / 2).float()
+    else:
+        bounds = bounds.to(samples.dtype)
+    return bounds.reshape(2, *(shape[axis] if axis in axes else 1 for axis in range(1, len(shape))))
+
+
+def _synthetic_inputs(recipe: Recipe) -> Inputs:
+    """Draw uniformly between the bounds, on the CPU. The rows are the same in every process and release."""
+    bits = np.random.PCG64(0)
+
+    def draw(tensor_range: TensorRange) -> Tensor:
+        shape, bounds = tensor_range.shape, tensor_range.bounds
+        low, high = bounds.double()
+        uniform = torch.from_numpy((bits.random_raw(math.prod(shape)) >> 11) / 2.0**53).view(shape)
+        if bounds.is_floating_point():
+            return (low + uniform * (high - low)).float()
+        if len(shape) > 2:  # one draw for all of a token's integers keeps their order, as the corners of a box need
+            uniform = uniform[..., :1].expand(shape)
+        if len(shape) == 1:  # lengths must descend for a packed sequence
+            uniform = uniform.sort(descending=True).values
+        return (low + (uniform * (high - low + 1)).floor()).minimum(high).to(bounds.dtype)
+
+    return Inputs(*tree_map_only(TensorRange, draw, recipe))

@@ -133,7 +133,7 @@ def test_a_warm_call_adds_as_many_operations_to_a_deep_model_as_to_a_shallow_one
 
 
 def test_an_accelerator_learns_of_an_unrecorded_change_one_call_late(monkeypatch):
-    monkeypatch.setattr("capsa_like._model.fingerprint.waiting_is_free", lambda _: False)
+    monkeypatch.setattr("capsa_like._model.fingerprint.can_branch_cheaply", lambda _: False)
     model, x, y = problem()
     first = (wrapped := LaplaceWrapper(model).fit(x, y))(x)
     model.head.weight.data *= 2
