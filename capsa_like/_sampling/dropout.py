@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -152,11 +153,7 @@ class DropoutDraws:
     def _run(self, inputs: Inputs, draws: slice, *, vmap: bool) -> FlatOutputs:
         """Make these draws in one pass under `vmap`, or in one pass each."""
         masks = _Masks(self.seed)
-
-        def borrow_copy() -> Any:
-            return self.runner.copies.borrow(
-                self.model, keeps_graph=inputs.wants_gradient, awake=self.plan.train_classes
-            )
+        borrow = partial(self.runner.copies.borrow, keeps_graph=inputs.wants_gradient, awake=self.plan.train_classes)
 
         def one_pass(module: nn.Module, span: slice, index: Tensor | None) -> FlatOutputs:
             """Under `vmap`, `index` is the draw's place in `span`."""
@@ -175,11 +172,11 @@ class DropoutDraws:
 
         if vmap:
             indices = torch.arange(draws.stop - draws.start, device=placement(self.model)[0])
-            with borrow_copy() as copy:
+            with borrow(self.model) as copy:
                 return read_vmapped(lambda index: one_pass(copy.module, draws, index), indices, randomness="same")
         outputs = []
         for draw in range(draws.start, draws.stop):
-            with borrow_copy() as copy:
+            with borrow(self.model) as copy:
                 outputs.append(one_pass(copy.module, slice(draw, draw + 1), None))
         return stack_outputs(outputs)
 
