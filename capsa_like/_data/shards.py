@@ -1,4 +1,8 @@
-"""One rank's part of a data set. Passes read only that part, and the examples are numbered rank by rank."""
+"""One rank's part of a data set. Passes read only that part, and the examples are numbered rank by rank.
+
+The ranks may hold distinct parts, one dataset with a `DistributedSampler`, or copies of the same rows. In each case a
+pass counts every example once.
+"""
 
 import copy
 import itertools
@@ -19,11 +23,11 @@ from .batches import Batch, BatchReader
 from .data import PREVIEW_ROWS, Data, Empty, Role
 from .sources import Columns, Indexed, grouped
 
-_FAR_APART = 2**40  # the random streams of shards whose sizes are unknown
+_STREAM_SPACING = 2**40  # between the random streams of shards whose sizes are unknown
 
 
 class Shard(Data):
-    """Making one is an exchange. All ranks then have one preview, so they draw the same conclusions about the model."""
+    """All ranks must construct theirs together. They then share one preview, and so agree about the model."""
 
     def __init__(self, data: Any, targets: Any, reader: BatchReader, ranks: Ranks, **options: Any):
         super().__init__([] if data is None else data, targets, reader, **options)
@@ -36,18 +40,23 @@ class Shard(Data):
             first = super().preview()
         except Empty:
             first = self._clear()
-        step = getattr(self.source, "batch_size", None) or _rows(first[:1])
+        batch_size = getattr(self.source, "batch_size", None) or _rows(first[:1])
         if self._is_replicated(first):
-            complete, first = self.source, self._clear() if ranks.rank else first
-        own = _rows(first), self._count(), self._repeats, reader.n_items if first else None, complete is not None
-        rows, counts, repeats, n_items, have_all = zip(*ranks.gather("the sizes of the shards", own), strict=True)
+            complete = self.source
+            if ranks.rank > 0:
+                first = self._clear()
+
+        local = _rows(first), self._count(), self._repeats, reader.n_items if first else None, complete is not None
+        rows, counts, repeats, n_items, have_all = zip(*ranks.gather("the sizes of the shards", local), strict=True)
         if any(have_all) and not all(have_all):
             raise DataError("Only some ranks have a DistributedSampler, so examples could count twice. Give each one.")
         if not any(rows):
             raise Empty(f"The {self.name} is empty on every rank. A generator is empty once it has been used.")
-        self.start = ranks.rank * _FAR_APART if None in counts else sum(counts[: ranks.rank])
-        alike = all(have_all) and len(set(ranks.gather("the batch sizes", step))) == 1  # or members would train unalike
-        self._repeats, self._complete = all(repeats), complete if alike else None
+        self.start = ranks.rank * _STREAM_SPACING if None in counts else sum(counts[: ranks.rank])
+        self._repeats = all(repeats)
+        # With different batch sizes, a member's training would depend on the rank that it runs on.
+        same_batches = all(have_all) and len(set(ranks.gather("the batch sizes", batch_size))) == 1
+        self._complete = complete if same_batches else None
         reader.n_items = reader.n_items or next(filter(None, n_items), None)
         self._first = ranks.joined("the first batches", first if sum(rows[: ranks.rank]) < PREVIEW_ROWS else [])
 
@@ -72,7 +81,7 @@ class Shard(Data):
     def whole(self) -> Data:
         if self._whole is None:
             self.require_passes()
-            self._whole = self.instead(self._gathered() if self._complete is None else self._complete)
+            self._whole = self.instead(self._gather_examples() if self._complete is None else self._complete)
             self._whole._splitter = self._splitter
         return self._whole
 
@@ -80,76 +89,80 @@ class Shard(Data):
         return iter(()) if self._empty else super()._read(generator)
 
     def _clear(self) -> list[Batch]:
+        """Make this rank's part empty, and return its preview."""
         self.source, self._resume, self._empty = [], None, True
         return []
 
     def _undo_distributed_sampler(self, data: Any) -> Indexed | None:
-        """That sampler pads with repeats, so each rank takes a run of the dataset instead. Returns all of it."""
-        source, sampler = self.source, _distributed_sampler(data)
-        plain = sampler is not None and type(sampler).__iter__ is DistributedSampler.__iter__
-        if not (plain and isinstance(source, Indexed) and source.batch_size):
+        """Give this rank a slice of the dataset, as that sampler pads with repeats. Return all ranks' data."""
+        source = self.source
+        sampler = getattr(data.batch_sampler, "sampler", None) if isinstance(data, DataLoader) else None
+        if not isinstance(sampler, DistributedSampler) or type(sampler).__iter__ is not DistributedSampler.__iter__:
             return None
-        assert sampler is not None
+        if not (isinstance(source, Indexed) and source.batch_size):
+            return None
         size, count, parts = source.batch_size, len(source.dataset), sampler.num_replicas
-        own = range(count * sampler.rank // parts, count * (sampler.rank + 1) // parts)
-        self.source = replace(source, dataset=Subset(source.dataset, own), epoch=lambda: grouped(range(len(own)), size))
+        subset = Subset(source.dataset, range(count * sampler.rank // parts, count * (sampler.rank + 1) // parts))
+        self.source = replace(source, dataset=subset, epoch=lambda: grouped(range(len(subset)), size))
         return replace(source, epoch=lambda: grouped(range(count), size)) if parts == self.ranks.size else None
 
     def _is_replicated(self, first: list[Batch]) -> bool:
-        """Whether every rank was given the same rows, in any order, which would otherwise count several times."""
-        own = _mark(first, PREVIEW_ROWS), self._repeats, self.size, bool(first)
-        marks, repeats, sizes, filled = zip(*self.ranks.gather("the data", own), strict=True)
-        if not all(filled) or len(set(sizes)) > 1:
+        """Return whether every rank was given the same rows, in any order, which would count several times."""
+        local = _checksum(first, PREVIEW_ROWS), self._repeats, self.size, bool(first)
+        checksums, repeats, sizes, have_rows = zip(*self.ranks.gather("the data", local), strict=True)
+        if not all(have_rows) or len(set(sizes)) > 1:
             return False
         if not all(repeats):
-            return len(set(marks)) == 1
+            return len(set(checksums)) == 1
         self._resume = None
-        return len(set(self.ranks.gather("the data", _unordered_mark(self._read(None))))) == 1
+        unordered = sum(int(checksum, 16) for checksum in _row_checksums(self._read(None)))
+        return len(set(self.ranks.gather("the data", unordered))) == 1
 
     def _count(self) -> int | None:
+        """Count this rank's examples, or return `None` if that would use up a stream."""
         return _rows(batch for _, _, batch in self.stream(None)) if isinstance(self.source, Sequence) else self.size
 
-    def _gathered(self) -> Any:
-        """The shards' examples, read once and sent to every rank."""
-        source = self.source
-        if len({_mark(itertools.islice(self._read(None), 1)) for _ in range(2)}) > 1:
+    def _gather_examples(self) -> Any:
+        """Read every shard once, send it to all ranks, and return them as one source."""
+        if len({_checksum(itertools.islice(self._read(None), 1)) for _ in range(2)}) > 1:
             warn(
                 f"The {self.name} is random, and members train on one copy of every shard, so augmentation is drawn "
                 "only once. To draw it in every epoch, give each rank the whole dataset with a DistributedSampler."
             )
-        parts = self.ranks.joined("the examples", [] if self._empty else [_portable(source)])
+        parts = self.ranks.joined("the examples", [] if self._empty else [_materialise(self.source)])
         if len({type(part[0]) for part in parts}) > 1:
             raise DataError(f"The ranks hold the {self.name} in different forms. Pass tensors, or a loader, on each.")
         datasets, groups, sizes = zip(*parts, strict=True)
         if groups[0] is None:
             return list(itertools.chain(*datasets))
-        starts = itertools.accumulate(map(len, datasets), initial=0)
-        shifted = [[start + i for i in group] for own, start in zip(groups, starts, strict=False) for group in own]
+        shards = zip(groups, itertools.accumulate(map(len, datasets), initial=0), strict=False)
+        shifted = [[start + index for index in group] for shard_groups, start in shards for group in shard_groups]
         epoch = shifted if sizes[0] is None else grouped(list(itertools.chain(*shifted)), sizes[0])
         if isinstance(datasets[0], Columns):
-            return Indexed(Columns(tree_map(_joined, *(one.arrays for one in datasets))), lambda: epoch, sizes[0])
+            arrays = tree_map(_concatenate, *(dataset.arrays for dataset in datasets))
+            return Indexed(Columns(arrays), lambda: epoch, sizes[0])
         return Indexed(list(itertools.chain(*datasets)), lambda: epoch, sizes[0], *self._loading())
 
     def _loading(self) -> tuple[dict[str, Any], bool]:
-        """How this rank's loader makes batches. It is sent only if some rank has none, as it may not pickle."""
-        own = (self.source.loading, self.source.drop_last) if isinstance(self.source, Indexed) else None
-        if all(self.ranks.gather("the loaders", own is not None)) and own:
-            return own
-        return self.ranks.joined("the loaders", [own] if own else [])[0]
+        """Return the loader's arguments and `drop_last`. They may not pickle, so are sent only if a rank has none."""
+        local = (self.source.loading, self.source.drop_last) if isinstance(self.source, Indexed) else None
+        if all(self.ranks.gather("the loaders", local is not None)) and local:
+            return local
+        return self.ranks.joined("the loaders", [local] if local else [])[0]
 
 
-def _portable(source: Any) -> tuple[Any, list[list[int]] | None, int | None]:
-    """The examples or batches themselves, with the indices of each batch and the batch size where there are any."""
+def _materialise(source: Any) -> tuple[Any, list[list[int]] | None, int | None]:
+    """Load the examples or batches. Return them with each batch's indices and the batch size, if there are any."""
     if not isinstance(source, Indexed):
         return tuple(source), None, None
     if isinstance(source.dataset, Columns):
         return Columns(source.dataset[list(range(len(source.dataset)))]), source.groups, source.batch_size
-    read = set(itertools.chain(*source.groups))
-    size = max(len(source.dataset) if hasattr(source.dataset, "__len__") else 0, max(read) + 1)
-    return [source.dataset[i] if i in read else None for i in range(size)], source.groups, source.batch_size
+    visited = set(itertools.chain(*source.groups))
+    size = max(len(source.dataset) if hasattr(source.dataset, "__len__") else 0, max(visited) + 1)
+    return [source.dataset[i] if i in visited else None for i in range(size)], source.groups, source.batch_size
 
 
-def _joined(*arrays: Any) -> Any:
+def _concatenate(*arrays: Any) -> Any:
     return torch.cat(arrays) if isinstance(arrays[0], Tensor) else np.concatenate(arrays)
 
 
@@ -157,20 +170,11 @@ def _rows(batches: Iterable[Batch]) -> int:
     return sum(1 if batch.inputs.rows is None else batch.inputs.rows for batch in batches)
 
 
-def _row_marks(batches: Iterable[Batch]) -> Iterator[str]:
+def _row_checksums(batches: Iterable[Batch]) -> Iterator[str]:
     rows = (batch.select(slice(row, row + 1)) for batch in batches for row in range(batch.inputs.rows or 1))
-    return (digest([*row.inputs.tensors, *([] if row.targets is None else [row.targets])]) for row in rows)
+    return (digest(row.inputs.tensors if row.targets is None else [*row.inputs.tensors, row.targets]) for row in rows)
 
 
-def _mark(batches: Iterable[Batch], most: int | None = None) -> str:
-    """A digest of the first rows, or of all, that ignores how they are cut into batches."""
-    return text_digest(itertools.islice(_row_marks(batches), most))
-
-
-def _unordered_mark(batches: Iterable[Batch]) -> int:
-    return sum(int(mark, 16) for mark in _row_marks(batches))
-
-
-def _distributed_sampler(data: Any) -> DistributedSampler[Any] | None:
-    sampler = getattr(data.batch_sampler, "sampler", None) if isinstance(data, DataLoader) else None
-    return sampler if isinstance(sampler, DistributedSampler) else None
+def _checksum(batches: Iterable[Batch], max_rows: int | None = None) -> str:
+    """Return a checksum of the first rows, or of all, that ignores how they are cut into batches."""
+    return text_digest(itertools.islice(_row_checksums(batches), max_rows))

@@ -1,10 +1,14 @@
-"""A whole data set, in any of the forms that users hold, as examples with indices or as a stream of batches."""
+"""Turn a data set, in any of the forms that users hold, into examples with indices or a stream of batches.
+
+`source_of` returns an `Indexed` for arrays, a `Dataset` or a plain `DataLoader`, whose examples keep their identity in
+any order. Anything else stays an iterable of the user's batches.
+"""
 
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -26,8 +30,8 @@ from .._errors import DataError, WrongTypeError
 from .._runtime.torch_private import tree_leaves, tree_map_only
 from .batches import BatchReader, is_array, is_frame, is_hugging_face, to_array
 
-_TOKENISE = 'For text, pass tokenizer(texts, padding=True, return_tensors="pt").'
-_LOADING = (
+_TOKENISE_ADVICE = 'For text, pass tokenizer(texts, padding=True, return_tensors="pt").'
+_LOADER_ARGUMENTS = (
     *("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"),
     *("pin_memory", "prefetch_factor", "persistent_workers"),
 )
@@ -52,7 +56,7 @@ class Indexed:
 
     dataset: Any
     epoch: Callable[[], list[list[int]]]
-    """The indices of each batch. A custom sampler may give others each time."""
+    """Returns the indices of each batch. A custom sampler may give others each time."""
     batch_size: int | None
     """`None` if the user chose which examples share a batch."""
     loading: dict[str, Any] = field(default_factory=dict)
@@ -71,16 +75,16 @@ class Indexed:
         """The one epoch that every pass outside training reads. A weighted sampler's is its average, rounded."""
         if self.expected is None or self.batch_size is None:
             return self.epoch()
-        return grouped(torch.repeat_interleave(rounded(self.expected, None)).tolist(), self.batch_size)
+        return grouped(torch.repeat_interleave(random_round(self.expected, None)).tolist(), self.batch_size)
 
     def each_once(self) -> tuple["Indexed", Tensor]:
-        """The same examples without repeats, and how often an epoch holds each index."""
+        """Return the same examples without repeats, and how often an epoch holds each index."""
         if self.expected is not None and self.batch_size is not None:
-            times, groups = self.expected, grouped(self.expected.nonzero()[:, 0].tolist(), self.batch_size)
+            counts, groups = self.expected, grouped(self.expected.nonzero()[:, 0].tolist(), self.batch_size)
         else:
-            times = torch.tensor(list(itertools.chain(*self.groups)), device="cpu").bincount().double()
-            groups = self.groups if times.max() == 1 else _without_repeats(self.groups)
-        return replace(self, epoch=lambda: groups, expected=None), times
+            counts = torch.tensor(list(itertools.chain(*self.groups)), device="cpu").bincount().double()
+            groups = self.groups if counts.max() == 1 else _without_repeats(self.groups)
+        return replace(self, epoch=lambda: groups, expected=None), counts
 
     @cached_property
     def varies(self) -> bool:
@@ -88,83 +92,83 @@ class Indexed:
         return sorted(itertools.chain(*self.groups)) != sorted(itertools.chain(*self.epoch()))
 
     def shuffled(self, generator: torch.Generator) -> list[list[int]]:
+        """Return one epoch in random order. Batches that the user chose stay together."""
         if self.batch_size is None:
             return shuffled(self.epoch(), generator)
         return grouped(shuffled(sorted(itertools.chain(*self.epoch())), generator), self.batch_size)
 
     def fetch(self, groups: list[list[int]]) -> Iterable[Any]:
+        """Load the batches with these indices, in the user's form."""
         if isinstance(self.dataset, Columns):
             return map(self.dataset.__getitem__, groups)
         seeds = self.generator if self.as_in_a_loop else worker_seeds(hash(tuple(map(tuple, groups))))
         return DataLoader(self.dataset, batch_sampler=groups, generator=seeds, **self.loading)
 
 
-def worker_seeds(seed: int) -> torch.Generator:
-    """With this, a `DataLoader` leaves the global stream to the model's dropout."""
-    return torch.Generator(torch.get_default_device()).manual_seed(seed)
-
-
 def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
+    """Work out the form of the user's data. `name` is what messages call it."""
     if isinstance(data, Indexed):
         return data
     if reader.heads:
-        pair = isinstance(data, tuple) and len(data) > 1
-        data, targets = (*data[:-1], _by_head(data[-1], reader)) if pair else data, _by_head(targets, reader)
+        targets = _by_head(targets, reader)
+        if isinstance(data, tuple) and len(data) > 1:
+            data = (*data[:-1], _by_head(data[-1], reader))
     if reader.collate_fn is not None:
-        return _collated(data, targets, reader, name, batch_size)
+        return _from_rows(data, targets, reader, name, batch_size)
     if isinstance(data, list) and data and _is_numbers(data[0]):
         if len({np.shape(row) for row in data}) > 1:
-            raise DataError(f"The rows of the {name} differ in length. {_TOKENISE}")
+            raise DataError(f"The rows of the {name} differ in length. {_TOKENISE_ADVICE}")
         data = np.asarray(data)
-    if isinstance(data, list) and data and isinstance(data[0], str) and not reader.splits_its_own:
-        raise DataError(f"The {name} is text. {_TOKENISE}")
+    if isinstance(data, list) and data and isinstance(data[0], str) and not reader.has_batch_fn:
+        raise DataError(f"The {name} is text. {_TOKENISE_ADVICE}")
     if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and is_array(data[1]):
         data = (*data[0], data[1])
     if _are_columns(data, reader):
         if targets is not None:
             column = targets if is_array(targets) or isinstance(targets, Mapping) else np.asarray(targets)
             data = (*data, column) if isinstance(data, tuple | list) else (data, column)
-        return _columns(data, reader, name, batch_size)
+        return _from_columns(data, reader, name, batch_size)
     if targets is not None:
         raise DataError(
             f"targets goes with tensors or arrays, but the {name} is a {type(data).__name__}, which holds its own. "
             "For a second data set, pass validation= by name."
         )
     if isinstance(data, DataLoader):
-        return _loader(data, reader)
+        return _from_loader(data, reader)
     indexed = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, Sequence | Mapping)
     if indexed or isinstance(data, IterableDataset):
-        return _dataset(data, reader, batch_size)
+        return _from_dataset(data, reader, batch_size)
     if isinstance(data, Iterable) and not isinstance(data, str | bytes | Mapping):
         return data
-    raise WrongTypeError(
-        f"The {name} is a {type(data).__name__}. Pass a DataLoader, a Dataset, an iterable of batches, "
-        "or tensors or arrays." + f" {_TOKENISE}" * (isinstance(data, Mapping) and "input_ids" in data)
-    )
+    advice = "Pass a DataLoader, a Dataset, an iterable of batches, or tensors or arrays."
+    if isinstance(data, Mapping) and "input_ids" in data:
+        advice += f" {_TOKENISE_ADVICE}"
+    raise WrongTypeError(f"The {name} is a {type(data).__name__}. {advice}")
 
 
 def _by_head(targets: Any, reader: BatchReader) -> Any:
-    """A frame whose columns are the heads, as a dict."""
+    """Convert a frame whose columns are the heads to a dict. Return any other targets as they are."""
     named = is_frame(targets) and set(reader.heads) <= set(targets.columns)
     return {head: targets[head] for head in reader.heads} if named else targets
 
 
-def _collated(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
-    if isinstance(data, DataLoader):  # which has its own
-        return _loader(data, reader)
-    rows = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, tuple | Mapping)
-    if targets is not None or not (isinstance(data, IterableDataset) or (rows and not hasattr(data, "__array__"))):
+def _from_rows(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
+    """Return the source for data that comes with a `collate_fn`."""
+    if isinstance(data, DataLoader):  # which has its own collate_fn
+        return _from_loader(data, reader)
+    has_rows = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, tuple | Mapping)
+    if targets is not None or not (isinstance(data, IterableDataset) or (has_rows and not hasattr(data, "__array__"))):
         raise DataError(
             f"collate_fn makes batches from a dataset or a list of rows that hold their own targets, but the {name} "
             f"is a {type(data).__name__}{'' if targets is None else ' with targets beside it'}. Leave collate_fn out."
         )
-    return _dataset(data, reader, batch_size)
+    return _from_dataset(data, reader, batch_size)
 
 
-def _dataset(data: Any, reader: BatchReader, batch_size: int) -> Indexed | Iterable[Any]:
+def _from_dataset(data: Any, reader: BatchReader, batch_size: int) -> Indexed | Iterable[Any]:
     collate = reader.collate_columns(reader.collate_fn) if is_hugging_face(data) else reader.collate_fn
     seeds = torch.Generator(torch.get_default_device())
-    return _loader(DataLoader(data, batch_size, collate_fn=collate, generator=seeds), reader)
+    return _from_loader(DataLoader(data, batch_size, collate_fn=collate, generator=seeds), reader)
 
 
 def _is_numbers(row: Any) -> bool:
@@ -172,15 +176,16 @@ def _is_numbers(row: Any) -> bool:
 
 
 def _are_columns(data: Any, reader: BatchReader) -> bool:
-    """Whether `data` is one big batch, such as x, (x, y) or a dict of arrays, and not a sequence of batches."""
+    """Return whether `data` is one big batch, such as x, (x, y) or a dict of arrays, and not a sequence of batches."""
     if isinstance(data, Mapping):
-        return bool(data) and all(is_array(own) or _is_dict_of_arrays(own) for own in data.values())
+        return bool(data) and all(is_array(value) or _is_dict_of_arrays(value) for value in data.values())
     if not isinstance(data, tuple | list):
         return is_array(data)
     if not data or not all(map(is_array, data)):
         return isinstance(data, tuple) and (any(map(is_array, data)) or _is_inputs_and_heads(data, reader))
     if reader.labelled or len(data) == 1:
         return True
+    # Arrays without targets could be either. Columns have equal lengths, and batches have equal row shapes.
     if len({len(array) for array in data}) > 1:
         return False
     if len({(array.shape[1:], array.dtype) for array in data}) > 1 or len(data) == reader.n_inputs:
@@ -198,12 +203,14 @@ def _is_dict_of_arrays(value: Any) -> bool:
 
 
 def _is_inputs_and_heads(data: tuple[Any, ...], reader: BatchReader) -> bool:
-    """As against two batches that are dicts."""
+    """Return whether this is a dict of inputs and a dict of targets by head, and not two batches."""
     pair = len(data) == 2 and all(map(_is_dict_of_arrays, data))
     return pair and bool(reader.heads) and set(reader.heads) >= set(data[1])
 
 
-def _columns(data: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed:
+def _from_columns(data: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed:
+    """Check that the arrays' rows match, and return them as a dataset."""
+
     def column(value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: column(item) for key, item in value.items()}
@@ -221,26 +228,24 @@ def _columns(data: Any, reader: BatchReader, name: str, batch_size: int) -> Inde
     shapes = [tuple(leaf.shape) for leaf in tree_leaves(data)]
     if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:
         raise DataError(f"The arrays of the {name} need the same number of rows, but their shapes are {shapes}.")
-
     return Indexed(Columns(data), lambda: grouped(range(shapes[0][0]), batch_size), batch_size)
 
 
-def _loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iterable[Any]:
-    """The examples that a loader stands for, with shuffling and `drop_last` undone."""
+def _from_loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iterable[Any]:
+    """Return the examples that a loader stands for, with shuffling and `drop_last` undone."""
     custom = type(loader).__iter__ is not DataLoader.__iter__
     if custom or loader.batch_sampler is None or isinstance(loader.dataset, IterableDataset):
         return loader
 
-    batches, loading = loader.batch_sampler, {name: getattr(loader, name) for name in _LOADING}
-    if is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and not reader.splits_its_own:
+    batches, loading = loader.batch_sampler, {name: getattr(loader, name) for name in _LOADER_ARGUMENTS}
+    if is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and not reader.has_batch_fn:
         loading["collate_fn"] = reader.collate_columns(None)
     # With its shuffling undone no draw could match the user's loop, so only workers have a use for a seed.
     unseeded = type(loader.sampler) is RandomSampler and not loader.num_workers
-    seeding: Any = {"generator": worker_seeds(0) if unseeded else loader.generator, "as_in_a_loop": not reader.labelled}
+    generator = worker_seeds(0) if unseeded else loader.generator
+    indexed = partial(Indexed, loader.dataset, loading=loading, generator=generator, as_in_a_loop=not reader.labelled)
     if type(batches) is not BatchSampler:
-        return Indexed(
-            loader.dataset, lambda: [[int(index) for index in group] for group in batches], None, loading, **seeding
-        )
+        return indexed(lambda: [list(map(int, group)) for group in batches], None)
 
     sampler, size, fitting = batches.sampler, batches.batch_size, reader.labelled
     expected = _expected_draws(sampler) if fitting and type(sampler) is WeightedRandomSampler else None
@@ -248,23 +253,23 @@ def _loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iterable[
     def epoch() -> list[list[int]]:
         return grouped(list(map(int, _population(sampler, fitting))), size)
 
-    return Indexed(loader.dataset, epoch, size, loading, batches.drop_last, expected, **seeding)
+    return indexed(epoch, size, drop_last=batches.drop_last, expected=expected)
 
 
 def _expected_draws(sampler: WeightedRandomSampler) -> Tensor:
-    """How often each example counts. Together they count as many as an epoch could hold."""
+    """Return how often each example counts. The counts add up to the number of examples that can be drawn."""
     weights = sampler.weights.cpu()
     if not sampler.replacement:  # an example is drawn with a chance near 1 − exp(−tw), for a t that all share (Rosén)
         rate = 0.0
-        for _ in range(200):
-            left = torch.exp(-rate * weights)
-            rate += (sampler.num_samples - float((1 - left).sum())) / max(float(weights @ left), 1e-300)
+        for _ in range(200):  # Newton's method for t
+            undrawn = torch.exp(-rate * weights)
+            rate += (sampler.num_samples - float((1 - undrawn).sum())) / max(float(weights @ undrawn), 1e-300)
         weights = -torch.expm1(-rate * weights) if sampler.num_samples < weights.count_nonzero() else weights.sign()
     return weights * (weights.count_nonzero() / weights.sum())
 
 
 def _population(sampler: Any, fitting: bool) -> Iterable[int]:
-    """The examples that a sampler stands for. How many it draws in an epoch says nothing of how much data there is."""
+    """Return the examples that a sampler stands for. The length of its epoch says nothing of the data's size."""
     if type(sampler) is SubsetRandomSampler:
         return sampler.indices
     if type(sampler) is RandomSampler:
@@ -274,23 +279,31 @@ def _population(sampler: Any, fitting: bool) -> Iterable[int]:
     if type(sampler) is WeightedRandomSampler and sampler.replacement:
         return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
     if type(sampler) is WeightedRandomSampler:
-        return torch.repeat_interleave(rounded(_expected_draws(sampler), None)).tolist()
-    if fitting and type(sampler).__iter__ is DistributedSampler.__iter__:  # the model learnt from every rank's part
+        return torch.repeat_interleave(random_round(_expected_draws(sampler), None)).tolist()
+    if fitting and type(sampler).__iter__ is DistributedSampler.__iter__:  # the model trained on every rank's part
         return range(len(sampler.dataset))
     return sampler
 
 
-def rounded(weights: Tensor, order: torch.Generator | None) -> Tensor:
-    """⌊w⌋ or ⌈w⌉, and w on average. Systematic sampling rounds them so that they keep their sum."""
-    whole, shuffle = weights.floor(), torch.randperm(len(weights), generator=order, device="cpu")
-    edges = (weights - whole)[shuffle].cumsum(0) + torch.rand((), generator=order, dtype=torch.float64, device="cpu")
-    return whole.index_add(0, shuffle, edges.floor().diff(prepend=edges.new_zeros(1))).long()
+def worker_seeds(seed: int) -> torch.Generator:
+    """Return a generator for a `DataLoader`, so that it leaves the global one to the model's dropout."""
+    return torch.Generator(torch.get_default_device()).manual_seed(seed)
+
+
+def random_round(weights: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Round each weight up or down at random, without bias. Systematic sampling makes them keep their sum."""
+    floors = weights.floor()
+    order = torch.randperm(len(weights), generator=generator, device="cpu")
+    offset = torch.rand((), generator=generator, dtype=torch.float64, device="cpu")
+    edges = (weights - floors)[order].cumsum(0) + offset
+    return floors.index_add(0, order, edges.floor().diff(prepend=edges.new_zeros(1))).long()
 
 
 def _without_repeats(groups: list[list[int]]) -> list[list[int]]:
-    home = {index: number for number, group in enumerate(groups) for index in group}
-    kept = ([index for index in dict.fromkeys(group) if home[index] == number] for number, group in enumerate(groups))
-    return list(filter(None, kept))
+    """Keep each index once, in the last group that holds it."""
+    last = {index: number for number, group in enumerate(groups) for index in group}
+    unique = ([index for index in dict.fromkeys(group) if last[index] == number] for number, group in enumerate(groups))
+    return list(filter(None, unique))
 
 
 def grouped(indices: Sequence[int], size: int) -> list[list[int]]:
@@ -299,3 +312,6 @@ def grouped(indices: Sequence[int], size: int) -> list[list[int]]:
 
 def shuffled(items: Sequence[Any], generator: torch.Generator) -> list[Any]:
     return [items[index] for index in torch.randperm(len(items), generator=generator, device="cpu").tolist()]
+
+
+rounded = random_round  # RENAMED

@@ -1,6 +1,7 @@
-"""Inputs may hold NaN or infinite values, if the model fills them in before they meet a weight.
+"""Flatten a batch's targets to (P, C), for P positions with C outputs each, and check them against the outputs.
 
-A batch's targets in the library's flat shapes, checked against the model's outputs.
+A missing target is NaN. Inputs may hold NaN or infinite values too, if the model fills them in before they meet a
+weight.
 """
 
 import math
@@ -17,15 +18,15 @@ from .._likelihoods.classification import one_target_advice
 from .._likelihoods.inference import resolution_advice
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope
 from .._model.functional_copy import alias, functional_copy
-from .._model.inputs import Inputs, real_tokens, spread_over
+from .._model.inputs import Inputs, expand_mask, token_mask_from_arguments
 from .._model.run import RecurrentBackward, Runner
 from .._model.task import FlatOutputs, Task
-from .._model.trials import attempt
+from .._model.trials import try_or_none
 from .batches import Batch
 
 
 def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Checks a training batch. Gives its targets, (P, C), and which positions have any, (P,).
+    """Check a training batch. Return its targets, (P, C), and a mask of the positions that have any, (P,).
 
     Outside classification, an output with no target gets NaN. `real` marks the positions or the outputs that are
     not padding, where the batch's own mask does not say.
@@ -34,41 +35,40 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     given = None if batch.labels_itself else batch.required_targets()
     require_finite("model's outputs", batch, outputs if is_finite(outputs) else likelihood.usable(outputs))
     require_finite("model's outputs", batch, reading.variance)
-    if real is None and (tokens := real_tokens(batch.inputs.kwargs, layout)) is not None:
-        real = spread_over(tokens.to(outputs.device), layout.positions)
+    if real is None and (tokens := token_mask_from_arguments(batch.inputs.kwargs, layout)) is not None:
+        real = expand_mask(tokens.to(outputs.device), layout.positions)
     if given is None:
-        keep = outputs.new_ones(len(outputs), dtype=torch.bool) if real is None else real.flatten()
-        return likelihood.mean(outputs), keep
+        mask = outputs.new_ones(len(outputs), dtype=torch.bool) if real is None else real.flatten()
+        return likelihood.mean(outputs), mask
     require_no_infinite_targets(batch)
     if is_out_of_scope(given).any():
         raise DataError(
             f"Some targets in {batch.name} are OUT_OF_SCOPE, which a fit cannot learn from. Leave them out."
         )
     if layout.axis is not None and squeezed(given.shape) == squeezed(layout.positions):
-        each = _one_for_each_position(task, given.reshape(layout.positions), layout, outputs.dtype, real)
-        if (flat := likelihood.from_one_target(each, layout.n_outputs, batch.name)) is not None:
-            return flat, ~each.isnan()
+        labels = _one_per_position(task, given.reshape(layout.positions), layout, outputs.dtype, real)
+        if (flat := likelihood.from_one_target(labels, layout.n_outputs, batch.name)) is not None:
+            return flat, ~labels.isnan()
     if squeezed(given.shape) != squeezed(layout.shape):
-        one_target = task.family is Family.MOMENTS and given.numel() == len(outputs)
+        advice = resolution_advice(layout.shape, given.shape)
+        if task.family is Family.MOMENTS and given.numel() == len(outputs):
+            advice = one_target_advice(layout.n_outputs) + advice
         raise DataError(
             f"The targets of {batch.name} have shape {tuple(given.shape)}, which does not suit "
             f"task={likelihood.name!r} with outputs of shape {layout.shape}. Check task and class_dim, "
-            "or reshape the outputs with output_fn."
-            + one_target_advice(layout.n_outputs) * one_target
-            + resolution_advice(layout.shape, given.shape)
+            f"or reshape the outputs with output_fn.{advice}"
         )
     flat = layout.flatten(given.reshape(layout.shape)).to(outputs.dtype)
-    flat = _without_ignored(task, flat, layout, codes=task.family is not Family.CATEGORICAL)
+    is_one_hot = task.family is Family.CATEGORICAL
+    flat = _mask_ignored(task, flat, layout, use_ignore_index=not is_one_hot)
     if real is not None:
         flat = flat.masked_fill(~real.reshape(len(flat), -1), math.nan)
     return likelihood.checked(flat, batch.name, guessed=task.guessed)
 
 
-def _one_for_each_position(
-    task: Task, targets: Tensor, layout: Layout, dtype: torch.dtype, real: Tensor | None
-) -> Tensor:
-    """(P,), with NaN for a missing one."""
-    targets = _without_ignored(task, targets.to(dtype), layout, codes=True)
+def _one_per_position(task: Task, targets: Tensor, layout: Layout, dtype: torch.dtype, real: Tensor | None) -> Tensor:
+    """Flatten targets such as class labels to (P,), with NaN for a missing one. A language model's are shifted."""
+    targets = _mask_ignored(task, targets.to(dtype), layout, use_ignore_index=True)
     padding = None if real is None else ~real.reshape(targets.numel(), -1)[:, 0].view(targets.shape)
     targets = targets if padding is None else targets.masked_fill(padding, math.nan)
     if task.next_token:
@@ -77,11 +77,11 @@ def _one_for_each_position(
     return targets.flatten()
 
 
-def _without_ignored(task: Task, targets: Tensor, layout: Layout, *, codes: bool) -> Tensor:
-    """Where a regression's row is one position, −100 is a value like any other. One-hot targets have no `codes`."""
+def _mask_ignored(task: Task, targets: Tensor, layout: Layout, *, use_ignore_index: bool) -> Tensor:
+    """Replace −100 by NaN, except in a regression with one position per row, where it is an ordinary value."""
     if not (task.likelihood.in_target_units and layout.one_a_row):
         targets = targets.masked_fill(targets == IGNORED, math.nan)
-    if codes and (index := task.declared.ignore_index) is not None:
+    if use_ignore_index and (index := task.declared.ignore_index) is not None:
         targets = targets.masked_fill(targets == index, math.nan)
     return targets
 
@@ -91,7 +91,7 @@ def squeezed(shape: Sequence[int]) -> list[int]:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """A finite sum settles it with no copy of a large tensor."""
+    """Return whether all values are finite. A finite sum settles that with no copy of a large tensor."""
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
@@ -113,9 +113,10 @@ def require_finite(what: str, batch: Batch, *tensors: Tensor | None) -> None:
 
 
 class MissingValues:
-    """A model that hides such a value only later has finite outputs, but NaN in its features or its gradients.
+    """Checks that the model fills in NaN and infinite inputs before they meet a weight.
 
-    One backward pass shows that. It runs only on rows where a column is NaN, or infinite, for the first time.
+    A model that masks them only later has finite outputs, but NaN in its features or its gradients. One backward pass
+    shows that. It runs only on rows where a column is NaN, or infinite, for the first time.
     """
 
     def __init__(self, model: nn.Module, runner: Runner):
@@ -126,26 +127,27 @@ class MissingValues:
         rows = self._untried_rows(batch.inputs)
         if not rows:
             return
-        if attempt("give its gradients", lambda: self._spoils_gradients(batch.inputs.select(rows))):
+        if try_or_none("give its gradients", lambda: self._has_bad_gradients(batch.inputs.select(rows))):
             raise DataError(
                 f"The inputs in {batch.name} hold NaN or infinite values, which reach the model's weights. Remove or "
                 "repair those rows, or fill the values in at the start of the model's forward."
             )
 
     def _untried_rows(self, inputs: Inputs) -> list[int]:
+        """Return one row for each column that is NaN or infinite for the first time."""
         rows = set()
         for number, tensor in enumerate(inputs.tensors):
             if not tensor.is_floating_point() or tensor.shape[:1] != (inputs.rows,) or is_finite(tensor):
                 continue
             values = tensor.to_dense().reshape(len(tensor), -1, tensor.shape[-1] if tensor.ndim > 1 else 1)
-            for kind, found in (("nan", values.isnan().any(1).cpu()), ("inf", values.isinf().any(1).cpu())):
-                for column in found.any(0).nonzero()[:, 0].tolist():
+            for kind, mask in (("nan", values.isnan().any(1).cpu()), ("inf", values.isinf().any(1).cpu())):
+                for column in mask.any(0).nonzero()[:, 0].tolist():
                     if (number, kind, column) not in self._tried:
                         self._tried.add((number, kind, column))
-                        rows.add(int(found[:, column].nonzero()[0]))
+                        rows.add(int(mask[:, column].nonzero()[0]))
         return sorted(rows)
 
-    def _spoils_gradients(self, inputs: Inputs) -> bool:
+    def _has_bad_gradients(self, inputs: Inputs) -> bool:
         weights: dict[str, Tensor] = {}
 
         def differentiable(name: str, tensor: Tensor) -> Tensor:

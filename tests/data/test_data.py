@@ -22,11 +22,17 @@ from torch.utils.data import (
 from capsa_like import CapsaError, DropoutWrapper, LaplaceWrapper
 
 READERS = [kind for kind in WRAPPERS if kind not in ("probit", "retrained", "influence in all", "nested")]
-on_weighted_training_too = pytest.mark.parametrize("kind", [*READERS, "retrained"])
+
+
+def in_turn(cases, kinds=READERS):
+    """Give the cases to the kinds of wrapper in turn, until every case and every kind has occurred."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [(kinds[i % len(kinds)], *cases[i % len(cases)]) for i in range(max(len(cases), len(kinds)))]
 
 
 @pytest.fixture(params=READERS)
 def kind(request):
+    """Every kind of wrapper, unless a test lists its own."""
     return request.param
 
 
@@ -87,19 +93,41 @@ STREAMED = {
 }
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "task"), list(zip(INDEXED, itertools.cycle(["classification", "regression"]))))
-@on_weighted_training_too
+@pytest.mark.parametrize(
+    ("kind", "form", "task"),
+    [
+        *in_turn(zip(INDEXED, itertools.cycle(["classification", "regression"])), [*READERS, "retrained"]),
+        # Methods that weight or shuffle examples rely on their indices.
+        ("bootstrap", "shuffled", "classification"),
+        ("trained", "drop_last", "regression"),
+        ("retrained", "sampler", "classification"),
+    ],
+)
 def test_forms_with_indices(wrap, form, task):
     model, x, y = problem(task)
     assert_same(wrap(model).fit(*INDEXED[form](x, y), batch_size=32)(x), wrap(model).fit(x, y, batch_size=32)(x))
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize(("form", "task"), [*((form, "binary") for form in STREAMED), ("generator", "regression")])
-@on_weighted_training_too
+@pytest.mark.parametrize(
+    ("kind", "form", "task"),
+    [
+        ("laplace", "generator", "regression"),
+        ("laplace", "refilled buffer", "binary"),
+        ("network", "generator", "regression"),
+        ("network", "refilled buffer", "binary"),
+        ("bootstrap", "generator", "binary"),
+        ("bootstrap", "batch sampler", "binary"),
+        ("dropout", "iterable dataset", "binary"),
+        ("listed", "batches of one", "binary"),
+        ("influence", "generator", "binary"),
+        ("influence", "batches of one", "binary"),
+        ("trained", "refilled buffer", "binary"),
+        ("trained", "iterable dataset", "binary"),
+        ("retrained", "batch sampler", "binary"),
+    ],
+)
 def test_streams(kind, wrap, form, task):
     model, x, y = problem(task)
     data = STREAMED[form](x, y)
@@ -112,19 +140,18 @@ def test_streams(kind, wrap, form, task):
         torch.testing.assert_close(wrap(model).fit(data)(x).logits, model(x), atol=1.2, rtol=0)
 
 
-@pytest.mark.sparse
+TWO_INPUTS = [
+    lambda a, b, y: [a, b, y],
+    lambda a, b, y: ((a, b), y),
+    lambda a, b, y: ({"left": a, "right": b}, y),
+    lambda a, b, y: UserDict(left=a, right=b, labels=y),
+    lambda a, b, y: namedtuple("Batch", "a b y")(a.double().numpy(force=True), b, y.tolist()),
+    *(lambda a, b, y, key=key: {"right": b, "left": a, key: y} for key in ("label", "target", "y")),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda a, b, y: [a, b, y],
-        lambda a, b, y: ((a, b), y),
-        lambda a, b, y: ({"left": a, "right": b}, y),
-        lambda a, b, y: UserDict(left=a, right=b, labels=y),
-        lambda a, b, y: namedtuple("Batch", "a b y")(a.double().numpy(force=True), b, y.tolist()),
-        *(lambda a, b, y, key=key: {"right": b, "left": a, key: y} for key in ("label", "target", "y")),
-    ],
-)
+@pytest.mark.parametrize(("kind", "form"), in_turn(TWO_INPUTS))
 def test_batches_with_two_inputs(wrap, form):
     model, x, y = problem()
     data = [form(rows[:, :1], rows[:, 1:], targets) for rows, targets in batches(x, y)]
@@ -145,19 +172,22 @@ def test_batch_fn_and_output_fn(wrap):
     assert_same(wrapped.predict(data), wrap(model).fit(batches(x, y))(x))
 
 
-@pytest.mark.parametrize(
-    "form",
-    [lambda z: (z, z.sum()), lambda z: [z, None, 1], lambda z: {"logits": z}, lambda z: SimpleNamespace(logits=z)],
-)
+OUTPUTS = [lambda z: (z, z.sum()), lambda z: [z, None, 1], lambda z: {"logits": z}, lambda z: SimpleNamespace(logits=z)]
+
+
+@pytest.mark.parametrize(("kind", "form"), in_turn(OUTPUTS))
 def test_forms_of_output(wrap, form):
     model, x, y = problem()
     assert_same(wrap(Then(model, form)).fit(x, y)(x), wrap(model).fit(x, y)(x))
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["binary", "regression"])
-@pytest.mark.parametrize(("flat_output", "flat_targets"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("kind", "task", "flat_output", "flat_targets"),
+    in_turn(
+        (task, *flat) for flat in [(True, True), (True, False), (False, True)] for task in ("binary", "regression")
+    ),
+)
 def test_one_column_is_never_broadcast(wrap, task, flat_output, flat_targets):
     inner, x, y = problem(task)
     model, y = Then(inner, lambda z: z[:, :1]), y[:, :1]
@@ -167,20 +197,19 @@ def test_one_column_is_never_broadcast(wrap, task, flat_output, flat_targets):
     assert_same(out, wrap(model).fit(x, y, batch_size=32)(x))
 
 
-@pytest.mark.sparse
+TARGETS = [
+    *(("classification", f) for f in (torch.Tensor.int, torch.Tensor.byte, torch.Tensor.double, F.one_hot)),
+    ("classification", lambda y: y[:, None]),
+    ("classification", lambda y: y.numpy(force=True).astype(np.uint16)),
+    ("classification", lambda y: F.one_hot(y).float()),
+    ("binary", torch.Tensor.bool),
+    ("binary", torch.Tensor.long),
+    ("multilabel", torch.Tensor.bool),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("task", "form"),
-    [
-        *(("classification", f) for f in (torch.Tensor.int, torch.Tensor.byte, torch.Tensor.double, F.one_hot)),
-        ("classification", lambda y: y[:, None]),
-        ("classification", lambda y: y.numpy(force=True).astype(np.uint16)),
-        ("classification", lambda y: F.one_hot(y).float()),
-        ("binary", torch.Tensor.bool),
-        ("binary", torch.Tensor.long),
-        ("multilabel", torch.Tensor.bool),
-    ],
-)
+@pytest.mark.parametrize(("kind", "task", "form"), in_turn(TARGETS))
 def test_forms_of_target(wrap, task, form):
     model, x, y = problem(task)
     assert_same(wrap(model).fit(x, form(y))(x), wrap(model).fit(x, y)(x))
@@ -193,24 +222,23 @@ def test_ignored_labels_at_the_end_count_for_nothing(kind):
     assert_same(padded(x), WRAPPERS[kind](model).fit(x, y)(x))
 
 
-@pytest.mark.sparse
+UNLABELLED = [
+    lambda x, y: x,
+    lambda x, y: x.double().numpy(force=True),
+    lambda x, y: list(x.split(10)),
+    lambda x, y: x.split(10),
+    lambda x, y: DataLoader(TensorDataset(x, y), 10, sampler=WeightedRandomSampler(1 + y, 50)),
+    lambda x, y: (x, y),
+    lambda x, y: [x, y[:, None]],
+    lambda x, y: TensorDataset(x),
+    lambda x, y: TensorDataset(x, y),
+    lambda x, y: DataLoader(TensorDataset(x, y), 10, shuffle=True, drop_last=True),
+    lambda x, y: ({"x": rows} for rows in x.split(10)),
+]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda x, y: x,
-        lambda x, y: x.double().numpy(force=True),
-        lambda x, y: list(x.split(10)),
-        lambda x, y: x.split(10),
-        lambda x, y: DataLoader(TensorDataset(x, y), 10, sampler=WeightedRandomSampler(1 + y, 50)),
-        lambda x, y: (x, y),
-        lambda x, y: [x, y[:, None]],
-        lambda x, y: TensorDataset(x),
-        lambda x, y: TensorDataset(x, y),
-        lambda x, y: DataLoader(TensorDataset(x, y), 10, shuffle=True, drop_last=True),
-        lambda x, y: ({"x": rows} for rows in x.split(10)),
-    ],
-)
+@pytest.mark.parametrize(("kind", "form"), in_turn(UNLABELLED))
 def test_predict(wrap, form):
     model, x, y = problem()
     wrapped = wrap(model).fit(x, y)
@@ -245,45 +273,51 @@ def spoil(tensor, value):
     return tensor
 
 
+MISTAKES = [
+    ("classification", {}, lambda x, y: ([],), "empty"),
+    ("classification", {}, lambda x, y: (DataLoader(TensorDataset(x[:0], y[:0])),), "empty"),
+    ("classification", {}, lambda x, y: (x, y[:-1]), "same number of rows"),
+    ("classification", {}, lambda x, y: (x, ["cat"] * 97), "numbers"),
+    ("classification", {}, lambda x, y: (list(zip(x, y, strict=True)),), "single example"),
+    ("classification", {}, lambda x, y: (batches(x, y), y), "holds its own"),
+    ("classification", {}, lambda x, y: ("train.csv",), "DataLoader"),
+    ("classification", {}, lambda x, y: ([{"x": x, "y": y, "label": y}],), "could each be the target"),
+    ("classification", {}, lambda x, y: ([{"x": x, "id": y, "label": y}],), "not the arguments"),
+    ("classification", {}, lambda x, y: ([(x, y, y)],), "cannot take the 2 inputs"),
+    ("classification", {}, lambda x, y: ([(x, y)] * 3 + [(spoil(x, torch.inf), y)],), "inputs in batch 3"),
+    ("classification", {}, lambda x, y: (x, spoil(y, -1)), "Label -1"),
+    ("classification", {"task": "classification"}, lambda x, y: (x, y + 0.5), "real-valued"),
+    ("classification", {"class_dim": 2}, lambda x, y: (x, y), "class_dim=2"),
+    ("multilabel", {"task": "classification"}, lambda x, y: (x, y), "multilabel"),
+    ("binary", {"task": "classification"}, lambda x, y: (x, y), 'task="binary"'),
+    ("binary", {"task": "binary"}, lambda x, y: (x, y + 1), "from 0 to 1"),
+    ("binary", {}, lambda x, y: (x, 2 * y - 1), "ambiguous"),
+    ("binary", {}, lambda x, y: (x, 0.1 + 0.8 * y), "ambiguous"),
+    ("regression", {"task": "regression"}, lambda x, y: (x, y[:, 0]), "shape"),
+    ("regression", {"noise_std": [1, 2, 3]}, lambda x, y: (x, y), "3 values"),
+    ("regression", {"task": "heteroscedastic"}, lambda x, y: (x, y), "mean, variance"),
+    (
+        "heteroscedastic",
+        {"task": "heteroscedastic", "output_fn": lambda out: (out[0], out[1].log())},
+        lambda x, y: (x, y),
+        "log variance",
+    ),
+    ("regression", {"output_fn": torch.log}, lambda x, y: (x, y), "outputs in batch 0"),
+]
+# Each method meets these in its own pass over the data.
+WRONG_TARGETS_OR_INPUTS = [
+    ("regression", {"task": "regression"}, lambda x, y: (x,), "no targets"),
+    ("classification", {}, lambda x, y: (spoil(x, torch.nan), y), "inputs in batch 2 .* NaN"),
+    ("classification", {}, lambda x, y: (x, spoil(y, 3)), "Label 3 in batch 2 .* 0 to 2"),
+    ("classification", {}, lambda x, y: (x, torch.full_like(y, -100)), "ignored"),
+    ("regression", {}, lambda x, y: (x, spoil(y, torch.inf)), "targets in batch 2"),
+]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "options", "form", "message"),
-    [
-        ("classification", {}, lambda x, y: ([],), "empty"),
-        ("classification", {}, lambda x, y: (DataLoader(TensorDataset(x[:0], y[:0])),), "empty"),
-        ("regression", {"task": "regression"}, lambda x, y: (x,), "no targets"),
-        ("classification", {}, lambda x, y: (x, y[:-1]), "same number of rows"),
-        ("classification", {}, lambda x, y: (x, ["cat"] * 97), "numbers"),
-        ("classification", {}, lambda x, y: (list(zip(x, y, strict=True)),), "single example"),
-        ("classification", {}, lambda x, y: (batches(x, y), y), "holds its own"),
-        ("classification", {}, lambda x, y: ("train.csv",), "DataLoader"),
-        ("classification", {}, lambda x, y: ([{"x": x, "y": y, "label": y}],), "could each be the target"),
-        ("classification", {}, lambda x, y: ([{"x": x, "id": y, "label": y}],), "not the arguments"),
-        ("classification", {}, lambda x, y: ([(x, y, y)],), "cannot take the 2 inputs"),
-        ("classification", {}, lambda x, y: (spoil(x, torch.nan), y), "inputs in batch 2 .* NaN"),
-        ("classification", {}, lambda x, y: ([(x, y)] * 3 + [(spoil(x, torch.inf), y)],), "inputs in batch 3"),
-        ("classification", {}, lambda x, y: (x, spoil(y, 3)), "Label 3 in batch 2 .* 0 to 2"),
-        ("classification", {}, lambda x, y: (x, spoil(y, -1)), "Label -1"),
-        ("classification", {}, lambda x, y: (x, torch.full_like(y, -100)), "ignored"),
-        ("classification", {"task": "classification"}, lambda x, y: (x, y + 0.5), "real-valued"),
-        ("classification", {"class_dim": 2}, lambda x, y: (x, y), "class_dim=2"),
-        ("multilabel", {"task": "classification"}, lambda x, y: (x, y), "multilabel"),
-        ("binary", {"task": "classification"}, lambda x, y: (x, y), 'task="binary"'),
-        ("binary", {"task": "binary"}, lambda x, y: (x, y + 1), "from 0 to 1"),
-        ("binary", {}, lambda x, y: (x, 2 * y - 1), "ambiguous"),
-        ("binary", {}, lambda x, y: (x, 0.1 + 0.8 * y), "ambiguous"),
-        ("regression", {}, lambda x, y: (x, spoil(y, torch.inf)), "targets in batch 2"),
-        ("regression", {"task": "regression"}, lambda x, y: (x, y[:, 0]), "shape"),
-        ("regression", {"noise_std": [1, 2, 3]}, lambda x, y: (x, y), "3 values"),
-        ("regression", {"task": "heteroscedastic"}, lambda x, y: (x, y), "mean, variance"),
-        (
-            "heteroscedastic",
-            {"task": "heteroscedastic", "output_fn": lambda out: (out[0], out[1].log())},
-            lambda x, y: (x, y),
-            "log variance",
-        ),
-        ("regression", {"output_fn": torch.log}, lambda x, y: (x, y), "outputs in batch 0"),
-    ],
+    ("kind", "task", "options", "form", "message"),
+    in_turn(MISTAKES) + [(kind, *case) for kind in READERS for case in WRONG_TARGETS_OR_INPUTS],
 )
 def test_mistakes(wrap, task, options, form, message):
     model, x, y = problem(task)
