@@ -1,1 +1,1 @@
-"""The linearised Laplace approximation (MacKay, 1992; Immer et al., 2021), on a last layer or on any parameters."""
+"""The linearised Laplace approximation (MacKay, 1992; Immer et al., 2021). Start with `method.py`."""

@@ -1,452 +1,284 @@
-"""KFAC's eigenvectors U ⊗ V, with the diagonal of the true H in that basis as eigenvalues. It takes two passes.
+"""The structures in which the GGN H = Σ JᵀΛJ is summed: its diagonal, the full matrix, KFAC and EKFAC.
 
-George et al. (2018). For a last layer, the second pass may be over a sample of the positions.
-
-H ≈ G ⊗ A, with G the mean of Λ and A = Σ aaᵀ. Exact when Λ is the same at every position.
-
-Martens and Grosse (2015); Ritter, Botev and Barber (2018).
-
-H itself: (Z·D)² values.
-
-H ≈ diag H. It ignores that features are correlated, which usually overstates the variance.
-
-What every structure of the generalised Gauss-Newton matrix H = Σ JᵀΛJ provides, for each of the two engines.
-
-For a last layer, H = Σₚ Λₚ ⊗ aₚaₚᵀ, with aₚ the layer's features and Λₚ the Hessian in its results. For any parameters,
-the Jacobians arrive block by block, as those of Λ's roots.
-
-Features in extreme units, such as a Unix time or a dose in kilograms, as they would be in ordinary ones.
-
-One prior for all weights presumes features of a like size. Features that have one are left as they are.
+Each is one class, which both collectors feed. For a linear last layer, H = Σₚ Λₚ ⊗ aₚaₚᵀ in closed form, over positions
+p with features aₚ (D,) and a Hessian Λₚ (Z, Z) in the pre-activations. For other layers, autodiff supplies the
+Jacobians along the columns v of a root of Λ, so that H = Σ (Jᵀv)(Jᵀv)ᵀ. `posterior.py` explains the shape (G, Z, D).
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from collections.abc import Sequence
+from functools import cached_property
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from .._autodiff.blocks import Block, Jacobians, Source, joined_jacobian
 from .._autodiff.jacobians import BlockBasis, DenseJacobian, FactoredJacobian
-from .._errors import ModelError, OptionError
-from .._kernel.covariance import Covariance, DenseCovariance, EigenCovariance, safe_sqrt
+from .._errors import ModelError
 from .._likelihoods.loss import Hessian
-from .._runtime import budgets, registry
+from .._runtime import budgets
 from .._runtime.budgets import chunks
-from .._runtime.ranks import Ranks
-
-_LIMIT = 10.0
-
-
-@registry.stored_as("shift", "scale")
-@dataclass(frozen=True)
-class Standard:
-    """The standard features are (a − shift) · scale, both (D,). A shift needs a bias, which is last."""
-
-    shift: Tensor
-    scale: Tensor
-
-    @classmethod
-    def of(
-        cls, mean: Tensor, mean_square: Tensor, weights: Tensor, *, biased: bool, shifts: bool, centres: bool
-    ) -> "Standard | None":
-        """Brings a feature's spread, and its weight against the spread of the pre-activations, down to `_LIMIT`.
-
-        Its mean is brought to within that many standard deviations of 0, or to 0 if it `centres`. `None` if no
-        feature needs any of this.
-        """
-        free = len(mean) - biased
-        if not free:
-            return None
-        mean, size, slopes = mean[:free], mean_square[:free].sqrt(), weights[:, :free].abs()
-        std = (size.square() - mean.square()).clamp(min=0).sqrt()
-        size = std if biased and shifts else size
-        effects = (slopes * size.to(slopes)).norm(dim=1, keepdim=True)
-        slope = (slopes / torch.where(effects > 0, effects, torch.inf)).amax(0).double() * (size > 0)
-        scale = (slope / _LIMIT).clamp(min=1) / (size / _LIMIT).clamp(min=1)
-        reach = (_LIMIT * std).maximum(2 / scale) * (not centres)
-        shift = (mean - mean.clamp(-reach, reach)) * (biased and shifts)
-        if not shift.any() and (scale == 1).all():
-            return None
-        shift, scale = F.pad(shift, (0, biased)), F.pad(scale, (0, biased), value=1)
-        return cls(shift.to(weights.dtype).double(), scale.to(weights.dtype).double())  # as they will be stored
-
-    def features(self, features: Tensor) -> Tensor:
-        """T a, along the last axis. It also takes a gradient in the weights to one in the standard weights."""
-        return (features - self.shift * features[..., -1:]) * self.scale
-
-    def weights(self, standard: Tensor) -> Tensor:
-        """W = W′ T: the weights that do to the features what these do to the standard ones."""
-        return _with_bias(standard * self.scale, -self.shift)
-
-    def standard_weights(self, weights: Tensor) -> Tensor:
-        return _with_bias(weights, self.shift) / self.scale
-
-    def products(self, sums: Tensor) -> Tensor:
-        """Σ aaᵀ, (..., D, D), for the standard features."""
-        return self.features(self.features(sums).mT).mT
-
-
-def _with_bias(weights: Tensor, shift: Tensor) -> Tensor:
-    return torch.cat([weights[..., :-1], weights[..., -1:] + weights @ shift[:, None]], -1)
-
+from .posterior import GGN, Eigen, JointGGN, Standardisation, eigh
 
 CURVATURES: dict[str, type["Curvature"]] = {}
 
-BlockEigen = list[tuple[BlockBasis, Tensor]]
-"""Each block's eigenvectors and eigenvalues, for its weights divided by their prior scale."""
-
-
-class HeadBasis(Protocol):
-    """The eigenvectors Q of H: a dataclass of tensors with stored keys. `variances` is shaped as the eigenvalues."""
-
-    def covariance(self, features: Tensor, variances: Tensor) -> Covariance:
-        """The covariance of W @ features when W has covariance Q diag(variances) Qᵀ."""
-
-    def root_times(self, normal: Tensor, variances: Tensor) -> Tensor:
-        """Q diag(√variances) Qᵀ applied to each of S weight matrices, (S, Z, D)."""
-
-
-class BlockSum(Protocol):
-    """What a pass over the data adds up for some blocks."""
-
-    total: Tensor
-
-    def add(self, jacobians: Source) -> None: ...
-
-    def totals(self) -> list[Tensor]:
-        """The tensors that it sums into, so that other processes' sums can be added."""
-
-
-@dataclass(frozen=True)
-class BlockJob:
-    blocks: list[Block]
-    prior_scale: list[Tensor | None]
-    like: Tensor
-    """It has the device and the type of the statistics."""
-    ranks: Ranks
-    add: Callable[[Sequence[BlockSum]], None]
-    """Makes one pass over the data."""
+_PATCH_THINNING = 8  # a sampled Fisher keeps one in so many of an example's positions for KFAC's A
+_FEWEST_THINNED = 128  # so that an example keeps 16 positions
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Curvature:
-    """A subclass sets `name`, and `curvature=` then takes it. An instance sums a last layer's H."""
+    """A running sum of H over one block of weights. A subclass that sets `name` becomes a value of `curvature=`."""
 
     name: ClassVar[str]
-    basis: ClassVar[type[HeadBasis]]
     passes: ClassVar[int] = 1
-    shifts: ClassVar[bool] = True
-    """Whether its sums tell what a shift of the features would do."""
     joint: ClassVar[bool] = False
-    """Whether it couples all blocks, and so needs their exact, dense Jacobians."""
+    """Whether one sum couples all blocks, and so needs their exact, dense Jacobians."""
+    follows_shifts: ClassVar[bool] = True
+    """Whether the sums determine those of shifted features."""
+    decomposition: ClassVar[type[GGN]] = GGN
+    """The class that makes a posterior from the results of `eigen`."""
+
+    total: Tensor
+    """The sum that the Jacobians go into."""
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             CURVATURES[cls.name] = cls
 
-    def __init__(self, n_preactivations: int, n_features: int, device: torch.device):
+    def __init__(self, block: Block, like: Tensor):
+        """`like` has the device and the type of the statistics."""
+        self.block, self.like = block, like
+
+    @classmethod
+    def for_last_layer(cls, block: Block, like: Tensor) -> Self:
+        """Return an empty sum for `add_features`."""
+        return cls(block, like)
+
+    @classmethod
+    def for_blocks(cls, blocks: list[Block], like: Tensor) -> list["Curvature"]:
+        """Return empty sums for `add_jacobians`: one for each block, or a single one if `joint`."""
+        return [cls(block, like) for block in blocks]
+
+    def add_features(self, features: Tensor, hessian: Hessian) -> None:
+        """Add Σₚ Λₚ ⊗ aₚaₚᵀ for a last layer's features (P, D), in float64."""
+        raise NotImplementedError
+
+    def add_jacobians(self, jacobians: Source) -> None:
+        """Add Σ (Jᵀv)(Jᵀv)ᵀ."""
+        raise NotImplementedError
+
+    def totals(self) -> list[Tensor]:
+        """Return all running sums, so that those of other ranks can be added in place."""
+        return [self.total]
+
+    def standardise(self, standardisation: Standardisation) -> None:
+        """Turn a last layer's sums into those of the standardised features."""
+        raise NotImplementedError
+
+    def eigen(self, scale: Tensor | None) -> Eigen:
+        """Diagonalise the H of the weights divided by `scale`, (G, Z, 1)."""
         raise NotImplementedError
 
     @staticmethod
     def peak_values(n_preactivations: int, n_features: int) -> int:
-        """How many float64 values it needs at most, the eigensolver's included."""
-        raise NotImplementedError
-
-    def add(self, features: Tensor, hessian: Hessian) -> None:
-        raise NotImplementedError
-
-    def totals(self) -> list[Tensor]:
-        """The tensors that `add` sums into, so that other processes' sums can be added."""
-        raise NotImplementedError
-
-    def standardise(self, standard: Standard) -> None:
-        """Makes the sums those of the standard features."""
-        raise NotImplementedError
-
-    def eigen(self, scale: Tensor) -> tuple[Tensor, HeadBasis]:
-        """The eigenvalues and eigenvectors of H after Λ → diag(scale) Λ diag(scale)."""
-        raise NotImplementedError
-
-    @classmethod
-    def over_blocks(cls, job: BlockJob) -> BlockEigen | Tensor:
-        """H over any parameters. If it is `joint`, that is one matrix."""
-        raise OptionError(f"curvature={cls.name!r} is for a linear last layer. Use layers='last', or another one.")
+        """Return the most float64 values that a last layer needs, the eigensolver's work included."""
+        return 5 * n_preactivations * n_features
 
     @classmethod
     def peak_bytes(cls, blocks: Sequence[Block], itemsize: int) -> int:
-        """What `over_blocks` holds at most, the eigensolver's work included."""
+        """Return the most bytes that these blocks need, the eigensolver's work included."""
         return 3 * itemsize * sum(block.size for block in blocks)
 
     @classmethod
     def describe(cls, block: Block) -> str:
-        """For `summary`."""
+        """Return the structure that this block gets, as `summary` words it."""
         return cls.name
 
 
-def add_outer(total: Tensor, vectors: Tensor, scale: Tensor | None = None) -> None:
-    """Adds Σ vvᵀ over scaled vectors (B, G, ..., width), or its diagonal. Float64 keeps the small eigenvalues."""
-    for part in chunks(len(vectors), cost=vectors.shape[1:].numel(), budget=max(budgets.SMALL_CHUNK, total.numel())):
-        some = vectors[part].transpose(0, 1)
-        if some.stride(-1) != 1:  # a convolution's channels come first, and copying is fastest in that order
-            some = some.movedim(-1, 1).to(torch.float64, memory_format=torch.contiguous_format).flatten(2).mT
-        else:
-            some = some.to(torch.float64, memory_format=torch.contiguous_format).flatten(1, -2)
-        some = some if scale is None else some * scale[part].reshape(-1, 1)
-        if total.ndim == 3:
-            total.baddbmm_(some.mT, some)
-        else:
-            total += some.square().sum(1)
-
-
-def eigh(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """For positive semi-definite matrices (..., N, N), whose zero eigenvalues rounding can make negative.
-
-    Dead units and a convolution's padding leave rows of zeros. They are set aside: LAPACK can fail on them.
-    """
-    size = matrix.shape[-1]
-    (live,) = matrix.diagonal(dim1=-2, dim2=-1).reshape(-1, size).any(0).nonzero(as_tuple=True)
-    if len(live) < size:
-        values, vectors = matrix.new_zeros(matrix.shape[:-1]), torch.diag_embed(matrix.new_ones(matrix.shape[:-1]))
-        if len(live):
-            values[..., live], vectors[..., live[:, None], live] = eigh(matrix[..., live[:, None], live])
-        return values, vectors
-    try:
-        values, vectors = torch.linalg.eigh(matrix)
-    except torch.linalg.LinAlgError:  # too many repeated eigenvalues, which a change at rounding level parts
-        nudge = torch.linspace(1e-13, 2e-13, size, dtype=matrix.dtype, device=matrix.device)
-        values, vectors = torch.linalg.eigh(matrix + torch.diag_embed(nudge * matrix.diagonal(dim1=-2, dim2=-1)))
-    return values.clamp(min=0), vectors
-
-
-@registry.stored_as()
-@dataclass(frozen=True)
-class StandardBasis:
-    def covariance(self, features: Tensor, variances: Tensor) -> Covariance:
-        return EigenCovariance(None, safe_sqrt(features.square() @ variances.T), features.new_ones(()))
-
-    def root_times(self, normal: Tensor, variances: Tensor) -> Tensor:
-        return variances.sqrt() * normal
-
-
 class Diagonal(Curvature):
+    """H ≈ diag H. It ignores that features are correlated, which usually overstates the variance."""
+
     name = "diagonal"
-    basis = StandardBasis
-    shifts = False
+    follows_shifts = False
 
-    def __init__(self, n_preactivations: int, n_features: int, device: torch.device):
-        self._h = torch.zeros(n_preactivations, n_features, dtype=torch.float64, device=device)
+    def __init__(self, block: Block, like: Tensor, basis: BlockBasis | None = None):
+        """With a `basis` U ⊗ V, it sums the diagonal in that basis."""
+        super().__init__(block, like)
+        self.basis = basis or BlockBasis()
+        self.total = like.new_zeros(block.shape)
 
-    @staticmethod
-    def peak_values(n_preactivations: int, n_features: int) -> int:
-        return 5 * n_preactivations * n_features
+    def add_features(self, features: Tensor, hessian: Hessian) -> None:
+        """Add λ_zd = Σₚ (u_zᵀ Λₚ u_z) (v_dᵀ aₚ)²."""
+        scale, left, right = self.basis.prior_scale, self.basis.left, self.basis.right
+        if left is not None:
+            along = hessian.along((scale * left)[0] if scale is not None else left[0])
+        else:
+            along = hessian.diagonal() if scale is None else scale.flatten().square() * hessian.diagonal()
+        self.total[0].addmm_(along.T, (features if right is None else features @ right[0]).square())
 
-    def add(self, features: Tensor, hessian: Hessian) -> None:
-        self._h.addmm_(hessian.diagonal().T, features.square())
+    def add_jacobians(self, jacobians: Source) -> None:
+        if (jacobian := jacobians.of(self.block)) is not None:
+            self.total += jacobian.squares(self.basis)
 
-    def totals(self) -> list[Tensor]:
-        return [self._h]
+    def standardise(self, standardisation: Standardisation) -> None:
+        self.total *= standardisation.scale.square()
 
-    def standardise(self, standard: Standard) -> None:
-        self._h *= standard.scale.square()
-
-    def eigen(self, scale: Tensor) -> tuple[Tensor, HeadBasis]:
-        return scale[:, None].square() * self._h.clamp(min=0), StandardBasis()
-
-    @classmethod
-    def over_blocks(cls, job: BlockJob) -> BlockEigen:
-        sums = [
-            DiagonalGGN(block, BlockBasis(prior_scale), job.like)
-            for block, prior_scale in zip(job.blocks, job.prior_scale, strict=True)
-        ]
-        job.add(sums)
-        return [one.eigen() for one in sums]
-
-
-class DiagonalGGN:
-    """The diagonal of H in a given basis: the standard one, or KFAC's for EKFAC."""
-
-    def __init__(self, block: Block, basis: BlockBasis, like: Tensor):
-        self.block, self.basis, self.total = block, basis, like.new_zeros(block.shape)
-
-    def add(self, jacobians: Source) -> None:
-        if (own := jacobians.of(self.block)) is not None:
-            self.total += own.squares(self.basis)
-
-    def totals(self) -> list[Tensor]:
-        return [self.total]
-
-    def eigen(self) -> tuple[BlockBasis, Tensor]:
-        return self.basis, self.total
-
-
-@registry.stored_as("vectors")
-@dataclass(frozen=True)
-class DenseBasis:
-    vectors: Tensor
-    """(Z, D, Z·D)"""
-
-    def covariance(self, features: Tensor, variances: Tensor) -> Covariance:
-        def covariance(rows: slice) -> Tensor:
-            root = ((features[rows] @ self.vectors).transpose(0, 1) * variances.sqrt()).double()
-            return root @ root.mT
-
-        cost = len(self.vectors) * len(variances)
-        matrices = torch.cat(
-            [covariance(rows) for rows in chunks(features.shape[0], cost=cost, budget=budgets.LARGE_CHUNK)]
-        )
-        jitter = torch.diag_embed(1e-13 * matrices.diagonal(dim1=1, dim2=2).detach() + 1e-300)
-        return DenseCovariance(torch.linalg.cholesky_ex(matrices + jitter).L.to(features.dtype))
-
-    def root_times(self, normal: Tensor, variances: Tensor) -> Tensor:
-        vectors = self.vectors.flatten(0, 1)
-        return ((normal.flatten(1) @ vectors * variances.sqrt()) @ vectors.T).reshape(normal.shape)
+    def eigen(self, scale: Tensor | None) -> Eigen:
+        """`scale` may differ from the basis's by a factor for each diagonal block of U, as regression noise does."""
+        basis, values = self.basis, self.total
+        if scale is not None:
+            gain = (scale if basis.prior_scale is None else scale / basis.prior_scale).square()
+            if basis.left is not None:
+                gain = basis.left.square().mT @ gain
+            values = (gain * values).clamp_(min=0)
+        return Eigen(values, basis.left, basis.right)
 
 
 class Full(Curvature):
-    name = "full"
-    basis = DenseBasis
-    joint = True
+    """H itself, (1, N, N) over all N weights, in float64."""
 
-    def __init__(self, n_preactivations: int, n_features: int, device: torch.device):
-        self._h = torch.zeros(
-            n_preactivations, n_preactivations, n_features, n_features, dtype=torch.float64, device=device
-        )
+    name = "full"
+    joint = True
+    decomposition = JointGGN
+
+    def __init__(self, block: Block, like: Tensor, parts: list[Block] | None = None):
+        """`parts` are the blocks that lie end to end in `block`."""
+        super().__init__(block, like)
+        self._parts = parts or [block]
+        self.total = like.new_zeros(1, block.size, block.size, dtype=torch.float64)
+
+    @classmethod
+    def for_blocks(cls, blocks: list[Block], like: Tensor) -> list[Curvature]:
+        column = Block("all", "flat", 1, sum(block.size for block in blocks), 1)
+        return [cls(column, like, blocks)]
+
+    def add_features(self, features: Tensor, hessian: Hessian) -> None:
+        hessians = rearrange(hessian.dense(), "position z y -> z 1 y position").contiguous()
+        columns = rearrange(features, "position d -> d 1 position").contiguous()
+        total = self.total.view(-1, features.shape[1])  # (Z·D·Z, D)
+        budget = max(2 * budgets.CHUNK, min(budgets.HUGE_CHUNK, 4 * total.numel()))
+        for rows in chunks(len(features), cost=len(total), budget=budget, device=features.device):
+            total.addmm_((hessians[..., rows] * columns[..., rows]).flatten(0, 2), features[rows])
+
+    def add_jacobians(self, jacobians: Source) -> None:
+        if (jacobian := joined_jacobian(self._parts, jacobians)) is not None:
+            _add_outer_products(self.total, jacobian.matrices.squeeze(-1))
+
+    def standardise(self, standardisation: Standardisation) -> None:
+        self.total = standardisation.outer_products(self.total)
+
+    def eigen(self, scale: Tensor | None) -> Eigen:
+        assert scale is not None
+        column = scale.expand(self.block.shape).reshape(-1, 1)
+        values, vectors = eigh((column * self.total).mul_(column.T))
+        return Eigen(values.view(self.block.shape), vectors.contiguous())
 
     @staticmethod
     def peak_values(n_preactivations: int, n_features: int) -> int:
         return 5 * (n_preactivations * n_features) ** 2
-
-    def add(self, features: Tensor, hessian: Hessian) -> None:
-        dense, flat = hessian.dense(), self._h.view(-1, features.shape[1])
-        for rows in chunks(
-            len(features), cost=len(flat), budget=max(2 * budgets.CHUNK, min(budgets.HUGE_CHUNK, 4 * flat.numel()))
-        ):
-            weighted = dense[rows].flatten(1)[:, :, None] * features[rows, None]  # (P, Z·Z, D)
-            flat.addmm_(weighted.flatten(1).T, features[rows])
-
-    def totals(self) -> list[Tensor]:
-        return [self._h]
-
-    def standardise(self, standard: Standard) -> None:
-        self._h = standard.products(self._h)
-
-    def eigen(self, scale: Tensor) -> tuple[Tensor, HeadBasis]:
-        scaled = torch.outer(scale, scale)[:, :, None, None] * self._h
-        values, vectors = eigh(scaled.transpose(1, 2).flatten(2).flatten(0, 1))
-        return values, DenseBasis(vectors.unflatten(0, (len(scale), -1)))
-
-    @classmethod
-    def over_blocks(cls, job: BlockJob) -> Tensor:
-        job.add([whole := DenseGGN(job.blocks, job.like)])
-        return whole.total[0]
 
     @classmethod
     def peak_bytes(cls, blocks: Sequence[Block], itemsize: int) -> int:
         return torch.float64.itemsize * cls.peak_values(sum(block.size for block in blocks), 1)
 
 
-class DenseGGN:
-    """H itself, over all blocks laid end to end."""
+class KFAC(Curvature):
+    """H ≈ G ⊗ A (Martens and Grosse, 2015; Ritter, Botev and Barber, 2018). It is exact if all positions share one Λ.
 
-    def __init__(self, blocks: Sequence[Block], like: Tensor):
-        self._blocks, size = list(blocks), sum(block.size for block in blocks)
-        self.total = like.new_zeros(1, size, size, dtype=torch.float64)
+    G = Σ ggᵀ sums over the gradients g in the pre-activations, which for a last layer is Σ Λ. A is the mean of aaᵀ
+    over the positions that reach a label. Both are float64, and a factor that is too wide keeps only its diagonal.
+    """
 
-    def add(self, jacobians: Source) -> None:
-        if (own := joined_jacobian(self._blocks, jacobians)) is not None:
-            add_outer(self.total, own.matrices.squeeze(-1))
+    name = "kfac"
+
+    def __init__(self, block: Block, like: Tensor, dense: tuple[bool, bool] | None = None):
+        """`dense` says whether G and A are held whole."""
+        super().__init__(block, like)
+        groups, *widths = block.shape
+        self.total, self._feature_products = (
+            like.new_zeros((groups, width, width) if whole else (groups, width), dtype=torch.float64)
+            for width, whole in zip(widths, dense or _dense_factors(block), strict=True)
+        )
+        self._count = like.new_zeros((), dtype=torch.float64)
+
+    @classmethod
+    def for_last_layer(cls, block: Block, like: Tensor) -> Self:
+        return cls(block, like, dense=(block.preactivations <= budgets.DENSE_HEAD_FACTOR, True))
+
+    @classmethod
+    def for_blocks(cls, blocks: list[Block], like: Tensor) -> list[Curvature]:
+        return [Diagonal(block, like) if block.kind == "flat" else cls(block, like) for block in blocks]
+
+    def add_features(self, features: Tensor, hessian: Hessian) -> None:
+        self.total += hessian.sum() if self.total.ndim == 3 else hessian.diagonal().sum(0)
+        self._feature_products[0].addmm_(features.T, features)
+        self._count += len(features)
+
+    def add_jacobians(self, jacobians: Source) -> None:
+        """Add to G. `add_inputs` adds to A."""
+        if (jacobian := jacobians.of(self.block)) is not None:
+            assert not isinstance(jacobian, DenseJacobian)
+            _add_outer_products(self.total, jacobian.preactivations)
+
+    def add_inputs(self, reach: Jacobians, sampled: list[int]) -> None:
+        """Add to A the positions where `reach` has a gradient. `sampled` numbers the examples that may be thinned."""
+        if (jacobian := reach.of(self.block)) is None:
+            return
+        if isinstance(jacobian, DenseJacobian):
+            raise ModelError(
+                f"The model uses {self.block.name!r} in another way than on its first rows, so it has no one "
+                'Kronecker form. Pass curvature="diagonal", or leave it out of layers.'
+            )
+        active = (jacobian.preactivations != 0).any((1, 2, 4))  # (B, T)
+        self._count += active.sum()
+        if isinstance(jacobian, FactoredJacobian):
+            _add_outer_products(self._feature_products, *_thin_patches(jacobian.features, active, sampled))
+        else:  # an embedding, whose features are one-hot
+            self._feature_products[0].index_add_(0, jacobian.indices.flatten(), active.flatten().double())
 
     def totals(self) -> list[Tensor]:
-        return [self.total]
+        return [self.total, self._feature_products, self._count]
 
+    def standardise(self, standardisation: Standardisation) -> None:
+        self._feature_products = standardisation.outer_products(self._feature_products)
 
-_THINNING = 8
-_FEWEST = 128  # so that an example keeps 16 positions
-_GOLDEN = (5**0.5 - 1) / 2
+    def eigen(self, scale: Tensor | None) -> Eigen:
+        """With G = U diag(γ) Uᵀ and A = V diag(α) Vᵀ, the eigenvectors are U ⊗ V and the eigenvalues γ_z α_d."""
+        (gamma, u), (alpha, v) = self._diagonalise(self._g(scale)), self._eigen_of_a
+        return Eigen(gamma[:, :, None] * alpha[:, None], u, v)
 
+    def diagonal_in(self, basis: BlockBasis) -> Tensor:
+        """Return the diagonal of a last layer's G ⊗ A in another basis, (1, Z, D)."""
+        g, u, v = self._g(basis.prior_scale), basis.left, basis.right
+        assert v is not None
+        gamma = g if u is None else (u * (g @ u)).sum(1)
+        alpha = (v * (self._feature_products @ v)).sum(1) / self._count
+        return gamma.clamp(min=0)[:, :, None] * alpha.clamp(min=0)[:, None]
 
-@registry.stored_as("features", "results")
-@dataclass(frozen=True)
-class KroneckerBasis:
-    features: Tensor
-    """V, the eigenvectors of A: (D, D)."""
-    preactivations: Tensor | None = None
-    """U, the eigenvectors of G: (Z, Z). `None` is the identity."""
+    def _g(self, scale: Tensor | None) -> Tensor:
+        if scale is None:
+            return self.total
+        return self.total * (scale * scale.mT if self.total.ndim == 3 else scale[..., 0].square())
 
-    def covariance(self, features: Tensor, variances: Tensor) -> Covariance:
-        """U diag(v) Uᵀ, with v_c = Σ_d (Vᵀa)_d² / (γ_c α_d + δ)."""
-        own = (features @ self.features).square() @ variances.T
-        return EigenCovariance(self.preactivations, safe_sqrt(own), own.new_ones(()))
+    @cached_property
+    def _eigen_of_a(self) -> tuple[Tensor, Tensor | None]:
+        """A does not depend on the scale, so a search for the regression noise diagonalises it once."""
+        return self._diagonalise(self._feature_products / self._count.clamp(min=1))
 
-    def root_times(self, normal: Tensor, variances: Tensor) -> Tensor:
-        if self.preactivations is None:
-            return (variances.sqrt() * (normal @ self.features)) @ self.features.T
-        return (
-            self.preactivations
-            @ (variances.sqrt() * (self.preactivations.T @ normal @ self.features))
-            @ self.features.T
-        )
-
-
-class KFAC(Curvature):
-    name = "kfac"
-    basis = KroneckerBasis
-
-    def __init__(self, n_preactivations: int, n_features: int, device: torch.device):
-        shape = (
-            (n_preactivations, n_preactivations)
-            if n_preactivations <= budgets.DENSE_HEAD_FACTOR
-            else (n_preactivations,)
-        )
-        self._g = torch.zeros(shape, dtype=torch.float64, device=device)
-        self._a = torch.zeros(n_features, n_features, dtype=torch.float64, device=device)
-        self._a_eigen: tuple[Tensor, Tensor] | None = None
-        self._count = self._a.new_zeros(())
+    def _diagonalise(self, factor: Tensor) -> tuple[Tensor, Tensor | None]:
+        if factor.ndim == 2:
+            return factor.clamp(min=0).to(self.like.dtype), None
+        values, vectors = eigh(factor)
+        # Dead units leave entries whose products are subnormal, which a CPU is slow to multiply.
+        return values.to(self.like.dtype), F.hardshrink(vectors, 1e-14).to(self.like.dtype)
 
     @staticmethod
     def peak_values(n_preactivations: int, n_features: int) -> int:
         g = n_preactivations**2 if n_preactivations <= budgets.DENSE_HEAD_FACTOR else n_preactivations
         return 5 * (g + n_features**2 + n_preactivations * n_features)
-
-    def add(self, features: Tensor, hessian: Hessian) -> None:
-        self._g += hessian.sum() if self._g.ndim == 2 else hessian.diagonal().sum(0)
-        self._a.addmm_(features.T, features)
-        self._a_eigen = None
-        self._count += len(features)
-
-    def totals(self) -> list[Tensor]:
-        return [self._g, self._a, self._count]
-
-    def standardise(self, standard: Standard) -> None:
-        self._a, self._a_eigen = standard.products(self._a), None
-
-    def along(self, basis: KroneckerBasis, scale: Tensor) -> Tensor:
-        """The diagonal of G ⊗ A in a basis, (Z, D)."""
-        u, v = None if basis.preactivations is None else scale[:, None] * basis.preactivations, basis.features
-        gamma = scale.square() * self._g if u is None else (u * (self._g @ u)).sum(0)
-        return torch.outer(gamma.clamp(min=0) / self._count, (v * (self._a @ v)).sum(0).clamp(min=0))
-
-    def eigen(self, scale: Tensor) -> tuple[Tensor, KroneckerBasis]:
-        u: Tensor | None = None
-        if self._g.ndim == 2:
-            gamma, u = eigh(scale[:, None] * self._g * scale / self._count)
-        else:
-            gamma = scale.square() * self._g.clamp(min=0) / self._count
-        alpha, v = self._a_eigen = self._a_eigen or eigh(self._a)
-        return torch.outer(gamma, alpha), KroneckerBasis(v, u)
-
-    @classmethod
-    def over_blocks(cls, job: BlockJob) -> BlockEigen:
-        sums = [
-            DiagonalGGN(block, BlockBasis(prior_scale), job.like)
-            if block.kind == "flat"
-            else KroneckerGGN(block, prior_scale, job.like)
-            for block, prior_scale in zip(job.blocks, job.prior_scale, strict=True)
-        ]
-        job.add(sums)
-        return [sums.pop(0).eigen() for _ in job.blocks]  # each is freed as soon as it has been used
 
     @classmethod
     def peak_bytes(cls, blocks: Sequence[Block], itemsize: int) -> int:
@@ -457,133 +289,71 @@ class KFAC(Curvature):
             for width, dense in zip(block.shape[1:], _dense_factors(block), strict=True)
             if dense
         ]
-        return super().peak_bytes(blocks, itemsize) + 8 * sum(factors) + 4 * 8 * max(factors, default=0)
+        eigensolver = 4 * max(factors, default=0)
+        return super().peak_bytes(blocks, itemsize) + torch.float64.itemsize * (sum(factors) + eigensolver)
 
     @classmethod
     def describe(cls, block: Block) -> str:
         if block.kind == "flat":
-            return "diagonal"
+            return Diagonal.name
         sides = [side for side, dense in zip(("outputs", "inputs"), _dense_factors(block), strict=True) if not dense]
-        return cls.name + (f", diagonal over {' and '.join(sides)}" if sides else "")
+        return f"{cls.name}, diagonal over {' and '.join(sides)}" if sides else cls.name
 
 
-class KroneckerGGN:
-    """H ≈ G ⊗ A: G = Σ ggᵀ over the pre-activations' gradients, and A the mean aaᵀ of positions that reach a label."""
+class EKFAC(KFAC):
+    """KFAC's eigenvectors, with the diagonal of the true H in that basis as eigenvalues (George et al., 2018)."""
 
-    def __init__(self, block: Block, prior_scale: Tensor | None, like: Tensor):
-        self.block, self._prior_scale, self._like = block, prior_scale, like
-        groups, *widths = block.shape
-        self.total, self.features = (
-            like.new_zeros(groups, width, *[width] * dense, dtype=torch.float64)
-            for width, dense in zip(widths, _dense_factors(block), strict=True)
-        )
-        self.count = like.new_zeros((), dtype=torch.float64)
+    name = "ekfac"
+    passes = 2
 
-    def add_features(self, reach: Jacobians, late: list[int]) -> None:
-        """`reach` has a gradient at just the positions that count. `late` numbers the examples that may be thinned."""
-        if (own := reach.of(self.block)) is None:
-            return
-        if isinstance(own, DenseJacobian):
-            raise ModelError(
-                f"The model uses {self.block.name!r} in another way than on its first rows, so it has no one "
-                'Kronecker form. Pass curvature="diagonal", or leave it out of layers.'
-            )
-        active = (own.preactivations != 0).any((1, 2, 4))
-        self.count += active.sum()
-        if isinstance(own, FactoredJacobian):
-            add_outer(self.features, *_thinned(own.features, active, late))
+    @staticmethod
+    def second_pass(first: Curvature, scale: Tensor | None) -> Diagonal:
+        """Return the empty sum of the corrected eigenvalues, in the basis that the first pass has found."""
+        _, left, right = first.eigen(scale)
+        return Diagonal(first.block, first.like, BlockBasis(scale, left, right))
+
+    def extrapolate(self, corrected: Diagonal, on_sample: KFAC) -> None:
+        """Extend a second pass over a sample to all the data, assuming that KFAC errs there as it does `on_sample`."""
+        whole, part = self.diagonal_in(corrected.basis), on_sample.diagonal_in(corrected.basis)
+        is_sampled = part > 1e-9 * whole
+        corrected.total.div_(part).masked_fill_(~is_sampled, 1).mul_(whole)
+
+
+def _dense_factors(block: Block) -> tuple[bool, bool]:
+    """Return whether KFAC holds G and A whole. One-hot features make A diagonal anyway."""
+    _, n_preactivations, n_features = block.shape
+    return n_preactivations <= budgets.DENSE_FACTOR, n_features <= budgets.DENSE_FACTOR and block.kind != "lookup"
+
+
+def _add_outer_products(total: Tensor, vectors: Tensor, scale: Tensor | None = None) -> None:
+    """Add Σ vvᵀ, or its diagonal, over scaled vectors (B, G, ..., width). Float64 keeps the small eigenvalues."""
+    budget = max(budgets.SMALL_CHUNK, total.numel())
+    for rows in chunks(len(vectors), cost=vectors.shape[1:].numel(), budget=budget, device=vectors.device):
+        if vectors.stride(-1) != 1:  # a convolution's channels come first, and copying is fastest in that order
+            part = rearrange(vectors[rows], "batch group ... width -> group width batch ...")
+            part = part.to(torch.float64, memory_format=torch.contiguous_format).flatten(2).mT
         else:
-            self.features[0].index_add_(0, own.indices.flatten(), active.flatten().double())
-
-    def add(self, jacobians: Source) -> None:
-        if (own := jacobians.of(self.block)) is not None:
-            assert not isinstance(own, DenseJacobian)
-            add_outer(self.total, own.preactivations)
-
-    def totals(self) -> list[Tensor]:
-        return [self.total, self.features, self.count]
-
-    def eigen(self) -> tuple[BlockBasis, Tensor]:
-        preactivations, dtype = self.total, self._like.dtype
-        if self._prior_scale is not None:
-            preactivations = preactivations * (
-                self._prior_scale * self._prior_scale.mT
-                if preactivations.ndim == 3
-                else self._prior_scale[..., 0].square()
-            )
-        (gamma, left), (alpha, right) = (
-            eigh(factor) if factor.ndim == 3 else (factor, None)
-            for factor in (preactivations, self.features / self.count.clamp(min=1))
-        )
-        # Dead units leave entries whose products are subnormal, which a CPU is slow to multiply.
-        left, right = (None if side is None else F.hardshrink(side, 1e-14).to(dtype) for side in (left, right))
-        return BlockBasis(self._prior_scale, left, right), gamma.to(dtype)[:, :, None] * alpha.to(dtype)[:, None]
+            part = rearrange(vectors[rows], "batch group ... width -> group batch ... width")
+            part = part.to(torch.float64, memory_format=torch.contiguous_format).flatten(1, -2)
+        if scale is not None:
+            part = part * scale[rows].reshape(-1, 1)
+        if total.ndim == 3:
+            total.baddbmm_(part.mT, part)
+        else:
+            total += part.square().sum(1)
 
 
-def _thinned(features: Tensor, active: Tensor, late: list[int]) -> tuple[Tensor, Tensor]:
-    """Some of the active positions of late examples, (n, G, 1, D), each with the root of how many it stands for.
+def _thin_patches(features: Tensor, active: Tensor, sampled: list[int]) -> tuple[Tensor, Tensor]:
+    """Return some active positions of features (B, G, T, D), each with the root of the number that it stands for.
 
     Neighbouring patches overlap, so an eighth says nearly all. A wide layer keeps more, since A needs many for each
     feature. Steps of the golden ratio spread them evenly over an example, and from one example to the next.
     """
-    fewest = max(features.shape[3], _FEWEST)
-    if features.shape[2] * _THINNING <= fewest or not any(late):
+    fewest = max(features.shape[3], _FEWEST_THINNED)
+    if features.shape[2] * _PATCH_THINNING <= fewest or not any(sampled):
         return features, active
-    numbers, counts = torch.tensor(late, device=active.device)[:, None], active.sum(1, keepdim=True).double()
-    shares = torch.where(numbers > 0, (counts.clamp(min=fewest) / _THINNING / counts).clamp(max=1), 1)
+    numbers, counts = torch.tensor(sampled, device=active.device)[:, None], active.sum(1, keepdim=True).double()
+    shares = torch.where(numbers > 0, (counts.clamp(min=fewest) / _PATCH_THINNING / counts).clamp(max=1), 1)
     steps = numbers * counts + active.cumsum(1)
-    rows, places = (active & ((steps * _GOLDEN).frac() < shares)).nonzero(as_tuple=True)
+    rows, places = (active & ((steps * _GOLDEN_RATIO).frac() < shares)).nonzero(as_tuple=True)
     return features[rows, :, places][:, :, None], shares[rows].rsqrt()
-
-
-def _dense_factors(block: Block) -> tuple[bool, bool]:
-    """Whether G and A are held whole. One-hot features make A diagonal anyway."""
-    _, preactivations, features = block.shape
-    return preactivations <= budgets.DENSE_FACTOR, features <= budgets.DENSE_FACTOR and block.kind != "lookup"
-
-
-class EKFAC(KFAC):
-    """Add every position, call `fix_basis`, and add them again."""
-
-    name = "ekfac"
-    passes = 2
-    _fixed: tuple[KroneckerBasis, Tensor, Tensor] | None = None
-
-    def fix_basis(self, scale: Tensor) -> None:
-        values, basis = super().eigen(scale)
-        self._fixed = basis, scale, values.zero_()
-
-    def add(self, features: Tensor, hessian: Hessian) -> None:
-        """In the second pass, λ_cd = Σₚ (u_cᵀ Λₚ u_c) (v_dᵀ aₚ)²."""
-        if self._fixed is None:
-            return super().add(features, hessian)
-        basis, scale, values = self._fixed
-        u = basis.preactivations
-        along = scale.square() * hessian.diagonal() if u is None else hessian.along(scale[:, None] * u)
-        values.addmm_(along.T, (features @ basis.features).square())
-
-    def extrapolate(self, sample: KFAC) -> None:
-        """After a second pass over a sample, of which this is the KFAC: KFAC errs on the whole as it does there."""
-        assert self._fixed is not None
-        basis, scale, values = self._fixed
-        whole, part = self.along(basis, scale), sample.along(basis, scale)
-        seen = part > 1e-9 * whole
-        values.div_(part).masked_fill_(~seen, 1).mul_(whole)
-
-    def totals(self) -> list[Tensor]:
-        return super().totals() if self._fixed is None else [self._fixed[2]]
-
-    def eigen(self, scale: Tensor) -> tuple[Tensor, KroneckerBasis]:
-        """`scale` may differ from the basis's by one factor for each block of G, as a regression's noise does."""
-        assert self._fixed is not None
-        basis, fixed, values = self._fixed
-        gain = (scale / fixed).square()
-        gain = gain if basis.preactivations is None else gain @ basis.preactivations.square()
-        return torch.mul(gain[:, None], values).clamp_(min=0), basis
-
-    @classmethod
-    def over_blocks(cls, job: BlockJob) -> BlockEigen:
-        eigen = job.ranks.first("the basis", super().over_blocks(job))
-        again = [DiagonalGGN(block, eigen.pop(0)[0], job.like) for block in job.blocks]
-        job.add(again)
-        return [one.eigen() for one in again]

@@ -1,81 +1,150 @@
-"""Linearised Laplace, by the engine that suits the layers."""
+"""Linearised Laplace: the posterior N(θ̂, (H + δI)⁻¹) around the trained weights θ̂, with H the GGN.
+
+`fit` has three steps. A *collector* sums H over the data, in one of the structures of `curvatures.py`: `last_layer.py`
+does so in closed form for a linear last layer, and `network.py` by autodiff for any layers. `prior.py` then chooses δ
+and the regression noise, and `posterior.py` holds the result. A call goes through `predictive.py`.
+"""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .._autodiff.head_search import find_last_layer
-from .._core.fit import Fit
+from .._autodiff.last_layer import LastLayer, LastLayerSpec
+from .._core.fit import Fit, FitResult
 from .._core.method import Method, Needs, with_tuned_loss
 from .._core.predictive import RowGroup
 from .._data.data import Data
-from .._errors import ModelError, NoFastRule
+from .._errors import ModelError, NoFastRule, TooLargeError
 from .._model.inputs import Inputs
+from .._model.parameters import select_parameters
 from .._model.task import Task
-from .curvatures import CURVATURES
-from .engine import Engine, Gradients, Settings
-from .last_layer import LastLayerLaplace
-from .network import NetworkLaplace
+from .._runtime.budgets import require_free
+from .curvatures import CURVATURES, KFAC, Diagonal
+from .gradients import Gradients, LastLayerGradients, NetworkGradients
+from .last_layer import LastLayerCollector, LastLayerState
+from .network import NetworkCollector, NetworkState
+from .posterior import LaplaceState, Posterior
+from .predictive import LastLayerPredictor, Link, NetworkPredictor, TracedBlocks
+from .prior import log_marginal_likelihood, solve
+
+_MOST_REPEATED_PASSES = 3
+
+Collector = LastLayerCollector | NetworkCollector
+Predictor = LastLayerPredictor | NetworkPredictor
 
 
 class Laplace(Method):
+    """The method behind `LaplaceWrapper`, whose docstring explains the options."""
+
     assumes_noise = True
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
-        settings = Settings(**{field.name: options[field.name] for field in fields(Settings)})
-        self.needs = Needs(targets=False, passes=CURVATURES[settings.curvature].passes if settings.curvature else 1)
-        self._last = LastLayerLaplace(model, self.runner, settings)
-        self._network = NetworkLaplace(model, self.runner, settings)
+        self.needs = Needs(targets=False, passes=CURVATURES[options["curvature"]].passes if options["curvature"] else 1)
+        self._link = Link(options["link"], options["n_samples"], options["n_samples"], self.seed)
+        self._latest: tuple[Fit, Predictor] | None = None
 
-    def engine(self, fit: Fit) -> Engine:
-        return self._network if "factors" in fit.metadata else self._last
-
-    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        """The curvature of a likelihood does not depend on the targets, but its evidence does."""
-        if not task.loss_is_nll:
+    def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[LaplaceState]:
+        if not task.loss_is_nll:  # only the GGN of a likelihood is free of the targets
             data.preview()[0].required_targets()
-        fit = self._learnt(task, data, validation)
-        if data.has_targets:
-            return fit
-        return replace(fit, metadata={name: value for name, value in fit.metadata.items() if name != "log_evidence"})
+        task = with_tuned_loss(self, task, data, local=True)
+        collector = self._collector(task, data)
+        self._require_room(collector)
 
-    def _learnt(self, task: Task, data: Data, validation: Data | None) -> Fit:
-        arguments = with_tuned_loss(self, task, data, local=True), data, validation, self.given_noise(task)
-        if self.options["layers"] != "last":
-            return self._network.learn(*arguments)
-        try:
-            if self.options["backend"] == "native":
-                return self._last.learn(*arguments)
-            names = find_last_layer(self.model, self.runner, data.preview()[0].inputs).parameters
-        except NoFastRule as error:
-            names = error.parameters
-        return self._network.learn_on(names, *arguments)
+        collected = collector.collect(data, validation, noise)
+        solution = solve(collected)
+        for _ in range(_MOST_REPEATED_PASSES):  # with several regression outputs, H can depend on the solved noise
+            if (again := collected.collected_again(solution.noise)) is None:
+                break
+            collected, solution = again, solve(again)
 
-    def curvature(self, fit: Fit) -> str:
-        """Return the name of the curvature's structure, which `fit` may have chosen."""
-        return fit.metadata["curvature"]
+        log_evidence = log_marginal_likelihood(collected, solution) if data.has_targets else None
+        noise = solution.noise if task.likelihood.fits_noise else None
+        fit = Fit(task, noise, state=collected.state(solution, log_evidence))
+        return FitResult(fit, collected.training_residuals, collected.validation_residuals)
 
-    def passes_once(self, fit: Fit) -> bool:
-        return self.engine(fit) is self._last
+    def _collector(self, task: Task, data: Data) -> Collector:
+        """Return the closed form for a linear last layer, and autodiff for all else. Either chooses the curvature."""
+        model, runner, options, layers = self.model, self.runner, self.options, self.options["layers"]
+        if layers != "last":
+            names = select_parameters(model, [""] if layers == "all" else layers)
+        elif options["backend"] != "native":
+            names = find_last_layer(model, runner, data.preview()[0].inputs).parameters
+        else:
+            try:
+                return LastLayerCollector(*LastLayer.find(model, runner, task, data), options)
+            except NoFastRule as error:
+                names = error.parameters
+        return NetworkCollector(model, runner, task, names, data, options)
 
-    def require_exportable(self, fit: Fit) -> None:
-        if self.engine(fit) is self._network:
+    def _require_room(self, collector: Collector) -> None:
+        """Refuse a curvature that needs too much memory, and name those that need less."""
+        limit, needed = self.options["max_memory_gib"], collector.peak_bytes(collector.curvature)
+        what = f"curvature={collector.curvature.name!r} {collector.description}"
+
+        def ways_within(n_bytes: float) -> list[str]:
+            ways = [f"curvature={other.name!r}" for other in (KFAC, Diagonal) if collector.peak_bytes(other) <= n_bytes]
+            return [*ways, "fewer layers"] if isinstance(collector, NetworkCollector) else ways
+
+        if needed > limit * 2**30:
+            ways = " or ".join([*ways_within(limit * 2**30), "a larger max_memory_gib"])
+            raise TooLargeError(f"{what} needs {needed / 2**30:,.2f} GiB, and the limit is {limit:g}. Pass {ways}.")
+        ways = " or ".join(ways_within(needed - 1))
+        require_free(needed, self.device, what, f"Pass {ways}." if ways else "Use DropoutWrapper.")
+
+    def predictor(self, fit: Fit[LaplaceState]) -> Predictor:
+        """Return the fit's predictor. The latest is cached, with the plans that its tracer has made."""
+        if (latest := self._latest) is not None and latest[0] is fit:
+            return latest[1]
+        state, limit = fit.state, self.options["max_memory_gib"]
+        if isinstance(state, LastLayerState):
+            layer = LastLayer.of(self.model, self.runner, fit.task, state.layer)
+            predictor: Predictor = LastLayerPredictor(layer, state.posterior, self._link, limit)
+        else:
+            assert isinstance(state, NetworkState)
+            joint = state.posterior.factors[0].joint
+            traced = TracedBlocks(self.model, self.runner, fit.task, state.blocks, joint=joint)
+            predictor = NetworkPredictor(traced, state.posterior, self._link, limit)
+        self._latest = fit, predictor
+        return predictor
+
+    def predictive(self, inputs: Inputs, fit: Fit[LaplaceState]) -> Iterator[RowGroup]:
+        return self.predictor(fit).predictive(inputs, fit.sites)
+
+    def sample(self, inputs: Inputs, fit: Fit[LaplaceState]) -> Tensor:
+        return self.predictor(fit).sample(inputs)
+
+    def gradients(self, fit: Fit[LaplaceState], data: Data) -> Gradients:
+        """Return the gradients in the fit's weights, for data like `data`."""
+        predictor = self.predictor(fit)
+        if isinstance(predictor, NetworkPredictor):
+            return NetworkGradients(predictor.posterior_for(data.preview()[0].inputs), fit.noise, predictor.traced)
+        posterior = predictor.posterior.to(torch.float64)
+        if not fit.state.prior_precision.any():  # the pseudo-inverse: what has no curvature has no gradient either
+            variances = posterior.factors[0].variances
+            variances = variances * (variances < 1e11 * variances.min())
+            posterior = Posterior([replace(posterior.factors[0], variances=variances)])
+        return LastLayerGradients(posterior, fit.noise, predictor.layer)
+
+    def prior_precision(self, fit: Fit[LaplaceState]) -> Tensor:
+        return fit.state.prior_precision
+
+    def last_layer(self, fit: Fit[LaplaceState]) -> LastLayerSpec | None:
+        return fit.state.layer if isinstance(fit.state, LastLayerState) else None
+
+    def passes_once(self, fit: Fit[LaplaceState]) -> bool:
+        return isinstance(fit.state, LastLayerState)
+
+    def is_tapped(self, fit: Fit[LaplaceState]) -> bool:
+        return isinstance(fit.state, LastLayerState)
+
+    def require_exportable(self, fit: Fit[LaplaceState]) -> None:
+        if isinstance(fit.state, NetworkState):
             raise ModelError(
                 "Laplace can be exported only on a linear last layer, with layers='last' and backend='native'. This "
                 "fit needs backward passes through the model. Use save and load, or an influence bootstrap."
             )
-
-    def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
-        return self.engine(fit).predictive(inputs, fit)
-
-    def is_tapped(self, fit: Fit) -> bool:
-        return self.engine(fit) is self._last
-
-    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        return self.engine(fit).sample(inputs, fit)
-
-    def gradients(self, fit: Fit, data: Data) -> Gradients:
-        return self.engine(fit).gradients(fit, data)

@@ -1,539 +1,488 @@
-"""Laplace on any set of parameters, which needs the gradients of the outputs.
+"""Collect the GGN of any parameters, by autodiff.
 
-Gradients in any parameters, from the traces that Laplace takes.
-
-From data to a posterior: the passes, the prior and the regression noise.
-
-Trials of posteriors over many layers, for the automatic prior and the regression noise.
-
-The scale on which the prior acts, so that an automatic one ignores the units and the zero point of a target.
-
-Rescaling a regression target rescales one row of the last layer, and shifting it moves that row's bias. So each row
-is measured against its own size, and the bias does not count towards ‖θ‖².
+For cotangents v with Σ vvᵀ = Λ, the gradients Jᵀv of the outputs give H = Σ (Jᵀv)(Jᵀv)ᵀ. A trace runs B examples with P
+positions in all through the model, and each backward pass pulls back one cotangent (P, C) for all of them at once.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._autodiff.blocks import Block, Jacobians, find_blocks
 from .._autodiff.head_search import find_last_layer
-from .._autodiff.jacobians import BlockBasis, Jacobian
 from .._autodiff.trace import Network, Trace
 from .._autodiff.tracer import Tracer
-from .._core.fit import Fit
-from .._core.predictive import Draws, Predictive, RowGroup, split
 from .._data.batches import Batch
-from .._data.data import Data
+from .._data.checks import NO_RESIDUALS, OutputChecks
+from .._data.data import Data, Role
 from .._data.inspection import require_repeatable
 from .._data.targets import flat_targets
 from .._errors import DataError, ModelError, OptionError, warn
-from .._kernel.covariance import matched_normal
-from .._likelihoods.noise import solve_noise
-from .._model.committee import Committee
-from .._model.functional_copy import alias, functional_copy, require_whole
+from .._likelihoods.gaussian import log_likelihood
+from .._likelihoods.loss import OutputHessian
+from .._likelihoods.noise import mse_from_sums, squared_residuals
+from .._model.functional_copy import alias, functional_copy, require_full_weights
 from .._model.inputs import Inputs
-from .._model.parameters import members, parameters_of, select
-from .._model.run import Runner, alike
+from .._model.parameters import parameters_by_layer
+from .._model.run import Runner, nearly_equal
 from .._model.task import FlatOutputs, Task
 from .._runtime import budgets
 from .._runtime.budgets import chunks
-from .._runtime.randomness import generator
-from .curvatures import CURVATURES, EKFAC
-from .engine import Engine, Gradients, Group, Piece, Settings, directions, loss_gradients
-from .network_passes import BackpackPasses, Passes, PassStatistics
-from .network_posterior import (
-    Factor,
-    Link,
-    NetworkCurvature,
-    NetworkPosterior,
-    Predictor,
-    directions_of,
-    gaussian,
-    one_at_a_time,
-)
-from .prior import PriorTuner, Trial, Trials, guard_criterion, residuals
+from .._runtime.randomness import Reservoir, generator, numpy_stream
+from .._runtime.state import map_tensors, stored
+from .._runtime.torch_private import tree_map
+from .backpack import Backpack
+from .curvatures import CURVATURES, EKFAC, KFAC, Curvature
+from .posterior import GGN, LaplaceState
+from .predictive import NetworkTrials, TracedBlocks
+from .prior import Collected, Prior, Search, Solution
+
+PROBES = 10  # the random cotangents of an example that has many outputs
+_CLASSIFIER_GUESS = 30.0  # times the evidence's δ, which is about where the guard stops
+_NOISE_DRIFT = 0.01  # the change in the ratios between the outputs' noises that calls for another pass
+_FEWEST_SAMPLED_EXAMPLES = 16
+_TRIAL_BATCH = 256
 
 
-def head_prior_scales(blocks: list[Block], weights: Mapping[str, Tensor], head: Collection[str]) -> list[Tensor | None]:
-    """(G, Z, 1) for the blocks of the last layer. They bring each row to the size of the other weights."""
-    others = [weight for name, weight in weights.items() if name not in head]
-    typical = (sum(w.square().sum() for w in others) / sum(w.numel() for w in others)) ** 0.5 if others else 1
-    sizes = {
-        block: block.gather(weights)[..., : block.features].square().mean(-1, keepdim=True).sqrt() / typical
-        for block in blocks
-        if block.name in head and block.kind == "product"
-    }
-    sizes = {block: torch.where((size > 0) & size.isfinite(), size, 1) for block, size in sizes.items()}
-
-    def of(block: Block) -> Tensor | None:
-        if block.name in head and block.kind == "flat":  # a bias that the model adds itself
-            return next((size.view(block.shape) for size in sizes.values() if size.numel() == block.size), None)
-        return sizes.get(block)
-
-    return list(map(of, blocks))
-
-
-def squared_norm(block: Block, weights: Mapping[str, Tensor], prior_scale: Tensor | None) -> float:
-    own = block.gather(weights)
-    if prior_scale is not None:
-        own = own[..., : block.features * (block.kind != "flat")] / prior_scale
-    return float(own.square().sum(dtype=torch.float64))
-
-
-Rows = tuple[slice | None, FlatOutputs, Predictive]
-
-
-class _Kept(NamedTuple):
-    rows: slice | None
-    reading: FlatOutputs
-    jacobians: list[Jacobian | None]
-    """Of each factor, in its eigenbasis."""
-
-
-class NetworkTrials:
-    """On a sample of examples, with the same draws each time, for the posteriors of one curvature.
-
-    Unless it is joint, they share their eigenvectors. So as many Jacobians as fit are kept in that basis, and a
-    second trial only weighs them anew, with no pass through the model.
-    """
-
-    def __init__(self, tracer: Tracer, batches: list[Batch]):
-        self._tracer, self._batches, self._task = tracer, batches, tracer.network.task
-        size = min(self._task.n_outputs, budgets.BACKWARD_CLASSES)
-        self._link = Link(matched_normal(64, size, generator(0, "prior")), 16, 0)
-        self._kept: dict[int, list[_Kept] | None] = {}
-        self._room = budgets.KEPT_JACOBIANS
-
-    def __call__(self, posterior: NetworkPosterior, noise: Tensor) -> Iterator[Trial]:
-        predictor = Predictor(self._tracer, posterior)
-        for number, batch in enumerate(self._batches):
-            if number not in self._kept:
-                self._kept[number] = self._keep(predictor, batch)
-            kept = self._kept[number]
-            groups = predictor.predictive(batch.inputs, self._link) if kept is None else self._weigh(kept, posterior)
-            for rows, reading, predictive in groups:
-                targets, keep = flat_targets(self._task, batch if rows is None else batch.select(rows), reading)
-                yield Trial(reading.outputs, targets, keep, split(predictive, self._task.likelihood, noise))
-
-    def _keep(self, predictor: Predictor, batch: Batch) -> list[_Kept] | None:
-        plan, factors = self._tracer.plan(batch.inputs), predictor.posterior.factors
-        if predictor.goes_forwards(batch.inputs) or plan.positions > 1 or plan.axes is None or factors[0].joint:
-            return None
-        needed = (batch.inputs.rows or 1) * self._task.n_outputs * (plan.width + plan.reused)
-        if not plan.by_row or needed > self._room:
-            return None
-        self._room -= needed
-        kept = []
-        for rows, trace in self._tracer.traces(batch.inputs, self._task.rank):
-            outputs = trace.reading.outputs
-            if len(outputs) != trace.examples:
-                return None
-            jacobians = Jacobians(trace, directions_of(self._task, outputs)[0][:, None].repeat(1, len(outputs), 1))
-            own = [one.in_basis(f.basis) if (one := f.jacobian(jacobians)) else None for f in factors]
-            kept.append(_Kept(rows, trace.reading, own))
-        return kept
-
-    def _weigh(self, kept: list[_Kept], posterior: NetworkPosterior) -> Iterator[Rows]:
-        for rows, reading, jacobians in kept:
-            directions, size = directions_of(self._task, reading.outputs)
-            along = reading.outputs.new_zeros(len(reading.outputs), len(directions) // size, size, size)
-            for own, factor in zip(jacobians, posterior.factors, strict=True):
-                along += 0 if own is None else own.gram(BlockBasis(), factor.variances, size)
-            yield rows, reading, gaussian(self._task, reading, along.flatten(0, 1), self._link)
-
-
-_NOISE_ROUNDS = 4
-_STEP = 0.3
-_GUESS = 30.0  # times the evidence's δ, which is about where the guard stops on a classifier
-
-
+@stored("network laplace")
 @dataclass(frozen=True)
-class NetworkSolution:
-    posterior: NetworkPosterior
-    deltas: list[float]
-    """For each block's weights, divided by their prior scale."""
-    noise: Tensor
-    log_evidence: float
+class NetworkState(LaplaceState):
+    """A posterior with one factor for each of these blocks, or one joint factor for all of them."""
+
+    blocks: list[Block]
+    unreached: list[str]
+    """The parameters that had no gradient in `fit`."""
 
 
-def learn(
-    passes: Passes,
-    data: Data,
-    validation: Data | None,
-    prior: list[float] | str | None,
-    noise: Tensor | None,
-    squared_norms: Callable[[], list[float]],
-) -> NetworkSolution:
-    """`squared_norms` gives each block's, once a pass has shown which blocks the outputs depend on."""
-    task = passes.tracer.network.task
-    finds_noise = task.likelihood.fits_noise and noise is None
-    held_out = None if validation is None else passes.statistics(validation)
-    if finds_noise and task.n_outputs > 1:  # how much each output counts in the curvature depends on its noise
-        if not data.repeats:
-            raise DataError(
-                "A second pass over the training data is needed to find the noise of several outputs, but it can be "
-                "read only once. Pass noise_std, or a DataLoader, a Dataset or a list of batches."
-            )
-        noise = (held_out or passes.statistics(data)).mean_squared
-    summed_at = passes.like.new_ones(task.n_outputs, dtype=torch.float64) if noise is None else noise
-    for _ in range(_NOISE_ROUNDS):
-        curvature, statistics = passes.curvature(data, summed_at)
-        solver = _Solver(passes, curvature, squared_norms(), statistics, held_out, summed_at, finds_noise)
-        solution = solver.solve(prior)
-        found = data.ranks.first("the noise", solution.noise)
-        drift = (found / summed_at).log()
-        if float(drift.max() - drift.min()) < 0.01:
-            break
-        summed_at = found
-    return solution
+class NetworkCollector:
+    """Makes the passes over the data for the named parameters."""
 
+    def __init__(
+        self, model: nn.Module, runner: Runner, task: Task, names: Sequence[str], data: Data, options: Mapping[str, Any]
+    ):
+        """Trace a few rows to divide the parameters into blocks. `options` are those of `LaplaceWrapper`."""
+        require_full_weights(model, "Laplace or influence on more than a linear last layer")
+        self.model, self.runner, self.task, self.names, self.options = model, runner, task, names, options
+        inputs, network = data.preview()[0].inputs, Network(model, runner, task, frozenset(names))
+        require_repeatable(model, runner, inputs)
+        self._few_rows = Tracer(network).few(inputs)
+        self._trace = Trace(network, self._few_rows)
+        self.blocks = find_blocks(self._trace)
+        self.like = self._trace.reading.outputs.new_zeros(())  # it has the device and the type of the statistics
+        self.size = sum(block.size for block in self.blocks)
+        self.description = f"over {self.size:,} parameters"
+        self.curvature = CURVATURES[options["curvature"] or self._default_curvature(data)]
+        self.traced = TracedBlocks(model, runner, task, self.blocks, joint=self.curvature.joint)
+        self._backpack = Backpack(model, task, self.blocks) if options["backend"] == "backpack" else None
 
-@dataclass(frozen=True)
-class _Solver:
-    passes: Passes
-    curvature: NetworkCurvature
-    squared_norms: Sequence[float]
-    training: PassStatistics
-    held_out: PassStatistics | None
-    summed_at: Tensor
-    """The noise that the curvature was summed with."""
-    finds_noise: bool
-
-    def solve(self, prior: list[float] | str | None) -> NetworkSolution:
-        judged = self.held_out or self.training
-        noise = judged.mean_squared if self.finds_noise else self.summed_at
-        rule = self._rule(prior, noise)
-        if self.finds_noise:
-            noise = self._settle(rule, judged)
-        scale = self._scale(noise)
-        deltas = rule(scale)
-        penalty = sum(delta * norm for delta, norm in zip(deltas, self.squared_norms, strict=True))
-        evidence = self.training.log_likelihood(noise) - (penalty + self.curvature.log_determinant(deltas, scale)) / 2
-        return NetworkSolution(self.curvature.posterior(deltas, scale), deltas, noise, evidence)
-
-    def _scale(self, noise: Tensor) -> float:
-        return math.exp(float((self.summed_at / noise).log().mean()))
-
-    def _rule(self, prior: list[float] | str | None, noise: Tensor) -> Callable[[float], list[float]]:
-        """Each block's δ, given the scale of the curvature."""
-        blocks, curvature, norms = len(self.squared_norms), self.curvature, self.squared_norms
-        if isinstance(prior, list):
-            # In place of δ = 0: the least that hides the rounding in directions without curvature.
-            floor = (1e-12 if self.passes.like.dtype == torch.float64 else 1e-6) * float(
-                curvature.spectrum.values.max()
-            )
-            return lambda scale: [delta or floor * scale + 1e-30 for delta in prior]
-        if prior == "evidence_per_layer":
-            return lambda scale: curvature.best_precisions(norms, scale)
-        if prior == "evidence":
-            return lambda scale: [curvature.spectrum.scaled(scale).best_precision(sum(norms))] * blocks
-        ratio = self._automatic(noise) / self._scale(noise)
-        return lambda scale: [ratio * scale] * blocks
-
-    def _automatic(self, noise: Tensor) -> float:
-        scale, task = self._scale(noise), self.passes.tracer.network.task
-
-        def trials(statistics: PassStatistics) -> Trials:
-            under, blocks = NetworkTrials(self.passes.tracer, statistics.sample()), len(self.squared_norms)
-            return lambda delta: under(self.curvature.posterior([delta] * blocks, scale), noise)
-
-        tuner, guess = PriorTuner(task, _STEP, self.finds_noise), 1.0 if task.likelihood.in_target_units else _GUESS
-        evidence = self.curvature.spectrum.scaled(scale).best_precision(sum(self.squared_norms))
-        delta = tuner.guarded(evidence, trials(self.training), self.training.count, guess=guess)
-        return delta if self.held_out is None else tuner.validated(delta, trials(self.held_out))
-
-    def _settle(self, rule: Callable[[float], list[float]], judged: PassStatistics) -> Tensor:
-        trials = NetworkTrials(self.passes.tracer, judged.sample())
-
-        def misfit(noise: Tensor) -> Tensor:
-            """The whole pass gives the residuals' size, and the sample only how `total` varies with them."""
-            posterior = self.curvature.posterior(rule(scale := self._scale(noise)), scale)
-            squared, total = residuals(trials(posterior, noise))
-            return ((squared / total).nanmean(0) * judged.mean_squared / squared.nanmean(0)).nan_to_num(1)
-
-        return solve_noise(judged.mean_squared, misfit, tolerance=1e-4)
-
-
-@dataclass(frozen=True)
-class NetworkGradients:
-    tracer: Tracer
-    posterior: NetworkPosterior
-    noise: Tensor | None
-    statistics: PassStatistics | None = None
-
-    def sampling(self, seed: int, data: Data) -> "NetworkGradients":
-        return replace(
-            self, statistics=PassStatistics(self.tracer.network.task, data, seed, budgets.GUARDED_NETWORK_POSITIONS)
-        )
-
-    def guard_criterion(self, steps: list[Tensor]) -> float:
-        assert self.statistics is not None
-        network, task = self.tracer.network, self.tracer.network.task
-        committee = Committee(network.model, network.runner, task, self.members(steps))
-
-        def trial_of(batch: Batch) -> Trial:
-            own, (draws,) = network.read(functional_copy(network.model), batch.inputs), committee.read(batch.inputs)
-            out = split(Draws(draws.outputs, ["bootstrap"], own.variance), task.likelihood, self.noise)
-            return Trial(own.outputs, *flat_targets(task, batch, own), out)
-
-        return guard_criterion(map(trial_of, self.statistics.sample()), self.statistics.count, task.likelihood)
-
-    def members(self, steps: list[Tensor]) -> list[dict[str, Tensor]]:
-        """θ̂ + each step."""
-        trained, flat = parameters_of(self.tracer.network.model), self.posterior.by_parameter(steps)
-        moved = {n: step.view(-1, *trained[n].shape).add_(trained[n].to(step.device)) for n, step in flat.items()}
-        return [{name: each[member] for name, each in moved.items()} for member in range(len(steps[0]))]
-
-    def zeros(self, count: int) -> list[Tensor]:
-        return [factor.variances.new_zeros(count, *factor.variances.shape) for factor in self.posterior.factors]
-
-    def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
-        data.split_for(self.tracer.network.model, self.tracer.network.runner)
-        for batch in data:
-            yield batch, self._pieces(batch)
-        if self.statistics:
-            self.statistics.merge()
-
-    def _pieces(self, batch: Batch) -> Iterator[Piece]:
-        """One backward pass serves all the examples that a trace tells apart. The others take one each."""
-        task = self.tracer.network.task
-        for rows, trace in self.tracer.traces(batch.inputs, 1):
-            part, reading = batch if rows is None else batch.select(rows), trace.reading
-            targets, keep = flat_targets(task, part, reading)
-            if self.statistics:
-                self.statistics.note(part, reading, by_row=rows is not None and self.tracer.plan(batch.inputs).by_row)
-            noise = self.noise if reading.variance is None else reading.variance
-            slope = (keep[:, None] * loss_gradients(task, reading.outputs, targets, noise)).to(reading.outputs.dtype)
-            owners = part.owners(len(keep)).view(trace.examples, -1)
-            if (owners == owners[:, :1]).all():
-                yield owners[:, :1], self._jacobians(trace, slope[None])
-                continue
-            each = owners.unique()
-            for some in chunks(len(each), cost=trace.width, budget=budgets.TRACE):
-                own = (each[some, None] == owners.flatten()).to(slope)
-                yield each[some].expand(trace.examples, -1), self._jacobians(trace, own[..., None] * slope)
-
-    def _jacobians(self, trace: Trace, cotangents: Tensor) -> Iterator[Jacobian | None]:
-        jacobians = Jacobians(trace, cotangents)
-        return (factor.jacobian(jacobians) for factor in self.posterior.factors)
-
-    def of_outputs(self, inputs: Inputs) -> list[Tensor]:
-        task, parts = self.tracer.network.task, []
-        for _, trace in self.tracer.traces(inputs, task.n_outputs):
-            outputs = trace.reading.outputs
-            along = directions(task, outputs, trace.reading.layout.shape[0]).to(outputs)
-            along = along.unflatten(0, (trace.examples, -1))  # (B, positions each, R, C)
-            positions, rank = along.shape[1:3]
-            vectors = [one.unflatten(0, (trace.examples, -1)) for one in self.zeros(len(outputs) * rank)]
-            for some in chunks(positions * rank, cost=trace.width, budget=budgets.TRACE):
-                for one, jacobian in zip(vectors, self._jacobians(trace, one_at_a_time(along, some)), strict=True):
-                    if jacobian is not None:
-                        one[:, some] = jacobian.dense().transpose(1, 2)
-            parts.append([one.flatten(0, 1) for one in vectors])
-        return parts[0] if len(parts) == 1 else list(map(torch.cat, zip(*parts, strict=True)))
-
-    def solve(self, vectors: list[Tensor]) -> list[Tensor]:
-        return [factor.solve(one) for factor, one in zip(self.posterior.factors, vectors, strict=True)]
-
-
-class NetworkLaplace(Engine):
-    def __init__(self, model: nn.Module, runner: Runner, settings: Settings):
-        super().__init__(model, runner, settings)
-        self._ready: tuple[Fit, Predictor] | None = None
-
-    def learn(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> Fit:
-        layers = self.settings.layers
-        return self.learn_on(select(self.model, [""] if layers == "all" else layers), task, data, validation, noise)
-
-    def learn_on(
-        self, names: Sequence[str], task: Task, data: Data, validation: Data | None, noise: Tensor | None
-    ) -> Fit:
-        require_whole(self.model, "Laplace or influence on more than a linear last layer")
-        settings, network = self.settings, Network(self.model, self.runner, task, frozenset(names))
-        inputs = data.preview()[0].inputs
-        require_repeatable(self.model, self.runner, inputs)
-        few = Tracer(network).few(inputs)
-        trace = Trace(network, few)
-        blocks, like = find_blocks(trace), trace.reading.outputs.new_zeros(())
-        structure = settings.curvature or self._default_curvature(blocks, trace, data, like)
-        self.require_room(
-            structure,
-            f"over {sum(block.size for block in blocks):,} parameters",
-            lambda curvature: CURVATURES[curvature].peak_bytes(blocks, like.element_size()),
-            "fewer layers",
-        )
-        self._check_gradients(network, few, trace.reached())
-        weights = {name: leaf.detach().flatten().to(like) for name, leaf in trace.leaves.items()}
-        prior = settings.prior_precision
-        relative = task.likelihood.in_target_units and not isinstance(prior, float | dict)
-        prior_scale: list[Tensor | None] = (
-            head_prior_scales(blocks, weights, self._head(few)) if relative else [None] * len(blocks)
-        )
-        kind = BackpackPasses if settings.backend == "backpack" else Passes
-        exact = settings.fisher == "exact" or settings.backend == "backpack" or CURVATURES[structure].joint
-        tracer = self._tracer(task, blocks, structure)
-        passes = kind(tracer, blocks, prior_scale, structure, settings.seed, like, exact=exact)
-
-        def squared_norms() -> list[float]:
-            pairs = zip(blocks, prior_scale, strict=True)
-            return [squared_norm(block, weights, own) * (block.name in passes.reached) for block, own in pairs]
-
-        given = self._given_precisions(blocks, prior) if isinstance(prior, float | dict) else prior
-        solution = learn(passes, data, validation, given, noise, squared_norms)
-        tensors, factors = solution.posterior.stored()
-        precisions = [delta / _size(own) ** 2 for delta, own in zip(solution.deltas, prior_scale, strict=True)]
-        tensors["precision"] = like.new_tensor(precisions, dtype=torch.float64)
-        unreached = sorted(set(names) - passes.reached)
-        metadata = {"factors": factors, "unreached": unreached, "log_evidence": solution.log_evidence}
-        metadata["curvature"] = structure
-        return Fit(task, solution.noise if task.likelihood.fits_noise else None, tensors, metadata)
-
-    def _default_curvature(self, blocks: list[Block], trace: Trace, data: Data, like: Tensor) -> str:
-        """The most exact that is cheap. EKFAC takes a second pass, and the dense one a gradient for every output."""
-        size, single = sum(block.size for block in blocks), trace.reading.layout.one_a_row
-        if size <= budgets.DENSE_PARAMETERS and single:
+    def _default_curvature(self, data: Data) -> str:
+        """Return the most exact structure that is cheap. EKFAC takes two passes, and "full" every output's gradient."""
+        if self.size <= budgets.DENSE_PARAMETERS and self._trace.reading.layout.one_a_row:
             return "full"
-        fits = EKFAC.peak_bytes(blocks, like.element_size()) <= self.settings.max_memory_gib * 2**30
-        return "ekfac" if size <= budgets.EKFAC_PARAMETERS and fits and data.repeats else "kfac"
+        has_room = self.peak_bytes(EKFAC) <= self.options["max_memory_gib"] * 2**30
+        return "ekfac" if self.size <= budgets.EKFAC_PARAMETERS and has_room and data.repeats else "kfac"
 
-    def _tracer(self, task: Task, blocks: list[Block], curvature: str) -> Tracer:
-        dense = [block for block in blocks if block.kind == "flat" or CURVATURES[curvature].joint]
-        names, flat = ({name for block in some for name in block.names} for some in (blocks, dense))
-        return Tracer(Network(self.model, self.runner, task, names, flat))
+    def peak_bytes(self, curvature: type[Curvature]) -> int:
+        return curvature.peak_bytes(self.blocks, self.like.element_size())
 
-    def _head(self, inputs: Inputs) -> list[str]:
-        try:
-            return find_last_layer(self.model, self.runner, inputs).parameters
-        except ModelError:  # it has no linear layer
-            return []
+    def collect(self, data: Data, validation: Data | None, noise: Tensor | None) -> Collected:
+        """Sample the validation data, and sum the GGN over the training data."""
+        self._check_gradients()
+        prior, estimates_noise = self._prior(), self.task.likelihood.fits_noise and noise is None
+        held_out = None if validation is None else self._pass_without_gradients(validation)
+        if estimates_noise and self.task.n_outputs > 1:  # each output's weight in H depends on its noise
+            if not data.repeats:
+                raise DataError(
+                    "A second pass over the training data is needed to find the noise of several outputs, but it can "
+                    "be read only once. Pass noise_std, or a DataLoader, a Dataset or a list of batches."
+                )
+            noise = (held_out or self._pass_without_gradients(data)).mse
+        if noise is None:
+            noise = self.like.new_ones(self.task.n_outputs, dtype=torch.float64)
+        return self.collect_under(noise, data, held_out, prior, estimates_noise)
 
-    def _check_gradients(self, network: Network, inputs: Inputs, reached: set[str]) -> None:
-        """A parameter without a gradient is harmless if it is unused. Changing it tells."""
-        if not reached:
+    def collect_under(
+        self, noise: Tensor, data: Data, held_out: "PassStatistics | None", prior: Prior, estimates_noise: bool
+    ) -> Collected:
+        """Sum and diagonalise H under this noise."""
+        curvature, training = self.curvature, self._new_statistics(data)
+        scales = [self._joined_prior_scale()] if curvature.joint else list(map(self.prior_scales.get, self.blocks))
+        sums = curvature.for_blocks(self.blocks, self.like)
+        reached = self._accumulate(sums, data, noise, training)
+        # Popping frees each sum as soon as it has been used.
+        if issubclass(curvature, EKFAC):
+            sums = data.ranks.first("the basis", [curvature.second_pass(sums.pop(0), scale) for scale in scales])
+            reached |= self._accumulate(sums, data, noise, None)
+        eigens = [sums.pop(0).eigen(scale) for scale in scales]
+        guess = 1.0 if self.task.likelihood.in_target_units else _CLASSIFIER_GUESS
+        return _CollectedNetwork(
+            task=self.task,
+            prior=prior,
+            search=Search(grid_step=0.3, noise_tolerance=1e-4, noise_only_rescales=True, first_guess=guess),
+            squared_norms=[self._squared_norm(block) if block.name in reached else 0.0 for block in self.blocks],
+            noise=(held_out or training).mse if estimates_noise else noise,
+            estimates_noise=estimates_noise,
+            n_positions=training.count,
+            has_validation=held_out is not None,
+            training_residuals=training.residuals,
+            validation_residuals=NO_RESIDUALS if held_out is None else held_out.residuals,
+            collector=self,
+            data=data,
+            summed=curvature.decomposition(eigens, scales, [block.size for block in self.blocks], self.like.dtype),
+            summed_noise=noise,
+            training=training,
+            held_out=held_out,
+            reached=reached,
+        )
+
+    def _accumulate(
+        self, sums: Sequence[Curvature], data: Data, noise: Tensor, statistics: "PassStatistics | None"
+    ) -> set[str]:
+        """Add one pass to `sums` and `statistics`, and return the parameters that some output depended on."""
+        task, tracer, reached = self.task, self.traced.tracer, set[str]()
+        kronecker = [curvature for curvature in sums if isinstance(curvature, KFAC)]
+        exact = self.options["fisher"] == "exact" or self._backpack is not None or self.curvature.joint
+        probes = _Probes(self.model, task, self.options["seed"], data.ranks.rank, exact=exact, pooled=bool(kronecker))
+        for batch in data:
+            by_row = tracer.plan(batch.inputs).by_row
+            for rows, trace in tracer.traces(batch.inputs, probes.expected(), gated=bool(kronecker)):
+                part, reading = batch if rows is None else batch.select(rows), trace.reading
+                if statistics is None:
+                    targets, labelled = flat_targets(task, part, reading)
+                else:
+                    targets, labelled = statistics.add(part, reading, by_row=by_row and rows is not None)
+                if not labelled.any():
+                    continue
+                reached |= trace.reached()
+                if kronecker:
+                    _add_inputs(kronecker, trace, labelled, probes.sampled(labelled.view(trace.examples, -1)))
+                variance = noise.to(reading.outputs) if reading.variance is None else reading.variance
+                hessian = task.loss.hessian(reading.outputs, targets, variance)
+                present = labelled[:, None] & ~targets.isnan()
+                add_natively = partial(_add_jacobians, probes, trace, present, hessian)
+                if self._backpack is None:
+                    add_natively(sums)
+                else:
+                    self._backpack.add(sums, part.inputs, reading.layout, present, hessian, add_natively)
+        if statistics is not None:
+            statistics.finish()
+        data.ranks.add_up("the curvature", [total for curvature in sums for total in curvature.totals()])
+        return set(data.ranks.joined("the parameters", reached))
+
+    def _pass_without_gradients(self, data: Data) -> "PassStatistics":
+        tracer, statistics = self.traced.tracer, self._new_statistics(data)
+        data.split_for(self.model, self.runner)
+        for batch in data:
+            by_row = tracer.plan(batch.inputs).by_row
+            statistics.add(batch, tracer.network.read(functional_copy(self.model), batch.inputs), by_row=by_row)
+        statistics.finish()
+        return statistics
+
+    def _new_statistics(self, data: Data) -> "PassStatistics":
+        positions = min(max(budgets.SAMPLED_OUTPUTS // self.task.rank, 256), 1024)
+        if data.role is not Role.TRAINING:
+            positions *= 4
+        return PassStatistics(self.task, data, self.options["seed"], positions)
+
+    def _check_gradients(self) -> None:
+        """Warn of parameters that have no gradient although changing them changes the output."""
+        if not (reached := self._trace.reached()):
             raise ModelError(
-                f"The model's output has no gradient in the parameters of layers={self.settings.layers!r}. "
+                f"The model's output has no gradient in the parameters of layers={self.options['layers']!r}. "
                 "They are unused, or no_grad, detach or TorchScript hides them. Name other layers."
             )
-        hidden = sorted(set(network.names) - reached)
-        if not hidden:
+        if not (hidden := sorted(set(self.names) - reached)):
             return
 
         def changed(name: str, tensor: Tensor) -> Tensor:
             return 1.5 * tensor.detach() + 0.1 if name in hidden else alias(name, tensor)
 
         modules = functional_copy(self.model), functional_copy(self.model, substitute=changed)
-        before, after = (self.runner(module, inputs).output for module in modules)
-        if not alike(before, after):
+        before, after = (self.runner(module, self._few_rows).output for module in modules)
+        if not nearly_equal(before, after):
+            listed = f"{hidden[:5]} and others" if len(hidden) > 5 else hidden
             warn(
-                f"The output has no gradient in {hidden[:5]}{' and others' * (len(hidden) > 5)}, though it depends on "
-                "some of them, so they count as certain. Remove the no_grad or detach that hides them, or freeze them."
+                f"The output has no gradient in {listed}, though it depends on some of them, so they count as "
+                "certain. Remove the no_grad or detach that hides them, or freeze them."
             )
 
-    def _given_precisions(self, blocks: list[Block], prior: float | dict[str, float]) -> list[float]:
-        """Where the names of a dict overlap, the smallest layer wins."""
+    def _prior(self) -> Prior:
+        """Return the prior, with a given δ listed for each block. Where a dict's layers overlap, the smallest wins."""
+        prior = self.options["prior_precision"]
         if not isinstance(prior, dict):
-            return [prior] * len(blocks)
-        layers = sorted(zip(members(self.model, prior), prior.values(), strict=True), key=lambda pair: -len(pair[0]))
-        own = {name: delta for names, delta in layers for name in names}
-        if missing := [name for block in blocks for name in block.names if name not in own]:
+            return [prior] * len(self.blocks) if isinstance(prior, float) else prior
+        layers = zip(parameters_by_layer(self.model, prior), prior.values(), strict=True)
+        deltas = {name: delta for names, delta in sorted(layers, key=lambda layer: -len(layer[0])) for name in names}
+        if missing := [name for block in self.blocks for name in block.names if name not in deltas]:
             raise OptionError(
                 f'prior_precision has no value for {missing[:5]}. Add their layers, or "" for all others.'
             )
-        if split := next((block for block in blocks if len({own[name] for name in block.names}) > 1), None):
-            raise OptionError(f"{split.name} and {split.bias} share one prior, but prior_precision gives them two.")
-        return [own[block.name] for block in blocks]
+        for block in self.blocks:
+            if len({deltas[name] for name in block.names}) > 1:
+                raise OptionError(f"{block.name} and {block.bias} share one prior, but prior_precision gives them two.")
+        return [deltas[block.name] for block in self.blocks]
 
-    def _predictor(self, fit: Fit, inputs: Inputs) -> Predictor:
-        """Kept between calls, with the plans that its tracer has made."""
-        ready = self._ready
-        if ready is None or ready[0] is not fit:
-            posterior = NetworkPosterior.load(fit.tensors, fit.metadata["factors"])
-            tracer = self._tracer(fit.task, posterior.blocks, fit.metadata["curvature"])
-            ready = fit, Predictor(tracer, posterior, self.settings.max_memory_gib)
-        if (dtype := ready[1].tracer.plan(inputs).dtype) != ready[1].posterior.factors[0].variances.dtype:
-            with torch.inference_mode(False):
-                tensors = {name: tensor.to(dtype) for name, tensor in fit.tensors.items()}
-            ready = fit, replace(ready[1], posterior=NetworkPosterior.load(tensors, fit.metadata["factors"]))
-        self._ready = ready
-        return ready[1]
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: leaf.detach().flatten().to(self.like) for name, leaf in self._trace.leaves.items()}
 
-    def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
-        predictor, settings = self._predictor(fit, inputs), self.settings
-        link = Link(None, settings.n_samples, settings.seed)
-        if settings.link == "mc":
-            size = min(fit.task.n_outputs, budgets.BACKWARD_CLASSES)
-            link = replace(link, normal=self.shared_normal(size, predictor.posterior.factors[0].variances))
-        for _, reading, predictive in predictor.predictive(inputs, link):
-            yield RowGroup(reading.layout, predictive, model_outputs=reading.outputs)
+    @cached_property
+    def prior_scales(self) -> dict[Block, Tensor]:
+        """The prior scale (G, Z, 1) of those blocks for which it is not 1.
 
-    def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
-        parts = self._predictor(fit, inputs).moves(inputs, self.settings.n_samples, self.settings.seed)
-        return torch.cat([reading.layout.restore(reading.outputs + moves) for _, reading, moves in parts], 1)
+        Rescaling a regression target rescales one row of the last layer. So unless δ is given, each such row is
+        measured against its own size, relative to that of all other weights.
+        """
+        if not self.task.likelihood.in_target_units or isinstance(self.options["prior_precision"], float | dict):
+            return {}
+        try:
+            last = find_last_layer(self.model, self.runner, self._few_rows).parameters
+        except ModelError:  # it has no linear layer
+            return {}
+        weights = self._weights
+        others = [weight for name, weight in weights.items() if name not in last]
+        typical = (sum(w.square().sum() for w in others) / sum(w.numel() for w in others)) ** 0.5 if others else 1
+        scales = {}
+        for block in self.blocks:
+            if block.name in last and block.kind == "product":
+                rms = block.gather(weights)[..., : block.features].square().mean(-1, keepdim=True).sqrt() / typical
+                scales[block] = torch.where((rms > 0) & rms.isfinite(), rms, 1)
+        for block in self.blocks:
+            matching = [scale for scale in scales.values() if scale.numel() == block.size]
+            if block.name in last and block.kind == "flat" and matching:  # a bias that the model adds itself
+                scales[block] = matching[0].view(block.shape)
+        return scales
 
-    def covariance(self, inputs: Inputs, fit: Fit) -> Tensor:
-        predictor = self._predictor(fit, inputs)
-        plan = predictor.tracer.plan(inputs)
-        self.require_covariances(plan.positions * (inputs.rows or 1), fit.task.n_outputs, plan.dtype)
-        parts = predictor.covariances(inputs)
-        return torch.cat([reading.layout.restore_covariance(matrices) for reading, matrices in parts])
+    def _joined_prior_scale(self) -> Tensor:
+        """Return the prior scale of all blocks laid end to end, (1, N, 1)."""
+        one = self.like.new_ones(())
+        columns = [self.prior_scales.get(block, one).expand(block.shape).flatten() for block in self.blocks]
+        return torch.cat(columns).double()[None, :, None]
 
-    def gradients(self, fit: Fit, data: Data) -> Gradients:
-        predictor = self._predictor(fit, data.preview()[0].inputs)
-        return NetworkGradients(predictor.tracer, predictor.posterior, fit.noise)
+    def _squared_norm(self, block: Block) -> float:
+        """Return ‖θ̂‖² on the prior's scale. Shifting a target moves a bias, so a rescaled block's does not count."""
+        weights = block.gather(self._weights)
+        if block in self.prior_scales:
+            weights = weights[..., : 0 if block.kind == "flat" else block.features] / self.prior_scales[block]
+        return float(weights.square().sum(dtype=torch.float64))
 
-    def with_scaled_prior(self, fit: Fit, factor: float) -> Fit:
-        def stiffer(own: Factor, precision: float) -> Factor:
-            return replace(own, variances=1 / (1 / own.variances + (factor - 1) * _delta(own, precision)))
 
-        precision, factors = (
-            fit.tensors["precision"],
-            NetworkPosterior.load(fit.tensors, fit.metadata["factors"]).factors,
+def _add_jacobians(
+    probes: "_Probes", trace: Trace, present: Tensor, hessian: OutputHessian, sums: Sequence[Curvature]
+) -> None:
+    """Add one trace's Jacobians along the roots of Λ. `present` marks the outputs that have a target, (P, C)."""
+    labelled = present.any(1).view(trace.examples, -1)
+    for cotangents in probes.cotangents(trace.reading.outputs, hessian, labelled, budgets.TRACE // trace.width):
+        jacobians = Jacobians(trace, cotangents * present)
+        for curvature in sums:
+            curvature.add_jacobians(jacobians)
+
+
+def _add_inputs(sums: list[KFAC], trace: Trace, labelled: Tensor, sampled: list[int]) -> None:
+    """Add one trace to KFAC's A. A random cotangent shows which positions of each layer reach a label."""
+    outputs = trace.reading.outputs
+    source = generator(0, "reach", device=outputs.device)
+    cotangent = torch.randn(outputs.shape, generator=source, dtype=outputs.dtype, device=outputs.device)
+    reach = Jacobians(trace, (labelled[:, None] * cotangent)[None])
+    assert trace.gates is not None
+    trace.gates.close()
+    for kfac in sums:
+        kfac.add_inputs(reach, sampled)
+
+
+class _Probes:
+    """The cotangents v of one pass, with Σ vvᵀ = Λ exactly or on average.
+
+    An example gets one for each output, or, if it has many outputs, a few with random signs. For Kronecker factors,
+    each example after the first ones gets just one: a sampled Fisher. Its errors cancel because G pools all examples,
+    whereas an entry of a diagonal can rest on a few. Signs on a root of Λ err far less than labels drawn from the
+    model, which a confident model nearly always draws alike. None of this depends on batches or on ignored positions.
+    """
+
+    def __init__(self, model: nn.Module, task: Task, seed: int, rank: int, *, exact: bool, pooled: bool):
+        """Each `rank` has its own signs. With `exact` nothing is random. `pooled` says that the pass sums KFAC."""
+        self._task, self._exact = task, exact
+        self._n_parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._source = generator(seed, "probes", rank) if rank else generator(seed, "probes")
+        self._samples_fisher, self._n_examples = pooled and not exact, 0
+
+    def expected(self) -> int:
+        """Return how many cotangents the next example is likely to get."""
+        is_sampled = self._samples_fisher and self._n_examples >= budgets.EXACT_EXAMPLES
+        return 1 if is_sampled else min(PROBES, self._task.rank)
+
+    def sampled(self, labelled: Tensor) -> list[int]:
+        """Number the next examples that go into the sampled Fisher as 1, 2, 3 and so on. All others get 0."""
+        if not self._samples_fisher:
+            return [0] * len(labelled)
+        has_label = labelled.any(1).cpu()
+        return ((self._n_examples + has_label.cumsum(0) - budgets.EXACT_EXAMPLES).clamp(min=0) * has_label).tolist()
+
+    def cotangents(self, outputs: Tensor, hessian: OutputHessian, labelled: Tensor, most: int) -> Iterator[Tensor]:
+        """Yield (K, P, C), with K at most `most`. `labelled` marks the positions with a target, (B, P / B)."""
+        rank, device = self._task.likelihood.rank(outputs.shape[-1]), labelled.device
+        counts, is_sampled = labelled.sum(1).cpu(), torch.tensor(self.sampled(labelled), device="cpu") > 0
+        self._n_examples += int(counts.count_nonzero())
+        is_exact = torch.tensor([self._is_exact(count, rank) for count in counts.tolist()], device="cpu")
+        n_probes = torch.where(is_sampled, 1, PROBES * ~is_exact)
+        total = int(torch.where(n_probes > 0, n_probes, counts * rank).max())
+        signs = self._signs(n_probes, labelled, rank)
+        # Which cotangent serves each output of an exact example.
+        slots = (labelled.cumsum(1) - 1)[..., None] * rank + torch.arange(rank, device=device)
+        slots = slots.masked_fill(~labelled[..., None] | (n_probes > 0).to(device)[:, None, None], -1)
+        scale = n_probes.clamp(min=1).to(outputs).rsqrt()[:, None, None]
+        for part in chunks(total, cost=1, budget=most):
+            numbers = torch.arange(part.start, part.stop, device=device)
+            white = (slots == numbers[:, None, None, None]).to(outputs.dtype)
+            white[: len(signs[part])] += signs[part].to(outputs) * scale
+            yield hessian.root_times(white.flatten(1, 2))
+
+    def _signs(self, n_probes: Tensor, labelled: Tensor, rank: int) -> Tensor:
+        """Draw ±1 example by example, with 0 where there is no probe or label: (most probes, B, P / B, rank)."""
+        has_probe = torch.arange(int(n_probes.max()), device="cpu") < n_probes[:, None]
+        wanted = has_probe[:, :, None] & labelled.cpu()[:, None]
+        signs = torch.zeros(*wanted.shape, rank, dtype=torch.int8, device="cpu")
+        size = int(wanted.sum()), rank
+        signs[wanted] = 2 * torch.randint(2, size, generator=self._source, dtype=torch.int8, device="cpu") - 1
+        return signs.transpose(0, 1)
+
+    def _is_exact(self, positions: int, rank: int) -> bool:
+        is_cheap = positions * rank <= PROBES or positions**2 * rank * self._n_parameters <= budgets.EXACT_GGN
+        return is_cheap or self._exact
+
+
+@dataclass(frozen=True)
+class _CollectedNetwork(Collected):
+    collector: NetworkCollector
+    data: Data
+    summed: GGN
+    summed_noise: Tensor
+    """The noise under which H was summed."""
+    training: "PassStatistics"
+    held_out: "PassStatistics | None"
+    reached: set[str]
+
+    def ggn(self, noise: Tensor) -> GGN:
+        return self.summed.scaled(math.exp(float((self.summed_noise / noise).log().mean())))
+
+    def log_likelihood(self, noise: Tensor) -> float:
+        return self.training.log_likelihood(noise)
+
+    def trials(self, *, held_out: bool) -> NetworkTrials:
+        statistics = self.held_out if held_out else self.training
+        assert statistics is not None
+        return NetworkTrials(self.collector.traced, statistics.sample())
+
+    def collected_again(self, noise: Tensor) -> Collected | None:
+        noise = self.data.ranks.first("the noise", noise)
+        drift = (noise / self.summed_noise).log()
+        if float(drift.max() - drift.min()) < _NOISE_DRIFT:
+            return None
+        return self.collector.collect_under(noise, self.data, self.held_out, self.prior, self.estimates_noise)
+
+    def state(self, solution: Solution, log_evidence: float | None) -> NetworkState:
+        collector = self.collector
+        sizes = {block: float(scale.log().mean().exp()) for block, scale in collector.prior_scales.items()}
+        precisions = [d / sizes.get(block, 1) ** 2 for block, d in zip(collector.blocks, solution.deltas, strict=True)]
+        return NetworkState(
+            curvature=collector.curvature.name,
+            posterior=map_tensors(Tensor.contiguous, solution.posterior),
+            prior_precision=collector.like.new_tensor(precisions, dtype=torch.float64),
+            log_evidence=log_evidence,
+            blocks=collector.blocks,
+            unreached=sorted(set(collector.names) - self.reached),
         )
-        tensors = NetworkPosterior(list(map(stiffer, factors, precision.tolist()))).stored()[0]
-        return replace(fit, tensors=tensors | {"precision": factor * precision})
-
-    def perturb(self, fit: Fit, gradients: list[Tensor], normal: Callable[[Tensor], Tensor]) -> None:
-        factors = NetworkPosterior.load(fit.tensors, fit.metadata["factors"]).factors
-        for own, factor, precision in zip(gradients, factors, fit.tensors["precision"].tolist(), strict=False):
-            prior_scale = factor.basis.prior_scale
-            own += _delta(factor, precision) ** 0.5 * normal(own) / (1 if prior_scale is None else prior_scale)
-
-    def groups(self, fit: Fit) -> list[Group]:
-        posterior, sizes = (
-            NetworkPosterior.load(fit.tensors, fit.metadata["factors"]),
-            {n: p.numel() for n, p in parameters_of(self.model).items()},
-        )
-        precisions = fit.tensors["precision"].tolist()
-        found: list[Group] = []
-        for factor in posterior.factors:
-            held = sum(t.nbytes for t in (*vars(factor.basis).values(), factor.variances) if t is not None)
-            for block in factor.blocks:
-                whole = block.runs[0][1] == slice(0, sizes[block.name])
-                rows = "" if whole else f" from element {block.start}"
-                bias = "" if block.bias is None else f", {block.bias}"
-                unreached = "; no gradient in fit" * (block.name in fit.metadata["unreached"])
-                share = held * block.size // factor.variances.numel()
-                found.append(
-                    Group(
-                        block.name + rows + bias,
-                        CURVATURES[fit.metadata["curvature"]].describe(block) + unreached,
-                        block.size,
-                        share,
-                        precisions[len(found)],
-                    )
-                )
-        return found
 
 
-def _delta(factor: Factor, precision: float) -> float:
-    """The prior precision in a factor's own units, which for a joint one are those of δ."""
-    return 1.0 if factor.joint else precision * _size(factor.basis.prior_scale) ** 2
+class _Examples(NamedTuple):
+    batch: Batch
+    by_row: bool
+    """Whether each row is an example. If not, the whole batch is one."""
+
+    def take(self, rows: np.ndarray) -> "_Examples":
+        return _Examples(self.batch.take(rows), True) if self.by_row else self
 
 
-def _size(prior_scale: Tensor | None) -> float:
-    return 1.0 if prior_scale is None else float(prior_scale.log().mean().exp())
+class PassStatistics:
+    """What a pass over labelled data finds besides the curvature: its loss, its residuals and a sample of examples."""
+
+    def __init__(self, task: Task, data: Data, seed: int, positions: int):
+        """The sample holds about `positions` labelled positions."""
+        self._task, self._checks, self._ranks = task, OutputChecks(task, data), data.ranks
+        self._source = numpy_stream(seed, "sample", data.start)
+        limits: list[float] = [positions, budgets.SAMPLED_INPUTS]
+        self._reservoir: Reservoir[_Examples] = Reservoir(_Examples.take, limits, fewest=_FEWEST_SAMPLED_EXAMPLES)
+        self._n_targets: Any = 0  # for each output
+        self._loss: Any = 0.0  # in regression, each output's Σ residual²
+        self.count = 0  # of labelled positions
+        self.residuals = NO_RESIDUALS
+
+    def add(self, batch: Batch, reading: FlatOutputs, *, by_row: bool) -> tuple[Tensor, Tensor]:
+        """Check and count a batch, and return its `flat_targets`. `by_row` says that its rows can stand alone."""
+        all_targets, labelled = self._checks.targets(batch, reading)
+        outputs, targets, likelihood = reading.outputs[labelled], all_targets[labelled], self._task.likelihood
+        self.count += len(outputs)
+        self._n_targets = self._n_targets + (~(targets[:, :1] if likelihood.classes_vary else targets).isnan()).sum(0)
+        if likelihood.fits_noise:
+            self._loss = self._loss + squared_residuals(outputs, targets).nansum(0)
+        elif len(outputs):
+            noise = outputs.new_ones(()) if reading.variance is None else reading.variance[labelled]
+            self._loss = self._loss + self._task.loss.value(outputs, targets, noise).double().sum()
+        counts = labelled.view(reading.layout.shape[0] if by_row else 1, -1).sum(1).cpu().numpy()
+        if len(rows := np.flatnonzero(counts)):
+            input_values = sum(tensor.numel() for tensor in batch.inputs.tensors) // len(counts)
+            sizes = np.stack([counts[rows], np.full(len(rows), input_values)], 1)
+            examples = _Examples(batch if len(rows) == len(counts) else batch.take(rows), by_row)
+            self._reservoir.add(examples, -self._source.random(len(rows)), sizes)
+        return all_targets, labelled
+
+    def finish(self) -> None:
+        self.residuals = self._checks.finish()
+        self.merge()
+
+    def merge(self) -> None:
+        """Add the sums and the samples of the other ranks."""
+        sums = zip(*self._ranks.gather("the sums", (self.count, self._n_targets, self._loss)), strict=True)
+        self.count, self._n_targets, self._loss = map(sum, sums)
+        self._reservoir.merge(self._ranks)
+
+    @property
+    def mse(self) -> Tensor:
+        """The mean squared residual of each output of a regression, (C,)."""
+        return mse_from_sums(self._loss, self._n_targets)
+
+    def log_likelihood(self, noise: Tensor) -> float:
+        likelihood = self._task.likelihood
+        return log_likelihood(likelihood, self._loss, self._n_targets, noise, of_residuals=likelihood.fits_noise)
+
+    def sample(self) -> list[Batch]:
+        """Return a uniform sample of the examples, whatever their batches were. Rows of one shape are stacked again."""
+        by_shape: dict[Any, list[Batch]] = defaultdict(list)
+        batches: list[Batch] = []
+        for part in self._reservoir.parts():
+            (batch, by_row), n_rows = part.units, len(part.keys)
+            tensors = batch.inputs.tensors if batch.targets is None else [*batch.inputs.tensors, batch.targets]
+            if not by_row:
+                batches.append(batch)
+            elif all(tensor.shape[:1] == (n_rows,) for tensor in tensors):
+                by_shape[batch.inputs.kind, *(tensor.shape[1:] for tensor in tensors)].append(batch)
+            else:
+                batches += [batch.select([row]) for row in range(n_rows)]
+        for stacked in map(_concatenate, by_shape.values()):
+            batches += map(stacked.select, chunks(stacked.inputs.rows or 1, cost=1, budget=_TRIAL_BATCH))
+        return batches
+
+
+def _concatenate(batches: list[Batch]) -> Batch:
+    def join(*leaves: Any) -> Any:
+        return torch.cat(leaves) if isinstance(leaves[0], Tensor) and len(leaves) > 1 else leaves[0]
+
+    args, kwargs, targets = tree_map(join, *((part.inputs.args, part.inputs.kwargs, part.targets) for part in batches))
+    return Batch(Inputs(args, kwargs), targets, None, batches[0].name, batches[0].labels_itself)

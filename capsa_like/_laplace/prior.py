@@ -1,178 +1,278 @@
-"""The evidence, which depends on the curvature through its eigenvalues alone.
+"""From a collected GGN to a posterior: the evidence, the prior precision δ and the regression noise σ².
 
-The automatic prior precision δ, for both engines. Each supplies trials of its posterior on a sample of the data.
+The evidence, or log marginal likelihood, is
 
-The guard of every automatic prior: draws must leave the model's predictions for its training data alone.
+    log p(D) ≈ log p(D | θ̂) − ½ δ‖θ̂‖² − ½ log det(I + H / δ).
 
-The evidence trusts a quadratic loss. A confident classifier's loss is flat at the trained weights and steep further
-out, so the evidence allows draws that wash out predictions which the model gets right. That harm is measured here.
+It trusts a quadratic loss. But a confident classifier's loss is flat at the trained weights and steep further out, so
+the δ that maximises the evidence allows draws that wash out predictions which the model gets right. The automatic
+prior therefore starts there, rises until the draws pass a *guard* on a sample of the training data, and then follows
+the loss on validation data, if there is any. A *trial* is a posterior's prediction for such a sample.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._autodiff.head_jacobian import Linearised
-from .._core.predictive import Draws, Predictive, split
-from .._kernel.decomposition import Family, distortion
+from .._data.checks import NO_RESIDUALS, Residuals
+from .._kernel.decomposition import Family, averaging_cost
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.likelihood import Likelihood
-from .._likelihoods.noise import fit_misfit, squared_residuals
+from .._likelihoods.noise import fit_extra_variance, solve_noise, squared_residuals
 from .._model.task import Task
-from .._runtime import budgets
-from .._runtime.budgets import chunks
+from .posterior import GGN, LaplaceState, Posterior
 
-_TOLERANCE = 0.01  # of the model's expected loss
-_TRIALS = 30
-_MARGIN = 2.0  # chosen on seven classifiers and the demo
+LAST_LAYER_MARGIN = 2.0  # chosen on seven classifiers and the demo
+_TOLERATED_LOSS = 0.01  # the share of the model's expected loss that averaging over draws may add
+_MOST_TRIALS = 30
+
+Prior = list[float] | str | None
+"""A δ for each block, "evidence", "evidence_per_layer", or `None` for the automatic prior."""
 
 
 class Trial(NamedTuple):
-    """A trial of draws on some labelled positions."""
+    """A posterior's prediction for P positions."""
 
     outputs: Tensor
-    """The model's own, (P, C)."""
+    """The model's outputs, (P, C)."""
     targets: Tensor
-    keep: Tensor
-    """Which positions have a target."""
+    labelled: Tensor
+    """Which positions have a target, (P,)."""
     out: UncertaintyOutput
 
 
-def guard_criterion(sample: Iterable[Trial], count: int, likelihood: Likelihood) -> float:
-    """At most 1 if draws pass two tests on a sample of `count` training positions.
+class Trials(Protocol):
+    """Tries posteriors on one sample of the data, with the same standard normal draws each time."""
+
+    def __call__(self, posterior: Posterior, noise: Tensor) -> Iterator[Trial]: ...
+
+    def residuals(self, posterior: Posterior, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a regression's squared residuals and predictive variances, as `trial_residuals` does."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """The constants with which a collector's prior and noise are searched for."""
+
+    grid_step: float
+    """The step between the δs that are tried on validation data, in powers of ten."""
+    noise_tolerance: float
+    noise_only_rescales: bool
+    """Whether the noise is one factor on H. If not, each value of it takes an eigendecomposition."""
+    guarded: bool = True
+    first_guess: float = 1.0
+    """Where the guard starts looking, as a multiple of the evidence's δ."""
+    margin: float = 1.0
+    """See `with_margin`."""
+    widening: float = 1.0
+    """The factor by which δ may stay below what the guard asks, for a caller that shrinks its draws itself."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Collected:
+    """What a collector's passes over the data have found. It is all that `solve` knows of the model."""
+
+    task: Task
+    prior: Prior
+    search: Search
+    squared_norms: list[float]
+    """Each block's ‖θ̂‖², for its weights divided by their prior scale."""
+    noise: Tensor
+    """A regression's variance, (C,), or the mean squared residual if it `estimates_noise`. Ones in other tasks."""
+    estimates_noise: bool
+    n_positions: int
+    """The number of labelled training positions."""
+    has_validation: bool
+    training_residuals: Residuals = NO_RESIDUALS
+    validation_residuals: Residuals = NO_RESIDUALS
+
+    def ggn(self, noise: Tensor) -> GGN:
+        """Return the eigendecomposition of H under this noise."""
+        raise NotImplementedError
+
+    def log_likelihood(self, noise: Tensor) -> float:
+        """Return log p(D | θ̂) under this noise."""
+        raise NotImplementedError
+
+    def trials(self, *, held_out: bool) -> Trials:
+        """Return trials on a sample of the validation data, or of the training data."""
+        raise NotImplementedError
+
+    def collected_again(self, noise: Tensor) -> "Collected | None":
+        """Repeat the passes under this noise, or return `None` if `ggn` is accurate for it already."""
+        return None
+
+    def state(self, solution: "Solution", log_evidence: float | None) -> LaplaceState:
+        """Return what the fit stores."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A δ for each block and a noise, with the GGN under that noise."""
+
+    ggn: GGN
+    deltas: list[float]
+    noise: Tensor
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        return self.ggn.posterior(self.deltas)
+
+    def with_delta(self, delta: float) -> "Solution":
+        return replace(self, deltas=[delta] * len(self.deltas))
+
+
+def solve(collected: Collected) -> Solution:
+    """Choose the prior precision and the noise, where they are not given."""
+    prior, norms = collected.prior, collected.squared_norms
+
+    def precisions(ggn: GGN) -> list[float]:
+        if isinstance(prior, list):
+            return [delta or ggn.least_precision() for delta in prior]
+        if prior == "evidence_per_layer" and len(norms) > 1:
+            return ggn.best_precision_per_block(norms)
+        return [ggn.best_precision(norms)] * len(norms)
+
+    if prior is not None:
+        return _solve_noise(collected, precisions)
+    if collected.search.noise_only_rescales:  # δ will be rescaled with H, so the noise need not be settled first
+        start = _solution_at(collected, precisions, collected.noise)
+    else:
+        start = _solve_noise(collected, precisions)
+    delta = tune_prior(collected, start)
+    if delta == start.deltas[0] and not collected.search.noise_only_rescales:
+        return start
+    if not collected.estimates_noise:
+        return start.with_delta(delta)
+    return _solve_noise(collected, lambda ggn: [delta * ggn.scale / start.ggn.scale] * len(norms))
+
+
+def log_marginal_likelihood(collected: Collected, solution: Solution) -> float:
+    """Return the evidence, log p(D | θ̂) − ½ δ‖θ̂‖² − ½ log det(I + H / δ)."""
+    penalty = sum(delta * norm for delta, norm in zip(solution.deltas, collected.squared_norms, strict=True))
+    return collected.log_likelihood(solution.noise) - (penalty + solution.ggn.log_determinant(solution.deltas)) / 2
+
+
+def _solution_at(collected: Collected, precisions: Callable[[GGN], list[float]], noise: Tensor) -> Solution:
+    ggn = collected.ggn(noise)
+    return Solution(ggn, precisions(ggn), noise)
+
+
+def _solve_noise(collected: Collected, precisions: Callable[[GGN], list[float]]) -> Solution:
+    """Return the solution under the σ² at which r² / (σ² + J Σ Jᵀ) averages 1, or under the given noise."""
+    solution = _solution_at(collected, precisions, collected.noise)
+    if not collected.estimates_noise:
+        return solution
+    trials, mse = collected.trials(held_out=collected.has_validation), collected.noise
+
+    def misfit(noise: Tensor) -> Tensor:
+        """`mse` gives the residuals' size, and the sample only how the predictive variance varies with them."""
+        nonlocal solution
+        if noise is not solution.noise:
+            solution = _solution_at(collected, precisions, noise)
+        squared, total = trials.residuals(solution.posterior, noise)
+        return ((squared / total).nanmean(0) * mse / squared.nanmean(0)).nan_to_num(1)
+
+    noise = solve_noise(mse, misfit, tolerance=collected.search.noise_tolerance)
+    if collected.search.noise_only_rescales:
+        return _solution_at(collected, precisions, noise)
+    return solution  # the last one tried is within the tolerance, and saves an eigendecomposition
+
+
+def tune_prior(collected: Collected, start: Solution) -> float:
+    """Return the automatic δ, from the solution that maximises the evidence."""
+    search, likelihood = collected.search, collected.task.likelihood
+    delta = evidence = start.deltas[0]
+
+    def trials_by_delta(*, held_out: bool) -> Callable[[float], Iterator[Trial]]:
+        trials = collected.trials(held_out=held_out)
+        return lambda delta: trials(start.with_delta(delta).posterior, start.noise)
+
+    if search.guarded:
+        trials = trials_by_delta(held_out=False)
+        least = least_passing(
+            lambda delta: guard_criterion(trials(delta), collected.n_positions, likelihood),
+            evidence,
+            search.first_guess * evidence,
+        )
+        delta = max(evidence, with_margin(least, evidence, likelihood, search.margin) / search.widening)
+    if collected.has_validation:
+        trials = trials_by_delta(held_out=True)
+        delta = _descend(lambda delta: _validation_loss(collected, trials(delta)), delta, search.grid_step)
+    return delta
+
+
+def guard_criterion(trials: Iterable[Trial], n_positions: int, likelihood: Likelihood) -> float:
+    """Return a number that is at most 1 if draws pass two tests, on a sample of `n_positions` training positions.
 
     `epistemic` is at most half of `total`: in an exact posterior, no row is left less certain than its own label
-    makes it. And if the model's own predictions are right, averaging adds at most `_TOLERANCE` of its loss, plus
-    a tenth of a nat for the whole data set.
+    makes it. And if the model's predictions are right, averaging adds at most `_TOLERATED_LOSS` of its loss, plus a
+    tenth of a nat for the whole data set.
     """
-    seen = 0
+    n_sampled = 0
     sums: Any = 0.0
-    for outputs, _, keep, out in sample:
-        if likelihood.family is Family.MOMENTS:  # for each output on its own
+    for outputs, _, labelled, out in trials:
+        if likelihood.family is Family.MOMENTS:  # each output is tested separately
             added = (out.prediction - likelihood.mean(outputs)).square() / out.aleatoric / 2
             parts = [out.epistemic / out.total, out.aleatoric / out.total, added, torch.full_like(added, 0.5)]
         else:
-            parts = [out.epistemic, out.aleatoric, *distortion(outputs, out, likelihood.family)]
-            parts = [part.reshape(len(keep), -1).sum(1) for part in parts]
-        sums = sums + torch.stack([part[keep].double().sum(0) for part in parts])
-        seen += int(keep.sum())
-    (epistemic, aleatoric, added, expected), nat = sums, seen / count
-    return float((epistemic / (aleatoric + nat)).square().maximum(added / (_TOLERANCE * expected + nat / 10)).max())
+            parts = [out.epistemic, out.aleatoric, *averaging_cost(outputs, out, likelihood.family)]
+            parts = [part.reshape(len(labelled), -1).sum(1) for part in parts]
+        sums = sums + torch.stack([part[labelled].double().sum(0) for part in parts])
+        n_sampled += int(labelled.sum())
+    epistemic, aleatoric, added_loss, expected_loss = sums
+    one_nat = n_sampled / n_positions  # the sample's share of it
+    spread = (epistemic / (aleatoric + one_nat)).square()
+    return float(spread.maximum(added_loss / (_TOLERATED_LOSS * expected_loss + one_nat / 10)).max())
 
 
-def trial_of(rows: Linearised, predictive: Predictive, likelihood: Likelihood, noise: Tensor | None) -> Trial:
-    assert rows.targets is not None
-    keep = rows.outputs.new_ones(len(rows), dtype=torch.bool)
-    return Trial(rows.outputs, rows.targets, keep, split(predictive, likelihood, noise))
-
-
-def criterion_of_heads(
-    rows: Linearised, count: int, changes: Tensor, likelihood: Likelihood, noise: Tensor | None
-) -> float:
-    """For members that change a last layer by (M, Z, D), on `rows` out of `count`."""
-    some = rows[:: max(1, len(rows) // budgets.GUARDED_POSITIONS)]
-    parts = (some[part].map(Tensor.double) for part in chunks(len(some), cost=some.cost(len(changes))))
-    trials = (
-        trial_of(part, Draws(part.shifted(changes), ["draws"], part.variance), likelihood, noise) for part in parts
-    )
-    return guard_criterion(trials, count, likelihood)
-
-
-def with_margin(least: float, floor: float, likelihood: Likelihood) -> float:
-    """The δ of a classifier's last layer, from the `least` that passes the guard at or above `floor`.
-
-    Where the guard binds, it alone sets the size of the draws, and averaging can cost new rows more than the training
-    rows that it tries. The margin grows from 1 to `_MARGIN` with the factor by which `floor` had to rise.
-    """
-    return least if likelihood.family is Family.MOMENTS else least * min(least / floor, _MARGIN)
-
-
-def least_passing(guard_criterion: Callable[[float], float], floor: float, guess: float) -> float:
-    """The least δ ≥ `floor` whose criterion is at most 1. Its log is nearly linear in log δ, so few trials find it."""
+def least_passing(criterion: Callable[[float], float], floor: float, guess: float) -> float:
+    """Return the least δ ≥ `floor` whose criterion is at most 1. Its log y is nearly linear in x = log δ."""
     tried: list[tuple[float, float]] = []
     x = math.log(max(floor, guess))
-    for _ in range(_TRIALS):
-        found = guard_criterion(math.exp(x))
-        y = math.log(max(found, 1e-30) if found < 1e30 else 1e30)  # an overflow fails
+    for _ in range(_MOST_TRIALS):
+        value = criterion(math.exp(x))
+        y = math.log(max(value, 1e-30) if value < 1e30 else 1e30)  # an overflow or a NaN fails
         tried.append((x, y))
         if y <= 0 and x <= math.log(floor):
             return floor
-        below = max((point for point in tried if point[1] > 0), default=None)
-        above = min((point for point in tried if point[1] <= 0), default=None)
-        if below is None or above is None:  # it falls as 1/δ² at most, so this step overshoots if anything
+        failing = max((point for point in tried if point[1] > 0), default=None)
+        passing = min((point for point in tried if point[1] <= 0), default=None)
+        if failing is None or passing is None:  # it falls as 1/δ² at most, so this step overshoots if anything
             x = max(math.log(floor), x + math.copysign(min(max(abs(y), 0.3), 5), y))
             continue
-        x = below[0] + (above[0] - below[0]) * below[1] / (below[1] - above[1])
-        if abs(y) < 0.3 or above[0] - below[0] < 1:
+        x = failing[0] + (passing[0] - failing[0]) * failing[1] / (failing[1] - passing[1])
+        if abs(y) < 0.3 or passing[0] - failing[0] < 1:
             break
     return math.exp(x)
 
 
-_STEPS = 30
+def with_margin(least: float, floor: float, likelihood: Likelihood, margin: float = LAST_LAYER_MARGIN) -> float:
+    """Return a classifier's δ with a safety margin, from the `least` at or above `floor` that passes the guard.
 
-Trials = Callable[[float], Iterable[Trial]]
-"""Under a δ, with the same standard draws each time."""
-
-
-@dataclass(frozen=True)
-class PriorTuner:
-    task: Task
-    step: float
-    """Between the priors that are tried on held-out data, in powers of ten."""
-    refits_noise: bool
-
-    def guarded(self, evidence: float, training: Trials, count: int, *, guess: float = 1.0) -> float:
-        """The least δ from the evidence's up that does no harm, on a sample of `count` training positions."""
-        return least_passing(
-            lambda delta: guard_criterion(training(delta), count, self.task.likelihood), evidence, guess * evidence
-        )
-
-    def validated(self, start: float, held_out: Trials) -> float:
-        """Minimises the loss of the predictions on held-out rows + ½ log₁₀²(δ / start).
-
-        That loss alone often falls all the way to δ = ∞, where `epistemic` is 0. The second term, a log-normal
-        prior on δ, stops the descent where the gain is no more than noise.
-        """
-        return _descend(
-            lambda delta: self._loss(held_out(delta)) + math.log10(delta / start) ** 2 / 2, start, self.step
-        )
-
-    def _loss(self, trials: Iterable[Trial]) -> float:
-        """The user's own loss for labels. That of a real target ignores the variance, so there it is the NLL."""
-        likelihood = self.task.likelihood
-        if likelihood.fits_noise or likelihood.predicts_noise:
-            squared, total = residuals(trials)
-            if self.refits_noise:
-                total = total * (squared / total).nanmean(0)
-            elif likelihood.fits_noise:  # or a wide prior would have to explain the error beyond a stated noise
-                total = total + fit_misfit(squared, total)
-            return float((squared / total + total.log()).nansum()) / 2
-
-        def losses(trial: Trial) -> Tensor:
-            if likelihood.family is Family.MOMENTS:
-                return next(iter(likelihood.scores(trial.out, trial.targets).values()))
-            return self.task.loss.value(trial.out.logits, trial.targets, trial.outputs.new_ones(()))
-
-        return sum(float(losses(trial)[trial.keep].nansum()) for trial in trials)
+    Where the guard binds, it alone sets the size of the draws, and averaging can cost new rows more than the training
+    rows that it tries. The margin grows from 1 to `margin` with the factor by which `floor` had to rise.
+    """
+    return least if likelihood.family is Family.MOMENTS else least * min(least / floor, margin)
 
 
-def residuals(trials: Iterable[Trial]) -> tuple[Tensor, Tensor]:
-    """Squared residuals and predicted variances, both (P, C). An output with no target has NaN for the first."""
-    pairs = [(squared_residuals(outputs[keep], y[keep]), out.total[keep]) for outputs, y, keep, out in trials]
-    squared, total = (torch.cat(column).double() for column in zip(*pairs, strict=True))
-    return squared, total
+def _descend(loss: Callable[[float], float], start: float, grid_step: float) -> float:
+    """Step up, or else down, a geometric grid of δ while loss(δ) + ½ log₁₀²(δ / start) falls.
 
-
-def _descend(objective: Callable[[float], float], start: float, step: float) -> float:
-    """Steps up, or else down, a geometric grid while the objective falls."""
-    best, lowest = start, objective(start)
-    for factor in (10**step, 10**-step):
-        for _ in range(_STEPS):
-            if not (value := objective(best * factor)) < lowest:
+    The loss alone often falls all the way to δ = ∞, where `epistemic` is 0. The second term, a log-normal prior on δ,
+    stops the descent where the gain is no more than noise.
+    """
+    best, lowest = start, loss(start)
+    for factor in (10**grid_step, 10**-grid_step):
+        for _ in range(_MOST_TRIALS):
+            value = loss(best * factor) + math.log10(best * factor / start) ** 2 / 2
+            if not value < lowest:
                 break
             best, lowest = best * factor, value
         if best != start:
@@ -180,54 +280,30 @@ def _descend(objective: Callable[[float], float], start: float, step: float) -> 
     return best
 
 
-_BINS = 2**15
-_LOG_RANGE = 80.0  # so a bin is 0.5% wide, and the sums below are right to about 1e-6
+def _validation_loss(collected: Collected, trials: Iterable[Trial]) -> float:
+    """Return the user's loss for labels. That of a real target ignores the variance, so there it is the NLL."""
+    likelihood = collected.task.likelihood
+    if likelihood.fits_noise or likelihood.predicts_noise:
+        squared, total = trial_residuals(trials)
+        if collected.estimates_noise:
+            total = total * (squared / total).nanmean(0)
+        elif likelihood.fits_noise:  # or a wide prior would have to explain the error beyond a stated noise
+            total = total + fit_extra_variance(squared, total)
+        return float((squared / total + total.log()).nansum()) / 2
+    loss = 0.0
+    for outputs, targets, labelled, out in trials:
+        if likelihood.family is Family.MOMENTS:
+            losses = next(iter(likelihood.scores(out, targets).values()))
+        else:
+            losses = collected.task.loss.value(out.logits, targets, outputs.new_ones(()))
+        loss += float(losses[labelled].nansum())
+    return loss
 
 
-@dataclass(frozen=True)
-class Spectrum:
-    """Eigenvalues λ and how often each occurs, in float64 on the CPU. Many are pooled, so each trial δ is cheap."""
-
-    values: Tensor
-    counts: Tensor
-
-    @classmethod
-    def of(cls, eigenvalues: Tensor) -> "Spectrum":
-        flat = eigenvalues.flatten()
-        if len(flat) <= _BINS:
-            values = flat.to("cpu", torch.float64)
-            return cls(values, torch.ones_like(values))
-        sums, counts = torch.zeros(2, _BINS, dtype=torch.float64, device="cpu")
-        for part in flat.split(budgets.LARGE_CHUNK):
-            part = part.cpu()
-            bins = part.log().add_(_LOG_RANGE).mul_(_BINS / (2 * _LOG_RANGE)).clamp_(0, _BINS - 1).long()
-            sums += torch.bincount(bins, part.double(), _BINS)
-            counts += torch.bincount(bins, minlength=_BINS)
-        return cls((sums / counts)[counts > 0], counts[counts > 0])
-
-    @classmethod
-    def join(cls, parts: Sequence["Spectrum"]) -> "Spectrum":
-        return cls(torch.cat([part.values for part in parts]), torch.cat([part.counts for part in parts]))
-
-    def scaled(self, factor: float) -> "Spectrum":
-        return Spectrum(self.values * factor, self.counts)
-
-    def effective_parameters(self, delta: float) -> float:
-        """Σ λ / (λ + δ): how many parameters the data determines."""
-        return float(self.counts @ (self.values / (self.values + delta)))
-
-    def log_determinant(self, delta: float) -> float:
-        """log det (I + H / δ)"""
-        return float(self.counts @ (self.values / delta).log1p())
-
-    def best_precision(self, squared_norm: float) -> float:
-        """MacKay's condition δ‖θ‖² = Σ λ / (λ + δ). It has one root, found here by bisection on log δ."""
-        low, high = 1e-12, 1e12
-        while high / low > 1 + 1e-9:
-            delta = math.sqrt(low * high)
-            low, high = (delta, high) if self.effective_parameters(delta) > delta * squared_norm else (low, delta)
-        return high
-
-    def negative_log_occam(self, delta: float, squared_norm: float) -> float:
-        """The log likelihood less the log evidence."""
-        return (delta * squared_norm + self.log_determinant(delta)) / 2
+def trial_residuals(trials: Iterable[Trial]) -> tuple[Tensor, Tensor]:
+    """Return squared residuals, with NaN for a missing target, and predictive variances. Both are (P, C)."""
+    squared, total = [], []
+    for outputs, targets, labelled, out in trials:
+        squared.append(squared_residuals(outputs[labelled], targets[labelled]))
+        total.append(out.total[labelled])
+    return torch.cat(squared), torch.cat(total).double()

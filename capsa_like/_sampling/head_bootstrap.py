@@ -28,9 +28,11 @@ from .._data.checks import OutputChecks, Residuals
 from .._data.data import Data, progress_bar
 from .._data.sources import Indexed, rounded
 from .._errors import DataError, TooLargeError
-from .._laplace.curvatures import KFAC, DenseBasis, Full, KroneckerBasis
-from .._laplace.last_layer import HeadPosterior, HeadSolution, LaplaceFit
-from .._laplace.prior import criterion_of_heads, least_passing, with_margin
+from .._laplace.curvatures import KFAC
+from .._laplace.gradients import criterion_of_heads
+from .._laplace.last_layer import HeadSolution, solve_on_rows
+from .._laplace.posterior import Factor
+from .._laplace.prior import least_passing, with_margin
 from .._likelihoods.noise import fit_noise, mse_per_output, squared_residuals
 from .._model.task import Task
 from .._runtime import budgets
@@ -102,11 +104,7 @@ class HeadBootstrap(PostHocBootstrap):
                 noise = mse_per_output(squared_residuals(noise_rows.outputs, noise_rows.targets))
             if task.likelihood.in_target_units and prior is None:
                 prior_scale = _prior_scale_of_dense_layer(weights.matrix[:, 0], rows.post_head)
-        laplace = LaplaceFit(KFAC, weights.matrix, task, noise)
-        laplace.add(rows)
-        return laplace.solve(
-            prior, biased=weights.biased, training=rows, held_out=held_out, prior_scale=prior_scale, shrunk_later=True
-        )
+        return solve_on_rows(layer, weights, rows, held_out, prior=prior, noise=noise, prior_scale=prior_scale)
 
     def _cache_features(self, layer: LastLayer, data: Data, spare_gib: float) -> tuple[FeatureCache, Residuals]:
         """Make one checked pass over the data, and gather the positions of all ranks."""
@@ -226,30 +224,22 @@ class RefitProblem:
         changes = torch.cat([self._solve_together(members[group], posterior) for group in groups])
         return list(changes.to(rows.outputs.dtype))
 
-    def _preconditioner(self, n_members: int) -> HeadPosterior:
+    def _preconditioner(self, n_members: int) -> Factor:
         """Return the posterior under the full GGN if that pays, and else KFAC's. Its sum costs about Z·D / 2M steps."""
-        solution, rows = self.solution, self.cache.rows
-        prior_scale, n_features = solution.posterior.prior_scale, rows.features.shape[1]
+        kfac = self.solution.factor
         most_weights = min(budgets.DENSE_PRECONDITIONER, _STEPS_SAVED_BY_FULL_GGN * 2 * n_members)
-        if n_features == 1 or len(prior_scale) * n_features > most_weights:
-            return solution.posterior
-        curvature = Full(len(prior_scale), n_features, prior_scale.device)
-        for positions in chunks(len(rows), cost=rows.width, device=prior_scale.device):
-            part = rows[positions].map(Tensor.double)
-            curvature.add(solution.posterior.features(part.features), part.hessian(self.task.loss, solution.noise))
-        values, basis = curvature.eigen(prior_scale)
-        variances = 1 / (values + (solution.precision or 1e-12 * float(values.max()) + 1e-30))
-        return replace(solution.posterior, basis=basis, variances=variances)
+        if self.cache.rows.features.shape[1] == 1 or kfac.variances.numel() > most_weights:
+            return kfac
+        return self.solution.with_full_ggn(self.cache.rows, self.task).factor
 
-    def _solve_together(self, members: Sequence[int], posterior: HeadPosterior) -> Tensor:
+    def _solve_together(self, members: Sequence[int], posterior: Factor) -> Tensor:
         """Return these members' Δ, (M, Z, D). A point of the search times `std` is Δ in the eigenbasis."""
-        rows, delta, basis = self.cache.rows, self.solution.precision, posterior.basis
-        assert isinstance(basis, DenseBasis | KroneckerBasis)
-        std, prior_scale = posterior.variances.sqrt().flatten(), posterior.prior_scale[:, None]
+        rows, delta = self.cache.rows, self.solution.precision
+        std, prior_scale = posterior.variances.sqrt().flatten(), self.solution.prior_scale[:, None]
         n_preactivations = len(prior_scale)
         weights = self._position_weights(members, std)
-        eigenbasis = _Rotation(basis, on_features=False)
-        rotation = _Rotation(basis, on_features=len(rows) < len(members) * n_preactivations)  # whichever is cheaper
+        eigenbasis = _Rotation(posterior, on_features=False)
+        rotation = _Rotation(posterior, on_features=len(rows) < len(members) * n_preactivations)  # whichever is cheaper
         shape = n_preactivations, rows.features.shape[1]
         normal = [torch.randn(shape, generator=generator(self.seed, "centre", m), device="cpu") for m in members]
         centres = eigenbasis.coordinates(torch.stack(normal).to(std) * (delta**-0.5 if delta else 0))
@@ -265,7 +255,7 @@ class RefitProblem:
             gradient = changes.new_zeros(changes.shape)
             changes = changes.to(dtype)
             for positions in chunks(len(rows), cost=len(active) * n_preactivations, budget=budget, device=std.device):
-                features = rotation.features(posterior.features(rows.features[positions].double()))
+                features = rotation.features(posterior.standard_features(rows.features[positions].double()))
                 part = replace(rows[positions], features=features).map(lambda field: _positions_last(field, dtype))
                 part_weights = weights[active, positions].to(dtype)
                 loss, slope = self._weighted_loss(part, positions, part.shifted(changes), part_weights)
@@ -289,7 +279,7 @@ class RefitProblem:
                 f"The bootstrap heads did not converge in {MAX_STEPS} steps with a prior precision of {delta:.3g}. "
                 "Pass a larger prior_precision."
             )
-        return posterior.weights(eigenbasis.weights(std * points))
+        return posterior.model_weights(prior_scale * eigenbasis.weights(std * points))
 
     def _position_weights(self, members: Sequence[int], like: Tensor) -> Tensor:
         """Return each member's weight for each position, (M, P). The positions of an example share its weight."""
@@ -333,28 +323,29 @@ def _positions_last(field: Tensor, dtype: torch.dtype) -> Tensor:
 class _Rotation:
     """Converts between weights (M, Z, D) and their coordinates along the curvature's eigenvectors, (M, Z·D)."""
 
-    basis: DenseBasis | KroneckerBasis
+    posterior: Factor
     on_features: bool
     """Whether KFAC's input eigenvectors V are applied to the features, so that "weights" stands for W V."""
 
     def features(self, features: Tensor) -> Tensor:
-        basis = self.basis
-        return features @ basis.features if self.on_features and isinstance(basis, KroneckerBasis) else features
+        right = self.posterior.basis.right
+        return features @ right[0] if self.on_features and right is not None else features
 
     def coordinates(self, weights: Tensor) -> Tensor:
-        basis = self.basis
-        if isinstance(basis, DenseBasis):
-            return weights.flatten(1) @ basis.vectors.flatten(0, 1)
-        rotated = weights if self.on_features else weights @ basis.features
-        return (rotated if basis.preactivations is None else basis.preactivations.T @ rotated).flatten(1)
+        left, right = self.posterior.basis.left, self.posterior.basis.right
+        if self.posterior.joint and left is not None:
+            return weights.flatten(1) @ left[0]
+        rotated = weights if self.on_features or right is None else weights @ right[0]
+        return (rotated if left is None else left[0].T @ rotated).flatten(1)
 
     def weights(self, coordinates: Tensor) -> Tensor:
-        basis = self.basis
-        if isinstance(basis, DenseBasis):
-            return torch.einsum("mk,zdk->mzd", coordinates, basis.vectors)
-        rotated = coordinates.unflatten(1, (-1, len(basis.features)))
-        rotated = rotated if basis.preactivations is None else basis.preactivations @ rotated
-        return rotated if self.on_features else rotated @ basis.features.T
+        left, right = self.posterior.basis.left, self.posterior.basis.right
+        shape = self.posterior.variances.shape[1:]
+        if self.posterior.joint and left is not None:
+            return (coordinates @ left[0].T).unflatten(1, shape)
+        rotated = coordinates.unflatten(1, shape)
+        rotated = rotated if left is None else left[0] @ rotated
+        return rotated if self.on_features or right is None else rotated @ right[0].T
 
 
 def batched_lbfgs(

@@ -9,7 +9,7 @@ A Laplace fit supplies (H + δI)⁻¹, and is kept as the fit's one part, for at
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,9 +25,9 @@ from .._data.checks import NO_RESIDUALS
 from .._data.data import Data
 from .._errors import ModelError, TooLargeError, warn
 from .._kernel.decomposition import statistics_dtype
-from .._laplace.engine import Gradients, solve_in_place, weighted_sums
+from .._laplace.gradients import Gradients, NetworkGradients
 from .._laplace.method import Laplace
-from .._laplace.network import NetworkGradients
+from .._laplace.posterior import Posterior
 from .._laplace.prior import least_passing, with_margin
 from .._model.inputs import Inputs
 from .._model.parameters import parameters_of, placement, select_parameters
@@ -155,11 +155,11 @@ class Influence(PostHocBootstrap):
         laplace = self.laplace(prior)
         result = laplace.fit(task, data, None, noise)
         gradients = laplace.gradients(result.fit, data).sampling(self.seed, data)
-        sums = weighted_sums(gradients, distinct, self._excess_weights(masks, data.ranks.rank, repeats, dtype))
+        sums = gradients.weighted_sums(distinct, self._excess_weights(masks, data.ranks.rank, repeats, dtype))
         if prior is None:
-            self._perturb_and_centre(laplace, result.fit, sums)
+            self._perturb_and_centre(result.fit.state.posterior, sums)
         laplace_fit = _with_guarded_prior(laplace, result.fit, gradients, sums, data)
-        steps = solve_in_place(laplace.gradients(laplace_fit, data), sums)
+        steps = laplace.gradients(laplace_fit, data).posterior.solve_in_place(sums)
 
         members: ChangedHeads | MemberTensors
         if isinstance(gradients, NetworkGradients):
@@ -186,7 +186,7 @@ class Influence(PostHocBootstrap):
             excess[: len(repeats)] *= repeats[:, None]
         return excess
 
-    def _perturb_and_centre(self, laplace: Laplace, laplace_fit: Fit, sums: list[Tensor]) -> None:
+    def _perturb_and_centre(self, posterior: Posterior, sums: list[Tensor]) -> None:
         """Give each member's prior a random centre, and then subtract the members' mean, both in place.
 
         A model that fits its data perfectly has no gradients to reweight, so the centres are all of its spread.
@@ -198,7 +198,7 @@ class Influence(PostHocBootstrap):
             return torch.randn(like.shape, generator=source, dtype=torch.float32, device="cpu").to(like)
 
         for member_sums in zip(*sums, strict=True):
-            laplace.engine(laplace_fit).perturb(laplace_fit, list(member_sums), normal)
+            posterior.add_prior_pull(list(member_sums), normal)
         for block in sums:
             block -= block.mean(0)
 
@@ -234,18 +234,18 @@ def _with_guarded_prior(laplace: Laplace, fit: Fit, gradients: Gradients, sums: 
     An example that the model gets confidently wrong has a full gradient and almost no curvature, so a Newton step
     overshoots. A few steps are tried on the sample that `gradients` kept, each with its negative, so their mean is 0.
     """
-    engine, prior = laplace.engine(fit), laplace.options["prior_precision"]
+    prior = laplace.options["prior_precision"]
 
     def criterion(factor: float) -> float:
-        scaled = laplace.gradients(engine.with_scaled_prior(fit, factor), data)
-        steps = scaled.solve([block[:_GUARDED_MEMBERS] for block in sums])
+        scaled = laplace.gradients(replace(fit, state=fit.state.with_scaled_prior(factor)), data)
+        steps = scaled.posterior.solve([block[:_GUARDED_MEMBERS] for block in sums])
         return gradients.guard_criterion([torch.cat([step, -step]) for step in steps])
 
     if prior is None:
         factor = least_passing(criterion, 1.0, 1.0)
         if not isinstance(gradients, NetworkGradients):
             factor = with_margin(factor, 1.0, fit.task.likelihood)
-        return engine.with_scaled_prior(fit, factor)
+        return replace(fit, state=fit.state.with_scaled_prior(factor))
     if not criterion(1.0) <= _RUINOUS_CRITERION:  # NaN fails too
         warn(
             f"With prior_precision={prior:g} the Newton steps overshoot, and the members lose the model's fit to its "

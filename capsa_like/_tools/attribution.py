@@ -23,7 +23,7 @@ from .._errors import DataError, OptionError, TooLargeError, check_choice, check
 from .._kernel.decomposition import statistics_dtype
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput
-from .._laplace.engine import Gradients, solve_in_place
+from .._laplace.gradients import Gradients
 from .._laplace.method import Laplace
 from .._likelihoods.classification import Binary
 from .._model.functional_copy import functional_copy
@@ -210,7 +210,7 @@ class _SolvedRows:
 
 def _solved_groups(method: Method, task: Task, gradients: Gradients, batches: Iterable[Batch]) -> Iterator[_SolvedRows]:
     """Yield the rows to explain in groups, each as large as one pass over the training data has memory for."""
-    limit, zeros = method.options["max_memory_gib"], gradients.zeros(1)
+    limit, zeros = method.options["max_memory_gib"], gradients.posterior.zeros(1)
     vector_size, itemsize = sum(map(Tensor.numel, zeros)), zeros[0].element_size()
     max_values = min(budgets.ATTRIBUTION, int(limit * 2**30 / (2 * itemsize)))  # joining copies them once
     max_vectors = min(budgets.ATTRIBUTION_VECTORS, max(1, max_values // vector_size))
@@ -225,7 +225,7 @@ def _solved_groups(method: Method, task: Task, gradients: Gradients, batches: It
             if pending and sum(len(part.row_of_vector) for part in pending) + n_rows * per_row > max_vectors:
                 yield _SolvedRows.join(pending)
                 pending = []
-            vectors = solve_in_place(gradients, gradients.of_outputs(inputs))
+            vectors = gradients.posterior.solve_in_place(gradients.of_outputs(inputs))
             row_of_vector = torch.arange(n_rows, device=zeros[0].device).repeat_interleave(per_row)
             pending.append(_SolvedRows(vectors, row_of_vector, n_rows))
     yield _SolvedRows.join(pending)

@@ -1,15 +1,20 @@
-from collections.abc import Mapping
-from typing import Any, Literal, Unpack
+"""`LaplaceWrapper`, and the table of its `summary`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple, Unpack
 
 from torch import Tensor, nn
 
+from .._autodiff.last_layer import LastLayer
 from .._core.fit import Fit
 from .._errors import NotFittedError, OptionError, check_choice, check_integer, check_positive
 from .._laplace.curvatures import CURVATURES
-from .._laplace.engine import Prior, table
+from .._laplace.last_layer import LastLayerState
 from .._laplace.method import Laplace
+from .._laplace.network import NetworkState
 from .._model.inputs import Inputs
-from .._model.parameters import members, parameters_of
+from .._model.parameters import parameters_by_layer, parameters_of
+from .._runtime.state import tensors_in
 from .._sampling.ensemble import Nested
 from .base import Wrapper
 from .nest import POST_HOC, CurvatureName, Layers, Level, SharedOptions, checked_layers
@@ -77,7 +82,7 @@ class LaplaceWrapper(Wrapper):
         check_choice("fisher", fisher, ["sampled", "exact"])
         check_choice("link", link, ["mc", "probit"])
         check_choice("backend", backend, ["native", "backpack"])
-        own: dict[str, Any] = {
+        laplace_options: dict[str, Any] = {
             "curvature": curvature,
             "layers": checked_layers(layers),
             "prior_precision": _checked_prior(prior_precision, layers),
@@ -87,10 +92,12 @@ class LaplaceWrapper(Wrapper):
             "backend": backend,
             "max_memory_gib": check_positive("max_memory_gib", max_memory_gib),
         }
-        super().__init__(model, Level(POST_HOC, "LaplaceWrapper", own, Laplace, free=("link", "n_samples")), options)
+        level = Level(POST_HOC, "LaplaceWrapper", laplace_options, Laplace, free=("link", "n_samples"))
+        super().__init__(model, level, options)
         for names in (self.layers, self.prior_precision):
-            for member in self._estimator.method.models if isinstance(names, list | dict) else ():
-                members(member, names)
+            if isinstance(names, list | dict):
+                for member in self._estimator.method.models:
+                    parameters_by_layer(member, names)  # raises if a name is unknown
 
     @property
     def prior_precision_(self) -> Tensor:
@@ -109,9 +116,9 @@ class LaplaceWrapper(Wrapper):
             raise OptionError(
                 "This loss is no negative log likelihood, so there is no evidence. Leave loss out for it."
             )
-        if "log_evidence" not in fit.metadata:
+        if fit.state.log_evidence is None:
             raise NotFittedError("This fit has no log evidence. Call .fit again, with targets.")
-        return fit.metadata["log_evidence"]
+        return fit.state.log_evidence
 
     def summary(self) -> str:
         """A table of the parameter groups, with each one's structure, memory and prior, and of what is held fixed."""
@@ -134,16 +141,10 @@ class LaplaceWrapper(Wrapper):
         """
         inputs = Inputs(args, kwargs)
         with self._estimator.calling(inputs) as whole:
-            return self._estimator.for_each_member(
-                whole, lambda method, fit: method.engine(fit).covariance(inputs, fit)
-            )
+            return self._estimator.for_each_member(whole, lambda method, fit: method.predictor(fit).covariance(inputs))
 
 
-def _summary(method: Any, fit: Fit) -> str:
-    return table(method.engine(fit).groups(fit), {name: p.numel() for name, p in parameters_of(method.model).items()})
-
-
-def _checked_prior(prior: Any, layers: Any) -> Prior:
+def _checked_prior(prior: Any, layers: Any) -> float | str | dict[str, float] | None:
     if isinstance(prior, str):
         check_choice("prior_precision", prior, ["evidence", "evidence_per_layer"])
     if prior is None or isinstance(prior, str):
@@ -153,3 +154,66 @@ def _checked_prior(prior: Any, layers: Any) -> Prior:
     if layers == "last":
         raise OptionError("A prior_precision for each layer needs layers='all' or a list. For 'last', pass a number.")
     return {name: check_positive(f"prior_precision[{name!r}]", value) for name, value in prior.items()}
+
+
+class _Line(NamedTuple):
+    """One line of `summary`."""
+
+    name: str
+    structure: str
+    n_parameters: int
+    n_bytes: int
+    precision: float | None
+
+
+def _summary(method: Any, fit: Fit) -> str:
+    sizes = {name: parameter.numel() for name, parameter in parameters_of(method.model).items()}
+    if isinstance(fit.state, LastLayerState):
+        return _table([_last_layer_line(fit.state, method.predictor(fit).layer)], sizes)
+    return _table(list(_block_lines(fit.state, sizes)), sizes)
+
+
+def _last_layer_line(state: LastLayerState, layer: LastLayer) -> _Line:
+    basis, structure = state.posterior.factors[0].basis, state.curvature
+    if basis.right is not None and basis.left is None:
+        structure += ", diagonal over outputs"
+    precisions = state.prior_precision.unique().tolist()
+    n_bytes = sum(tensor.nbytes for tensor in tensors_in([state.posterior, state.prior_precision]))
+    precision = precisions[0] if len(precisions) == 1 else None
+    return _Line(", ".join(layer.names()), structure, state.posterior.size, n_bytes, precision)
+
+
+def _block_lines(state: NetworkState, sizes: dict[str, int]) -> Iterator[_Line]:
+    factors = state.posterior.factors
+    for index, (block, precision) in enumerate(zip(state.blocks, state.prior_precision.tolist(), strict=True)):
+        name, structure = block.name, CURVATURES[state.curvature].describe(block)
+        if block.runs[0][1] != slice(0, sizes[block.name]):
+            name += f" from element {block.start}"
+        if block.bias is not None:
+            name += f", {block.bias}"
+        if block.name in state.unreached:
+            structure += "; no gradient in fit"
+        factor = factors[0 if factors[0].joint else index]
+        n_bytes = sum(tensor.nbytes for tensor in tensors_in(factor)) * block.size // factor.variances.numel()
+        yield _Line(name, structure, block.size, n_bytes, precision)
+
+
+def _table(lines: list[_Line], sizes: dict[str, int]) -> str:
+    """Format the lines with their totals, and with what is held fixed. `sizes` covers all the model's parameters."""
+    cells = [("parameters", "structure", "count", "memory", "prior precision")]
+    for name, structure, count, n_bytes, precision in lines:
+        cells.append((name, structure, f"{count:,}", _memory(n_bytes), "" if precision is None else f"{precision:.3g}"))
+    n_uncertain = sum(line.n_parameters for line in lines)
+    cells.append(("all of these", "", f"{n_uncertain:,}", _memory(sum(line.n_bytes for line in lines)), ""))
+    uncertain = {word.strip(",") for line in lines for word in line.name.replace("+", " ").split()}
+    if fixed := [name for name in sizes if name not in uncertain]:
+        others = f" and {len(fixed) - 2} more" if len(fixed) > 2 else ""
+        count = sum(sizes[name] for name in fixed)
+        cells.append((", ".join(fixed[:2]) + others, "held fixed: frozen, or not in layers", f"{count:,}", "", ""))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    rows = (zip(row, "<<>>>", widths, strict=True) for row in cells)
+    return "\n".join("  ".join(f"{cell:{side}{width}}" for cell, side, width in row).rstrip() for row in rows)
+
+
+def _memory(n_bytes: int) -> str:
+    return f"{n_bytes / 2**20:,.1f} MiB" if n_bytes >= 2**20 else f"{n_bytes / 2**10:,.1f} KiB"

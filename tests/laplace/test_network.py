@@ -146,9 +146,9 @@ def sentences():
 def test_padding_and_batches_do_not_change_a_fit(kind, curvature, sampled, monkeypatch):
     if sampled:
         monkeypatch.setattr("capsa_like._runtime.budgets.EXACT_GGN", 0)
-        monkeypatch.setattr("capsa_like._laplace.network_posterior.PROBES", 4)
+        monkeypatch.setattr("capsa_like._laplace.network.PROBES", 4)
         monkeypatch.setattr("capsa_like._runtime.budgets.EXACT_EXAMPLES", 7)
-        monkeypatch.setattr("capsa_like._laplace.curvatures._FEWEST", 8)
+        monkeypatch.setattr("capsa_like._laplace.curvatures._FEWEST_THINNED", 8)
     model, (ids, labels) = tagger(kind), sentences()
     plain = laplace(model, curvature, n_samples=4).fit(ids, labels)
     padded = laplace(model, curvature, n_samples=4).fit(

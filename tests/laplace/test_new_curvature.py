@@ -13,18 +13,15 @@ def doubled():
         name = "doubled"
 
         def eigen(self, scale):
-            return super().eigen(scale * 2**0.5)
-
-        @classmethod
-        def over_blocks(cls, job):
-            return [(basis, 2 * values) for basis, values in super().over_blocks(job)]
+            eigen = super().eigen(scale)
+            return eigen._replace(values=2 * eigen.values)
 
     yield Doubled.name
     del CURVATURES[Doubled.name]
 
 
 @pytest.mark.parametrize("layers", ["last", "all"])
-def test_both_engines_take_it_and_save_it(doubled, layers, tmp_path):
+def test_both_collectors_take_it_and_save_it(doubled, layers, tmp_path):
     model, x, y = problem()
     options = {"layers": layers, "prior_precision": 2.0, "fisher": "exact"}
     wrapped = cl.LaplaceWrapper(model, curvature=doubled, **options).fit(x, y)

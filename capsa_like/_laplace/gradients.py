@@ -1,0 +1,213 @@
+"""Gradients in the weights of a Laplace posterior, from which the influence bootstrap and attribution are built.
+
+Under example weights w, one Newton step moves the weights by (H + δI)⁻¹ Σᵢ (wᵢ − 1) ∇ log pᵢ. Vectors in the weights
+are lists with one tensor (S, G, Z, D) for each factor of the posterior.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from einops import einsum, rearrange
+from torch import Tensor
+
+from .._autodiff.head_jacobian import Linearised
+from .._autodiff.jacobians import FactoredJacobian, Jacobian
+from .._autodiff.last_layer import LastLayer, PositionSample
+from .._core.predictive import Draws, split
+from .._data.batches import Batch
+from .._data.data import Data
+from .._data.targets import flat_targets
+from .._likelihoods.likelihood import Likelihood
+from .._model.committee import MemberRunner
+from .._model.functional_copy import functional_copy
+from .._model.inputs import Inputs
+from .._model.parameters import parameters_of
+from .._model.task import Task
+from .._runtime import budgets
+from .._runtime.budgets import chunks
+from .network import PassStatistics
+from .posterior import Posterior
+from .predictive import TracedBlocks, single_cotangents
+from .prior import Trial, guard_criterion
+
+Piece = tuple[Tensor, Iterable[Jacobian | None]]
+"""The example that each of B × K gradients of the loss belongs to, (B, K) on the CPU, and each factor's gradients."""
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """The gradients of a model's loss and outputs in the weights that a posterior covers."""
+
+    posterior: Posterior
+    noise: Tensor | None
+
+    def weighted_sums(self, data: Data, excess: Tensor) -> list[Tensor]:
+        """Return Σᵢ (wᵢ − 1) ∇ log pᵢ for M members, from w − 1 as (examples, M). No gradient outlives its batch."""
+        totals = self.posterior.zeros(excess.shape[1])
+        for _, pieces in self.of_examples(data):
+            for examples, jacobians in pieces:
+                weights = -excess[examples].movedim(-1, 0).to(totals[0])
+                for total, jacobian in zip(totals, jacobians, strict=True):
+                    if jacobian is not None:
+                        jacobian.add_to(total, weights)
+        data.ranks.add_up("the gradients", totals)
+        return totals
+
+    def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
+        """Yield each batch of numbered examples with the gradients of their losses."""
+        raise NotImplementedError
+
+    def of_outputs(self, inputs: Inputs) -> list[Tensor]:
+        """Return the gradients of the outputs along the likelihood's sensitivities, position by position."""
+        raise NotImplementedError
+
+    def sampling(self, seed: int, data: Data) -> Self:
+        """Return a copy whose `of_examples` keeps a uniform sample of the data, for `guard_criterion`."""
+        raise NotImplementedError
+
+    def guard_criterion(self, steps: list[Tensor]) -> float:
+        """Return the guard's criterion on that sample, for members that move the weights by these steps."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LastLayerGradients(Gradients):
+    """A last layer's gradients are outer products with its features. They and the posterior are in float64."""
+
+    layer: LastLayer
+    sample: PositionSample | None = None
+
+    def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
+        for rows, labelled, batch in self.layer.labelled_rows(data, None):
+            if self.sample is not None:
+                self.sample.add(rows)
+            rows = rows.map(Tensor.double)
+            assert rows.targets is not None
+            noise = self.noise if rows.variance is None else rows.variance
+            slopes = rows.vjp(_loss_gradients(self.layer.task, rows.outputs, rows.targets, noise))
+            jacobian = FactoredJacobian(slopes[:, None, None, None], rows.features[:, None, None])
+            examples = batch.owners(labelled.numel())[labelled.flatten().cpu()]
+            yield batch, [(examples[:, None], [jacobian])]
+        if self.sample is not None:
+            self.sample.reservoir.merge(data.ranks)
+
+    def of_outputs(self, inputs: Inputs) -> list[Tensor]:
+        parts = []
+        for captured in self.layer.captures(inputs):
+            rows = captured.rows.map(Tensor.double)
+            slopes = rows.vjp(_sensitivities(self.layer.task, rows.outputs, captured.layout.shape[0]).transpose(0, 1))
+            parts.append(einsum(slopes, rows.features, "r position z, position d -> position r z d"))
+        return [rearrange(torch.cat(parts), "position r z d -> (position r) 1 z d")]
+
+    def sampling(self, seed: int, data: Data) -> Self:
+        return replace(self, sample=PositionSample(seed, data.start))
+
+    def guard_criterion(self, steps: list[Tensor]) -> float:
+        assert self.sample is not None
+        rows, likelihood = self.sample.rows(), self.layer.task.likelihood
+        return criterion_of_heads(rows, self.sample.reservoir.seen, steps[0][:, 0], likelihood, self.noise)
+
+
+@dataclass(frozen=True)
+class NetworkGradients(Gradients):
+    """Gradients in any blocks of weights, by autodiff."""
+
+    traced: TracedBlocks
+    sample: PassStatistics | None = None
+
+    def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
+        network = self.traced.tracer.network
+        data.split_for(network.model, network.runner)
+        for batch in data:
+            yield batch, self._pieces(batch)
+        if self.sample is not None:
+            self.sample.merge()
+
+    def _pieces(self, batch: Batch) -> Iterator[Piece]:
+        """One backward pass serves all the examples that a trace tells apart. The others take one each."""
+        task, tracer = self.traced.task, self.traced.tracer
+        for rows, trace in tracer.traces(batch.inputs, 1):
+            part, reading = batch if rows is None else batch.select(rows), trace.reading
+            targets, labelled = flat_targets(task, part, reading)
+            if self.sample is not None:
+                self.sample.add(part, reading, by_row=rows is not None and tracer.plan(batch.inputs).by_row)
+            noise = self.noise if reading.variance is None else reading.variance
+            slopes = (labelled[:, None] * _loss_gradients(task, reading.outputs, targets, noise)).to(reading.outputs)
+            owners = part.owners(len(labelled)).view(trace.examples, -1)
+            if (owners == owners[:, :1]).all():
+                yield owners[:, :1], self.traced.jacobians(trace, slopes[None])
+                continue
+            examples = owners.unique()
+            for chunk in chunks(len(examples), cost=trace.width, budget=budgets.TRACE):
+                cotangents = (examples[chunk, None] == owners.flatten()).to(slopes)[..., None] * slopes
+                yield examples[chunk].expand(trace.examples, -1), self.traced.jacobians(trace, cotangents)
+
+    def of_outputs(self, inputs: Inputs) -> list[Tensor]:
+        task, parts = self.traced.task, []
+        for _, trace in self.traced.tracer.traces(inputs, task.n_outputs):
+            outputs = trace.reading.outputs
+            along = _sensitivities(task, outputs, trace.reading.layout.shape[0]).to(outputs)
+            along = along.unflatten(0, (trace.examples, -1))  # (B, positions each, R, C)
+            positions, rank = along.shape[1:3]
+            vectors = self.posterior.zeros(len(outputs) * rank)
+            for chunk in chunks(positions * rank, cost=trace.width, budget=budgets.TRACE):
+                jacobians = self.traced.jacobians(trace, single_cotangents(along, chunk))
+                for vector, jacobian in zip(vectors, jacobians, strict=True):
+                    if jacobian is not None:
+                        vector.unflatten(0, (trace.examples, -1))[:, chunk] = jacobian.dense().transpose(1, 2)
+            parts.append(vectors)
+        return parts[0] if len(parts) == 1 else list(map(torch.cat, zip(*parts, strict=True)))
+
+    def sampling(self, seed: int, data: Data) -> Self:
+        return replace(self, sample=PassStatistics(self.traced.task, data, seed, budgets.GUARDED_NETWORK_POSITIONS))
+
+    def guard_criterion(self, steps: list[Tensor]) -> float:
+        assert self.sample is not None
+        network, task = self.traced.tracer.network, self.traced.task
+        members = MemberRunner(network.model, network.runner, task, self.members(steps))
+
+        def trial(batch: Batch) -> Trial:
+            reading, (draws,) = network.read(functional_copy(network.model), batch.inputs), members.read(batch.inputs)
+            out = split(Draws(draws.outputs, ["bootstrap"], reading.variance), task.likelihood, self.noise)
+            return Trial(reading.outputs, *flat_targets(task, batch, reading), out)
+
+        return guard_criterion(map(trial, self.sample.sample()), self.sample.count, task.likelihood)
+
+    def members(self, steps: list[Tensor]) -> list[dict[str, Tensor]]:
+        """Return the parameters θ̂ + step, for each of the steps."""
+        trained, moved = parameters_of(self.traced.tracer.network.model), {}
+        for name, step in self.traced.by_parameter(steps).items():
+            moved[name] = step.view(-1, *trained[name].shape).add_(trained[name].to(step.device))
+        return [{name: stacked[member] for name, stacked in moved.items()} for member in range(len(steps[0]))]
+
+
+def criterion_of_heads(
+    rows: Linearised, n_positions: int, changes: Tensor, likelihood: Likelihood, noise: Tensor | None
+) -> float:
+    """Return the guard's criterion on `rows` out of `n_positions`, for members that change a last layer, (M, Z, D)."""
+
+    def trial(part: Linearised) -> Trial:
+        assert part.targets is not None
+        out = split(Draws(part.shifted(changes), ["draws"], part.variance), likelihood, noise)
+        return Trial(part.outputs, part.targets, part.outputs.new_ones(len(part), dtype=torch.bool), out)
+
+    rows = rows[:: max(1, len(rows) // budgets.GUARDED_POSITIONS)]
+    parts = chunks(len(rows), cost=rows.cost(len(changes)), device=changes.device)
+    return guard_criterion((trial(rows[part].map(Tensor.double)) for part in parts), n_positions, likelihood)
+
+
+def _loss_gradients(task: Task, outputs: Tensor, targets: Tensor, noise: Tensor | None) -> Tensor:
+    """Return the loss's gradient in the outputs. Float64 keeps p − 1, which is all that a confident example gives."""
+    noise = outputs.new_ones(()) if noise is None else noise
+    return task.loss.value_and_gradient(outputs.double(), targets.double(), noise.double())[1]
+
+
+def _sensitivities(task: Task, outputs: Tensor, n_rows: int) -> Tensor:
+    """Return the likelihood's `sensitivities`, (P, R, C), up to a factor for each row."""
+    sensitivities = task.likelihood.sensitivities(outputs.double()).contiguous()
+    by_row = sensitivities.view(n_rows, -1)
+    scaled = (by_row / by_row.abs().amax(1, keepdim=True)).view_as(sensitivities)
+    # Smaller entries are lost in rounding, and would make subnormal products, which a CPU is slow to multiply.
+    return scaled * (scaled.abs() > 1e-12)
