@@ -1,124 +1,135 @@
-"""Calibration as a stage: what it learns for each kind of target, and how a call applies that."""
+"""Calibration as a stage: which methods each kind of target has, and how a call applies the chosen one.
 
+A classifier's logits are corrected before the kernel splits them (`label_calibration.py`). A regression's `aleatoric`
+is scaled afterwards (`noise_calibration.py`).
+"""
+
+import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import torch
 
 from .._core.fit import Fit
 from .._core.method import Method, Needs
 from .._core.predictive import Chunk
 from .._core.stage import Learner, PlainPass, Readings, Sets, Stage
 from .._data.data import Data
+from .._data.sources import Indexed
 from .._errors import OptionError
 from .._kernel.decomposition import Family
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._likelihoods.poisson import Poisson
-from .._model.shared_pass import Tapped
+from .._model.shared_pass import LayerOutputs
 from .._model.task import Task
-from .features import narrowed
-from .label_calibration import LabelCalibrator, Softener, is_augmented, shift_of, transformed
-from .logit_scaling import COUNT, NAME
-from .noise_calibration import NoiseCalibrator, factor_of, for_unfamiliar_rows
+from .._runtime.state import with_dtype
+from .cross_validation import CalibrationState
+from .features import sketch_features
+from .label_calibration import LabelCalibrator, Softener
+from .noise_calibration import NoiseCalibrator
+from .novelty import NOVELTY
 
 METHODS = {
     "temperature": "one scale",
     "class_mix": "a scale, and a bias for each class",
-    "neighbours": "evidence from the nearest familiar rows",
+    "neighbours": "evidence from the nearest in-distribution rows",
     "noise": "noise that follows the input",
     "dispersion": "counts that vary more than Poisson's",
 }
-
-
-def chosen(fit: Fit) -> str | None:
-    """`None` if calibration was left out."""
-    return fit.stage_metadata[NAME]["method"] if NAME in fit.stage_metadata else None
+_CALIBRATION = "calibration"  # the key of its readings
 
 
 class Calibration(Stage):
-    def __init__(self, wanted: str, *, required: bool):
-        self._wanted, self.needs = wanted, Needs(targets=False, validation=required)
+    """The stage that calibrates by `method`, which is "auto" or one of `METHODS`."""
+
+    def __init__(self, method: str, *, required: bool):
+        self._method = method
+        self.needs = Needs(targets=False, validation=required)
 
     def reserves_held_out(self, task: Task) -> bool:
-        """A prior that was tuned on them would buy calibration with a narrow posterior."""
+        """A classifier's prior that was tuned on the held-out rows would buy calibration with a narrow posterior."""
         return task.family is not Family.MOMENTS
 
     def learner(self, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets) -> Learner | None:
-        likelihood, wanted = fit.task.likelihood, self._wanted
+        likelihood, requested, available = fit.task.likelihood, self._method, _methods_for(fit.task)
         if sets.held_out is not None and self.needs.validation:
             sets.held_out.preview()[0].required_targets()
-        if wanted != "auto" and wanted not in _methods_for(fit.task):
-            raise OptionError(f'method={wanted!r} does not apply to task={likelihood.name!r}. Use method="auto".')
-        if not _methods_for(fit.task) or (wanted == "auto" and method.options["noise_std"] is not None):
+        if requested != "auto" and requested not in available:
+            raise OptionError(f'method={requested!r} does not apply to task={likelihood.name!r}. Use method="auto".')
+        if not available or (requested == "auto" and method.options["noise_std"] is not None):
             return None
         held_out = sets.labelled_held_out
-        if held_out is None and (likelihood.fits_noise or method.trains or not _may_soften(sets.training)):
+        if held_out is None and (likelihood.fits_noise or method.trains or not _can_show_overconfidence(sets.training)):
             return None
         if held_out is None and fit.task.family is not Family.MOMENTS:
             return Softener(method, fit, sets.first)
         layout = next(PlainPass.of(method, fit)((held_out or sets.first).preview()[0].inputs)).layout
         if fit.task.family is Family.MOMENTS:
-            return NoiseCalibrator(wanted, method, inner, fit, sets, layout.one_a_row)
-        return LabelCalibrator(wanted, method, fit, sets, layout.one_a_row)
+            return NoiseCalibrator(requested, method, inner, fit, sets, layout.one_a_row)
+        return LabelCalibrator(requested, method, fit, sets, layout.one_a_row)
 
     def optimism(self, fit: Fit, sets: Sets) -> float:
-        if chosen(fit) == "neighbours" and sets.training is None:
-            return math.inf
-        return fit.stage_metadata[NAME]["optimism"] if chosen(fit) else 1.0
+        if (state := fit.stage_state(CalibrationState)) is None:
+            return 1.0
+        return math.inf if state.method == "neighbours" and sets.training is None else state.optimism
 
     def reads(self, fit: Fit) -> bool:
-        return chosen(fit) in ("neighbours", "noise")
+        return chosen_method(fit) in ("neighbours", "noise")
 
-    def read(self, tapped: Tapped, fit: Fit) -> Readings:
-        tensors = fit.of_stage(NAME, tapped.outputs)
-        if chosen(fit) == "noise":
-            return {NAME: factor_of(narrowed(tapped.features), tensors)}
-        return {NAME: shift_of(tapped, tensors)}
+    def read(self, layers: LayerOutputs, fit: Fit) -> Readings:
+        correction, features = _correction(fit, layers.outputs.dtype), sketch_features(layers.features)
+        if fit.task.family is Family.MOMENTS:
+            return {_CALIBRATION: correction.local.at(features)}
+        return {_CALIBRATION: correction.evidence_shift(features, layers.outputs)}
 
     def transform(self, chunk: Chunk, start: int, readings: Readings, fit: Fit) -> Chunk:
-        if fit.task.family is Family.MOMENTS or chosen(fit) in (None, "none"):
+        if fit.task.family is Family.MOMENTS or (correction := _correction(fit, chunk.outputs.dtype)) is None:
             return chunk
-        tensors = fit.of_stage(NAME, chunk.outputs)
-        positions, n_outputs = chunk.outputs.shape[-2:]
-        shift = tensors["shift"]
-        if len(shift) not in (1, n_outputs):  # a call with another number of choices, which have no fixed classes
-            shift = shift.new_zeros(1)
-        if NAME in readings:
-            shift = shift + readings[NAME].narrow(0, start, positions)
-        return transformed(chunk, tensors["gain"], shift)
+        if _CALIBRATION not in readings:
+            return correction.apply(chunk, None)
+        return correction.apply(chunk, readings[_CALIBRATION].narrow(0, start, chunk.outputs.shape[-2]))
 
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
-        if fit.task.family is not Family.MOMENTS or chosen(fit) in (None, "none"):
+        if fit.task.family is not Family.MOMENTS or (correction := _correction(fit, out.total.dtype)) is None:
             return out
-        layout, tensors = fit.task.layout(out.prediction.shape), fit.of_stage(NAME, out.total)
-        noise, factor = layout.flatten(out.aleatoric), tensors["gain"]
-        if chosen(fit) == "dispersion":
-            factor = factor + tensors["quadratic"] * noise
-        elif NAME in readings and "novelty" in readings:
-            factor = factor * for_unfamiliar_rows(readings[NAME], readings["novelty"], tensors)
-        elif NAME in readings:
-            factor = factor * readings[NAME]
-        aleatoric = layout.restore(noise * factor).contiguous()
+        layout = fit.task.layout(out.prediction.shape)
+        aleatoric = correction.apply(layout.flatten(out.aleatoric), readings.get(_CALIBRATION), readings.get(NOVELTY))
+        aleatoric = layout.restore(aleatoric).contiguous()
         return with_fields(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
 
     def summary(self, fit: Fit) -> str:
-        if (method := chosen(fit)) is None:
+        if (state := fit.stage_state(CalibrationState)) is None:
             return (
                 "Calibration: left out. It needs held-out rows with targets, and does not apply to quantiles or a "
                 "given noise_std."
             )
-        nll, count = fit.stage_metadata[NAME]["nll"], fit.stage_metadata[NAME][COUNT]
-        if not fit.stage_metadata[NAME].get("held_out", True):
+        method, nll = state.method, state.nll
+        choice = "none, as nothing helped" if method == "none" else f"{method} ({METHODS[method]})"
+        if not state.held_out:
             return (
-                f"Calibration: {method} ({METHODS[method]}), since the model is overconfident on {count:,} predictions "
-                "for its labelled training rows. Pass validation for a full calibration."
+                f"Calibration: {choice}, since the model is overconfident on {state.n_positions:,} predictions for its "
+                "labelled training rows. Pass validation for a full calibration."
             )
-        what = "none, as nothing helped" if method == "none" else f"{method} ({METHODS[method]})"
         others = [f"{value:.4g} with {name}" for name, value in nll.items() if name not in ("none", method)]
         against = ", against " + " and ".join(others) if others else ""
-        gained = "is" if method == "none" else f"goes from {nll['none']:.4g} to"
+        change = "is" if method == "none" else f"goes from {nll['none']:.4g} to"
         return (
-            f"Calibration: {what}. By cross-validation on {count:,} held-out predictions, the NLL {gained} "
-            f"{nll[method]:.4g}{against}."
+            f"Calibration: {choice}. By cross-validation on {state.n_positions:,} held-out predictions, the NLL "
+            f"{change} {nll[method]:.4g}{against}."
         )
+
+
+def chosen_method(fit: Fit) -> str | None:
+    """Return the name of the fit's calibration, or `None` if calibration was left out."""
+    state = fit.stage_state(CalibrationState)
+    return None if state is None else state.method
+
+
+def _correction(fit: Fit, dtype: torch.dtype) -> Any:
+    """Return the fit's `LogitCorrection` or `NoiseScaling`, or `None` if it changes nothing."""
+    state = fit.stage_state(CalibrationState)
+    return None if state is None else with_dtype(state, dtype).correction
 
 
 def _methods_for(task: Task) -> tuple[str, ...]:
@@ -127,10 +138,17 @@ def _methods_for(task: Task) -> tuple[str, ...]:
         return "temperature", "class_mix", "neighbours"
     if isinstance(likelihood, Poisson):
         return ("dispersion",)
-    noisy = likelihood.predicts_the_mean and (likelihood.fits_noise or likelihood.predicts_noise)
-    return ("temperature", "noise") if noisy else ()
+    has_noise = likelihood.predicts_the_mean and (likelihood.fits_noise or likelihood.predicts_noise)
+    return ("temperature", "noise") if has_noise else ()
 
 
-def _may_soften(training: Data | None) -> bool:
-    """Whether these rows can show overconfidence. Augmented ones cannot, since they are harder than real inputs."""
-    return training is not None and training.has_targets and training.repeats and not is_augmented(training)
+def _can_show_overconfidence(training: Data | None) -> bool:
+    """Augmented rows cannot, since they are harder than real inputs. They differ when a batch is read twice."""
+    if training is None or not (training.has_targets and training.repeats):
+        return False
+    if isinstance(source := training.source, Indexed):  # one loader reads both: a new one would seed its workers alike
+        twice = list(training.picked(source.groups[:1] * 2))
+    else:
+        twice = [batch for _ in range(2) for _, _, batch in itertools.islice(training.stream(None), 1)]
+    is_augmented = len(twice) == 2 and not twice[0].holds_the_same(twice[1])
+    return not any(training.ranks.gather("the augmentation", is_augmented))

@@ -1,238 +1,143 @@
-"""Rows that are not independent: near-copies, such as views of one image, and runs, such as windows of a series.
+"""Samples of a data set's rows, and the statistics that calibration and novelty take of their features (N, D).
 
-Cross-validation would take them for new rows, so every fold is made here, and keeps them together.
-
-Shrunk covariances, and the maps that whiten them.
-
-Microaggregation: rows are replaced by the means of small groups of close ones, so that none is kept.
-
-A bounded, uniform sample of rows or positions, each with some tensors.
-
-It is held on the CPU, where the many small steps of learning from it are quicker, and repeat exactly.
+No fit keeps a row. It keeps shrunk covariances, and centres that are each the mean of several close rows
+(microaggregation).
 """
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.stage import joined
 from .._data.data import Data
-from .._errors import DataError
 from .._runtime import budgets
-from .._runtime.randomness import Reservoir, generator, stream
+from .._runtime.randomness import Reservoir, numpy_stream
 
-Table = dict[str, Tensor]
-"""Tensors of one length."""
-
-FEWEST_HELD_OUT = 20
-FOLDS = 5
-_FEWEST_KEPT = 256
+MIN_CLUSTER_SIZE = 5  # rows behind a centre
+_MIN_SAMPLED_ROWS = 256  # however wide they are
+_POWER_ITERATIONS = 4
 
 
-class Sample:
-    def __init__(self, data: Data, seed: int, values: int, most: int = budgets.SAMPLED_ROWS):
-        """It holds up to `values`, in at `most` so many units."""
-        self._source, self._ranks = stream(seed, "stages", data.start), data.ranks
-        self._reservoir: Reservoir = Reservoir(_take, [values, most], fewest=_FEWEST_KEPT, join=joined)
+class Rows:
+    """The base of dataclasses whose tensors have the same rows on axis 0, so that they are indexed together."""
 
-    def add(self, count: int, width: int, units: Callable[[Tensor], Table]) -> None:
-        """`units` makes those of the `count` that are wanted, from their indices. Each has `width` values."""
-        self._reservoir.add(units, self._source.random(count), np.tile([float(width), 1], (count, 1)))
-
-    def table(self) -> Table:
-        """Of all ranks. It is empty if nothing was added."""
-        self._reservoir.merge(self._ranks)
-        return joined([part.units for part in self._reservoir.parts()] or [{}])
+    def __getitem__(self, index: Tensor) -> Self:
+        return map_rows(lambda tensor: tensor[index], self)
 
 
-def _take(units: Table | Callable[[Tensor], Table], chosen: np.ndarray) -> Table:
-    if not callable(units):
-        return some(units, torch.from_numpy(chosen))
-    return {name: tensor.cpu() for name, tensor in units(torch.from_numpy(chosen)).items()}
+R = TypeVar("R", bound=Rows)
 
 
-def some(table: Table, index: Tensor) -> Table:
-    return {name: tensor[index] for name, tensor in table.items()}
+def map_rows(function: Callable[..., Tensor], *tables: Any) -> Any:
+    """Apply `function` to the matching tensors of `Rows` of one class. A field that any of them lacks is `None`."""
+    first = tables[0]
+    if any(table is None for table in tables):
+        return None
+    if isinstance(first, Tensor):
+        return function(*tables)
+    if isinstance(first, list):
+        return [map_rows(function, *items) for items in zip(*tables, strict=True)]
+    if isinstance(first, Rows):
+        return type(first)(**{name: map_rows(function, *(vars(t)[name] for t in tables)) for name in vars(first)})
+    return first
 
 
-def require_rows(who: str, ids: Tensor | None, data: Data, *, positions: bool = False) -> None:
-    """With `positions`, a row may count several times."""
-    count, distinct = (0, 0) if ids is None else (len(ids), len(ids.unique()))
-    if count < FEWEST_HELD_OUT or distinct < (FOLDS if positions else 2 * FOLDS):
-        raise DataError(
-            f"{who} needs at least {FEWEST_HELD_OUT} {'labelled predictions' if positions else 'rows'} in the "
-            f"{data.name}, from {FOLDS if positions else 2 * FOLDS} or more different rows, and does well from a few "
-            f"hundred. There are {count}, from {distinct}. Pass more rows as validation, or use LaplaceWrapper alone."
+def concatenate_rows(tables: Sequence[R]) -> R:
+    return map_rows(lambda *tensors: torch.cat(tensors), *tables)
+
+
+class Sample(Generic[R]):
+    """A uniform sample of bounded size. For each batch, `choose` rows, compute only those, and `add` them.
+
+    It is held on the CPU, where the many small steps of fitting a stage are quicker, and repeat exactly.
+    """
+
+    def __init__(self, data: Data, seed: int, max_values: int, max_rows: int = budgets.SAMPLED_ROWS):
+        self._random, self._ranks = numpy_stream(seed, "stages", data.start), data.ranks
+        self._reservoir: Reservoir[R] = Reservoir(
+            _take_to_cpu, [max_values, max_rows], fewest=_MIN_SAMPLED_ROWS, join=concatenate_rows
         )
 
+    def choose(self, n_rows: int, width: int) -> Tensor:
+        """Return the indices of those among the next rows that enter the sample. Each counts as `width` values."""
+        keys, sizes = self._random.random(n_rows), np.tile([float(width), 1], (n_rows, 1))
+        chosen = self._reservoir.admit(keys, sizes)
+        self._chosen = keys[chosen], sizes[chosen]
+        return torch.from_numpy(chosen)
 
-def narrowed(features: Tensor, most: int = budgets.FEATURES) -> Tensor:
-    """At most so many columns. Blocks of that width are added, under signs that look random."""
-    if (width := features.shape[1]) <= most:
+    def add(self, rows: R) -> None:
+        """Add the rows that `choose` named last."""
+        self._reservoir.add(rows, *self._chosen)
+
+    def rows(self) -> R:
+        """Return the sample of all ranks, in the data's order."""
+        self._reservoir.merge(self._ranks)
+        return concatenate_rows([part.units for part in self._reservoir.parts()])
+
+
+def _take_to_cpu(rows: R, index: np.ndarray) -> R:
+    return map_rows(lambda tensor: tensor[torch.from_numpy(index)].cpu(), rows)
+
+
+def sketch_features(features: Tensor, max_width: int = budgets.FEATURES) -> Tensor:
+    """Return at most `max_width` columns. Blocks of that width are added up, under pseudo-random signs."""
+    if (width := features.shape[1]) <= max_width:
         return features
     index = torch.arange(width, device=features.device)
     signs = 1 - 2 * (index * index % 8191 * index % 8191 % 2)
-    return F.pad(features * signs, (0, -width % most)).unflatten(1, (-1, most)).sum(1)
+    return F.pad(features * signs, (0, -width % max_width)).unflatten(1, (-1, max_width)).sum(1)
 
 
-SMALLEST_GROUP = 5
-_POWER_STEPS = 4
-
-
-def first_of_each(ids: Tensor) -> Tensor:
-    """The index of the first row with each id, by rising id. Five copies of a row would have that row as their mean."""
+def first_with_each_id(ids: Tensor) -> Tensor:
+    """Return the index of the first row with each id, by rising id."""
     inverse, order = ids.unique(return_inverse=True)[1], torch.arange(len(ids), device=ids.device)
     return order.new_full((int(inverse.max()) + 1,), len(ids)).scatter_reduce(0, inverse, order, "amin")
 
 
-def group_size(rows: int) -> int:
-    return max(SMALLEST_GROUP, -(-rows // budgets.CENTRES))
+def cluster_centres(points: Tensor, n_rows: int) -> Tensor:
+    """Return unit vectors along the means of clusters of points, which are part of `n_rows` that share one budget.
+
+    The points must be distinct, since five copies of a row would have that row as their mean.
+    """
+    size = max(MIN_CLUSTER_SIZE, -(-n_rows // budgets.CENTRES))
+    return F.normalize(torch.stack([points[cluster].mean(0) for cluster in bisect_into_clusters(points, size)]))
 
 
-def centres(points: Tensor, size: int) -> Tensor:
-    """Unit vectors along the means of groups of `size` or more close points."""
-    return F.normalize(torch.stack([points[group].mean(0) for group in bisected(points, size)]))
-
-
-def bisected(points: Tensor, size: int) -> Iterator[Tensor]:
-    """The indices of groups of `size` or more close points. Each cut is across a group's main direction."""
+def bisect_into_clusters(points: Tensor, size: int) -> Iterator[Tensor]:
+    """Yield the indices of clusters of `size` or more points. Each cut is across a cluster's principal direction."""
     waiting = [torch.arange(len(points), device=points.device)]
     while waiting:
         index = waiting.pop()
-        if (groups := len(index) // size) < 2:
+        if (n_clusters := len(index) // size) < 2:
             yield index
             continue
         centred = (members := points[index]) - members.mean(0)
         direction = centred[centred.norm(dim=1).argmax()]
-        for _ in range(_POWER_STEPS):
+        for _ in range(_POWER_ITERATIONS):
             direction = F.normalize((centred @ direction) @ centred, dim=0)
         order = index[(centred @ direction).argsort(stable=True)]
-        waiting += order.tensor_split([groups // 2 * len(index) // groups])
+        waiting += order.tensor_split([n_clusters // 2 * len(index) // n_clusters])
 
 
 def covariance(centred: Tensor) -> Tensor:
-    """In float64."""
+    """Return Σ = XᵀX / N, in float64."""
     parts = map(Tensor.double, centred.split(max(1, budgets.LARGE_CHUNK // centred.shape[1])))
     return sum((part.T @ part for part in parts), centred.new_zeros((), dtype=torch.float64)) / len(centred)
 
 
 def ledoit_wolf(centred: Tensor, matrix: Tensor) -> float:
-    """The shrinkage towards a multiple of I with the least expected error (Ledoit and Wolf, 2004)."""
+    """Return the shrinkage of Σ towards a multiple of I with the least expected error (Ledoit and Wolf, 2004)."""
     squared = matrix.square().sum()
     noise = (centred.norm(dim=1).double().pow(4).mean() - squared) / len(centred)
     return float((noise / (squared - matrix.trace().square() / len(matrix))).nan_to_num(1).clamp(0, 1))
 
 
 def whitening(matrix: Tensor, shrinkage: float) -> Tensor:
-    """W with W Wᵀ = ((1 − s) Σ + s · mean(diag Σ) I)⁻¹."""
+    """Return W with W Wᵀ = ((1 − s) Σ + s · mean(diag Σ) I)⁻¹."""
     eye = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
     level = float(matrix.trace()) / len(matrix) or 1.0
     root = torch.linalg.cholesky((1 - shrinkage) * matrix + shrinkage * level * eye)
     return torch.linalg.solve_triangular(root, eye, upper=False).T
-
-
-_MOST_COPIES = 32
-_LEAST_JUMP, _LARGE_JUMP = 1.5, 4.0  # from the distance of a row's furthest near-copy to that of the next row
-_UNLIKELY = 12.0  # minus the log of the chance that independent rows make a jump
-_LEAST_GAP = 0.15  # of the median distance. Chance makes large jumps among the close rows of few dimensions
-_BY_CHANCE = 0.15  # the share of independent rows that may pass for near-copies, in few dimensions
-_COLUMNS = 256
-_BLOCK = 2048  # rows that are compared with each other, up to twice this many
-_RUNS = 10
-
-
-def with_near_copies_joined(rows: Table, classes: Tensor | None = None) -> Table:
-    """The table with one id for each row and its near-copies, going by its "features".
-
-    A row's near-copies are the few neighbours that come before a large jump in distance. They are joined only if each
-    of them finds the same set, so that clusters never chain. Views that differ in brightness or loudness are close only
-    in direction, so a classifier's features are also tried at length 1.
-    """
-    ids = rows["ids"].unique(return_inverse=True)[1]
-    first = first_of_each(ids)
-    points = narrowed(rows["features"][first], _COLUMNS)
-    leaders = torch.arange(len(first), device=ids.device)
-    for block in bisected(points, _BLOCK):
-        found = [_leaders(points[block])]
-        if classes is not None and points.shape[1] > 3:
-            found.append(_leaders(F.normalize(points[block], dim=1)))
-        leaders[block] = block[min(found, key=lambda each: len(each.unique()))]
-    if classes is not None and len(leaders.unique()) < 2 * len(classes.unique()):
-        return rows  # the clusters are the classes, as where training has collapsed the features
-    return rows | {"ids": leaders[ids]}
-
-
-def without_near_copies(rows: Table, classes: Tensor | None = None) -> Table:
-    """The table with the first of each set of near-copies. Exact repeats stay, as their targets may differ."""
-    groups = with_near_copies_joined(rows, classes)["ids"].unique(return_inverse=True)[1]
-    kept = rows["ids"] == rows["ids"][first_of_each(groups)][groups]
-    if kept.double().mean() > 1 - _BY_CHANCE:
-        return rows
-    if (count := int(groups.max()) + 1) < FOLDS:
-        raise DataError(
-            f"The validation rows are near-copies of only {count} different ones, and calibration needs {FOLDS}. Pass "
-            "rows of more subjects."
-        )
-    return some(rows, kept)
-
-
-def _leaders(points: Tensor) -> Tensor:
-    """The index of the first of each point's near-copies, which is its own if it has none."""
-    index = torch.arange(len(points), device=points.device)
-    if len(points) < 3:
-        return index
-    centred = points.double() - points.double().mean(0)
-    distances = torch.cdist(centred, centred)
-    nearest, neighbours = distances.topk(min(_MOST_COPIES + 1, (len(points) + 1) // 2), largest=False)
-    gap = _LEAST_GAP * distances[:: 1 + len(points) // 64].median()
-    ranks = torch.arange(nearest.shape[1], device=points.device)
-    # For independent rows in d dimensions, k·log(r[k+1] / r[k]) is exponential with mean 1/d (Levina and Bickel, 2004).
-    ratios = (nearest[:, 1:] / nearest[:, :-1]).nan_to_num(1)
-    inverse_dimension = (ranks[:-1] * ratios.log()).median() / math.log(2)
-    unlikely = (ratios > _LEAST_JUMP) & (ranks[:-1] * ratios.log() > _UNLIKELY * inverse_dimension)
-    jumps = (unlikely & (inverse_dimension > 0)) | ((ratios > _LARGE_JUMP) & (nearest[:, 1:] > gap))
-    sizes = (jumps * ranks[1:]).amax(1, keepdim=True).clamp(min=1)
-    members = neighbours.where(ranks < sizes, index[:, None])
-    leaders = members.amin(1)
-    return leaders.where((leaders[members] == leaders[:, None]).all(1), index)
-
-
-def folds(ids: Tensor, classes: Tensor | None = None) -> list[Tensor]:
-    """Masks of the folds. Rows with one id stay together, and each fold is a run of rows in their given order.
-
-    The runs are cut within each class, so that data which is sorted by class is safe. A class's share of a fold varies
-    as by chance: equal shares would tell the other folds its class mix.
-    """
-    numbers = _runs(ids, classes, FOLDS)
-    return [numbers == fold for fold in range(FOLDS)]
-
-
-def _runs(ids: Tensor, classes: Tensor | None, count: int) -> Tensor:
-    """The number of each row's run, out of `count` that have equally many ids."""
-    ids = ids.unique(return_inverse=True)[1]
-    first = first_of_each(ids)
-    strata = torch.zeros_like(first) if classes is None else classes[first]
-    order = (strata * len(ids) + first).argsort()
-    dealt = torch.randperm(len(first), generator=generator(0, "folds"), device="cpu").to(ids.device) % count
-    rising = (strata[order] * count + dealt).sort().values % count
-    return rising[order.argsort()][ids]
-
-
-def design_effect(values: Tensor, ids: Tensor, classes: Tensor | None = None) -> float:
-    """How many rows are worth one independent row, for the mean of these values (Kish, 1965).
-
-    It is the variance of their sums over ids, or over runs of neighbours, against what independent rows would give.
-    """
-    strata = torch.zeros_like(ids) if classes is None else classes.unique(return_inverse=True)[1]
-    within_classes = values - (_sums(values, strata) / strata.bincount())[strata]  # or sorted classes would be runs
-    pairs = (values - values.mean(), ids.unique(return_inverse=True)[1]), (within_classes, _runs(ids, classes, _RUNS))
-    ratios = [_sums(centred, clusters).square().sum() / centred.square().sum() for centred, clusters in pairs]
-    return float(torch.stack(ratios).nan_to_num(1).max().clamp(min=1))
-
-
-def _sums(values: Tensor, groups: Tensor) -> Tensor:
-    return values.new_zeros(int(groups.max()) + 1).index_add_(0, groups, values)

@@ -1,22 +1,15 @@
-"""A temperature from labelled rows that were not given as held out, which may soften a classifier and never sharpen it.
+"""Calibration of a classifier: the candidates that `LabelCalibrator` tries on held-out rows, from the simplest on.
 
-A model is not overconfident on rows that it was trained on, so such rows must be new to it. Wrong labels look like
-overconfidence too, so the temperature is fitted together with their share, and applied alone.
+- "temperature": one gain on the logits.
+- "class_mix": also a bias for each class, where the rows have another class mix than the model expects (label shift).
+- "neighbours": also evidence from the training rows' features, which an `EvidenceBank` gives.
 
-Calibration of a classifier on held-out rows: a temperature, the class mix, and evidence from the features.
-
-A bias for each class, where the held-out rows have another class mix than the model expects.
-
-What the training rows' features say of a new row's class, apart from the model's last layer.
-
-Features are centred and scaled to unit length. The evidence is each class's log density under Gaussians with one
-covariance, and the cosine to its nearest centre once the spread within classes is partly whitened away.
+Without held-out rows, `Softener` may still lower the gain. `logit_scaling.py` fits each candidate.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -25,391 +18,455 @@ from torch import Tensor
 from .._core.fit import Fit
 from .._core.method import Method
 from .._core.predictive import Chunk, Draws
-from .._core.stage import Learner, Observed, Sets
+from .._core.stage import Learner, ObservedBatch, Sets
 from .._data.data import Data
-from .._data.sources import Indexed
 from .._errors import DataError, OptionError
 from .._kernel.decomposition import Family
-from .._model.shared_pass import Tapped
 from .._runtime import budgets
 from .._runtime.budgets import chunks
+from .._runtime.state import stored
+from . import cross_validation as cv
+from .cross_validation import CalibrationState, Candidate
 from .features import (
-    FEWEST_HELD_OUT,
-    SMALLEST_GROUP,
+    MIN_CLUSTER_SIZE,
+    Rows,
     Sample,
-    Table,
-    centres,
+    cluster_centres,
     covariance,
-    design_effect,
-    first_of_each,
-    folds,
-    group_size,
-    narrowed,
-    require_rows,
-    some,
+    first_with_each_id,
+    sketch_features,
     whitening,
-    with_near_copies_joined,
-    without_near_copies,
 )
 from .logit_scaling import (
-    COLUMNS,
-    DRAWS,
-    Candidate,
-    ClassMix,
-    Neighbours,
-    Temperature,
-    WrongLabels,
-    best_log_gain,
-    best_of,
-    by_class,
-    calibrated,
-    cross_validated,
-    drawn,
-    label_losses,
-    log_mean,
-    losses,
-    minimum,
-    ready_to_fit,
-    with_choice,
-    without_lacking,
+    MAX_COLUMNS,
+    MAX_DRAWS,
+    CrossFit,
+    LogitSample,
+    Scaling,
+    class_mix_form,
+    cross_fit,
+    evidence_form,
+    fit_parameters,
+    log_mean_prediction,
+    nll,
+    nll_by_label,
+    prepare_for_fit,
+    rough_log_gain,
+    sample_logits,
+    sum_by_class,
+    temperature_form,
+    wrong_labels_form,
 )
 
-_GAUSSIAN_SHRINKAGE, _COSINE_SHRINKAGE = 0.3, 0.7  # chosen on the six classifiers of benchmarks/trust.py
-_LOWEST = -100.0  # log probability. A masked class has −∞
-
-
-def bank_of(rows: Table) -> Table | None:
-    """From "features", "labels" and "ids". `None` unless two classes have enough rows for a centre."""
-    rows = some(rows, first_of_each(rows["ids"]))
-    classes, counts = rows["labels"].unique(return_counts=True)
-    classes = classes[counts >= SMALLEST_GROUP]
-    if len(classes) < 2:
-        return None
-    known, origin = torch.isin(rows["labels"], classes), rows["features"].mean(0)
-    unit, labels = F.normalize(rows["features"][known] - origin), torch.searchsorted(classes, rows["labels"][known])
-    counts, middle = labels.bincount(), unit.mean(0)
-    means = unit.new_zeros(len(classes), unit.shape[1]).index_add_(0, labels, unit) / counts[:, None]
-    within = covariance(unit - means[labels])
-    root, metric = (whitening(within, shrinkage).to(unit) for shrinkage in (_GAUSSIAN_SHRINKAGE, _COSINE_SHRINKAGE))
-    points = F.normalize((unit - middle) @ metric)[labels.argsort(stable=True)].split(counts.tolist())
-    each = [centres(own, group_size(len(unit))) for own in points]
-    owners = torch.repeat_interleave(labels.new_tensor(list(map(len, each))))
-    whitened = (means - middle) @ root
-    gaussians = {"weights": root @ whitened.T, "biases": -whitened.square().sum(1) / 2}
-    neighbours = {"metric": metric, "centres": torch.cat(each), "owners": owners}
-    return {"classes": classes, "origin": origin, "middle": middle} | gaussians | neighbours
-
-
-def evidence(features: Tensor, logits: Tensor, bank: Table) -> Tensor:
-    """(P, C, 3): the model's own log probabilities, and the two kinds of evidence. A lone logit is two classes.
-
-    A class that is not in the bank takes the values of the likeliest one that is, so its odds against that stay.
-    """
-    if lone := logits.shape[1] == 1:
-        logits = F.pad(logits, (1, 0))
-    unit, classes = F.normalize(features - bank["origin"]) - bank["middle"], bank["classes"]
-    gaussian, cosines = unit @ bank["weights"] + bank["biases"], F.normalize(unit @ bank["metric"]) @ bank["centres"].T
-    nearest = torch.full_like(gaussian, -2).scatter_reduce(1, bank["owners"].expand_as(cosines), cosines, "amax")
-    if "logit scale" in bank:  # the temperature's gain, which fits before format 6 lack
-        logits = logits * bank["logit scale"]
-    own = logits.log_softmax(1).clamp(min=_LOWEST)[:, classes]
-    terms = torch.stack([own, gaussian, nearest], -1)
-    terms = terms - terms.gather(1, own.argmax(1)[:, None, None].expand(-1, 1, 3))
-    if len(classes) < logits.shape[1]:
-        terms = terms.new_zeros(*logits.shape, 3).index_copy(1, classes, terms)
-    return terms[:, 1:] - terms[:, :1] if lone else terms
-
-
-_BIAS_SPREADS = (0.25, 1.5)
-_CLEAR_SHIFT = 6.0  # standard errors of χ²
-_PRIOR_COUNT = 0.5  # rows that are added to each class's
-
-
-def may_need_biases(rows: Table, temperature: Table, n_classes: int) -> bool:
-    """Whether the classes' counts are uneven, or differ from the predicted ones, by Pearson's χ².
-
-    Otherwise biases could only fit which classes these rows happen to confuse, and that seldom carries over.
-    """
-    counts = by_class(rows["targets"], rows)
-    predicted = by_class(_log_probabilities(rows, temperature).exp(), rows)
-    statistics = (((counts - expected).square() / (expected + 1)).sum() for expected in (predicted, counts.mean()))
-    freedom = len(counts) - 1
-    return n_classes <= len(rows["targets"]) and bool(max(statistics) > freedom + 2 * (2 * freedom) ** 0.5)
-
-
-def shifted_from(training: Tensor, labels: Tensor, ids: Tensor, n_classes: int) -> Tensor | None:
-    """The classes' counts among the `training` labels, if those of the held-out `labels` clearly differ, by χ².
-
-    An accurate model makes too few errors to show a shift that is plain in the counts.
-    """
-    before, after = (each.bincount(minlength=n_classes).double() for each in (training, labels))
-    both = torch.stack([before, after])[:, after > 0]
-    expected = both.sum(1, keepdim=True) * both.sum(0) / both.sum()
-    effect = design_effect((_centred_logs(after) - _centred_logs(before))[labels], ids)
-    statistic, freedom = float(((both - expected).square() / expected).sum()) / effect, both.shape[1] - 1
-    return before if statistic > freedom + _CLEAR_SHIFT * (2 * freedom) ** 0.5 > 0 else None
-
-
-def class_mixes(
-    rows: Table, masks: list[Tensor], temperature: Table, n_classes: int, before: Tensor | None
-) -> Iterator[tuple[Table, list[Table]]]:
-    """Under a narrow and a wide prior: the gain and the biases for all rows, and for those outside each fold.
-
-    They are fitted to the mean prediction under the temperature, which spares the work of the draws. A class without a
-    row gets the bias of the rarest class that has one, so the two keep their odds. `before` is from `shifted_from`.
-    """
-
-    def counts(part: Table) -> Tensor:
-        found = by_class(part["targets"], part)
-        return F.pad(found, (0, n_classes - len(found)))
-
-    total = counts(rows)
-    log_shares = [_centred_logs(total), *(_centred_logs(counts(some(rows, ~fold))) for fold in masks)]
-    log_shares = [shares if before is None else shares - _centred_logs(before) for shares in log_shares]
-    evidence = rows["targets"].new_zeros(*rows["targets"].shape, 1)
-    for fold, of_others in zip(masks, log_shares[1:], strict=True):
-        evidence[fold] = of_others[rows["columns"][fold], None]
-    mean = (_log_probabilities(rows, temperature) - rows["log_counts"]).clamp(min=-1e4)
-    averaged = rows | {"draws": mean[:, None], "evidence": evidence}
-
-    def for_draws(tensors: Table, shares: Tensor) -> Table:
-        biases = tensors["shift"] + tensors["coefficients"] * shares
-        rarest = biases[total == total[total > 0].min()].mean()
-        return {"gain": temperature["gain"] * tensors["gain"], "shift": biases.where(total > 0, rarest)}
-
-    for spread in _BIAS_SPREADS:
-        tensors, by_fold = cross_validated(ClassMix(n_classes, spread, before is not None), averaged, masks)
-        yield for_draws(tensors, log_shares[0]), list(map(for_draws, by_fold, log_shares[1:]))
-
-
-def _log_probabilities(rows: Table, temperature: Table) -> Tensor:
-    """The log-probabilities (n, K) of the mean prediction under this temperature."""
-    return log_mean(calibrated(rows, temperature, True).log_softmax(2))
-
-
-def _centred_logs(counts: Tensor) -> Tensor:
-    logs = (counts + _PRIOR_COUNT).log()
-    return logs - logs.mean()
-
-
-_NATS, _FEW_ROWS = 2.0, 150  # a candidate has to win by 2 + 150 / rows nats: on few rows, a lucky one does more harm
+_MARGIN_NATS, _FEW_ROWS = 2.0, 150  # a candidate must win by 2 + 150 / rows nats: on few rows, luck does more harm
 _SOFTENING_NATS = 2.5  # the most that is asked of a temperature which only softens, as that risks little
+_OVERCONFIDENT_NATS = 3.0  # what is asked of one on training rows
 _NEGLIGIBLE_OPTIMISM = 1.01
 
+_BIAS_STDS = (0.25, 1.5)  # a narrow and a wide prior on the classes' biases
+_CLEAR_SHIFT = 6.0  # standard errors of χ²
+_PSEUDO_COUNT = 0.5  # rows that are added to each class's
 
-def shift_of(tapped: Tapped, tensors: Table) -> Tensor:
-    """What the evidence adds to the logits, (P, C)."""
-    features, logits = narrowed(tapped.features), tapped.outputs
-    parts = chunks(logits.shape[0], cost=len(tensors["centres"]) + 3 * logits.shape[1], budget=budgets.LARGE_CHUNK)
-    return torch.cat([evidence(features[part], logits[part], tensors) @ tensors["coefficients"] for part in parts])
+_GAUSSIAN_SHRINKAGE, _COSINE_SHRINKAGE = 0.3, 0.7  # chosen on the six classifiers of benchmarks/trust.py
+_MIN_LOG_PROB = -100.0  # a masked class has −∞
 
 
-def transformed(chunk: Chunk, gain: Tensor, shift: Tensor) -> Chunk:
-    outputs = torch.addcmul(shift, gain, chunk.outputs)
-    if isinstance(chunk, Draws):
-        return replace(chunk, outputs=outputs)
-    return replace(chunk, outputs=outputs, covariance=chunk.covariance.scaled(gain))
+@dataclass(frozen=True)
+class _LabelledRows(Rows):
+    ids: Tensor
+    labels: Tensor
+    """The class at each position, or its first binary label."""
+    features: Tensor
+    """(N, D), with no columns unless "neighbours" is tried."""
+
+
+@dataclass(frozen=True)
+class _HeldOutRows(_LabelledRows):
+    outputs: Tensor
+    """The model's own logits, (N, C), with no columns unless "neighbours" is tried."""
+    sample: LogitSample
+
+
+@stored("evidence bank")
+@dataclass(frozen=True)
+class EvidenceBank:
+    """What labelled rows' features say of a new row's class, apart from the model's last layer.
+
+    Features are centred and scaled to unit length. The evidence is each class's log density under Gaussians with one
+    covariance (LDA), and the cosine to its nearest centre once the spread within classes is partly whitened away.
+    """
+
+    classes: Tensor
+    """The B classes that have enough rows for a centre."""
+    feature_mean: Tensor
+    unit_mean: Tensor
+    """The mean of the features at unit length."""
+    lda_weights: Tensor
+    """(D, B)"""
+    lda_biases: Tensor
+    cosine_whitening: Tensor
+    """(D, D)"""
+    centres: Tensor
+    centre_classes: Tensor
+    """The index in `classes` of each centre's class."""
+    logit_gain: Tensor
+    """The temperature's gain, under which the model's own log probabilities are taken."""
+
+    @classmethod
+    def fit(cls, rows: _LabelledRows, logit_gain: Tensor) -> "EvidenceBank | None":
+        """Return `None` unless two classes have enough rows for a centre."""
+        first = first_with_each_id(rows.ids)
+        features, labels = rows.features[first], rows.labels[first]
+        classes, counts = labels.unique(return_counts=True)
+        classes = classes[counts >= MIN_CLUSTER_SIZE]
+        if len(classes) < 2:
+            return None
+        in_bank, feature_mean = torch.isin(labels, classes), features.mean(0)
+        unit, labels = F.normalize(features[in_bank] - feature_mean), torch.searchsorted(classes, labels[in_bank])
+        counts, unit_mean = labels.bincount(), unit.mean(0)
+        means = unit.new_zeros(len(classes), unit.shape[1]).index_add_(0, labels, unit) / counts[:, None]
+        within = covariance(unit - means[labels])
+
+        root = whitening(within, _GAUSSIAN_SHRINKAGE).to(unit)
+        whitened_means = (means - unit_mean) @ root
+        weights, biases = root @ whitened_means.T, -whitened_means.square().sum(1) / 2
+
+        metric = whitening(within, _COSINE_SHRINKAGE).to(unit)
+        points = F.normalize((unit - unit_mean) @ metric)[labels.argsort(stable=True)]
+        centres = [cluster_centres(of_class, len(unit)) for of_class in points.split(counts.tolist())]
+        owners = torch.repeat_interleave(labels.new_tensor(list(map(len, centres))))
+        return cls(classes, feature_mean, unit_mean, weights, biases, metric, torch.cat(centres), owners, logit_gain)
+
+    def evidence(self, features: Tensor, logits: Tensor) -> Tensor:
+        """Return the model's own log probabilities and the two kinds of evidence, (P, C, 3).
+
+        A class that is not in the bank takes the values of the likeliest one that is, so its odds against that stay.
+        """
+        if is_binary := logits.shape[1] == 1:  # a lone logit is two classes
+            logits = F.pad(logits, (1, 0))
+        unit = F.normalize(features - self.feature_mean) - self.unit_mean
+        lda = unit @ self.lda_weights + self.lda_biases
+        cosines = F.normalize(unit @ self.cosine_whitening) @ self.centres.T
+        nearest = torch.full_like(lda, -2).scatter_reduce(1, self.centre_classes.expand_as(cosines), cosines, "amax")
+        log_p = (logits * self.logit_gain).log_softmax(1).clamp(min=_MIN_LOG_PROB)[:, self.classes]
+        terms = torch.stack([log_p, lda, nearest], -1)
+        terms = terms - terms.gather(1, log_p.argmax(1)[:, None, None].expand(-1, 1, 3))
+        if len(self.classes) < logits.shape[1]:
+            terms = terms.new_zeros(*logits.shape, 3).index_copy(1, self.classes, terms)
+        return terms[:, 1:] - terms[:, :1] if is_binary else terms
+
+    def chunks(self, logits: Tensor, budget: int) -> list[slice]:
+        """Return the slices of positions whose evidence is computed together."""
+        cost = len(self.centres) + 3 * logits.shape[1]
+        return chunks(logits.shape[0], cost=cost, budget=budget, device=logits.device)
+
+
+@stored("logit correction")
+@dataclass(frozen=True)
+class LogitCorrection:
+    """Turns each draw z into gain · z + shift + evidence · coefficients. `gain` and `shift` are (1,) or (C,)."""
+
+    gain: Tensor
+    shift: Tensor
+    bank: EvidenceBank | None = None
+    coefficients: Tensor | None = None
+
+    def evidence_shift(self, features: Tensor, logits: Tensor) -> Tensor:
+        """Return evidence · coefficients, (P, C)."""
+        assert self.bank is not None and self.coefficients is not None
+        parts = self.bank.chunks(logits, budgets.LARGE_CHUNK)
+        return torch.cat([self.bank.evidence(features[part], logits[part]) @ self.coefficients for part in parts])
+
+    def apply(self, chunk: Chunk, evidence_shift: Tensor | None) -> Chunk:
+        shift = self.shift
+        if len(shift) not in (1, chunk.outputs.shape[-1]):  # another number of choices, which have no fixed classes
+            shift = shift.new_zeros(1)
+        outputs = torch.addcmul(shift if evidence_shift is None else shift + evidence_shift, self.gain, chunk.outputs)
+        if isinstance(chunk, Draws):
+            return replace(chunk, outputs=outputs)
+        return replace(chunk, outputs=outputs, covariance=chunk.covariance.scaled(self.gain))
 
 
 class LabelCalibrator(Learner):
-    def __init__(self, wanted: str, method: Method, fit: Fit, sets: Sets, one_a_row: bool):
+    """Fits the `requested` calibration on held-out rows, or for "auto" the best by cross-validation."""
+
+    def __init__(self, requested: str, method: Method, fit: Fit, sets: Sets, one_a_row: bool):
         assert sets.held_out is not None
-        self._wanted, self._method, self._fit, self._held_out = wanted, method, fit, sets.held_out
-        self._classes, self._n_outputs = fit.task.family is Family.CATEGORICAL, fit.task.n_outputs
-        self._one_a_row, one_label = one_a_row, one_a_row and (self._classes or self._n_outputs == 1)
-        if wanted == "neighbours" and not one_label:
+        self._requested, self._method, self._fit, self._held_out = requested, method, fit, sets.held_out
+        self._categorical, self._n_outputs = fit.task.family is Family.CATEGORICAL, fit.task.n_outputs
+        self._one_a_row = one_a_row
+        has_one_label = one_a_row and (self._categorical or self._n_outputs == 1)
+        if requested == "neighbours" and not has_one_label:
             raise OptionError(
                 'method="neighbours" needs one label for each row, and this model predicts several, or tokens or '
                 'pixels. Use method="temperature" or "auto".'
             )
-        self._fixed_classes = self._classes and not fit.task.likelihood.classes_vary
-        if wanted == "class_mix" and not self._fixed_classes:
+        self._has_fixed_classes = self._categorical and not fit.task.likelihood.classes_vary
+        if requested == "class_mix" and not self._has_fixed_classes:
             raise OptionError('method="class_mix" is for a fixed set of classes. Use method="temperature" or "auto".')
-        self.reads_features = self.reads_training = one_label and wanted in ("auto", "neighbours")
-        self._training = None if sets.training is None else Sample(sets.training, method.seed, budgets.EVIDENCE_ROWS)
-        self._columns = min(self._n_outputs, COLUMNS) if self._classes else self._n_outputs
-        most = budgets.CALIBRATION_DRAWS // (DRAWS * self._columns)
-        self._sample = Sample(sets.held_out, method.seed, budgets.EVIDENCE_ROWS, most)
+        self.reads_features = self.reads_training = has_one_label and requested in ("auto", "neighbours")
+        max_rows = budgets.CALIBRATION_DRAWS // (MAX_DRAWS * _n_columns(fit))
+        self._sample = Sample[_HeldOutRows](sets.held_out, method.seed, budgets.EVIDENCE_ROWS, max_rows)
+        self._training_sample: Sample[_LabelledRows] | None = None
+        if sets.training is not None and self.reads_training:
+            self._training_sample = Sample(sets.training, method.seed, budgets.EVIDENCE_ROWS)
 
-    def observe(self, observed: Observed, *, held_out: bool) -> None:
-        (kept,), tapped = observed.keep.nonzero(as_tuple=True), observed.tapped
-
-        def units(index: Tensor) -> Table:
-            at = kept[index]
-            rows, targets = {"ids": observed.ids_at(at)}, observed.targets[at]
-            if self._one_a_row:
-                rows["labels"] = targets.argmax(1) if self._classes else targets[:, 0].nan_to_num().round().long()
-            if self.reads_features:
-                rows["features"] = narrowed(tapped.features[at])
-                rows |= {"logits": tapped.outputs[at]} if held_out else {}
-            return rows | drawn(self._method, self._fit, observed, at) if held_out else rows
-
-        width = min(tapped.features.shape[1], budgets.FEATURES) + held_out * tapped.outputs.shape[1]
-        sample = self._sample if held_out else self._training
+    def observe(self, observed: ObservedBatch, *, held_out: bool) -> None:
+        features, outputs = observed.layers.features, observed.layers.outputs
+        if not self.reads_features:
+            features, outputs = features[:, :0], outputs[:, :0]
+        sample = self._sample if held_out else self._training_sample
         assert sample is not None
-        sample.add(len(kept), width * self.reads_features, units)
+        width = min(features.shape[1], budgets.FEATURES) + (outputs.shape[1] if held_out else 0)
+        positions = observed.labelled[sample.choose(len(observed.labelled), width)]
+        if not len(positions):
+            return
+        ids, targets, features = observed.ids_at(positions), observed.targets[positions], features[positions]
+        labels = targets.argmax(1) if self._categorical else targets[:, 0].nan_to_num().round().long()
+        if held_out:
+            logits = sample_logits(self._method, self._fit, observed, positions)
+            self._sample.add(_HeldOutRows(ids, labels, sketch_features(features), outputs[positions], logits))
+        elif self._training_sample is not None:
+            self._training_sample.add(_LabelledRows(ids, labels, sketch_features(features)))
 
-    def learnt(self, fit: Fit) -> Fit:
-        table, classes = self._sample.table(), self._classes
-        require_rows("CalibrationWrapper", table.get("ids"), self._held_out, positions=True)
-        table = without_near_copies(table, table["labels"]) if "features" in table else table
-        labels = table.get("labels")
-        masks, rows = folds(table["ids"], labels), ready_to_fit(table, classes)
-        rows = rows if fit.task.likelihood.classes_vary else without_lacking(rows, classes)
-        form = Temperature(classes, self._columns)
-        found = {"none": Candidate({}, losses(rows, form.tensors(rows["draws"].new_zeros(form.size)), classes))}
-        tensors, by_fold = cross_validated(form, rows, masks, best_log_gain(rows, classes))
-        found["temperature"] = _candidate(rows, masks, tensors, by_fold, classes)
-        training = self._training.table() if self._training and self.reads_training else None
-        if self._fixed_classes and (mixed := self._class_mix(table, rows, masks, tensors, training)):
-            found["class_mix"], mix = mixed
-            tensors, by_fold = mix if best_of(found, table["ids"], labels) == "class_mix" else (tensors, by_fold)
-        if self.reads_features and (known := self._evidence(training, table, masks, tensors["gain"])):
-            found["neighbours"] = self._neighbours(rows, masks, tensors, by_fold, *known)
-        elif self._wanted == "neighbours":
+    def state(self, fit: Fit) -> CalibrationState | None:
+        rows = self._sample.rows()
+        cv.require_enough_rows("CalibrationWrapper", rows.ids, self._held_out, by_position=True)
+        if self.reads_features:
+            rows = rows[cv.distinct_rows(rows.features, rows.ids, rows.labels)]
+        training = None if self._training_sample is None else self._training_sample.rows()
+        strata = rows.labels if self._one_a_row else None
+        folds = cv.make_folds(rows.ids, strata)
+        sample = prepare_for_fit(rows.sample, classes_vary=fit.task.likelihood.classes_vary)
+
+        form = temperature_form(self._categorical, _n_columns(fit))
+        base = cross_fit(form, sample, folds, rough_log_gain(sample))
+        candidates = {
+            "none": Candidate(None, nll(sample, form.scaling(sample.draws.new_zeros(form.n_parameters)))),
+            "temperature": _candidate(sample, folds, base),
+        }
+        if self._has_fixed_classes and (class_mix := self._class_mix(rows, training, sample, folds, base.scaling)):
+            candidates["class_mix"] = class_mix[0]
+            if cv.best_candidate(candidates, rows.ids, strata) == "class_mix":
+                base = class_mix[1]
+        if self.reads_features and (neighbours := self._neighbours(rows, training, sample, folds, base)):
+            candidates["neighbours"] = neighbours
+        elif self._requested == "neighbours":
             raise DataError(
-                f'method="neighbours" needs {SMALLEST_GROUP} or more different rows of at least two classes. Pass more '
-                'data, or use method="temperature".'
+                f'method="neighbours" needs {MIN_CLUSTER_SIZE} or more different rows of at least two classes. Pass '
+                'more data, or use method="temperature".'
             )
-        chosen = best_of(found, table["ids"], labels) if self._wanted == "auto" else self._wanted
-        return with_choice(fit, found, chosen, table["draws"], held_out=True)
+        method = cv.best_candidate(candidates, rows.ids, strata) if self._requested == "auto" else self._requested
+        return cv.calibration_state(candidates, method, rows.sample.draws.dtype, held_out=True)
 
     def _class_mix(
-        self, table: Table, rows: Table, masks: list[Tensor], temperature: Table, training: Table | None
-    ) -> tuple[Candidate, tuple[Table, list[Table]]] | None:
-        """The candidate, with its tensors for all rows and by fold. `None` if nothing suggests another class mix."""
-        before = None
-        if training is not None:
-            before = shifted_from(training["labels"], table["labels"], table["ids"], self._n_outputs)
-        suggested = before is not None or may_need_biases(rows, temperature, self._n_outputs)
-        if self._wanted == "temperature" or not (suggested or self._wanted == "class_mix"):
+        self,
+        rows: _HeldOutRows,
+        training: _LabelledRows | None,
+        sample: LogitSample,
+        folds: list[Tensor],
+        base: Scaling,
+    ) -> tuple[Candidate, CrossFit] | None:
+        """Fit biases on top of the temperature `base`. Return `None` if nothing suggests another class mix."""
+        if self._requested == "temperature":
             return None
-        mixes = class_mixes(rows, masks, temperature, self._n_outputs, before)
-        each = ((_candidate(rows, masks, *mix, True), mix) for mix in mixes)
-        candidate, mix = min(each, key=lambda pair: float(pair[0].losses.sum()))
-        return candidate if before is None else candidate._replace(nats=-_NATS), mix  # it then only must not lose
+        shifted_from = None if training is None else _counts_before_label_shift(training, rows, self._n_outputs)
+        is_needed = shifted_from is not None or self._requested == "class_mix"
+        if not (is_needed or _counts_suggest_biases(sample, base, self._n_outputs)):
+            return None
+        fits = _fit_class_biases(sample, folds, base, self._n_outputs, shifted_from)
+        pairs = [(_candidate(sample, folds, fitted), fitted) for fitted in fits]
+        candidate, fitted = min(pairs, key=lambda pair: float(pair[0].losses.sum()))
+        if shifted_from is not None:  # it then only must not clearly lose
+            candidate = candidate._replace(margin_nats=-_MARGIN_NATS)
+        return candidate, fitted
 
     def _neighbours(
-        self, rows: Table, masks: list[Tensor], base: Table, by_fold: list[Table], bank: Table, terms: Tensor
-    ) -> Candidate:
-        """Evidence on top of the `base` calibration. Each row takes its shift from the other folds."""
-        shift = torch.zeros_like(rows["targets"])
-        for fold, of_others in zip(masks, by_fold, strict=True):
-            shift[fold] = of_others["shift"].expand(self._n_outputs)[rows["columns"][fold]]
-        with_evidence = rows | {"base shift": shift, "evidence": terms.double()}
-        spreads = terms.double().square().mean((0, 1)).sqrt().clamp(min=1e-9) / 2
-        form = Neighbours(self._classes, base["gain"], spreads, self._method.has_members, self._training is None)
-        tensors, each = cross_validated(form, with_evidence, masks)
-        found = _candidate(with_evidence, masks, tensors, each, self._classes)
-        shift = tensors["shift"] + tensors.pop("base weight") * base["shift"]
-        tensors = bank | tensors | {"shift": shift}
-        optimism = _candidate(rows, masks, base, by_fold, self._classes).optimism
-        # Evidence from training rows helps most real models, so on many rows it only must not clearly lose.
-        nats = 3 * _FEW_ROWS / len(terms) - _NATS if self._training else found.nats
-        return found._replace(tensors=tensors, nats=nats, optimism=optimism)
-
-    def _evidence(
-        self, training: Table | None, held_out: Table, masks: list[Tensor], gain: Tensor
-    ) -> tuple[Table, Tensor] | None:
-        """The bank, and each held-out row's evidence from a bank that does not hold it."""
-        scale = {"logit scale": gain.to(held_out["logits"])}
-
-        def of(rows: Table, bank: Table) -> Tensor:
-            columns = rows["columns"][..., None].expand(-1, -1, 3)
-            parts = chunks(len(columns), cost=len(bank["centres"]) + 3 * rows["logits"].shape[1])
-            return torch.cat(
-                [evidence(rows["features"][p], rows["logits"][p], bank | scale).gather(1, columns[p]) for p in parts]
-            )
-
-        if training is not None:
-            bank = bank_of(with_near_copies_joined(training, training["labels"]))
-            return None if bank is None else (bank | scale, of(held_out, bank))
-        # A class that only some folds' banks held would give away which fold its rows are in.
-        labels, first = held_out["labels"], first_of_each(held_out["ids"])
-        outside = [labels[first][~fold[first]].bincount(minlength=int(labels.max()) + 1) for fold in masks]
-        common = (torch.stack(outside).amin(0) >= SMALLEST_GROUP)[labels]
-        if len(labels[common].unique()) < 2 or (bank := bank_of(some(held_out, common))) is None:
+        self,
+        rows: _HeldOutRows,
+        training: _LabelledRows | None,
+        sample: LogitSample,
+        folds: list[Tensor],
+        base: CrossFit,
+    ) -> Candidate | None:
+        """Fit evidence on top of the calibration `base`. Return `None` if there are too few rows for a bank."""
+        gain = base.scaling.gain
+        bank, evidence = _bank_and_evidence(rows, training, folds, gain.to(rows.outputs))
+        if bank is None:
             return None
-        found = held_out["features"].new_zeros(*held_out["columns"].shape, 3)
-        for fold in masks:
-            if (others := bank_of(some(held_out, common & ~fold))) is None:
-                return None
-            found[fold] = of(some(held_out, fold), others)
-        return bank | scale, found
-
-
-def _candidate(rows: Table, masks: list[Tensor], tensors: Table, by_fold: list[Table], classes: bool) -> Candidate:
-    """`by_fold` has the tensors that the rows outside each fold give."""
-    fitted = label_losses(rows, tensors, classes)
-    crossed = torch.empty_like(fitted)
-    for fold, of_others in zip(masks, by_fold, strict=True):
-        crossed[fold] = label_losses(some(rows, fold), of_others, classes)
-    optimism = 1.0
-    if len(tensors["shift"]) > 1:  # a shift for each class or label lowers the very scores that set a rule's threshold
-        kinds = [rows["targets"].sum(1) > 0] if classes else [rows["targets"] > 0.5, rows["targets"] <= 0.5]
-        optimism = max(
-            (_high_score(crossed[kind]) / _high_score(fitted[kind]) for kind in kinds if kind.any()), default=1
+        base_shift, evidence = torch.zeros_like(sample.targets), evidence.double()
+        for fold, scaling in zip(folds, base.by_fold, strict=True):  # each row takes its shift from the other folds
+            base_shift[fold] = scaling.shift.expand(self._n_outputs)[sample.columns[fold]]
+        with_evidence = replace(sample, evidence=evidence, base_shift=base_shift)
+        spreads = evidence.square().mean((0, 1)).sqrt().clamp(min=1e-9) / 2
+        has_members = self._method.has_members
+        form = evidence_form(self._categorical, gain, spreads, has_members=has_members, cross_fitted=training is None)
+        fitted = cross_fit(form, with_evidence, folds)
+        gain, shift, coefficients, base_weight, _ = fitted.scaling
+        assert base_weight is not None
+        candidate = _candidate(with_evidence, folds, fitted)._replace(
+            correction=LogitCorrection(gain, shift + base_weight * base.scaling.shift, bank, coefficients),
+            optimism=_candidate(sample, folds, base).optimism,
         )
-    nats = _NATS + _FEW_ROWS / len(crossed)
-    if tensors.keys() == {"gain", "shift"} and len(tensors["shift"]) == 1 and tensors["gain"] < 1:
-        nats = min(nats, _SOFTENING_NATS)
-    return Candidate(tensors, crossed.sum(1), nats, optimism=optimism if optimism > _NEGLIGIBLE_OPTIMISM else 1.0)
-
-
-def _high_score(scores: Tensor) -> float:
-    """The mean of the quantiles that rules usually take."""
-    return float(scores.flatten().quantile(scores.new_tensor([0.8, 0.85, 0.9, 0.95])).mean()) + 1e-3
-
-
-_OVERCONFIDENT_NATS = 3.0  # by which the temperature has to raise the likelihood
+        if training is None:
+            return candidate
+        # Evidence from training rows helps most real models, so on many rows it only must not clearly lose.
+        return candidate._replace(margin_nats=3 * _FEW_ROWS / len(evidence) - _MARGIN_NATS)
 
 
 class Softener(Learner):
+    """Fits a temperature on labelled training rows, which may soften a classifier and never sharpen it.
+
+    A model is not overconfident on rows that it was trained on, so rows that show overconfidence must be new to it.
+    Wrong labels look like overconfidence too, so the temperature is fitted with their share, and applied alone.
+    """
+
     reads_features = False
 
     def __init__(self, method: Method, fit: Fit, training: Data):
-        self._fit, self._classes = fit, fit.task.family is Family.CATEGORICAL
+        self._fit = fit
         self._members = method if method.has_members else None  # other draws are centred on the model's own output
-        columns = min(fit.task.n_outputs, COLUMNS) if self._classes else fit.task.n_outputs
-        self._sample = Sample(training, method.seed, 1, budgets.CALIBRATION_DRAWS // (DRAWS * max(columns, 8)))
+        max_rows = budgets.CALIBRATION_DRAWS // (MAX_DRAWS * max(_n_columns(fit), 8))
+        self._sample = Sample[LogitSample](training, method.seed, 1, max_rows)
 
-    def observe(self, observed: Observed, *, held_out: bool) -> None:
-        (kept,) = observed.keep.nonzero(as_tuple=True)
+    def observe(self, observed: ObservedBatch, *, held_out: bool) -> None:
+        if not held_out and len(chosen := self._sample.choose(len(observed.labelled), 0)):
+            self._sample.add(sample_logits(self._members, self._fit, observed, observed.labelled[chosen]))
 
-        def units(index: Tensor) -> Table:
-            return {"ids": observed.ids_at(kept[index])} | drawn(self._members, self._fit, observed, kept[index])
-
-        if not held_out:
-            self._sample.add(len(kept), 0, units)
-
-    def learnt(self, fit: Fit) -> Fit:
-        table, classes = self._sample.table(), self._classes
-        if len(table["ids"]) < FEWEST_HELD_OUT:
-            return fit
-        rows = ready_to_fit(table, classes)
-        rows = rows if fit.task.likelihood.classes_vary else without_lacking(rows, classes)
-        if (start := best_log_gain(rows, classes)) > 0:
-            return fit
-        fixed, free = WrongLabels(classes, free_gain=False), WrongLabels(classes, free_gain=True)
-        softened = free.tensors(minimum(free, rows, start))
-        if math.log(softened["gain"]) >= 0:
-            return fit
-        found = {
-            "none": Candidate({}, losses(rows, fixed.tensors(minimum(fixed, rows, 0)), classes)),
-            "temperature": Candidate(
-                {name: softened[name] for name in ("gain", "shift")},
-                losses(rows, softened, classes),
-                _OVERCONFIDENT_NATS,
-            ),
+    def state(self, fit: Fit) -> CalibrationState | None:
+        rows = self._sample.rows()
+        if len(rows.ids) < cv.MIN_HELD_OUT:
+            return None
+        sample = prepare_for_fit(rows, classes_vary=fit.task.likelihood.classes_vary)
+        if (start := rough_log_gain(sample)) > 0:
+            return None
+        free, fixed = (wrong_labels_form(sample.categorical, free_gain=is_free) for is_free in (True, False))
+        softened = free.scaling(fit_parameters(free, sample, start))
+        if math.log(softened.gain) >= 0:
+            return None
+        correction = LogitCorrection(softened.gain, softened.shift)
+        candidates = {
+            "none": Candidate(None, nll(sample, fixed.scaling(fit_parameters(fixed, sample, 0)))),
+            "temperature": Candidate(correction, nll(sample, softened), _OVERCONFIDENT_NATS),
         }
-        return with_choice(fit, found, best_of(found, table["ids"]), table["draws"], held_out=False)
+        return cv.calibration_state(
+            candidates, cv.best_candidate(candidates, rows.ids), rows.draws.dtype, held_out=False
+        )
 
 
-def is_augmented(data: Data) -> bool:
-    """Whether the first batch differs when it is read again, on any rank."""
-    source = data.source
-    if isinstance(source, Indexed):  # one loader reads both, since a new one would seed its workers alike
-        first = list(data.picked(source.groups[:1] * 2))
-    else:
-        first = [batch for _ in range(2) for _, _, batch in itertools.islice(data.stream(None), 1)]
-    return any(data.ranks.gather("the augmentation", len(first) == 2 and not first[0].holds_the_same(first[1])))
+def _n_columns(fit: Fit) -> int:
+    return min(fit.task.n_outputs, MAX_COLUMNS) if fit.task.family is Family.CATEGORICAL else fit.task.n_outputs
+
+
+def _candidate(sample: LogitSample, folds: list[Tensor], fitted: CrossFit) -> Candidate:
+    """Score a fitted scaling by cross-validation, and set the margin by which it has to win."""
+    scaling, targets = fitted.scaling, sample.targets
+    in_sample = nll_by_label(sample, scaling)
+    out_of_fold = torch.empty_like(in_sample)
+    for fold, from_other_folds in zip(folds, fitted.by_fold, strict=True):
+        out_of_fold[fold] = nll_by_label(sample[fold], from_other_folds)
+    optimism, margin = 1.0, _MARGIN_NATS + _FEW_ROWS / len(targets)
+    if len(scaling.shift) > 1:  # a shift for each class or label lowers the very scores that set a rule's threshold
+        groups = [targets.sum(1) > 0] if sample.categorical else [targets > 0.5, targets <= 0.5]
+        ratios = [_high_quantile(out_of_fold[mask]) / _high_quantile(in_sample[mask]) for mask in groups if mask.any()]
+        optimism = max([1.0, *(ratio for ratio in ratios if ratio > _NEGLIGIBLE_OPTIMISM)])
+    elif scaling.coefficients is None and scaling.gain < 1:
+        margin = min(margin, _SOFTENING_NATS)
+    return Candidate(LogitCorrection(scaling.gain, scaling.shift), out_of_fold.sum(1), margin, optimism=optimism)
+
+
+def _high_quantile(scores: Tensor) -> float:
+    """Return the mean of the quantiles that rules usually take as thresholds."""
+    return float(scores.flatten().quantile(scores.new_tensor([0.8, 0.85, 0.9, 0.95])).mean()) + 1e-3
+
+
+def _counts_suggest_biases(sample: LogitSample, temperature: Scaling, n_classes: int) -> bool:
+    """Whether the classes' counts are uneven, or differ from the predicted ones, by Pearson's χ².
+
+    Otherwise biases could only fit which classes these rows happen to confuse, and that seldom carries over.
+    """
+    counts = sum_by_class(sample.targets, sample)
+    predicted = sum_by_class(log_mean_prediction(sample, temperature).exp(), sample)
+    statistics = (((counts - expected).square() / (expected + 1)).sum() for expected in (predicted, counts.mean()))
+    freedom = len(counts) - 1
+    return n_classes <= len(sample.ids) and bool(max(statistics) > freedom + 2 * (2 * freedom) ** 0.5)
+
+
+def _counts_before_label_shift(training: _LabelledRows, held_out: _LabelledRows, n_classes: int) -> Tensor | None:
+    """Return the classes' counts in the training rows, if those in the held-out rows clearly differ, by χ².
+
+    An accurate model makes too few errors to show a shift that is plain in the counts.
+    """
+    before, after = (rows.labels.bincount(minlength=n_classes).double() for rows in (training, held_out))
+    both = torch.stack([before, after])[:, after > 0]
+    expected = both.sum(1, keepdim=True) * both.sum(0) / both.sum()
+    effect = cv.design_effect((_centred_logs(after) - _centred_logs(before))[held_out.labels], held_out.ids)
+    statistic, freedom = float(((both - expected).square() / expected).sum()) / effect, both.shape[1] - 1
+    return before if statistic > freedom + _CLEAR_SHIFT * (2 * freedom) ** 0.5 > 0 else None
+
+
+def _fit_class_biases(
+    sample: LogitSample, folds: list[Tensor], temperature: Scaling, n_classes: int, shifted_from: Tensor | None
+) -> Iterator[CrossFit]:
+    """Yield a gain and biases under each prior. `shifted_from` are the classes' counts before a known label shift.
+
+    They are fitted to the mean prediction under the temperature, which spares the work of the draws. A class without a
+    row gets the bias of the rarest class that has one, so the two keep their odds.
+    """
+
+    def count_classes(rows: LogitSample) -> Tensor:
+        return F.pad(counts := sum_by_class(rows.targets, rows), (0, n_classes - len(counts)))
+
+    def log_shares(counts: Tensor) -> Tensor:
+        return _centred_logs(counts) if shifted_from is None else _centred_logs(counts) - _centred_logs(shifted_from)
+
+    def for_draws(scaling: Scaling, shares: Tensor) -> Scaling:
+        assert scaling.coefficients is not None
+        biases = scaling.shift + scaling.coefficients * shares
+        rarest = biases[total == total[total > 0].min()].mean()
+        return Scaling(temperature.gain * scaling.gain, biases.where(total > 0, rarest))
+
+    total = count_classes(sample)
+    shares_by_fold = [log_shares(count_classes(sample[~fold])) for fold in folds]
+    evidence = sample.targets.new_zeros(*sample.targets.shape, 1)
+    for fold, shares in zip(folds, shares_by_fold, strict=True):
+        evidence[fold] = shares[sample.columns[fold], None]
+    mean = (log_mean_prediction(sample, temperature) - sample.log_counts).clamp(min=-1e4)
+    averaged = replace(sample, draws=mean[:, None], evidence=evidence)
+    for std in _BIAS_STDS:
+        scaling, by_fold = cross_fit(
+            class_mix_form(n_classes, std, known_shift=shifted_from is not None), averaged, folds
+        )
+        yield CrossFit(for_draws(scaling, log_shares(total)), list(map(for_draws, by_fold, shares_by_fold)))
+
+
+def _centred_logs(counts: Tensor) -> Tensor:
+    logs = (counts + _PSEUDO_COUNT).log()
+    return logs - logs.mean()
+
+
+def _bank_and_evidence(
+    held_out: _HeldOutRows, training: _LabelledRows | None, folds: list[Tensor], gain: Tensor
+) -> tuple[EvidenceBank | None, Tensor]:
+    """Return the bank, if there are rows enough, and each held-out row's evidence (N, K, 3) from a bank without it."""
+
+    def evidence_at_columns(rows: _HeldOutRows, bank: EvidenceBank) -> Tensor:
+        columns, parts = rows.sample.columns[..., None].expand(-1, -1, 3), bank.chunks(rows.outputs, budgets.CHUNK)
+        return torch.cat([bank.evidence(rows.features[p], rows.outputs[p]).gather(1, columns[p]) for p in parts])
+
+    evidence = held_out.features.new_zeros(*held_out.sample.columns.shape, 3)
+    if training is not None:
+        ids = cv.near_copy_ids(training.features, training.ids, training.labels)
+        bank = EvidenceBank.fit(replace(training, ids=ids), gain)
+        return bank, evidence if bank is None else evidence_at_columns(held_out, bank)
+    # A class that only some folds' banks held would give away which fold its rows are in.
+    labels, first = held_out.labels, first_with_each_id(held_out.ids)
+    outside = [labels[first][~fold[first]].bincount(minlength=int(labels.max()) + 1) for fold in folds]
+    common = (torch.stack(outside).amin(0) >= MIN_CLUSTER_SIZE)[labels]
+    if len(labels[common].unique()) < 2:
+        return None, evidence
+    for fold in folds:
+        if (bank := EvidenceBank.fit(held_out[common & ~fold], gain)) is None:
+            return None, evidence
+        evidence[fold] = evidence_at_columns(held_out[fold], bank)
+    return EvidenceBank.fit(held_out[common], gain), evidence

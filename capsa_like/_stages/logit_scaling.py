@@ -1,364 +1,193 @@
-"""Each draw of the logits becomes gain · draw + shift + evidence · coefficients, at the least held-out NLL.
+"""The maths of calibrating logits: each draw z becomes gain · z + shift + evidence · coefficients, at the least NLL.
 
-The NLL is that of the mean over draws, so a wide posterior is allowed for. Each form of calibration maps parameters,
-under a weak prior, to those tensors. The prior keeps the numbers finite on rows without an error.
+The NLL is that of the mean probability over draws, so a wide posterior is allowed for. A `Form` maps a few parameters
+to such a `Scaling`. They have a weak prior, which keeps them finite on rows without an error.
 
-A method's draws for some held-out positions, cut down to what a calibration needs.
-
-Which calibration is kept: the simplest, unless cross-validation clearly prefers another.
+Shapes: N positions, S draws, and K columns. The columns are the model's outputs, or a few that stand for many classes.
 """
 
 import math
-from collections import deque
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from .._core.fit import Fit
 from .._core.method import Method
-from .._core.predictive import Chunk, Draws, results
-from .._core.stage import Observed
+from .._core.predictive import Draws, predictive_chunks
+from .._core.stage import ObservedBatch
 from .._kernel.covariance import matched_normal
 from .._kernel.decomposition import Family
-from .._model.inputs import padded
+from .._model.inputs import Inputs, pad_to_shape
 from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import generator
-from .features import Table, design_effect, some
+from .features import Rows
 
-NAME = "calibration"
-COUNT = "count"  # the key of the number of positions that it was learnt from
+MAX_DRAWS = 32
+MAX_COLUMNS = 32
+_LOWEST_LOGIT = -1e30  # stands for −∞
+_MASKED_MARGINS = 1e3  # a logit that is this many usual margins below the highest is that of a masked class
+_MAX_EXPECTED_IF_ABSENT = (
+    2.0  # the expected number of rows of a class, past which its absence is not put down to chance
+)
 
+# The priors' standard deviations.
+_LABEL_STD = 0.5  # of one label's log gain and shift around those that all labels share
+_COEFFICIENT_STD = 2.0  # of a coefficient, for evidence of unit spread
+_LABEL_SHIFT_STD = 0.3  # of the coefficient of a known label shift
+_WRONG_LOGIT_MEAN, _WRONG_LOGIT_STD = -4.0, 1.5  # of the log odds that a label is wrong
 
-class Candidate(NamedTuple):
-    tensors: Table
-    losses: Tensor
-    """The cross-validated NLL at each position."""
-    nats: float = 0.0
-    """By how much it has to lower the NLL of all positions together, if they are independent."""
-    standard_errors: float = 0.0
-    """By how many it has to win, besides."""
-    optimism: float = 1.0
-    """As `Stage.optimism`."""
-
-
-def best_of(candidates: dict[str, Candidate], ids: Tensor, classes: Tensor | None = None) -> str:
-    """Each candidate, from the simplest on, has to beat the best before it. Dependent rows count for less."""
-    best = "none"
-    for name, candidate in candidates.items():
-        gains = candidates[best].losses - candidate.losses
-        effect = design_effect(gains, ids, classes)
-        error = float(gains.std()) * (effect * len(gains)) ** 0.5
-        if gains.sum() > candidate.nats * effect + candidate.standard_errors * error:
-            best = name
-    return best
-
-
-def with_choice(fit: Fit, candidates: dict[str, Candidate], chosen: str, like: Tensor, *, held_out: bool) -> Fit:
-    """The fit with the chosen candidate, in the type of `like`. From training rows, "none" leaves calibration out."""
-    if chosen == "none" and not held_out:
-        return fit
-    tensors, losses, _, _, optimism = candidates[chosen]
-    tensors = {name: tensor.to(like) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
-    nll = {name: float(candidate.losses.mean()) for name, candidate in candidates.items()}
-    metadata = {"method": chosen, "nll": nll, COUNT: len(losses), "optimism": optimism, "held_out": held_out}
-    return fit.with_stage(NAME, tensors, metadata)
-
-
-DRAWS = 32
-COLUMNS = 32
-_LOWEST = -1e30  # stands for −∞
-_MASKED = 1e3  # a logit that is this many usual margins below the highest is that of a masked class
-_SURPRISING = 2.0  # the expected number of rows of a class, past which its absence is not put down to chance
-
-
-def drawn(method: Method | None, fit: Fit, observed: Observed, positions: Tensor) -> Table:
-    """At these positions of the batch: "draws" (n, S, K), and the "columns", "log_counts" and "targets" (n, K).
-
-    Without a method, the one draw is the model's own output.
-    """
-    outputs, targets = observed.tapped.outputs, observed.targets
-    classes = fit.task.family is Family.CATEGORICAL
-    parts = [positions[part] for part in chunks(len(positions), cost=outputs.shape[1], budget=budgets.LARGE_CHUNK)]
-    columns, counts = map(
-        torch.cat, zip(*(_columns(outputs[own], targets[own], classes) for own in parts), strict=True)
-    )
-    if method is None:
-        draws = outputs[positions[:, None], columns][:, None]
-    else:
-        draws = _draws(method, fit, observed, positions, columns)
-    draws = (draws - draws.amax(2, keepdim=True) if classes else draws).clamp(_LOWEST, -_LOWEST)
-    targets = targets[positions[:, None], columns]
-    table = {"draws": draws, "columns": columns, "log_counts": counts.log(), "targets": targets}
-    if fit.task.likelihood.classes_vary:
-        return {name: padded(own, [COLUMNS], _LOWEST * (name == "draws")) for name, own in table.items()}
-    return table
-
-
-def ready_to_fit(table: Table, classes: bool) -> Table:
-    """What `drawn` gave, in float64, with the "labels" (n,) among the columns if each position has one class.
-
-    No scale would save a label whose class is masked, so it is left out.
-    """
-    draws, log_counts, targets = (table[name].double() for name in ("draws", "log_counts", "targets"))
-    margins = -draws[:, 0].topk(2).values[:, 1] if classes else draws[:, 0].abs().flatten()
-    margins = margins[(margins > 0) & (margins < -_LOWEST / 2)].sort().values
-    limit = _MASKED * max(1.0, float(margins[len(margins) // 4]) if len(margins) else 1.0)
-    rows = {"draws": draws.clamp(-limit, limit), "log_counts": log_counts, "columns": table["columns"]}
-    if not classes:
-        return rows | {"targets": targets}
-    rows["targets"] = targets = targets.masked_fill(draws.amax(1) <= -limit, 0)
-    return rows | {"labels": targets.argmax(1)} if ((targets > 0).sum(1) <= 1).all() else rows
-
-
-def without_lacking(rows: Table, classes: bool) -> Table:
-    """The rows without the classes, or the binary labels, that lack a value which chance would have given them.
-
-    Rows that were split by class, or filtered, say nothing about those.
-    """
-    targets, logits = rows["targets"], rows["draws"][:, 0]
-    if not classes:
-        known, p = ~targets.isnan(), logits.sigmoid()
-        absent = torch.stack([targets, 1 - targets]).nansum(1) == 0
-        expected = (torch.stack([p, 1 - p]) * known).sum(1)
-        lacking = (absent & ((expected > _SURPRISING) | absent.all(1, keepdim=True))).any(0)
-        return rows | {"targets": targets.masked_fill(lacking, torch.nan)}
-    absent = by_class(targets, rows) == 0
-    expected = by_class((logits + rows["log_counts"]).softmax(1), rows)
-    lacking = absent & ((expected > _SURPRISING) | ((~absent).sum() < 2))
-    exact = rows["log_counts"] == 0  # the other columns each stand for many classes
-    return rows | {"shift": torch.zeros_like(targets).masked_fill(lacking[rows["columns"]] & exact, _LOWEST)}
-
-
-def by_class(values: Tensor, rows: Table) -> Tensor:
-    """The sum of `values` (n, K) for each class up to the last that the rows' columns name."""
-    columns = rows["columns"].flatten()
-    return values.new_zeros(int(columns.max()) + 1).index_add_(0, columns, values.flatten())
-
-
-def _columns(logits: Tensor, targets: Tensor, classes: bool) -> tuple[Tensor, Tensor]:
-    """Which outputs are kept, and how many each stands for.
-
-    Of many classes, the label and the likeliest stand for themselves. The rest go by rank into bins of growing
-    size, each of which has its middle class stand for it.
-    """
-    size = logits.shape[1]
-    if size <= COLUMNS or not classes:
-        return torch.arange(size, device=logits.device).expand_as(logits), torch.ones_like(logits)
-    half = COLUMNS // 2
-    growth = [round((size - COLUMNS + 1) ** (step / half)) - 1 for step in range(half + 1)]
-    edges = torch.tensor(
-        [*range(half), *(half + step + more for step, more in enumerate(growth))], device=logits.device
-    )
-    order = logits.double().clamp(-1e12, 1e12).add(targets, alpha=1e13).argsort(dim=1, descending=True, stable=True)
-    return order[:, (edges[:-1] + edges[1:] - 1) // 2], edges.diff().to(logits).expand(len(logits), -1)
-
-
-def _draws(method: Method, fit: Fit, observed: Observed, positions: Tensor, columns: Tensor) -> Tensor:
-    """Chunks come in any order and may repeat positions, so each draw is noted with the one that it belongs to."""
-    values, owners, normals = [], [], dict[int, Tensor]()
-
-    def note(chunk: Chunk, start: int) -> Chunk:
-        (inside,) = ((positions >= start) & (positions < start + chunk.outputs.shape[-2])).nonzero(as_tuple=True)
-        cost = DRAWS * chunk.outputs.shape[-1]
-        for which in (inside[part] for part in chunks(len(inside), cost=cost, budget=budgets.LARGE_CHUNK)):
-            at = positions[which] - start
-            if isinstance(chunk, Draws):
-                draws = chunk.outputs.flatten(0, -3)[:, at]
-            else:
-                if (width := chunk.covariance.width) not in normals:
-                    normals[width] = matched_normal(DRAWS, width, generator(method.seed, "link")).to(chunk.outputs)
-                draws = chunk.covariance.at(at).draw(chunk.outputs[at], normals[width])
-            values.append(draws.gather(2, columns[which].expand(len(draws), -1, -1)).flatten(0, 1))
-            owners.append(which.repeat(len(draws)))
-        return chunk
-
-    deque(results(method.predictive(observed.batch.inputs, fit), fit.task, None, note), 0)
-    draws = torch.cat(values)[torch.cat(owners).argsort(stable=True)].unflatten(0, (len(positions), -1))
-    return draws[:, :: math.ceil(draws.shape[1] / DRAWS)]
-
-
-_LABEL_SPREAD = 0.5  # the prior deviation of one label's log gain and shift from those that all share
-_COEFFICIENT_SPREAD = 2.0  # that of a coefficient, for evidence of unit spread
-_SHIFT_SPREAD = 0.3  # that of the coefficient of a known label shift
-_LEAST_GAIN = 0.5  # of the temperature's, where members' logits have to make room for evidence
-_WRONG_LOGIT, _WRONG_SPREAD = -4.0, 1.5  # the prior on the log odds that a label is wrong
-_LARGEST_PARAMETER = 40.0
-_LOG_GAINS = (0, -2, 2, -4, 4, -7, 7, -10, 10, -13, 13, -16, 16, -20, 20, -24, -28)  # from which a search starts
-
-
-class Form(Protocol):
-    """A family of calibrations. Parameters of 0 are the prior's mode."""
-
-    @property
-    def classes(self) -> bool:
-        """Whether the outputs are classes, as against binary labels."""
-
-    @property
-    def size(self) -> int:
-        """The number of parameters. The first is a log gain, or takes its place."""
-
-    def tensors(self, parameters: Tensor) -> Table: ...
+_MIN_MEMBER_GAIN = 0.5  # of the temperature's, where members' logits have to make room for evidence
+_MAX_PARAMETER = 40.0
+_START_LOG_GAINS = (0, -2, 2, -4, 4, -7, 7, -10, 10, -13, 13, -16, 16, -20, 20, -24, -28)
 
 
 @dataclass(frozen=True)
-class Temperature:
-    """Its parameters are a log gain. Binary labels have a shift too, and each a change of its own to both."""
+class LogitSample(Rows):
+    """Draws of the logits at labelled positions, with their targets. Tensors are (N, K) unless they say otherwise."""
 
-    classes: bool
-    n_outputs: int
-
-    @property
-    def size(self) -> int:
-        return 1 if self.classes else 2 + 2 * self.n_outputs * (self.n_outputs > 1)
-
-    def tensors(self, parameters: Tensor) -> Table:
-        if self.classes:
-            return {"gain": parameters.exp(), "shift": parameters.new_zeros(1)}
-        both = parameters[:2, None] + (_LABEL_SPREAD * parameters[2:].view(2, -1) if self.size > 2 else 0)
-        return {"gain": both[0].exp(), "shift": both[1]}
-
-
-@dataclass(frozen=True)
-class ClassMix:
-    """A log gain, a coefficient for the log of each class's share of the rows, and a bias for each class besides.
-
-    Under label shift the biases are those logs, which the counts tell far better than the errors do.
-    """
-
-    n_classes: int
-    spread: float
-    """The prior deviation of the biases."""
-    shifted: bool
-    """Whether label shift is known from the counts, so that the coefficient should be near 1."""
-    classes = True
-
-    @property
-    def size(self) -> int:
-        return 2 + self.n_classes
-
-    def tensors(self, parameters: Tensor) -> Table:
-        coefficient = 1 + _SHIFT_SPREAD * parameters[1:2] if self.shifted else parameters[1:2]
-        return {"gain": parameters[:1].exp(), "coefficients": coefficient, "shift": self.spread * parameters[2:]}
+    categorical: bool
+    """Whether the outputs are classes, as against binary labels."""
+    ids: Tensor
+    """The id of each position's row, (N,)."""
+    draws: Tensor
+    """(N, S, K)"""
+    columns: Tensor
+    """Which output each column is."""
+    log_counts: Tensor
+    """The log of the number of classes that each column stands for."""
+    targets: Tensor
+    label_columns: Tensor | None = None
+    """The column of each position's class, (N,), if the targets are one-hot."""
+    absent: Tensor | float = 0
+    """An offset that masks the classes which the rows lack."""
+    evidence: Tensor | None = None
+    """Terms that a scaling's coefficients weigh, (N, K, terms)."""
+    base_shift: Tensor | None = None
+    """The shift of the calibration that evidence is added to."""
 
 
-@dataclass(frozen=True)
-class WrongLabels:
-    """A log gain, and the share of labels that were replaced at random. Binary labels have one for each value."""
+class Scaling(NamedTuple):
+    """A calibration during its fit. `gain` and `shift` are (1,), or have a value for each output."""
 
-    classes: bool
-    free_gain: bool
-    size = 3
-
-    def tensors(self, parameters: Tensor) -> Table:
-        gain = parameters[:1].exp() if self.free_gain else parameters.new_ones(1)
-        wrong = F.logsigmoid(_WRONG_LOGIT + _WRONG_SPREAD * parameters[1:]) - (0 if self.classes else math.log(2))
-        return {"gain": gain, "shift": parameters.new_zeros(1), "log wrong": wrong}
-
-
-@dataclass(frozen=True)
-class Neighbours:
-    """Draws keep the temperature's gain, so that the evidence moves their centre and leaves their spread alone.
-
-    The model's own logits, as the first term, give way to it. Members have no such centre, so there the gain does.
-    Classes' biases get a weight too, since the evidence may correct what they did. A lone logit gets a shift.
-    """
-
-    classes: bool
     gain: Tensor
-    spreads: Tensor
-    """Of each term of the evidence."""
-    members: bool
-    cross_fitted: bool
-    """Leaving a row out moves its class away from it, so being close must then never count against a class."""
-    size = 4
+    shift: Tensor
+    coefficients: Tensor | None = None
+    """The weights of the sample's `evidence`."""
+    base_weight: Tensor | None = None
+    """The weight of the sample's `base_shift`."""
+    log_wrong: Tensor | None = None
+    """The log of the share of labels that were replaced at random. Binary labels have one for each value."""
 
-    def tensors(self, parameters: Tensor) -> Table:
-        weights = torch.cat([parameters[:1], parameters[1:3].clamp(min=0 if self.cross_fitted else -math.inf)])
-        gain, coefficients = self.gain, _COEFFICIENT_SPREAD * weights / self.spreads
-        if self.members:
-            gain = gain * (_LEAST_GAIN + (1 - _LEAST_GAIN) * parameters[0].exp())
+
+class Form(NamedTuple):
+    """A family of scalings. The first parameter is a log gain, or takes its place, and 0 is the prior's mode."""
+
+    n_parameters: int
+    scaling: Callable[[Tensor], Scaling]
+
+
+class CrossFit(NamedTuple):
+    """The best scaling for all rows, and that for the rows outside each fold."""
+
+    scaling: Scaling
+    by_fold: list[Scaling]
+
+
+def temperature_form(categorical: bool, n_outputs: int) -> Form:
+    """One gain. Binary labels have a shift too, and each of several deviates from the shared gain and shift."""
+    if categorical:
+        return Form(1, lambda parameters: Scaling(parameters.exp(), parameters.new_zeros(1)))
+
+    def scaling(parameters: Tensor) -> Scaling:
+        log_gain, shift = parameters[:2, None] + (_LABEL_STD * parameters[2:].view(2, -1) if n_outputs > 1 else 0)
+        return Scaling(log_gain.exp(), shift)
+
+    return Form(2 + 2 * n_outputs if n_outputs > 1 else 2, scaling)
+
+
+def class_mix_form(n_classes: int, bias_std: float, *, known_shift: bool) -> Form:
+    """A gain, a coefficient for the log of each class's share of the rows, and a bias for each class besides.
+
+    Under label shift the biases are those logs, which the counts tell far better than the errors do. So if the counts
+    show a shift, the coefficient should be near 1.
+    """
+
+    def scaling(parameters: Tensor) -> Scaling:
+        coefficient = 1 + _LABEL_SHIFT_STD * parameters[1:2] if known_shift else parameters[1:2]
+        return Scaling(parameters[:1].exp(), bias_std * parameters[2:], coefficient)
+
+    return Form(2 + n_classes, scaling)
+
+
+def wrong_labels_form(categorical: bool, *, free_gain: bool) -> Form:
+    """The share of labels that were replaced at random, with a free gain or with a gain of 1."""
+
+    def scaling(parameters: Tensor) -> Scaling:
+        gain = parameters[:1].exp() if free_gain else parameters.new_ones(1)
+        log_wrong = F.logsigmoid(_WRONG_LOGIT_MEAN + _WRONG_LOGIT_STD * parameters[1:])
+        return Scaling(gain, parameters.new_zeros(1), log_wrong=log_wrong if categorical else log_wrong - math.log(2))
+
+    return Form(3, scaling)
+
+
+def evidence_form(categorical: bool, gain: Tensor, spreads: Tensor, *, has_members: bool, cross_fitted: bool) -> Form:
+    """Coefficients for three terms of evidence with these `spreads`, on top of a calibration with this `gain`.
+
+    Draws keep that gain, so the evidence moves their centre and leaves their spread alone. The first term is the
+    model's own logits, which give way to the others. Members have no such centre, so there the gain gives way.
+    The classes' biases get a weight, since the evidence may correct what they did. A lone logit gets a shift.
+    Leaving a row out moves its class away from it, so if `cross_fitted`, being close must never count against a class.
+    """
+
+    def scaling(parameters: Tensor) -> Scaling:
+        weights = torch.cat([parameters[:1], parameters[1:3].clamp(min=0 if cross_fitted else -math.inf)])
+        new_gain, coefficients = gain, _COEFFICIENT_STD * weights / spreads
+        if has_members:
+            new_gain = gain * (_MIN_MEMBER_GAIN + (1 - _MIN_MEMBER_GAIN) * parameters[0].exp())
             coefficients = F.pad(coefficients[1:], (1, 0))
-        shift, weight = (
-            (0 * parameters[3:], 1 + parameters[3]) if self.classes else (parameters[3:], 1 + 0 * parameters[3])
-        )
-        return {"gain": gain, "shift": shift, "coefficients": coefficients, "base weight": weight}
+        if categorical:
+            return Scaling(new_gain, parameters.new_zeros(1), coefficients, base_weight=1 + parameters[3])
+        return Scaling(new_gain, parameters[3:], coefficients, base_weight=parameters.new_ones(()))
+
+    return Form(4, scaling)
 
 
-def calibrated(rows: Table, tensors: Table, classes: bool) -> Tensor:
-    """The draws of the logits, (n, S, K). A class's has the log of the number of classes that it stands for added."""
-    shift = tensors["shift"][rows["columns"]] if len(tensors["shift"]) > 1 else tensors["shift"]
-    shift = shift + rows.get("shift", 0) + (rows["log_counts"] if classes else 0)
-    if "coefficients" in tensors:
-        shift = shift + rows["evidence"] @ tensors["coefficients"]
-    if "base weight" in tensors:
-        shift = shift + tensors["base weight"] * rows["base shift"]
-    return torch.addcmul(shift[..., None, :], tensors["gain"], rows["draws"])
+def cross_fit(form: Form, sample: LogitSample, folds: list[Tensor], log_gain: float = 0) -> CrossFit:
+    """Fit a form to all rows, starting from `log_gain`, and then to the rows outside each fold."""
+    best = fit_parameters(form, sample, log_gain)
+    return CrossFit(form.scaling(best), [form.scaling(_minimise(form, sample[~fold], best, 1e-5)) for fold in folds])
 
 
-def log_mean(log_p: Tensor) -> Tensor:
-    """The log of the mean probability over the draws on axis 1."""
-    return log_p.logsumexp(1) - math.log(log_p.shape[1])
+def fit_parameters(form: Form, sample: LogitSample, log_gain: float) -> Tensor:
+    """Return the MAP parameters, searched from this first one."""
+    return _minimise(form, sample, F.pad(sample.draws.new_full((1,), log_gain), (0, form.n_parameters - 1)), 1e-9)
 
 
-def losses(rows: Table, tensors: Table, classes: bool) -> Tensor:
-    """The NLL at each position."""
-    return label_losses(rows, tensors, classes).sum(1)
-
-
-def label_losses(rows: Table, tensors: Table, classes: bool) -> Tensor:
-    """The NLL of each binary label, (n, K), or of each position's class, (n, 1)."""
-    logits, targets, wrong = calibrated(rows, tensors, classes), rows["targets"], tensors.get("log wrong")
-    if not classes:
-        positive, negative = (log_mean(F.logsigmoid(sign * logits)) for sign in (1, -1))
-        if wrong is not None:
-            kept = (-wrong.exp().sum()).log1p()
-            positive, negative = (positive + kept).logaddexp(wrong[0]), (negative + kept).logaddexp(wrong[1])
-        return -(targets.nan_to_num() * positive + (1 - targets).nan_to_num() * negative)
-    log_p = logits.log_softmax(2)
-    if "labels" in rows and wrong is None:  # which spares the other classes their average
-        of_label = log_p.gather(2, rows["labels"][:, None, None].expand(-1, log_p.shape[1], 1))
-        return -log_mean(of_label) * targets.sum(1, keepdim=True)
-    log_p = log_mean(log_p) - rows["log_counts"]
-    if wrong is not None:
-        uniform = -rows["log_counts"].logsumexp(1, keepdim=True)
-        log_p = (log_p + (-wrong[0].exp()).log1p()).logaddexp(wrong[0] + uniform)
-    return -(targets * log_p).sum(1, keepdim=True)
-
-
-def best_log_gain(rows: Table, classes: bool) -> float:
-    """A rough one, from which the search for a temperature converges on logits of any size."""
-    rows, zero = rows | {"draws": rows["draws"][:, :1]}, rows["draws"].new_zeros(1)
+def rough_log_gain(sample: LogitSample) -> float:
+    """Return a log gain from which the search for a temperature converges on logits of any size."""
+    sample, zero = replace(sample, draws=sample.draws[:, :1]), sample.draws.new_zeros(1)
 
     def objective(log_gain: float) -> float:
-        nll = losses(rows, {"gain": (zero + log_gain).exp(), "shift": zero}, classes).sum()
-        return float(nll + _negative_log_prior(zero + log_gain))
+        losses = nll(sample, Scaling((zero + log_gain).exp(), zero))
+        return float(losses.sum() + _negative_log_prior(zero + log_gain))
 
-    return min(_LOG_GAINS, key=objective)
-
-
-def cross_validated(form: Form, rows: Table, folds: list[Tensor], log_gain: float = 0) -> tuple[Table, list[Table]]:
-    """The form's best tensors for all rows, and for the rows outside each fold."""
-    best = minimum(form, rows, log_gain)
-    return form.tensors(best), [form.tensors(_descend(form, some(rows, ~fold), best, 1e-5)) for fold in folds]
+    return min(_START_LOG_GAINS, key=objective)
 
 
-def minimum(form: Form, rows: Table, log_gain: float) -> Tensor:
-    """The parameters with the highest posterior, searched from this first one."""
-    return _descend(form, rows, F.pad(rows["draws"].new_full((1,), log_gain), (0, form.size - 1)), 1e-9)
-
-
-def _descend(form: Form, rows: Table, start: Tensor, tolerance: float) -> Tensor:
-    parameters, count = start.clone().requires_grad_(), max(1, len(rows["draws"]))
+def _minimise(form: Form, sample: LogitSample, start: Tensor, tolerance: float) -> Tensor:
+    parameters = start.clone().requires_grad_()
     optimiser = torch.optim.LBFGS([parameters], max_iter=60, tolerance_change=tolerance, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        tensors = form.tensors(parameters.clamp(-_LARGEST_PARAMETER, _LARGEST_PARAMETER))
-        value = (losses(rows, tensors, form.classes).sum() + _negative_log_prior(parameters)) / count
+        scaling = form.scaling(parameters.clamp(-_MAX_PARAMETER, _MAX_PARAMETER))
+        value = (nll(sample, scaling).sum() + _negative_log_prior(parameters)) / max(1, len(sample.draws))
         value.backward()
         return value.detach()
 
@@ -367,5 +196,147 @@ def _descend(form: Form, rows: Table, start: Tensor, tolerance: float) -> Tensor
 
 
 def _negative_log_prior(parameters: Tensor) -> Tensor:
-    """Standard normal, but for the log gain, whose Student's t lets logits be of any size."""
+    """The prior is standard normal, but for the log gain, whose Student's t lets logits be of any size."""
     return 2 * (parameters[0].square() / 3).log1p() + parameters[1:].square().sum() / 2
+
+
+def nll(sample: LogitSample, scaling: Scaling) -> Tensor:
+    """Return the NLL at each position, (N,)."""
+    return nll_by_label(sample, scaling).sum(1)
+
+
+def nll_by_label(sample: LogitSample, scaling: Scaling) -> Tensor:
+    """Return the NLL of each binary label, (N, K), or of each position's class, (N, 1)."""
+    logits, targets, log_wrong = _scaled_draws(sample, scaling), sample.targets, scaling.log_wrong
+    if not sample.categorical:
+        positive, negative = _log_mean(F.logsigmoid(logits)), _log_mean(F.logsigmoid(-logits))
+        if log_wrong is not None:
+            log_right = (-log_wrong.exp().sum()).log1p()
+            positive = (positive + log_right).logaddexp(log_wrong[0])
+            negative = (negative + log_right).logaddexp(log_wrong[1])
+        return -(targets.nan_to_num() * positive + (1 - targets).nan_to_num() * negative)
+    log_p = logits.log_softmax(2)
+    if sample.label_columns is not None and log_wrong is None:  # which spares the other classes their average
+        at_label = log_p.gather(2, sample.label_columns[:, None, None].expand(-1, log_p.shape[1], 1))
+        return -_log_mean(at_label) * targets.sum(1, keepdim=True)
+    log_p = _log_mean(log_p) - sample.log_counts
+    if log_wrong is not None:
+        uniform = -sample.log_counts.logsumexp(1, keepdim=True)
+        log_p = (log_p + (-log_wrong[0].exp()).log1p()).logaddexp(log_wrong[0] + uniform)
+    return -(targets * log_p).sum(1, keepdim=True)
+
+
+def log_mean_prediction(sample: LogitSample, scaling: Scaling) -> Tensor:
+    """Return the log of the mean probability of each column's classes, (N, K)."""
+    return _log_mean(_scaled_draws(sample, scaling).log_softmax(2))
+
+
+def _scaled_draws(sample: LogitSample, scaling: Scaling) -> Tensor:
+    """Return the calibrated logits, (N, S, K). A column has the weight of all the classes that it stands for."""
+    shift = scaling.shift[sample.columns] if len(scaling.shift) > 1 else scaling.shift
+    shift = shift + sample.absent + (sample.log_counts if sample.categorical else 0)
+    if sample.evidence is not None and scaling.coefficients is not None:
+        shift = shift + sample.evidence @ scaling.coefficients
+    if sample.base_shift is not None and scaling.base_weight is not None:
+        shift = shift + scaling.base_weight * sample.base_shift
+    return torch.addcmul(shift[..., None, :], scaling.gain, sample.draws)
+
+
+def _log_mean(log_p: Tensor) -> Tensor:
+    return log_p.logsumexp(1) - math.log(log_p.shape[1])
+
+
+def sum_by_class(values: Tensor, sample: LogitSample) -> Tensor:
+    """Sum `values` (N, K) for each class, up to the last that the sample's columns name."""
+    columns = sample.columns.flatten()
+    return values.new_zeros(int(columns.max()) + 1).index_add_(0, columns, values.flatten())
+
+
+def sample_logits(method: Method | None, fit: Fit, observed: ObservedBatch, positions: Tensor) -> LogitSample:
+    """Return a method's draws at these positions of a batch. Without a method, the one draw is the model's output."""
+    outputs, targets, categorical = observed.layers.outputs, observed.targets, fit.task.family is Family.CATEGORICAL
+    parts = chunks(len(positions), cost=outputs.shape[1], budget=budgets.LARGE_CHUNK, device=outputs.device)
+    chosen = [_choose_columns(outputs[positions[part]], targets[positions[part]], categorical) for part in parts]
+    columns, counts = map(torch.cat, zip(*chosen, strict=True))
+    if method is None:
+        draws = outputs[positions[:, None], columns][:, None]
+    else:
+        draws = _draws_at(method, fit, observed.batch.inputs, positions, columns)
+    draws = (draws - draws.amax(2, keepdim=True) if categorical else draws).clamp(_LOWEST_LOGIT, -_LOWEST_LOGIT)
+    by_column = [columns, counts.log(), targets[positions[:, None], columns]]
+    if fit.task.likelihood.classes_vary:
+        draws = pad_to_shape(draws, [MAX_COLUMNS], _LOWEST_LOGIT)
+        by_column = [pad_to_shape(tensor, [MAX_COLUMNS], 0) for tensor in by_column]
+    return LogitSample(categorical, observed.ids_at(positions), draws, *by_column)
+
+
+def _choose_columns(logits: Tensor, targets: Tensor, categorical: bool) -> tuple[Tensor, Tensor]:
+    """Return which outputs are kept, and how many each stands for.
+
+    Of many classes, the label and the likeliest stand for themselves. The rest go by rank into bins of growing
+    size, each of which has its middle class stand for it.
+    """
+    size = logits.shape[1]
+    if size <= MAX_COLUMNS or not categorical:
+        return torch.arange(size, device=logits.device).expand_as(logits), torch.ones_like(logits)
+    half = MAX_COLUMNS // 2
+    bin_edges = [half + step + round((size - MAX_COLUMNS + 1) ** (step / half)) - 1 for step in range(half + 1)]
+    edges = torch.tensor([*range(half), *bin_edges], device=logits.device)
+    order = logits.double().clamp(-1e12, 1e12).add(targets, alpha=1e13).argsort(dim=1, descending=True, stable=True)
+    return order[:, (edges[:-1] + edges[1:] - 1) // 2], edges.diff().to(logits).expand(len(logits), -1)
+
+
+def _draws_at(method: Method, fit: Fit, inputs: Inputs, positions: Tensor, columns: Tensor) -> Tensor:
+    """Return draws (N, S, K) of a method's predictive. Its chunks may repeat positions, so draws are sorted last."""
+    values, owners = [], []
+    normals: dict[int, Tensor] = {}
+    for chunk, start in predictive_chunks(method.predictive(inputs, fit)):
+        n_positions, n_outputs = chunk.outputs.shape[-2:]
+        in_chunk = ((positions >= start) & (positions < start + n_positions)).nonzero()[:, 0]
+        cost, device = MAX_DRAWS * n_outputs, chunk.outputs.device
+        for part in chunks(len(in_chunk), cost=cost, budget=budgets.LARGE_CHUNK, device=device):
+            index = in_chunk[part]
+            at = positions[index] - start
+            if isinstance(chunk, Draws):
+                draws = chunk.outputs.flatten(0, -3)[:, at]
+            else:
+                if (width := chunk.covariance.width) not in normals:
+                    normals[width] = matched_normal(MAX_DRAWS, width, generator(method.seed, "link")).to(chunk.outputs)
+                draws = chunk.covariance.at(at).draw(chunk.outputs[at], normals[width])
+            values.append(draws.gather(2, columns[index].expand(len(draws), -1, -1)).flatten(0, 1))
+            owners.append(index.repeat(len(draws)))
+    draws = rearrange(torch.cat(values)[torch.cat(owners).argsort(stable=True)], "(n s) k -> n s k", n=len(positions))
+    return draws[:, :: math.ceil(draws.shape[1] / MAX_DRAWS)]
+
+
+def prepare_for_fit(sample: LogitSample, *, classes_vary: bool) -> LogitSample:
+    """Return the sample in float64, with finite logits, and without labels of masked classes, which no gain saves."""
+    draws, targets, label_columns = sample.draws.double(), sample.targets.double(), None
+    margins = -draws[:, 0].topk(2).values[:, 1] if sample.categorical else draws[:, 0].abs().flatten()
+    margins = margins[(margins > 0) & (margins < -_LOWEST_LOGIT / 2)].sort().values
+    limit = _MASKED_MARGINS * max(1.0, float(margins[len(margins) // 4]) if len(margins) else 1.0)
+    if sample.categorical:
+        targets = targets.masked_fill(draws.amax(1) <= -limit, 0)
+        label_columns = targets.argmax(1) if ((targets > 0).sum(1) <= 1).all() else None
+    sample = replace(sample, draws=draws.clamp(-limit, limit), log_counts=sample.log_counts.double())
+    sample = replace(sample, targets=targets, label_columns=label_columns)
+    return sample if classes_vary else _without_absent_classes(sample)
+
+
+def _without_absent_classes(sample: LogitSample) -> LogitSample:
+    """Mask the classes, or the binary labels, that lack a value which chance would have given them.
+
+    Rows that were split by class, or filtered, say nothing about those.
+    """
+    targets, logits = sample.targets, sample.draws[:, 0]
+    if not sample.categorical:
+        p = logits.sigmoid()
+        absent = torch.stack([targets, 1 - targets]).nansum(1) == 0
+        expected = (torch.stack([p, 1 - p]) * ~targets.isnan()).sum(1)
+        masked = (absent & ((expected > _MAX_EXPECTED_IF_ABSENT) | absent.all(1, keepdim=True))).any(0)
+        return replace(sample, targets=targets.masked_fill(masked, torch.nan))
+    absent = sum_by_class(targets, sample) == 0
+    expected = sum_by_class((logits + sample.log_counts).softmax(1), sample)
+    masked = absent & ((expected > _MAX_EXPECTED_IF_ABSENT) | ((~absent).sum() < 2))
+    masked = masked[sample.columns] & (sample.log_counts == 0)  # the other columns each stand for many classes
+    return replace(sample, absent=torch.zeros_like(targets).masked_fill(masked, _LOWEST_LOGIT))

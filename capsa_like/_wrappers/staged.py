@@ -1,4 +1,4 @@
-"""The wrappers that add a stage to any other or to a bare model, and the one line that has them all."""
+"""The wrappers that add calibration or novelty to a model or to another wrapper, and `wrap`, which has both."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Unpack, overload
@@ -7,7 +7,7 @@ from torch import nn
 
 from .._errors import OptionError, check_choice
 from .._model.run import OutputFn
-from .._stages.calibration import METHODS, Calibration, chosen
+from .._stages.calibration import METHODS, Calibration, chosen_method
 from .._stages.novelty import Novelty
 from .base import Wrapper
 from .heads import MultiHead
@@ -18,18 +18,21 @@ _CALIBRATION, _NOVELTY = "calibration", "novelty"
 
 
 class _Staged(Wrapper):
+    """The base of the wrappers that add a stage. It reports on all the stages inside, whichever is outermost."""
+
     @property
     def method_(self) -> str | None:
         """The calibration in use: "temperature", "class_mix", "neighbours", "noise" or "dispersion".
 
         It is "none" if nothing helped, and `None` if calibration was left out.
         """
-        return chosen(self._estimator.required_fit())
+        return chosen_method(self._estimator.required_fit())
 
     def summary(self) -> str:
-        """What `fit` chose, and what that gained on held-out rows."""
+        """Describe what `fit` chose, and what that gained on held-out rows."""
         estimator = self._estimator
-        fit, sources = estimator.required_fit(), [own.name for own in estimator.nest.levels.values() if not own.stage]
+        fit = estimator.required_fit()
+        sources = [level.name for level in estimator.nest.levels.values() if not level.stage]
         lines = [f"Task: {fit.task.likelihood.name}."]
         if fit.noise is not None and fit.noise.isnan().any():
             lines[0] += " Without targets its noise is unknown, so aleatoric and total are NaN."
@@ -37,10 +40,10 @@ class _Staged(Wrapper):
         return "\n".join([*lines, *filter(None, (stage.summary(fit) for stage in estimator.pipeline.stages))])
 
     def extra_repr(self) -> str:
-        fit, own = self._estimator.fit, super().extra_repr()
+        fit, text = self._estimator.fit, super().extra_repr()
         if fit is None or _CALIBRATION not in self._estimator.nest.levels:
-            return own
-        return f"{own}, calibration: {chosen(fit) or 'left out'}"
+            return text
+        return f"{text}, calibration: {chosen_method(fit) or 'left out'}"
 
 
 class CalibrationWrapper(_Staged):
@@ -80,17 +83,16 @@ class CalibrationWrapper(_Staged):
         check_choice("method", method, ["auto", *METHODS])
         if not isinstance(required, bool):
             raise OptionError(f"required must be True or False, but it is {required!r}.")
-        own, stage = {"method": method, "required": required}, Calibration(method, required=required)
-        super().__init__(
-            model, Level(_CALIBRATION, "CalibrationWrapper", own, stage=stage, free=("required",)), options
-        )
+        stage, settings = Calibration(method, required=required), {"method": method, "required": required}
+        level = Level(_CALIBRATION, "CalibrationWrapper", settings, stage=stage, free=("required",))
+        super().__init__(model, level, options)
 
 
 class NoveltyWrapper(_Staged):
     """Adds `novelty` to a result: how unusual each row is. It needs no labels.
 
-    `novelty` is −log of the chance that a familiar row looks as unusual, so 3 is one in 20. Held-out rows, passed to
-    `fit` as `validation`, make that scale more exact. For a promised rate of false alarms, use
+    `novelty` is −log of the chance that an in-distribution row looks as unusual, so 3 is one in 20. Held-out rows,
+    passed to `fit` as `validation`, make that scale more exact. For a promised rate of false alarms, use
     [`NoveltyRule`][capsa_like.NoveltyRule].
 
     Args:

@@ -16,18 +16,18 @@ from zoo_models import Net
 
 import capsa_like as cl
 from capsa_like._stages.features import covariance, ledoit_wolf
-from capsa_like._stages.novelty import fit_tail, surprise
+from capsa_like._stages.novelty import fit_tails, surprisal
 
 
 def test_the_tail_of_an_exponential_score_is_the_score():
-    tail, scores = fit_tail(torch.empty(50_000).exponential_(), 0.01), torch.linspace(0, 12, 50)
-    assert_close(surprise(scores[:, None], tail[None])[:, 0], scores, rtol=0.08, atol=0.02)
+    tail, scores = fit_tails(torch.empty(50_000, 1).exponential_(), 0.01), torch.linspace(0, 12, 50)
+    assert_close(surprisal(scores[:, None], tail)[:, 0], scores, rtol=0.08, atol=0.02)
 
 
 def test_tied_scores_are_not_surprising_whatever_their_rounding():
-    tail = fit_tail(torch.full((100,), 7.0), 0.01)
-    found = surprise(torch.tensor([[7.0], [7.00001], [8.0]]), tail[None])[:, 0]
-    assert found[:2].max() < 0.01 and found[2] > 10
+    tail = fit_tails(torch.full((100, 1), 7.0), 0.01)
+    surprisals = surprisal(torch.tensor([[7.0], [7.00001], [8.0]]), tail)[:, 0]
+    assert surprisals[:2].max() < 0.01 and surprisals[2] > 10
 
 
 def test_the_shrinkage_is_scikit_learns():

@@ -236,11 +236,12 @@ def test_the_state_holds_no_row_and_is_bounded(monkeypatch):
         y = torch.cat([torch.tensor([3]), x[1:, :3].argmax(1)])
         rows = [torch.cat([own, own[1:2].expand_as(own)]) for own in (x, y)]
         wrapped = quietly(staged(head, "neighbours").fit, *rows, validation=(held_out, held_out[:, :3].argmax(1)))
-        state, unit = wrapped._estimator.fit.stages, nn.functional.normalize
-        whitened = (unit(x - state["calibration/origin"]) - state["calibration/middle"]) @ state["calibration/metric"]
-        for name, points in (("novelty", unit(x)), ("calibration", unit(whitened))):
-            assert (points @ state[f"{name}/centres"].T).max() < 0.97
-        assert state["calibration/classes"].tolist() == [0, 1, 2]
+        calibration, novelty = wrapped._estimator.fit.stage_states
+        bank, unit = calibration.correction.bank, nn.functional.normalize
+        whitened = (unit(x - bank.feature_mean) - bank.unit_mean) @ bank.cosine_whitening
+        assert (unit(x) @ novelty.reference.centres.T).max() < 0.97
+        assert (unit(whitened) @ bank.centres.T).max() < 0.97
+        assert bank.classes.tolist() == [0, 1, 2]
         sizes.append(wrapped.get_extra_state().numel())
     assert sizes[1] < 1.2 * sizes[0]
 
