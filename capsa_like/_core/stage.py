@@ -150,8 +150,8 @@ def fit_learners(learners: Sequence[Learner], method: Method, fit: Fit, sets: Se
             require_unseen(held_out_ids, training_ids)
             held_out_agreement.require_like(training_agreement, sets.training.ranks)
 
-    if plain.layer and plain.layer.post_head.learning:
-        plain.layer.post_head.merge(sets.first.ranks.gather("the last layer", plain.layer.post_head))
+    if plain.layer:
+        plain.layer.merge_ranks(sets.first)
     if reads_features:
         fit = replace(fit, feature_source=FeatureSource(plain.layer.spec if plain.layer else None, plain.sites))
     if (padding := padding_id(plain.model)) is not None:
