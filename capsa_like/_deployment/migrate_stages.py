@@ -30,7 +30,7 @@ def stage_states(
 
 
 def _calibration_state(tensors: dict[str, Tensor], facts: dict[str, Any]) -> CalibrationState:
-    """Before format 6, there was no "logit scale", "mean factor", "lowest" or "held_out"."""
+    """Early formats lack "logit scale", "mean factor", "lowest", "optimism" and "held_out"."""
     method = facts["method"]
     correction: LogitCorrection | NoiseScaling | None = None
     if method == "neighbours":
@@ -46,8 +46,8 @@ def _calibration_state(tensors: dict[str, Tensor], facts: dict[str, Any]) -> Cal
         correction = NoiseScaling(tensors["gain"], local)
     elif method != "none":
         correction = NoiseScaling(tensors["gain"], quadratic=tensors.get("quadratic"))
-    held_out = facts.get("held_out", True)
-    return CalibrationState(method, correction, facts["nll"], facts["count"], facts["optimism"], held_out)
+    facts = {"optimism": 1.0, "held_out": True} | facts
+    return CalibrationState(method, correction, facts["nll"], facts["count"], facts["optimism"], facts["held_out"])
 
 
 def _novelty_state(tensors: dict[str, Tensor], facts: dict[str, Any], sites: list[Site]) -> novelty.NoveltyState:
