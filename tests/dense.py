@@ -15,11 +15,13 @@ def jacobian(model, names, x, class_dim=-1):
         return out.flatten(0, -2)
 
     values = tuple(parameters[name].detach() for name in names)
-    own = outputs(*values).detach()
-    tall = own.numel() > 4 * sum(value.numel() for value in values)  # a pass for each weight is then quicker
+    trained_outputs = outputs(*values).detach()
+    tall = trained_outputs.numel() > 4 * sum(
+        value.numel() for value in values
+    )  # a pass for each weight is then quicker
     options = {"strategy": "forward-mode", "vectorize": True} if tall else {}
     parts = torch.autograd.functional.jacobian(outputs, values, **options)
-    return own, torch.cat([part.flatten(2) for part in parts], -1)
+    return trained_outputs, torch.cat([part.flatten(2) for part in parts], -1)
 
 
 def output_hessians(outputs, task, variance=None):

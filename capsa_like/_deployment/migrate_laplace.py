@@ -10,14 +10,12 @@ from .._autodiff.last_layer import LastLayerSpec
 from .._core.fit import by_folder
 from .._laplace.last_layer import LastLayerState
 from .._laplace.network import NetworkState
-from .._laplace.posterior import Factor, LaplaceState, Posterior, Standardisation
+from .._laplace.posterior import Factor, Posterior, Standardisation
 
 _BLOCK_KEYS = ("name", "kind", "groups", "results", "features", "start", "transposed", "bias", "bias_start")
 
 
-def laplace_state(
-    tensors: dict[str, Tensor], facts: dict[str, Any], last_layer: LastLayerSpec | None
-) -> Any:
+def laplace_state(tensors: dict[str, Tensor], facts: dict[str, Any], last_layer: LastLayerSpec | None) -> Any:
     """Return the state of a Laplace fit, or None if these are not one's."""
     if "factors" in facts:
         return _network_laplace_state(tensors, facts)

@@ -1,4 +1,4 @@
-"""The structures in which the GGN H = Σ JᵀΛJ is summed: its diagonal, the full matrix, KFAC and EKFAC.
+"""The structures in which the GGN H = Σ JᵀΛJ is summed: its diagonal, KFAC, EKFAC and the full matrix.
 
 Each is one class, which both collectors feed. For a linear last layer, H = Σₚ Λₚ ⊗ aₚaₚᵀ in closed form, over positions
 p with features aₚ (D,) and a Hessian Λₚ (Z, Z) in the pre-activations. For other layers, autodiff supplies the
@@ -137,54 +137,6 @@ class Diagonal(Curvature):
         return Eigen(values, basis.left, basis.right)
 
 
-class Full(Curvature):
-    """H itself, (1, N, N) over all N weights, in float64."""
-
-    name = "full"
-    joint = True
-    decomposition = JointGGN
-
-    def __init__(self, block: Block, like: Tensor, parts: list[Block] | None = None):
-        """`parts` are the blocks that lie end to end in `block`."""
-        super().__init__(block, like)
-        self._parts = parts or [block]
-        self.total = like.new_zeros(1, block.size, block.size, dtype=torch.float64)
-
-    @classmethod
-    def for_blocks(cls, blocks: list[Block], like: Tensor) -> list[Curvature]:
-        column = Block("all", "flat", 1, sum(block.size for block in blocks), 1)
-        return [cls(column, like, blocks)]
-
-    def add_features(self, features: Tensor, hessian: Hessian) -> None:
-        hessians = rearrange(hessian.dense(), "position z y -> z 1 y position").contiguous()
-        columns = rearrange(features, "position d -> d 1 position").contiguous()
-        total = self.total.view(-1, features.shape[1])  # (Z·D·Z, D)
-        budget = max(2 * budgets.CHUNK, min(budgets.HUGE_CHUNK, 4 * total.numel()))
-        for rows in chunks(len(features), cost=len(total), budget=budget, device=features.device):
-            total.addmm_((hessians[..., rows] * columns[..., rows]).flatten(0, 2), features[rows])
-
-    def add_jacobians(self, jacobians: Source) -> None:
-        if (jacobian := joined_jacobian(self._parts, jacobians)) is not None:
-            _add_outer_products(self.total, jacobian.matrices.squeeze(-1))
-
-    def standardise(self, standardisation: Standardisation) -> None:
-        self.total = standardisation.outer_products(self.total)
-
-    def eigen(self, scale: Tensor | None) -> Eigen:
-        assert scale is not None
-        column = scale.expand(self.block.shape).reshape(-1, 1)
-        values, vectors = eigh((column * self.total).mul_(column.T))
-        return Eigen(values.view(self.block.shape), vectors.contiguous())
-
-    @staticmethod
-    def peak_values(n_preactivations: int, n_features: int) -> int:
-        return 5 * (n_preactivations * n_features) ** 2
-
-    @classmethod
-    def peak_bytes(cls, blocks: Sequence[Block], itemsize: int) -> int:
-        return torch.float64.itemsize * cls.peak_values(sum(block.size for block in blocks), 1)
-
-
 class KFAC(Curvature):
     """H ≈ G ⊗ A (Martens and Grosse, 2015; Ritter, Botev and Barber, 2018). It is exact if all positions share one Λ.
 
@@ -317,6 +269,54 @@ class EKFAC(KFAC):
         whole, part = self.diagonal_in(corrected.basis), on_sample.diagonal_in(corrected.basis)
         is_sampled = part > 1e-9 * whole
         corrected.total.div_(part).masked_fill_(~is_sampled, 1).mul_(whole)
+
+
+class Full(Curvature):
+    """H itself, (1, N, N) over all N weights, in float64."""
+
+    name = "full"
+    joint = True
+    decomposition = JointGGN
+
+    def __init__(self, block: Block, like: Tensor, parts: list[Block] | None = None):
+        """`parts` are the blocks that lie end to end in `block`."""
+        super().__init__(block, like)
+        self._parts = parts or [block]
+        self.total = like.new_zeros(1, block.size, block.size, dtype=torch.float64)
+
+    @classmethod
+    def for_blocks(cls, blocks: list[Block], like: Tensor) -> list[Curvature]:
+        column = Block("all", "flat", 1, sum(block.size for block in blocks), 1)
+        return [cls(column, like, blocks)]
+
+    def add_features(self, features: Tensor, hessian: Hessian) -> None:
+        hessians = rearrange(hessian.dense(), "position z y -> z 1 y position").contiguous()
+        columns = rearrange(features, "position d -> d 1 position").contiguous()
+        total = self.total.view(-1, features.shape[1])  # (Z·D·Z, D)
+        budget = max(2 * budgets.CHUNK, min(budgets.HUGE_CHUNK, 4 * total.numel()))
+        for rows in chunks(len(features), cost=len(total), budget=budget, device=features.device):
+            total.addmm_((hessians[..., rows] * columns[..., rows]).flatten(0, 2), features[rows])
+
+    def add_jacobians(self, jacobians: Source) -> None:
+        if (jacobian := joined_jacobian(self._parts, jacobians)) is not None:
+            _add_outer_products(self.total, jacobian.matrices.squeeze(-1))
+
+    def standardise(self, standardisation: Standardisation) -> None:
+        self.total = standardisation.outer_products(self.total)
+
+    def eigen(self, scale: Tensor | None) -> Eigen:
+        assert scale is not None
+        column = scale.expand(self.block.shape).reshape(-1, 1)
+        values, vectors = eigh((column * self.total).mul_(column.T))
+        return Eigen(values.view(self.block.shape), vectors.contiguous())
+
+    @staticmethod
+    def peak_values(n_preactivations: int, n_features: int) -> int:
+        return 5 * (n_preactivations * n_features) ** 2
+
+    @classmethod
+    def peak_bytes(cls, blocks: Sequence[Block], itemsize: int) -> int:
+        return torch.float64.itemsize * cls.peak_values(sum(block.size for block in blocks), 1)
 
 
 def _dense_factors(block: Block) -> tuple[bool, bool]:

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from problems import problem, snapshot
-from test_network import CURVATURES, laplace
+from test_network import laplace
 from torch import nn
 from torch.testing import assert_close
 from zoo_models import Net
@@ -20,11 +20,18 @@ def both(model, x, y, curvature, **options):
         yield laplace(model, curvature, backend=backend, **options).fit(x, y, batch_size=8).covariance(x[:5])
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("curvature", CURVATURES)
-@pytest.mark.parametrize("layers", ["all", "last", ["0"]])
-@pytest.mark.parametrize("task", ["classification", "binary", "regression"])
+@pytest.mark.parametrize(
+    ("task", "layers", "curvature"),
+    [
+        ("classification", "all", "kfac"),
+        ("classification", "last", "full"),
+        ("binary", ["0"], "diagonal"),
+        ("binary", "all", "ekfac"),
+        ("regression", "last", "kfac"),
+        ("regression", ["0"], "full"),
+    ],
+)
 def test_it_agrees_with_the_native_back_end(task, layers, curvature):
     outputs = {"classification": 3, "binary": 1, "regression": 2}[task]
     trunk = nn.Conv2d(2, 3, 3, padding=1), nn.ReLU(True), nn.MaxPool2d(2), nn.Flatten(), nn.Dropout(), nn.Linear(12, 4)
@@ -60,8 +67,8 @@ def test_the_curvature_is_backpacks(monkeypatch):
     weight = DiagGGNLinear.weight
     monkeypatch.setattr(DiagGGNLinear, "weight", lambda *args: 1.005 * weight(*args))
     model, (_, x, y) = nn.Linear(4, 3, bias=False).double(), problem()
-    theirs, ours = both(model, x.double(), y, "diagonal", prior=1e-9)
-    assert_close(1.005 * theirs, ours)
+    backpack, native = both(model, x.double(), y, "diagonal", prior=1e-9)
+    assert_close(1.005 * backpack, native)
 
 
 @pytest.mark.parametrize(

@@ -138,11 +138,18 @@ def sentences():
     return ids, torch.randint(3, (14, 5)).masked_fill(ids == 0, -100)
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("sampled", [False, True])
-@pytest.mark.parametrize("curvature", ["kfac", "ekfac", "diagonal"])
-@pytest.mark.parametrize("kind", ["attention", "convolution", "recurrent"])
+@pytest.mark.parametrize(
+    ("kind", "curvature", "sampled"),
+    [
+        ("attention", "kfac", True),
+        ("attention", "diagonal", False),
+        ("convolution", "ekfac", True),
+        ("convolution", "kfac", False),
+        ("recurrent", "diagonal", True),
+        ("recurrent", "ekfac", False),
+    ],
+)
 def test_padding_and_batches_do_not_change_a_fit(kind, curvature, sampled, monkeypatch):
     if sampled:
         monkeypatch.setattr("capsa_like._runtime.budgets.EXACT_GGN", 0)
@@ -194,7 +201,7 @@ def test_a_category_that_one_late_row_has_is_not_left_to_chance(curvature):
     model = nn.Sequential(nn.Linear(8, 6), nn.Tanh(), nn.Linear(6, 3))
     x = torch.cat([torch.randn(600, 2), F.pad(torch.eye(6), (0, 0, 594, 0))], 1)
     options = {"task": "regression", "noise_std": 0.05}
-    exact, sampled = (laplace(model, curvature, fisher=own, **options).fit(x) for own in ("exact", "sampled"))
+    exact, sampled = (laplace(model, curvature, fisher=name, **options).fit(x) for name in ("exact", "sampled"))
     assert_close(sampled(x[-6:]).epistemic, exact(x[-6:]).epistemic, rtol=0.1, atol=0)
 
 
@@ -218,21 +225,21 @@ def test_the_prior_is_tried_on_one_bag_at_a_time_if_the_model_takes_no_more():
     bags, plain, x = Bag(4, 3), nn.Linear(4, 3), 9 * torch.randn(20, 5, 4)
     plain.load_state_dict(bags.state_dict())
     y = plain(x.mean(1)).argmax(1)
-    found = laplace(bags, prior=None).fit(list(zip(x.split(1), y.split(1), strict=True))).prior_precision_
-    assert_close(found, laplace(plain, prior=None).fit(x.mean(1), y).prior_precision_, rtol=1e-3, atol=0)
+    precision = laplace(bags, prior=None).fit(list(zip(x.split(1), y.split(1), strict=True))).prior_precision_
+    assert_close(precision, laplace(plain, prior=None).fit(x.mean(1), y).prior_precision_, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
-def test_kept_jacobians_give_the_prior_and_the_noise_of_fresh_ones(task, monkeypatch):
+def test_cached_jacobians_give_the_prior_and_the_noise_of_fresh_ones(task, monkeypatch):
     model = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh(), nn.Flatten(), nn.LayerNorm(9), nn.Linear(9, 3))
     model[4].weight.data *= 10
     x = torch.randn(60, 2, 4)
     y = model(x).argmax(1) if task == "classification" else model(x).detach() + torch.randn(60, 3)
-    kept = laplace(model, prior=None).fit(x[:40], y[:40], validation=(x[40:], y[40:]))
+    cached = laplace(model, prior=None).fit(x[:40], y[:40], validation=(x[40:], y[40:]))
     monkeypatch.setattr("capsa_like._runtime.budgets.KEPT_JACOBIANS", 0)
     fresh = laplace(model, prior=None).fit(x[:40], y[:40], validation=(x[40:], y[40:]))
-    assert_close(kept.prior_precision_, fresh.prior_precision_, rtol=1e-3, atol=0)
-    assert_close(kept(x).total, fresh(x).total, rtol=1e-3, atol=0)
+    assert_close(cached.prior_precision_, fresh.prior_precision_, rtol=1e-3, atol=0)
+    assert_close(cached(x).total, fresh(x).total, rtol=1e-3, atol=0)
 
 
 @pytest.mark.slow

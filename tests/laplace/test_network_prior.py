@@ -45,14 +45,19 @@ def test_the_log_evidence_of_ridge_regression_is_its_marginal_likelihood():
 @pytest.mark.parametrize("curvature", CURVATURES)
 def test_evidence_rules_reach_their_maxima(curvature):
     model, x, y = double_problem()
-    common, each = (laplace(model, curvature, rule).fit(x, y) for rule in ("evidence", "evidence_per_layer"))
-    assert each.log_evidence_ > common.log_evidence_
-    best = dict(zip(["body.0", "body.1.weight", "body.1.bias", "head"], each.prior_precision_.tolist(), strict=True))
+    common, per_layer = (laplace(model, curvature, rule).fit(x, y) for rule in ("evidence", "evidence_per_layer"))
+    assert per_layer.log_evidence_ > common.log_evidence_
+    best = dict(
+        zip(["body.0", "body.1.weight", "body.1.bias", "head"], per_layer.prior_precision_.tolist(), strict=True)
+    )
     for factor in (0.9, 1.1):
         moved = factor * common.prior_precision_[0].item()
         assert laplace(model, curvature, moved).fit(x, y).log_evidence_ < common.log_evidence_
         for name, value in best.items():
-            assert laplace(model, curvature, best | {name: factor * value}).fit(x, y).log_evidence_ < each.log_evidence_
+            assert (
+                laplace(model, curvature, best | {name: factor * value}).fit(x, y).log_evidence_
+                < per_layer.log_evidence_
+            )
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +76,9 @@ def confident():
 
 def test_the_automatic_prior_spends_its_tolerance_and_no_more(confident):
     model, (x, y), _, _ = confident
-    own = model(x).detach().log_softmax(1)
-    added = (own.exp() * (own - laplace(model, prior=None, n_samples=1000).fit(x, y)(x).logits)).sum()
-    assert added.item() == pytest.approx(0.1 - 0.01 * (own.exp() * own).sum().item(), rel=0.35)
+    log_p = model(x).detach().log_softmax(1)
+    added = (log_p.exp() * (log_p - laplace(model, prior=None, n_samples=1000).fit(x, y)(x).logits)).sum()
+    assert added.item() == pytest.approx(0.1 - 0.01 * (log_p.exp() * log_p).sum().item(), rel=0.35)
 
 
 def test_the_automatic_prior_keeps_the_loss_where_the_evidence_does_not(confident):
@@ -119,10 +124,17 @@ def test_the_curvature_uses_the_noise_that_is_reported(outputs, prior):
         assert_close(out.epistemic, expected, rtol=0.01 if outputs > 1 else 1e-6, atol=0)
 
 
-@pytest.mark.sparse
 @pytest.mark.slow
-@pytest.mark.parametrize("prior", [None, "evidence", "evidence_per_layer"])
-@pytest.mark.parametrize("curvature", CURVATURES)
+@pytest.mark.parametrize(
+    ("prior", "curvature"),
+    [
+        (None, "ekfac"),
+        (None, "full"),
+        ("evidence", "kfac"),
+        ("evidence_per_layer", "diagonal"),
+        ("evidence_per_layer", "full"),
+    ],
+)
 def test_automatic_choices_ignore_the_units_and_zero_point_of_each_target(prior, curvature):
     in_weights = curvature in ("full", "kfac")
     model, x, y = double_problem("regression")
