@@ -79,11 +79,9 @@ def correct_noise(method: Method, result: FitResult, data: Data, validation: Dat
     if not likelihood.fits_noise:
         return fit
     if method.options["noise_std"] is None:
-        if validation is None:
-            return _with_noise_by_position(
-                correct_for_memorisation(method, result, data), result.training.sums_by_position
-            )
-        return _with_noise_by_position(fit, result.validation.sums_by_position)
+        if validation is not None:
+            return _with_noise_by_position(fit, result.validation.sums_by_position)
+        return _with_noise_by_position(correct_for_memorisation(method, result, data), result.training.sums_by_position)
     if method.options.get("prior_precision") is not None:  # the user has stated the whole Bayesian model
         return fit
     misfit = _find_misfit(method, fit, result.training.rows, data, validation)

@@ -54,8 +54,8 @@ def test_each_binary_label_gets_platts_scale_and_shift(labels):
     y, model = x.sigmoid().bernoulli(), scaled(labels, torch.linspace(0.5, 2, labels), torch.linspace(1, -1, labels))
     out = cl.CalibrationWrapper(model, method="temperature").fit(validation=(x, y))(x)
     for label in range(labels):
-        own, targets = model(x).detach()[:, label, None].cpu(), y[:, label].cpu()
-        expected = LogisticRegression(C=1e6).fit(own, targets).predict_proba(own)[:, 1]
+        logits, targets = model(x).detach()[:, label, None].cpu(), y[:, label].cpu()
+        expected = LogisticRegression(C=1e6).fit(logits, targets).predict_proba(logits)[:, 1]
         assert_close(out.prediction[:, label], torch.tensor(expected).float(), atol=0.01, rtol=0)
 
 
@@ -112,9 +112,9 @@ def test_the_evidence_leaves_the_posteriors_spread_alone():
 
 def test_a_class_too_rare_for_a_centre_keeps_its_odds():
     (x, y), held_out, test = clusters(600), clusters(300), clusters(50)[0]
-    kept = (y < 3) | ((y == 3).cumsum(0) < 5)
+    chosen = (y < 3) | ((y == 3).cumsum(0) < 5)
     outs = [
-        quietly(cl.CalibrationWrapper(ignoring(4), method=method).fit, x[kept], y[kept], validation=held_out)(test)
+        quietly(cl.CalibrationWrapper(ignoring(4), method=method).fit, x[chosen], y[chosen], validation=held_out)(test)
         for method in ("temperature", "neighbours")
     ]
     top = test[:, :3].argmax(1, keepdim=True)
@@ -168,7 +168,7 @@ def test_a_predicted_variance_gets_one_scale():
 def test_auto_keeps_a_stated_noise_and_leaves_poisson_counts_alone():
     (x, y, _), held_out = noisy(200), noisy(200)[:2]
     assert cl.wrap(exact_mean(), noise_std=2).fit(x, y, validation=held_out)(x).aleatoric.eq(4).all()
-    counts = [(own, torch.poisson(own[:, :2].exp())) for own in (x, held_out[0])]
+    counts = [(rows, torch.poisson(rows[:, :2].exp())) for rows in (x, held_out[0])]
     wrapped = cl.wrap(exact_mean(), task="count").fit(*counts[0], validation=counts[1])
     assert wrapped.method_ == "none" and wrapped(x).aleatoric.equal(wrapped(x).prediction)
 

@@ -28,9 +28,9 @@ def nll_ratio(wrapped, right_logits, x, y):
 @pytest.mark.parametrize(("classes", "sort"), [(8, False), (8, True), (60, False)])
 def test_the_class_mix_is_learnt_as_bayes_rule_gives_it(classes, sort):
     (model, rows), mix = gaussian_classes(classes=classes), torch.logspace(0, -1.7, classes)
-    (known, labels), (x, y) = rows(1000, mix), rows(4000, mix)
+    (inputs, labels), (x, y) = rows(1000, mix), rows(4000, mix)
     order = labels.argsort() if sort else slice(None)
-    wrapped = cl.CalibrationWrapper(model).fit(validation=(known[order], labels[order]))
+    wrapped = cl.CalibrationWrapper(model).fit(validation=(inputs[order], labels[order]))
     assert wrapped.method_ == "class_mix" and nll_ratio(wrapped, model(x) + mix.log(), x, y) < 1.03
 
 
@@ -81,9 +81,9 @@ def test_logits_of_any_size(sharpness):
 )
 def test_near_copies_count_as_one_row(shuffled, noise, gain):
     model, rows = gaussian_classes()
-    (known, labels), (x, y) = rows(70), rows(4000)
+    (inputs, labels), (x, y) = rows(70), rows(4000)
     order = torch.randperm(420) if shuffled else torch.arange(420)
-    copies = known.repeat_interleave(6, 0) + noise * torch.randn(420, 64)
+    copies = inputs.repeat_interleave(6, 0) + noise * torch.randn(420, 64)
     views = copies * (gain * torch.randn(420, 1)).exp(), labels.repeat_interleave(6)
     wrapped = cl.wrap(model).fit(validation=(views[0][order], views[1][order]))
     assert nll_ratio(wrapped, model(x), x, y) < 1.05 and (wrapped(x).novelty > 3).float().mean() < 0.15
@@ -129,7 +129,7 @@ def test_overdispersed_counts_get_the_negative_binomials_variance(given_as):
 
 
 @pytest.mark.parametrize("make", [cl.wrap, cl.CalibrationWrapper])
-def test_learnt_noise_does_not_narrow_the_interval_of_an_unfamiliar_row(make):
+def test_fitted_noise_does_not_narrow_the_interval_of_an_ood_row(make):
     model = nn.Linear(3, 1)
 
     def rows(count):

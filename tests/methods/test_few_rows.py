@@ -60,19 +60,19 @@ def surrogate(rows):
 @pytest.mark.parametrize("kind", WRAPPERS)
 @pytest.mark.parametrize("noise_std", [None, 0.001])
 def test_intervals_of_networks_that_interpolate_a_few_rows(kind, noise_std):
-    found = [
+    results = [
         coverage_and_width(WRAPPERS[kind](model, noise_std=noise_std).fit(*runs)(x), y)
         for model, runs, (x, y) in map(surrogate, [24] if kind == "wrap" else [5, 9, 12, 15, 24])
     ]
-    coverage, width = torch.stack(found).T
+    coverage, width = torch.stack(results).T
     assert coverage.mean() > 0.8 and width.log().mean().exp() < 4
 
 
 def test_a_linear_model_on_few_rows_gets_its_leave_one_out_error():
     x = torch.randn(15, 4)
     y = x[:, :1] + 0.3 * torch.randn(15, 1)
-    each = torch.eye(15, dtype=torch.bool)
-    left_out = torch.cat([least_squares(x[~row], y[~row])(x[row]) - y[row] for row in each]).square().mean()
+    masks = torch.eye(15, dtype=torch.bool)
+    left_out = torch.cat([least_squares(x[~row], y[~row])(x[row]) - y[row] for row in masks]).square().mean()
     assert 1 < cl.LaplaceWrapper(least_squares(x, y)).fit(x, y).noise_std_ ** 2 / left_out < 1.5
 
 

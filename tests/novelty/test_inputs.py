@@ -153,8 +153,8 @@ def test_rounding_does_not_move_the_score_of_a_popular_input():
 
 
 def test_runs_of_one_subject_do_not_tighten_the_scale():
-    def subjects(count, each):
-        return torch.randn(count, 1, 32).add(0.5 * torch.randn(count, each, 32)).flatten(0, 1)
+    def subjects(count, n_views):
+        return torch.randn(count, 1, 32).add(0.5 * torch.randn(count, n_views, 32)).flatten(0, 1)
 
     wrapped = cl.NoveltyWrapper(nn.Linear(32, 3)).fit(subjects(40, 40))
     assert (wrapped(subjects(1000, 1)).novelty > 3).float().mean() < 0.12

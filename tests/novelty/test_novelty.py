@@ -116,7 +116,7 @@ def test_padding_never_counts(name):
     for more in (0, 3):
         wrapped = cl.NoveltyWrapper(model)
         wrapped.fit(arguments(F.pad(train, (0, more))), validation=arguments(F.pad(held_out, (0, 3 - more))))
-        results += [wrapped(**arguments(F.pad(ids, (0, own)))).novelty for own in (0, 2)]
+        results += [wrapped(**arguments(F.pad(ids, (0, extra)))).novelty for extra in (0, 2)]
     assert_close(results[1:], results[:1] * 3, atol=0.02, rtol=0.01)
     assert "embedding" in wrapped.summary()
     with pytest.raises(cl.CapsaError, match="in the training data too"):
@@ -145,15 +145,15 @@ def test_metrics_and_the_rule_take_novelty():
     (model, x, y), (test, labels) = problem(), new_rows(seed=3)
     wrapped = cl.wrap(model).fit(x, y, validation=new_rows())
     out, far = wrapped(test), wrapped(2 * test)
-    found = cl.evaluate(out, labels, far)
-    assert found["auroc_novelty"] == pytest.approx(
+    metrics = cl.evaluate(out, labels, far)
+    assert metrics["auroc_novelty"] == pytest.approx(
         roc_auc_score([0] * 200 + [1] * 200, torch.cat([out.novelty, far.novelty]).cpu())
     )
-    assert found["fpr95_novelty"] == pytest.approx(
+    assert metrics["fpr95_novelty"] == pytest.approx(
         float((far.novelty <= out.novelty.sort().values[189]).float().mean())
     )
     report = cl.compare({"wrap": wrapped}, (test, labels), 2 * test)
-    assert report["wrap"]["auroc_novelty"] == pytest.approx(found["auroc_novelty"], abs=1e-3)
+    assert report["wrap"]["auroc_novelty"] == pytest.approx(metrics["auroc_novelty"], abs=1e-3)
     assert cl.NoveltyRule(0.05).fit(out).threshold_ == out.novelty.sort().values[190]
     with pytest.raises(cl.CapsaError, match="has no novelty"):
         cl.NoveltyRule(score="novelty").fit(cl.LaplaceWrapper(model).fit(x)(test))
@@ -163,5 +163,5 @@ def test_features_that_have_collapsed_onto_their_classes_keep_their_novelty_in_f
     model, y = nn.Linear(8, 3), torch.randint(3, (900,))
     x = torch.randn(3, 8)[y] + 3e-4 * torch.randn(900, 8)
     fitted = (cl.NoveltyWrapper(copy.deepcopy(model).to(dtype)) for dtype in (torch.float32, torch.float64))
-    single, double = (own.fit(x[:400], validation=x[400:800]).predict(x[800:]).novelty for own in fitted)
+    single, double = (wrapped.fit(x[:400], validation=x[400:800]).predict(x[800:]).novelty for wrapped in fitted)
     assert (single - double).abs().median() < 0.02 and (single - double).abs().max() < 0.3

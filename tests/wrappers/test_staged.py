@@ -49,8 +49,8 @@ def test_novelty_follows_its_rows_everywhere():
     model, x, _ = problem()
     wrapped = fitted(cl.wrap(model))
     out = wrapped(x)
-    for own in (wrapped.predict(x, batch_size=10), tree_map(torch.clone, out), pickle.loads(pickle.dumps(out))):
-        assert_same(own, out)
+    for copy in (wrapped.predict(x, batch_size=10), tree_map(torch.clone, out), pickle.loads(pickle.dumps(out))):
+        assert_same(copy, out)
     assert_close(out[3:6].to(torch.float64).novelty, out.novelty[3:6].double())
     assert fitted(cl.LaplaceWrapper(model))(x).novelty is None
 
@@ -94,10 +94,10 @@ def test_every_model_of_the_zoo(name, case):
         picks = torch.randint(len(case.targets), (count,))
 
         def varied(x):
-            own = x[picks]
+            picked = x[picks]
             if x.is_floating_point():
-                return torch.randn_like(own)
-            return torch.randint_like(own, 1, 7) * (own > 0) if x.ndim == 2 and x.max() > 1 else own
+                return torch.randn_like(picked)
+            return torch.randint_like(picked, 1, 7) * (picked > 0) if x.ndim == 2 and x.max() > 1 else picked
 
         args, kwargs = tree_map(varied, (case.args, case.kwargs))
         return {**kwargs, "labels": case.targets[picks]} if kwargs else (*args, case.targets[picks])
@@ -109,8 +109,8 @@ def test_every_model_of_the_zoo(name, case):
     assert_same(wrapped(*args, **kwargs), out[2:], tolerance=1e-4 if case.dtype.itemsize > 2 else 0.05)
     assert not bare.components["model"].any()
     if case.task == "classification":
-        own = main_output(case.on_new(ZOO[name]().inner)).float().softmax(case.class_dim)
-        assert_close(bare.prediction.float(), own, atol=1e-4, rtol=0)
+        expected = main_output(case.on_new(ZOO[name]().inner)).float().softmax(case.class_dim)
+        assert_close(bare.prediction.float(), expected, atol=1e-4, rtol=0)
 
 
 def test_a_fitted_wrapper_inside_keeps_its_fit():
@@ -125,7 +125,7 @@ def test_a_fitted_wrapper_inside_keeps_its_fit():
     assert len(trainings) == 2 and out.logits.equal(calibrated(x).logits) and out.novelty is not None
 
 
-def test_after_new_weights_the_wrapper_inside_is_learnt_again():
+def test_after_new_weights_the_wrapper_inside_is_fitted_again():
     model, x, y = problem()
     wrapped = cl.NoveltyWrapper(cl.LaplaceWrapper(model).fit(x, y))
     model.head.weight.data *= 2
@@ -234,7 +234,7 @@ def test_the_state_holds_no_row_and_is_bounded(monkeypatch):
     for count in (300, 3000):
         x, held_out = torch.randn(count, 16), torch.randn(100, 16)
         y = torch.cat([torch.tensor([3]), x[1:, :3].argmax(1)])
-        rows = [torch.cat([own, own[1:2].expand_as(own)]) for own in (x, y)]
+        rows = [torch.cat([tensor, tensor[1:2].expand_as(tensor)]) for tensor in (x, y)]
         wrapped = quietly(staged(head, "neighbours").fit, *rows, validation=(held_out, held_out[:, :3].argmax(1)))
         calibration, novelty = wrapped._estimator.fit.stage_states
         bank, unit = calibration.correction.bank, nn.functional.normalize
