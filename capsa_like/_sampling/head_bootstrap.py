@@ -19,14 +19,14 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot
 
-from .._autodiff.head_jacobian import Linearised, join
-from .._autodiff.last_layer import LastLayer, Weights, gibibytes
+from .._autodiff.head_jacobian import Linearised, concatenate_positions
+from .._autodiff.last_layer import LastLayer, LastLayerWeights, gibibytes
 from .._core.fit import Fit, FitResult
 from .._core.method import with_tuned_loss
 from .._core.predictive import split
 from .._data.checks import OutputChecks, Residuals
 from .._data.data import Data, progress_bar
-from .._data.sources import Indexed, rounded
+from .._data.sources import Indexed, random_round
 from .._errors import DataError, TooLargeError
 from .._laplace.curvatures import KFAC
 from .._laplace.gradients import criterion_of_heads
@@ -72,7 +72,7 @@ class HeadBootstrap(PostHocBootstrap):
         cache, training_residuals = self._cache_features(layer, data, spare_gib)
         epoch = cache.rows
         if cache.repeats is not None:
-            epoch = epoch[torch.repeat_interleave(rounded(cache.repeats.cpu(), None))]
+            epoch = epoch[torch.repeat_interleave(random_round(cache.repeats.cpu(), None))]
 
         solution = self._solve_laplace(layer, weights, epoch, held_out, noise)
         automatic = self.options["prior_precision"] is None
@@ -93,7 +93,12 @@ class HeadBootstrap(PostHocBootstrap):
         return FitResult(Fit(task, noise=noise, state=state), training_residuals, validation_residuals)
 
     def _solve_laplace(
-        self, layer: LastLayer, weights: Weights, rows: Linearised, held_out: Linearised | None, noise: Tensor | None
+        self,
+        layer: LastLayer,
+        weights: LastLayerWeights,
+        rows: Linearised,
+        held_out: Linearised | None,
+        noise: Tensor | None,
     ) -> HeadSolution:
         """Fit a KFAC Laplace, which gives the refits their prior, their noise and their coordinates."""
         task, prior, prior_scale = layer.task, self.options["prior_precision"], None
@@ -138,11 +143,11 @@ class HeadBootstrap(PostHocBootstrap):
         if parts:
             index = torch.cat(index_parts)
             count = torch.ones_like(index, dtype=torch.float64) if repeats is None else repeats.to(index.device)[index]
-            local.append((join(parts), index + sum(sizes[: data.ranks.rank]), count))
+            local.append((concatenate_positions(parts), index + sum(sizes[: data.ranks.rank]), count))
             parts.clear()
         all_rows, indices, counts = zip(*data.ranks.joined("the features", local), strict=True)
         all_repeats = torch.cat(counts) if any(repeated) else None
-        return FeatureCache(join(all_rows), torch.cat(indices), all_repeats, sum(sizes)), residuals
+        return FeatureCache(concatenate_positions(all_rows), torch.cat(indices), all_repeats, sum(sizes)), residuals
 
     def _require_solver_memory(self, n_preactivations: int, n_features: int) -> float:
         """Raise unless the curvature, the solver and the members fit. Return the GiB that are left for features."""
