@@ -362,7 +362,7 @@ def test_enclosed_models(kind, wrap, enclose):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"task": "ranking"}, "'classification', 'binary'"),
+        ({"task": "ranking"}, "'classification', .*'binary'"),
         ({"tsak": "binary"}, "task, class_dim"),
         ({"noise_std": -1}, "noise_std"),
         ({"noise_std": 1, "task": "binary"}, "noise_std"),
