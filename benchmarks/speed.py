@@ -23,7 +23,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import capsa_like
 from capsa_like import BootstrapWrapper, DropoutWrapper, EnsembleWrapper, LaplaceWrapper, decompose
-from capsa_like._runtime.budgets import sized_for
 
 PASS = "a pass"
 
@@ -128,7 +127,7 @@ def operations(options):
 
     model, x, y = resnet(50, 32, 128, options.device)
     wrapped = LaplaceWrapper(model, prior_precision=1e3).fit(x, y)
-    with mock.patch("capsa_like._wrappers.estimator.sized_for", lambda _: sized_for(torch.device("cuda"))):
+    with mock.patch("capsa_like._runtime.budgets._is_accelerator", lambda _: True):  # for its larger chunks
         for rows in (x[:1], x):
             print(
                 f"Laplace on ResNet-50, {len(rows)} rows: {count(wrapped, rows) - count(model, rows)} more operations"

@@ -7,7 +7,7 @@ import torch
 from text_problems import TASKS, batches
 
 import capsa_like
-from capsa_like._text.generate import Sampler
+from capsa_like._text.samples import Sampler
 
 SAMPLES = 5
 
@@ -38,8 +38,8 @@ def answers(name, data, cache):
     wrapped, pairs = laplace(task, model, tokenizer, data, cache), task.prompts(data, tokenizer)
     parts, samples, drawn, draw = [], [], [], Sampler.draw
 
-    def kept(sampler, number):
-        scored = draw(sampler, number)
+    def kept(sampler, *arguments):
+        scored = draw(sampler, *arguments)
         real = scored.answers != -100
         tokens, log_probs = (own.split(real.sum(1).tolist()) for own in (scored.answers[real], scored.log_prob))
         drawn.append([(own.tolist(), float(log_p.sum())) for own, log_p in zip(tokens, log_probs, strict=True)])

@@ -1,7 +1,7 @@
 """Everything that `fit` learns, as one frozen object."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -12,6 +12,7 @@ from .._autodiff.last_layer import LastLayerSpec
 from .._data.checks import NO_RESIDUALS, Residuals
 from .._errors import NotFittedError
 from .._model.early_layers import Site
+from .._model.fingerprint import ModelRecord
 from .._model.task import Task
 from .._runtime.state import map_tensors, stored, tensors_in
 
@@ -38,8 +39,6 @@ class Fit(Generic[State]):
     task: Task
     noise: Tensor | None = None
     """The variance of a regression's targets, (C,)."""
-    tensors: dict[str, Tensor] = field(default_factory=dict)  # TRANSITIONAL
-    metadata: dict[str, Any] = field(default_factory=dict)  # TRANSITIONAL
     state: State = None  # type: ignore[assignment]
     """What the method has learnt, such as a posterior."""
     parts: tuple["Fit", ...] = ()
@@ -53,18 +52,12 @@ class Fit(Generic[State]):
     """How many items came before the target in a training batch, if that was a tuple."""
     columns: list[list[str]] | None = None
     """The column names of each data frame in a training batch."""
-    model_record: Any = None
+    model_record: ModelRecord | None = None
     """What is needed to notice that the model has changed. Its tensors stay on the CPU."""
     id: str = ""
     """A digest of the options and of the fields above, which results carry. Fits before format 6 have none."""
     learnt_rows: str = ""
     """Sketches of the data, as `learnt_rows.py` encodes them."""
-    fingerprint: Tensor | None = None  # TRANSITIONAL
-    marks: dict[str, Any] | None = None  # TRANSITIONAL
-    probe: dict[str, Tensor] = field(default_factory=dict)  # TRANSITIONAL
-    noise_scale: Tensor | None = None  # TRANSITIONAL
-    stages: dict[str, Tensor] = field(default_factory=dict)  # TRANSITIONAL
-    stage_metadata: dict[str, Any] = field(default_factory=dict)  # TRANSITIONAL
 
     @property
     def sites(self) -> list[Site] | None:
@@ -82,14 +75,6 @@ class Fit(Generic[State]):
         others = [other for other in self.stage_states if type(other) is not type(state)]
         return replace(self, stage_states=(*others, state))
 
-    def of_stage(self, stage: str, like: Tensor) -> dict[str, Tensor]:  # TRANSITIONAL
-        own = by_folder(self.stages)[stage]
-        return {name: tensor.to(like.dtype) if tensor.is_floating_point() else tensor for name, tensor in own.items()}
-
-    def with_stage(self, stage: str, tensors: dict[str, Tensor], metadata: dict[str, Any]) -> "Fit":  # TRANSITIONAL
-        own = {f"{stage}/{name}": tensor.contiguous() for name, tensor in tensors.items()}
-        return replace(self, stages=self.stages | own, stage_metadata=self.stage_metadata | {stage: metadata})
-
     def required_noise(self) -> Tensor | None:
         """Return `noise`, and raise if the task needs one that is not known yet."""
         if self.noise is None and self.task.likelihood.fits_noise:
@@ -106,13 +91,12 @@ class Fit(Generic[State]):
     @property
     def _computed_with(self) -> dict[str, Any]:
         """The fields that a call computes with, which must be on the model's device."""
-        legacy = {"tensors": self.tensors, "stages": self.stages, "noise_scale": self.noise_scale}  # TRANSITIONAL
         return {
             "noise": self.noise,
             "state": self.state,
             "parts": self.parts,
             "stage_states": self.stage_states,
-        } | legacy
+        }
 
     @cached_property
     def _devices(self) -> set[torch.device]:
@@ -128,7 +112,7 @@ class FitResult(Generic[State]):
     validation: Residuals = NO_RESIDUALS
 
 
-def by_folder(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:  # TRANSITIONAL
+def by_folder(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     """{"a/b": t} -> {"a": {"b": t}}. A folder that is not there is empty."""
     folders: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._autodiff.last_layer import LastLayerSpec
-from .._data.checks import NO_RESIDUALS, OutputChecks, Residuals
+from .._data.checks import OutputChecks, Residuals
 from .._data.data import Data
 from .._data.inspection import Seen
 from .._data.targets import require_finite
@@ -102,22 +102,15 @@ class Method:
 
     def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult:
         """Learn from the data. `noise` is a regression's variance, (C,), or `None` if the method must estimate it."""
-        method = self  # TRANSITIONAL, all of this body
-        if noise is not None and self.options["noise_std"] is None:
-            method = type(self)(self.model, {**self.options, "noise_std": noise.sqrt().tolist()})
-        fit = method.learn(task, data, validation)
-        return FitResult(fit, data.kept or NO_RESIDUALS, (validation and validation.kept) or NO_RESIDUALS)
-
-    def learn(self, task: Task, data: Data, validation: Data | None) -> Fit:  # TRANSITIONAL
-        return self.fit(task, data, validation, self.given_noise(task)).fit
+        raise NotImplementedError
 
     def last_layer(self, fit: Fit) -> LastLayerSpec | None:
         """Return the last layer that the method varies, if it varies no other."""
-        return fit.metadata.get("last_layer")  # TRANSITIONAL: None
+        return None
 
     def prior_precision(self, fit: Fit) -> Tensor:
         """Return the prior's precision δ for each group of weights, in a method that has a prior."""
-        return fit.tensors["precision"]  # TRANSITIONAL: raise NotImplementedError
+        raise NotImplementedError
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup | Mixture]:
         """Yield the distribution over the outputs, for one group of rows after another."""
@@ -199,11 +192,6 @@ def check_data(method: Method, task: Task, data: Data) -> Residuals:
         for returned in method.runner.each(map(functional_copy, method.models), batch.inputs):
             checks.targets(batch, task.read(returned))
     return checks.finish()
-
-
-def with_noise(method: Method, fit: Fit, data: Data) -> Fit:
-    """The fit with the regression noise that suits this data. The pass checks the data too."""
-    return estimate_noise(method, fit, data)[0]  # TRANSITIONAL
 
 
 def estimate_noise(method: Method, fit: Fit, data: Data) -> tuple[Fit, Residuals]:

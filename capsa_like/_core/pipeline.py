@@ -66,7 +66,7 @@ class Pipeline:
     def sample(self, inputs: Inputs, fit: Fit, n_sources: int) -> Tensor:
         """Return the method's draws after the stages, with one leading axis for each of `n_sources`."""
         draws = self.method.sample(inputs, fit)
-        if not (fit.stage_states or fit.stages):
+        if not fit.stage_states:
             return draws
         layout = fit.task.layout(torch.Size(draws.shape[n_sources:]))
         chunk = self._transform(self._read_in_extra_pass(inputs, fit), fit, Draws(layout.flatten(draws), []), 0)

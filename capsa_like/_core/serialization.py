@@ -16,14 +16,12 @@ from torch import Tensor
 from .._errors import DataError, OptionError
 from .._likelihoods.criteria import Meaning
 from .._likelihoods.likelihood import Likelihood
-from .._likelihoods.noise import Tuning
 from .._runtime import registry
 from .._runtime.files import checksum, on_host
-from .._runtime.state import STORED_CLASSES, STORED_NAMES, fields_of, stored
+from .._runtime.state import STORED_CLASSES, STORED_NAMES, fields_of
 from .fit import Fit
 
 FORMAT = 7
-stored("tuning")(Tuning)  # TRANSITIONAL
 
 Header = dict[str, Any]
 

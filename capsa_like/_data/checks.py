@@ -166,9 +166,7 @@ class OutputChecks:
             if variance is not None and task.declared.checks_variance and not task.guessed:
                 require_variance_reading((outputs - targets).square(), variance, as_variance=True)
             task.likelihood.check_fit(outputs, targets, variance, guessed=task.guessed, raw=task.from_logits)
-        residuals = Residuals(self._rows, self._by_position.sums if self._by_position else None)
-        data.kept = residuals  # TRANSITIONAL
-        return residuals
+        return Residuals(self._rows, self._by_position.sums if self._by_position else None)
 
 
 class Agreement:

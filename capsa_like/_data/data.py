@@ -79,8 +79,6 @@ class Data:
         self.rows_read = 0
         """The most rows that any pass has read."""
         self._first_batches: list[Batch] = []  # of data that can be read only once
-        self.kept: Any = None  # TRANSITIONAL
-        """What the latest whole pass has kept for the checks of a regression's noise."""
         self._splitter: Splitter | None = None
         self._missing_values: MissingValues | None = None
         self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest

@@ -44,16 +44,12 @@ def read_fit(header: Header, tensors: Tensors, options: dict[str, Any], loss_spe
         padding_id=stage_facts.get("padding"),
         n_items=header.get("n_items"),
         columns=header.get("columns"),
+        model_record=model_record(header.get("marks"), tensors.get("fingerprint"), folders["probe"]),
         id=header.get("id", ""),
         learnt_rows=header.get("learnt_rows", ""),
     )
-    if (record := model_record(header.get("marks"), tensors.get("fingerprint"), folders["probe"])) is None:
-        fit = replace(fit, marks=header.get("marks"), fingerprint=tensors.get("fingerprint"), probe=folders["probe"])
-    else:
-        fit = replace(fit, model_record=record)
     states = stage_states(by_folder(folders["stages"]), stage_facts, tensors.get("noise_scale"), fit)
-    fit = replace(fit, stage_states=tuple(states), stages=folders["stages"], stage_metadata=stage_facts)
-    fit = replace(fit, noise_scale=tensors.get("noise_scale"))
+    fit = replace(fit, stage_states=tuple(states))
     if "reused" in stage_facts:
         fit = fit.with_stage_state(InputSketch(tensors["stages/reused/table"], **stage_facts["reused"]))
     return fit
@@ -86,8 +82,7 @@ def _method_fit(task: Task, header: Header, tensors: Tensors, curvature: str | N
     state = sampling_state(folders["tensors"], facts, last_layer, parts)
     if state is None and "names" not in facts:
         state = laplace_state(folders["tensors"], facts, last_layer)
-    facts = facts | {"last_layer": last_layer}  # TRANSITIONAL
-    return Fit(task, tensors.get("noise"), folders["tensors"], facts, state, parts)
+    return Fit(task, tensors.get("noise"), state, parts)
 
 
 def _last_layer(facts: dict[str, Any]) -> LastLayerSpec:

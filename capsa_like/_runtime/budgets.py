@@ -3,9 +3,6 @@
 A number counts tensor elements, unless its name or its comment says otherwise.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -108,28 +105,22 @@ INTEGRATED_CLASSES = 2048  # classes past which a CPU integrates, or draws, only
 DRAWN_CLASSES = 32  # the number of common classes that it draws
 
 
-_accelerated = ContextVar("accelerated", default=False)
-
-
-@contextmanager
-def sized_for(device: torch.device) -> Iterator[None]:
-    """Small chunks keep a CPU's work in its cache. On an accelerator they would only add launches."""
-    token = _accelerated.set(device.type != "cpu")
-    try:
-        yield
-    finally:
-        _accelerated.reset(token)
-
-
 def chunks(count: int, *, cost: int, budget: int = CHUNK, device: torch.device | None = None) -> list[slice]:
-    """Cut `count` items of `cost` values each into slices of about `budget` values. No items give one empty slice."""
+    """Cut `count` items of `cost` values each into slices of about `budget` values. No items give one empty slice.
+
+    Small chunks keep a CPU's work in its cache. On an accelerator they would only add launches, so pass the `device`
+    with any budget that is a `CpuChunk`.
+    """
     if is_symbolic(count) or is_symbolic(cost):  # an exported program takes its rows at once
         return [slice(0, count)]
-    accelerated = _accelerated.get() if device is None else device.type != "cpu"
-    if accelerated and isinstance(budget, CpuChunk):
+    if isinstance(budget, CpuChunk) and _is_accelerator(device):
         budget = ACCELERATOR_CHUNK
     step = max(1, budget // max(1, cost))
     return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
+
+
+def _is_accelerator(device: torch.device | None) -> bool:
+    return device is not None and device.type != "cpu"
 
 
 def selects_all(index: object, count: int) -> bool:

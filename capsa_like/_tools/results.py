@@ -16,7 +16,6 @@ from .._likelihoods.criteria import spec_of_loss
 from .._likelihoods.inference import likelihood_for_task
 from .._likelihoods.likelihood import Likelihood, TaskName
 from .._model.inputs import join_ragged
-from .._runtime.budgets import sized_for
 from .._runtime.torch_private import has_values
 from .._text.generation import Generation, is_generation, join_generations
 
@@ -82,10 +81,9 @@ def decompose(
     draws = draws.to(statistics_dtype(draws.dtype))
     noise = _check_variance(variance, draws, likelihood)
     flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
-    with sized_for(draws.device):
-        return likelihood.placed(
-            layout.restore_output(measured(flat, likelihood, checked_measure(measure, likelihood))), layout
-        )
+    return likelihood.placed(
+        layout.restore_output(measured(flat, likelihood, checked_measure(measure, likelihood))), layout
+    )
 
 
 def _class_axis(shape: tuple[int, ...], class_dim: int | None, likelihood: Likelihood) -> int | None:

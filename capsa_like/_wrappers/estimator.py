@@ -36,7 +36,6 @@ from .._model.functional_copy import is_sharded
 from .._model.inputs import Inputs, with_mask
 from .._model.run import held_back
 from .._model.task import Task
-from .._runtime.budgets import sized_for
 from .._runtime.files import text_digest
 from .._runtime.randomness import derive, seeded_globals
 from .._runtime.ranks import Ranks
@@ -214,7 +213,7 @@ class Estimator:
         fit, device = self.fit, self.method.device
         if not (fit and self.pipeline.passes_once(fit)):
             inputs.require_no_cache()
-        with torch.set_grad_enabled(inputs.wants_gradient), held_back(device), sized_for(device):
+        with torch.set_grad_enabled(inputs.wants_gradient), held_back(device):
             if fit is None:
                 require_built(self._model)
                 yield replace(self._implicit_fit(inputs), id=self._implicit_id())
@@ -289,7 +288,7 @@ class Estimator:
         """Set torch's modes for passes over labelled data, whatever modes the caller is in."""
         require_built(self._model)
         device = self.method.device
-        with torch.inference_mode(False), torch.no_grad(), self.fenced(), held_back(device), sized_for(device):
+        with torch.inference_mode(False), torch.no_grad(), self.fenced(), held_back(device):
             yield
 
     def labelled(
