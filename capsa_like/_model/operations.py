@@ -1,12 +1,7 @@
-"""Mark places in an autograd graph, and read which of them a tensor depends on.
+"""What modes around a forward pass need to know about torch's operations.
 
-What a convolution reads at each position of its result.
-
-Tell weights from features in a forward pass, by what each tensor is made from.
-
-Take over every dropout that a model runs, whichever function it hides in.
-
-Fused operations as the plain ones that they stand for, so that a mode sees inside and autograd goes twice.
+That is: every form of dropout; attention and RNNs written out as plain operations, so that a mode sees inside them and
+autograd can differentiate them twice; which tensors are weights; and which inputs a convolution reads.
 """
 
 import math
@@ -23,15 +18,95 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._runtime.torch_private import is_plain, tree_leaves, version, without_dispatch
 from .functional_copy import LazyWeights
 
-State = tuple[Tensor, ...]
-Step = Callable[[Tensor, Tensor, State], State]
+_SELU_SATURATION = 1.7580993408473766
+_FUNCTIONAL_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
+_NATIVE_DROPOUTS = [f"{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")]
+_DROPOUT_NAMES = {getattr(F, name): name for name in _FUNCTIONAL_DROPOUTS}
+_DROPOUT_NAMES |= {getattr(torch, name): name for name in _NATIVE_DROPOUTS}
+
+DropoutMaskFn = Callable[[Tensor, tuple[int, ...], float], Tensor | None]
+"""(input, mask shape, rate) -> a mask of 0s and 1s that broadcasts against the input, or `None` to drop nothing."""
+RnnState = tuple[Tensor, ...]
+RnnStep = Callable[[Tensor, Tensor, RnnState], RnnState]
 """(W_ih x + b_ih, W_hh h + b_hh, the state) -> the next state, whose first item is h."""
+Origin = frozenset[str] | None
+"""The names of the module's tensors that a weight is made from. `None` for features, which depend on the input."""
+
+
+class DropoutMode(TorchFunctionMode):
+    """Takes over every dropout, whichever function it hides in, and asks `mask_fn` for each mask in turn.
+
+    `forced` activates dropouts called with `training=False` too. `in_place=False` makes in-place dropouts
+    return a new tensor, since `vmap` cannot write many draws into one.
+    """
+
+    def __init__(self, mask_fn: DropoutMaskFn, *, forced: bool, in_place: bool):
+        super().__init__()
+        self._mask_fn, self._forced, self._in_place = mask_fn, forced, in_place
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUT_NAMES:
+            name = _DROPOUT_NAMES[func]
+            arguments = dict(zip(("input", "p", "training", "inplace"), args, strict=False)) | kwargs
+            is_active = self._forced or arguments.get("training", arguments.get("train"))
+            result = self._drop(arguments["input"], arguments["p"], name) if is_active else arguments["input"]
+            in_place = self._in_place and (name.endswith("_") or arguments.get("inplace"))
+            return arguments["input"].copy_(result) if in_place else result
+        if func is F.multi_head_attention_forward:
+            with self:
+                return unfused_multi_head_attention(*args, **kwargs)
+        if func is F.scaled_dot_product_attention and not _can_stay_fused(args, kwargs):
+            return unfused_attention(self._drop, *args, **kwargs)
+        if func in RNN_FUNCTIONS:
+            return self._run_rnn(func, args)
+        return func(*args, **kwargs)
+
+    def _drop(self, x: Tensor, p: float, name: str = "dropout") -> Tensor:
+        mask_ndim = x.ndim
+        if name.startswith("feature") or name.endswith("d"):  # whole channels, after a batch axis if there is one
+            mask_ndim = 2 if x.ndim == {"dropout1d": 3, "dropout3d": 5}.get(name, x.ndim) else 1
+        mask = self._mask_fn(x, (*x.shape[:mask_ndim], *[1] * (x.ndim - mask_ndim)), p) if p > 0 else None
+        if mask is None:
+            return x
+        if p == 1:
+            return x * mask
+        if "alpha" not in name:
+            return x * (mask / (1 - p))
+        gain = ((_SELU_SATURATION**2 * p + 1) * (1 - p)) ** -0.5
+        return gain * (x * mask + _SELU_SATURATION * (mask - 1 + p))
+
+    def _run_rnn(self, func: Any, args: tuple[Any, ...]) -> Any:
+        """Run a stacked RNN one layer at a time, with its dropout between them."""
+        batch_sizes, rest = (args[1:2], args[2:]) if is_packed(args) else ((), args[1:])
+        state, weights, has_bias, n_layers, p, training, bidirectional, *batch_first = rest
+        if not ((training or self._forced) and p > 0 and n_layers > 1):
+            return func(*args)
+        x, final_states = args[0], []
+        per_layer, n_directions = len(weights) // n_layers, 2 if bidirectional else 1
+        for layer in range(n_layers):
+            rows = slice(layer * n_directions, (layer + 1) * n_directions)
+            initial = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
+            chunk = weights[layer * per_layer : (layer + 1) * per_layer]
+            x = self._drop(x, p) if layer else x
+            x, *final = func(x, *batch_sizes, initial, chunk, has_bias, 1, 0.0, training, bidirectional, *batch_first)
+            final_states.append(final)
+        return (x, *map(torch.cat, zip(*final_states, strict=True)))
+
+
+def _can_stay_fused(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Return whether an attention has no dropout, is not under `vmap`, and will not be differentiated."""
+    are_plain = all(is_plain(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    return are_plain and not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0)
+
+
+# Attention and RNNs as plain operations
 
 unfused_multi_head_attention = without_dispatch(F.multi_head_attention_forward)
 
 
 def unfused_attention(
-    drop: Callable[[Tensor, float], Tensor],
+    dropout: Callable[[Tensor, float], Tensor],
     /,
     query: Tensor,
     key: Tensor,
@@ -42,256 +117,176 @@ def unfused_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """drop(softmax(QKᵀ·scale + mask)) V, with the arguments of `scaled_dot_product_attention`."""
+    """Compute dropout(softmax(QKᵀ·scale + mask)) V, from the arguments of `scaled_dot_product_attention`."""
     if enable_gqa:
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-    diagonals = [0] * is_causal
+    diagonal = 0 if is_causal else None
     if (variant := getattr(attn_mask, "variant", None)) is not None:  # a `CausalBias`, which holds no values
-        attn_mask, diagonals = None, [(key.shape[-2] - query.shape[-2]) * (variant.name == "LOWER_RIGHT")]
-    for diagonal in diagonals:
-        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(diagonal + 1)
-        scores = scores.masked_fill(later, -math.inf)
+        diagonal = key.shape[-2] - query.shape[-2] if variant.name == "LOWER_RIGHT" else 0
+        attn_mask = None
+    if diagonal is not None:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(diagonal + 1)
+        scores = scores.masked_fill(future, -math.inf)
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    blind = scores.amax(-1, keepdim=True) == -math.inf
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-    return drop(weights.to(value.dtype), dropout_p) @ value
+    fully_masked = scores.amax(-1, keepdim=True) == -math.inf
+    weights = scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0)
+    return dropout(weights.to(value.dtype), dropout_p) @ value
 
 
-def _lstm(given: Tensor, carried: Tensor, state: State) -> State:
-    write, keep, content, show = (given + carried).chunk(4, -1)
-    cell = keep.sigmoid() * state[1] + write.sigmoid() * content.tanh()
-    return show.sigmoid() * cell.tanh(), cell
+def _lstm_step(from_input: Tensor, from_hidden: Tensor, state: RnnState) -> RnnState:
+    input_gate, forget_gate, cell_gate, output_gate = (from_input + from_hidden).chunk(4, -1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * cell_gate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell
 
 
-def _gru(given: Tensor, carried: Tensor, state: State) -> State:
-    (reset, update, content), (old_reset, old_update, old_content) = given.chunk(3, -1), carried.chunk(3, -1)
-    proposal = (content + (reset + old_reset).sigmoid() * old_content).tanh()
-    return (proposal + (update + old_update).sigmoid() * (state[0] - proposal),)
+def _gru_step(from_input: Tensor, from_hidden: Tensor, state: RnnState) -> RnnState:
+    (reset_x, update_x, new_x), (reset_h, update_h, new_h) = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    candidate = (new_x + (reset_x + reset_h).sigmoid() * new_h).tanh()
+    return (candidate + (update_x + update_h).sigmoid() * (state[0] - candidate),)
 
 
-_STEPS: dict[str, Step] = {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda given, carried, state: ((given + carried).tanh(),),
-    "rnn_relu": lambda given, carried, state: ((given + carried).relu(),),
+_RNN_STEPS: dict[str, RnnStep] = {
+    "lstm": _lstm_step,
+    "gru": _gru_step,
+    "rnn_tanh": lambda from_input, from_hidden, state: ((from_input + from_hidden).tanh(),),
+    "rnn_relu": lambda from_input, from_hidden, state: ((from_input + from_hidden).relu(),),
 }
-RNN_FUNCTIONS = {getattr(torch, name): step for name, step in _STEPS.items()}
-RNN_CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _STEPS.items()}
+RNN_FUNCTIONS = {getattr(torch, name): step for name, step in _RNN_STEPS.items()}
+RNN_CELLS = {getattr(torch, f"{name}_cell"): step for name, step in _RNN_STEPS.items()}
 
 
 def unfused_rnn_cell(
-    step: Step, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
+    step: RnnStep, x: Tensor, state: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None
 ) -> Any:
+    """Compute `torch.lstm_cell` or its kin from its arguments."""
     state = (state,) if isinstance(state, Tensor) else tuple(state)
     state = step(F.linear(x, w_ih, b_ih), F.linear(state[0], w_hh, b_hh), state)
     return state if len(state) > 1 else state[0]
 
 
 def is_packed(args: Sequence[Any]) -> bool:
-    """Whether these arguments of `torch.lstm` or its kin start with packed data and its batch sizes."""
+    """Return whether these arguments of `torch.lstm` or its kin start with packed data and its batch sizes."""
     return not isinstance(args[3], bool)
 
 
-def unfused_rnn(step: Step, args: Sequence[Any]) -> tuple[Tensor, ...]:
-    """`torch.lstm` and its kin, one step at a time."""
+def unfused_rnn(step: RnnStep, args: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Compute `torch.lstm` or its kin from its arguments, one step at a time."""
     x, packed = args[0], is_packed(args)
-    start, weights, biased, layers, p, training, both_ways, *layout = args[1 + packed :]
-    start = (start,) if isinstance(start, Tensor) else tuple(start)
-    time = 0 if packed else int(layout[0])
-    sizes = args[1].tolist() if packed else None
-    each = len(weights) // (layers * (1 + both_ways))
-    finals: list[State] = []
-    for layer in range(layers):
+    initial, weights, has_bias, n_layers, p, training, bidirectional, *batch_first = args[2 if packed else 1 :]
+    initial = (initial,) if isinstance(initial, Tensor) else tuple(initial)
+    time_axis = 0 if packed else int(batch_first[0])
+    batch_sizes = args[1].tolist() if packed else None
+    directions = (1, -1) if bidirectional else (1,)
+    per_cell = len(weights) // (n_layers * len(directions))
+    final_states: list[RnnState] = []
+    for layer in range(n_layers):
         x, outputs = F.dropout(x, p, training and layer > 0), []
-        for backwards in range(1 + both_ways):
-            w_ih, w_hh, *rest = weights[len(finals) * each :][:each]
-            b_ih, b_hh, *projection = rest if biased else (None, None, *rest)
-            given = F.linear(x, w_ih, b_ih)
-            steps = given.split(sizes) if packed else given.unbind(time)
-            state = tuple(part[len(finals)] for part in start)
-            hidden, state = _scan(step, steps[:: -1 if backwards else 1], state, w_hh, b_hh, projection)
-            hidden = hidden[:: -1 if backwards else 1]
-            outputs.append(torch.cat(hidden) if packed else torch.stack(hidden, time))
-            finals.append(state)
+        for direction in directions:
+            cell = len(final_states)
+            w_ih, w_hh, *rest = weights[cell * per_cell : (cell + 1) * per_cell]
+            b_ih, b_hh, *projection = rest if has_bias else (None, None, *rest)
+            from_input = F.linear(x, w_ih, b_ih)
+            steps = from_input.split(batch_sizes) if packed else from_input.unbind(time_axis)
+            state = tuple(part[cell] for part in initial)
+            hidden, state = _scan(step, steps[::direction], state, w_hh, b_hh, projection)
+            outputs.append(torch.cat(hidden[::direction]) if packed else torch.stack(hidden[::direction], time_axis))
+            final_states.append(state)
         x = torch.cat(outputs, -1)
-    return (x, *map(torch.stack, zip(*finals, strict=True)))
+    return (x, *map(torch.stack, zip(*final_states, strict=True)))
 
 
 def _scan(
-    step: Step, steps: Sequence[Tensor], state: State, weight: Tensor, bias: Tensor | None, projection: list[Any]
-) -> tuple[list[Tensor], State]:
-    """A packed step has only the longest sequences. The others keep their state."""
+    step: RnnStep, steps: Sequence[Tensor], state: RnnState, w_hh: Tensor, b_hh: Tensor | None, projection: list[Any]
+) -> tuple[list[Tensor], RnnState]:
+    """Return each step's h, and the final state. A packed step has only the longest rows, and the others wait."""
     hidden = []
-    for given in steps:
-        rows = given.shape[0]
-        whole = rows == state[0].shape[0]
-        live = state if whole else tuple(part[:rows] for part in state)
-        h, *others = step(given, F.linear(live[0], weight, bias), live)
+    for from_input in steps:
+        rows = from_input.shape[0]
+        is_full = rows == state[0].shape[0]
+        live = state if is_full else tuple(part[:rows] for part in state)
+        h, *others = step(from_input, F.linear(live[0], w_hh, b_hh), live)
         live = (F.linear(h, projection[0]) if projection else h, *others)
-        state = live if whole else tuple(torch.cat([new, old[rows:]]) for new, old in zip(live, state, strict=True))
+        state = live if is_full else tuple(torch.cat([new, old[rows:]]) for new, old in zip(live, state, strict=True))
         hidden.append(live[0])
     return hidden, state
 
 
-DropoutMaskFn = Callable[[Tensor, tuple[int, ...], float], Tensor | None]
-"""(input, mask shape, rate) -> a mask of 0s and 1s that broadcasts against the input, or `None` to drop nothing."""
-
-_SELU_SATURATION = 1.7580993408473766
-_DROPOUTS = {
-    getattr(owner, name): name
-    for owner, names in (
-        (F, ["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"]),
-        (
-            torch,
-            [f"{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")],
-        ),
-    )
-    for name in names
-}
-
-
-def _stays_fused(args: Any, kwargs: dict[str, Any]) -> bool:
-    """An attention with no dropout, unless `vmap` would loop over it or a derivative may be taken twice."""
-    plain = all(is_plain(own) for own in (*args, *kwargs.values()) if isinstance(own, Tensor))
-    return plain and not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0)
-
-
-class DropoutMode(TorchFunctionMode):
-    """Asks `keep` for the mask of each active dropout, in the order in which they run.
-
-    `forced` activates dropouts called with `training=False` too. `in_place=False` makes in-place dropouts
-    return a new tensor, since `vmap` cannot write many draws into one.
-    """
-
-    def __init__(self, keep: DropoutMaskFn, *, forced: bool, in_place: bool):
-        super().__init__()
-        self._keep, self._forced, self._in_place = keep, forced, in_place
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _DROPOUTS:
-            given = dict(zip(("input", "p", "training", "inplace"), args, strict=False)) | kwargs
-            name, active = _DROPOUTS[func], self._forced or given.get("training", given.get("train"))
-            result = self._drop(given["input"], given["p"], name) if active else given["input"]
-            in_place = self._in_place and (name.endswith("_") or given.get("inplace"))
-            return given["input"].copy_(result) if in_place else result
-        if func is F.multi_head_attention_forward:
-            with self:
-                return unfused_multi_head_attention(*args, **kwargs)
-        if func is F.scaled_dot_product_attention and not _stays_fused(args, kwargs):
-            return unfused_attention(self._drop, *args, **kwargs)
-        if func in RNN_FUNCTIONS:
-            return self._recur(func, args)
-        return func(*args, **kwargs)
-
-    def _drop(self, x: Tensor, p: float, name: str = "dropout") -> Tensor:
-        kept_axes = x.ndim
-        if name.startswith("feature") or name.endswith("d"):  # whole channels, after a batch axis if there is one
-            kept_axes = 1 if x.ndim != {"dropout1d": 3, "dropout3d": 5}.get(name, x.ndim) else 2
-        mask = self._keep(x, (*x.shape[:kept_axes], *[1] * (x.ndim - kept_axes)), p) if p > 0 else None
-        if mask is None:
-            return x
-        if p == 1:
-            return x * mask
-        if "alpha" not in name:
-            return x * (mask / (1 - p))
-        gain = ((_SELU_SATURATION**2 * p + 1) * (1 - p)) ** -0.5
-        return gain * (x * mask + _SELU_SATURATION * (mask - 1 + p))
-
-    def _recur(self, func: Any, args: tuple[Any, ...]) -> Any:
-        """A stacked recurrent network, one layer at a time, with its dropout between them."""
-        packed = is_packed(args)
-        sizes, rest = (args[1:2], args[2:]) if packed else ((), args[1:])
-        state, weights, biased, layers, p, active, both_ways, *batch_first = rest
-        if not ((active or self._forced) and p > 0 and layers > 1):
-            return func(*args)
-        x, finals = args[0], []
-        per_layer, directions = len(weights) // layers, 1 + both_ways
-        for layer in range(layers):
-            rows = slice(layer * directions, (layer + 1) * directions)
-            start = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
-            own = weights[layer * per_layer : (layer + 1) * per_layer]
-            x = self._drop(x, p) if layer else x
-            x, *final = func(x, *sizes, start, own, biased, 1, 0.0, active, both_ways, *batch_first)
-            finals.append(final)
-        return (x, *map(torch.cat, zip(*finals, strict=True)))
-
-
-Origin = frozenset[str] | None
-"""The names of the module's tensors that a weight is made from. `None` for features, which depend on the input."""
+# Weights, convolutions and the autograd graph
 
 
 class WeightTracker:
-    """A mode tells it of each operation's results. So a slice, a transpose or a parametrisation is a weight too."""
+    """Tells weights from features by what each tensor is made from, so a transposed or sliced weight is one too.
+
+    A mode calls `mark` with each operation's results.
+    """
 
     def __init__(
         self,
         named: Iterable[tuple[str, Tensor]],
         features: Iterable[Tensor] | None = None,
-        arrivals: LazyWeights | None = None,
+        lazy_weights: LazyWeights | None = None,
     ):
-        """A tensor that it has not been told of counts as features, or as a constant if the `features` are given."""
-        # Each weight is kept so that its id is not reused, and no activation is kept alive.
+        """An unmarked tensor counts as features, or as a constant if the `features` are given."""
+        # By id: the weight, so that its id is not reused, its origin and its version. No activation is kept alive.
         self._weights: dict[int, tuple[Tensor, frozenset[str], int | None]] = {
             id(tensor): (tensor, frozenset([name]), None) for name, tensor in named
         }
-        self._arrivals = arrivals or None
-        self._passing = WeakTensorKeyDictionary()  # what is made from lazy weights, which must not all be kept
+        self._lazy_weights = lazy_weights or None
+        self._transient = WeakTensorKeyDictionary()  # what is made from lazy weights, which must not all be kept
         self._features = None if features is None else WeakTensorKeyDictionary()
         self.mark(features or (), None)
 
     def origin(self, value: Any) -> Origin:
-        if (known := self._weights.get(id(value))) is not None:
-            return known[1]
-        if self._arrivals is not None and isinstance(value, Tensor):
-            if name := self._arrivals.name_of(value):
+        if (entry := self._weights.get(id(value))) is not None:
+            return entry[1]
+        if self._lazy_weights is not None and isinstance(value, Tensor):
+            if name := self._lazy_weights.name_of(value):
                 return frozenset([name])
-            if value in self._passing:
-                return self._passing[value]
+            if value in self._transient:
+                return self._transient[value]
         return None if self._features is None or value in self._features else frozenset()
 
     def joint_origin(self, operands: Iterable[Tensor]) -> Origin:
+        """Return the origin of a result of these operands."""
         origins = list(map(self.origin, operands))
         return None if None in origins else frozenset().union(*filter(None, origins))
 
     def is_intact(self, tensor: Tensor) -> bool:
-        """Whether it is a weight that has not been written to since it was made, even through a view."""
-        known = self._weights.get(id(tensor))
-        return known is not None and known[2] in (None, version(tensor))
+        """Return whether it is a weight that has not been written to since it was made, even through a view."""
+        entry = self._weights.get(id(tensor))
+        return entry is not None and entry[2] in (None, version(tensor))
 
     def mark(self, results: Iterable[Tensor], origin: Origin) -> None:
         for tensor in results:
-            if self._arrivals is not None and origin is not None:
-                self._passing[tensor] = origin
-                continue
-            if origin is not None:
+            if origin is None:
+                self._weights.pop(id(tensor), None)
+                if self._lazy_weights is not None:
+                    self._transient.pop(tensor, None)
+                if self._features is not None:
+                    self._features[tensor] = None
+            elif self._lazy_weights is not None:
+                self._transient[tensor] = origin
+            else:
                 self._weights[id(tensor)] = tensor, origin, version(tensor)
-                continue
-            self._weights.pop(id(tensor), None)
-            if self._arrivals is not None:
-                self._passing.pop(tensor, None)
-            if self._features is not None:
-                self._features[tensor] = None
-
-
-def tensor_leaves(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 @dataclass(frozen=True)
 class ConvWindow:
+    """Which inputs a convolution reads at each position of its result."""
+
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
-    """As `F.pad` takes it."""
+    """In the order that `F.pad` takes."""
     dilation: tuple[int, ...]
     counts: tuple[int, ...] | None = None
     """How many positions to keep along each axis, where more than those fit."""
 
     @classmethod
     def of(cls, weight: Tensor, arguments: dict[str, Any], counts: tuple[int, ...] | None = None) -> "ConvWindow":
+        """Read the window from a convolution's weight and its other arguments by name."""
         kernel = tuple(weight.shape[2:])
 
         def per_axis(name: str, default: int) -> tuple[Any, ...]:
@@ -311,7 +306,7 @@ class ConvWindow:
         return {*self.kernel, *self.stride} == {1} and not any(self.padding)
 
     def patches(self, images: Tensor) -> Tensor:
-        """(..., channels, *space) -> (..., *positions, channels × kernel)"""
+        """Unfold (..., channels, *space) into (..., *positions, channels × kernel)."""
         rank = len(self.kernel)
         images = F.pad(images, self.padding) if any(self.padding) else images
         for axis, (size, stride, dilation) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True)):
@@ -319,23 +314,28 @@ class ConvWindow:
             images = images if self.counts is None else images.narrow(-rank - 1, 0, self.counts[axis])
         # Copying is several times faster with the positions innermost, so only the view has them outside.
         images = images.movedim(tuple(range(-2 * rank, -rank)), tuple(range(-rank, 0)))
-        return images.flatten(-2 * rank - 1, -rank - 1).contiguous().movedim(-rank - 1, -1)
+        patches = images.flatten(-2 * rank - 1, -rank - 1).contiguous()  # (..., channels × kernel, *positions)
+        return patches.movedim(-rank - 1, -1)
+
+
+def tensor_leaves(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
 def gradient_probe(result: Tensor) -> Tensor:
-    """Zeros to add to `result`, whose gradient is the result's and survives later in-place operations."""
+    """Return zeros to add to `result`. Their gradient is the result's, and survives later in-place operations."""
     return result.new_zeros(()).expand(result.shape).requires_grad_()
 
 
 def graph_leaves(tensor: Tensor) -> list[Tensor]:
-    """The leaves of its graph."""
+    """Return the leaves of the tensor's autograd graph."""
     if tensor.grad_fn is None:
         return [tensor] if tensor.requires_grad else []
-    nodes = graph_nodes(tensor)
-    return [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]
+    return [node.variable for node in graph_nodes(tensor) if not node.next_functions and hasattr(node, "variable")]
 
 
 def graph_nodes(tensor: Tensor) -> list[Any]:
+    """Return the nodes of the tensor's autograd graph, in breadth-first order."""
     nodes = [] if tensor.grad_fn is None else [tensor.grad_fn]
     seen = set(nodes)
     for node in nodes:
