@@ -1,15 +1,24 @@
 """What accelerators do that a CPU does not, played by the CPU."""
 
 import contextlib
+import sys
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from capsa_like._model import parameters as placement
+from capsa_like._model import parameters
+from capsa_like._runtime.torch_private import can_branch_cheaply
 
 OTHER = torch.device("cpu", 1)
+
+
+def make_waiting_costly(monkeypatch):
+    """Make the library take the paths that avoid waiting for an accelerator, wherever it asks."""
+    for module in [module for name, module in sys.modules.items() if name.startswith("capsa_like.")]:
+        for name in [name for name, value in vars(module).items() if value is can_branch_cheaply]:
+            monkeypatch.setattr(module, name, lambda _: False)
 
 
 class TF32(TorchDispatchMode):
@@ -38,9 +47,9 @@ class Elsewhere(torch.Tensor):
     @staticmethod
     def __new__(cls, values):
         shape = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
-        own = torch.Tensor._make_wrapper_subclass(cls, values.shape, **shape, device=OTHER)
-        own.values_ = values
-        return own
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, **shape, device=OTHER)
+        tensor.values_ = values
+        return tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -62,25 +71,25 @@ class _SecondDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), func.overloadpacket.__name__
-        tensors = [own for own in tree_leaves((args, kwargs)) if isinstance(own, torch.Tensor)]
-        given = any(isinstance(own, Elsewhere) for own in tensors)
-        if not given and kwargs.get("device") != OTHER:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        is_involved = any(isinstance(leaf, Elsewhere) for leaf in tensors)
+        if not is_involved and kwargs.get("device") != OTHER:
             return func(*args, **kwargs)
         indexes = name.startswith(("index", "_index_put")) and isinstance(args[1], list)
-        operands = [own for own in args if isinstance(own, torch.Tensor)] if indexes else tensors
-        mixed = any(not isinstance(own, Elsewhere) and own.ndim for own in operands)
-        if given and mixed and name not in ("copy_", "_foreach_copy_"):
+        operands = [leaf for leaf in args if isinstance(leaf, torch.Tensor)] if indexes else tensors
+        mixed = any(not isinstance(leaf, Elsewhere) and leaf.ndim for leaf in operands)
+        if is_involved and mixed and name not in ("copy_", "_foreach_copy_"):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {func}.")
         there = kwargs["device"] == OTHER if kwargs.get("device") else name != "copy_" or isinstance(args[0], Elsewhere)
-        plain = kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})
-        own, plain = tree_map_only(Elsewhere, lambda tensor: tensor.values_, (args, plain))
-        result = func(*own, **plain)
+        on_cpu = kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})
+        plain_args, plain_kwargs = tree_map_only(Elsewhere, lambda tensor: tensor.values_, (args, on_cpu))
+        result = func(*plain_args, **plain_kwargs)
         if not there:
             return result
-        if not self.has_float64 and any(getattr(own, "dtype", 0) == torch.float64 for own in tree_leaves(result)):
+        if not self.has_float64 and any(getattr(leaf, "dtype", 0) == torch.float64 for leaf in tree_leaves(result)):
             raise TypeError("This device has no float64.")
         result = tree_map_only(torch.Tensor, Elsewhere, result)
-        return return_and_correct_aliasing(func, args, kwargs, result) if given else result
+        return return_and_correct_aliasing(func, args, kwargs, result) if is_involved else result
 
 
 class _Moves(TorchFunctionMode):
@@ -100,12 +109,12 @@ class _Moves(TorchFunctionMode):
 
 @contextlib.contextmanager
 def second_device(*, has_float64):
-    placement._has_float64.cache_clear()
+    parameters._has_float64.cache_clear()
     try:
         with _SecondDevice(has_float64), _Moves():
             yield OTHER
     finally:
-        placement._has_float64.cache_clear()
+        parameters._has_float64.cache_clear()
 
 
 def move(module, device):
@@ -113,10 +122,10 @@ def move(module, device):
     moved = {}
     for part in module.modules():
         for registry in (part._parameters, part._buffers):
-            for name, own in registry.items():
-                if own is not None and id(own) not in moved:
-                    new = own.detach().to(device)
-                    is_parameter = isinstance(own, torch.nn.Parameter)
-                    moved[id(own)] = own, torch.nn.Parameter(new, own.requires_grad) if is_parameter else new
-                registry[name] = None if own is None else moved[id(own)][1]
+            for name, tensor in registry.items():
+                if tensor is not None and id(tensor) not in moved:
+                    new = tensor.detach().to(device)
+                    is_parameter = isinstance(tensor, torch.nn.Parameter)
+                    moved[id(tensor)] = tensor, torch.nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+                registry[name] = None if tensor is None else moved[id(tensor)][1]
     return module

@@ -201,7 +201,7 @@ class _SiteReader(_LayerMode):
         return _at_least_float32(tensor.new_zeros(tensor.shape[0], 1, 0))
 
     def _ranges(self, series: Tensor) -> Tensor:
-        """Return each channel's minimum, maximum and deviation: (rows, channels, positions) -> (rows, 1, 3 channels)."""
+        """Return each channel's minimum, maximum and deviation side by side, from (rows, channels, positions)."""
         lowest = highest = series
         if self.token_mask is not None and self.token_mask.shape[1] == series.shape[2]:
             mask = self.token_mask[:, None].to(series.device)

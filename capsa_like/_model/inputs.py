@@ -232,7 +232,7 @@ def _named_arguments(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
 
 
 def padding_id(model: nn.Module) -> int | None:
-    """Return the `padding_idx` of the model's embeddings, if they agree. A Hugging Face model goes by its mask alone."""
+    """Return the embeddings' `padding_idx`, if they agree. A Hugging Face model goes by its mask alone."""
     ids = {module.padding_idx for module in model.modules() if isinstance(module, nn.Embedding)} - {None}
     return ids.pop() if len(ids) == 1 and not hasattr(vars(unwrap(model)).get("config"), "model_type") else None
 
@@ -281,7 +281,9 @@ def join_ragged(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
             f"The rows of the output have shapes {shapes[:3]} in different batches, which differ in more than their "
             "numbers of tokens or pixels, so they cannot be joined. Call the wrapper on each batch."
         )
-    ragged_axes = [axis for axis in range(1, outputs[0].total.ndim) if len({out.total.shape[axis] for out in outputs}) > 1]
+    ragged_axes = [
+        axis for axis in range(1, outputs[0].total.ndim) if len({out.total.shape[axis] for out in outputs}) > 1
+    ]
     mask_ndim = max([1 + axis for axis in ragged_axes] + [out.mask.ndim for out in outputs if out.mask is not None])
     left = any(pads_left(out.mask) for out in outputs)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -312,10 +313,10 @@ class ConvWindow:
         for axis, (size, stride, dilation) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True)):
             images = images.unfold(-rank, (size - 1) * dilation + 1, stride)[..., ::dilation]
             images = images if self.counts is None else images.narrow(-rank - 1, 0, self.counts[axis])
+        position, offset = (" ".join(f"{name}{axis}" for axis in range(rank)) for name in ("position", "offset"))
         # Copying is several times faster with the positions innermost, so only the view has them outside.
-        images = images.movedim(tuple(range(-2 * rank, -rank)), tuple(range(-rank, 0)))
-        patches = images.flatten(-2 * rank - 1, -rank - 1).contiguous()  # (..., channels × kernel, *positions)
-        return patches.movedim(-rank - 1, -1)
+        patches = rearrange(images, f"... channel {position} {offset} -> ... (channel {offset}) {position}")
+        return patches.contiguous().movedim(-rank - 1, -1)
 
 
 def tensor_leaves(values: Any) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Run a model, and find the predictions in what it returns: a tensor, a pair, an object with logits or a distribution.
 
 A pass can also be watched for how the model ends: in a softmax or sigmoid, in a head, or in a hidden state.
-The caller's autocast applies to their model, and never to the statistics: a wrapper suspends it, and `Runner` resumes it.
+The caller's autocast applies to their model, never to the statistics: a wrapper suspends it and `Runner` resumes it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -46,7 +46,9 @@ _REARRANGING_OPS = {
     *("__getitem__", "contiguous", "clone", "float", "double"),
 }
 _SCALING_OPS = {"mul", "rmul", "imul", "div", "truediv", "itruediv"}
-_FEATURE_KEEPING_OPS = _REARRANGING_OPS | _SCALING_OPS | {"getitem", "detach", "to", "type_as", "dropout", "masked_fill"}
+_FEATURE_KEEPING_OPS = (
+    _REARRANGING_OPS | _SCALING_OPS | {"getitem", "detach", "to", "type_as", "dropout", "masked_fill"}
+)
 _FEATURE_KEEPING_OPS |= {"gather", "mean", "sum", "max", "amax", "cat", "stack", "add", "iadd"}
 _LINEAR_OPS = {"linear", "matmul", "addmm", "mm"}
 _AUTOCAST_OPS = _LINEAR_OPS | {"bmm", "baddbmm", "einsum", "prelu"}
@@ -103,7 +105,7 @@ class ModelOutput:
     """Whether `second` is known to be the same for all rows, where its shape alone would not tell."""
 
     def is_from(self, result: Tensor, logits: Tensor) -> bool:
-        """Return whether `logits`, which were read from this, are an operation's very `result`, or that result moved."""
+        """Return whether `logits`, as read from this, are an operation's very `result`, or its copy from a device."""
         return logits is result or (logits is self.output and self.unmoved_output is result)
 
 
@@ -126,7 +128,9 @@ class Runner:
             module = shared.attach(module, inputs)
         return self._run(module, inputs.map(Tensor.clone), watch)  # a model may write to its input
 
-    def each(self, modules: Iterable[Callable[..., Any]], inputs: Inputs, *, watch: bool = False) -> Iterator[ModelOutput]:
+    def each(
+        self, modules: Iterable[Callable[..., Any]], inputs: Inputs, *, watch: bool = False
+    ) -> Iterator[ModelOutput]:
         """Run several modules on the same inputs, which are cloned again only after one has written to them."""
         clones = None
         for module in modules:
@@ -276,7 +280,9 @@ class _LogitWatch(TorchFunctionMode):
             self.activations[result] = FinalActivation(_FINAL_ACTIVATIONS[func], lambda: source)
         elif (activation := self.activations.get(source)) is not None:
             if name in _REARRANGING_OPS:
-                self.activations[result] = replace(activation, logits=lambda: func(activation.logits(), *rest, **kwargs))
+                self.activations[result] = replace(
+                    activation, logits=lambda: func(activation.logits(), *rest, **kwargs)
+                )
             elif writes_in_place(name):
                 del self.activations[source]
         return result

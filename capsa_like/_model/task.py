@@ -18,7 +18,12 @@ from .._kernel.layout import Layout
 from .._likelihoods.classification import Categorical, Span
 from .._likelihoods.criteria import LossSpec
 from .._likelihoods.gaussian import VARIANCE_FORMS
-from .._likelihoods.inference import likelihood_for_problem_type, infer_from_targets, resolution_advice, infer_from_outputs
+from .._likelihoods.inference import (
+    infer_from_outputs,
+    infer_from_targets,
+    likelihood_for_problem_type,
+    resolution_advice,
+)
 from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.loss import Loss
 from .._likelihoods.noise import TunedLoss, Tuning
@@ -168,7 +173,9 @@ class Task:
         values = self.layout(model_output.output.shape).flatten(model_output.output.detach())
         missing = values.isnan().any(-1)
         values = values[~missing] if missing.any() else values
-        self.likelihood.check_outputs(values, from_logits=self.from_logits, activated=model_output.activation is not None)
+        self.likelihood.check_outputs(
+            values, from_logits=self.from_logits, activated=model_output.activation is not None
+        )
         if self.declared.normalised and (values.float().logsumexp(-1).abs() > 0.05).any():
             raise ModelError(
                 "nn.NLLLoss needs log-probabilities, and the model's outputs are not. For logits, pass "

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._runtime.torch_private import intercept, stop_intercepting, tree_leaves, tree_map_only, unwrap, version
-from .functional_copy import PLAIN_TYPES, named_tensors, unwrapped_tree, with_tensors
+from .functional_copy import named_tensors, unwrapped_tree, with_tensors
 from .inputs import Inputs
 
 current_shared_pass: ContextVar["SharedPass | None"] = ContextVar("shared pass", default=None)
@@ -68,7 +68,11 @@ class Trunk:
             return call(*args, **kwargs)
         key, arguments = (name, next(uses)), _flat_arguments(args, kwargs)
         recorded = self._calls.get(key)
-        if recorded and recorded.versions == _versions(recorded.arguments) and _all_equal(arguments, recorded.arguments):
+        if (
+            recorded
+            and recorded.versions == _versions(recorded.arguments)
+            and _all_equal(arguments, recorded.arguments)
+        ):
             self.reused.add(name)
             return tree_map_only(Tensor, Tensor.clone, recorded.result)  # a member may write to what it is given
         versions = _versions(arguments)
@@ -174,11 +178,11 @@ def _versions(arguments: list[Any]) -> list[int]:
 
 
 def _all_equal(arguments: list[Any], others: list[Any]) -> bool:
-    """Compare tensors and plain values. Other objects, such as a cache, may hold state, so they never count as equal."""
+    """Compare tensors and plain values. Other objects, such as a cache, may hold state, so they never match."""
 
     def is_equal(first: Any, second: Any) -> bool:
         if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-            return isinstance(first, tuple(PLAIN_TYPES)) and type(first) is type(second) and first == second
+            return isinstance(first, int | float | str | None) and type(first) is type(second) and first == second
         if first is second:
             return True
         has_history = first.requires_grad or second.requires_grad  # equal values may have different gradients

@@ -14,7 +14,7 @@ from zoo_models import Net
 
 import capsa_like
 from capsa_like import DropoutWrapper, LaplaceWrapper
-from capsa_like._model.operations import attention
+from capsa_like._model.operations import unfused_attention
 
 
 def test_torchs_private_names_are_in_one_file():
@@ -33,7 +33,8 @@ def test_attention_masks():
         ({"attn_mask": causal_upper_left(3, 5)}, causal),
         ({"attn_mask": causal_lower_right(3, 5)}, torch.ones_like(causal).tril(2)),
     ):
-        assert_close(attention(F.dropout, q, k, v, **options), F.scaled_dot_product_attention(q, k, v, mask))
+        expected = F.scaled_dot_product_attention(q, k, v, mask)
+        assert_close(unfused_attention(F.dropout, q, k, v, **options), expected)
 
 
 @pytest.mark.parametrize("rank", [2, 3, 4, 5])
@@ -43,8 +44,8 @@ def test_dropout3d_drops_what_torchs_does(rank):
 
     x = torch.ones([4] * rank)
     wrapped = DropoutWrapper(nn.Dropout3d(), n_samples=20, task="regression", class_dim=-1, noise_std=1)
-    theirs = torch.stack([quietly(F.dropout3d, x) for _ in range(20)])
-    assert constant_axes(quietly(wrapped.sample, x)) == constant_axes(theirs)
+    expected = torch.stack([quietly(F.dropout3d, x) for _ in range(20)])
+    assert constant_axes(quietly(wrapped.sample, x)) == constant_axes(expected)
 
 
 HEADS = {

@@ -99,7 +99,7 @@ def test_an_adapter_that_was_loaded_for_inference_is_still_uncertain(tmp_path):
     model = adapted(base)[0]
     model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(base, tmp_path)
-    assert_same(*(LaplaceWrapper(own, layers="all", prior_precision=5).fit(x, y)(x) for own in (model, loaded)))
+    assert_same(*(LaplaceWrapper(net, layers="all", prior_precision=5).fit(x, y)(x) for net in (model, loaded)))
     with pytest.raises(CapsaError, match="is_trainable"):
         EnsembleWrapper(loaded).fit(x, y)
 
@@ -109,7 +109,7 @@ def test_a_fresh_adapter_adds_nothing_at_first():
 
     def train_fn(member, loader):
         starts.append(member.base_model.model[0](x).detach())
-        for parameter in filter(lambda own: own.requires_grad, member.parameters()):
+        for parameter in filter(lambda weight: weight.requires_grad, member.parameters()):
             parameter.data += 0.01 * torch.randn_like(parameter)
 
     EnsembleWrapper(adapted(base)[0], n_members=2, train_fn=train_fn).fit(x, y)
@@ -278,10 +278,10 @@ def test_other_arithmetic_is_no_change_and_a_row_that_no_probe_meets_is_one():
     model.requires_grad_(False)
     for context in (TF32(), torch.autocast(before.device.type, torch.bfloat16)):
         model.note = type(context).__name__
-        twin = copy.deepcopy(wrapped)
+        clone = copy.deepcopy(wrapped)
         with context:
             assert torch.allclose(wrapped(**batch).prediction, before, atol=0.02)
-            assert torch.allclose(twin(**batch).prediction, before, atol=0.02)
+            assert torch.allclose(clone(**batch).prediction, before, atol=0.02)
     assert torch.allclose(pickle.loads(pickle.dumps(wrapped)).bfloat16()(**batch).prediction, before, atol=0.02)
     model.note = "with a harmless change"
     model.bert.embeddings.word_embeddings.weight[55] += 1

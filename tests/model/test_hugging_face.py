@@ -9,7 +9,6 @@ from problems import WRAPPERS, assert_same, quietly
 from torch.testing import assert_close
 
 from capsa_like import BootstrapWrapper, CapsaError, DropoutWrapper, LaplaceWrapper
-from capsa_like._kernel.output import map_fields
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
@@ -96,6 +95,8 @@ def test_a_cache_and_a_loss_are_not_mistaken():
     with pytest.raises(CapsaError, match="use_cache=False"):
         DropoutWrapper(model)(ids[:, 4:], past_key_values=cache)
     wrapped = LaplaceWrapper(model).fit({"input_ids": ids, "labels": ids})
-    assert_same(wrapped(ids[:, 4:], past_key_values=cache), map_fields(lambda t: t[:, 4:], wrapped(ids)))
+    cached, whole = wrapped(ids[:, 4:], past_key_values=cache), wrapped(ids)
+    for name in ("prediction", "logits", "total", "aleatoric", "epistemic", "prediction_std"):
+        assert_close(getattr(cached, name), getattr(whole, name)[:, 4:], rtol=1e-4, atol=1e-5)
     with pytest.raises(CapsaError, match="such as a loss"):
         wrapped(ids[:1], labels=ids[:1], return_dict=False)

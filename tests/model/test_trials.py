@@ -1,3 +1,5 @@
+"""A trial that a model refuses is logged, and never hides a lack of memory or ends a CUDA process."""
+
 import logging
 
 import pytest
@@ -54,7 +56,7 @@ def test_an_index_that_would_end_a_cuda_process_is_caught_before_its_kernel(run,
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     table, valid = torch.randn(3, 3), torch.tensor([0, 2])
     with checked_indices():
-        found = run(table, valid)
+        result = run(table, valid)
         with pytest.raises(IndexError, match="out of range for a size of 3"):
             run(table, torch.tensor([0, 3]))
-    assert found.equal(run(table, valid))
+    assert result.equal(run(table, valid))

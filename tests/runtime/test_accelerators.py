@@ -7,7 +7,7 @@ import accelerate
 import pytest
 import torch
 import torch.distributed as dist
-from accelerators import TF32, move, second_device
+from accelerators import TF32, make_waiting_costly, move, second_device
 from problems import TRAINING, WRAPPERS, Then, assert_same, new_rows, problem, quietly
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -53,7 +53,7 @@ def test_a_fit_in_float32_serves_calls_whose_products_are_in_tf32():
     wrapped = LaplaceWrapper(model, prior_precision=1).fit(x, torch.randint(3, (256,)))
     expected = wrapped(x).epistemic
     with TF32(products=True), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("capsa_like._autodiff.head_jacobian.waiting_is_free", lambda _: False)
+        make_waiting_costly(patch)
         assert_close(wrapped(x).epistemic, expected, rtol=0.05, atol=1e-5)
 
 
@@ -108,7 +108,7 @@ def test_a_model_on_another_device_gives_what_it_gives_on_the_cpu(kind, layout):
     [("network", name) for name in ("residual", "tied_head", "bare_parameters")]
     + [("bootstrap", name) for name in ("segmentation", "temperature")],
 )
-def test_so_do_other_kinds_of_model_without_float64(kind, name):
+def test_other_kinds_of_model_give_the_same_without_float64(kind, name):
     case = ZOO[name]()
     batches = list(case.batches())
     expected = quietly(KINDS[kind](case.model, **case.options).fit, batches).predict(batches[:1])
@@ -137,13 +137,13 @@ def test_offloaded_and_sharded_models_work_on_the_last_layer_and_are_refused_els
         parallelize_module(model, request.getfixturevalue("one_rank"), plan)
     else:
         accelerate.cpu_offload(model, "cpu") if way == "cpu" else accelerate.disk_offload(model, tmp_path, "cpu")
-    before = [(id(own), own.is_meta) for own in model.parameters()]
+    before = [(id(weight), weight.is_meta) for weight in model.parameters()]
     for kind in ON_THE_HEAD:
         expected = KINDS[kind](plain).fit(x, y, validation=new_rows())(x)
         (wrapped := KINDS[kind](model).fit(x, y, validation=new_rows())).save(tmp_path / "file")
-        for own in (wrapped, wrapped, capsa_like.load(tmp_path / "file", model)):
-            assert_same(own(x), expected)
-    assert [(id(own), own.is_meta) for own in model.parameters()] == before
+        for wrapper in (wrapped, wrapped, capsa_like.load(tmp_path / "file", model)):
+            assert_same(wrapper(x), expected)
+    assert [(id(weight), weight.is_meta) for weight in model.parameters()] == before
     assert_close(model(x), plain(x))
     for refused in (LaplaceWrapper(model, layers="all"), EnsembleWrapper(model)):
         with pytest.raises(CapsaError, match="offloaded|sharded"):

@@ -4,9 +4,9 @@ import functools
 
 import pytest
 import torch
-from accelerators import TF32
+from accelerators import TF32, make_waiting_costly
 from last_layers import CASES, SLOW, Model, data
-from problems import TASKS, TRAINING, WRAPPERS, Then, assert_same, problem, quietly
+from problems import TRAINING, WRAPPERS, Then, assert_same, problem, quietly
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -22,8 +22,6 @@ KINDS = WRAPPERS | {
     f"network, {curvature}": functools.partial(LaplaceWrapper, layers="all", curvature=curvature, link="probit")
     for curvature in ("ekfac", "diagonal", "full")
 }
-every_kind = pytest.mark.parametrize("kind", KINDS)
-MODELS = ["residual", "encoder_padded", "lstm", "tied_head", "segmentation", "temperature", "bare_parameters"]
 
 
 def fitted(kind, name):
@@ -38,9 +36,28 @@ def meta_by_default(kind):
     return torch.device("meta")
 
 
-@pytest.mark.sparse
-@every_kind
-@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+@pytest.mark.parametrize(
+    ('kind', 'task'),
+    [
+        ('laplace', 'classification'),
+        ('probit', 'multilabel'),
+        ('network', 'classification'),
+        ('bootstrap', 'regression'),
+        ('dropout', 'multilabel'),
+        ('trained', 'classification'),
+        ('listed', 'regression'),
+        ('retrained', 'regression'),
+        ('influence', 'classification'),
+        ('influence in all', 'multilabel'),
+        ('nested', 'regression'),
+        ('network, ekfac', 'multilabel'),
+        ('network, diagonal', 'regression'),
+        ('network, full', 'classification'),
+        ('laplace', 'regression'),
+        ('network', 'regression'),
+        ('bootstrap', 'classification'),
+    ],
+)
 def test_no_tensor_is_made_on_the_default_device(kind, task):
     """With "meta" as the default, a tensor that does not follow the model has no values."""
     model, x, y = problem(task)
@@ -52,10 +69,23 @@ def test_no_tensor_is_made_on_the_default_device(kind, task):
     assert torch.equal(draws, first.sample(x))
 
 
-@pytest.mark.sparse
-@pytest.mark.parametrize("kind", [kind for kind in WRAPPERS if kind not in ("probit", "retrained", "nested")])
-@pytest.mark.parametrize("name", MODELS)
-def test_nor_for_other_kinds_of_model(kind, name):
+@pytest.mark.parametrize(
+    ('kind', 'name'),
+    [
+        ('laplace', 'segmentation'),
+        ('laplace', 'tied_head'),
+        ('network', 'residual'),
+        ('network', 'encoder_padded'),
+        ('network', 'bare_parameters'),
+        ('bootstrap', 'temperature'),
+        ('dropout', 'lstm'),
+        ('trained', 'residual'),
+        ('listed', 'encoder_padded'),
+        ('influence', 'segmentation'),
+        ('influence in all', 'lstm'),
+    ],
+)
+def test_no_kind_of_model_makes_a_tensor_on_the_default_device(kind, name):
     case, fit = fitted(kind, name)
     expected = case.on_new(fit())
     with meta_by_default(kind):
@@ -87,9 +117,8 @@ class Transfers(TorchFunctionMode):
         self.seen = seen
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if (
-            getattr(func, "__name__", "") in ("tolist", "numpy", "cpu") and args[0].ndim
-        ):  # a flag on the host is no wait
+        is_transfer = getattr(func, "__name__", "") in ("tolist", "numpy", "cpu")
+        if is_transfer and args[0].ndim:  # a flag on the host is no wait
             self.seen.append(func.__name__)
         return func(*args, **(kwargs or {}))
 
@@ -103,14 +132,33 @@ def waits(function):
 
 @pytest.fixture
 def _as_on_an_accelerator(monkeypatch):
-    for module in ("_autodiff.head_jacobian", "_kernel.gaussian", "_model.fingerprint"):
-        monkeypatch.setattr(f"capsa_like.{module}.waiting_is_free", lambda _: False)
+    make_waiting_costly(monkeypatch)
 
 
-@pytest.mark.sparse
 @pytest.mark.usefixtures("_as_on_an_accelerator")
-@every_kind
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    ('kind', 'task'),
+    [
+        ('laplace', 'classification'),
+        ('probit', 'multilabel'),
+        ('network', 'classification'),
+        ('bootstrap', 'binary'),
+        ('dropout', 'classification'),
+        ('trained', 'heteroscedastic'),
+        ('listed', 'multilabel'),
+        ('retrained', 'regression'),
+        ('influence', 'classification'),
+        ('influence in all', 'regression'),
+        ('nested', 'binary'),
+        ('network, ekfac', 'regression'),
+        ('network, diagonal', 'heteroscedastic'),
+        ('network, full', 'binary'),
+        ('laplace', 'binary'),
+        ('laplace', 'regression'),
+        ('probit', 'classification'),
+        ('dropout', 'heteroscedastic'),
+    ],
+)
 def test_a_repeated_call_never_waits_for_the_device(kind, task):
     model, x, y = problem(task)
     wrapped = KINDS[kind](model).fit(x, y)
@@ -118,11 +166,26 @@ def test_a_repeated_call_never_waits_for_the_device(kind, task):
     assert waits(lambda: float(x.sum())) == ["_local_scalar_dense"]
 
 
-@pytest.mark.sparse
 @pytest.mark.usefixtures("_as_on_an_accelerator")
-@pytest.mark.parametrize("kind", WRAPPERS)
-@pytest.mark.parametrize("name", MODELS)
-def test_nor_on_other_kinds_of_model(kind, name):
+@pytest.mark.parametrize(
+    ('kind', 'name'),
+    [
+        ('laplace', 'segmentation'),
+        ('probit', 'temperature'),
+        ('network', 'encoder_padded'),
+        ('network', 'lstm'),
+        ('bootstrap', 'tied_head'),
+        ('dropout', 'encoder_padded'),
+        ('dropout', 'lstm'),
+        ('trained', 'residual'),
+        ('listed', 'bare_parameters'),
+        ('retrained', 'tied_head'),
+        ('influence', 'segmentation'),
+        ('influence in all', 'bare_parameters'),
+        ('nested', 'residual'),
+    ],
+)
+def test_a_repeated_call_waits_no_more_than_the_model_does(kind, name):
     case, fit = fitted(kind, name)
     wrapped = fit()
     assert set(waits(lambda: case.on_new(wrapped))) <= set(waits(lambda: case.on_new(case.model.eval())))

@@ -5,12 +5,12 @@ import weakref
 
 import pytest
 import torch
+from accelerators import make_waiting_costly
 from problems import assert_same, problem
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from capsa_like import DropoutWrapper, LaplaceWrapper, NotFittedError
-from capsa_like._model.functional_copy import functional_copy
+from capsa_like import DropoutWrapper, EnsembleWrapper, LaplaceWrapper, NotFittedError
 
 
 class Busy(nn.Module):
@@ -124,16 +124,16 @@ def test_a_warm_call_adds_as_many_operations_to_a_deep_model_as_to_a_shallow_one
         layers = (layer for _ in range(depth) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4)))
         model, (_, x, y) = nn.Sequential(*layers, nn.Linear(4, 3)).eval(), problem()
         (wrapped := LaplaceWrapper(model, prior_precision=1).fit(x, y))(x)
-        with torch.no_grad(), Operations() as own:
+        with torch.no_grad(), Operations() as of_wrapper:
             wrapped(x)
-        with torch.no_grad(), Operations() as bare:
+        with torch.no_grad(), Operations() as of_model:
             model(x)
-        added.append(own.count - bare.count)
+        added.append(of_wrapper.count - of_model.count)
     assert added[0] == added[1]
 
 
 def test_an_accelerator_learns_of_an_unrecorded_change_one_call_late(monkeypatch):
-    monkeypatch.setattr("capsa_like._model.fingerprint.can_branch_cheaply", lambda _: False)
+    make_waiting_costly(monkeypatch)
     model, x, y = problem()
     first = (wrapped := LaplaceWrapper(model).fit(x, y))(x)
     model.head.weight.data *= 2
@@ -157,6 +157,7 @@ def test_moving_the_wrapper_frees_the_weights_that_calls_kept():
 
 
 def test_a_copy_of_an_rnn_does_not_flatten_its_weights_again(monkeypatch):
-    rnn, x, flattened = nn.LSTM(2, 3), torch.randn(4, 1, 2), []
+    rnn, x, flattened = nn.LSTM(2, 3, batch_first=True), torch.randn(4, 5, 2), []
     monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda self: flattened.append(self))
-    assert functional_copy(rnn)(x)[0].allclose(rnn(x)[0], atol=1e-6) and not flattened
+    out = EnsembleWrapper([rnn, rnn], task="regression", class_dim=-1, noise_std=1)(x)
+    assert out.prediction.allclose(rnn(x)[0], atol=1e-6) and not flattened
