@@ -157,7 +157,7 @@ def test_moving_the_wrapper_frees_the_weights_that_calls_kept():
 
 
 def test_a_copy_of_an_rnn_does_not_flatten_its_weights_again(monkeypatch):
-    rnn, x, flattened = nn.LSTM(2, 3, batch_first=True), torch.randn(4, 5, 2), []
+    rnns, x, flattened = [nn.LSTM(2, 3, batch_first=True) for _ in range(2)], torch.randn(4, 5, 2), []
     monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda self: flattened.append(self))
-    out = EnsembleWrapper([rnn, rnn], task="regression", class_dim=-1, noise_std=1)(x)
-    assert out.prediction.allclose(rnn(x)[0], atol=1e-6) and not flattened
+    out = EnsembleWrapper(rnns, task="regression", class_dim=-1, noise_std=1)(x)
+    assert out.prediction.allclose((rnns[0](x)[0] + rnns[1](x)[0]) / 2, atol=1e-6) and not flattened
