@@ -89,7 +89,7 @@ class MemberRunner:
             if self.shortcuts.mostly_shared and self.runner.exports_vmap:
                 return iter([self._read_together(inputs, slice(0, len(self.members)))])
             return self._read_in_turn(inputs, Trunk([]))
-        if stack_size := self._how_many(inputs):
+        if stack_size := self._stack_size(inputs):
             stacks = chunks(len(self.members), cost=1, budget=stack_size)
             try:
                 return iter([self._read_together(inputs, stack) for stack in stacks])
@@ -97,7 +97,7 @@ class MemberRunner:
                 pass
         return self._read_in_turn(inputs, Trunk(self.shortcuts.trunk))
 
-    def _how_many(self, inputs: Inputs) -> int:
+    def _stack_size(self, inputs: Inputs) -> int:
         """Return how many members `vmap` should take at once, or 0 for a loop. Each stack runs the trunk again."""
         if self.shortcuts.cost is None or is_autocast_suspended():  # `vmap` ignores autocast for some operations
             return 0
