@@ -28,7 +28,7 @@ from .._runtime import budgets
 from .._runtime.budgets import is_out_of_memory, selects_all
 from .._runtime.randomness import generator
 from .._runtime.state import stored
-from .._runtime.torch_private import has_values, is_symbolic, waiting_is_free
+from .._runtime.torch_private import can_branch_cheaply, has_values, is_symbolic
 
 _FORMS = ("diagonal", "pooled", "mixed", "dense")  # cheapest first. Saved fits hold these names
 _GOLDEN_RATIO = 0.618034  # the fractional parts of its multiples never repeat
@@ -343,7 +343,7 @@ class PostHeadSearch:
         if self.learning or not seen_forms:
             return self._search(batch, seen_forms, check_rows)
         features, post_head, failed = batch.build(seen_forms[0])
-        if (waiting_is_free(failed) or _form_may_vary(outputs, seen_forms[0])) and failed.any():
+        if (can_branch_cheaply(failed) or _form_may_vary(outputs, seen_forms[0])) and failed.any():
             return self._search(batch, [], check_rows)
         return nan_in_failed_rows(features, failed, batch.rows), post_head
 

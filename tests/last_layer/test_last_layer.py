@@ -209,9 +209,9 @@ def test_a_row_whose_tail_takes_a_form_that_fit_never_saw(monkeypatch):
     model, x = Then(nn.Linear(1, 2, bias=False), lambda z: z.sort().values), torch.rand(20, 1) + 0.1
     model.inner.weight.data = torch.tensor([[1.0], [2.0]])
     wrapped = LaplaceWrapper(model, noise_std=1).fit(x, model(x).detach())
-    monkeypatch.setattr("capsa_like._autodiff.head_jacobian.waiting_is_free", lambda _: True)
+    monkeypatch.setattr("capsa_like._autodiff.head_jacobian.can_branch_cheaply", lambda _: True)
     assert_close(wrapped(-torch.ones(1, 1)).epistemic, wrapped(torch.ones(1, 1)).epistemic.flip(1))
-    monkeypatch.setattr("capsa_like._autodiff.head_jacobian.waiting_is_free", lambda _: False)
+    monkeypatch.setattr("capsa_like._autodiff.head_jacobian.can_branch_cheaply", lambda _: False)
     assert_close(wrapped(-torch.ones(1, 1)).epistemic, wrapped(torch.ones(1, 1)).epistemic.flip(1))
 
 
