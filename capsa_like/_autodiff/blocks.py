@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from .._runtime import registry
 from .._runtime.state import stored
 from .jacobians import DenseJacobian, EmbeddingJacobian, FactoredJacobian
 from .rules import Product, Use
@@ -23,7 +22,6 @@ from .trace import Trace, UseGradient
 
 
 @stored("block")
-@registry.stored_as("name", "kind", "groups", "results", "features", "start", "transposed", "bias", "bias_start")
 @dataclass(frozen=True)
 class Block:
     """Consecutive elements of the parameter `name` as matrices (G, Z, D), with those of `bias` as a last column."""

@@ -15,7 +15,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from .._runtime import budgets, registry
+from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.state import stored
 
@@ -45,7 +45,6 @@ class Jacobian(Protocol):
 
 
 @stored("block basis")
-@registry.stored_as("units", "left", "right")
 @dataclass(frozen=True)
 class BlockBasis:
     """A change of coordinates, W = prior_scale · left W̃ rightᵀ. A part that is `None` is the identity."""
