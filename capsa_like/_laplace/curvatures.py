@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from .._autodiff.blocks import Block, Jacobians, Source, joined_jacobian
+from .._autodiff.blocks import Block, Jacobians, JacobianSource, joined_jacobian
 from .._autodiff.jacobians import BlockBasis, DenseJacobian, FactoredJacobian
 from .._errors import ModelError
 from .._likelihoods.loss import Hessian
@@ -66,7 +66,7 @@ class Curvature:
         """Add Σₚ Λₚ ⊗ aₚaₚᵀ for a last layer's features (P, D), in float64."""
         raise NotImplementedError
 
-    def add_jacobians(self, jacobians: Source) -> None:
+    def add_jacobians(self, jacobians: JacobianSource) -> None:
         """Add Σ (Jᵀv)(Jᵀv)ᵀ."""
         raise NotImplementedError
 
@@ -119,7 +119,7 @@ class Diagonal(Curvature):
             along = hessian.diagonal() if scale is None else scale.flatten().square() * hessian.diagonal()
         self.total[0].addmm_(along.T, (features if right is None else features @ right[0]).square())
 
-    def add_jacobians(self, jacobians: Source) -> None:
+    def add_jacobians(self, jacobians: JacobianSource) -> None:
         if (jacobian := jacobians.of(self.block)) is not None:
             self.total += jacobian.squares(self.basis)
 
@@ -169,7 +169,7 @@ class KFAC(Curvature):
         self._feature_products[0].addmm_(features.T, features)
         self._count += len(features)
 
-    def add_jacobians(self, jacobians: Source) -> None:
+    def add_jacobians(self, jacobians: JacobianSource) -> None:
         """Add to G. `add_inputs` adds to A."""
         if (jacobian := jacobians.of(self.block)) is not None:
             assert not isinstance(jacobian, DenseJacobian)
@@ -297,7 +297,7 @@ class Full(Curvature):
         for rows in chunks(len(features), cost=len(total), budget=budget, device=features.device):
             total.addmm_((hessians[..., rows] * columns[..., rows]).flatten(0, 2), features[rows])
 
-    def add_jacobians(self, jacobians: Source) -> None:
+    def add_jacobians(self, jacobians: JacobianSource) -> None:
         if (jacobian := joined_jacobian(self._parts, jacobians)) is not None:
             _add_outer_products(self.total, jacobian.matrices.squeeze(-1))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._autodiff.blocks import Block
 from .._autodiff.head_jacobian import Linearised
-from .._autodiff.last_layer import LastLayer, LastLayerSpec, PositionSample, Weights
+from .._autodiff.last_layer import LastLayer, LastLayerSpec, LastLayerWeights, PositionSample
 from .._data.checks import OutputChecks
 from .._data.data import Data
 from .._errors import ModelError
@@ -45,7 +45,7 @@ class LastLayerState(LaplaceState):
 class LastLayerCollector:
     """Makes the passes over the data for a linear last layer."""
 
-    def __init__(self, layer: LastLayer, weights: Weights, options: Mapping[str, Any]):
+    def __init__(self, layer: LastLayer, weights: LastLayerWeights, options: Mapping[str, Any]):
         """`options` are those of `LaplaceWrapper`."""
         self.layer, self.weights, self.options = layer, weights, options
         self.description = "for a last layer of {} × {} weights".format(*weights.matrix.shape)
@@ -89,8 +89,9 @@ class LastLayerCollector:
 class _Sums:
     """The running sums of one pass: the curvature, the loss and the features' moments."""
 
-    def __init__(self, curvature: type[Curvature], layer: LastLayer, weights: Weights, noise: Tensor | None):
-        task, (n_preactivations, n_features) = layer.task, weights.matrix.shape
+    def __init__(self, curvature: type[Curvature], layer: LastLayer, weights: LastLayerWeights, noise: Tensor | None):
+        task = layer.task
+        n_preactivations, n_features = weights.matrix.shape
         zero = weights.matrix.new_zeros((), dtype=torch.float64)
         self.layer, self.weights, self.task = layer, weights, task
         self.estimates_noise = task.likelihood.fits_noise and noise is None
@@ -131,7 +132,8 @@ class _Sums:
         self, prior: float | str | None, training: Linearised | None, held_out: Linearised | None, centre: bool = False
     ) -> "_CollectedLastLayer":
         """Standardise the features for an automatic prior, and measure the weights. The rows are uniform samples."""
-        is_regression, standardisation = self.task.likelihood.in_target_units, None
+        is_regression = self.task.likelihood.in_target_units
+        standardisation = None
         if prior is None:
             mean, mean_square = self.moments / self.n_positions
             weights, may_shift = self.weights, self.curvature.follows_shifts
@@ -168,7 +170,8 @@ class _Sums:
 
     def _row_norms(self, standardisation: Standardisation | None, *, centred_targets: bool) -> Tensor:
         """Return the norm of each row of W, (Z,). With `centred_targets`, the targets' zero point plays no part."""
-        matrix, mean, norms = self.weights.matrix, self.moments[0] / self.n_positions, []
+        matrix, mean = self.weights.matrix, self.moments[0] / self.n_positions
+        norms = []
         if standardisation is not None:
             mean = standardisation.features(mean)
         for part in matrix.split(max(1, budgets.LARGE_CHUNK // matrix.shape[1])):
@@ -183,6 +186,8 @@ class _Sums:
 
 @dataclass(frozen=True)
 class _CollectedLastLayer(Collected):
+    """The finished sums, which are diagonalised anew for each noise, and samples of the cached rows."""
+
     sums: _Sums
     curvature: Curvature
     """That of `sums`, or EKFAC's corrected eigenvalues."""
@@ -275,7 +280,7 @@ class HeadSolution:
 
 def solve_on_rows(
     layer: LastLayer,
-    weights: Weights,
+    weights: LastLayerWeights,
     rows: Linearised,
     held_out: Linearised | None,
     *,

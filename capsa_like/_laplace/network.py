@@ -360,6 +360,8 @@ class _Probes:
 
 @dataclass(frozen=True)
 class _CollectedNetwork(Collected):
+    """H, diagonalised once. Another noise rescales it by the geometric mean of the outputs' changes."""
+
     collector: NetworkCollector
     data: Data
     summed: GGN

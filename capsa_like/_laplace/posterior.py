@@ -192,6 +192,7 @@ class GGN:
         return scaled
 
     def posterior(self, deltas: Sequence[float]) -> Posterior:
+        """Return N(0, (H + δI)⁻¹), given a δ for each block."""
         factors = []
         for (values, left, right), prior_scale, delta in zip(self.eigens, self.prior_scales, deltas, strict=True):
             variances = (self.scale * values).add_(delta).reciprocal_()

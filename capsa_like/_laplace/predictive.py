@@ -50,7 +50,10 @@ _FEWEST_TRIAL_ROWS = 64
 
 @dataclass
 class Link:
-    """How Gaussian logits become probabilities: "mc" averages over draws, and "probit" integrates in closed form."""
+    """How Gaussian logits z become probabilities E[softmax(z)].
+
+    "mc" averages over draws of z. "probit" takes none: `_kernel/gaussian.py` integrates each class's log odds.
+    """
 
     name: str
     n_samples: int

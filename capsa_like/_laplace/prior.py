@@ -160,6 +160,7 @@ def log_marginal_likelihood(collected: Collected, solution: Solution) -> float:
 
 
 def _solution_at(collected: Collected, precisions: Callable[[GGN], list[float]], noise: Tensor) -> Solution:
+    """Return the solution under a fixed noise. `precisions` is the rule that chooses each block's δ."""
     ggn = collected.ggn(noise)
     return Solution(ggn, precisions(ggn), noise)
 
