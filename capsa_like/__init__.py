@@ -6,21 +6,18 @@ from ._kernel.arrays import UncertaintyArrays
 from ._kernel.output import UncertaintyOutput
 from ._likelihoods.likelihood import OUT_OF_SCOPE
 from ._likelihoods.quantile import QuantileLoss
-from ._rules.abstention import AbstentionRule
-from ._rules.conformal import ConformalRule
+from ._rules.conformal import ConformalRule, RiskRule
 from ._rules.drift import DriftMonitor, plot_drift
-from ._rules.novelty import NoveltyRule
-from ._rules.risk import RiskRule
+from ._rules.selection import AbstentionRule, NoveltyRule
 from ._text.confidence import Confidence
 from ._text.generate import generate, score_text
 from ._text.generation import Generation
 from ._tools.acquisition import acquire
 from ._tools.attribution import Datamodel, attribute, top_attributions
-from ._tools.comparison import compare
+from ._tools.comparison import Report, compare
 from ._tools.metrics import evaluate
 from ._tools.pipelines import pipeline
 from ._tools.prediction_plots import plot_bands, plot_map
-from ._tools.report import Report
 from ._tools.results import cat, decompose
 from ._tools.score_plots import plot_decomposition, plot_histograms, plot_reliability, plot_risk_coverage
 from ._wrappers.base import Wrapper

@@ -158,7 +158,3 @@ def check_fraction(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
         raise OptionError(f"{name} must be a fraction between 0 and 1, such as 0.05 or 0.95, but it is {value!r}.")
     return float(value)
-
-
-optional = import_extra  # RENAMED
-check_share = check_fraction  # RENAMED

@@ -24,14 +24,14 @@ from .trace import Trace, UseGradient
 @stored("block")
 @dataclass(frozen=True)
 class Block:
-    """Consecutive elements of the parameter `name` as matrices (G, Z, D), with those of `bias` as a last column."""
+    """Consecutive elements of one `parameter` as matrices (G, Z, D), with those of `bias` as a last column."""
 
-    name: str
+    parameter: str
     kind: str
     """"product", "lookup" for an embedding, or "flat" for a whole parameter with no Kronecker form, as one column."""
-    groups: int
-    preactivations: int
-    features: int
+    n_groups: int
+    n_preactivations: int
+    n_features: int
     start: int = 0
     transposed: bool = False
     """Whether the parameter has the elements in the order (G, D, Z)."""
@@ -40,7 +40,7 @@ class Block:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.groups, self.preactivations, self.features if self.bias is None else self.features + 1
+        return self.n_groups, self.n_preactivations, self.n_features if self.bias is None else self.n_features + 1
 
     @property
     def size(self) -> int:
@@ -48,28 +48,32 @@ class Block:
 
     @property
     def names(self) -> list[str]:
-        return [self.name] if self.bias is None else [self.name, self.bias]
+        return [self.parameter] if self.bias is None else [self.parameter, self.bias]
 
     @property
-    def runs(self) -> list[tuple[str, slice]]:
+    def slices(self) -> list[tuple[str, slice]]:
         """The block's slice of each flattened parameter, with the weight first."""
-        rows = self.groups * self.preactivations
+        rows = self.n_groups * self.n_preactivations
         bias = [] if self.bias is None else [(self.bias, slice(self.bias_start, self.bias_start + rows))]
-        return [(self.name, slice(self.start, self.start + rows * self.features)), *bias]
+        return [(self.parameter, slice(self.start, self.start + rows * self.n_features)), *bias]
 
     def gather(self, flat: Mapping[str, Tensor]) -> Tensor:
         """Return the block's matrices, (..., G, Z, D), from flattened parameters, (..., elements)."""
-        weight, *bias = (flat[name][..., run] for name, run in self.runs)
+        weight, *bias = (flat[name][..., run] for name, run in self.slices)
         if self.transposed:
-            weight = weight.unflatten(-1, (self.groups, self.features, self.preactivations)).mT
+            weight = weight.unflatten(-1, (self.n_groups, self.n_features, self.n_preactivations)).mT
         else:
-            weight = weight.unflatten(-1, (self.groups, self.preactivations, self.features))
-        return torch.cat([weight, bias[0].unflatten(-1, (self.groups, self.preactivations, 1))], -1) if bias else weight
+            weight = weight.unflatten(-1, (self.n_groups, self.n_preactivations, self.n_features))
+        return (
+            torch.cat([weight, bias[0].unflatten(-1, (self.n_groups, self.n_preactivations, 1))], -1)
+            if bias
+            else weight
+        )
 
     def scatter(self, matrices: Tensor, flat: Mapping[str, Tensor]) -> None:
         """Write the block's matrices into flattened parameters. This is the inverse of `gather`."""
-        weight, bias = matrices[..., : self.features], matrices[..., self.features :]
-        for (name, run), part in zip(self.runs, (weight.mT if self.transposed else weight, bias), strict=False):
+        weight, bias = matrices[..., : self.n_features], matrices[..., self.n_features :]
+        for (name, run), part in zip(self.slices, (weight.mT if self.transposed else weight, bias), strict=False):
             flat[name][..., run] = part.flatten(-3)
 
 
@@ -83,11 +87,11 @@ def find_blocks(trace: Trace) -> list[Block]:
     without_bias = {
         name: {replace(block, bias=None, bias_start=0) for block in blocks}
         for name, blocks in with_bias.items()
-        if all(block.name == name for block in blocks)
+        if all(block.parameter == name for block in blocks)
     }
 
     def tiles(name: str, blocks: set[Block]) -> bool:
-        runs = sorted((run.start, run.stop) for block in blocks for owner, run in block.runs if owner == name)
+        runs = sorted((run.start, run.stop) for block in blocks for owner, run in block.slices if owner == name)
         starts, stops = [start for start, _ in runs], [stop for _, stop in runs]
         return len(runs) == len(blocks) and [0, *stops] == [*starts, sizes[name]]
 
@@ -96,7 +100,7 @@ def find_blocks(trace: Trace) -> list[Block]:
     joined = {name for name, blocks in with_bias.items() if tiles(name, blocks)}
 
     def can_join(block: Block) -> bool:
-        return block.name in weights and joined.issuperset(block.names)
+        return block.parameter in weights and joined.issuperset(block.names)
 
     while parted := {name for name in joined if not all(map(can_join, with_bias[name]))}:
         joined -= parted
@@ -163,7 +167,7 @@ class Jacobians:
 
     def of(self, block: Block) -> FactoredJacobian | EmbeddingJacobian | DenseJacobian | None:
         """Return the block's Jacobian, as factors where it has them, or `None` if the outputs do not depend on it."""
-        weight_uses, *bias_uses = (self._uses_within(name, run) for name, run in block.runs)
+        weight_uses, *bias_uses = (self._uses_within(name, run) for name, run in block.slices)
         has_dense_part = any(name in self._dense for name in block.names)
         if not (weight_uses or any(bias_uses) or has_dense_part):
             return None
@@ -182,7 +186,7 @@ class Jacobians:
         ]
         gradients = _cat([part.preactivations for part in parts], 3)
         if block.kind == "lookup":
-            return EmbeddingJacobian(gradients, _cat([part.indices for part in parts], 1), block.features)
+            return EmbeddingJacobian(gradients, _cat([part.indices for part in parts], 1), block.n_features)
         return FactoredJacobian(gradients, _cat([part.features for part in parts], 2))
 
     def _uses_within(self, name: str, run: slice) -> list[UseGradient]:
@@ -224,6 +228,3 @@ def joined_jacobian(blocks: list[Block], source: JacobianSource) -> DenseJacobia
 def _cat(parts: list[Tensor], axis: int) -> Tensor:
     """Concatenate tensors, with no copy if there is only one."""
     return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
-
-
-Source = JacobianSource  # RENAMED

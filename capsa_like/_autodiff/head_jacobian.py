@@ -399,6 +399,3 @@ def _through_log_softmax(outputs: Tensor, post_head: Tensor) -> Tensor:
         )
     post_head = _as_dense(post_head)
     return post_head - outputs.softmax(-1)[:, None] @ post_head
-
-
-join = concatenate_positions  # RENAMED

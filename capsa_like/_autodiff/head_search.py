@@ -49,9 +49,9 @@ class Head:
 
     key: str
     """The names of the parameters that its weight is made from, joined by "+"."""
-    use: int
-    """Which of the weight's `uses` in a forward pass this is."""
-    uses: int
+    occurrence: int
+    """Which of the weight's uses in a forward pass this is."""
+    n_occurrences: int
     added_bias: str | None
     """A parameter that the model adds to the result itself."""
 
@@ -66,7 +66,7 @@ class LastLayerOps:
     """The last operations that are not."""
     parameters: list[str]
     """The weights and biases of both, in the model's order."""
-    unusual: list[str]
+    nonlinear_parameters: list[str]
     """The parameters among those that belong to no linear map."""
     output_values: int
     """The number of values in the model's output."""
@@ -74,10 +74,10 @@ class LastLayerOps:
     """The number of values in the heads' features, where that can be many more than the model itself holds. Else 0."""
 
     def require_linear(self) -> None:
-        if self.unusual:
+        if self.nonlinear_parameters:
             raise NoFastRule(
-                f"The model ends in an operation on {self.unusual[0]!r}, which is not a linear layer, a product with "
-                "a matrix or a plain convolution.",
+                f"The model ends in an operation on {self.nonlinear_parameters[0]!r}, which is not a linear layer, "
+                "a product with a matrix or a plain convolution.",
                 self.parameters,
             )
 
@@ -108,7 +108,7 @@ def find_last_layer(model: nn.Module, runner: Runner, inputs: Inputs) -> LastLay
 
     def on_first_rows() -> LastLayerOps | None:
         layer, largest_result = _search(model, runner, inputs.select(slice(0, 2)))
-        count = max(2, 2 * budgets.DISCOVERY // largest_result)
+        count = max(2, 2 * budgets.HEAD_SEARCH // largest_result)
         if count >= rows:
             return None
         if count > 2:
@@ -235,7 +235,7 @@ def _with_added_biases(
     probes: dict[Any, Tensor] = {}
     axes: dict[tuple[str, int], int] = {}
     uses: Counter[str] = Counter()
-    head_uses = {(head.key, head.use) for head in heads}
+    head_uses = {(head.key, head.occurrence) for head in heads}
 
     def cut_graph(call: LinearCall) -> Tensor:
         result, use = call.run(call.input).detach(), (call.key, uses[call.key])
@@ -263,7 +263,7 @@ def _with_added_biases(
         same_size = (name for name, tensor in parameters.items() if tensor.numel() == len(summed))
         return next((name for name in same_size if (gradients[name].flatten() - summed).abs().max() < tolerance), None)
 
-    return [replace(head, added_bias=added_bias((head.key, head.use))) for head in heads]
+    return [replace(head, added_bias=added_bias((head.key, head.occurrence))) for head in heads]
 
 
 @dataclass(frozen=True)

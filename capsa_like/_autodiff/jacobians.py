@@ -29,12 +29,12 @@ class Jacobian(Protocol):
         """Return J, (B, G, K, Z, D)."""
 
     def in_basis(self, basis: "BlockBasis") -> "Jacobian":
-        """Return the Jacobian in W̃, in the form that leaves `gram` the least work."""
+        """Return the Jacobian in W̃, in the form that leaves `output_covariance` the least work."""
 
-    def squares(self, basis: "BlockBasis") -> Tensor:
+    def ggn_diagonal(self, basis: "BlockBasis") -> Tensor:
         """Return the diagonal of JᵀJ in the basis, summed over examples: (G, Z, D)."""
 
-    def gram(self, basis: "BlockBasis", variances: Tensor, size: int) -> Tensor:
+    def output_covariance(self, basis: "BlockBasis", variances: Tensor, size: int) -> Tensor:
         """Return J Σ Jᵀ within each run of `size` outputs, (B, K / size, size, size). Σ is diagonal in the basis."""
 
     def add_to(self, totals: Tensor, weights: Tensor) -> None:
@@ -95,10 +95,10 @@ class DenseJacobian:
     def in_basis(self, basis: BlockBasis) -> Jacobian:
         return DenseJacobian(basis.matrices(self.matrices))
 
-    def squares(self, basis: BlockBasis) -> Tensor:
+    def ggn_diagonal(self, basis: BlockBasis) -> Tensor:
         return basis.matrices(self.matrices).square().sum((0, 2))
 
-    def gram(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
+    def output_covariance(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
         rotated = basis.matrices(self.matrices)
         return _inner_products(rotated, rotated * variances[:, None], size)
 
@@ -130,14 +130,14 @@ class FactoredJacobian:
             return DenseJacobian(self.dense()).in_basis(basis)
         return FactoredJacobian(basis.preactivations(self.preactivations), basis.features(self.features))
 
-    def squares(self, basis: BlockBasis) -> Tensor:
+    def ggn_diagonal(self, basis: BlockBasis) -> Tensor:
         if self.features.shape[2] > 1:
             sums = (torch.cat([tile.square().sum((0, 2)) for _, tile in tiles], 1) for tiles in self._tiles(basis))
             return functools.reduce(Tensor.add_, sums)
         squared_gradients = basis.preactivations(self.preactivations).square().sum((2, 3))
         return torch.einsum("bgz,bgd->gzd", squared_gradients, basis.features(self.features)[:, :, 0].square())
 
-    def gram(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
+    def output_covariance(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
         def tile_gram(z_slice: slice, tile: Tensor) -> Tensor:
             tile.mul_(variances[:, None, z_slice].sqrt())
             return _inner_products(tile, tile, size)
@@ -215,13 +215,13 @@ class EmbeddingJacobian:
     def in_basis(self, basis: BlockBasis) -> Jacobian:
         return EmbeddingJacobian(basis.preactivations(self.preactivations), self.indices, self.n_features)
 
-    def squares(self, basis: BlockBasis) -> Tensor:
+    def ggn_diagonal(self, basis: BlockBasis) -> Tensor:
         gradients, totals = self._gradients_and_totals(basis)
         table = gradients.new_zeros(self.n_features, gradients.shape[-1])
         table.index_add_(0, self.indices.flatten(), (gradients * totals).sum((1, 2)).flatten(0, 1))
         return table.clamp_(min=0).T[None]
 
-    def gram(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
+    def output_covariance(self, basis: BlockBasis, variances: Tensor, size: int) -> Tensor:
         gradients, totals = self._gradients_and_totals(basis)
         return _inner_products(gradients, totals * variances[0].T[self.indices][:, None, None], size)
 

@@ -25,13 +25,11 @@ from .._data.targets import flat_targets
 from .._errors import ModelError, NoFastRule, TooLargeError
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
-from .._model.copy_cache import CachedCopy
-from .._model.early_layers import Site
-from .._model.functional_copy import functional_copy, gather_shards, named_tensors, require_full_weights
+from .._model.early_layers import EarlyFeatures, LayerOutputs, Site, run_with_early_features
+from .._model.functional_copy import CachedCopy, functional_copy, gather_shards, named_tensors, require_full_weights
 from .._model.inputs import Inputs
 from .._model.operations import gradient_probe
 from .._model.run import RecurrentBackward, Runner
-from .._model.shared_pass import EarlyFeatures, LayerOutputs, run_with_early_features
 from .._model.task import FlatOutputs, Task
 from .._model.trials import batched_flags, input_size, row_groups, rows_are_independent
 from .._runtime import budgets
@@ -65,7 +63,7 @@ class RowGrouping:
 
     cost: float
     """The number of values that a pass holds for each value of the inputs."""
-    batched: list[bool]
+    has_rows: list[bool]
     """Which input tensors have a row axis."""
 
 
@@ -87,7 +85,7 @@ class LastLayerWeights:
     matrix: Tensor
     """(Z, D), in the type of the statistics, with the bias as a last column."""
     biased: bool
-    one_a_row: bool
+    one_position_per_row: bool
     """Whether the layer gives one prediction for each row, as against tokens or pixels."""
 
 
@@ -99,13 +97,13 @@ class Capture:
     rows: Linearised
     parameters: list[tuple[Tensor, Tensor | None]]
     """Each head's weight, (Z, D), and its bias."""
-    inside: EarlyFeatures | None = None
+    early_features: EarlyFeatures | None = None
 
     @property
-    def tapped(self) -> LayerOutputs:
+    def layer_outputs(self) -> LayerOutputs:
         """The outputs and the features as the stages read them, without the bias's column."""
         features = self.rows.features[:, :-1] if self.biased else self.rows.features
-        return LayerOutputs(self.layout, self.rows.outputs, self.rows.variance, features, self.inside)
+        return LayerOutputs(self.layout, self.rows.outputs, self.rows.variance, features, self.early_features)
 
     @property
     def biased(self) -> bool:
@@ -171,10 +169,10 @@ class LastLayer:
         if layer.post_head.seen.forms:  # a form can suit a few rows by chance
             for batch in others:
                 layer.capture(batch.inputs)
-        return layer, LastLayerWeights(captured.weights(), captured.biased, captured.layout.one_a_row)
+        return layer, LastLayerWeights(captured.weights(), captured.biased, captured.layout.one_position_per_row)
 
     @classmethod
-    def of(cls, model: nn.Module, runner: Runner, task: Task, spec: LastLayerSpec) -> "LastLayer":
+    def from_spec(cls, model: nn.Module, runner: Runner, task: Task, spec: LastLayerSpec) -> "LastLayer":
         """Rebuild the last layer that a fit stored."""
         return cls(model, runner, task, spec.heads, spec.parameters, PostHeadSearch(spec.post_head), spec.grouping)
 
@@ -209,7 +207,7 @@ class LastLayer:
         except NoFastRule as error:
             raise ModelError(f"The last layer acts differently on {batch.name} than on the first. {error}") from None
         reading = FlatOutputs(captured.layout, captured.rows.outputs, captured.rows.variance)
-        targets, mask = checks.targets(batch, reading) if checks else flat_targets(self.task, batch, reading)
+        targets, mask = checks.add(batch, reading) if checks else flat_targets(self.task, batch, reading)
         n_rows = captured.layout.shape[0] if batch.examples is None else len(batch.examples)
         return replace(captured.rows, targets=targets)[mask], mask.view(n_rows, -1) if mask.any() else mask
 
@@ -235,11 +233,11 @@ class LastLayer:
     def captures(self, inputs: Inputs, sites: list[Site] | None = None, *, exact: bool = False) -> Iterator[Capture]:
         """Capture one group of rows after another, each with the summaries of the early layers in `sites`."""
         grouping = self.grouping
-        groups = row_groups(inputs, grouping.cost) if grouping and grouping.batched == batched_flags(inputs) else []
+        groups = row_groups(inputs, grouping.cost) if grouping and grouping.has_rows == batched_flags(inputs) else []
         capture = functools.partial(self.capture, exact=exact)
         for part in map(inputs.select, groups) if len(groups) > 1 else [inputs]:
             captured, early = run_with_early_features(sites, self.model, part, capture)
-            yield captured if early is None else replace(captured, inside=early)
+            yield captured if early is None else replace(captured, early_features=early)
 
     def capture(self, inputs: Inputs, *, exact: bool = False) -> Capture:
         """Run the model once. Unless `exact`, class logits may be linearised up to a shift that all of them share."""
@@ -250,7 +248,7 @@ class LastLayer:
             len(self.heads) == 1
             and nothing_follows
             and self.task.class_dim in (None, -1)
-            and self.runner.copies.holds(self.model, keeps_graph=inputs.wants_gradient)
+            and self.runner.copies.can_lend(self.model, keeps_graph=inputs.wants_gradient)
             and not is_symbolic(inputs.rows)
         ):
             with self.runner.copies.borrow(self.model, keeps_graph=False) as copy:
@@ -261,9 +259,9 @@ class LastLayer:
     def _capture_directly(self, copy: CachedCopy, inputs: Inputs) -> Capture | None:
         """Capture a model whose output is one `nn.Linear`'s very result. If it is not, never try this copy again."""
         head = self.heads[0]
-        if head not in copy.notes:
-            copy.notes[head] = _plain_linear(copy.module, head)
-        layer, arguments = copy.notes[head], (*inputs.args, *inputs.kwargs.values())
+        if head not in copy.cache:
+            copy.cache[head] = _plain_linear(copy.module, head)
+        layer, arguments = copy.cache[head], (*inputs.args, *inputs.kwargs.values())
         # If this route fails the model runs again, which would be wrong for an argument such as a key-value cache.
         if layer is None or not all(isinstance(value, _STATELESS_ARGUMENTS) for value in arguments):
             return None
@@ -292,13 +290,15 @@ class LastLayer:
             if features.shape[0] == outputs.shape[0]:
                 rows = Linearised(outputs, features.to(outputs), identity_post_head(outputs), reading.variance)
                 return Capture(reading.layout, rows, [(weight, bias)])
-        copy.notes[head] = None
+        copy.cache[head] = None
         return None
 
     def _capture_heads(self, inputs: Inputs, exact: bool) -> Capture:
         """Capture any linear heads. The graph starts at them, unless the inputs want a gradient."""
         heads, task, keeps_graph = self.heads, self.task, inputs.wants_gradient
-        history = max(head.uses - head.use for head in heads)  # uses count from the end, as their number may vary
+        history = max(
+            head.n_occurrences - head.occurrence for head in heads
+        )  # uses count from the end, as their number may vary
         calls: dict[str, deque[tuple[Any, ...]]] = defaultdict(lambda: deque(maxlen=history))
 
         def record(call: LinearCall) -> Tensor:
@@ -314,9 +314,9 @@ class LastLayer:
         with torch.inference_mode(False), torch.enable_grad(), borrowed as copy:
             with LinearOps(copy.module, record, {head.key for head in heads}):
                 returned = self.runner(copy.module, inputs if keeps_graph else inputs.map(Tensor.detach))
-            if any(len(calls[head.key]) < head.uses - head.use for head in heads):
+            if any(len(calls[head.key]) < head.n_occurrences - head.occurrence for head in heads):
                 raise _not_from_layer(heads)
-            recorded = [calls[head.key][head.use - head.uses] for head in heads]
+            recorded = [calls[head.key][head.occurrence - head.n_occurrences] for head in heads]
             used, head_features, probes, results, nodes = zip(*recorded, strict=True)
             biases = [
                 call.bias if head.added_bias is None else dict(named_tensors(copy.module))[head.added_bias].flatten()
@@ -489,6 +489,3 @@ def _not_from_layer(heads: list[Head]) -> ModelError:
         f"This call's output does not come from {layer}. Call the model as fit did, or fit one wrapper for each of "
         "its heads."
     )
-
-
-Weights = LastLayerWeights  # RENAMED

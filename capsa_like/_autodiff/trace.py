@@ -140,7 +140,7 @@ class Trace:
                     break
             reading = network.task.read(returned)
         self._outputs = reading.outputs
-        self.reading = reading if keeps_graph else detached(reading)
+        self.flat_outputs = reading if keeps_graph else detached(reading)
         self.reorders_examples = recorder.saw_reordering
         reached = leaf_ids(reading.outputs)
         self.sites = [site for site in recorder.sites if id(site.probe) in reached]
@@ -163,7 +163,7 @@ class Trace:
 
     def separate(self, axes: list[ExampleAxis]) -> None:
         """Treat each row of the batch as an example from now on, given each site's axis for them."""
-        self.examples, self._axes = self.reading.layout.shape[0], list(axes)
+        self.examples, self._axes = self.flat_outputs.layout.shape[0], list(axes)
 
     def backward(self, cotangents: Tensor) -> list[Tensor]:
         """Return K gradients at each site, and then in each uncovered parameter, for cotangents (K, P, C)."""

@@ -89,7 +89,9 @@ class Tracer:
         plan, rows = self.plan(inputs), inputs.rows or 1
         if plan.has_jvp is None:
             try:
-                plan = replace(plan, has_jvp=Tangents(self.network, self.few(inputs)).error() < plan.tolerance)
+                plan = replace(
+                    plan, has_jvp=Tangents(self.network, self.dry_run_inputs(inputs)).error() < plan.tolerance
+                )
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
@@ -112,7 +114,7 @@ class Tracer:
             self._cache(inputs, plan)
         return plan
 
-    def few(self, inputs: Inputs) -> Inputs:
+    def dry_run_inputs(self, inputs: Inputs) -> Inputs:
         """Return the rows that a dry run takes."""
         return _finite(inputs.select(inputs.trial_rows) if self.plan(inputs).separable else inputs)
 
@@ -140,7 +142,7 @@ class Tracer:
         singly = [[row] for row in rows]
         separable = bool(rows_agree(lambda part: self._output(_finite(part)), inputs, rows, singly, _agree))
         trace = Trace(self.network, _finite(inputs.select(rows) if separable else inputs))
-        outputs, layout = trace.reading.outputs, trace.reading.layout
+        outputs, layout = trace.flat_outputs.outputs, trace.flat_outputs.layout
         probes = [site.probe for site in trace.sites]
         tolerance = max(_tolerance(tensor.dtype) for tensor in (*trace.leaves.values(), *probes))
         axes = _example_axes(trace, tolerance) if _is_regular(trace) and layout.shape[0] else None
@@ -230,7 +232,7 @@ def _grad(outputs: Any, leaves: list[Tensor], cotangents: Any, create_graph: boo
 
 def _plan_key(inputs: Inputs, *, separable: bool) -> tuple[Any, ...]:
     """Return a plan's key in the cache. If rows are separable, one plan serves any number of them from two up."""
-    return inputs.form, separable, min(inputs.rows or 0, 2) if separable else inputs.rows
+    return inputs.signature, separable, min(inputs.rows or 0, 2) if separable else inputs.rows
 
 
 def _finite(inputs: Inputs) -> Inputs:
@@ -243,7 +245,7 @@ def _example_axes(trace: Trace, tolerance: float) -> list[ExampleAxis] | None:
 
     Scaling one example's cotangent must scale the gradient in that example's part of the result, and in no other.
     """
-    outputs, examples = trace.reading.outputs, trace.reading.layout.shape[0]
+    outputs, examples = trace.flat_outputs.outputs, trace.flat_outputs.layout.shape[0]
     rng = generator(0, "rows")
     cotangent = torch.randn(outputs.shape, generator=rng, device="cpu").to(outputs)
     order = torch.randperm(examples, generator=rng, device="cpu")
@@ -276,7 +278,7 @@ def _count_reused_weights(products: list[Product], examples: int) -> int:
 
 
 def _shapes_per_example(trace: Trace, axes: list[ExampleAxis]) -> list[tuple[float, ...]]:
-    examples = trace.reading.layout.shape[0]
+    examples = trace.flat_outputs.layout.shape[0]
     return [
         tuple(size / examples if index == axis.axis else size for index, size in enumerate(site.probe.shape))
         for site, axis in zip(trace.sites, axes, strict=True)

@@ -1,6 +1,5 @@
 """Everything that `fit` learns, as one frozen object."""
 
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -110,12 +109,3 @@ class FitResult(Generic[State]):
     fit: Fit[State]
     training: Residuals = NO_RESIDUALS
     validation: Residuals = NO_RESIDUALS
-
-
-def by_folder(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    """{"a/b": t} -> {"a": {"b": t}}. A folder that is not there is empty."""
-    folders: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        folder, _, name = key.partition("/")
-        folders[folder][name] = tensor
-    return folders

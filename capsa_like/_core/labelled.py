@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._data.batches import Batch, is_array, to_tensor
-from .._data.checks import EXTRAS
+from .._data.checks import SKETCH_EXTRAS
 from .._data.targets import flat_targets
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
 from .._kernel.decomposition import Family
@@ -57,7 +57,9 @@ class Labelled:
         layout, likelihood, valid = layout_of(out), likelihood_of(out), None
         if out.mask is not None:
             valid = valid_mask(out) if is_categorical(out) else layout.flatten(valid_mask(out))
-        task = Task(likelihood, layout.axis, layout.n_outputs, next_token, declared=LossSpec(ignore_index=ignore_index))
+        task = Task(
+            likelihood, layout.axis, layout.n_outputs, next_token, loss_spec=LossSpec(ignore_index=ignore_index)
+        )
         batch = Batch(Inputs((), {}), torch.atleast_1d(targets), None, "the held-out data")
         predictions = layout.flatten(out.prediction).nan_to_num()  # padding can hold anything
         flat, has_target = flat_targets(task, batch, FlatOutputs(layout, predictions, None), valid)
@@ -103,7 +105,7 @@ class Labelled:
         return (self.has_target | self.out_of_scope).view(len(self.out), -1).any(1)
 
     @property
-    def regression(self) -> bool:
+    def is_regression(self) -> bool:
         return has_real_targets(self.out)
 
     @property
@@ -236,7 +238,7 @@ def field_of(out: UncertaintyOutput, name: str) -> Tensor:
         return values if values.shape == out.total.shape else values.mean(layout_of(out).axis)
     if name == "novelty" and out.novelty is None:
         raise DataError("This result has no novelty. Use capsa_like.wrap or NoveltyWrapper, or another score.")
-    others = out.components | {key: values for key, values in out.extras.items() if key not in EXTRAS}
+    others = out.components | {key: values for key, values in out.extras.items() if key not in SKETCH_EXTRAS}
     check_choice("score", name, [*_SCORE_FIELDS, *others])
     return others[name]
 
@@ -265,9 +267,3 @@ def log_probabilities(out: UncertaintyOutput, layout: Layout) -> Tensor:
     """Return the predicted log probability of each value of each label, (P, L, K)."""
     logits = layout.flatten(out.logits)
     return logits[:, None] if is_categorical(out) else F.logsigmoid(torch.stack([-logits, logits], -1))
-
-
-by_row = flatten_rows  # RENAMED
-counted = valid_mask  # RENAMED
-joined_targets = join_targets  # RENAMED
-require_known = require_finite_scores  # RENAMED

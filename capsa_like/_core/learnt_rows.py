@@ -110,8 +110,3 @@ def _hash_rows(rows: Tensor, steps: Tensor) -> Tensor:
 
 def _bernoulli_kl(p: float, q: float) -> float:
     return sum(a * math.log(a / b) for a, b in ((p, q), (1 - p, 1 - q)) if a > 0)
-
-
-LearntRows = SketchedData  # RENAMED
-encoded = sketches_to_json  # RENAMED
-learnt_sets = overlapping_sets  # RENAMED

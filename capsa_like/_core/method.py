@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from .._autodiff.last_layer import LastLayerSpec
 from .._data.checks import OutputChecks, Residuals
 from .._data.data import Data
-from .._data.inspection import Seen
+from .._data.inspection import InspectedBatches
 from .._data.targets import require_finite
 from .._errors import DataError, OptionError
 from .._kernel.output import UncertaintyOutput, concatenate
-from .._likelihoods.criteria import Meaning
-from .._likelihoods.noise import fit_noise, squared_residuals, tuning_of
+from .._likelihoods.criteria import LossSpec
+from .._likelihoods.noise import fit_noise, squared_residuals, tune_loss
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.parameters import placement
 from .._model.run import Runner
 from .._model.task import Task, infer_task
 from .._runtime import budgets
-from .._runtime.randomness import Thinned
+from .._runtime.randomness import StridedSample
 from .fit import Fit, FitResult
-from .predictive import Mixture, RowGroup, flat_result, results
+from .predictive import Mixture, RowGroup, flat_result, group_results
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Needs:
         if self.validation and validation is None:
             raise DataError(f"{wrapper_name} learns from held-out data. Pass it to fit as validation=(x, y).")
         if self.passes > 1:
-            data.require_passes()
+            data.require_repeatable()
         if self.targets:
             data.preview()[0].required_targets()
 
@@ -92,11 +92,11 @@ class Method:
     """Whether a regression's `fit` must estimate the noise."""
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
-        """`options` has the wrapper's checked options, with its nest's "declared", "copies" and "exports_vmap"."""
+        """`options` has the wrapper's checked options, with its nest's "loss_spec", "copies" and "exports_vmap"."""
         self.model, self.options = model, options
-        self.declared: Meaning = options["declared"]
+        self.loss_spec: LossSpec = options["loss_spec"]
         self.runner = Runner(
-            options["output_fn"], self.declared.from_logits, model, options["copies"], options["exports_vmap"]
+            options["output_fn"], self.loss_spec.from_logits, model, options["copies"], options["exports_vmap"]
         )
         self.seed: int = options["seed"]
 
@@ -122,9 +122,9 @@ class Method:
 
     def decompose(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         """Return the result without any stage."""
-        return concatenate(list(results(self.predictive(inputs, fit), fit.task, fit.required_noise())))
+        return concatenate(list(group_results(self.predictive(inputs, fit), fit.task, fit.required_noise())))
 
-    def is_tapped(self, fit: Fit) -> bool:
+    def exposes_features(self, fit: Fit) -> bool:
         """Whether its groups of rows come with the features that stages read, so that those need no pass."""
         return False
 
@@ -156,10 +156,10 @@ class Method:
     def device(self) -> torch.device:
         return placement(self.models[0])[0]
 
-    def infer_task(self, seen: Seen) -> Task:
+    def infer_task(self, seen: InspectedBatches) -> Task:
         """Infer the task from the first batches. A method that refits need not have outputs that match the targets."""
-        task = infer_task(self.models[0], seen, self.declared, self.options["class_dim"])
-        return replace(task, guessed=False) if self.refits and task.likelihood.in_target_units else task
+        task = infer_task(self.models[0], seen, self.loss_spec, self.options["class_dim"])
+        return replace(task, is_guessed=False) if self.refits and task.likelihood.in_target_units else task
 
     @property
     def refits(self) -> bool:
@@ -171,7 +171,7 @@ class Method:
         """Whether it takes the training data, so that held-out rows cannot stand in."""
         return self.refits
 
-    def given_noise(self, task: Task) -> Tensor | None:
+    def stated_noise(self, task: Task) -> Tensor | None:
         """Return the variance of each output that `noise_std` states, if it is set."""
         if self.options["noise_std"] is None:
             return None
@@ -189,8 +189,8 @@ def check_data(method: Method, task: Task, data: Data) -> Residuals:
     checks = OutputChecks(task, data)
     data.split_for(method.models[0], method.runner)
     for batch in data:
-        for returned in method.runner.each(map(functional_copy, method.models), batch.inputs):
-            checks.targets(batch, task.read(returned))
+        for returned in method.runner.run_each(map(functional_copy, method.models), batch.inputs):
+            checks.add(batch, task.read(returned))
     return checks.finish()
 
 
@@ -210,13 +210,13 @@ def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tenso
         reading = task.read(method.runner(bare_model, batch.inputs))
         out = concatenate([flat_result(group, task, noiseless)[1] for group in method.predictive(batch.inputs, fit)])
         require_finite("model's outputs", batch, out.prediction)
-        batch_targets, keep = checks.targets(batch, reading, out.prediction)
+        batch_targets, keep = checks.add(batch, reading, out.prediction)
         targets.append(batch_targets[keep])
         predictions.append(out.prediction[keep])
         epistemic.append(out.epistemic[keep])
     residuals = checks.finish()
     local = [list(map(torch.cat, (predictions, targets, epistemic)))] if targets else []
-    prediction, target, variance = map(torch.cat, zip(*data.ranks.joined("the residuals", local), strict=True))
+    prediction, target, variance = map(torch.cat, zip(*data.ranks.gather_lists("the residuals", local), strict=True))
     return squared_residuals(prediction, target), variance, residuals
 
 
@@ -228,18 +228,22 @@ def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> T
     rescale, loss = not isinstance(method.options["prior_precision"], float | dict), task.loss
     if task.tuning is not None or (loss.smooth and not (rescale and loss.scale_is_arbitrary)):
         return task
-    if not data.repeats:
+    if not data.is_repeatable:
         raise DataError(
             f"Finding the scale of this loss takes a pass of its own, but the {data.name} can be read only once. "
             "Pass a DataLoader, a Dataset or a list of batches."
         )
-    sample, bare_model, checks = Thinned(budgets.LOSS_SAMPLE), functional_copy(method.model), OutputChecks(task, data)
+    sample, bare_model, checks = (
+        StridedSample(budgets.LOSS_SAMPLE),
+        functional_copy(method.model),
+        OutputChecks(task, data),
+    )
     data.split_for(method.model, method.runner)
     for batch in data:
-        targets, keep = checks.targets(batch, reading := task.read(method.runner(bare_model, batch.inputs)))
+        targets, keep = checks.add(batch, reading := task.read(method.runner(bare_model, batch.inputs)))
         sampled = sample.choose(keep)
         sample.add(torch.stack([reading.outputs[sampled], targets[sampled]], 1))
     checks.finish()
-    outputs, targets = torch.cat(data.ranks.joined("the loss's sample", sample.parts)).double().unbind(1)
-    tuning = tuning_of(loss, task.likelihood, outputs, targets, rescale=rescale, local=local)
-    return replace(task, tuning=data.ranks.first("the loss's scale", tuning))
+    outputs, targets = torch.cat(data.ranks.gather_lists("the loss's sample", sample.parts)).double().unbind(1)
+    tuning = tune_loss(loss, task.likelihood, outputs, targets, rescale=rescale, local=local)
+    return replace(task, tuning=data.ranks.from_rank_zero("the loss's scale", tuning))

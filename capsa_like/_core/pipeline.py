@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from .._data.checks import InputSketch, row_ids
-from .._kernel.layout import gathered
+from .._kernel.layout import concatenate_stream
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
+from .._model.early_layers import LayerOutputs
 from .._model.inputs import Inputs
-from .._model.shared_pass import Tapped
 from .._runtime.torch_private import has_values
 from .fit import Fit
 from .method import Method
-from .predictive import Chunk, Draws, Mixture, RowGroup, results
-from .stage import PlainPass, Readings, Stage, joined
+from .predictive import Chunk, Draws, Mixture, RowGroup, group_results
+from .stage import PlainPass, Readings, Stage, concatenate_readings
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Pipeline:
 
     def passes_once(self, fit: Fit) -> bool:
         """Whether a call runs the model just once, so that an argument such as a cache may keep state."""
-        return self.method.passes_once(fit) and (self.method.is_tapped(fit) or not self._reading_stages(fit))
+        return self.method.passes_once(fit) and (self.method.exposes_features(fit) or not self._reading_stages(fit))
 
     def decompose(self, inputs: Inputs, fit: Fit, measure: Measure = "entropy") -> UncertaintyOutput:
         """Return the prediction and its uncertainty for one batch."""
@@ -79,20 +79,20 @@ class Pipeline:
         readings_by_group: list[Readings] = []
 
         def split(groups: Iterable[RowGroup | Mixture], readings: Readings) -> Iterator[UncertaintyOutput]:
-            return results(groups, fit.task, noise, partial(self._transform, readings, fit), measure=measure)
+            return group_results(groups, fit.task, noise, partial(self._transform, readings, fit), measure=measure)
 
         def read_and_split() -> Iterator[UncertaintyOutput]:
             for group in groups:
-                assert isinstance(group, RowGroup) and group.tapped is not None
-                readings_by_group.append(self._read(group.tapped, fit))
+                assert isinstance(group, RowGroup) and group.layer_outputs is not None
+                readings_by_group.append(self._read(group.layer_outputs, fit))
                 yield from split([group], readings_by_group[-1])
 
-        if self._reading_stages(fit) and self.method.is_tapped(fit):  # the stages share the method's pass
-            out = gathered(read_and_split())
-            readings = joined(readings_by_group)
+        if self._reading_stages(fit) and self.method.exposes_features(fit):  # the stages share the method's pass
+            out = concatenate_stream(read_and_split())
+            readings = concatenate_readings(readings_by_group)
         else:
             readings = self._read_in_extra_pass(inputs, fit)
-            out = gathered(split(groups, readings))
+            out = concatenate_stream(split(groups, readings))
         for stage in self.stages:
             out = stage.finish(out, readings, fit)
         sketch = fit.stage_state(InputSketch)
@@ -102,7 +102,7 @@ class Pipeline:
         """Return the stages that read the model's features or early layers in a call."""
         return [stage for stage in self.stages if stage.reads(fit)]
 
-    def _read(self, layer_outputs: Tapped, fit: Fit) -> Readings:
+    def _read(self, layer_outputs: LayerOutputs, fit: Fit) -> Readings:
         readings: Readings = {}
         for stage in self._reading_stages(fit):
             readings |= stage.read(layer_outputs, fit)
@@ -112,7 +112,9 @@ class Pipeline:
         """Run the model as it is, for stages that read it around a method that makes no such pass."""
         if not self._reading_stages(fit):
             return {}
-        return joined(self._read(layer_outputs, fit) for layer_outputs in PlainPass.of(self.method, fit)(inputs))
+        return concatenate_readings(
+            self._read(layer_outputs, fit) for layer_outputs in PlainPass.of(self.method, fit)(inputs)
+        )
 
     def _transform(self, readings: Readings, fit: Fit, chunk: Chunk, start: int) -> Chunk:
         for stage in self.stages:

@@ -15,15 +15,22 @@ from torch import Tensor
 
 from .._errors import OptionError, check_choice
 from .._kernel.covariance import Covariance, EigenCovariance
-from .._kernel.decomposition import Family, from_covariances, from_draws, nest, of_moments, pool
+from .._kernel.decomposition import (
+    Family,
+    combine_members,
+    from_draws,
+    from_draws_with_measure,
+    moments_output,
+    pool_draws,
+)
 from .._kernel.gaussian import from_common_classes, from_gaussian, has_long_tail
-from .._kernel.layout import Layout, gathered, in_chunks
+from .._kernel.layout import Layout, concatenate_stream, in_chunks
 from .._kernel.output import Measure, UncertaintyOutput
 from .._likelihoods.likelihood import Likelihood
-from .._model.shared_pass import Tapped
+from .._model.early_layers import LayerOutputs
 from .._model.task import Task
 from .._runtime import budgets
-from .._runtime.budgets import chunks, is_all, require_draws
+from .._runtime.budgets import chunks, require_draws, selects_all
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,7 @@ class RowGroup:
 
     layout: Layout
     predictive: Predictive
-    tapped: Tapped | None = None
+    layer_outputs: LayerOutputs | None = None
     """The features and early layers that stages read, if the method's pass shows them."""
     model_outputs: Tensor | None = None
     """The outputs of the method's model as it is, (P, C), if the method computes them anyway."""
@@ -126,7 +133,7 @@ def predictive_chunks(groups: Iterable[RowGroup | Mixture], start: int = 0) -> G
     return start
 
 
-def split(
+def split_uncertainty(
     predictive: Predictive,
     likelihood: Likelihood,
     noise: Tensor | None = None,
@@ -159,7 +166,7 @@ def split(
         out, count = None, 0
         for part in parts:
             count += len(part.outputs)
-            out = dispatch(part) if out is None else pool(out, dispatch(part), len(part.outputs) / count, family)
+            out = dispatch(part) if out is None else pool_draws(out, dispatch(part), len(part.outputs) / count, family)
         assert out is not None
         return out
 
@@ -172,8 +179,8 @@ def split(
     def of_gaussian(gaussian: GaussianOutputs, variance: Tensor | None) -> UncertaintyOutput:
         mean, covariance, normal = gaussian.outputs, gaussian.covariance, gaussian.normal
         if family is Family.MOMENTS:
-            prediction, aleatoric, epistemic = likelihood.averaged(mean, covariance.variances(), variance)
-            return of_moments(prediction, aleatoric.expand_as(mean), {"posterior": epistemic})
+            prediction, aleatoric, epistemic = likelihood.gaussian_moments(mean, covariance.variances(), variance)
+            return moments_output(prediction, aleatoric.expand_as(mean), {"posterior": epistemic})
         if normal is None:
             return from_gaussian(mean, covariance, "posterior", family)
 
@@ -191,12 +198,12 @@ def split(
             return from_common_classes(mean, covariance.variances(), normal, "posterior", by_sampling)
         return by_sampling(slice(None))
 
-    return likelihood.stamped(dispatch(predictive))
+    return likelihood.with_task(dispatch(predictive))
 
 
 def _at(mean: Tensor, covariance: Covariance, rows: slice | Tensor) -> tuple[Tensor, Covariance]:
     """Select some positions of a Gaussian, with no new views if that is all of them."""
-    return (mean, covariance) if is_all(rows, mean.shape[0]) else (mean[rows], covariance.at(rows))
+    return (mean, covariance) if selects_all(rows, mean.shape[0]) else (mean[rows], covariance.at(rows))
 
 
 def checked_measure(measure: Measure, likelihood: Likelihood) -> Measure:
@@ -207,11 +214,11 @@ def checked_measure(measure: Measure, likelihood: Likelihood) -> Measure:
     return "entropy" if likelihood.family is Family.MOMENTS else measure
 
 
-def measured(draws: Draws, likelihood: Likelihood, measure: Measure) -> UncertaintyOutput:
+def split_with_measure(draws: Draws, likelihood: Likelihood, measure: Measure) -> UncertaintyOutput:
     """Return the flat result of draws, under a measure that `checked_measure` has passed."""
     if measure == "entropy":
-        return split(draws, likelihood)
-    return likelihood.stamped(from_covariances(draws.outputs, draws.sources, likelihood.family, measure))
+        return split_uncertainty(draws, likelihood)
+    return likelihood.with_task(from_draws_with_measure(draws.outputs, draws.sources, likelihood.family, measure))
 
 
 def _measured_group(
@@ -221,13 +228,15 @@ def _measured_group(
     if isinstance(group, RowGroup) and isinstance(predictive := group.predictive, ByPositions):
 
         def measure_at(part: slice) -> UncertaintyOutput:
-            return measured(_all_draws(predictive.at(part), transform, start + part.start), task.likelihood, measure)
+            return split_with_measure(
+                _all_draws(predictive.at(part), transform, start + part.start), task.likelihood, measure
+            )
 
         return group.layout, in_chunks(
             measure_at, predictive.positions, cost=predictive.cost, budget=predictive.budget, device=predictive.device
         )
     layout, draws = _joined_draws([group], task, transform, start)
-    return layout, measured(draws, task.likelihood, measure)
+    return layout, split_with_measure(draws, task.likelihood, measure)
 
 
 def _all_draws(predictive: Predictive, transform: Transform | None, start: int) -> Draws:
@@ -272,13 +281,15 @@ def flat_result(
 ) -> tuple[Layout, UncertaintyOutput]:
     """Return a group's layout and its result in flat shapes."""
     if isinstance(group, RowGroup):
-        return group.layout, split(group.predictive, task.likelihood, noise, transform, start)
-    by_member = [gathered(results(member, task, noise, transform, start)) for member in group.members]
+        return group.layout, split_uncertainty(group.predictive, task.likelihood, noise, transform, start)
+    by_member = [concatenate_stream(group_results(member, task, noise, transform, start)) for member in group.members]
     layout = task.layout(by_member[0].prediction.shape)
-    return layout, task.likelihood.stamped(nest(list(map(layout.flatten_output, by_member)), group.levels, task.family))
+    return layout, task.likelihood.with_task(
+        combine_members(list(map(layout.flatten_output, by_member)), group.levels, task.family)
+    )
 
 
-def results(
+def group_results(
     groups: Iterable[RowGroup | Mixture],
     task: Task,
     noise: Tensor | None,

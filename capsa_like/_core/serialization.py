@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._errors import DataError, OptionError
-from .._likelihoods.criteria import Meaning
+from .._likelihoods.criteria import LossSpec
 from .._likelihoods.likelihood import Likelihood
 from .._runtime import registry
 from .._runtime.files import checksum, on_host
@@ -38,7 +38,7 @@ def serialize(fit: Fit) -> tuple[Header, dict[str, Tensor]]:
             return {"tensor": path}
         if isinstance(node, Likelihood):
             return {"likelihood": node.name, "config": node.config()}
-        if isinstance(node, Meaning):  # it may hold the user's function, and the wrapper's options restore it
+        if isinstance(node, LossSpec):  # it may hold the user's function, and the wrapper's options restore it
             return {"from_logits": node.from_logits}
         if type(node) in STORED_NAMES:
             fields = {name: encode(child, f"{path}/{name}") for name, child in fields_of(node).items()}
@@ -53,7 +53,7 @@ def serialize(fit: Fit) -> tuple[Header, dict[str, Tensor]]:
     return {"format": FORMAT, "fit": encode(fit, "fit")}, tensors
 
 
-def deserialize(header: Header, tensors: dict[str, Tensor], loss_spec: Meaning) -> Fit:
+def deserialize(header: Header, tensors: dict[str, Tensor], loss_spec: LossSpec) -> Fit:
     """Rebuild a fit of the current format. `loss_spec` is what the options of the wrapper that gets it say."""
 
     def decode(node: Any) -> Any:
@@ -79,7 +79,7 @@ def deserialize(header: Header, tensors: dict[str, Tensor], loss_spec: Meaning) 
     return decode(header["fit"])
 
 
-def saved_likelihood(name: str, config: dict[str, Any], loss_spec: Meaning) -> Likelihood:
+def saved_likelihood(name: str, config: dict[str, Any], loss_spec: LossSpec) -> Likelihood:
     """Build the likelihood that a fit names, and raise if the wrapper's options state another."""
     stated = loss_spec.likelihood
     if stated is not None and stated.name == name:
@@ -90,7 +90,7 @@ def saved_likelihood(name: str, config: dict[str, Any], loss_spec: Meaning) -> L
     return likelihood
 
 
-def require_from_logits(from_logits: bool, loss_spec: Meaning) -> Meaning:
+def require_from_logits(from_logits: bool, loss_spec: LossSpec) -> LossSpec:
     """Return `loss_spec` if it reads the model's outputs as the saved fit did."""
     if from_logits != loss_spec.from_logits:
         raise _other_loss(f"from_logits={from_logits}")

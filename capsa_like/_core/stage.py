@@ -17,14 +17,13 @@ from torch import Tensor, nn
 
 from .._autodiff.last_layer import LastLayer
 from .._data.batches import Batch
-from .._data.checks import Agreement, OutputChecks, require_unseen, row_ids
+from .._data.checks import OutputChecks, TargetAgreement, require_unseen, row_ids
 from .._data.data import Data
 from .._data.inspection import require_repeatable
 from .._kernel.output import UncertaintyOutput
-from .._model.early_layers import Site, find_sites
+from .._model.early_layers import EarlyFeatures, LayerOutputs, Site, find_sites, run_with_early_features
 from .._model.inputs import Inputs, padding_id
 from .._model.run import Runner
-from .._model.shared_pass import EarlyFeatures, LayerOutputs, run_with_early_features
 from .._model.task import FlatOutputs, Task
 from .._model.trials import try_or_none
 from .._runtime.state import map_tensors
@@ -148,7 +147,7 @@ def fit_learners(learners: Sequence[Learner], method: Method, fit: Fit, sets: Se
         training_ids, training_agreement = _observe(readers, plain, sets.training, held_out=False)
         if sets.held_out is not None:
             require_unseen(held_out_ids, training_ids)
-            held_out_agreement.require_like(training_agreement, sets.training.ranks)
+            held_out_agreement.require_consistent_with(training_agreement, sets.training.ranks)
 
     if plain.layer:
         plain.layer.merge_ranks(sets.first)
@@ -164,8 +163,8 @@ def fit_learners(learners: Sequence[Learner], method: Method, fit: Fit, sets: Se
 
 def _find_last_layer(plain: "PlainPass", method: Method, fit: Fit, data: Data) -> LastLayer | None:
     """Return the method's own last layer if the stages share its pass, or else search the model for one."""
-    if method.is_tapped(fit) and (spec := method.last_layer(fit)) is not None:
-        return LastLayer.of(plain.model, plain.runner, plain.task, spec)
+    if method.exposes_features(fit) and (spec := method.last_layer(fit)) is not None:
+        return LastLayer.from_spec(plain.model, plain.runner, plain.task, spec)
     require_repeatable(plain.model, plain.runner, data.preview()[0].inputs)
     search = try_or_none("show a linear last layer", lambda: LastLayer.find(plain.model, plain.runner, fit.task, data))
     return None if search is None else search[0]
@@ -173,12 +172,12 @@ def _find_last_layer(plain: "PlainPass", method: Method, fit: Fit, data: Data) -
 
 def _observe(
     learners: Sequence[Learner], plain: "PlainPass", data: Data, *, held_out: bool
-) -> tuple[Tensor, Agreement]:
+) -> tuple[Tensor, TargetAgreement]:
     """Show each batch to the learners. Return every row's id, and how well the model agrees with the targets.
 
     Without learners, the model does not run.
     """
-    agreement, checks = Agreement(plain.task), OutputChecks(plain.task, data)
+    agreement, checks = TargetAgreement(plain.task), OutputChecks(plain.task, data)
     all_ids = [torch.zeros(0, dtype=torch.int64, device="cpu")]
     data.split_for(plain.model, plain.runner, plain.layer.grouping.cost if plain.layer and plain.layer.grouping else 0)
     for batch in data:
@@ -187,8 +186,8 @@ def _observe(
             layers = _concatenate_layers(list(plain(batch.inputs)))
             if ids is None:  # a batch that is one object, such as a graph, shows its rows only in the outputs
                 ids = row_ids(plain.model, Inputs((layers.layout.restore(layers.outputs),), {}))
-            targets, keep = checks.targets(batch, FlatOutputs(layers.layout, layers.outputs, layers.variance))
-            if not batch.labels_itself:
+            targets, keep = checks.add(batch, FlatOutputs(layers.layout, layers.outputs, layers.variance))
+            if not batch.self_labelled:
                 agreement.add(layers.outputs[keep], targets[keep])
             n_rows = layers.layout.shape[0]
             output_ids = ids.repeat_interleave(-(-n_rows // len(ids)))[:n_rows].to(keep.device)
@@ -209,14 +208,14 @@ def _concatenate_layers(groups: list[LayerOutputs]) -> LayerOutputs:
     first = groups[0]
     if len(groups) == 1:
         return first
-    early = [group.inside for group in groups if group.inside]
-    summaries = list(map(torch.cat, zip(*(features.early for features in early), strict=True)))
+    early = [group.early_features for group in groups if group.early_features]
+    summaries = list(map(torch.cat, zip(*(features.summaries for features in early), strict=True)))
     return LayerOutputs(
         replace(first.layout, shape=(sum(group.layout.shape[0] for group in groups), *first.layout.shape[1:])),
         torch.cat([group.outputs for group in groups]),
         cat_optional([group.variance for group in groups]),
         torch.cat([group.features for group in groups]),
-        EarlyFeatures(summaries, cat_optional([features.real for features in early])) if early else None,
+        EarlyFeatures(summaries, cat_optional([features.mask for features in early])) if early else None,
     )
 
 
@@ -241,13 +240,13 @@ class PlainPass:
     def of(cls, method: Method, fit: Fit) -> "PlainPass":
         model = method.trained_model(fit)
         spec = fit.feature_source.last_layer if fit.feature_source else None
-        layer = None if spec is None else LastLayer.of(model, method.runner, fit.task, spec)
+        layer = None if spec is None else LastLayer.from_spec(model, method.runner, fit.task, spec)
         return cls(model, method.runner, fit.task, layer, fit.sites)
 
     def __call__(self, inputs: Inputs) -> Iterator[LayerOutputs]:
         """Yield the records of one group of rows after another. Without a last layer, outputs serve as features."""
         if self.layer is not None:
-            yield from (captured.tapped for captured in self.layer.captures(inputs, self.sites))
+            yield from (captured.layer_outputs for captured in self.layer.captures(inputs, self.sites))
             return
         flat, early = run_with_early_features(self.sites, self.model, inputs, self._run)
         features = flat.outputs
@@ -286,7 +285,7 @@ class Bare(Method):
     def sample(self, inputs: Inputs, fit: Fit) -> Tensor:
         return torch.cat([layers.layout.restore(layers.outputs) for layers in PlainPass.of(self, fit)(inputs)])[None]
 
-    def is_tapped(self, fit: Fit) -> bool:
+    def exposes_features(self, fit: Fit) -> bool:
         return True
 
     def passes_once(self, fit: Fit) -> bool:
@@ -301,7 +300,3 @@ def _as_one_draw(layers: LayerOutputs) -> RowGroup:
 
     predictive = ByPositions(at, outputs.shape[0], outputs.shape[1], device=outputs.device)
     return RowGroup(layers.layout, predictive, layers, outputs)
-
-
-survey = fit_learners  # RENAMED
-joined = concatenate_readings  # RENAMED

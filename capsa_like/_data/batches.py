@@ -42,7 +42,7 @@ class Batch:
     """Each row's index in its dataset, where there is one."""
     name: str
     """What messages call it, such as "batch 2 of the training data"."""
-    labels_itself: bool = False
+    self_labelled: bool = False
     """Whether it has no targets, and the model's predictions are to stand for them."""
 
     def select(self, index: slice | list[int]) -> "Batch":
@@ -52,7 +52,7 @@ class Batch:
             targets = targets if len(targets) == rows else targets.squeeze()
             targets = targets[index] if targets.shape[:1] == (rows,) else self.targets
         examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
-        return Batch(self.inputs.select(index), targets, examples, self.name, self.labels_itself)
+        return Batch(self.inputs.select(index), targets, examples, self.name, self.self_labelled)
 
     def in_scope(self) -> "Batch | None":
         """Drop the rows whose target is `OUT_OF_SCOPE`. Return `None` if that leaves none."""
@@ -66,7 +66,7 @@ class Batch:
     def take(self, rows: np.ndarray) -> "Batch":
         return self.select(rows.tolist())
 
-    def owners(self, positions: int) -> Tensor:
+    def example_of_each_position(self, positions: int) -> Tensor:
         """Return the index of the example that each position of the model's output belongs to."""
         assert self.examples is not None
         if positions % len(self.examples):
@@ -90,7 +90,7 @@ class Batch:
             )
         return self.targets
 
-    def holds_the_same(self, other: "Batch") -> bool:
+    def has_same_values(self, other: "Batch") -> bool:
         """Return whether two batches hold the same values, whatever their names and shapes."""
 
         def values(batch: Batch) -> list[Tensor]:
@@ -132,7 +132,7 @@ class BatchReader:
         self._model, self._batch_fn, self.collate_fn = model, batch_fn, collate_fn
         self.labelled, self.n_items = labelled, n_items
         self.frames = FrameColumns(columns)
-        self.also_for: list[tuple[str, BatchFn]] = []
+        self.other_batch_fns: list[tuple[str, BatchFn]] = []
         """The name and the `batch_fn` of other wrappers that get these batches. None may read one differently."""
         self._takes_integers: bool | None = None
         self._head, self.heads = head, head.among if head else ()
@@ -161,9 +161,9 @@ class BatchReader:
         def read_by(batch_fn: BatchFn) -> Batch | None:
             return try_or_none("read a batch", lambda: self._read(copy.deepcopy(raw), examples, name, batch_fn))
 
-        others = [(wrapper, read_by(batch_fn)) for wrapper, batch_fn in self.also_for]
+        others = [(wrapper, read_by(batch_fn)) for wrapper, batch_fn in self.other_batch_fns]
         batch = self._read(raw, examples, name, self._batch_fn)
-        if differing := [wrapper for wrapper, other in others if other and not batch.holds_the_same(other)]:
+        if differing := [wrapper for wrapper, other in others if other and not batch.has_same_values(other)]:
             raise DataError(
                 f"The batch_fn of {differing[0]!r} finds other inputs or targets in {name} than the first wrapper "
                 "does, but all are evaluated on the same ones. Compare it in a call of its own."
@@ -177,7 +177,7 @@ class BatchReader:
         target = self._head_target(target, name)
         target = self.frames.array(target, name) if is_frame(target) else target
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._target_device)
-        inputs, targets = self._conventions.applied(inputs, targets, self._device, name)
+        inputs, targets = self._conventions.apply(inputs, targets, self._device, name)
         return Batch(inputs, targets, examples, name)
 
     def _head_target(self, target: Any, name: str) -> Any:
@@ -293,7 +293,7 @@ class BatchReader:
             return False
         return True
 
-    def placed(self, raw: Any, name: str) -> Any:
+    def to_model_device(self, raw: Any, name: str) -> Any:
         """Convert a batch's arrays and keep its structure. Targets are not rounded to half precision."""
         target = None if self._batch_fn else self._split(raw, name)[2]
 
@@ -330,21 +330,23 @@ class FrameColumns:
 
     def __init__(self, known: list[list[str]] | None):
         """`known` has the column names of each frame of the training data. With `None`, they are yet to be seen."""
-        self.known, self._learning = known or [], known is None
+        self.training_columns, self._learning = known or [], known is None
         self.saw_integer_frame = False
 
     def array(self, frame: Any, what: str) -> np.ndarray:
         """Return a frame's values, with the columns of the training frame that shares the most names with it."""
         array, names = to_array(frame), list(map(str, frame.columns))
         self.saw_integer_frame |= array.dtype.kind in "iub"
-        if names in self.known:
+        if names in self.training_columns:
             return array
-        wanted = max(self.known, key=lambda columns: len(set(columns) & set(names)), default=[])
+        wanted = max(self.training_columns, key=lambda columns: len(set(columns) & set(names)), default=[])
         if set(wanted).isdisjoint(names):
             if self._learning:
-                self.known.append(names)
+                self.training_columns.append(names)
                 return array
-            same_width = [columns for columns in self.known if len(columns) == len(names) and _are_names(columns)]
+            same_width = [
+                columns for columns in self.training_columns if len(columns) == len(names) and _are_names(columns)
+            ]
             if not same_width or not _are_names(names):
                 return array
             wanted = same_width[0]

@@ -1,6 +1,6 @@
 """Checks that need a whole pass over the data.
 
-`OutputChecks` tells whether the outputs suit the task, and gathers a regression's `Residuals`. `Agreement` tells
+`OutputChecks` tells whether the outputs suit the task, and gathers a regression's `Residuals`. `TargetAgreement` tells
 whether validation targets are coded as the training targets are, and `require_unseen` whether their rows are new.
 """
 
@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from .._errors import DataError
 from .._kernel.decomposition import Family
 from .._kernel.output import UncertaintyOutput
-from .._likelihoods.gaussian import FEWEST, require_variance_reading
+from .._likelihoods.gaussian import MIN_CHECKED_TARGETS, check_second_output
 from .._likelihoods.likelihood import IGNORED
-from .._model.inputs import Inputs, real_inputs, spread_over
+from .._model.inputs import Inputs, expand_mask, input_token_mask
 from .._model.task import FlatOutputs, Task
 from .._runtime import budgets
-from .._runtime.randomness import Reservoir, Thinned, stream
+from .._runtime.randomness import Reservoir, StridedSample, numpy_stream
 from .._runtime.ranks import Ranks
 from .._runtime.state import stored
 from .batches import Batch
@@ -32,7 +32,7 @@ _LEAST_KAPPA = 0.3  # Cohen's κ on the training rows, for the model to have any
 _STANDARD_ERRORS = 4.0  # below chance, past which validation labels are taken to be numbered differently
 _UNIT_ERROR = 30.0  # times the training targets' deviation, past which an error is one of units
 _TOLERATED_REUSE, _REUSE_DEVIATIONS = 0.25, 4
-EXTRAS = _REUSED, _OPTIMISM = "reused", "optimism"
+SKETCH_EXTRAS = _REUSED, _OPTIMISM = "reused", "optimism"
 """The names of the extras that an `InputSketch` adds to a result."""
 
 
@@ -41,7 +41,7 @@ class RowSample:
 
     def __init__(self, start: int):
         """`start` is how many rows other ranks hold before these."""
-        self._keys = stream(0, "rows", start)
+        self._keys = numpy_stream(0, "rows", start)
         self._reservoir: Reservoir[Batch] = Reservoir(Batch.take, [budgets.NOISE_ROWS])
         self._usable = True
         self.targets = 0
@@ -82,7 +82,7 @@ class _SumsByPosition:
 
     def add(self, batch: Batch, reading: FlatOutputs, targets: Tensor) -> None:
         layout = reading.layout
-        if layout.one_a_row or layout.shape[0] != batch.inputs.rows:
+        if layout.one_position_per_row or layout.shape[0] != batch.inputs.rows:
             self.sums, self._has_one_shape = None, False
         if self._has_one_shape:
             squared = layout.restore((reading.outputs - targets).double().square())
@@ -125,21 +125,23 @@ class OutputChecks:
     """Looks, over a whole pass, for signs that the model's outputs do not mean what the task takes them to mean.
 
     A model that is merely poor, or untrained, passes. Validation data is not judged, since it may differ from the
-    training data, unless there is no other. Call `targets` on each batch, and then `finish`.
+    training data, unless there is no other. Call `add` on each batch, and then `finish`.
     """
 
     def __init__(self, task: Task, data: Data):
         likelihood = task.likelihood
         self._task, self._data = task, data
-        self._sample = Thinned(budgets.CHECKED_OUTPUTS, fewest=8 * FEWEST)  # of outputs, targets and any variance
+        self._sample = StridedSample(
+            budgets.CHECKED_OUTPUTS, min_rows=8 * MIN_CHECKED_TARGETS
+        )  # of outputs, targets and any variance
         is_main_data = data.role in (Role.TRAINING, Role.VALIDATION_ALONE)
-        self._judges = is_main_data and not data.labels_itself and not likelihood.classes_vary
+        self._judges = is_main_data and not data.self_labelled and not likelihood.classes_vary
         self._by_position = _SumsByPosition() if likelihood.fits_noise else None
         has_noise = likelihood.fits_noise or likelihood.predicts_noise
         self._rows = RowSample(data.start) if has_noise and self._judges and data.role is Role.TRAINING else None
         self._accumulators = [accumulator for accumulator in (self._by_position, self._rows) if accumulator]
 
-    def targets(self, batch: Batch, reading: FlatOutputs, prediction: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def add(self, batch: Batch, reading: FlatOutputs, prediction: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Record a batch, and return its `flat_targets`. Residuals are taken from `prediction`, if that is given."""
         targets, keep = flat_targets(self._task, batch, reading)
         for accumulator in self._accumulators:
@@ -156,20 +158,20 @@ class OutputChecks:
         by_rank = data.ranks.gather(f"a pass over the {data.name}", (self._sample.seen, self._sample.parts))
         n_labelled = sum(count for count, _ in by_rank)
         if not n_labelled:
-            code = IGNORED if task.declared.ignore_index is None else f"{task.declared.ignore_index}, {IGNORED}"
+            code = IGNORED if task.loss_spec.ignore_index is None else f"{task.loss_spec.ignore_index}, {IGNORED}"
             raise DataError(f"Every target of the {data.name} is {code}, NaN or padding, and so is ignored.")
         for accumulator in self._accumulators:
             accumulator.merge(data.ranks)
-        if n_labelled >= FEWEST and self._judges:
+        if n_labelled >= MIN_CHECKED_TARGETS and self._judges:
             outputs, targets, *others = torch.cat([rows for _, parts in by_rank for rows in parts]).double().unbind(1)
             variance = others[0] if others else None
-            if variance is not None and task.declared.checks_variance and not task.guessed:
-                require_variance_reading((outputs - targets).square(), variance, as_variance=True)
-            task.likelihood.check_fit(outputs, targets, variance, guessed=task.guessed, raw=task.from_logits)
+            if variance is not None and task.loss_spec.checks_variance and not task.is_guessed:
+                check_second_output((outputs - targets).square(), variance, as_variance=True)
+            task.likelihood.check_fit(outputs, targets, variance, guessed=task.is_guessed, raw=task.from_logits)
         return Residuals(self._rows, self._by_position.sums if self._by_position else None)
 
 
-class Agreement:
+class TargetAgreement:
     """Sums over a pass that tell how well the model's outputs agree with the targets."""
 
     def __init__(self, task: Task):
@@ -191,7 +193,7 @@ class Agreement:
             terms = predicted, predicted * targets_or_0
         self.sums += torch.stack([term.sum(0).cpu().double() for term in (present, targets_or_0, *terms)])
 
-    def require_like(self, training: "Agreement", ranks: Ranks) -> None:
+    def require_consistent_with(self, training: "TargetAgreement", ranks: Ranks) -> None:
         """Refuse validation targets that the model contradicts, though it agrees with the `training` targets."""
         pairs = ranks.gather("the targets", (self.sums.cpu(), training.sums.cpu()))
         held_out, trained = (
@@ -225,7 +227,7 @@ class Agreement:
 
 def row_ids(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu") -> Tensor:
     """Return a hash of each row's inputs. Padding plays no part, if it is zeros at the end or a mask marks it."""
-    rows, real = inputs.rows or 1, real_inputs(model, inputs)
+    rows, real = inputs.rows or 1, input_token_mask(model, inputs)
     ids = torch.zeros(rows, dtype=torch.int64, device=device)
     named = [tensor for _, value in sorted(inputs.kwargs.items()) for tensor in Inputs((value,), {}).tensors]
     for tensor in (*Inputs(inputs.args, {}).tensors, *named):
@@ -233,7 +235,7 @@ def row_ids(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu"
             values = tensor.detach().to_dense()
             bits = (values.float().contiguous().view(torch.int32) if values.is_floating_point() else values).long()
             if real is not None and bits.shape[:2] == real.shape:
-                counted = spread_over(real, bits.shape).reshape(rows, -1)
+                counted = expand_mask(real, bits.shape).reshape(rows, -1)
                 bits, places = bits.reshape(rows, -1) * counted, counted.cumsum(1)
             else:
                 bits = bits.reshape(rows, -1)

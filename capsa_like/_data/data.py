@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from .._errors import DataError, check_integer
 from .._kernel.arrays import index_of
 from .._model.run import Runner
-from .._model.trials import Splitter
+from .._model.trials import RowSplitter
 from .._runtime import budgets
 from .._runtime.files import digest
-from .._runtime.ranks import ALONE
+from .._runtime.ranks import SINGLE_PROCESS
 from .batches import Batch, BatchReader
 from .sources import Columns, Indexed, grouped, shuffled, source_of
 from .targets import MissingValues
@@ -40,18 +40,18 @@ class Role(Enum):
 _NAMES = {Role.TRAINING: "training data", Role.VALIDATION: "validation data", Role.VALIDATION_ALONE: "validation data"}
 
 
-class Empty(DataError):
+class EmptyData(DataError):
     """The data has no rows."""
 
 
 class Data:
     """One data set. Iterating over it is one pass, in batches that are on the model's device."""
 
-    ranks = ALONE
+    ranks = SINGLE_PROCESS
     """The processes that each hold a part of the data. What a pass learns has to be exchanged among them."""
     start = 0
     """Where this part begins in a stream of random numbers with one for each example."""
-    labels_itself = False
+    self_labelled = False
     """Whether the model's own predictions stand for the targets, in a `fit` that has none and can do without."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Data:
         self.rows_read = 0
         """The most rows that any pass has read."""
         self._first_batches: list[Batch] = []  # of data that can be read only once
-        self._splitter: Splitter | None = None
+        self._splitter: RowSplitter | None = None
         self._missing_values: MissingValues | None = None
         self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest
 
@@ -88,7 +88,7 @@ class Data:
 
         `cost` is the number of values that the caller holds per value of the inputs, if that can exceed the output.
         """
-        self._splitter = self._splitter or Splitter(model, runner)
+        self._splitter = self._splitter or RowSplitter(model, runner)
         self._splitter.cost = max(self._splitter.cost, cost)
         if self.role is not Role.OTHER:
             self._missing_values = self._missing_values or MissingValues(model, runner)
@@ -107,7 +107,7 @@ class Data:
             consumed.append(batch)
             first.append(self._split(batch)[0])
             rows += batch.inputs.rows or 1
-            values += self._splitter.values(batch.inputs) if self._splitter else 0
+            values += self._splitter.estimate_outputs(batch.inputs) if self._splitter else 0
             if rows >= PREVIEW_ROWS or values >= budgets.ROW_GROUP:
                 break
         return consumed, first
@@ -123,10 +123,10 @@ class Data:
         """Check a batch, and cut it into the groups of rows that a pass yields."""
         if self._missing_values is not None:
             self._missing_values.require_filled(batch)
-        if self.labels_itself:
+        if self.self_labelled:
             if batch.targets is not None:
                 raise DataError(f"There are targets in {batch.name}, but none in the first. Pass all of them, or none.")
-            batch = replace(batch, labels_itself=True)
+            batch = replace(batch, self_labelled=True)
         row_tensors = (tensor for tensor in (batch.targets, batch.examples) if tensor is not None)
         if self._splitter is None or any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in row_tensors):
             return [batch]
@@ -137,7 +137,7 @@ class Data:
         self._resume = None
         return self._read(generator)
 
-    def instead(self, data: Any, role: Role | None = None) -> "Data":
+    def with_data(self, data: Any, role: Role | None = None) -> "Data":
         """Return other data that is read in the same way as this."""
         return Data(
             data,
@@ -151,13 +151,13 @@ class Data:
 
     def held_out(self, data: Any) -> "Data | None":
         """Return the validation data that goes with this training data, if there is any."""
-        return None if data is None else self.instead(data, Role.VALIDATION)
+        return None if data is None else self.with_data(data, Role.VALIDATION)
 
     def as_in_a_loop(self) -> "Data":
         """Return the same data, with a loader that draws its random numbers as it would in the user's loop."""
         return self._reading(replace(self.source, as_in_a_loop=True)) if isinstance(self.source, Indexed) else self
 
-    def whole(self) -> "Data":
+    def from_all_ranks(self) -> "Data":
         """Return the parts of all ranks together, for work that one rank does alone."""
         return self
 
@@ -167,7 +167,7 @@ class Data:
         return sum(map(len, self.source.groups)) if isinstance(self.source, Indexed) else None
 
     @property
-    def repeats(self) -> bool:
+    def is_repeatable(self) -> bool:
         """Whether the data can be read more than once."""
         return not isinstance(self.source, Iterator)
 
@@ -176,9 +176,9 @@ class Data:
         """Whether the batches hold targets. It is cached, since a stream that has been read has no preview."""
         return self.preview()[0].targets is not None
 
-    def require_passes(self) -> None:
+    def require_repeatable(self) -> None:
         """Raise if the data can be read only once."""
-        if not self.repeats:
+        if not self.is_repeatable:
             raise self._exhausted_error()
 
     def _exhausted_error(self) -> DataError:
@@ -187,7 +187,7 @@ class Data:
             "Pass a DataLoader, a Dataset or a list of batches."
         )
 
-    def examples(self, *, every_epoch: bool = False) -> Tensor:
+    def example_mask(self, *, every_epoch: bool = False) -> Tensor:
         """Return a mask, on the CPU, of the dataset's indices that a pass reads, or that any epoch might read.
 
         A stream's examples are numbered by their place. That takes a pass, and later passes must keep its order.
@@ -200,7 +200,7 @@ class Data:
             mask[list(visited)] = True
             return mask | (every_epoch and source.varies)
         if self._places is None:
-            self.require_passes()
+            self.require_repeatable()
             self._resume, places, count = None, {}, 0
             for place, _, batch in self.stream(None):
                 size = _n_examples(batch)
@@ -209,32 +209,32 @@ class Data:
             self._places = places
         return torch.ones(sum(len(indices) for indices, _ in self._places.values()), dtype=torch.bool, device="cpu")
 
-    def each_once(self) -> tuple["Data", Tensor | None]:
+    def without_repeats(self) -> tuple["Data", Tensor | None]:
         """Return data that holds each example once, and how often this data holds each, or `None` if always once."""
         if not isinstance(self.source, Indexed):
             return self, None
         source, counts = self.source.each_once()
-        if self.source.expected is None and source.groups is self.source.groups:
+        if self.source.expected_draws is None and source.groups is self.source.groups:
             return self, None
         return self._reading(source), counts
 
     def _reading(self, source: Indexed) -> "Data":
         """Return this data with another source."""
-        return self.instead(source)
+        return self.with_data(source)
 
     def sample(self, count: int) -> Iterator[Batch]:
         """Return about `count` rows, spread evenly over data that has been read. A generator has only its first."""
         source, stride = self.source, max(1, -(-(self.size or self.rows_read) // count))
         if isinstance(source, Indexed) and source.batch_size:
             indices = sorted(set(itertools.chain(*source.groups)))
-            batches = self._usable(self.picked(grouped(indices[::stride], source.batch_size)))
-        elif self.repeats and self.rows_read:
+            batches = self._usable(self.read_groups(grouped(indices[::stride], source.batch_size)))
+        elif self.is_repeatable and self.rows_read:
             batches = itertools.islice(self._read(None), 0, None, stride)
         else:
             batches = iter(self._first_batches)
         return itertools.chain.from_iterable(map(self._split, batches))
 
-    def picked(self, groups: list[list[int]]) -> Iterator[Batch]:
+    def read_groups(self, groups: list[list[int]]) -> Iterator[Batch]:
         """Read the batches with these indices from indexed data."""
         assert isinstance(self.source, Indexed)
         for number, (raw, group) in enumerate(zip(self.source.fetch(groups), groups, strict=True)):
@@ -275,10 +275,10 @@ class Data:
         """Make one pass, in the order that `generator` draws if it is given."""
         source, rows = self.source, 0
         if isinstance(source, Indexed):
-            batches = self.picked(source.groups if generator is None else source.shuffled(generator))
+            batches = self.read_groups(source.groups if generator is None else source.shuffled(generator))
         else:
             if self._passes:
-                self.require_passes()
+                self.require_repeatable()
             batches = (batch for _, _, batch in self.stream(generator))
         self._passes += 1
         for batch in self._usable(batches):
@@ -290,7 +290,7 @@ class Data:
         if not rows and self._passes > 1:
             raise self._exhausted_error()
         if not rows:
-            raise Empty(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
+            raise EmptyData(f"The {self.name} is empty: it has no rows. A generator is empty once it has been used.")
 
 
 def progress_bar(items: Iterable[Any], progress: bool | None, **labels: Any) -> Iterable[Any]:

@@ -8,38 +8,38 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
-from .._likelihoods.classification import ROWS_TO_TELL
-from .._likelihoods.criteria import Meaning
+from .._likelihoods.classification import MIN_ROWS_TO_DETECT
+from .._likelihoods.criteria import LossSpec
 from .._likelihoods.likelihood import IGNORED
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
-from .._model.run import Returned, Runner, alike
-from .._model.trials import attempt, size
+from .._model.run import ModelOutput, Runner, nearly_equal
+from .._model.trials import input_size, try_or_none
 from .._runtime import budgets
 from .._runtime.randomness import generator
-from .._runtime.torch_private import saved_tensors, unwrap
+from .._runtime.torch_private import state_tensors, unwrap
 from .batches import Batch
 from .data import Data
 from .targets import require_finite, require_no_infinite_targets
 
 _REPEATED_ROWS = 16  # the most rows that are run twice
 
-Seen = list[tuple[Returned, Tensor | None]]
+InspectedBatches = list[tuple[ModelOutput, Tensor | None]]
 """What each model returned for each inspected batch, with that batch's targets."""
 
 
-def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_spec: Meaning) -> Seen:
+def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_spec: LossSpec) -> InspectedBatches:
     """Run the models on the first batches, and return their outputs beside the targets, from which the task follows.
 
     Sorted data can mislead: a regression may open with a thousand zeros. Where the first targets leave such a doubt,
     the first later batch that breaks their pattern is included. Finding it does not run the model.
     """
     first_batches = data.preview()
-    samples: Seen = []
+    samples: InspectedBatches = []
     for batch in first_batches:
         if not _has_enough_class_indices(samples[:: len(models)]):
             samples += _run_on_batch(models, runner, batch)
-    if loss_spec.likelihood is None and data.repeats and (pattern := _doubtful_pattern(samples)) is not None:
+    if loss_spec.likelihood is None and data.is_repeatable and (pattern := _doubtful_pattern(samples)) is not None:
         other = next((batch for batch in data if not pattern.matches(batch.required_targets())), None)
         other = next(filter(None, data.ranks.gather("the task", other)), None)
         if other is not None:
@@ -60,7 +60,7 @@ class _TargetPattern:
         return bool(is_known.all()) and set(self.one_hot_axes) <= set(_one_hot_axes(targets))
 
 
-def _doubtful_pattern(samples: Seen) -> _TargetPattern | None:
+def _doubtful_pattern(samples: InspectedBatches) -> _TargetPattern | None:
     """Return the pattern of the first targets, or `None` if they settle the task.
 
     They do if they are class indices, take three values, or are independent labels that the outputs match as logits.
@@ -94,17 +94,17 @@ def _one_hot_axes(targets: Tensor) -> list[int]:
     return [axis for axis, total in sums.items() if ((total == 1) | total.isnan()).all()]
 
 
-def _has_enough_class_indices(samples: Seen) -> bool:
+def _has_enough_class_indices(samples: InspectedBatches) -> bool:
     """Whether the targets are class indices, with enough rows to tell logits from probabilities."""
     are_indices = all(targets is None or targets.numel() < returned.output.numel() for returned, targets in samples)
-    return are_indices and sum(len(returned.output) for returned, _ in samples) >= ROWS_TO_TELL
+    return are_indices and sum(len(returned.output) for returned, _ in samples) >= MIN_ROWS_TO_DETECT
 
 
-def _run_on_batch(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> Seen:
+def _run_on_batch(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> InspectedBatches:
     """Run each model on one batch, and explain the usual ways in which that fails."""
     if batch.targets is not None:
         require_no_infinite_targets(batch)
-    samples: Seen = []
+    samples: InspectedBatches = []
     for model in models:
         try:
             returned = runner(functional_copy(model), batch.inputs, watch=True)
@@ -137,7 +137,9 @@ def _run_on_batch(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> 
 
 def _second_ignores_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bool:
     """Whether the model's second output has no row axis. With as many rows as outputs, only fewer rows can tell."""
-    fewer = attempt("run on some of its rows", lambda: runner(functional_copy(model), inputs.select(slice(1, None))))
+    fewer = try_or_none(
+        "run on some of its rows", lambda: runner(functional_copy(model), inputs.select(slice(1, None)))
+    )
     return fewer is not None and fewer.second is not None and len(fewer.second) != len(fewer.output)
 
 
@@ -157,7 +159,7 @@ def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
         labels = labels.to(log_p.device)
         return log_p, labels, run(labels=labels[0]).loss - run(labels=labels[1]).loss
 
-    if (trial := attempt("take a label for each token", losses)) is None:
+    if (trial := try_or_none("take a label for each token", losses)) is None:
         return None
     log_p, labels, loss_gap = trial
 
@@ -171,7 +173,7 @@ def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
 
 def require_built(model: nn.Module) -> None:
     """Refuse a model with lazy layers that have no weights yet."""
-    if any(map(nn.parameter.is_lazy, saved_tensors(model))):
+    if any(map(nn.parameter.is_lazy, state_tensors(model))):
         raise ModelError("The model has a lazy layer with no weights yet. Call the model once on a batch first.")
 
 
@@ -193,10 +195,10 @@ def require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None
     """Refuse a model whose outputs are random in eval mode."""
 
     def repeats(rows: Inputs) -> bool:
-        return alike(runner(functional_copy(model), rows).output, runner(functional_copy(model), rows).output)
+        return nearly_equal(runner(functional_copy(model), rows).output, runner(functional_copy(model), rows).output)
 
-    count = max(2, min(_REPEATED_ROWS, budgets.REPEATED_INPUTS * (inputs.rows or 1) // size(inputs)))
-    is_repeatable = attempt("run on some of its rows", lambda: repeats(inputs.select(slice(0, count))))
+    count = max(2, min(_REPEATED_ROWS, budgets.REPEATED_INPUTS * (inputs.rows or 1) // input_size(inputs)))
+    is_repeatable = try_or_none("run on some of its rows", lambda: repeats(inputs.select(slice(0, count))))
     if not (repeats(inputs) if is_repeatable is None else is_repeatable):
         raise ModelError(
             "The model is random in eval mode, so it has no fixed outputs. If it calls F.dropout, pass that "

@@ -20,7 +20,7 @@ from .._runtime.files import digest, text_digest
 from .._runtime.ranks import Ranks
 from .._runtime.torch_private import tree_map
 from .batches import Batch, BatchReader
-from .data import PREVIEW_ROWS, Data, Empty, Role
+from .data import PREVIEW_ROWS, Data, EmptyData, Role
 from .sources import Columns, Indexed, grouped
 
 _STREAM_SPACING = 2**40  # between the random streams of shards whose sizes are unknown
@@ -34,11 +34,11 @@ class Shard(Data):
         self.ranks, self._empty = ranks, False
         self._whole: Data | None = None
         self.progress = self.progress if ranks.rank == 0 else bool(self.progress)
-        self._repeats = super().repeats
+        self._repeats = super().is_repeatable
         complete: Any = self._undo_distributed_sampler(data)
         try:
             first = super().preview()
-        except Empty:
+        except EmptyData:
             first = self._clear()
         batch_size = getattr(self.source, "batch_size", None) or _rows(first[:1])
         if self._is_replicated(first):
@@ -51,20 +51,20 @@ class Shard(Data):
         if any(have_all) and not all(have_all):
             raise DataError("Only some ranks have a DistributedSampler, so examples could count twice. Give each one.")
         if not any(rows):
-            raise Empty(f"The {self.name} is empty on every rank. A generator is empty once it has been used.")
+            raise EmptyData(f"The {self.name} is empty on every rank. A generator is empty once it has been used.")
         self.start = ranks.rank * _STREAM_SPACING if None in counts else sum(counts[: ranks.rank])
         self._repeats = all(repeats)
         # With different batch sizes, a member's training would depend on the rank that it runs on.
         same_batches = all(have_all) and len(set(ranks.gather("the batch sizes", batch_size))) == 1
         self._complete = complete if same_batches else None
         reader.n_items = reader.n_items or next(filter(None, n_items), None)
-        self._first = ranks.joined("the first batches", first if sum(rows[: ranks.rank]) < PREVIEW_ROWS else [])
+        self._first = ranks.gather_lists("the first batches", first if sum(rows[: ranks.rank]) < PREVIEW_ROWS else [])
 
     def preview(self) -> list[Batch]:
         return self._previewed(iter(self._first))[1]
 
     @property
-    def repeats(self) -> bool:
+    def is_repeatable(self) -> bool:
         return self._repeats
 
     def held_out(self, data: Any) -> Data | None:
@@ -78,10 +78,10 @@ class Shard(Data):
         other.source, other._resume = source, None
         return other
 
-    def whole(self) -> Data:
+    def from_all_ranks(self) -> Data:
         if self._whole is None:
-            self.require_passes()
-            self._whole = self.instead(self._gather_examples() if self._complete is None else self._complete)
+            self.require_repeatable()
+            self._whole = self.with_data(self._gather_examples() if self._complete is None else self._complete)
             self._whole._splitter = self._splitter
         return self._whole
 
@@ -129,7 +129,7 @@ class Shard(Data):
                 f"The {self.name} is random, and members train on one copy of every shard, so augmentation is drawn "
                 "only once. To draw it in every epoch, give each rank the whole dataset with a DistributedSampler."
             )
-        parts = self.ranks.joined("the examples", [] if self._empty else [_materialise(self.source)])
+        parts = self.ranks.gather_lists("the examples", [] if self._empty else [_materialise(self.source)])
         if len({type(part[0]) for part in parts}) > 1:
             raise DataError(f"The ranks hold the {self.name} in different forms. Pass tensors, or a loader, on each.")
         datasets, groups, sizes = zip(*parts, strict=True)
@@ -148,7 +148,7 @@ class Shard(Data):
         local = (self.source.loading, self.source.drop_last) if isinstance(self.source, Indexed) else None
         if all(self.ranks.gather("the loaders", local is not None)) and local:
             return local
-        return self.ranks.joined("the loaders", [local] if local else [])[0]
+        return self.ranks.gather_lists("the loaders", [local] if local else [])[0]
 
 
 def _materialise(source: Any) -> tuple[Any, list[list[int]] | None, int | None]:

@@ -63,7 +63,7 @@ class Indexed:
     """The arguments of the user's `DataLoader` that say how a batch is made."""
     drop_last: bool = False
     """What the user's loader did. Only their own training function sees it."""
-    expected: Tensor | None = None
+    expected_draws: Tensor | None = None
     """How often a weighted sampler draws each index in an epoch, on average."""
     generator: torch.Generator | None = None
     """The loader's, from which it draws its workers' seeds. `None` is the global one."""
@@ -73,18 +73,18 @@ class Indexed:
     @cached_property
     def groups(self) -> list[list[int]]:
         """The one epoch that every pass outside training reads. A weighted sampler's is its average, rounded."""
-        if self.expected is None or self.batch_size is None:
+        if self.expected_draws is None or self.batch_size is None:
             return self.epoch()
-        return grouped(torch.repeat_interleave(random_round(self.expected, None)).tolist(), self.batch_size)
+        return grouped(torch.repeat_interleave(random_round(self.expected_draws, None)).tolist(), self.batch_size)
 
     def each_once(self) -> tuple["Indexed", Tensor]:
         """Return the same examples without repeats, and how often an epoch holds each index."""
-        if self.expected is not None and self.batch_size is not None:
-            counts, groups = self.expected, grouped(self.expected.nonzero()[:, 0].tolist(), self.batch_size)
+        if self.expected_draws is not None and self.batch_size is not None:
+            counts, groups = self.expected_draws, grouped(self.expected_draws.nonzero()[:, 0].tolist(), self.batch_size)
         else:
             counts = torch.tensor(list(itertools.chain(*self.groups)), device="cpu").bincount().double()
             groups = self.groups if counts.max() == 1 else _without_repeats(self.groups)
-        return replace(self, epoch=lambda: groups, expected=None), counts
+        return replace(self, epoch=lambda: groups, expected_draws=None), counts
 
     @cached_property
     def varies(self) -> bool:
@@ -253,7 +253,7 @@ def _from_loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iter
     def epoch() -> list[list[int]]:
         return grouped(list(map(int, _population(sampler, fitting))), size)
 
-    return indexed(epoch, size, drop_last=batches.drop_last, expected=expected)
+    return indexed(epoch, size, drop_last=batches.drop_last, expected_draws=expected)
 
 
 def _expected_draws(sampler: WeightedRandomSampler) -> Tensor:
@@ -312,6 +312,3 @@ def grouped(indices: Sequence[int], size: int) -> list[list[int]]:
 
 def shuffled(items: Sequence[Any], generator: torch.Generator) -> list[Any]:
     return [items[index] for index in torch.randperm(len(items), generator=generator, device="cpu").tolist()]
-
-
-rounded = random_round  # RENAMED

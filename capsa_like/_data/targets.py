@@ -32,8 +32,8 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     not padding, where the batch's own mask does not say.
     """
     likelihood, layout, outputs = task.likelihood, reading.layout, reading.outputs
-    given = None if batch.labels_itself else batch.required_targets()
-    require_finite("model's outputs", batch, outputs if is_finite(outputs) else likelihood.usable(outputs))
+    given = None if batch.self_labelled else batch.required_targets()
+    require_finite("model's outputs", batch, outputs if is_finite(outputs) else likelihood.must_be_finite(outputs))
     require_finite("model's outputs", batch, reading.variance)
     if real is None and (tokens := token_mask_from_arguments(batch.inputs.kwargs, layout)) is not None:
         real = expand_mask(tokens.to(outputs.device), layout.positions)
@@ -63,7 +63,7 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     flat = _mask_ignored(task, flat, layout, use_ignore_index=not is_one_hot)
     if real is not None:
         flat = flat.masked_fill(~real.reshape(len(flat), -1), math.nan)
-    return likelihood.checked(flat, batch.name, guessed=task.guessed)
+    return likelihood.checked_targets(flat, batch.name, guessed=task.is_guessed)
 
 
 def _one_per_position(task: Task, targets: Tensor, layout: Layout, dtype: torch.dtype, real: Tensor | None) -> Tensor:
@@ -79,9 +79,9 @@ def _one_per_position(task: Task, targets: Tensor, layout: Layout, dtype: torch.
 
 def _mask_ignored(task: Task, targets: Tensor, layout: Layout, *, use_ignore_index: bool) -> Tensor:
     """Replace −100 by NaN, except in a regression with one position per row, where it is an ordinary value."""
-    if not (task.likelihood.in_target_units and layout.one_a_row):
+    if not (task.likelihood.in_target_units and layout.one_position_per_row):
         targets = targets.masked_fill(targets == IGNORED, math.nan)
-    if use_ignore_index and (index := task.declared.ignore_index) is not None:
+    if use_ignore_index and (index := task.loss_spec.ignore_index) is not None:
         targets = targets.masked_fill(targets == index, math.nan)
     return targets
 

@@ -21,13 +21,13 @@ from torch import Tensor, nn
 from .._autodiff.trace import UnfusedOps
 from .._errors import CapsaError, ModelError
 from .._kernel.output import UncertaintyOutput
-from .._model.functional_copy import functional_copy, require_whole
+from .._model.functional_copy import functional_copy, require_full_weights
 from .._model.inputs import Inputs
-from .._model.trials import batched
+from .._model.trials import batched_flags
 from .._runtime.torch_private import constant_to_the_compiler, trace_by_rows, tree_flatten, tree_leaves, tree_unflatten
 
 
-def portable_forms() -> dict[Any, Callable[..., Any]]:
+def _portable_forms() -> dict[Any, Callable[..., Any]]:
     """Return the operations that ONNX lacks, written in those that it has.
 
     Its exporter would turn `expm1` into exp(x) − 1, which in float32 loses the digits of a small `epistemic`.
@@ -76,7 +76,7 @@ def export(
     """
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("TorchScript cannot be exported. Pass the model that was scripted.")
-    require_whole(model, "export")
+    require_full_weights(model, "export")
     eager = call_of(model, True)
     expected = eager(example)  # mistakes in the example show as they do in a call
     try:
@@ -122,9 +122,11 @@ def _program(
         with UnfusedOps(twice=True):  # fused kernels belong to one device, and ONNX lacks them
             return tree_leaves(result(inputs.map(lambda _: _contiguous(next(remaining)))))
 
-    graph, branching_sizes = trace_by_rows(call, inputs.tensors, batched(inputs), portable_forms(), _CHECKED_ROW_COUNTS)
+    graph, branching_sizes = trace_by_rows(
+        call, inputs.tensors, batched_flags(inputs), _portable_forms(), _CHECKED_ROW_COUNTS
+    )
     shapes: Any = torch.export.ShapesCollection()
-    for tensor in itertools.compress(inputs.tensors, batched(inputs)):
+    for tensor in itertools.compress(inputs.tensors, batched_flags(inputs)):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
     return torch.export.export(
         _Program(graph, structure, inputs), inputs.args, inputs.kwargs, dynamic_shapes=shapes
@@ -192,7 +194,7 @@ class _Form:
     one_a_row: bool
 
 
-class InGraphs:
+class CompiledCall:
     """A wrapper's call for `torch.compile`. A graph names it by `key`, so that no other wrapper takes that graph."""
 
     def __init__(self, call: Callable[[Inputs], UncertaintyOutput]):
@@ -215,7 +217,7 @@ class InGraphs:
         return call(Inputs(tuple(tensors[:first]), dict(zip(names, tensors[first:], strict=True))))
 
 
-_by_key: weakref.WeakValueDictionary[str, InGraphs] = weakref.WeakValueDictionary()
+_by_key: weakref.WeakValueDictionary[str, CompiledCall] = weakref.WeakValueDictionary()
 
 
 def fits_in_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -15,16 +15,16 @@ from torch.distributions import Distribution
 
 from .._errors import ModelError, warn
 from .._kernel.decomposition import Family
-from .._kernel.output import UncertaintyOutput, as_tensors
-from .._likelihoods.gaussian import VARIANCES
+from .._kernel.output import UncertaintyOutput, to_trainer_dict
+from .._likelihoods.gaussian import VARIANCE_FORMS
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.run import Runner, with_parameters
 from .._model.task import Task
-from .._runtime.budgets import remembered
+from .._runtime.budgets import with_cache_entry
 from .._runtime.torch_private import (
     drop_hooks,
-    move_along,
+    move_together,
     outside_compile,
     storage_of,
     tree_flatten,
@@ -51,7 +51,7 @@ def _with_uncertainty(result: Any, logits: Tensor, out: UncertaintyOutput) -> An
         kind = _with_attributes(type(result))
         result = kind(*result) if hasattr(result, "_fields") else kind(result)
     if isinstance(result, MutableMapping):
-        result[_ATTRIBUTE] = as_tensors(out)
+        result[_ATTRIBUTE] = to_trainer_dict(out)
     vars(result)[_ATTRIBUTE] = vars(logits)[_ATTRIBUTE] = out
     return result
 
@@ -77,15 +77,21 @@ def stand_in(
     """Build the module that takes the model's place."""
     scripted = isinstance(unwrap(model), torch.jit.ScriptModule)
     with torch.no_grad():
-        module = nn.Module() if scripted else functional_copy(model, substitute=lambda name, tensor: tensor, apart=True)
+        module = (
+            nn.Module() if scripted else functional_copy(model, substitute=lambda name, tensor: tensor, isolated=True)
+        )
     call = _Call(decompose, model, runner, task_for)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         result, out = outside_compile(call)(Inputs(args, kwargs))
-        return outside_compile(_with_uncertainty)(result, runner.picked(result)[0], out) if with_uncertainty else result
+        return (
+            outside_compile(_with_uncertainty)(result, runner.pick_output(result)[0], out)
+            if with_uncertainty
+            else result
+        )
 
     drop_hooks(module)  # they run inside the wrapper
-    move_along(module, wrapped)
+    move_together(module, wrapped)
     for name, layer in module.named_modules():
         if name and list(layer.parameters()):
             layer.register_forward_pre_hook(functools.partial(_warn_of_bypass, name))
@@ -137,13 +143,15 @@ class _Call:
         """Return that output and the wrapper's result. The model runs again only for what the call did not show."""
         inputs.require_no_cache()
         out, logsumexp = self._decompose(inputs)
-        form = inputs.form, inputs.rows == 1, torch.is_autocast_enabled(out.total.device.type), out.task
+        form = inputs.signature, inputs.rows == 1, torch.is_autocast_enabled(out.total.device.type), out.task
         if rebuild := self._rebuilds.get(form):
             return rebuild(self._values(out, inputs, logsumexp, None)), out
         with torch.no_grad():
             copied = inputs.map(Tensor.clone)
             result = functional_copy(self._model)(*copied.args, **copied.kwargs)
-        values = self._values(out, inputs, logsumexp, None if inputs.wants_gradient else self._runner.picked(result)[0])
+        values = self._values(
+            out, inputs, logsumexp, None if inputs.wants_gradient else self._runner.pick_output(result)[0]
+        )
         slots = self._slots(result, len(values))
         if isinstance(result, Distribution) and self._runner.output_fn is None:
             shaped = [value.reshape(slot.shape).to(slot.dtype) for value, slot in zip(values, slots, strict=True)]
@@ -162,7 +170,7 @@ class _Call:
                     "pick or slice a tensor, or move the computation into the model."
                 )
         if rebuild := _rebuilder(result, slots):
-            self._rebuilds = remembered(self._rebuilds, form, rebuild)
+            self._rebuilds = with_cache_entry(self._rebuilds, form, rebuild)
         return result, out
 
     def _values(
@@ -171,7 +179,7 @@ class _Call:
         """Return what replaces the model's outputs: on its scale, and with its logsumexp over the classes."""
         task = self._task_for(inputs)
         if task.likelihood.predicts_noise:
-            return [out.prediction, VARIANCES[task.declared.variance or "variance"][1](out.total)]
+            return [out.prediction, VARIANCE_FORMS[task.loss_spec.variance or "variance"][1](out.total)]
         if not self._runner.from_logits:
             return [out.prediction]
         if task.family is not Family.CATEGORICAL:
@@ -190,7 +198,7 @@ class _Call:
 
     def _slots(self, result: Any, count: int) -> list[Tensor]:
         """Return the tensors in the model's output that the wrapper's values replace."""
-        return [slot for slot in self._runner.picked(result)[:count] if slot is not None]
+        return [slot for slot in self._runner.pick_output(result)[:count] if slot is not None]
 
 
 def _with_variance(result: Any, shared: Tensor, full: Tensor) -> Any:

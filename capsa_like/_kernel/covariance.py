@@ -36,7 +36,7 @@ class Covariance(Protocol):
     def at(self, positions: slice | Tensor) -> "Covariance":
         """Return V at these positions only."""
 
-    def precise(self) -> "Covariance":
+    def to_float64(self) -> "Covariance":
         """Return V in float64 if the outputs can share a variance, which may be huge and cancels in differences."""
 
 
@@ -90,7 +90,7 @@ class EigenCovariance:
     def at(self, positions: slice | Tensor) -> "EigenCovariance":
         return EigenCovariance(self.basis, self.std[positions], self.scale.expand_as(self.std)[positions])
 
-    def precise(self) -> Covariance:
+    def to_float64(self) -> Covariance:
         if self.basis is None:
             return self
         return EigenCovariance(self.basis.double(), self.std.double(), self.scale.double())
@@ -124,7 +124,7 @@ class DenseCovariance:
     def at(self, positions: slice | Tensor) -> "DenseCovariance":
         return DenseCovariance(self.factor[positions])
 
-    def precise(self) -> Covariance:
+    def to_float64(self) -> Covariance:
         return DenseCovariance(self.factor.double())
 
 

@@ -373,13 +373,3 @@ def pad_tokens(out: UncertaintyOutput, mask: Tensor) -> UncertaintyOutput:
     """Scatter a flat result into the real tokens of `mask` (rows, tokens). Padding has probability 1, and else 0."""
     padded = map_fields(lambda field: field.new_zeros(mask.shape).masked_scatter(mask, field), out)
     return with_fields(padded, prediction=padded.prediction.masked_fill(~mask, 1), mask=mask)
-
-
-of_moments = moments_output  # RENAMED
-nest = combine_members  # RENAMED
-pool = pool_draws  # RENAMED
-from_covariances = from_draws_with_measure  # RENAMED
-distortion = averaging_cost  # RENAMED
-of_one_model = single_model_output  # RENAMED
-of_chosen = at_chosen_tokens  # RENAMED
-spread = pad_tokens  # RENAMED

@@ -67,7 +67,7 @@ def _one_against_rest(mean: Tensor, covariance: Covariance) -> tuple[Tensor, Ten
 
     To first order in z, Var lₖ = Var(zₖ − p·z) / (1 − pₖ)².
     """
-    covariance = covariance.precise()
+    covariance = covariance.to_float64()
     diagonal, top = covariance.variances(), mean.argmax(1, keepdim=True)
     logits = mean.to(diagonal.dtype).clamp(min=LOG_ZERO)
 

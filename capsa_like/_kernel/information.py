@@ -110,9 +110,3 @@ class _LabelBelief:
         chosen = torch.searchsorted(cumulative, quantiles * cumulative[:, -1:]).clamp(max=joint.shape[1] - 1)
         sample = joint.take_along_dim(chosen[..., None], 1)
         return _LabelBelief(sample / sample.sum(2, keepdim=True) / limit, self.generator)
-
-
-standardised = standardise_draws  # RENAMED
-own_information = bald  # RENAMED
-predictive_information = epig  # RENAMED
-no_labels = initial_belief  # RENAMED

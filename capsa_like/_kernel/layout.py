@@ -42,7 +42,7 @@ class Layout:
         return self.shape[: self.axis] + self.shape[self.axis :][1:]
 
     @property
-    def one_a_row(self) -> bool:
+    def one_position_per_row(self) -> bool:
         """Whether each row has one position, as against tokens or pixels."""
         return math.prod(self.positions[1:]) == 1
 
@@ -121,6 +121,3 @@ def concatenate_stream(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
         start = len(blocks) - carries
         blocks[start:] = [concatenate([*blocks[start:], part])]
     return concatenate(blocks)
-
-
-gathered = concatenate_stream  # RENAMED

@@ -381,6 +381,3 @@ register_pytree_node(
     serialized_type_name="capsa_like.UncertaintyOutput",
     flatten_with_keys_fn=_flatten_with_keys,
 )
-
-
-as_tensors = to_trainer_dict  # RENAMED

@@ -121,7 +121,7 @@ class _ExtendedModel:
         for curvature, extension in zip(sums, needed, strict=True):
             block = curvature.block
             if extension is _expanded_kflr:
-                g = self._parameters[block.name].kflr[0]
+                g = self._parameters[block.parameter].kflr[0]
                 curvature.total += g if curvature.total.ndim == 3 else g.diagonal()
             elif extension is extensions.DiagGGNExact:
                 curvature.total += block.gather({n: self._parameters[n].diag_ggn_exact.flatten() for n in block.names})

@@ -121,7 +121,7 @@ class Diagonal(Curvature):
 
     def add_jacobians(self, jacobians: JacobianSource) -> None:
         if (jacobian := jacobians.of(self.block)) is not None:
-            self.total += jacobian.squares(self.basis)
+            self.total += jacobian.ggn_diagonal(self.basis)
 
     def standardise(self, standardisation: Standardisation) -> None:
         self.total *= standardisation.scale.square()
@@ -158,7 +158,7 @@ class KFAC(Curvature):
 
     @classmethod
     def for_last_layer(cls, block: Block, like: Tensor) -> Self:
-        return cls(block, like, dense=(block.preactivations <= budgets.DENSE_HEAD_FACTOR, True))
+        return cls(block, like, dense=(block.n_preactivations <= budgets.DENSE_HEAD_FACTOR, True))
 
     @classmethod
     def for_blocks(cls, blocks: list[Block], like: Tensor) -> list[Curvature]:
@@ -181,7 +181,7 @@ class KFAC(Curvature):
             return
         if isinstance(jacobian, DenseJacobian):
             raise ModelError(
-                f"The model uses {self.block.name!r} in another way than on its first rows, so it has no one "
+                f"The model uses {self.block.parameter!r} in another way than on its first rows, so it has no one "
                 'Kronecker form. Pass curvature="diagonal", or leave it out of layers.'
             )
         active = (jacobian.preactivations != 0).any((1, 2, 4))  # (B, T)
@@ -235,7 +235,7 @@ class KFAC(Curvature):
     @classmethod
     def peak_bytes(cls, blocks: Sequence[Block], itemsize: int) -> int:
         factors = [
-            block.groups * width**2
+            block.n_groups * width**2
             for block in blocks
             if block.kind != "flat"
             for width, dense in zip(block.shape[1:], _dense_factors(block), strict=True)

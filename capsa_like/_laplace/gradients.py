@@ -15,14 +15,14 @@ from torch import Tensor
 from .._autodiff.head_jacobian import Linearised
 from .._autodiff.jacobians import FactoredJacobian, Jacobian
 from .._autodiff.last_layer import LastLayer, PositionSample
-from .._core.predictive import Draws, split
+from .._core.predictive import Draws, split_uncertainty
 from .._data.batches import Batch
 from .._data.data import Data
 from .._data.targets import flat_targets
 from .._likelihoods.likelihood import Likelihood
-from .._model.committee import MemberRunner
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
+from .._model.member_runner import MemberRunner
 from .._model.parameters import parameters_of
 from .._model.task import Task
 from .._runtime import budgets
@@ -52,7 +52,7 @@ class Gradients:
                 for total, jacobian in zip(totals, jacobians, strict=True):
                     if jacobian is not None:
                         jacobian.add_to(total, weights)
-        data.ranks.add_up("the gradients", totals)
+        data.ranks.all_reduce("the gradients", totals)
         return totals
 
     def of_examples(self, data: Data) -> Iterator[tuple[Batch, Iterable[Piece]]]:
@@ -88,7 +88,7 @@ class LastLayerGradients(Gradients):
             noise = self.noise if rows.variance is None else rows.variance
             slopes = rows.vjp(_loss_gradients(self.layer.task, rows.outputs, rows.targets, noise))
             jacobian = FactoredJacobian(slopes[:, None, None, None], rows.features[:, None, None])
-            examples = batch.owners(labelled.numel())[labelled.flatten().cpu()]
+            examples = batch.example_of_each_position(labelled.numel())[labelled.flatten().cpu()]
             yield batch, [(examples[:, None], [jacobian])]
         if self.sample is not None:
             self.sample.reservoir.merge(data.ranks)
@@ -129,13 +129,13 @@ class NetworkGradients(Gradients):
         """One backward pass serves all the examples that a trace tells apart. The others take one each."""
         task, tracer = self.traced.task, self.traced.tracer
         for rows, trace in tracer.traces(batch.inputs, 1):
-            part, reading = batch if rows is None else batch.select(rows), trace.reading
+            part, reading = batch if rows is None else batch.select(rows), trace.flat_outputs
             targets, labelled = flat_targets(task, part, reading)
             if self.sample is not None:
                 self.sample.add(part, reading, by_row=rows is not None and tracer.plan(batch.inputs).by_row)
             noise = self.noise if reading.variance is None else reading.variance
             slopes = (labelled[:, None] * _loss_gradients(task, reading.outputs, targets, noise)).to(reading.outputs)
-            owners = part.owners(len(labelled)).view(trace.examples, -1)
+            owners = part.example_of_each_position(len(labelled)).view(trace.examples, -1)
             if (owners == owners[:, :1]).all():
                 yield owners[:, :1], self.traced.jacobians(trace, slopes[None])
                 continue
@@ -147,8 +147,8 @@ class NetworkGradients(Gradients):
     def of_outputs(self, inputs: Inputs) -> list[Tensor]:
         task, parts = self.traced.task, []
         for _, trace in self.traced.tracer.traces(inputs, task.n_outputs):
-            outputs = trace.reading.outputs
-            along = _sensitivities(task, outputs, trace.reading.layout.shape[0]).to(outputs)
+            outputs = trace.flat_outputs.outputs
+            along = _sensitivities(task, outputs, trace.flat_outputs.layout.shape[0]).to(outputs)
             along = along.unflatten(0, (trace.examples, -1))  # (B, positions each, R, C)
             positions, rank = along.shape[1:3]
             vectors = self.posterior.zeros(len(outputs) * rank)
@@ -170,7 +170,7 @@ class NetworkGradients(Gradients):
 
         def trial(batch: Batch) -> Trial:
             reading, (draws,) = network.read(functional_copy(network.model), batch.inputs), members.read(batch.inputs)
-            out = split(Draws(draws.outputs, ["bootstrap"], reading.variance), task.likelihood, self.noise)
+            out = split_uncertainty(Draws(draws.outputs, ["bootstrap"], reading.variance), task.likelihood, self.noise)
             return Trial(reading.outputs, *flat_targets(task, batch, reading), out)
 
         return guard_criterion(map(trial, self.sample.sample()), self.sample.count, task.likelihood)
@@ -190,7 +190,7 @@ def criterion_of_heads(
 
     def trial(part: Linearised) -> Trial:
         assert part.targets is not None
-        out = split(Draws(part.shifted(changes), ["draws"], part.variance), likelihood, noise)
+        out = split_uncertainty(Draws(part.shifted(changes), ["draws"], part.variance), likelihood, noise)
         return Trial(part.outputs, part.targets, part.outputs.new_ones(len(part), dtype=torch.bool), out)
 
     rows = rows[:: max(1, len(rows) // budgets.GUARDED_POSITIONS)]

@@ -53,7 +53,7 @@ class LastLayerCollector:
 
     def _default_curvature(self) -> str:
         """Return the most exact structure that is cheap."""
-        matrix, one_a_row = self.weights.matrix, self.weights.one_a_row
+        matrix, one_a_row = self.weights.matrix, self.weights.one_position_per_row
         if matrix.numel() <= (budgets.DENSE_PARAMETERS if one_a_row else budgets.DENSE_PARAMETERS_ON_TOKENS):
             return "full"
         return "ekfac" if len(matrix) <= budgets.DENSE_HEAD_FACTOR // 8 else "kfac"
@@ -122,7 +122,7 @@ class _Sums:
 
     def merge(self, ranks: Ranks) -> None:
         """Add the sums of the other ranks."""
-        ranks.add_up("the curvature", [*self.curvature.totals(), self.moments, self.n_targets, self.loss])
+        ranks.all_reduce("the curvature", [*self.curvature.totals(), self.moments, self.n_targets, self.loss])
         counts, used, feeds = zip(*ranks.gather("the rows", (self.n_positions, self.used, self.feeds)), strict=True)
         masks = [mask for mask in feeds if mask is not None]
         self.n_positions, self.used = sum(counts), torch.stack(used).any(0)
@@ -225,11 +225,11 @@ class _CollectedLastLayer(Collected):
         """Make EKFAC's second pass over all the rows `again`, or else over the training sample."""
         ekfac = self.curvature
         assert isinstance(ekfac, EKFAC)
-        corrected = ranks.first("the basis", ekfac.second_pass(ekfac, self._row_scale(self.noise)))
+        corrected = ranks.from_rank_zero("the basis", ekfac.second_pass(ekfac, self._row_scale(self.noise)))
         if again is not None:
             for rows in again:
                 _add_rows([corrected], rows, self.task, self.sums.noise, self.standardisation)
-            ranks.add_up("the eigenvalues", corrected.totals())
+            ranks.all_reduce("the eigenvalues", corrected.totals())
         else:
             assert self.training is not None
             on_sample = KFAC.for_last_layer(ekfac.block, ekfac.like)

@@ -102,7 +102,7 @@ class Laplace(Method):
             return latest[1]
         state, limit = fit.state, self.options["max_memory_gib"]
         if isinstance(state, LastLayerState):
-            layer = LastLayer.of(self.model, self.runner, fit.task, state.layer)
+            layer = LastLayer.from_spec(self.model, self.runner, fit.task, state.layer)
             predictor: Predictor = LastLayerPredictor(layer, state.posterior, self._link, limit)
         else:
             assert isinstance(state, NetworkState)
@@ -139,7 +139,7 @@ class Laplace(Method):
     def passes_once(self, fit: Fit[LaplaceState]) -> bool:
         return isinstance(fit.state, LastLayerState)
 
-    def is_tapped(self, fit: Fit[LaplaceState]) -> bool:
+    def exposes_features(self, fit: Fit[LaplaceState]) -> bool:
         return isinstance(fit.state, LastLayerState)
 
     def require_exportable(self, fit: Fit[LaplaceState]) -> None:

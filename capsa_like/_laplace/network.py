@@ -72,10 +72,10 @@ class NetworkCollector:
         self.model, self.runner, self.task, self.names, self.options = model, runner, task, names, options
         inputs, network = data.preview()[0].inputs, Network(model, runner, task, frozenset(names))
         require_repeatable(model, runner, inputs)
-        self._few_rows = Tracer(network).few(inputs)
+        self._few_rows = Tracer(network).dry_run_inputs(inputs)
         self._trace = Trace(network, self._few_rows)
         self.blocks = find_blocks(self._trace)
-        self.like = self._trace.reading.outputs.new_zeros(())  # it has the device and the type of the statistics
+        self.like = self._trace.flat_outputs.outputs.new_zeros(())  # it has the device and the type of the statistics
         self.size = sum(block.size for block in self.blocks)
         self.description = f"over {self.size:,} parameters"
         self.curvature = CURVATURES[options["curvature"] or self._default_curvature(data)]
@@ -84,10 +84,10 @@ class NetworkCollector:
 
     def _default_curvature(self, data: Data) -> str:
         """Return the most exact structure that is cheap. EKFAC takes two passes, and "full" every output's gradient."""
-        if self.size <= budgets.DENSE_PARAMETERS and self._trace.reading.layout.one_a_row:
+        if self.size <= budgets.DENSE_PARAMETERS and self._trace.flat_outputs.layout.one_position_per_row:
             return "full"
         has_room = self.peak_bytes(EKFAC) <= self.options["max_memory_gib"] * 2**30
-        return "ekfac" if self.size <= budgets.EKFAC_PARAMETERS and has_room and data.repeats else "kfac"
+        return "ekfac" if self.size <= budgets.EKFAC_PARAMETERS and has_room and data.is_repeatable else "kfac"
 
     def peak_bytes(self, curvature: type[Curvature]) -> int:
         return curvature.peak_bytes(self.blocks, self.like.element_size())
@@ -98,7 +98,7 @@ class NetworkCollector:
         prior, estimates_noise = self._prior(), self.task.likelihood.fits_noise and noise is None
         held_out = None if validation is None else self._pass_without_gradients(validation)
         if estimates_noise and self.task.n_outputs > 1:  # each output's weight in H depends on its noise
-            if not data.repeats:
+            if not data.is_repeatable:
                 raise DataError(
                     "A second pass over the training data is needed to find the noise of several outputs, but it can "
                     "be read only once. Pass noise_std, or a DataLoader, a Dataset or a list of batches."
@@ -118,7 +118,9 @@ class NetworkCollector:
         reached = self._accumulate(sums, data, noise, training)
         # Popping frees each sum as soon as it has been used.
         if issubclass(curvature, EKFAC):
-            sums = data.ranks.first("the basis", [curvature.second_pass(sums.pop(0), scale) for scale in scales])
+            sums = data.ranks.from_rank_zero(
+                "the basis", [curvature.second_pass(sums.pop(0), scale) for scale in scales]
+            )
             reached |= self._accumulate(sums, data, noise, None)
         eigens = [sums.pop(0).eigen(scale) for scale in scales]
         guess = 1.0 if self.task.likelihood.in_target_units else _CLASSIFIER_GUESS
@@ -126,7 +128,7 @@ class NetworkCollector:
             task=self.task,
             prior=prior,
             search=Search(grid_step=0.3, noise_tolerance=1e-4, noise_only_rescales=True, first_guess=guess),
-            squared_norms=[self._squared_norm(block) if block.name in reached else 0.0 for block in self.blocks],
+            squared_norms=[self._squared_norm(block) if block.parameter in reached else 0.0 for block in self.blocks],
             noise=(held_out or training).mse if estimates_noise else noise,
             estimates_noise=estimates_noise,
             n_positions=training.count,
@@ -153,7 +155,7 @@ class NetworkCollector:
         for batch in data:
             by_row = tracer.plan(batch.inputs).by_row
             for rows, trace in tracer.traces(batch.inputs, probes.expected(), gated=bool(kronecker)):
-                part, reading = batch if rows is None else batch.select(rows), trace.reading
+                part, reading = batch if rows is None else batch.select(rows), trace.flat_outputs
                 if statistics is None:
                     targets, labelled = flat_targets(task, part, reading)
                 else:
@@ -173,8 +175,8 @@ class NetworkCollector:
                     self._backpack.add(sums, part.inputs, reading.layout, present, hessian, add_natively)
         if statistics is not None:
             statistics.finish()
-        data.ranks.add_up("the curvature", [total for curvature in sums for total in curvature.totals()])
-        return set(data.ranks.joined("the parameters", reached))
+        data.ranks.all_reduce("the curvature", [total for curvature in sums for total in curvature.totals()])
+        return set(data.ranks.gather_lists("the parameters", reached))
 
     def _pass_without_gradients(self, data: Data) -> "PassStatistics":
         tracer, statistics = self.traced.tracer, self._new_statistics(data)
@@ -226,8 +228,10 @@ class NetworkCollector:
             )
         for block in self.blocks:
             if len({deltas[name] for name in block.names}) > 1:
-                raise OptionError(f"{block.name} and {block.bias} share one prior, but prior_precision gives them two.")
-        return [deltas[block.name] for block in self.blocks]
+                raise OptionError(
+                    f"{block.parameter} and {block.bias} share one prior, but prior_precision gives them two."
+                )
+        return [deltas[block.parameter] for block in self.blocks]
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
@@ -251,12 +255,12 @@ class NetworkCollector:
         typical = (sum(w.square().sum() for w in others) / sum(w.numel() for w in others)) ** 0.5 if others else 1
         scales = {}
         for block in self.blocks:
-            if block.name in last and block.kind == "product":
-                rms = block.gather(weights)[..., : block.features].square().mean(-1, keepdim=True).sqrt() / typical
+            if block.parameter in last and block.kind == "product":
+                rms = block.gather(weights)[..., : block.n_features].square().mean(-1, keepdim=True).sqrt() / typical
                 scales[block] = torch.where((rms > 0) & rms.isfinite(), rms, 1)
         for block in self.blocks:
             matching = [scale for scale in scales.values() if scale.numel() == block.size]
-            if block.name in last and block.kind == "flat" and matching:  # a bias that the model adds itself
+            if block.parameter in last and block.kind == "flat" and matching:  # a bias that the model adds itself
                 scales[block] = matching[0].view(block.shape)
         return scales
 
@@ -270,7 +274,7 @@ class NetworkCollector:
         """Return ‖θ̂‖² on the prior's scale. Shifting a target moves a bias, so a rescaled block's does not count."""
         weights = block.gather(self._weights)
         if block in self.prior_scales:
-            weights = weights[..., : 0 if block.kind == "flat" else block.features] / self.prior_scales[block]
+            weights = weights[..., : 0 if block.kind == "flat" else block.n_features] / self.prior_scales[block]
         return float(weights.square().sum(dtype=torch.float64))
 
 
@@ -279,7 +283,7 @@ def _add_jacobians(
 ) -> None:
     """Add one trace's Jacobians along the roots of Λ. `present` marks the outputs that have a target, (P, C)."""
     labelled = present.any(1).view(trace.examples, -1)
-    for cotangents in probes.cotangents(trace.reading.outputs, hessian, labelled, budgets.TRACE // trace.width):
+    for cotangents in probes.cotangents(trace.flat_outputs.outputs, hessian, labelled, budgets.TRACE // trace.width):
         jacobians = Jacobians(trace, cotangents * present)
         for curvature in sums:
             curvature.add_jacobians(jacobians)
@@ -287,7 +291,7 @@ def _add_jacobians(
 
 def _add_inputs(sums: list[KFAC], trace: Trace, labelled: Tensor, sampled: list[int]) -> None:
     """Add one trace to KFAC's A. A random cotangent shows which positions of each layer reach a label."""
-    outputs = trace.reading.outputs
+    outputs = trace.flat_outputs.outputs
     source = generator(0, "reach", device=outputs.device)
     cotangent = torch.randn(outputs.shape, generator=source, dtype=outputs.dtype, device=outputs.device)
     reach = Jacobians(trace, (labelled[:, None] * cotangent)[None])
@@ -383,7 +387,7 @@ class _CollectedNetwork(Collected):
         return NetworkTrials(self.collector.traced, statistics.sample())
 
     def collected_again(self, noise: Tensor) -> Collected | None:
-        noise = self.data.ranks.first("the noise", noise)
+        noise = self.data.ranks.from_rank_zero("the noise", noise)
         drift = (noise / self.summed_noise).log()
         if float(drift.max() - drift.min()) < _NOISE_DRIFT:
             return None
@@ -420,7 +424,7 @@ class PassStatistics:
         self._task, self._checks, self._ranks = task, OutputChecks(task, data), data.ranks
         self._source = numpy_stream(seed, "sample", data.start)
         limits: list[float] = [positions, budgets.SAMPLED_INPUTS]
-        self._reservoir: Reservoir[_Examples] = Reservoir(_Examples.take, limits, fewest=_FEWEST_SAMPLED_EXAMPLES)
+        self._reservoir: Reservoir[_Examples] = Reservoir(_Examples.take, limits, min_units=_FEWEST_SAMPLED_EXAMPLES)
         self._n_targets: Any = 0  # for each output
         self._loss: Any = 0.0  # in regression, each output's Σ residual²
         self.count = 0  # of labelled positions
@@ -428,7 +432,7 @@ class PassStatistics:
 
     def add(self, batch: Batch, reading: FlatOutputs, *, by_row: bool) -> tuple[Tensor, Tensor]:
         """Check and count a batch, and return its `flat_targets`. `by_row` says that its rows can stand alone."""
-        all_targets, labelled = self._checks.targets(batch, reading)
+        all_targets, labelled = self._checks.add(batch, reading)
         outputs, targets, likelihood = reading.outputs[labelled], all_targets[labelled], self._task.likelihood
         self.count += len(outputs)
         self._n_targets = self._n_targets + (~(targets[:, :1] if likelihood.classes_vary else targets).isnan()).sum(0)
@@ -474,7 +478,7 @@ class PassStatistics:
             if not by_row:
                 batches.append(batch)
             elif all(tensor.shape[:1] == (n_rows,) for tensor in tensors):
-                by_shape[batch.inputs.kind, *(tensor.shape[1:] for tensor in tensors)].append(batch)
+                by_shape[batch.inputs.stacking_key, *(tensor.shape[1:] for tensor in tensors)].append(batch)
             else:
                 batches += [batch.select([row]) for row in range(n_rows)]
         for stacked in map(_concatenate, by_shape.values()):
@@ -487,4 +491,4 @@ def _concatenate(batches: list[Batch]) -> Batch:
         return torch.cat(leaves) if isinstance(leaves[0], Tensor) and len(leaves) > 1 else leaves[0]
 
     args, kwargs, targets = tree_map(join, *((part.inputs.args, part.inputs.kwargs, part.targets) for part in batches))
-    return Batch(Inputs(args, kwargs), targets, None, batches[0].name, batches[0].labels_itself)
+    return Batch(Inputs(args, kwargs), targets, None, batches[0].name, batches[0].self_labelled)

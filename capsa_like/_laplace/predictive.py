@@ -24,7 +24,7 @@ from .._autodiff.jacobians import BlockBasis, Jacobian
 from .._autodiff.last_layer import Capture, LastLayer
 from .._autodiff.trace import Network, Trace
 from .._autodiff.tracer import Tracer
-from .._core.predictive import ByPositions, Draws, GaussianOutputs, Predictive, RowGroup, split
+from .._core.predictive import ByPositions, Draws, GaussianOutputs, Predictive, RowGroup, split_uncertainty
 from .._data.batches import Batch
 from .._data.targets import flat_targets
 from .._errors import TooLargeError
@@ -104,7 +104,7 @@ class LastLayerPredictor:
             return GaussianOutputs(part.outputs, _output_covariance(posterior, part), normal, part.variance, cost)
 
         predictive = ByPositions(at, rows.positions, rows.cost(1), budgets.LARGE_CHUNK, device=rows.outputs.device)
-        return RowGroup(captured.layout, predictive, captured.tapped, rows.outputs)
+        return RowGroup(captured.layout, predictive, captured.layer_outputs, rows.outputs)
 
     def sample(self, inputs: Inputs) -> Tensor:
         """Return the outputs under draws of the weights. Unlike a call's draws, these are correlated between rows."""
@@ -153,7 +153,7 @@ class LastLayerTrials:
                 covariance = _output_covariance(posterior, rows)
                 gaussian = GaussianOutputs(rows.outputs, covariance, normal, rows.variance, rows.cost(_TRIAL_DRAWS))
                 labelled = rows.outputs.new_ones(len(rows), dtype=torch.bool)
-                yield Trial(rows.outputs, rows.targets, labelled, split(gaussian, self._likelihood, noise))
+                yield Trial(rows.outputs, rows.targets, labelled, split_uncertainty(gaussian, self._likelihood, noise))
 
     def residuals(self, posterior: Posterior, noise: Tensor) -> tuple[Tensor, Tensor]:
         epistemic = [_output_covariance(posterior, rows).variances() for rows in _covariance_chunks(self._rows)]
@@ -199,7 +199,7 @@ class TracedBlocks:
             vectors = column.flatten(1).split([block.size for block in self.blocks], 1)
         sizes: dict[str, int] = defaultdict(int)
         for block in self.blocks:
-            for name, run in block.runs:
+            for name, run in block.slices:
                 sizes[name] = max(sizes[name], run.stop)
         flat: dict[str, Tensor] = {}
         for block, part in zip(self.blocks, vectors, strict=True):
@@ -230,8 +230,8 @@ class NetworkPredictor:
                 yield rows, reading, _antithetic_draws(reading, moves)
             return
         for rows, trace in self.traced.tracer.traces(inputs, task.rank):
-            along = self._covariance_along(posterior, trace, *_needed_directions(task, trace.reading.outputs))
-            yield rows, trace.reading, self.gaussian(trace.reading, along)
+            along = self._covariance_along(posterior, trace, *_needed_directions(task, trace.flat_outputs.outputs))
+            yield rows, trace.flat_outputs, self.gaussian(trace.flat_outputs, along)
 
     def sample(self, inputs: Inputs) -> Tensor:
         """Return the linearised outputs under draws of the weights."""
@@ -244,9 +244,9 @@ class NetworkPredictor:
         positions, groups = tracer.plan(inputs).positions * (inputs.rows or 1), []
         _require_room_for_covariances(positions, n_outputs, posterior.factors[0].variances, self.max_memory_gib)
         for _, trace in tracer.traces(inputs, n_outputs):
-            identity = _identity(trace.reading.outputs)
+            identity = _identity(trace.flat_outputs.outputs)
             matrices = self._covariance_along(posterior, trace, identity, len(identity))
-            groups.append(trace.reading.layout.restore_covariance(matrices))
+            groups.append(trace.flat_outputs.layout.restore_covariance(matrices))
         return torch.cat(groups)
 
     def posterior_for(self, inputs: Inputs) -> Posterior:
@@ -295,7 +295,7 @@ class NetworkPredictor:
 
     def _covariance_along(self, posterior: Posterior, trace: Trace, directions: Tensor, size: int) -> Tensor:
         """Return J Σ Jᵀ along the directions (R, C) at each position, in runs of `size`: (P·R / size, size, size)."""
-        outputs = trace.reading.outputs
+        outputs = trace.flat_outputs.outputs
         if not (positions := len(outputs) // trace.examples):
             return outputs.new_zeros(0, size, size)
         parts, everywhere = [], directions.expand(trace.examples, positions, -1, -1)
@@ -304,7 +304,7 @@ class NetworkPredictor:
             total = outputs.new_zeros(trace.examples, runs.stop - runs.start, size, size)
             for factor, jacobian in zip(posterior.factors, self.traced.jacobians(trace, cotangents), strict=True):
                 if jacobian is not None:
-                    total = total + jacobian.gram(factor.basis, factor.variances, size)
+                    total = total + jacobian.output_covariance(factor.basis, factor.variances, size)
             parts.append(total)
         return torch.cat(parts, 1).flatten(0, 1)
 
@@ -327,7 +327,7 @@ class NetworkTrials:
         self._traced, self._batches, self._task = traced, batches, traced.task
         self._link = Link("mc", n_samples=64, n_weight_draws=16, seed=0, stream="prior")
         self._cache: dict[int, list[_CachedRows] | None] = {}
-        self._room = budgets.KEPT_JACOBIANS
+        self._room = budgets.CACHED_JACOBIANS
 
     def __call__(self, posterior: Posterior, noise: Tensor) -> Iterator[Trial]:
         predictor = NetworkPredictor(self._traced, posterior, self._link)
@@ -338,7 +338,9 @@ class NetworkTrials:
             groups = predictor.by_rows(batch.inputs) if cached is None else self._reweighted(predictor, cached)
             for rows, reading, predictive in groups:
                 targets, labelled = flat_targets(self._task, batch if rows is None else batch.select(rows), reading)
-                yield Trial(reading.outputs, targets, labelled, split(predictive, self._task.likelihood, noise))
+                yield Trial(
+                    reading.outputs, targets, labelled, split_uncertainty(predictive, self._task.likelihood, noise)
+                )
 
     def residuals(self, posterior: Posterior, noise: Tensor) -> tuple[Tensor, Tensor]:
         return trial_residuals(self(posterior, noise))
@@ -354,13 +356,13 @@ class NetworkTrials:
         self._room -= needed
         cached = []
         for rows, trace in traced.tracer.traces(inputs, self._task.rank):
-            outputs = trace.reading.outputs
+            outputs = trace.flat_outputs.outputs
             if len(outputs) != trace.examples:
                 return None
             cotangents = _needed_directions(self._task, outputs)[0][:, None].repeat(1, len(outputs), 1)
             pairs = zip(traced.jacobians(trace, cotangents), predictor.posterior.factors, strict=True)
             rotated = [None if jacobian is None else jacobian.in_basis(factor.basis) for jacobian, factor in pairs]
-            cached.append(_CachedRows(rows, trace.reading, rotated))
+            cached.append(_CachedRows(rows, trace.flat_outputs, rotated))
         return cached
 
     def _reweighted(
@@ -371,7 +373,7 @@ class NetworkTrials:
             along = reading.outputs.new_zeros(len(reading.outputs), len(directions) // size, size, size)
             for jacobian, factor in zip(jacobians, predictor.posterior.factors, strict=True):
                 if jacobian is not None:
-                    along += jacobian.gram(BlockBasis(), factor.variances, size)
+                    along += jacobian.output_covariance(BlockBasis(), factor.variances, size)
             yield rows, reading, predictor.gaussian(reading, along.flatten(0, 1))
 
 

@@ -109,7 +109,7 @@ class Categorical(Labels):
                 'For independent sigmoids pass task="multilabel"; otherwise check class_dim.'
             )
 
-    def usable(self, outputs: Tensor) -> Tensor:
+    def must_be_finite(self, outputs: Tensor) -> Tensor:
         """Return the top logit: any other may be −∞, for a class that the model rules out."""
         return outputs.amax(-1, keepdim=True)
 
@@ -138,7 +138,7 @@ class Categorical(Labels):
             )
         return labels.new_zeros(len(labels), n_outputs).scatter_(1, labels.long()[:, None], 1)
 
-    def checked(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
+    def checked_targets(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
         keep = ~targets.isnan().any(-1)
         labelled = targets[keep]
         self._require_fractions(labelled, name, guessed)
@@ -230,7 +230,7 @@ class Bernoulli(Labels, abstract=True):
     def for_outputs(self, layout: Layout, *, labelled: bool) -> Likelihood:
         return Binary() if layout.axis is None else Multilabel()
 
-    def checked(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
+    def checked_targets(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
         present = ~targets.isnan()
         self._require_fractions(targets[present], name, guessed)
         return targets, present.any(-1)
@@ -262,7 +262,7 @@ class Multilabel(Bernoulli):
     def for_outputs(self, layout: Layout, *, labelled: bool) -> Likelihood:
         return self
 
-    def placed(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
+    def with_layout(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
         dense = layout.axis is not None and len(layout.shape) > 2
         return with_fields(out, task_config=f'{{"class_dim": {layout.axis}}}') if dense else out
 
@@ -421,6 +421,3 @@ def _span_bounds(start: Any, end: Any, real: Tensor) -> tuple[Tensor, Tensor]:
             f"tokens of row {row}. As in a slice, end is one past the last token.{hint}"
         )
     return first, past
-
-
-ROWS_TO_TELL = MIN_ROWS_TO_DETECT  # RENAMED

@@ -38,8 +38,8 @@ class LossSpec:
     loss: Loss | None = None  # `None` if it is the negative log likelihood
     from_logits: bool = True
     ignore_index: int | None = None
-    normalised: bool = False  # the outputs must be log-probabilities
-    least_variance: float = 0.0  # a predicted variance is clamped to this
+    needs_log_probabilities: bool = False  # the outputs must be log-probabilities
+    min_variance: float = 0.0  # a predicted variance is clamped to this
     variance: str | None = None  # the form of the model's second output, such as "log"
     checks_variance: bool = False
     """Whether to check that form against the data. A criterion does not settle it: training may have converted it."""
@@ -272,10 +272,3 @@ class _CastFloats(TorchFunctionMode):
         args, kwargs = tree_map_only(Tensor, cast, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return cast(result) if isinstance(result, Tensor) else result
-
-
-Meaning = LossSpec  # RENAMED
-meaning_of = spec_of_loss  # RENAMED
-as_data = serialise_loss  # RENAMED
-from_data = deserialise_loss  # RENAMED
-loss_as_data = loss_identity  # RENAMED

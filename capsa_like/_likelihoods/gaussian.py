@@ -151,7 +151,7 @@ def _smooth_absolute(beta: float) -> LossSpec:
 
 @criterion(nn.GaussianNLLLoss, F.gaussian_nll_loss, "eps")
 def _gaussian(eps: float) -> LossSpec:
-    return LossSpec(Heteroscedastic(), least_variance=eps)
+    return LossSpec(Heteroscedastic(), min_variance=eps)
 
 
 def check_second_output(squared: Tensor, second: Tensor, *, as_variance: bool) -> None:
@@ -262,8 +262,3 @@ def _fits_better(other: Tensor, z: Tensor, y: Tensor, share: float = 0.5) -> boo
     The constant matters because an untrained model can come close to one.
     """
     return bool(F.mse_loss(other, y) < min(share * F.mse_loss(z, y), y.var(correction=0)))
-
-
-FEWEST = MIN_CHECKED_TARGETS  # RENAMED
-require_variance_reading = check_second_output  # RENAMED
-VARIANCES = VARIANCE_FORMS  # RENAMED

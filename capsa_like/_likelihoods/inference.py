@@ -139,10 +139,3 @@ def resolution_advice(outputs: Sequence[int], targets: Sequence[int]) -> str:
         " If the model predicts at another resolution than its labels have, resize its outputs as its loss does: "
         f'output_fn=lambda out: F.interpolate(out, size={size}, mode="{mode}"). For Hugging Face, use out.logits.'
     )
-
-
-from_task = likelihood_for_task  # RENAMED
-declared = spec_from_options  # RENAMED
-from_problem_type = likelihood_for_problem_type  # RENAMED
-without_targets = infer_from_outputs  # RENAMED
-from_targets = infer_from_targets  # RENAMED

@@ -79,7 +79,7 @@ class Likelihood(Loss):
     """Whether the model returns that variance, as the second of a pair."""
     predicts_the_mean = True
     """Whether an interval around the prediction says where the target lies."""
-    least_target = -math.inf
+    min_target = -math.inf
     """The smallest possible target. No interval reaches below it."""
     couples_outputs = False
     """Whether a position's outputs have a meaning only together, as classes do."""
@@ -144,7 +144,9 @@ class Likelihood(Loss):
         """Return `moments`, given the noise variance that was fitted or predicted, if the likelihood has one."""
         return self.moments(outputs) if noise is None else (outputs, noise)
 
-    def averaged(self, outputs: Tensor, variances: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def gaussian_moments(
+        self, outputs: Tensor, variances: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return E μ(z), E σ²(z) and Var μ(z) for z ~ N(outputs, variances). A link takes Gauss-Hermite quadrature."""
         if self.in_target_units:
             return *self.moments_under(outputs, noise), variances
@@ -156,7 +158,7 @@ class Likelihood(Loss):
         shift = (weights * (means - centre)).sum(0)
         return centre + shift, (weights * noises).sum(0), (weights * (means - centre - shift).square()).sum(0)
 
-    def stamped(self, out: UncertaintyOutput) -> UncertaintyOutput:
+    def with_task(self, out: UncertaintyOutput) -> UncertaintyOutput:
         """Fill in the task of the kernel's result, and its `logits` where there is a link."""
         linked = self.family is Family.MOMENTS and not self.in_target_units
         logits = self.link(out.prediction) if linked else out.logits
@@ -199,7 +201,7 @@ class Likelihood(Loss):
         if (torch.isfinite(linked := self.link(mean)) & ~torch.isclose(linked, outputs.double(), 1e-3, 1e-3)).any():
             raise OptionError(f"{type(self).__name__}.link must give the outputs back from the mean of its moments.")
 
-    def usable(self, outputs: Tensor) -> Tensor:
+    def must_be_finite(self, outputs: Tensor) -> Tensor:
         """Return the values that must be finite for outputs (..., C) to be valid."""
         return outputs
 
@@ -215,7 +217,7 @@ class Likelihood(Loss):
         """Expand one target for each position, (P,), to (P, C). Return `None` if the task takes no such targets."""
         return None
 
-    def checked(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
+    def checked_targets(self, targets: Tensor, name: str, *, guessed: bool) -> tuple[Tensor, Tensor]:
         """Validate the targets of the batch called `name`. Return them, and which positions have any, (P,)."""
         try:
             self.check(targets[present := ~targets.isnan()])
@@ -248,7 +250,7 @@ class Likelihood(Loss):
             f"shape {tuple(out.prediction.shape)}. Index one row with a slice, as in out[:1]."
         )
 
-    def placed(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
+    def with_layout(self, out: UncertaintyOutput, layout: Layout) -> UncertaintyOutput:
         """Record in the result whatever `layout_of` cannot tell from its shapes."""
         return out
 
@@ -293,6 +295,3 @@ def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:
     """Return the Gaussian NLL of squared residuals, and whether each lies in the central 95% interval."""
     nll = (squared / variances + (2 * math.pi * variances).log()) / 2
     return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * variances).to(nll.dtype)}
-
-
-named = likelihood_named  # RENAMED

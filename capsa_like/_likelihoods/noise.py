@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._errors import DataError, OptionError
 from .._kernel.decomposition import Family
-from .._runtime import budgets, registry
+from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.state import stored
 from .likelihood import Likelihood
@@ -35,7 +35,7 @@ _INFORMATION_PER_MISS = 100.0
 
 
 def solve_noise(
-    start: Tensor, misfit: Callable[[Tensor], Tensor], *, tolerance: float, least: float = _MIN_NOISE_SHARE
+    start: Tensor, misfit: Callable[[Tensor], Tensor], *, tolerance: float, min_share: float = _MIN_NOISE_SHARE
 ) -> Tensor:
     """Return the σ², (C,), at which `misfit(σ²)`, the mean of r² / total, is 1. It is at least `least · start`.
 
@@ -44,7 +44,7 @@ def solve_noise(
     noise = start
     for _ in range(_MAX_ITERATIONS):
         previous = noise
-        noise = (noise * misfit(noise)).maximum(least * start)
+        noise = (noise * misfit(noise)).maximum(min_share * start)
         if (noise / previous - 1).abs().max() < tolerance:
             break
     return noise
@@ -60,7 +60,7 @@ def fit_noise(squared: Tensor, epistemic: Tensor) -> Tensor:
     def misfit(noise: Tensor) -> Tensor:
         return (squared / (noise + epistemic)).nanmean(0)
 
-    return solve_noise(mse_per_output(squared), misfit, tolerance=1e-8, least=_MIN_NOISE_SHARE_OF_DRAWS)
+    return solve_noise(mse_per_output(squared), misfit, tolerance=1e-8, min_share=_MIN_NOISE_SHARE_OF_DRAWS)
 
 
 def fit_extra_variance(squared: Tensor, total: Tensor) -> Tensor:
@@ -102,7 +102,6 @@ def mse_from_sums(summed: Tensor, counts: Tensor) -> Tensor:
 
 
 @stored("tuning")
-@registry.stored_as("scale", "density", "least_spread", "local", "refits")
 @dataclass(frozen=True)
 class Tuning:
     """What `tune_loss` found for a training loss."""
@@ -206,10 +205,3 @@ def _windowed_curvature(loss: Loss, outputs: Tensor, targets: Tensor, spread: Te
     one = outputs.new_ones(())
     above, below = (loss.value_and_gradient(outputs + side * width * spread, targets, one)[1] for side in (1, -1))
     return (above - below) / (2 * width)
-
-
-mean_squared = mse_from_sums  # RENAMED
-mean_of = mse_per_output  # RENAMED
-fit_misfit = fit_extra_variance  # RENAMED
-chance_ratio = max_chance_ratio  # RENAMED
-tuning_of = tune_loss  # RENAMED

@@ -12,7 +12,7 @@ from .likelihood import Likelihood
 
 class Poisson(Likelihood):
     name = "count"
-    least_target = 0.0
+    min_target = 0.0
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.exp() - targets * outputs + (targets + 1).lgamma()
@@ -28,7 +28,9 @@ class Poisson(Likelihood):
         if (targets < 0).any():
             raise ValueError(f"A count cannot be negative, and they reach {targets.min():g}.")
 
-    def averaged(self, outputs: Tensor, variances: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def gaussian_moments(
+        self, outputs: Tensor, variances: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Use the closed form: with Gaussian outputs the rate is log-normal."""
         rate = (outputs + variances / 2).exp()
         return rate, rate, rate.square() * variances.expm1()

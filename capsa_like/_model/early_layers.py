@@ -52,16 +52,16 @@ _LayerKey = tuple[str, int, int, int]
 class Site(NamedTuple):
     """What is read of one layer, or of one argument. Older fits store these fields in this order."""
 
-    operation: str
+    name: str
     """The name of the layer's torch function, or of the argument."""
-    channels: int
-    weights: int
-    use: int
+    n_channels: int
+    n_weights: int
+    occurrence: int
     """Which of the operations with that name and those sizes it is."""
-    reading: str = MOMENTS
+    summary: str = MOMENTS
     """One of the summaries that are listed at the top of this file."""
     row_axis: int = 0
-    line: int = 0
+    width_or_axis: int = 0
     """For a layer, the width of an image that the model has flattened. For an argument, its colour or position axis."""
 
 
@@ -69,9 +69,9 @@ class Site(NamedTuple):
 class EarlyFeatures:
     """The summaries of some rows at the sites of a fit."""
 
-    early: list[Tensor]
+    summaries: list[Tensor]
     """For each site, (rows, statistics, channels)."""
-    real: Tensor | None
+    mask: Tensor | None
     """Which positions of the output are not padding, (P,), if that is known."""
 
 
@@ -85,7 +85,7 @@ class LayerOutputs:
     variance: Tensor | None
     features: Tensor
     """The last layer's input, (P, D). A model without such a layer has its outputs here."""
-    inside: EarlyFeatures | None
+    early_features: EarlyFeatures | None
     """`None` if the fit has no sites."""
 
 
@@ -117,7 +117,7 @@ def run_with_early_features(
         if shared is not None:
             shared.summaries[tuple(sites)] = summaries, token_mask
     layout, device = result.layout, placement(model)[0]
-    mask = None if layout.one_a_row else output_token_mask(model, inputs, layout)
+    mask = None if layout.one_position_per_row else output_token_mask(model, inputs, layout)
     if mask is None and token_mask is not None and token_mask.shape == layout.positions[:2]:
         mask = token_mask
     if mask is not None:
@@ -161,22 +161,22 @@ class _SiteReader(_LayerMode):
         super().__init__(model, inputs)
         self._sites = sites
         self._summaries: dict[Site, Tensor] = {}
-        if argument_sites := [site for site in sites if site.reading in _ARGUMENT_SUMMARIES]:
+        if argument_sites := [site for site in sites if site.summary in _ARGUMENT_SUMMARIES]:
             named = tensors_by_name(model, inputs) if len(inputs.tensors) > 1 else {}
-            for site in sorted(argument_sites, key=lambda site: site.reading != PADDING):  # which sets the mask
-                if (tensor := named.get(site.operation) if named else inputs.tensors[0]) is not None:
+            for site in sorted(argument_sites, key=lambda site: site.summary != PADDING):  # which sets the mask
+                if (tensor := named.get(site.name) if named else inputs.tensors[0]) is not None:
                     self._summaries[site] = self._summarise_argument(site, tensor.detach())
         self.is_done = len(self._summaries) == len(sites)
 
     def visit(self, key: _LayerKey, args: Any, output: Tensor, channel_axis: int) -> None:
         for site in self._sites:
             if site[:4] == key:
-                values = output if site.reading == MOMENTS else args[0]
+                values = output if site.summary == MOMENTS else args[0]
                 values = gather_shards(values.detach()).movedim(site.row_axis, 0)
-                if site.line:
-                    values = values.unflatten(1, (values.shape[1] // site.line, site.line))
+                if site.width_or_axis:
+                    values = values.unflatten(1, (values.shape[1] // site.width_or_axis, site.width_or_axis))
                 with torch.autocast(values.device.type, enabled=False):
-                    summary = _texture(values) if site.reading == TEXTURE else self._moments(values, channel_axis)
+                    summary = _texture(values) if site.summary == TEXTURE else self._moments(values, channel_axis)
                 self._summaries[site] = summary
                 self.is_done = len(self._summaries) == len(self._sites)
 
@@ -184,19 +184,19 @@ class _SiteReader(_LayerMode):
         """Return (rows, statistics, channels) for each site."""
         if absent := [site for site in self._sites if site not in self._summaries]:
             raise ModelError(
-                f"This call skips {absent[0].operation} with {absent[0].channels} channels, which fit read, so "
+                f"This call skips {absent[0].name} with {absent[0].n_channels} channels, which fit read, so "
                 "its novelty is unknown. Call the model with the same arguments as fit did, with the rows on axis 0."
             )
         return [self._summaries[site] for site in self._sites]
 
     def _summarise_argument(self, site: Site, tensor: Tensor) -> Tensor:
-        if site.reading == COLOURS:
-            return self._moments(tensor, site.line)
-        if site.reading == COLUMNS:
+        if site.summary == COLOURS:
+            return self._moments(tensor, site.width_or_axis)
+        if site.summary == COLUMNS:
             return _at_least_float32(tensor[:, None, None] if tensor.ndim == 1 else tensor.flatten(1)[:, None])
-        if site.reading == CHANNELS:
-            return self._ranges(_at_least_float32(tensor.movedim(site.line, 2)))
-        nonzero = tensor.movedim(site.line, 1) != 0  # a `PADDING` site only sets the mask, and has no channels
+        if site.summary == CHANNELS:
+            return self._ranges(_at_least_float32(tensor.movedim(site.width_or_axis, 2)))
+        nonzero = tensor.movedim(site.width_or_axis, 1) != 0  # a `PADDING` site only sets the mask, and has no channels
         self.token_mask = first_to_last(nonzero.any(2) if nonzero.ndim == 3 else nonzero)
         return _at_least_float32(tensor.new_zeros(tensor.shape[0], 1, 0))
 
@@ -301,7 +301,7 @@ def find_sites(model: nn.Module, runner: Runner, inputs: Inputs) -> list[Site]:
             for site, shapes in layers.items()
             if len(shapes.output) != 3 or mask.shape[1] in _sequence_lengths(site, shapes)
         }
-    n_columns = sum(site.channels for site in argument_sites if site.reading == COLUMNS)
+    n_columns = sum(site.n_channels for site in argument_sites if site.summary == COLUMNS)
     sites = _layer_sites(layers, inputs.tensors[0].shape, has_table=0 < n_columns <= budgets.EARLY_CHANNELS)
     sites = _without_constant_embeddings(model, runner, inputs, sites) + argument_sites
     axes = (1, -1) if any(tensor.ndim == 3 for tensor in inputs.tensors) else (1,)
@@ -360,7 +360,7 @@ def _layer_sites(layers: dict[Site, _LayerShapes], argument: torch.Size, *, has_
     if shapes.input is None:
         return sites if sites or has_table else [first]
     if len(shapes.output) == 2 and not (has_table and len(argument) <= 2):
-        is_narrow = shapes.input[1] <= first.channels or len(layers) == 1  # otherwise the layer sums its inputs up
+        is_narrow = shapes.input[1] <= first.n_channels or len(layers) == 1  # otherwise the layer sums its inputs up
         sites.append(Site(*first[:4], INPUT if is_narrow else MOMENTS, first.row_axis))
     if shapes.input[-1] >= _MIN_TEXTURE_WIDTH and shapes.input.numel() >= 2 * _MIN_TEXTURE_SIZE:  # on two rows
         is_flattened = len(argument) > 2 and shapes.input[1:] == (argument[1:].numel(),)
@@ -378,11 +378,11 @@ def _read_sites(model: nn.Module, runner: Runner, inputs: Inputs, sites: list[Si
 
 def _without_constant_embeddings(model: nn.Module, runner: Runner, inputs: Inputs, sites: list[Site]) -> list[Site]:
     """Drop embeddings whose ids are all the same, such as token types. Their summaries hold only rounding."""
-    if not any(site.operation == "embedding" for site in sites):
+    if not any(site.name == "embedding" for site in sites):
         return sites
 
     def is_constant(site: Site, moments: Tensor) -> bool:
-        has_deviation = site.operation == "embedding" and moments.shape[1] > 1
+        has_deviation = site.name == "embedding" and moments.shape[1] > 1
         return has_deviation and bool(moments[:, 1].max() <= 1e-4 * moments[:, 0].abs().max())
 
     summaries = _read_sites(model, runner, inputs.select(slice(_TRIAL_ROWS)), sites)[1]
@@ -474,13 +474,13 @@ def _unmoved_by_padding(
             has_run = True
             if not is_ignored(filling, left, before[0], after[0]):
                 continue
-            if filling == "zeros" and not has_mask and all(site.reading != PADDING for site in sites):
+            if filling == "zeros" and not has_mask and all(site.summary != PADDING for site in sites):
                 named = tensors_by_name(model, sequences.inputs)
                 name = next(name for name, tensor in named.items() if sequences.includes(tensor))
                 sites = [*sites, Site(name, 0, 0, 0, PADDING, 0, sequences.axis)]
                 before, after = read(short) or before, read(padded) or after
             summaries = zip(sites, before[1], after[1], strict=True)
-            sites = [site for site, first, second in summaries if site.reading == PADDING or is_close(first, second)]
+            sites = [site for site, first, second in summaries if site.summary == PADDING or is_close(first, second)]
         if has_run:
             break
     return sites

@@ -465,8 +465,3 @@ def _sampled_bytes(tensors: list[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         groups[tensor.device, tensor.dtype].append(_sample(tensor, _ID_CHECK_SIZE))
     return [torch.cat(samples).view(torch.uint8) for samples in groups.values()]
-
-
-describe = describe_layer  # RENAMED
-difference = model_difference  # RENAMED
-identity = model_identity  # RENAMED

@@ -72,24 +72,28 @@ def alias(name: str, tensor: Tensor) -> Tensor:
 def functional_copy(
     model: nn.Module,
     *,
-    awake: Collection[type] = (),
+    train_mode: Collection[type] = (),
     substitute: Substitute = alias,
     substitute_attribute: Substitute = alias,
-    apart: bool = False,
+    isolated: bool = False,
 ) -> nn.Module:
-    """Return a functional copy in eval mode, except for the modules whose class is in `awake`.
+    """Return a functional copy in eval mode, except for the modules whose class is in `train_mode`.
 
     `substitute` supplies each parameter and buffer, once if it is tied, and `substitute_attribute` each small tensor
-    that is a plain attribute. A copy that will be written to must be `apart`: it then shares no layer, hook registry
+    that is a plain attribute. A copy that will be written to must be `isolated`: it then shares no layer, hook registry
     or tensor attribute with the model.
     """
-    copier = _TreeCopier(awake, substitute, () if apart else _SIMPLE_LAYERS)
+    copier = _TreeCopier(train_mode, substitute, () if isolated else _SIMPLE_LAYERS)
     root = copier.copy(model, "")
     for state in copier.custom_states:
         for name in unshare_hooks(state):
             value = state[name]
-            if isinstance(value, Tensor) and id(value) not in copier.copies and (apart or _is_small_attribute(value)):
-                copier.copies[id(value)] = value.detach().clone() if apart else substitute_attribute(name, value)
+            if (
+                isinstance(value, Tensor)
+                and id(value) not in copier.copies
+                and (isolated or _is_small_attribute(value))
+            ):
+                copier.copies[id(value)] = value.detach().clone() if isolated else substitute_attribute(name, value)
             is_plain = type(value) in PLAIN_TYPES or (type(value) is tuple and PLAIN_TYPES.issuperset(map(type, value)))
             if not is_plain:
                 state[name] = _repoint(value, copier.copies)
@@ -115,7 +119,7 @@ def with_tensors(model: nn.Module, tensors: Mapping[str, Tensor], *, isolated: b
         tensor = tensors[name].to(original)
         return tensor if type(original) is nn.Parameter else tensor.clone()
 
-    return functional_copy(model, substitute=substitute, apart=isolated)
+    return functional_copy(model, substitute=substitute, isolated=isolated)
 
 
 def standalone_copy(model: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
@@ -287,31 +291,31 @@ class CopyCache:
     def __init__(self, models: Sequence[nn.Module]):
         self._idle: dict[int, dict[frozenset[type], list[CachedCopy]]] = {id(model): {} for model in models}
 
-    def holds(self, model: nn.Module, *, keeps_graph: bool) -> bool:
+    def can_lend(self, model: nn.Module, *, keeps_graph: bool) -> bool:
         """Return whether `borrow` may lend a cached copy. The next call would overwrite one that is in a graph."""
         return id(model) in self._idle and not keeps_graph and not is_transforming()
 
     @contextmanager
     def borrow(
-        self, model: nn.Module, *, keeps_graph: bool, awake: frozenset[type] = frozenset()
+        self, model: nn.Module, *, keeps_graph: bool, train_mode: frozenset[type] = frozenset()
     ) -> Iterator["CachedCopy"]:
         """Lend a functional copy of the model for one call: a cached one if that is safe, and otherwise a new one."""
-        if not self.holds(model, keeps_graph=keeps_graph):
-            yield CachedCopy(model, awake, reusable=False)
+        if not self.can_lend(model, keeps_graph=keeps_graph):
+            yield CachedCopy(model, train_mode, reusable=False)
             return
-        idle, cached = self._idle[id(model)].setdefault(awake, []), None
+        idle, cached = self._idle[id(model)].setdefault(train_mode, []), None
         with suppress(IndexError):  # asking first would race with other threads
             cached = idle.pop()
         if cached is None or not cached.refresh():
             if not _can_be_cached(model):
-                yield CachedCopy(model, awake, reusable=False)
+                yield CachedCopy(model, train_mode, reusable=False)
                 return
-            cached = CachedCopy(model, awake, reusable=True)
+            cached = CachedCopy(model, train_mode, reusable=True)
         yield cached
         if cached.reset():  # a copy whose call has raised does not get here, and is not used again
             idle.append(cached)
 
-    def drop(self) -> None:
+    def clear(self) -> None:
         """Drop the copies, which keep the weights that they were made from alive."""
         self._idle = {key: {} for key in self._idle}
 
@@ -320,16 +324,16 @@ class CachedCopy:
     """A functional copy, `module`. If it is `reusable`, it has what is needed to prepare it for another call."""
 
     def __init__(self, model: nn.Module, train_mode: frozenset[type], *, reusable: bool):
-        self.notes: dict[Any, Any] = {}
+        self.cache: dict[Any, Any] = {}
         """A place for what a caller has worked out about this copy."""
         if not reusable:
-            self.module = functional_copy(model, awake=train_mode)
+            self.module = functional_copy(model, train_mode=train_mode)
             return
         self._clones: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
         self._model_snapshot = Snapshot(model)
         with torch.inference_mode(False):
             self.module = functional_copy(
-                model, awake=train_mode, substitute=self._alias, substitute_attribute=self._alias
+                model, train_mode=train_mode, substitute=self._alias, substitute_attribute=self._alias
             )
         self._copy_snapshot = Snapshot(self.module, self._model_snapshot.containers)
 
@@ -343,7 +347,7 @@ class CachedCopy:
 
     def refresh(self) -> bool:
         """Bring the cloned buffers up to date. Return `False` if the model has changed so that a new copy is needed."""
-        if not self._model_snapshot.holds():
+        if not self._model_snapshot.is_current():
             return False
         for clones, sources in self._clones.values():
             copy_each(clones, sources)
@@ -401,7 +405,7 @@ class Snapshot:
         self._tensors += [value for state in states for value in state.values() if _is_small_attribute(value)]
         self._storages = storage_stamps(self._tensors)
 
-    def holds(self) -> bool:
+    def is_current(self) -> bool:
         """Return whether the tree is still as it was."""
         return (
             self.has_same_storages() and self._has_same_contents() and list(map(type, self._modules)) == self._classes
@@ -515,10 +519,3 @@ def _gather_unit(unit: nn.Module, args: Any) -> None:
 def _reshard_unit(unit: nn.Module, args: Any, output: Any) -> None:
     for registry, name, shard in vars(unit).pop("_shards", ()):
         registry[name] = shard
-
-
-Arrivals = LazyWeights  # RENAMED
-gathered = gather_shards  # RENAMED
-require_whole = require_full_weights  # RENAMED
-standing_alone = standalone_copy  # RENAMED
-tree_of = unwrapped_tree  # RENAMED

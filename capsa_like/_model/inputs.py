@@ -49,7 +49,7 @@ class Inputs:
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors)
 
     @cached_property
-    def form(self) -> tuple[Any, ...]:
+    def signature(self) -> tuple[Any, ...]:
         """A key for what a dry run may depend on: everything but the values and the number of rows."""
         rows = self.rows
 
@@ -62,10 +62,10 @@ class Inputs:
         return (*self.kwargs, *map(describe, tree_leaves((self.args, self.kwargs))))
 
     @property
-    def kind(self) -> tuple[Any, ...]:
+    def stacking_key(self) -> tuple[Any, ...]:
         """A key that is equal for batches whose rows can be stacked. It also covers each argument that is no tensor."""
         leaves = (leaf for leaf in tree_leaves((self.args, self.kwargs)) if not isinstance(leaf, Tensor))
-        return (*self.form, *(leaf if isinstance(leaf, int | float | str) else id(leaf) for leaf in leaves))
+        return (*self.signature, *(leaf if isinstance(leaf, int | float | str) else id(leaf) for leaf in leaves))
 
     @property
     def trial_rows(self) -> list[int]:
@@ -153,7 +153,7 @@ class HuggingFaceConventions:
             labelled and is_causal(base) and "position_ids" in inspect.signature(base.forward).parameters
         )
 
-    def applied(
+    def apply(
         self, inputs: Inputs, targets: Tensor | None, device: torch.device, name: str
     ) -> tuple[Inputs, Tensor | None]:
         """Return the batch with its decoder's inputs and position ids. Messages call it `name`."""
@@ -315,15 +315,3 @@ def largest_shape(tensors: Sequence[Tensor]) -> list[int]:
 def _pad_classes(out: UncertaintyOutput, count: int) -> UncertaintyOutput:
     fills = {"prediction": 0, "prediction_std": 0, "logits": -torch.inf}
     return with_fields(out, **{name: pad_to_shape(getattr(out, name), [count], fill) for name, fill in fills.items()})
-
-
-Conventions = HuggingFaceConventions  # RENAMED
-after_the_end = after_end_token  # RENAMED
-core_of = unwrap_peft  # RENAMED
-largest = largest_shape  # RENAMED
-padded = pad_to_shape  # RENAMED
-real_inputs = input_token_mask  # RENAMED
-real_outputs = output_token_mask  # RENAMED
-real_tokens = token_mask_from_arguments  # RENAMED
-spread_over = expand_mask  # RENAMED
-with_mask = with_padding_mask  # RENAMED

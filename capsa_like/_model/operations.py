@@ -345,18 +345,3 @@ def graph_nodes(tensor: Tensor) -> list[Any]:
                 seen.add(parent)
                 nodes.append(parent)
     return nodes
-
-
-CELLS = RNN_CELLS  # RENAMED
-RECURRENT = RNN_FUNCTIONS  # RENAMED
-DropoutOps = DropoutMode  # RENAMED
-Keep = DropoutMaskFn  # RENAMED
-Window = ConvWindow  # RENAMED
-attention = unfused_attention  # RENAMED
-cell = unfused_rnn_cell  # RENAMED
-recurrent = unfused_rnn  # RENAMED
-multi_head_attention = unfused_multi_head_attention  # RENAMED
-probe = gradient_probe  # RENAMED
-leaves_behind = graph_leaves  # RENAMED
-nodes_behind = graph_nodes  # RENAMED
-tensors_in = tensor_leaves  # RENAMED

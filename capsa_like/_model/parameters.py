@@ -100,9 +100,3 @@ def _execution_device(model: nn.Module) -> torch.device:
     hooks = (hook for outer in outer_hooks for hook in getattr(outer, "hooks", [outer]))
     devices = (getattr(hook, "execution_device", None) for hook in hooks)
     return torch.device(next((device for device in devices if device is not None), "meta"))
-
-
-dormant_adapters = frozen_adapter_parameters  # RENAMED
-entrance = input_placement  # RENAMED
-members = parameters_by_layer  # RENAMED
-select = select_parameters  # RENAMED

@@ -128,7 +128,7 @@ class Runner:
             module = shared.attach(module, inputs)
         return self._run(module, inputs.map(Tensor.clone), watch)  # a model may write to its input
 
-    def each(
+    def run_each(
         self, modules: Iterable[Callable[..., Any]], inputs: Inputs, *, watch: bool = False
     ) -> Iterator[ModelOutput]:
         """Run several modules on the same inputs, which are cloned again only after one has written to them."""
@@ -139,7 +139,7 @@ class Runner:
                     clones = inputs.map(Tensor.clone)
             yield self._run(module, clones, watch)
 
-    def picked(self, result: Any) -> tuple[Tensor, Tensor | None]:
+    def pick_output(self, result: Any) -> tuple[Tensor, Tensor | None]:
         """Return the output in what a model returned, and the second of a pair."""
         return self._unpack(result)[:2]
 
@@ -422,11 +422,3 @@ def _scale(values: Tensor) -> Tensor:
     ordered = magnitudes.flatten().sort().values
     gaps = (ordered[1:] >= _HUGE_VALUE) & (ordered[1:] / 30 > ordered[:-1]) & (ordered[:-1] > 0)
     return magnitudes.maximum(ordered[:-1][gaps][0]) if gaps.any() else largest
-
-
-Returned = ModelOutput  # RENAMED
-alike = nearly_equal  # RENAMED
-given_back = resume_autocast  # RENAMED
-held_back = suspend_autocast  # RENAMED
-is_held = is_autocast_suspended  # RENAMED
-rounding = rounding_tolerance  # RENAMED

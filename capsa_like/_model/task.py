@@ -68,9 +68,9 @@ class Task:
     n_outputs: int
     next_token: bool = False
     """Whether the output at one position predicts the label at the next."""
-    guessed: bool = False
+    is_guessed: bool = False
     """Whether the task was inferred from the values of the first targets, so later ones can overturn it."""
-    declared: LossSpec = LossSpec()
+    loss_spec: LossSpec = LossSpec()
     """What the wrapper's options say. It may hold the user's function, so it is never stored or sent."""
     tuning: Tuning | None = None
     whole_rows: bool = False
@@ -84,7 +84,7 @@ class Task:
 
     @property
     def from_logits(self) -> bool:
-        return self.declared.from_logits
+        return self.loss_spec.from_logits
 
     @property
     def rank(self) -> int:
@@ -94,12 +94,12 @@ class Task:
     @cached_property
     def loss(self) -> Loss:
         """The user's loss, or else the negative log-likelihood, with any tuning."""
-        loss = self.declared.loss or self.likelihood
+        loss = self.loss_spec.loss or self.likelihood
         return loss if self.tuning is None else TunedLoss(loss, self.likelihood, self.tuning)
 
     @property
     def loss_is_nll(self) -> bool:
-        return self.declared.loss is None and self.likelihood.smooth
+        return self.loss_spec.loss is None and self.likelihood.smooth
 
     def layout(self, shape: torch.Size) -> Layout:
         """Return the layout of an output of this shape, and raise if the shape does not suit the task."""
@@ -136,8 +136,8 @@ class Task:
         if not self.likelihood.predicts_noise:
             return FlatOutputs(layout, outputs, None)
         second = layout.flatten(self._broadcast(model_output.second, logits)).to(outputs.dtype)
-        variance = VARIANCE_FORMS[self.declared.variance or "variance"][0](second)
-        if least := self.declared.least_variance:  # which torch's criterion leaves out of the gradient
+        variance = VARIANCE_FORMS[self.loss_spec.variance or "variance"][0](second)
+        if least := self.loss_spec.min_variance:  # which torch's criterion leaves out of the gradient
             variance = variance + (variance.clamp(min=least) - variance).detach()
         return FlatOutputs(layout, outputs, variance)
 
@@ -159,7 +159,7 @@ class Task:
 
     def check_scale(self, model_output: ModelOutput) -> None:
         """Refuse probabilities passed as logits, the reverse, and a variance that is not one."""
-        second, form = model_output.second, self.declared.variance or "variance"
+        second, form = model_output.second, self.loss_spec.variance or "variance"
         if model_output.likelihood is not None and (form != "variance" or not self.from_logits):
             raise OptionError(
                 "The model returns a distribution, which says what its parameters mean. Leave out variance, "
@@ -176,7 +176,7 @@ class Task:
         self.likelihood.check_outputs(
             values, from_logits=self.from_logits, activated=model_output.activation is not None
         )
-        if self.declared.normalised and (values.float().logsumexp(-1).abs() > 0.05).any():
+        if self.loss_spec.needs_log_probabilities and (values.float().logsumexp(-1).abs() > 0.05).any():
             raise ModelError(
                 "nn.NLLLoss needs log-probabilities, and the model's outputs are not. For logits, pass "
                 "loss=nn.CrossEntropyLoss()."
@@ -341,6 +341,3 @@ def _unsuited_targets(shape: tuple[int, ...], targets: Tensor) -> DataError:
         f"Targets of shape {tuple(targets.shape)} do not suit the model's outputs of shape {shape}."
         + resolution_advice(shape, targets.shape)
     )
-
-
-stack = stack_outputs  # RENAMED

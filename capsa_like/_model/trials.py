@@ -146,7 +146,7 @@ class RowSplitter:
         self._is_measured = False
         self._independent: dict[tuple[bool, ...], bool | None] = {}
 
-    def values(self, inputs: Inputs) -> float:
+    def estimate_outputs(self, inputs: Inputs) -> float:
         """Estimate how many values these inputs lead to. The first call measures the output on one row."""
         if not self._is_measured:
             self._is_measured = True
@@ -160,7 +160,7 @@ class RowSplitter:
 
     def groups(self, inputs: Inputs) -> list[slice]:
         """Return the groups of rows, or an empty list if the rows stay together."""
-        if self.values(inputs) <= budgets.ROW_GROUP or len(groups := row_groups(inputs, self.cost)) < 2:
+        if self.estimate_outputs(inputs) <= budgets.ROW_GROUP or len(groups := row_groups(inputs, self.cost)) < 2:
             return []
         key = tuple(batched_flags(inputs))
         if key not in self._independent:
@@ -185,7 +185,7 @@ def assigns_attributes(model: nn.Module, runner: Runner, inputs: Inputs) -> bool
     runner(module, inputs)
     before = Snapshot(module)
     runner(module, inputs)
-    return not before.holds()
+    return not before.is_current()
 
 
 # Members under `vmap`, which saves the overhead of calling each operation and nothing else
@@ -242,16 +242,3 @@ class ActivationCounter(TorchFunctionMode):
             else:
                 self.per_member += first.numel()
         return result
-
-
-Activations = ActivationCounter  # RENAMED
-Splitter = RowSplitter  # RENAMED
-across_batches = output_comparator  # RENAMED
-attempt = try_or_none  # RENAMED
-batched = batched_flags  # RENAMED
-size = input_size  # RENAMED
-vectorises = works_under_vmap  # RENAMED
-read_together = read_vmapped  # RENAMED
-is_small = is_worth_vmap  # RENAMED
-stack_size = vmap_stack_size  # RENAMED
-independent_rows = rows_are_independent  # RENAMED

@@ -106,14 +106,14 @@ class Watch:
             state = self._read_state()
             self._accept(state, dict(zip(state.weights, record.checksums or (), strict=True)), {})
 
-    def unchanged(self, *, wait: bool) -> bool:
+    def is_unchanged(self, *, wait: bool) -> bool:
         """Return whether the model computes what it did at `fit`. `wait` is as for `LiveSample.is_unchanged`."""
         if self._is_untouched(wait):
             return True
         with self._lock, torch.inference_mode(False), torch.no_grad():
             return self._is_untouched(wait) or self._examine(wait)
 
-    def drop(self) -> None:
+    def clear_caches(self) -> None:
         """Drop the references to the model's tensors, which it may no longer have."""
         self._quick = None
 
@@ -265,7 +265,7 @@ class _ModelState:
 
     def is_current(self) -> bool:
         """Return whether every watched entry still holds the same object."""
-        if not self._snapshot.holds():
+        if not self._snapshot.is_current():
             return False
         try:
             return all(map(operator.is_, map(operator.call, self._reader_list), self._values))
@@ -421,7 +421,7 @@ def _affine_response(module: nn.Module, in_features: int) -> Tensor | None:
 
     def respond() -> Tensor | None:
         device, dtype = input_placement(module)
-        copy = functional_copy(module, apart=True)
+        copy = functional_copy(module, isolated=True)
         for part in copy.modules():
             drop_hooks(part)
         first, second = torch.randn(2, in_features, generator=generator(0, "linear maps"), device="cpu")

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._core.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
-from .._errors import DataError, OptionError, check_choice, check_flag, check_share
+from .._errors import DataError, OptionError, check_choice, check_flag, check_fraction
 from .nonconformity import RowIndex, TargetScores, label_scores, model_interval, regression_scores
 from .result_view import ResultView, Score, check_score, group_indices
 from .rule import GroupFit, Rule, RuleState
@@ -81,7 +81,7 @@ class ConformalRule(Rule):
             check_choice("by", by, ["class", "overall"])
         if joint and by == "class":
             raise OptionError('joint=True covers whole rows, which have no one class. Leave out by="class".')
-        self.coverage, self.by, self.score = check_share("coverage", coverage), by, check_score(score)
+        self.coverage, self.by, self.score = check_fraction("coverage", coverage), by, check_score(score)
         self.allow_empty, self.joint = check_flag("allow_empty", allow_empty), check_flag("joint", joint)
 
     def fit(
@@ -114,7 +114,7 @@ class ConformalRule(Rule):
             if shape:
                 thresholds, n_pooled = self._by_class(view, scored, row_weights, overall, math.prod(shape), where)
             elif math.isinf(overall.value):
-                _require_coverable(counted, row_weights, alpha, labelled.regression, where)
+                _require_coverable(counted, row_weights, alpha, labelled.is_regression, where)
             cutoffs = row_weights.new_tensor([threshold.value + threshold.margin for threshold in thresholds])
             below = scored.scores <= (cutoffs[scored.categories] if shape else cutoffs)
             note = self._note(view, scored, (below | always_covered[index]) & scored.in_scope, row_weights)
@@ -207,20 +207,25 @@ class ConformalRule(Rule):
             if self.by == "class":
                 raise OptionError(f'by="class" is for labels, but out has task={out.task!r}. Use groups.')
             return []
-        if self.by == "overall" or self.joint or (self.by is None and layout.one_a_row):
+        if self.by == "overall" or self.joint or (self.by is None and layout.one_position_per_row):
             return []
-        if self.by == "class" and layout.axis is None and not layout.one_a_row and view.likelihood.has_class_axis():
+        if (
+            self.by == "class"
+            and layout.axis is None
+            and not layout.one_position_per_row
+            and view.likelihood.has_class_axis()
+        ):
             raise OptionError(f"The result does not say which axis of {layout.shape} has the labels. Pass class_dim.")
         return [layout.n_outputs] if is_categorical(out) else [layout.n_outputs, 2]
 
     def _scores(self, view: ResultView, labelled: Labelled) -> Tensor:
-        if labelled.regression:
+        if labelled.is_regression:
             return regression_scores(view, labelled, self.score, self.coverage)
         return label_scores(view, self.score)[0]
 
     def _always_covered(self, labelled: Labelled, scored: TargetScores) -> Tensor:
         """Mark the targets that are the top class, which a set holds whatever its threshold."""
-        if labelled.regression or self.allow_empty:
+        if labelled.is_regression or self.allow_empty:
             return torch.zeros_like(scored.in_scope)
         log_p = log_probabilities(labelled.out, labelled.layout)
         not_top = torch.ones_like(log_p).scatter_(-1, log_p.argmax(-1, keepdim=True), 0)
@@ -262,7 +267,7 @@ class ConformalRule(Rule):
         cutoff, has_margin = (by_row.view(-1, *[1] * (lower.ndim - 1)).to(lower) for by_row in (cutoff, has_margin))
         widening = cutoff * sigma + has_margin * _RELATIVE_ROUNDING * lower.abs()
         widening = widening.maximum((lower - upper) / 2)  # a negative threshold narrows it to its middle at most
-        lower = (lower - widening).clamp(min=view.likelihood.least_target)
+        lower = (lower - widening).clamp(min=view.likelihood.min_target)
         upper = (upper + widening).maximum(lower)  # rounding and the clamp can put the lower end above it
         if squeezed and lower.shape != view.layout.shape and (axis := view.layout.axis) is not None:
             return lower.squeeze(axis), upper.squeeze(axis)
@@ -312,7 +317,7 @@ class RiskRule(Rule):
     _decision = "positives"
 
     def __init__(self, max_missed: float = 0.1, *, score: Score = None):
-        self.max_missed, self.score = check_share("max_missed", max_missed), check_score(score)
+        self.max_missed, self.score = check_fraction("max_missed", max_missed), check_score(score)
 
     def fit(
         self, out: Any, targets: Any, *, weights: Any = None, groups: Any = None, ignore_index: int | None = None

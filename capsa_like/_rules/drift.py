@@ -16,9 +16,9 @@ from einops import rearrange
 from torch import Tensor
 
 from .._core.labelled import has_real_targets, is_categorical, row_means
-from .._errors import DataError, WrongTypeError, check_integer, check_share
+from .._errors import DataError, WrongTypeError, check_fraction, check_integer
 from .._runtime.registry import from_stored, stored_as, to_stored
-from .._tools.canvas import UNFAMILIAR, axes, entry, finished, free_colour
+from .._tools.canvas import OOD_COLOUR, axes_or_new, free_colour, label_axes, legend_entry
 from .exchangeability import (
     Martingale,
     WindowTest,
@@ -143,7 +143,7 @@ class DriftMonitor(Calibrated[_State]):
     _detects_ood = True
 
     def __init__(self, false_alarms: float = 0.01, *, score: Score = None, seed: int = 0):
-        self.false_alarms, self.score = check_share("false_alarms", false_alarms), check_score(score)
+        self.false_alarms, self.score = check_fraction("false_alarms", false_alarms), check_score(score)
         self.seed = check_integer("seed", seed, minimum=0)
 
     def fit(self, out: Any, *, mask: Any = None) -> Self:
@@ -364,19 +364,19 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None, label: str = 
     """
     if not isinstance(monitor, DriftMonitor):
         raise WrongTypeError(f"monitor must be a DriftMonitor, but it is a {type(monitor).__name__}.")
-    state, ax = monitor._fitted(), axes(ax)
+    state, ax = monitor._fitted(), axes_or_new(ax)
     stream, alarm, threshold = state.stream, state.alarm, 1 / monitor.false_alarms
     colour = free_colour(ax, state.signature.origin[0] if state.signature.origin else "")
     last = alarm.row if alarm else max(0, stream.n_rows - 1)
     rows = [*state.reference.thinning * stream.stride * np.arange(len(stream.history)), last]
     outcome = f"alarm at row {last:,}" if alarm else f"no alarm in {stream.n_rows:,} rows"
-    ax.plot(rows, np.exp([*stream.history, stream.log_evidence]), color=colour, label=entry(label, outcome))
+    ax.plot(rows, np.exp([*stream.history, stream.log_evidence]), color=colour, label=legend_entry(label, outcome))
     ax.axhline(threshold, color=colour, linestyle="-.", linewidth=1.2, label=f"threshold at {threshold:.4g}")
     if alarm:
         changed = f"{alarm.cause} changed at about row {alarm.change_point:,}"
-        ax.axvline(alarm.change_point, color=UNFAMILIAR, linestyle=":", label=changed)
+        ax.axvline(alarm.change_point, color=OOD_COLOUR, linestyle=":", label=changed)
     ax.set_yscale("log")
-    return finished(ax, "row of the stream", "evidence of a change")
+    return label_axes(ax, "row of the stream", "evidence of a change")
 
 
 def _initial_state(
@@ -396,7 +396,7 @@ def _default_scores(view: ResultView) -> list[str]:
 
 
 def _has_one_class(view: ResultView) -> bool:
-    return is_categorical(view.out) and view.layout.one_a_row
+    return is_categorical(view.out) and view.layout.one_position_per_row
 
 
 def _thinning(view: ResultView, scores: np.ndarray, axis: int | None) -> int:

@@ -95,7 +95,7 @@ class TargetScores(NamedTuple):
     def of(cls, labelled: Labelled, scores: Tensor) -> "TargetScores":
         """Pick the targets' scores out of those of all possible targets, (P, L, K)."""
         mass = labelled.present[..., None].to(scores.dtype)
-        mass = mass[:, : scores.shape[1]] if labelled.regression else mass * labelled.distributions
+        mass = mass[:, : scores.shape[1]] if labelled.is_regression else mass * labelled.distributions
         position, label, value = used = mass.nonzero(as_tuple=True)
         outside = labelled.out_of_scope.nonzero()[:, 0]
         positions_per_row = len(mass) // len(labelled.out)

@@ -8,19 +8,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._core.labelled import counted, field_of, joined_targets, layout_of, on_host, row_means, row_scores
+from .._core.labelled import field_of, join_targets, layout_of, on_host, row_means, row_scores, valid_mask
 from .._data.batches import is_array, to_tensor
 from .._data.targets import squeezed
 from .._errors import DataError, ModelError, OptionError, check_choice
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, with_fields
-from .._likelihoods.classification import ROWS_TO_TELL, Categorical, Multilabel, are_distributions, are_fractions
-from .._likelihoods.inference import from_targets, without_targets
-from .._likelihoods.likelihood import OUT_OF_SCOPE, Likelihood, likelihood_of, named
-from .._model.inputs import spread_over
+from .._likelihoods.classification import MIN_ROWS_TO_DETECT, Categorical, Multilabel, are_distributions, are_fractions
+from .._likelihoods.inference import infer_from_outputs, infer_from_targets
+from .._likelihoods.likelihood import OUT_OF_SCOPE, Likelihood, likelihood_named, likelihood_of
+from .._model.inputs import expand_mask
 from .._text.confidence import Confidence
-from .._text.generation import is_binary, joined, origin_of, quality_of
+from .._text.generation import is_binary, join_generations, origin_of, quality_of
 from .._tools.results import decompose
 
 Score = str | Callable[[Any], Any] | None
@@ -74,7 +74,7 @@ class ResultView:
     @property
     def valid(self) -> Tensor:
         """A mask that is shaped as `total`, and is `False` at padding."""
-        return counted(self.out, self.mask)
+        return valid_mask(self.out, self.mask)
 
     def kind(self, *, masked: bool) -> str:
         """Describe what a threshold's meaning depends on. The numbers of tokens or pixels may vary.
@@ -112,7 +112,7 @@ class ResultView:
                 f"score must give a value for each of the {len(self)} rows, or be shaped as total, {tuple(shape)}, "
                 f"but it has shape {tuple(values.shape)}."
             )
-        return values if values.shape == shape else spread_over(values.flatten(), shape)
+        return values if values.shape == shape else expand_mask(values.flatten(), shape)
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class TextView(ResultView):
 
     @classmethod
     def of_text(cls, raw: Any) -> Self:
-        gen = joined(raw)
+        gen = join_generations(raw)
         return cls(gen, gen.tokens, on_host(gen.tokens), Layout(tuple(gen.answers.shape), None), None)
 
     def kind(self, *, masked: bool) -> str:
@@ -151,13 +151,15 @@ def _result_from_logits(raw: Any, task: str, class_dim: int | None) -> Uncertain
             f"Bare logits must be floats with the rows on axis 0, but these are {outputs.dtype} of shape "
             f"{tuple(outputs.shape)}. Give one row as in logits[:1]."
         )
-    if named(task).family is not Family.MOMENTS and _are_probabilities(outputs, class_dim):
+    if likelihood_named(task).family is not Family.MOMENTS and _are_probabilities(outputs, class_dim):
         raise DataError(
             "These values all lie between 0 and 1, so they look like probabilities, but a rule takes logits. Pass the "
             "model's outputs before the softmax or the sigmoid."
         )
-    variance = 1.0 if named(task).fits_noise else None
-    out = decompose(outputs[None], sources=["model"], task=named(task), class_dim=class_dim, variance=variance)
+    variance = 1.0 if likelihood_named(task).fits_noise else None
+    out = decompose(
+        outputs[None], sources=["model"], task=likelihood_named(task), class_dim=class_dim, variance=variance
+    )
     return with_fields(out, method="bare logits")
 
 
@@ -165,7 +167,7 @@ def _are_probabilities(values: Tensor, class_dim: int | None) -> bool:
     if not values.numel() or not are_fractions(values) or values.min() == values.max():
         return False
     sum_to_one = class_dim is not None and are_distributions(values.movedim(class_dim, -1)) and bool(values.min() > 0)
-    return sum_to_one or values.numel() >= ROWS_TO_TELL
+    return sum_to_one or values.numel() >= MIN_ROWS_TO_DETECT
 
 
 def _infer_format(raw: Any, targets: Any, binary: bool) -> BareFormat:
@@ -177,13 +179,13 @@ def _infer_format(raw: Any, targets: Any, binary: bool) -> BareFormat:
         raise DataError(f"The logits have no rows: their shape is {shape}.")
     if targets is None:
         try:
-            return [without_targets(layout, from_logits=True).name, -1]
+            return [infer_from_outputs(layout, from_logits=True).name, -1]
         except ModelError:
             raise DataError(
                 f"Bare outputs of shape {shape} do not tell their task. {_USE_DECOMPOSE} If these are scores from a "
                 "result, pass the result, and name them in score=."
             ) from None
-    y = joined_targets(targets, shape[0], left=False).double()
+    y = join_targets(targets, shape[0], left=False).double()
     if y.shape[:1] != shape[:1]:
         raise DataError(f"The logits have {shape[0]} rows, but the targets have shape {tuple(y.shape)}.")
     if y.numel() != outputs.numel():
@@ -196,7 +198,7 @@ def _infer_format(raw: Any, targets: Any, binary: bool) -> BareFormat:
     long_axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1]
     if not binary and len(shape) > 2 and any((y.sum(axis) == 1).all() for axis in long_axes):
         raise DataError(f"The targets could be one-hot classes or binary labels. {_USE_DECOMPOSE}")
-    likelihood = from_targets(layout.flatten(outputs), layout.flatten(y), None, from_logits=True)
+    likelihood = infer_from_targets(layout.flatten(outputs), layout.flatten(y), None, from_logits=True)
     if likelihood.family is Family.CATEGORICAL:
         return [Multilabel.name if binary else likelihood.name, -1]
     return [likelihood.name, None]

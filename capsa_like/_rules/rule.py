@@ -15,14 +15,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .._core.labelled import require_known
-from .._core.learnt_rows import learnt_sets
+from .._core.labelled import require_finite_scores
+from .._core.learnt_rows import overlapping_sets
 from .._data.batches import is_array
 from .._data.checks import optimism_of
 from .._errors import DataError, NotFittedError, OptionError, WrongTypeError
 from .._kernel.output import UncertaintyOutput, require_same_fit, with_fields
 from .._runtime import files, registry
-from .._text.generation import is_text
+from .._text.generation import is_generation
 from .._tools.canvas import Decision, Mark
 from .result_view import BareFormat, Group, ResultView, Score, TextView, group_indices, parse_groups, parse_weights
 from .thresholds import Threshold, Tracker, effective_size
@@ -82,17 +82,17 @@ class Calibrated(Generic[State]):
 
     def _calibration_view(self, out: Any, targets: Any = None, mask: Any = None, *, binary: bool = False) -> ResultView:
         """Check and view the result that `fit` was given."""
-        if is_text(out):
+        if is_generation(out):
             return self._text_view(out, mask)
         view = ResultView.infer(out, targets, mask, binary=binary)
         only_novelty = view.out.novelty is not None and view.out.total.isnan().all()  # a regression with no noise
-        require_known(view.out, score="novelty" if only_novelty else "total")
+        require_finite_scores(view.out, score="novelty" if only_novelty else "total")
         return replace(view, optimism=self._optimism(view.out))
 
     def _optimism(self, out: UncertaintyOutput) -> float:
         """Return how many times larger the errors on new rows are than on these, if the wrapper was fitted on them."""
         candidates = [("validation data", optimism_of(out))]
-        for rows in learnt_sets(out):
+        for rows in overlapping_sets(out):
             unusable = rows.optimism is None or (rows.is_reference and self._detects_ood)
             candidates.append((rows.name, math.inf if unusable else rows.optimism or 1.0))
         name, optimism = max(candidates, key=lambda pair: pair[1])
@@ -106,7 +106,7 @@ class Calibrated(Generic[State]):
 
     def _view(self, signature: Signature, out: Any, mask: Any = None) -> ResultView:
         """View a new result, and refuse it if the fit does not hold for it."""
-        if is_text(out):
+        if is_generation(out):
             view = self._text_view(out, mask)
         elif is_array(out) != (signature.bare is not None):
             fitted_on = "a wrapper's result" if signature.bare is None else "bare logits"

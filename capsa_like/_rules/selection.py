@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.labelled import Labelled, by_row, has_real_targets, log_probabilities, require_means
-from .._errors import DataError, OptionError, check_each_positive, check_share, warn
+from .._core.labelled import Labelled, flatten_rows, has_real_targets, log_probabilities, require_means
+from .._errors import DataError, OptionError, check_each_positive, check_fraction, warn
 from .._text.confidence import Confidence
 from .._tools.canvas import TOP_PROBABILITY, Mark
 from .result_view import UNCERTAINTY, ResultView, Score, TextView, check_score, require_finite_scores
@@ -81,9 +81,9 @@ class AbstentionRule(Rule):
     ):
         if (max_error is None) == (answer_share is None):
             raise OptionError("Pass either max_error, the share of answers that may be wrong, or answer_share.")
-        self.max_error = None if max_error is None else check_share("max_error", max_error)
-        self.answer_share = None if answer_share is None else check_share("answer_share", answer_share)
-        self.confidence, self.score = check_share("confidence", confidence), check_score(score)
+        self.max_error = None if max_error is None else check_fraction("max_error", max_error)
+        self.answer_share = None if answer_share is None else check_fraction("answer_share", answer_share)
+        self.confidence, self.score = check_fraction("confidence", confidence), check_score(score)
         self.tolerance = None if tolerance is None else check_each_positive("tolerance", tolerance)
 
     def fit(
@@ -171,7 +171,7 @@ class AbstentionRule(Rule):
             scores = layout.restore_like(-log_probabilities(out, layout).amax(-1), scores)
         elif self.tolerance is not None:
             scores = layout.restore(layout.flatten(scores) / self._tolerances(layout.n_outputs).square())
-        scores = by_row(scores.where(view.valid, 0)).amax(1)
+        scores = flatten_rows(scores.where(view.valid, 0)).amax(1)
         if not uses_novelty:
             return scores
         log_odds = _OOD_SLOPE * view.row_scores("novelty") + _OOD_INTERCEPT
@@ -193,16 +193,16 @@ class AbstentionRule(Rule):
         if targets is None:
             return no_rows, no_rows
         labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
-        if self.max_error is None and (self.tolerance is not None) != labelled.regression:
+        if self.max_error is None and (self.tolerance is not None) != labelled.is_regression:
             return no_rows, no_rows  # only the summary would have used them
         return self._wrong(labelled), labelled.labelled_rows
 
     def _wrong(self, labelled: Labelled) -> Tensor:
         require_means(labelled.out, "AbstentionRule")
-        if labelled.regression != (self.tolerance is not None):
+        if labelled.is_regression != (self.tolerance is not None):
             raise OptionError(
                 "In regression, an error is a miss by more than tolerance. Pass it, in the targets' units."
-                if labelled.regression
+                if labelled.is_regression
                 else f"tolerance is for regression, but out has task={labelled.out.task!r}. Leave it out."
             )
         if self.tolerance is not None:
@@ -265,7 +265,7 @@ class NoveltyRule(Rule):
     _detects_ood = True
 
     def __init__(self, false_alarms: float = 0.05, *, score: Score = None):
-        self.false_alarms, self.score = check_share("false_alarms", false_alarms), check_score(score)
+        self.false_alarms, self.score = check_fraction("false_alarms", false_alarms), check_score(score)
 
     def fit(self, out: Any, targets: Any = None, *, weights: Any = None, groups: Any = None, mask: Any = None) -> Self:
         """Find the threshold, and return the rule. It needs at least 1 / `false_alarms` − 1 rows.

@@ -30,10 +30,10 @@ ROW_GROUP = 2**24  # outputs of one group of rows
 HELD_DRAWS = 2**25  # draws that are held together
 TRACE = 2**26  # one trace with its gradients
 CPU_TRACE = 2**23  # the same on a CPU, unless the model has many weights
-KEPT_JACOBIANS = 2**26  # Jacobians that are cached between the trials of a prior
+CACHED_JACOBIANS = 2**26  # Jacobians that are cached between the trials of a prior
 DROPOUT_PASS = 2**23  # the largest tensor of one pass
 CPU_DROPOUT_ROWS = 2**21  # the same for a group of rows on a CPU, whose allocator holds on to several
-DISCOVERY = 2**20  # one operation's result, while the last layer is looked for
+HEAD_SEARCH = 2**20  # one operation's result, while the last layer is looked for
 REPEATED_INPUTS = 2**19  # inputs that are run twice to see if the model is random
 HEAD_SOLVER = 2**26  # the heads that are refitted together, with their history
 ATTRIBUTION = 2**26  # the vectors that share a pass over the data
@@ -78,8 +78,8 @@ EARLY_POSITIONS = 1024  # positions from which a channel's deviations are taken,
 NOVELTY_ROWS = 2**25  # features and summaries of the rows that novelty compares with
 EVIDENCE_ROWS = 2**26  # features of the rows that calibration compares with
 SAMPLED_ROWS = 2**15  # the most rows in either
-FEATURES = 2048  # wider features are reduced to this many
-CENTRES = 4096  # centres of groups of nearby rows, besides one for each class
+MAX_FEATURES = 2048  # wider features are reduced to this many
+MAX_CENTRES = 4096  # centres of groups of nearby rows, besides one for each class
 CALIBRATION_DRAWS = 2**22  # logits on which a calibration is fitted
 NOISE_RESIDUALS = 2**17  # residuals on which uneven noise is fitted
 SKETCHED_ROWS = 2048  # the most rows whose results are sketched, so that a rule can recognise the data
@@ -161,7 +161,3 @@ def require_draws(count: int, one: Tensor) -> None:
 def with_cache_entry(cache: dict[Any, T], key: Any, value: T) -> dict[Any, T]:
     """Return a copy of a cache with this entry, less the oldest. Other threads may still be reading the original."""
     return dict([*cache.items(), (key, value)][-CACHE_ENTRIES:])
-
-
-is_all = selects_all  # RENAMED
-remembered = with_cache_entry  # RENAMED

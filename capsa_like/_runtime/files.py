@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -99,4 +100,10 @@ def text_digest(words: Iterable[str]) -> str:
     return hashlib.sha256(" ".join(words).encode()).hexdigest()
 
 
-KEY = METADATA_KEY  # RENAMED
+def by_folder(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Group tensors by the first part of their names: {"a/b": t} gives {"a": {"b": t}}. An absent group is empty."""
+    folders: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        folder, _, name = key.partition("/")
+        folders[folder][name] = tensor
+    return folders

@@ -95,7 +95,7 @@ class Part(Generic[T]):
 class Reservoir(Generic[T]):
     """A uniform sample of a stream. Each unit has a random key, and the smallest keys stay, as many as fit `limits`.
 
-    `take(units, indices)` copies units out of a batch, and `join` concatenates batches. The `fewest` stay even if they
+    `take(units, indices)` copies units out of a batch, and `join` concatenates batches. `min_units` stay even if they
     exceed the limits.
     """
 
@@ -104,10 +104,10 @@ class Reservoir(Generic[T]):
         take: Callable[[T, np.ndarray], T],
         limits: Sequence[float],
         *,
-        fewest: int = 0,
+        min_units: int = 0,
         join: Callable[[Sequence[T]], T] | None = None,
     ):
-        self._take, self._join, self._fewest = take, join, fewest
+        self._take, self._join, self._fewest = take, join, min_units
         self.limits = np.array(limits, dtype=float)
         self.seen = 0
         self._parts: list[Part[T]] = []
@@ -172,10 +172,10 @@ class Reservoir(Generic[T]):
 
 
 class StridedSample:
-    """Every k-th position of a stream. k doubles whenever they exceed both `values` elements and `fewest` positions."""
+    """Every k-th position of a stream. k doubles whenever they exceed both `values` elements and `min_rows` positions."""
 
-    def __init__(self, values: int, *, fewest: int = 1):
-        self._max_values, self._fewest = values, fewest
+    def __init__(self, values: int, *, min_rows: int = 1):
+        self._max_values, self._fewest = values, min_rows
         self.parts: list[Tensor] = []
         self.seen = 0
         self._stride = 1
@@ -195,10 +195,3 @@ class StridedSample:
             self.parts = [torch.cat(self.parts)[::2]]
             self._stride *= 2
             self._n_rows = len(self.parts[0])
-
-
-derive = derive_seed  # RENAMED
-stream = numpy_stream  # RENAMED
-global_state = global_rng_state  # RENAMED
-Thinned = StridedSample  # RENAMED
-WEIGHTS = WEIGHT_SAMPLERS  # RENAMED

@@ -35,7 +35,7 @@ class Ranks:
         self._shared_error: BaseException | None = None  # the last error that has reached every rank
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         """Run a block so that an error on one rank is raised on all."""
         try:
             yield
@@ -49,11 +49,11 @@ class Ranks:
         """Return every rank's value, in the order of the ranks. `step` names the exchange, and must agree on all."""
         return [value] if self.size == 1 else self._exchange(step, value, None)
 
-    def joined(self, step: str, items: Iterable[T]) -> list[T]:
+    def gather_lists(self, step: str, items: Iterable[T]) -> list[T]:
         """Concatenate the items of all ranks."""
         return list(itertools.chain(*self.gather(step, list(items))))
 
-    def first(self, step: str, value: T) -> T:
+    def from_rank_zero(self, step: str, value: T) -> T:
         """Return rank 0's value, for results that rounding could make differ."""
         if self.size == 1:
             return value
@@ -63,7 +63,7 @@ class Ranks:
             packed = self._broadcast(0, packed)
         return self._unpack(packed) if self.rank else value
 
-    def add_up(self, step: str, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, step: str, tensors: Sequence[Tensor]) -> None:
         """Replace each contiguous tensor by its sum over the ranks, in place."""
         if self.size > 1:
             self.gather(f"{step}, of shapes {[tuple(tensor.shape) for tensor in tensors]}", None)
@@ -71,10 +71,10 @@ class Ranks:
                 for tensor in tensors:
                     dist.all_reduce(tensor, group=self._group)
 
-    def divided(self, step: str, items: Sequence[T], work: Callable[[Sequence[T]], Iterable[U]]) -> list[U]:
+    def map_sharded(self, step: str, items: Sequence[T], work: Callable[[Sequence[T]], Iterable[U]]) -> list[U]:
         """Give each rank a run of the items to `work` on, and return the results for all items."""
         start, stop = (-(-len(items) * rank // self.size) for rank in (self.rank, self.rank + 1))
-        return self.joined(step, work(items[start:stop]) if start < stop else [])
+        return self.gather_lists(step, work(items[start:stop]) if start < stop else [])
 
     def _exchange(self, step: str, value: Any, local_error: BaseException | None) -> list[Any]:
         """Gather a value from every rank. Raise instead if any rank has an error, or if the steps differ."""
@@ -132,6 +132,3 @@ def _pack(value: Any) -> bytes:
 
 
 SINGLE_PROCESS = Ranks()
-
-
-ALONE = SINGLE_PROCESS  # RENAMED

@@ -65,7 +65,7 @@ def reader(key: str) -> Callable[[Reader], Reader]:
     return marked
 
 
-def opened(path: files.FilePath, model: Any, callables: dict[str, Any]) -> Any:
+def open_file(path: files.FilePath, model: Any, callables: dict[str, Any]) -> Any:
     """Open a file with the reader that its contents ask for."""
     contents, tensors = files.read(path)
     if callables and not {"wrapper", "heads", "rule"} & contents.keys():

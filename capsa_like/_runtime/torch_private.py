@@ -293,17 +293,3 @@ def trace_by_rows(
     guards = [guard.expr for guard in rows[0].node.shape_env.guards if guard.expr.free_symbols == {symbol}]
     breaking = [[size for size in sizes if not guard.subs(symbol, size)] for guard in guards]
     return graph, [failures[0] for failures in breaking if failures]
-
-
-PACKING = PACK_SEQUENCE_OP  # RENAMED
-separate_state = unshare_hooks  # RENAMED
-release = stop_intercepting  # RENAMED
-move_along = move_together  # RENAMED
-NoticesMoves = MoveAwareModule  # RENAMED
-own_parameters = parameter_registry  # RENAMED
-saved_tensors = state_tensors  # RENAMED
-named_saved_tensors = named_state_tensors  # RENAMED
-viewed = view_base  # RENAMED
-waiting_is_free = can_branch_cheaply  # RENAMED
-keep_flat = keep_rnn_weights_flat  # RENAMED
-local_part = local_shard  # RENAMED

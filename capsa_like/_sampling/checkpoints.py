@@ -23,12 +23,12 @@ import torch
 
 from .._data.sources import Indexed, grouped
 from .._errors import DataError, OptionError, warn
-from .._likelihoods.criteria import as_data, loss_as_data
-from .._model.fingerprint import describe
+from .._likelihoods.criteria import loss_identity, serialise_loss
+from .._model.fingerprint import describe_layer
 from .._model.functional_copy import functional_copy, named_tensors
 from .._runtime import files
 from .._runtime.files import digest, text_digest
-from .._runtime.randomness import derive, seeded_globals
+from .._runtime.randomness import derive_seed, seeded_globals
 from .training_job import DEFAULT_EPOCHS, DEFAULT_LR, Job, Member, MemberState
 
 FORMAT = 3
@@ -125,7 +125,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], frozenset[str]]:
     """Return a file's header, and the names of its tensors."""
     try:
         with safetensors.safe_open(path, "pt") as file:
-            header, names = json.loads((file.metadata() or {})[files.KEY]), frozenset(file.keys())
+            header, names = json.loads((file.metadata() or {})[files.METADATA_KEY]), frozenset(file.keys())
     except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise DataError(f"{path} is corrupted, or is not a member. Delete it to train that member again.") from error
     if header["format"] > FORMAT:
@@ -141,9 +141,9 @@ def _options(job: Job, levels: list[str]) -> dict[str, Any]:
         "output_fn": None if job.runner.output_fn is None else "a function",
         **{option: getattr(job, option) for option in ("weights", "init", "epochs", "lr", "steps", "decay", "seed")},
         "task": task.likelihood.name,
-        "loss": loss_as_data(job.loss),
-        "variance": task.declared.variance,
-        "ignore_index": task.declared.ignore_index,
+        "loss": loss_identity(job.loss),
+        "variance": task.loss_spec.variance,
+        "ignore_index": task.loss_spec.ignore_index,
         "class_dim": task.class_dim,
         "from_logits": task.from_logits,
         "batch_size": source.batch_size if isinstance(source, Indexed) else None,
@@ -164,7 +164,7 @@ def _settings_checksums(job: Job) -> dict[str, str]:
     Those are a partial's keywords, an object's public attributes, and Lightning's `hparams`. They could be secrets, so
     only their checksums are saved.
     """
-    loss = job.loss if as_data(job.loss) is None else None
+    loss = job.loss if serialise_loss(job.loss) is None else None
     functions = {"train_fn": job.train_fn, "loss": loss, "output_fn": job.runner.output_fn}
     texts = {}
     for name, function in functions.items():
@@ -182,9 +182,9 @@ def _settings_checksums(job: Job) -> dict[str, str]:
 def _data_checksums(job: Job) -> dict[str, Any]:
     """Hash one pass in the order of the indices, whatever the sampler, with augmentation under a fixed seed."""
     data, inputs, targets = job.data, [], []
-    with seeded_globals(derive(job.seed, "digest"), job.device):
+    with seeded_globals(derive_seed(job.seed, "digest"), job.device):
         if isinstance(data.source, Indexed):
-            batches = data.picked(grouped(job.examples.nonzero()[:, 0].tolist(), data.source.batch_size or 1))
+            batches = data.read_groups(grouped(job.examples.nonzero()[:, 0].tolist(), data.source.batch_size or 1))
         else:
             batches = (batch for _, _, batch in data.stream(None))
         for batch in batches:
@@ -200,7 +200,7 @@ def _model_checksum(job: Job, trained_names: frozenset[str]) -> str:
     """
     module = functional_copy(job.model)
     tensors = dict(named_tensors(module))
-    layers = [describe(layer) for _, layer in module.named_modules(remove_duplicate=False)]
+    layers = [describe_layer(layer) for _, layer in module.named_modules(remove_duplicate=False)]
     shapes = [f"{name} {tuple(tensor.shape)} {tensor.dtype}" for name, tensor in tensors.items()]
     values = digest(tensor for name, tensor in tensors.items() if job.init == "trained" or name not in trained_names)
     return text_digest([*layers, *shapes, values])

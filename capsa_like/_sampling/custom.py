@@ -78,7 +78,7 @@ class CustomMethod(MultiPassMethod):
     def _learn_state(self, task: Task, data: Data) -> CustomState | None:
         if not self.needs.data:
             return None
-        epochs = _Epochs(data.whole(), task, self.runner, generator(self.seed, "order"))
+        epochs = _Epochs(data.from_all_ranks(), task, self.runner, generator(self.seed, "order"))
         with seeded_globals(derive_seed(self.seed, "learn"), self.device), torch.enable_grad():
             module = self._private_copy(trainable=True)
             before = self._sampler._attribute_digests()
@@ -93,7 +93,7 @@ class CustomMethod(MultiPassMethod):
         ):
             raise WrongTypeError(f"{self._name}.learn must return a dict of tensors by name, for the fit to keep.")
         tensors = {name: tensor.detach().to(self.device, copy=True) for name, tensor in state.items()}
-        return CustomState(data.ranks.first("the state", tensors))
+        return CustomState(data.ranks.from_rank_zero("the state", tensors))
 
     def _draws(self, inputs: Inputs, fit: Fit[CustomState | None]) -> Iterator[FlatOutputs]:
         pending: list[FlatOutputs] = []
@@ -157,7 +157,7 @@ class CustomMethod(MultiPassMethod):
                 STATE.reset(token)
 
         with suppress(_Exhausted):
-            yield from self.runner.each(itertools.repeat(next_draw), inputs, watch=watch)
+            yield from self.runner.run_each(itertools.repeat(next_draw), inputs, watch=watch)
 
     def _private_copy(self, *, trainable: bool) -> nn.Module:
         """Return a copy of the model that shares no tensor with it, and that copies its inputs."""
@@ -173,7 +173,7 @@ class CustomMethod(MultiPassMethod):
         require_full_weights(self.model, self._name)
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.model.modules()):
             raise ModelError(f"TorchScript cannot be copied for {self._name}. Pass the model that was scripted.")
-        module = functional_copy(self.model, substitute=copy_tensor, apart=True)
+        module = functional_copy(self.model, substitute=copy_tensor, isolated=True)
         module.register_forward_pre_hook(copy_inputs, prepend=True, with_kwargs=True)
         return module
 

@@ -61,7 +61,7 @@ class Dropout(MultiPassMethod):
         self._plans: dict[Any, DropoutPlan] = {}
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
-        key = inputs.form, is_autocast_suspended()
+        key = inputs.signature, is_autocast_suspended()
         plan, p = self._plans.get(key), self.options["p"]
         if plan is None:
             with torch.no_grad():
@@ -153,7 +153,9 @@ class DropoutDraws:
     def _run(self, inputs: Inputs, draws: slice, *, vmap: bool) -> FlatOutputs:
         """Make these draws in one pass under `vmap`, or in one pass each."""
         masks = _Masks(self.seed)
-        borrow = partial(self.runner.copies.borrow, keeps_graph=inputs.wants_gradient, awake=self.plan.train_classes)
+        borrow = partial(
+            self.runner.copies.borrow, keeps_graph=inputs.wants_gradient, train_mode=self.plan.train_classes
+        )
 
         def one_pass(module: nn.Module, span: slice, index: Tensor | None) -> FlatOutputs:
             """Under `vmap`, `index` is the draw's place in `span`."""
@@ -192,7 +194,7 @@ class DropoutDraws:
             by_row = stacked.to(x.dtype).movedim(0, axis).expand(*shape[:axis], n_draws, n_rows, *shape[axis + 1 :])
             return by_row.flatten(axis, axis + 1)
 
-        module = functional_copy(self.model, awake=self.plan.train_classes)
+        module = functional_copy(self.model, train_mode=self.plan.train_classes)
         tiled = inputs.map(lambda x: x.expand(n_draws, *x.shape).flatten(0, 1) if x.shape[:1] == (n_rows,) else x)
         with self.plan.running(module, tiled, keep, in_place=True):
             flat = self.task.read(self.runner(module, tiled))
@@ -277,7 +279,7 @@ class _DryRun(TorchFunctionMode):
         self.mask_shapes: list[tuple[int, ...]] = []
         self.largest = 0  # the size of the largest activation from the first dropout on
         self.side_effects = 0  # writes to the model's tensors, and random operations other than dropout
-        module = functional_copy(model, awake=plan.train_classes)
+        module = functional_copy(model, train_mode=plan.train_classes)
         self._model_storages = {
             storage_of(tensor) for _, tensor in named_tensors(module) if tensor.layout == torch.strided
         }
@@ -358,15 +360,15 @@ def _with_added_dropout(
     last_ops = find_last_layer(model, runner, inputs)
     if not last_ops.heads and not last_ops.others:
         raise ModelError(
-            f"The model ends in an operation on {last_ops.unusual[0]!r} that has no features to drop, so p has no "
-            "place. Put an nn.Dropout in the model, or use LaplaceWrapper."
+            f"The model ends in an operation on {last_ops.nonlinear_parameters[0]!r} that has no features to drop, "
+            "so p has no place. Put an nn.Dropout in the model, or use LaplaceWrapper."
         )
     return replace(plan, added=(p, last_ops.heads + last_ops.others))
 
 
 def _dropout_before_heads(module: nn.Module, inputs: Inputs, p: float, heads: list[Head]) -> WeightOps:
     """Return a mode that applies dropout to the features of these last layers."""
-    places = {(head.key, head.use) for head in heads}
+    places = {(head.key, head.occurrence) for head in heads}
     uses: Counter[str] = Counter()
     dropped: dict[Tensor, Tensor] = {}  # heads on the same features share a mask
 

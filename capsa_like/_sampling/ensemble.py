@@ -18,20 +18,21 @@ from .._core.method import NOTHING_NEEDED, Method, Needs, check_data
 from .._core.predictive import Mixture
 from .._core.serialization import deserialize, serialize
 from .._data.data import Data
-from .._data.inspection import Seen
+from .._data.inspection import InspectedBatches
 from .._errors import DataError, ModelError, warn
 from .._model.functional_copy import require_full_weights, standalone_copy
 from .._model.inputs import Inputs
 from .._model.parameters import placement
 from .._model.run import ModelOutput, nearly_equal
-from .._model.shared_pass import Trunk, common_modules, reusable_modules
 from .._model.task import FlatOutputs, Task, stack_outputs
+from .._model.trials import reusable_modules
+from .._model.trunk import Trunk, common_modules
 from .._runtime.budgets import require_free
 from .._runtime.randomness import derive_seed
 from .._runtime.ranks import Ranks
 from .._runtime.state import stored
 from .._runtime.torch_private import has_values, is_symbolic
-from .._stages.noise import unmemorised, with_mean_corrections
+from .._stages.noise import correct_for_memorisation, with_mean_corrections
 from .checkpoints import Checkpoints, saved_recipe
 from .members import MemberMethod, MemberTensors, MultiPassMethod, lacks_noise, with_estimated_noise
 from .train_fn import resample
@@ -61,7 +62,7 @@ class ListedEnsemble(MultiPassMethod):
         assert isinstance(self.model, nn.ModuleList)
         return list(self.model)
 
-    def infer_task(self, seen: Seen) -> Task:
+    def infer_task(self, seen: InspectedBatches) -> Task:
         first, *others = results = [returned for returned, _ in seen[: len(self.models)]]
         _require_one_shape(results)
         if first.output.any() and any(torch.equal(first.output, other.output) for other in others):
@@ -93,7 +94,7 @@ class ListedEnsemble(MultiPassMethod):
                 copy = self.runner.copies.borrow(model, keeps_graph=inputs.wants_gradient)
                 return borrowed.enter_context(copy).module
 
-            results = list(self.runner.each(itertools.starmap(member, enumerate(self.models)), inputs))
+            results = list(self.runner.run_each(itertools.starmap(member, enumerate(self.models)), inputs))
         _require_one_shape(results)
         return stack_outputs([task.read(result) for result in results])
 
@@ -149,11 +150,13 @@ class TrainedEnsemble(MemberMethod):
         require_free(self.n_draws * n_bytes, self.device, what, "Pass fewer n_members, or freeze more layers.")
         residuals = []
         for data_set in filter(None, (data, validation)):
-            data_set.require_passes()
+            data_set.require_repeatable()
             residuals.append(check_data(self, task, data_set))
 
-        whole = data.whole()
-        job, tensors = self._train_until_good(self.job(task, whole), validation and validation.whole(), data.ranks)
+        whole = data.from_all_ranks()
+        job, tensors = self._train_until_good(
+            self.job(task, whole), validation and validation.from_all_ranks(), data.ranks
+        )
         examples = None if job.weights is None else job.examples.to(self.device)
         fit = Fit(task, noise=noise, state=TrainedState(self.member_tensors(tensors, task, whole), self.seed, examples))
         self._check_members_differ(fit, whole)
@@ -179,14 +182,14 @@ class TrainedEnsemble(MemberMethod):
         folder, saved = self.options["checkpoint_dir"], None
         if self._is_automatic:
             if folder is not None:
-                saved = ranks.first("the saved recipe", saved_recipe(folder))
+                saved = ranks.from_rank_zero("the saved recipe", saved_recipe(folder))
             job = replace(job, **saved) if saved else tune_recipe(job, validation)
-            epochs, lr, decay = ranks.first("the recipe", (job.epochs, job.lr, job.decay))
+            epochs, lr, decay = ranks.from_rank_zero("the recipe", (job.epochs, job.lr, job.decay))
             job = replace(job, epochs=epochs, lr=lr, decay=decay)
         while True:
             checkpoints = None if folder is None else Checkpoints(folder, job, list(self.levels))
-            members = ranks.divided("the members", self.grid, partial(train_members, job, checkpoints=checkpoints))
-            problem = ranks.first("the members' fit", self._describe_underfit(members, job, validation))
+            members = ranks.map_sharded("the members", self.grid, partial(train_members, job, checkpoints=checkpoints))
+            problem = ranks.from_rank_zero("the members' fit", self._describe_underfit(members, job, validation))
             if problem is None:
                 return job, members
             if job.steps is None:  # the recipe was not tuned
@@ -294,7 +297,7 @@ class Nested(Method):
     def trained_model(self, fit: Fit) -> nn.Module:
         return self.ensemble.trained_model(fit)
 
-    def infer_task(self, seen: Seen) -> Task:
+    def infer_task(self, seen: InspectedBatches) -> Task:
         return self.ensemble.infer_task(seen)
 
     def methods(self, fit: Fit[TrainedState | None]) -> list[Method]:
@@ -314,7 +317,7 @@ class Nested(Method):
 
     def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult:
         if validation is not None:
-            validation.require_passes()
+            validation.require_repeatable()
         inner = self._inner_fits.trained_ensemble()
         result: FitResult
         if isinstance(self.ensemble, TrainedEnsemble) and inner is None:
@@ -350,10 +353,10 @@ class Nested(Method):
             fitted = (_fit_member(method, fit, member_data, held_out) for method, member_data in share)
             return [(serialize(member.fit), member_memorised) for member, member_memorised in fitted]
 
-        pairs = list(zip(self.methods(fit), self._resampled_data(fit, data.whole()), strict=True))
-        held_out = validation and validation.whole()
-        serialized, flags = zip(*data.ranks.divided("the members' fits", pairs, fit_share), strict=True)
-        parts = [deserialize(header, tensors, self.declared) for header, tensors in serialized]
+        pairs = list(zip(self.methods(fit), self._resampled_data(fit, data.from_all_ranks()), strict=True))
+        held_out = validation and validation.from_all_ranks()
+        serialized, flags = zip(*data.ranks.map_sharded("the members' fits", pairs, fit_share), strict=True)
+        parts = [deserialize(header, tensors, self.loss_spec) for header, tensors in serialized]
         return replace(result, fit=replace(fit, parts=tuple(parts))), any(flags)
 
     def _with_empty_parts(self, fit: Fit) -> Fit:
@@ -381,13 +384,13 @@ class Nested(Method):
             if len({part.task.likelihood for part in parts}) > 1:
                 names = [part.task.likelihood.name for part in parts]
                 raise DataError(f"The members were fitted for different tasks: {names}.")
-            stated = self.given_noise(parts[0].task)
+            stated = self.stated_noise(parts[0].task)
             noise = _mean_noise(parts) if stated is None else stated
             return with_mean_corrections(Fit(parts[0].task, noise=noise, parts=tuple(parts)), parts)
         if self._post_hoc_learns:
             return None
         fit = self._inner_fits.trained_ensemble() or self.ensemble.without_fit(inputs)
-        return None if fit is None else self._with_empty_parts(replace(fit, noise=self.given_noise(fit.task)))
+        return None if fit is None else self._with_empty_parts(replace(fit, noise=self.stated_noise(fit.task)))
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[Mixture]:
         members = (method.predictive(inputs, part) for method, part in zip(self.methods(fit), fit.parts, strict=True))
@@ -414,15 +417,10 @@ def _fit_member(method: Method, fit: Fit, data: Data, validation: Data | None) -
     result = method.fit(fit.task, data, validation, fit.noise)
     if not lacks_noise(fit) or validation is not None:
         return result, False
-    corrected = unmemorised(method, result, data)
+    corrected = correct_for_memorisation(method, result, data)
     return replace(result, fit=corrected), corrected is not result.fit
 
 
 def _mean_noise(fits: Sequence[Fit]) -> Tensor | None:
     noises = [fit.noise for fit in fits if fit.noise is not None]
     return torch.stack(noises).mean(0) if noises else None
-
-
-Listed = ListedEnsemble  # RENAMED
-Trained = TrainedEnsemble  # RENAMED
-MakeMethod = MethodFactory  # RENAMED

@@ -23,7 +23,7 @@ from .._autodiff.head_jacobian import Linearised, concatenate_positions
 from .._autodiff.last_layer import LastLayer, LastLayerWeights, gibibytes
 from .._core.fit import Fit, FitResult
 from .._core.method import with_tuned_loss
-from .._core.predictive import split
+from .._core.predictive import split_uncertainty
 from .._data.checks import OutputChecks, Residuals
 from .._data.data import Data, progress_bar
 from .._data.sources import Indexed, random_round
@@ -78,7 +78,9 @@ class HeadBootstrap(PostHocBootstrap):
         automatic = self.options["prior_precision"] is None
         problem = RefitProblem(cache, task, solution, self.options["weights"], self.seed, automatic, data.progress)
         changes = torch.stack(
-            data.ranks.divided("the heads", range(self.n_draws), lambda members: problem.solve(members, self.n_draws))
+            data.ranks.map_sharded(
+                "the heads", range(self.n_draws), lambda members: problem.solve(members, self.n_draws)
+            )
         )
         if automatic:
             changes = _centre_and_shrink(changes, epoch, task, solution.noise)
@@ -86,7 +88,7 @@ class HeadBootstrap(PostHocBootstrap):
         if task.likelihood.fits_noise and noise is None:
             rows = epoch if held_out is None else held_out
             assert rows.targets is not None
-            out = split(draws_of_heads(rows, changes), task.likelihood, solution.noise)
+            out = split_uncertainty(draws_of_heads(rows, changes), task.likelihood, solution.noise)
             noise = fit_noise(squared_residuals(out.prediction, rows.targets), out.epistemic)
         examples = cache.indices.new_zeros(cache.dataset_size, dtype=torch.bool).index_fill_(0, cache.indices, True)
         state = BootstrapState(ChangedHeads(layer.spec, changes), solution.row_precisions, examples)
@@ -113,7 +115,7 @@ class HeadBootstrap(PostHocBootstrap):
 
     def _cache_features(self, layer: LastLayer, data: Data, spare_gib: float) -> tuple[FeatureCache, Residuals]:
         """Make one checked pass over the data, and gather the positions of all ranks."""
-        distinct, repeats = data.each_once()
+        distinct, repeats = data.without_repeats()
         checks = OutputChecks(layer.task, distinct)
         parts, index_parts = [], []
         n_read, n_expected, gib = 0, distinct.size, 0.0
@@ -134,7 +136,7 @@ class HeadBootstrap(PostHocBootstrap):
                 require_free(needed * 2**30, self.device, what, 'Use method="influence", which caches nothing.')
         residuals = checks.finish()
 
-        size = len(distinct.examples()) if isinstance(distinct.source, Indexed) else n_read
+        size = len(distinct.example_mask()) if isinstance(distinct.source, Indexed) else n_read
         sizes, gibs, repeated = zip(
             *data.ranks.gather("the cache's size", (size, gib, repeats is not None)), strict=True
         )
@@ -145,7 +147,7 @@ class HeadBootstrap(PostHocBootstrap):
             count = torch.ones_like(index, dtype=torch.float64) if repeats is None else repeats.to(index.device)[index]
             local.append((concatenate_positions(parts), index + sum(sizes[: data.ranks.rank]), count))
             parts.clear()
-        all_rows, indices, counts = zip(*data.ranks.joined("the features", local), strict=True)
+        all_rows, indices, counts = zip(*data.ranks.gather_lists("the features", local), strict=True)
         all_repeats = torch.cat(counts) if any(repeated) else None
         return FeatureCache(concatenate_positions(all_rows), torch.cat(indices), all_repeats, sum(sizes)), residuals
 

@@ -87,7 +87,7 @@ class PostHocBootstrap(MemberMethod):
         members = fit.state.members
         return members.last_layer if isinstance(members, ChangedHeads) else None
 
-    def is_tapped(self, fit: Fit) -> bool:
+    def exposes_features(self, fit: Fit) -> bool:
         layer = self.last_layer(fit)
         return layer is not None and bool(layer.heads)
 
@@ -107,17 +107,19 @@ class PostHocBootstrap(MemberMethod):
         if isinstance(members, MemberTensors):
             yield from super().predictive(inputs, fit)
             return
-        layer = LastLayer.of(self.model, self.runner, fit.task, members.last_layer)
+        layer = LastLayer.from_spec(self.model, self.runner, fit.task, members.last_layer)
         for captured in layer.captures(inputs, fit.sites if layer.heads else None):
             draws = draws_of_heads(captured.rows, members.changes)
-            yield RowGroup(captured.layout, draws, captured.tapped if layer.heads else None, captured.rows.outputs)
+            yield RowGroup(
+                captured.layout, draws, captured.layer_outputs if layer.heads else None, captured.rows.outputs
+            )
 
     def sample(self, inputs: Inputs, fit: Fit[BootstrapState]) -> Tensor:
         members = fit.state.members
         if isinstance(members, MemberTensors):
             return super().sample(inputs, fit)
         groups = []
-        for captured in LastLayer.of(self.model, self.runner, fit.task, members.last_layer).captures(inputs):
+        for captured in LastLayer.from_spec(self.model, self.runner, fit.task, members.last_layer).captures(inputs):
             rows = captured.rows
             require_draws(len(members.changes), rows.outputs)
             groups.append(captured.layout.restore(rows.shifted(members.changes.to(rows.outputs.dtype))))
@@ -141,9 +143,9 @@ class Influence(PostHocBootstrap):
     needs = Needs(passes=2)
 
     def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[BootstrapState]:
-        distinct, repeats = data.each_once()
+        distinct, repeats = data.without_repeats()
         n_parameters = self._count_parameters(data)
-        masks = data.ranks.gather("the examples", distinct.examples())
+        masks = data.ranks.gather("the examples", distinct.example_mask())
         dtype = statistics_dtype(placement(self.model)[1])
         self._require_memory(n_parameters, len(masks[data.ranks.rank]), dtype)
         validation_residuals = NO_RESIDUALS

@@ -19,9 +19,9 @@ from .._core.method import Method, check_data, estimate_noise
 from .._core.predictive import ByDraws, Draws, RowGroup
 from .._data.data import Data
 from .._likelihoods.classification import MIN_ROWS_TO_DETECT
-from .._model.committee import MemberRunner, Shortcuts
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
+from .._model.member_runner import MemberRunner, Shortcuts
 from .._model.task import FlatOutputs, Task, stack_outputs
 from .._model.trials import RowSplitter
 from .._runtime.budgets import require_draws
@@ -73,7 +73,7 @@ class MultiPassMethod(Method):
                 outputs = [self.runner(functional_copy(model), first_rows, watch=True) for model in self.models]
             inferred = self._inferred = self.infer_task([(returned, None) for returned in outputs]), n_rows
         task = inferred[0]
-        return Fit(task, noise=self.given_noise(task))
+        return Fit(task, noise=self.stated_noise(task))
 
     def predictive(self, inputs: Inputs, fit: Fit) -> Iterator[RowGroup]:
         def parts_of_group(first: list[FlatOutputs]) -> Iterator[Draws]:
@@ -139,7 +139,7 @@ class MemberMethod(MultiPassMethod):
 
     def _draws(self, inputs: Inputs, fit: Fit) -> Iterator[FlatOutputs]:
         if len(self.levels) == 1:
-            yield from self.member_runner(fit).read(inputs, in_parts=True)
+            yield from self.member_runner(fit).read(inputs, in_chunks=True)
             return
         (draws,) = self.member_runner(fit).read(inputs)
         counts = list(self.levels.values())

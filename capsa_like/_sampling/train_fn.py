@@ -18,12 +18,12 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from .._data.batches import Batch, is_array
 from .._data.data import Data, progress_bar
-from .._data.sources import Columns, Indexed, rounded, shuffled, worker_seeds
+from .._data.sources import Columns, Indexed, random_round, shuffled, worker_seeds
 from .._errors import DataError, ModelError, OptionError, warn
 from .._model import fingerprint
 from .._model.functional_copy import functional_copy, named_tensors, with_tensors
-from .._model.run import alike
-from .._runtime.randomness import derive, generator, seeded_globals
+from .._model.run import nearly_equal
+from .._runtime.randomness import derive_seed, generator, seeded_globals
 from .._runtime.torch_private import NormWithStatistics, unwrap
 from .training_job import Job, Member, MemberState, initial_module, is_frozen, trained_state
 
@@ -86,7 +86,7 @@ def _require_complete(job: Job, member: Member, module: nn.Module, state: Member
     for candidate in (with_tensors(job.model, state), functional_copy(module)):
         with seeded_globals(job.seed, job.device):
             outputs.append(job.runner(candidate, inputs).output)
-    if outputs[0].isfinite().all() and not alike(outputs[0], outputs[1]):
+    if outputs[0].isfinite().all() and not nearly_equal(outputs[0], outputs[1]):
         raise ModelError(
             f"Member {member} depends on something that train_fn changed outside its parameters and buffers, and only "
             "those are kept. Register it as a buffer, or set it on the model before wrapping."
@@ -117,10 +117,12 @@ def _member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Call
     else:
         loading = source.loading
         if isinstance(source.dataset, Columns):
-            loading = {"collate_fn": lambda rows: data.reader.placed(default_collate(rows), f"the {data.name}")}
+            loading = {
+                "collate_fn": lambda rows: data.reader.to_model_device(default_collate(rows), f"the {data.name}")
+            }
         sampler, size = _Repeatable(epochs.indices, sum(map(len, source.groups))), source.batch_size
         loader = MemberLoader(source.dataset, size, sampler=sampler, drop_last=source.drop_last, **loading)
-    loader.epochs, loader.generator = epochs, worker_seeds(derive(seed, "workers"))
+    loader.epochs, loader.generator = epochs, worker_seeds(derive_seed(seed, "workers"))
     return loader
 
 
@@ -131,8 +133,8 @@ def resample(data: Data, weights: Tensor | None, seed: int) -> Data:
         return _Epochs(data, weights, generator(seed, "order"), lambda: None)
 
     if isinstance(data.source, Indexed):
-        return data.instead(replace(data.source, epoch=lambda: list(epochs().groups()), expected=None))
-    return data.instead(_Repeatable(lambda: epochs().batches(), 0))
+        return data.with_data(replace(data.source, epoch=lambda: list(epochs().groups()), expected_draws=None))
+    return data.with_data(_Repeatable(lambda: epochs().batches(), 0))
 
 
 class _Epochs:
@@ -152,7 +154,7 @@ class _Epochs:
         if self.weights is not None:
             drawn = self.weights[list(itertools.chain(*groups))]
             repeats = iter(
-                rounded(drawn * (len(drawn) / drawn.sum()), self._order).tolist()
+                random_round(drawn * (len(drawn) / drawn.sum()), self._order).tolist()
             )  # epochs keep their length
             groups = [[index for index in group for _ in range(next(repeats))] for group in groups]
         return filter(None, groups)
@@ -177,7 +179,7 @@ class _Epochs:
     def batches(self) -> Iterator[Any]:
         """Yield an epoch of a stream: its batches, with each row repeated by its weight."""
         self._on_epoch()
-        repeats = None if self.weights is None else rounded(self.weights, self._order)
+        repeats = None if self.weights is None else random_round(self.weights, self._order)
         for _, raw, batch in self.data.stream(self._order):
             if repeats is None:
                 yield raw
@@ -239,6 +241,3 @@ def _select_rows(raw: Any, rows: list[int], count: int) -> Any:
     is_column = len(raw) == count and not any(is_array(item) or isinstance(item, Mapping) for item in raw)
     items = [raw[row] for row in rows] if is_column else [_select_rows(item, rows, count) for item in raw]
     return type(raw)(*items) if hasattr(raw, "_fields") else type(raw)(items)
-
-
-resampled = resample  # RENAMED

@@ -27,12 +27,12 @@ from .._data.sources import Columns, Indexed, grouped, shuffled
 from .._data.targets import flat_targets
 from .._model.functional_copy import functional_copy, named_tensors
 from .._model.inputs import Inputs
-from .._model.operations import DropoutOps
-from .._model.run import alike, is_held, rounding
+from .._model.operations import DropoutMode
+from .._model.run import is_autocast_suspended, nearly_equal, rounding_tolerance
 from .._model.task import FlatOutputs, Task
-from .._model.trials import Activations, read_together, stack_size, vectorises
+from .._model.trials import ActivationCounter, read_vmapped, vmap_stack_size, works_under_vmap
 from .._runtime import budgets
-from .._runtime.randomness import derive, generator, global_state, seeded_globals
+from .._runtime.randomness import derive_seed, generator, global_rng_state, seeded_globals
 from .._runtime.torch_private import NormWithStatistics, tree_leaves, tree_map
 from .training_job import Diverged, Job, Member, MemberState, at_least_float32, initial_module, is_frozen, trained_state
 
@@ -53,10 +53,14 @@ def train_alone(job: Job, member: Member, *, numpy_masks: bool) -> MemberState:
                 _set_norm_mode(norms, batch.inputs.rows)
                 with masks.mode() if numpy_masks else nullcontext():
                     flat = job.task.read(job.runner(module, batch.inputs.map(at_least_float32)))
-                if not (job.task.likelihood.usable(flat.outputs).isfinite() & (flat.noise > 0)).all():
+                if not (job.task.likelihood.must_be_finite(flat.outputs).isfinite() & (flat.noise > 0)).all():
                     raise _diverged(job, member, epoch)
                 targets, keep = flat_targets(job.task, batch, flat)
-                w = keep.to(targets) if weights is None else keep * weights[batch.owners(len(keep))].to(targets)
+                w = (
+                    keep.to(targets)
+                    if weights is None
+                    else keep * weights[batch.example_of_each_position(len(keep))].to(targets)
+                )
                 optimiser.zero_grad()
                 _weighted_loss(job.task, flat, targets, _loss_weights(w, keep)).backward()
                 optimiser.param_groups[0]["lr"] = next(rates)
@@ -80,7 +84,7 @@ class StackTrainer:
 
         Nothing here depends on timings, so a fit is repeatable.
         """
-        if is_held():  # `vmap` ignores autocast for some operations
+        if is_autocast_suspended():  # `vmap` ignores autocast for some operations
             return None
         pair, inputs = members[:2], job.data.preview()[0].inputs.map(at_least_float32)
         stack = _Stack(job, pair, dropout=dropout)
@@ -91,17 +95,17 @@ class StackTrainer:
                 with seeded_globals(member.seed, job.device):
                     module = initial_module(job.model, job.init)
                     _set_norm_mode(_trainable_norms(module), inputs.rows)
-                    before = global_state()
+                    before = global_rng_state()
                     with _DropoutMasks(member).mode():
                         alone = job.task.read(job.runner(module, inputs)).outputs
-                    if before != global_state() or not alike(alone, outputs, rounding(job.model)):
+                    if before != global_rng_state() or not nearly_equal(alone, outputs, rounding_tolerance(job.model)):
                         return False
             return True
 
         with torch.enable_grad():
-            works = vectorises(agrees)
+            works = works_under_vmap(agrees)
         table = _tabulate(job) if works else None
-        return None if table is None else cls(job, table, stack_size(n_values, job.device), dropout)
+        return None if table is None else cls(job, table, vmap_stack_size(n_values, job.device), dropout)
 
     def train(self, members: Sequence[Member]) -> list[MemberState] | None:
         """Train a stack. Return `None` if some batch takes a path that `vmap` cannot follow."""
@@ -142,7 +146,7 @@ def values_per_step(job: Job) -> int:
     """Estimate the cost of one member's training step, as a number of activations."""
     inputs = job.data.preview()[0].inputs
     n_weights = sum(parameter.numel() for parameter in job.model.parameters() if parameter.requires_grad)
-    with Activations() as activations:
+    with ActivationCounter() as activations:
         job.runner(functional_copy(job.model), inputs)
     return activations.shared + _COST_PER_WEIGHT * n_weights
 
@@ -150,10 +154,10 @@ def values_per_step(job: Job) -> int:
 def has_dropout(job: Job) -> bool:
     """Whether the model applies any dropout in train mode."""
     rates: list[float] = []
-    module = functional_copy(job.model, awake=set(map(type, job.model.modules())))
+    module = functional_copy(job.model, train_mode=set(map(type, job.model.modules())))
     inputs = job.data.preview()[0].inputs
     _set_norm_mode(_trainable_norms(module), 1)
-    recorder = DropoutOps(lambda _, __, p: rates.append(p), forced=False, in_place=True)
+    recorder = DropoutMode(lambda _, __, p: rates.append(p), forced=False, in_place=True)
     with seeded_globals(job.seed, job.device), recorder:
         job.runner(module, inputs)
     return bool(rates)
@@ -191,14 +195,14 @@ class _DropoutMasks:
     """A member's dropout masks. They come from NumPy, so `vmap` can go on refusing any other randomness."""
 
     def __init__(self, member: Member):
-        self._source = np.random.default_rng(derive(member.seed, "masks"))
+        self._source = np.random.default_rng(derive_seed(member.seed, "masks"))
 
     def draw(self, shape: tuple[int, ...], p: float) -> np.ndarray:
         return self._source.random(shape, dtype=np.float32) >= p
 
-    def mode(self) -> DropoutOps:
+    def mode(self) -> DropoutMode:
         """Return a context in which the model's dropout uses these masks."""
-        return DropoutOps(lambda x, shape, p: torch.from_numpy(self.draw(shape, p)).to(x), forced=False, in_place=True)
+        return DropoutMode(lambda x, shape, p: torch.from_numpy(self.draw(shape, p)).to(x), forced=False, in_place=True)
 
 
 class _Stack:
@@ -235,7 +239,7 @@ class _Stack:
             remaining = iter(leaves)
             tensors = {name: next(remaining) for name in self.tensors}
             batch = inputs.map(lambda _: next(remaining))
-            with DropoutOps(draw_mask, forced=False, in_place=True) if self._dropout else nullcontext():
+            with DropoutMode(draw_mask, forced=False, in_place=True) if self._dropout else nullcontext():
                 flat = self._job.task.read(self._job.runner(call, batch))
             if not all(map(operator.is_, tensors.values(), leaves)):
                 raise RuntimeError("The model replaces a buffer, which a stack cannot follow.")
@@ -243,7 +247,7 @@ class _Stack:
 
         _set_norm_mode(self._norms, inputs.tensors[0].shape[1])
         weights = (_transposed(tensor, ndim=3) for tensor in self.tensors.values())
-        return read_together(run, self._numbers, *weights, *inputs.tensors)
+        return read_vmapped(run, self._numbers, *weights, *inputs.tensors)
 
     def tensors_of(self, number: int) -> dict[str, Tensor]:
         """Copy one member's tensors out of the stack."""
@@ -304,9 +308,9 @@ def _tabulate(job: Job) -> _DataTable | None:
     row_of_index = job.examples.cumsum(0) - 1
     module = functional_copy(job.model)
     parts, first_form = [], None
-    for batch in job.data.picked(grouped(indices, source.batch_size)):
+    for batch in job.data.read_groups(grouped(indices, source.batch_size)):
         n_rows = _count_dense_rows(batch)
-        form = (batch.inputs.form, batch.required_targets().shape[1:])
+        form = (batch.inputs.signature, batch.required_targets().shape[1:])
         first_form = first_form or form
         if n_rows is None or form != first_form:
             return None
@@ -320,7 +324,7 @@ def _tabulate(job: Job) -> _DataTable | None:
     epoch = row_of_index[sorted(itertools.chain(*source.groups))]
     table = _DataTable(Inputs(args, kwargs).map(at_least_float32), targets, keep, epoch)
     if not isinstance(source.dataset, Columns):  # a second pass in other batches reveals augmentation or padding
-        for batch in job.data.picked(grouped(shuffled(indices, generator(0, "table")), source.batch_size)):
+        for batch in job.data.read_groups(grouped(shuffled(indices, generator(0, "table")), source.batch_size)):
             rows = row_of_index[batch.examples].tolist()
             again = (*batch.inputs.map(at_least_float32).tensors, batch.required_targets())
             if not all(map(torch.equal, (*table.inputs.select(rows).tensors, raw_targets[rows]), again)):

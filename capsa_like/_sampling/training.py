@@ -21,9 +21,9 @@ from .._kernel.decomposition import Family
 from .._likelihoods.likelihood import Likelihood
 from .._model.functional_copy import alias, functional_copy, with_tensors
 from .._model.run import RecurrentBackward
-from .._model.trials import is_small
+from .._model.trials import is_worth_vmap
 from .._runtime import budgets
-from .._runtime.randomness import Thinned, derive, generator
+from .._runtime.randomness import StridedSample, derive_seed, generator
 from .checkpoints import Checkpoints
 from .train_fn import train_with_function
 from .trainer import StackTrainer, has_dropout, train_alone, values_per_step
@@ -34,8 +34,8 @@ ERROR_MEASURES = ("mean", "median", "class-balanced")
 _RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 _RATE_TRIAL_STEPS = 200  # of the trials that choose the rate, unless one epoch has more
 _PATIENCE_STEPS = 1000  # below these, a trial that gains nothing may only be too short
-_MOST_STEPS = 2**13  # unless `_MOST_EPOCHS` have more
-_MOST_EPOCHS = 160
+_MAX_STEPS = 2**13  # unless `_MOST_EPOCHS` have more
+_MAX_EPOCHS = 160
 _GOOD_ENOUGH = 1.1  # the trial members' error over the model's, at which the search stops
 _SMALL_TRIAL_MEMBERS = 2  # so that one lucky start does not decide
 _HOLD_OUT_EVERY = 5
@@ -74,7 +74,7 @@ def _train_groups(job: Job, members: Sequence[Member], pending: set[Member]) -> 
         yield from ({member: train_with_function(job, member)} for member in members if member in pending)
         return
     n_values = values_per_step(job)
-    small = is_small(n_values, job.device)
+    small = is_worth_vmap(n_values, job.device)
     numpy_masks = small and has_dropout(job)
     stacker = StackTrainer.if_possible(job, members, n_values, numpy_masks) if small else None
     size = stacker.size if stacker else 1
@@ -88,7 +88,7 @@ def _train_groups(job: Job, members: Sequence[Member], pending: set[Member]) -> 
 
 def _require_finite(job: Job, member: Member, state: MemberState) -> None:
     returned = job.runner(with_tensors(job.model, state), job.data.preview()[0].inputs)
-    if not job.task.likelihood.usable(job.task.read(returned).outputs).isfinite().all():
+    if not job.task.likelihood.must_be_finite(job.task.read(returned).outputs).isfinite().all():
         raise Diverged(f"Member {member} diverged in training: its outputs are not finite. Lower the learning rate.")
 
 
@@ -138,17 +138,19 @@ def measure_errors(
     `weights` (M, examples) are the members' bootstrap weights. `only` is a mask of the examples to use.
     """
     task, modules = job.task, [functional_copy(job.model), *(with_tensors(job.model, state) for state in members)]
-    sample = Thinned(budgets.MEMBER_ERRORS)  # (P, 2M + 2, K): the target, M + 1 errors and M weights
+    sample = StridedSample(budgets.MEMBER_ERRORS)  # (P, 2M + 2, K): the target, M + 1 errors and M weights
     losses = torch.zeros(len(modules), dtype=torch.float64, device=job.device)
     for batch in data:
-        flat = [task.read(returned) for returned in job.runner.each(modules, batch.inputs)]
+        flat = [task.read(returned) for returned in job.runner.run_each(modules, batch.inputs)]
         targets, keep = flat_targets(task, batch, flat[0])
-        chosen = sample.choose(keep if only is None else keep & only[batch.owners(len(keep))].to(keep.device))
+        chosen = sample.choose(
+            keep if only is None else keep & only[batch.example_of_each_position(len(keep))].to(keep.device)
+        )
         outputs = torch.stack([of_module.outputs[chosen] for of_module in flat])
         columns = _targets_and_errors(task.likelihood, outputs, targets[chosen])
         batch_weights = torch.ones_like(columns[2:])
         if weights is not None:
-            batch_weights *= weights[:, batch.owners(len(keep))].to(batch_weights)[:, chosen, None]
+            batch_weights *= weights[:, batch.example_of_each_position(len(keep))].to(batch_weights)[:, chosen, None]
         sample.add(torch.cat([columns, batch_weights]).transpose(0, 1))
         if len(chosen) and not task.loss_is_nll:
             losses += task.loss.value(outputs, targets[chosen], outputs.new_ones(())).sum(1)
@@ -217,7 +219,7 @@ def with_more_epochs(job: Job) -> Job | None:
 
 def _max_epochs(job: Job) -> int:
     assert job.steps is not None
-    return max(_MOST_EPOCHS, _MOST_STEPS // job.steps)
+    return max(_MAX_EPOCHS, _MAX_STEPS // job.steps)
 
 
 def _implied_decay(job: Job) -> float:
@@ -262,8 +264,8 @@ def _search(
 ) -> tuple[float, Job]:
     """Search the rate in short trials, and then the epochs. Return the best objective, and the job that had it."""
     assert job.steps is not None
-    count = _SMALL_TRIAL_MEMBERS if is_small(values_per_step(job), job.device) else 1
-    members = [Member((number,), derive(job.seed, "trial", number)) for number in range(count)]
+    count = _SMALL_TRIAL_MEMBERS if is_worth_vmap(values_per_step(job), job.device) else 1
+    members = [Member((number,), derive_seed(job.seed, "trial", number)) for number in range(count)]
 
     @functools.cache
     def score(epochs: int, rate: int) -> float:
@@ -309,11 +311,3 @@ def _best_epochs(score: TrialScore, epochs: int, rate: int, patience: int, max_e
         elif epochs > patience:
             stalls += 1
     return best
-
-
-MEASURES = ERROR_MEASURES  # RENAMED
-Own = MemberState  # RENAMED
-clearly_worse = is_clearly_worse  # RENAMED
-errors_of = measure_errors  # RENAMED
-longer = with_more_epochs  # RENAMED
-tuned = tune_recipe  # RENAMED

@@ -21,10 +21,10 @@ from torch.utils.data import DataLoader
 from .._data.data import Data
 from .._errors import ModelError, warn
 from .._model.functional_copy import functional_copy, named_tensors
-from .._model.parameters import dormant_adapters, placement
+from .._model.parameters import frozen_adapter_parameters, placement
 from .._model.run import Runner
 from .._model.task import Task
-from .._runtime.randomness import dataset_weights, derive
+from .._runtime.randomness import dataset_weights, derive_seed
 from .._runtime.torch_private import initialiser
 
 TrainFn = Callable[[Any, DataLoader[Any]], Any]
@@ -55,7 +55,7 @@ class Member:
 
 def member_grid(counts: list[int], seed: int) -> list[Member]:
     """List the members of a grid with so many on each level. The last level varies fastest."""
-    return [Member(index, derive(seed, "member", *index)) for index in itertools.product(*map(range, counts))]
+    return [Member(index, derive_seed(seed, "member", *index)) for index in itertools.product(*map(range, counts))]
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Job:
     @cached_property
     def examples(self) -> Tensor:
         """A mask of the dataset's indices that the data covers."""
-        return self.data.examples(every_epoch=True)
+        return self.data.example_mask(every_epoch=True)
 
     def weights_of(self, member: Member) -> Tensor | None:
         """Return a member's weight for each index of the dataset, or `None` if all are 1."""
@@ -114,7 +114,7 @@ class Job:
 def require_trainable(model: nn.Module) -> None:
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise ModelError("A TorchScript model cannot be retrained. Pass the model that was scripted.")
-    if dormant_adapters(model):
+    if frozen_adapter_parameters(model):
         raise ModelError(
             "The model's adapter was loaded for inference, so members would not train it. Load it with "
             "is_trainable=True."
@@ -141,7 +141,7 @@ def initial_module(model: nn.Module, init: str, *, for_user: bool = False) -> nn
             return start.clone()
         return nn.Parameter(start.clone() if for_user or tensor.requires_grad else start, tensor.requires_grad)
 
-    return functional_copy(model, awake=set(map(type, model.modules())), substitute=substitute, apart=for_user)
+    return functional_copy(model, train_mode=set(map(type, model.modules())), substitute=substitute, isolated=for_user)
 
 
 def trained_state(tensors: dict[str, Tensor], model: nn.Module) -> MemberState:
@@ -263,8 +263,3 @@ def _set_weight(module: nn.Module, name: str, weight: Tensor) -> None:
     else:  # the hook form of weight_norm
         parameters[f"{name}_v"].copy_(weight)
         parameters[f"{name}_g"].copy_(weight.square().sum_to_size(parameters[f"{name}_g"].shape).sqrt())
-
-
-EPOCHS = DEFAULT_EPOCHS  # RENAMED
-LR = DEFAULT_LR  # RENAMED
-grid = member_grid  # RENAMED

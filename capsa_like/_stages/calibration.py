@@ -21,7 +21,7 @@ from .._errors import OptionError
 from .._kernel.decomposition import Family
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._likelihoods.poisson import Poisson
-from .._model.shared_pass import LayerOutputs
+from .._model.early_layers import LayerOutputs
 from .._model.task import Task
 from .._runtime.state import with_dtype
 from .cross_validation import CalibrationState
@@ -66,8 +66,8 @@ class Calibration(Stage):
             return Softener(method, fit, sets.first)
         layout = next(PlainPass.of(method, fit)((held_out or sets.first).preview()[0].inputs)).layout
         if fit.task.family is Family.MOMENTS:
-            return NoiseCalibrator(requested, method, inner, fit, sets, layout.one_a_row)
-        return LabelCalibrator(requested, method, fit, sets, layout.one_a_row)
+            return NoiseCalibrator(requested, method, inner, fit, sets, layout.one_position_per_row)
+        return LabelCalibrator(requested, method, fit, sets, layout.one_position_per_row)
 
     def optimism(self, fit: Fit, sets: Sets) -> float:
         if (state := fit.stage_state(CalibrationState)) is None:
@@ -144,11 +144,11 @@ def _methods_for(task: Task) -> tuple[str, ...]:
 
 def _can_show_overconfidence(training: Data | None) -> bool:
     """Augmented rows cannot, since they are harder than real inputs. They differ when a batch is read twice."""
-    if training is None or not (training.has_targets and training.repeats):
+    if training is None or not (training.has_targets and training.is_repeatable):
         return False
     if isinstance(source := training.source, Indexed):  # one loader reads both: a new one would seed its workers alike
-        twice = list(training.picked(source.groups[:1] * 2))
+        twice = list(training.read_groups(source.groups[:1] * 2))
     else:
         twice = [batch for _ in range(2) for _, _, batch in itertools.islice(training.stream(None), 1)]
-    is_augmented = len(twice) == 2 and not twice[0].holds_the_same(twice[1])
+    is_augmented = len(twice) == 2 and not twice[0].has_same_values(twice[1])
     return not any(training.ranks.gather("the augmentation", is_augmented))

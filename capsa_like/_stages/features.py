@@ -58,7 +58,7 @@ class Sample(Generic[R]):
     def __init__(self, data: Data, seed: int, max_values: int, max_rows: int = budgets.SAMPLED_ROWS):
         self._random, self._ranks = numpy_stream(seed, "stages", data.start), data.ranks
         self._reservoir: Reservoir[R] = Reservoir(
-            _take_to_cpu, [max_values, max_rows], fewest=_MIN_SAMPLED_ROWS, join=concatenate_rows
+            _take_to_cpu, [max_values, max_rows], min_units=_MIN_SAMPLED_ROWS, join=concatenate_rows
         )
 
     def choose(self, n_rows: int, width: int) -> Tensor:
@@ -82,7 +82,7 @@ def _take_to_cpu(rows: R, index: np.ndarray) -> R:
     return map_rows(lambda tensor: tensor[torch.from_numpy(index)].cpu(), rows)
 
 
-def sketch_features(features: Tensor, max_width: int = budgets.FEATURES) -> Tensor:
+def sketch_features(features: Tensor, max_width: int = budgets.MAX_FEATURES) -> Tensor:
     """Return at most `max_width` columns. Blocks of that width are added up, under pseudo-random signs."""
     if (width := features.shape[1]) <= max_width:
         return features
@@ -102,7 +102,7 @@ def cluster_centres(points: Tensor, n_rows: int) -> Tensor:
 
     The points must be distinct, since five copies of a row would have that row as their mean.
     """
-    size = max(MIN_CLUSTER_SIZE, -(-n_rows // budgets.CENTRES))
+    size = max(MIN_CLUSTER_SIZE, -(-n_rows // budgets.MAX_CENTRES))
     return F.normalize(torch.stack([points[cluster].mean(0) for cluster in bisect_into_clusters(points, size)]))
 
 

@@ -217,7 +217,7 @@ class LabelCalibrator(Learner):
             features, outputs = features[:, :0], outputs[:, :0]
         sample = self._sample if held_out else self._training_sample
         assert sample is not None
-        width = min(features.shape[1], budgets.FEATURES) + (outputs.shape[1] if held_out else 0)
+        width = min(features.shape[1], budgets.MAX_FEATURES) + (outputs.shape[1] if held_out else 0)
         positions = observed.labelled[sample.choose(len(observed.labelled), width)]
         if not len(positions):
             return

@@ -290,7 +290,7 @@ def _weighted_loo_errors(
 
 def interpolated_inputs(rows: list[Inputs]) -> Tensor | None:
     """Return inputs between the rows and as spread as they are. `None` unless the rows are one tensor of a table."""
-    if not _is_tabular(rows) or len(rows[0].tensors) > 1 or len({row.kind for row in rows}) > 1:
+    if not _is_tabular(rows) or len(rows[0].tensors) > 1 or len({row.stacking_key for row in rows}) > 1:
         return None
     x = _impute(torch.cat([row.tensors[0] for row in rows]))
     order = torch.randperm(len(x), generator=generator(0, "mixtures"), device="cpu")

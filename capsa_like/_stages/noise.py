@@ -97,7 +97,9 @@ def correct_for_memorisation(method: Method, result: FitResult, data: Data) -> F
     if (rows := predict_training_rows(sample, method, fit)) is None:
         return fit
     claimed = rows.aleatoric.mean((0, 1))
-    expected = data.ranks.first("the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample, None))
+    expected = data.ranks.from_rank_zero(
+        "the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample, None)
+    )
     if expected is None or (expected <= claimed).all():
         return fit
     if fit.noise is None:
@@ -105,7 +107,7 @@ def correct_for_memorisation(method: Method, result: FitResult, data: Data) -> F
     noise = fit.noise.maximum(expected.to(fit.noise))
     if not method.assumes_noise:
         return replace(fit, noise=noise)
-    if not data.repeats:
+    if not data.is_repeatable:
         raise DataError(
             "The model has memorised its training targets, and correcting the noise takes a second pass, but the data "
             "can be read only once. Pass validation data, noise_std, or a DataLoader, a Dataset or a list of batches."
@@ -132,14 +134,14 @@ def _find_misfit(
         assert fit.noise is not None
         return fit_extra_variance(squared, fit.noise.to(squared) + epistemic)
 
-    if validation is not None and validation.repeats:
+    if validation is not None and validation.is_repeatable:
         return shortfall(*residuals_and_epistemic(method, fit, validation)[:2])
     if not data.has_targets:
         return None
-    if sample is None and data.role is Role.TRAINING and data.repeats:
+    if sample is None and data.role is Role.TRAINING and data.is_repeatable:
         sample = check_data(method, fit.task, data).rows
     if sample is None or (rows := predict_training_rows(sample, method, fit)) is None:
-        return shortfall(*residuals_and_epistemic(method, fit, data)[:2]) if data.repeats else None
+        return shortfall(*residuals_and_epistemic(method, fit, data)[:2]) if data.is_repeatable else None
     squared = (rows.targets - rows.predictions).square().where(rows.present, torch.nan)
     epistemic = rows.epistemic.flatten(0, 1)
     misfit, model = shortfall(squared.flatten(0, 1), epistemic), method.trained_model(fit)
@@ -175,6 +177,3 @@ def _with_noise_by_position(fit: Fit, sums: Tensor | None) -> Fit:
     weights = (signal / (signal + sampling.maximum(by_chance * (counts < 30)))).nan_to_num()
     factor = layout.restore(torch.where(significant, 1 + weights * (ratios - 1), 1))[0].contiguous()
     return fit.with_stage_state(NoiseFactor(factor))
-
-
-unmemorised = correct_for_memorisation  # RENAMED

@@ -138,7 +138,9 @@ class NoiseCalibrator(Learner):
         layers, is_scored = observed.layers, held_out == (self._held_out is not None)
         if (sample := self._sample if is_scored else self._training_sample) is None:
             return
-        at = observed.labelled[sample.choose(len(observed.labelled), min(layers.features.shape[1], budgets.FEATURES))]
+        at = observed.labelled[
+            sample.choose(len(observed.labelled), min(layers.features.shape[1], budgets.MAX_FEATURES))
+        ]
         if not len(at):
             return
         ids, targets = observed.ids_at(at), observed.targets[at]
@@ -234,7 +236,7 @@ def _fit_gain(rows: _ScoredRows, factor: Tensor | float) -> Tensor:
     def mean_ratio(gain: Tensor) -> Tensor:
         return (rows.squared / (gain * noise + rows.epistemic)).nanmean(0).nan_to_num(1)
 
-    return solve_noise((rows.squared / noise).nanmean(0).nan_to_num(1), mean_ratio, tolerance=1e-8, least=0.1)
+    return solve_noise((rows.squared / noise).nanmean(0).nan_to_num(1), mean_ratio, tolerance=1e-8, min_share=0.1)
 
 
 def _principal_components(features: Tensor) -> tuple[Tensor, Tensor]:

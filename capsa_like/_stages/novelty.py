@@ -21,8 +21,7 @@ from .._core.stage import Learner, ObservedBatch, Readings, Sets, Stage
 from .._errors import DataError
 from .._kernel.decomposition import Family
 from .._kernel.output import UncertaintyOutput, with_fields
-from .._model.early_layers import CHANNELS, COLOURS, COLUMNS, INPUT, MOMENTS, PADDING, TEXTURE, Site
-from .._model.shared_pass import LayerOutputs
+from .._model.early_layers import CHANNELS, COLOURS, COLUMNS, INPUT, MOMENTS, PADDING, TEXTURE, LayerOutputs, Site
 from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import generator
@@ -194,7 +193,7 @@ class Reference:
         signals = [DISTANCE] if rows.mean_log_prob is None else [DISTANCE, MEAN_LOG_PROB]
         if self.columns is not None:
             signals.append(COLUMNS)
-        signals += [site.reading for site in sites if _has_gaussian(site)]
+        signals += [site.summary for site in sites if _has_gaussian(site)]
         return signals if self.joint_columns is None else [*signals, JOINT_COLUMNS]
 
     def _distance_to_nearest_centre(self, features: Tensor) -> Tensor:
@@ -274,7 +273,7 @@ class Novelty(Stage):
         source = "features" if has_last_layer else "outputs (no linear last layer was found)"
         signs = ["how flat its prediction is"] if MEAN_LOG_PROB in signals else []
         signs.append(f"the distance of its {source} to {n_centres:,} centres of in-distribution rows")
-        if layers := [site.operation for site in fit.sites or [] if site.reading in (MOMENTS, INPUT)]:
+        if layers := [site.name for site in fit.sites or [] if site.summary in (MOMENTS, INPUT)]:
             signs.append(f"{len(layers)} early {'layers' if len(layers) > 1 else 'layer'} ({', '.join(layers)})")
         if COLUMNS in signals:
             signs.append("each column of its input")
@@ -322,7 +321,7 @@ class _NoveltyLearner(Learner):
     def observe(self, observed: ObservedBatch, *, held_out: bool) -> None:
         layers, classes = observed.layers, None
         is_binary = self._family is Family.BERNOULLI and layers.outputs.shape[1] == 1
-        if layers.layout.one_a_row and (self._family is Family.CATEGORICAL or is_binary):
+        if layers.layout.one_position_per_row and (self._family is Family.CATEGORICAL or is_binary):
             targets = observed.targets.nan_to_num()
             classes = targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].round().long()
         summaries = _summarise(layers, observed.sites, self._family)
@@ -372,8 +371,8 @@ def _is_sorted(table: Tensor) -> bool:
 
 def _summarise(layers: LayerOutputs, sites: list[Site], family: Family | None) -> RowSummaries:
     """Reduce a pass to what novelty reads of each row. Only a `family` of labels gives a mean log probability."""
-    assert layers.inside is not None
-    outputs, is_token = layers.outputs.detach(), layers.inside.real
+    assert layers.early_features is not None
+    outputs, is_token = layers.outputs.detach(), layers.early_features.mask
     shape = layers.layout.shape[0], torch.Size(layers.layout.positions[1:]).numel()
 
     def mean_by_row(values: Tensor) -> Tensor:
@@ -387,16 +386,18 @@ def _summarise(layers: LayerOutputs, sites: list[Site], family: Family | None) -
     if family is not None and family is not Family.MOMENTS:
         parts = chunks(outputs.shape[0], cost=outputs.shape[1], device=outputs.device)
         mean_log_prob = mean_by_row(torch.cat([_mean_log_prob(outputs[part], family) for part in parts]))[:, 0]
-    early = [(site, summary.to(outputs.dtype)) for site, summary in zip(sites, layers.inside.early, strict=True)]
-    tabular = [(site, summary) for site, summary in early if site.reading in (COLUMNS, CHANNELS)]
-    if tabular and all(summary.shape[2] == site.channels for site, summary in tabular):
+    early = [
+        (site, summary.to(outputs.dtype)) for site, summary in zip(sites, layers.early_features.summaries, strict=True)
+    ]
+    tabular = [(site, summary) for site, summary in early if site.summary in (COLUMNS, CHANNELS)]
+    if tabular and all(summary.shape[2] == site.n_channels for site, summary in tabular):
         table = torch.cat([summary[:, 0] for _, summary in tabular], 1)
     features = F.normalize(sketch_features(mean_by_row(layers.features.detach())))
     return RowSummaries(features, mean_log_prob, table, [summary for site, summary in early if _has_gaussian(site)])
 
 
 def _has_gaussian(site: Site) -> bool:
-    return site.reading not in (COLUMNS, CHANNELS, PADDING)
+    return site.summary not in (COLUMNS, CHANNELS, PADDING)
 
 
 def _mean_log_prob(logits: Tensor, family: Family) -> Tensor:

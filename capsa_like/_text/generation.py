@@ -308,7 +308,3 @@ def prediction_rejection_ratio(uncertainty: Tensor, quality: Tensor) -> float:
         return accepted[-max(2, len(accepted) // 2) :].mean() - quality.mean()
 
     return float(gain(uncertainty) / gain(-quality))
-
-
-is_text = is_generation  # RENAMED
-joined = join_generations  # RENAMED

@@ -223,23 +223,23 @@ class _StepBuffer:
     """Stacks each step's tensors in buffers that double in size. Many small tensors would fragment the heap."""
 
     def __init__(self) -> None:
-        self._buffers: list[Tensor] = []
+        self._storage: list[Tensor] = []
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
     def append(self, *tensors: Tensor) -> None:
-        if not self._buffers:
-            self._buffers = [tensor.new_empty(_INITIAL_CAPACITY, *tensor.shape) for tensor in tensors]
-        elif self._count == len(self._buffers[0]):
-            self._buffers = [torch.cat([buffer, buffer]) for buffer in self._buffers]
-        for buffer, tensor in zip(self._buffers, tensors, strict=True):
+        if not self._storage:
+            self._storage = [tensor.new_empty(_INITIAL_CAPACITY, *tensor.shape) for tensor in tensors]
+        elif self._count == len(self._storage[0]):
+            self._storage = [torch.cat([buffer, buffer]) for buffer in self._storage]
+        for buffer, tensor in zip(self._storage, tensors, strict=True):
             buffer[self._count] = tensor
         self._count += 1
 
     def stacked(self) -> list[Tensor]:
-        return [buffer[: self._count] for buffer in self._buffers]
+        return [buffer[: self._count] for buffer in self._storage]
 
 
 def _first_match(sequences: Tensor, among: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError, OptionError
-from .._model.copy_cache import Snapshot
+from .._model.functional_copy import Snapshot
 from .._model.inputs import Inputs
 from .._runtime.randomness import generator
 from .._runtime.torch_private import intercept, stop_intercepting
@@ -125,7 +125,7 @@ class _PrefillCache:
             modules = Snapshot(self._module)
             output = call(*args, **kwargs)
             # The output must be all that the call leaves behind. RecurrentGemma keeps its state in its modules.
-            self._is_replayable = modules.holds() and (_has_cache(output) or not _has_cache(kwargs))
+            self._is_replayable = modules.is_current() and (_has_cache(output) or not _has_cache(kwargs))
             if not self._is_replayable:
                 return output
             self._input_shapes, self._output = shapes, output

@@ -274,7 +274,7 @@ def _compare_with_steps(batch: AnswerBatch) -> bool | None:
 
 def varies_only_head(estimator: Estimator) -> bool:
     """Return whether the wrapper's result follows from the trunk's hidden states, as in a last-layer Laplace."""
-    return estimator.fit is not None and estimator.method.is_tapped(estimator.fit)
+    return estimator.fit is not None and estimator.method.exposes_features(estimator.fit)
 
 
 def uncertainty_from_states(
@@ -292,7 +292,7 @@ def uncertainty_from_states(
     tolerance = max(1e-3, rounding_tolerance(model.module) * float(logits[0, tokens[0]].abs() + 1))
     if (log_p[0, tokens[0]] - scores.log_prob[0]).abs() + (entropy[0] - scores.entropy[0]).abs() > tolerance:
         return None
-    with estimator.calling(model.head_inputs(states[:1])) as fit:
+    with estimator.call_context(model.head_inputs(states[:1])) as fit:
 
         def run(chunk: slice) -> UncertaintyOutput:
             out = estimator.pipeline.by_position(model.head_inputs(states[chunk]), fit)
@@ -320,7 +320,7 @@ def uncertainty_from_full_passes(estimator: Estimator, batch: AnswerBatch) -> Un
         return _at_tokens(estimator, out, part.answers[part.answers != IGNORED])
 
     parts = batch.single_rows()
-    with estimator.calling(inputs_of(parts[0])[0]) as fit:
+    with estimator.call_context(inputs_of(parts[0])[0]) as fit:
         out = concatenate_stream(map(run, parts))
     order = _token_order(parts)
     return map_fields(lambda field: field[order], out)

@@ -94,7 +94,7 @@ def acquire(
     seed = wrapped.seed if seed is None else check_integer("seed", seed, minimum=0)
     rng = generator(seed, "acquire")
     with torch.no_grad():
-        data = estimator.unlabelled(pool, "pool", batch_size, collate_fn).each_once()[0]
+        data = estimator.read_unlabelled(pool, "pool", batch_size, collate_fn).without_repeats()[0]
         if data.size is not None:
             _require_rows(k, data.size)
         batches = _bald_scores(wrapped, data, with_draws=strategy in ("batchbald", "epig"))
@@ -187,9 +187,9 @@ def _add_gumbel_noise(batches: list[_Candidates], seed: int) -> Iterator[_Candid
 def _target_draws(wrapped: Wrapper, pool: Data, target: Any, batch_size: int, rng: torch.Generator) -> Tensor:
     """Return the draws at EPIG's target rows: those of `target`, or else a uniform sample of the pool."""
     if target is not None:
-        data = estimator_of(wrapped).unlabelled(target, "target rows", batch_size, pool.reader.collate_fn)
+        data = estimator_of(wrapped).read_unlabelled(target, "target rows", batch_size, pool.reader.collate_fn)
         return torch.cat([rows.draws for rows in _bald_scores(wrapped, data, with_draws=True)])
-    if not pool.repeats:
+    if not pool.is_repeatable:
         raise DataError("EPIG takes its target rows from the pool, which can be read only once. Pass target.")
     batches = _bald_scores(wrapped, pool, with_draws=True)
     return _top_rows((replace(rows, scores=_uniform(rows, rng)) for rows in batches), _EPIG_TARGETS).draws

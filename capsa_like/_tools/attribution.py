@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._core.fit import Fit
 from .._core.method import Method, with_tuned_loss
-from .._core.predictive import Draws, split
+from .._core.predictive import Draws, split_uncertainty
 from .._data.batches import Batch, CollateFn, to_tensor
 from .._data.data import Data
 from .._errors import DataError, OptionError, TooLargeError, check_choice, check_integer, check_positive
@@ -158,17 +158,17 @@ def _attribute(
         )
     fit = estimator.current_fit() or estimator.required_fit()
     results = []
-    with estimator.working():
-        rows = estimator.unlabelled(x, "rows to explain", batch_size, collate_fn)
-        training = estimator.labelled(data, None, batch_size, collate_fn, progress)
-        distinct, repeats = training.each_once()
-        examples = distinct.examples()
+    with estimator.pass_context():
+        rows = estimator.read_unlabelled(x, "rows to explain", batch_size, collate_fn)
+        training = estimator.read_labelled(data, None, batch_size, collate_fn, progress)
+        distinct, repeats = training.without_repeats()
+        examples = distinct.example_mask()
         if k is not None and k > (count := int(examples.sum())):
             raise DataError(f"k={k}, but the training data has {count} examples.")
         gradients = _gradients_of(method, fit, training)
         dtype = statistics_dtype(placement(method.model)[1])
         for group in _solved_groups(method, fit.task, gradients, rows):
-            with estimator.fenced():  # every group meets the same augmentation
+            with estimator.seeded():  # every group meets the same augmentation
                 shares, *others = reduce(
                     _contributions(gradients, group, distinct, repeats), group.n_rows, len(examples)
                 )
@@ -352,7 +352,9 @@ class Datamodel:
             drawn = [example_weights(weights, n_examples, seed, draw) for draw in range(n_draws)[part]]
             margins.append(self(torch.stack(drawn)))
         layout = Layout(tuple(self.bias.shape), None)
-        return layout.restore_output(split(Draws(layout.flatten(torch.cat(margins)), ["bootstrap"]), Binary()))
+        return layout.restore_output(
+            split_uncertainty(Draws(layout.flatten(torch.cat(margins)), ["bootstrap"]), Binary())
+        )
 
     def save(self, path: files.FilePath) -> None:
         """Write one safetensors file, for [`load`][capsa_like.load].

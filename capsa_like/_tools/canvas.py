@@ -155,9 +155,3 @@ def mark_of(rule: FittedRule | None, out: Any) -> Mark | None:
         kind = f"the class {rule.__name__}" if isinstance(rule, type) else f"a {type(rule).__name__}"
         raise WrongTypeError(f"rule must be a fitted rule, such as NoveltyRule().fit(out), but it is {kind}.")
     return rule._mark(out)
-
-
-UNFAMILIAR = OOD_COLOUR  # RENAMED
-axes = axes_or_new  # RENAMED
-entry = legend_entry  # RENAMED
-finished = label_axes  # RENAMED

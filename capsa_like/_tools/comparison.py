@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._core.labelled import Labelled, on_host, require_finite_scores, row_scores
-from .._core.predictive import Draws, split
+from .._core.predictive import Draws, split_uncertainty
 from .._data.batches import Batch, CollateFn, to_tensor
 from .._data.data import Data
 from .._errors import CapsaError, DataError, OptionError, WrongTypeError, check_choice, check_integer, import_extra
@@ -106,17 +106,19 @@ def compare(
     first_name, first_run = next(iter(runs.items()))
     first = estimator_of(first_run[0])
     with torch.no_grad():
-        held_out = first.labelled(data, None, batch_size, collate_fn, progress, name="held-out data")
-        held_out = held_out.as_in_a_loop().each_once()[0]
+        held_out = first.read_labelled(data, None, batch_size, collate_fn, progress, name="held-out data")
+        held_out = held_out.as_in_a_loop().without_repeats()[0]
         batch_fns = [(name, wrapped.batch_fn) for name, run in runs.items() for wrapped in run]
-        held_out.reader.also_for = [(name, fn) for name, fn in batch_fns if fn not in (None, first_run[0].batch_fn)]
+        held_out.reader.other_batch_fns = [
+            (name, fn) for name, fn in batch_fns if fn not in (None, first_run[0].batch_fn)
+        ]
         held_out.split_for(first.method.models[0], first.method.runner)
         batch = held_out.preview()[0]
         if batch.targets is None:
             raise DataError("The held-out data has no targets. Pass them with it, as in compare(wrappers, (x, y)).")
         batch.required_targets()
         ood_sets = {
-            suffix: first.unlabelled(rows, f"unfamiliar data {suffix[1:]}".strip(), batch_size, collate_fn)
+            suffix: first.read_unlabelled(rows, f"unfamiliar data {suffix[1:]}".strip(), batch_size, collate_fn)
             for suffix, rows in _ood_sets(unfamiliar, held_out, data).items()
         }
 
@@ -220,7 +222,7 @@ class _BareEvaluator(_Evaluator):
         returned = self._method.runner(self._module, inputs)
         seconds = self._clock() - start
         flat = self._task.read(returned)
-        out = split(Draws(flat.outputs[None], ["model"], flat.variance), self._task.likelihood, flat.noise)
+        out = split_uncertainty(Draws(flat.outputs[None], ["model"], flat.variance), self._task.likelihood, flat.noise)
         return with_padding_mask(flat.layout.restore_output(out), self._module, inputs, flat.layout), seconds
 
     def _user_metric(self, name: str, out: UncertaintyOutput, targets: Tensor) -> float:
@@ -286,7 +288,7 @@ def _warm_up(name: str, wrapped: Wrapper, inputs: Inputs) -> Task:
     except CapsaError as error:
         error.add_note(f"This came from {name!r}. compare calls each wrapper as it is, and fits none.")
         raise
-    with estimator_of(wrapped).calling(inputs) as fit:
+    with estimator_of(wrapped).call_context(inputs) as fit:
         return fit.task
 
 

@@ -120,7 +120,7 @@ class Scores:
     @classmethod
     def of(cls, labelled: Labelled) -> Self:
         out, present = labelled.out, labelled.present
-        if labelled.regression:
+        if labelled.is_regression:
             likelihood, flat = likelihood_of(out), labelled.layout.flatten_output(out)
             errors = likelihood.errors(flat.prediction, labelled.targets)
             losses = {"mse": errors} if likelihood.predicts_the_mean else {}

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._core.predictive import Draws, checked_measure, measured
+from .._core.predictive import Draws, checked_measure, split_with_measure
 from .._errors import DataError, OptionError, WrongTypeError, check_integer
 from .._kernel.decomposition import Family, statistics_dtype
 from .._kernel.layout import Layout
@@ -81,8 +81,8 @@ def decompose(
     draws = draws.to(statistics_dtype(draws.dtype))
     noise = _check_variance(variance, draws, likelihood)
     flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
-    return likelihood.placed(
-        layout.restore_output(measured(flat, likelihood, checked_measure(measure, likelihood))), layout
+    return likelihood.with_layout(
+        layout.restore_output(split_with_measure(flat, likelihood, checked_measure(measure, likelihood))), layout
     )
 
 

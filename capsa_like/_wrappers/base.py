@@ -18,12 +18,12 @@ from .._errors import CapsaError, DataError, MissingAttributeError, ModelError, 
 from .._kernel.output import Measure, UncertaintyOutput, with_index
 from .._model.inputs import Inputs, join_ragged
 from .._runtime import files, registry
-from .._runtime.torch_private import NoticesMoves, is_exporting, outside_compile
+from .._runtime.torch_private import MoveAwareModule, is_exporting, outside_compile
 from .._sampling.ensemble import InnerFits
 from . import stored
 from .estimator import Estimator
 from .heads import MultiHead, by_head
-from .nest import DEFAULTS, SEEDS, Level, Missing, Nest, SharedOptions, given_options, require_of_saved
+from .nest import DEFAULTS, SEEDS, Level, MissingFunction, Nest, SharedOptions, given_options, require_saved_options
 
 _OWNERS = {
     "covariance": "LaplaceWrapper",
@@ -34,7 +34,7 @@ _OWNERS = {
 """The wrappers that have each of these attributes, for the error that the others raise."""
 
 
-class Wrapper(NoticesMoves):
+class Wrapper(MoveAwareModule):
     """The base of every wrapper: the options and methods that they share, and the type to use in annotations.
 
     Do not build one directly. Use [`wrap`][capsa_like.wrap] or a subclass, `fit` it, and call it as you would the
@@ -134,7 +134,7 @@ class Wrapper(NoticesMoves):
             The wrapper itself.
         """
         batching = {"batch_size": batch_size, "collate_fn": collate_fn, "progress": progress}
-        self._estimator.learn(data, targets, validation, group, **batching)
+        self._estimator.fit_to(data, targets, validation, group, **batching)
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> UncertaintyOutput:
@@ -147,7 +147,7 @@ class Wrapper(NoticesMoves):
         if is_exporting():
             raise ModelError("A wrapper has to prepare before it is traced. Call wrapped.export(*example) instead.")
         if torch.compiler.is_compiling() and fits_in_graph(args, kwargs):
-            return self._estimator.in_graphs(args, kwargs)
+            return self._estimator.compiled_call(args, kwargs)
         return outside_compile(self._called)(Inputs(args, kwargs))
 
     def _called(self, inputs: Inputs) -> UncertaintyOutput:
@@ -200,7 +200,7 @@ class Wrapper(NoticesMoves):
                 refuses a result of another measure than it was fitted on.
         """
         with torch.no_grad():
-            batches = self._estimator.unlabelled(data, "data", batch_size, collate_fn)
+            batches = self._estimator.read_unlabelled(data, "data", batch_size, collate_fn)
             outputs = [call_on(self, batch, measure).to("cpu") for batch in batches]
         self._estimator.current_fit()  # a call on an accelerator learns of an unrecorded change one call late
         return with_index(join_ragged(outputs), batches.indexes)
@@ -270,7 +270,7 @@ class Wrapper(NoticesMoves):
         return self
 
     def _before_moving(self) -> None:
-        self._estimator.let_go()
+        self._estimator.clear_caches()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._estimator.options.items() if value is not None)
@@ -331,13 +331,13 @@ class Wrapper(NoticesMoves):
         estimator, fit = self._estimator, None
         if state.numel():
             header, tensors = unpack(state)
-            require_of_saved(header["options"], estimator.options_of_fit())
-            fit = read_fit(header, tensors, header["options"], estimator.nest.declared)
+            require_saved_options(header["options"], estimator.options_of_fit())
+            fit = read_fit(header, tensors, header["options"], estimator.nest.loss_spec)
         estimator.adopt(fit)
 
     def __getstate__(self) -> dict[str, Any]:
         """Keep only the constructor's arguments and the saved fit, so that a pickle names nothing private."""
-        missing = [name for name, value in self._arguments.items() if isinstance(value, Missing)]
+        missing = [name for name, value in self._arguments.items() if isinstance(value, MissingFunction)]
         given = {name: value for name, value in self._arguments.items() if name not in missing}
         return {"model": self.model, "given": given, "missing": missing, "fit": self.get_extra_state()}
 
@@ -345,7 +345,7 @@ class Wrapper(NoticesMoves):
         # Pickles of formats 1 and 2 hold every option, set or not.
         defaults = DEFAULTS | {"epochs": 10, "lr": 1e-3}
         older = {name: value for name, value in state.get("options", {}).items() if value != defaults.get(name)}
-        missing = {name: Missing(name) for name in state.get("missing", ())}
+        missing = {name: MissingFunction(name) for name in state.get("missing", ())}
         self._stored_class().__init__(self, state["model"], **state.get("given", older), **missing)
         self.set_extra_state(state["fit"])
 

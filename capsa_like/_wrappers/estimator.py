@@ -25,32 +25,23 @@ from .._data.batches import BatchReader, CollateFn, HeadName
 from .._data.data import Data, Role
 from .._data.inspection import require_batch, require_built
 from .._data.shards import Shard
-from .._deployment.export import InGraphs, export
+from .._deployment.export import CompiledCall, export
 from .._errors import DataError, NotFittedError, OptionError
 from .._kernel.decomposition import Family
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
 from .._model import watch
-from .._model.copy_cache import Twins
 from .._model.fingerprint import weights_id
-from .._model.functional_copy import is_sharded
-from .._model.inputs import Inputs, with_mask
-from .._model.run import held_back
+from .._model.functional_copy import CopyCache, is_sharded
+from .._model.inputs import Inputs, with_padding_mask
+from .._model.run import suspend_autocast
 from .._model.task import Task
 from .._runtime.files import text_digest
-from .._runtime.randomness import derive, seeded_globals
+from .._runtime.randomness import derive_seed, seeded_globals
 from .._runtime.ranks import Ranks
 from .._sampling.ensemble import NO_INNER_FITS, InnerFits, Nested
 from .fitting import InnerFit, fit_pipeline, sketch_learnt_rows
-from .nest import Level, Nest, options_of_fit, require_of_ranks
-from .probe import (
-    Probe,
-    first_batches,
-    outputs_digest,
-    record_model,
-    sampled_batches,
-    saved_probe,
-    watch_model,
-)
+from .nest import Level, Nest, options_of_fit, require_same_on_ranks
+from .probe import Probe, first_batches, outputs_digest, record_model, sampled_batches, saved_probe, watch_model
 
 
 class Estimator:
@@ -63,20 +54,20 @@ class Estimator:
         self.name, self.nest, self.level = name, nest, level
         self.options = nest.options_of(level)
         self._model, self._inner = model, inner
-        self._copies = Twins(list(nest.model.children()) if nest.listed else [nest.model])
+        self._copies = CopyCache(list(nest.model.children()) if nest.is_list else [nest.model])
         self.pipeline = nest.pipeline(inner_fits, self._copies)
         self.method = self.pipeline.method
         self.fit: Fit | None = None
         self.head: HeadName | None = None
         """Which head this is, if the model has several. Their targets then come together."""
-        self.in_graphs = InGraphs(self.decompose)
+        self.compiled_call = CompiledCall(self.decompose)
         self._seconds: float | None = None
         self._watch: watch.Watch | None = None
         self._cached_id: tuple[Any, str] | None = None  # the id of calls without a fit, after what it was made from
 
     # Fitting
 
-    def learn(self, data: Any, targets: Any, validation: Any, group: Any, **batching: Any) -> None:
+    def fit_to(self, data: Any, targets: Any, validation: Any, group: Any, **batching: Any) -> None:
         """Run `Wrapper.fit`: read the data, fit the pipeline, record the rows and the model, and adopt the result."""
         start = time.perf_counter()
         ranks = Ranks(group, self.method.device)
@@ -85,23 +76,23 @@ class Estimator:
                 "A sharded model needs every rank in each of its passes, and under group= their numbers differ. Leave "
                 "group out, and give every rank the same data."
             )
-        with self.working(), ranks.together():
-            require_of_ranks(ranks, self.options_of_fit(), self.nest.model)
+        with self.pass_context(), ranks.sharing_errors():
+            require_same_on_ranks(ranks, self.options_of_fit(), self.nest.model)
             sets = self._read_sets(data, targets, validation, ranks, batching)
             sets.first.split_for(self.method.models[0], self.method.runner)
             probe_batches = first_batches(sets.first)
 
             inner = self._reusable_inner_fit()
             fit = fit_pipeline(self.pipeline, sets, inner, self.name)
-            fit = replace(fit, n_items=sets.first.reader.n_items, columns=sets.first.reader.frames.known)
+            fit = replace(fit, n_items=sets.first.reader.n_items, columns=sets.first.reader.frames.training_columns)
 
             call = functools.partial(self._call, self.pipeline, fit)
             fit = replace(fit, learnt_rows=sketch_learnt_rows(self.pipeline, call, fit, sets, inner))
             fit, probe = record_model(self._model, self.pipeline, fit, probe_batches or sampled_batches(sets.first))
             fit = with_id(fit, self.options_of_fit() | {"head": self.head, "outputs": outputs_digest(probe)})
             if ranks.size > 1:
-                fit = deserialize(*ranks.first("the result", serialize(fit)), self.nest.declared)
-        self._copies.drop()
+                fit = deserialize(*ranks.from_rank_zero("the result", serialize(fit)), self.nest.loss_spec)
+        self._copies.clear()
         self.adopt(fit, verified=True, probe=probe)
         self._seconds = time.perf_counter() - start
 
@@ -145,7 +136,7 @@ class Estimator:
             probe = probe or self.saved_probe(fit)
             watcher = watch_model(self._model, fit, probe, lambda: estimator.required_fit(), verified=verified)
         self.fit, self._watch, self._seconds = fit, watcher, None
-        self.in_graphs = InGraphs(self.decompose)  # a compiled graph holds the fit's id, so it is traced again
+        self.compiled_call = CompiledCall(self.decompose)  # a compiled graph holds the fit's id, so it is traced again
 
     def saved_probe(self, fit: Fit) -> Probe | None:
         return saved_probe(self._model, self.pipeline, fit)
@@ -164,29 +155,29 @@ class Estimator:
 
     def decompose(self, inputs: Inputs, measure: Measure | None = None) -> UncertaintyOutput:
         """Return the prediction and its uncertainty for one batch."""
-        with self.calling(inputs) as fit:
+        with self.call_context(inputs) as fit:
             measure = "entropy" if measure is None else checked_measure(measure, fit.task.likelihood)
             return self._call(self.pipeline, fit, inputs, measure)
 
     def decompose_with_logsumexp(self, inputs: Inputs) -> tuple[UncertaintyOutput, Tensor | None]:
         """Also return the logsumexp of a classifier's own logits, (P,), if the call computes them anyway."""
-        with self.calling(inputs) as fit:
+        with self.call_context(inputs) as fit:
             if fit.task.family is not Family.CATEGORICAL:
                 return self._call(self.pipeline, fit, inputs), None
             out, logsumexp = self.pipeline.decompose_with_logsumexp(inputs, fit)
             return self._annotated(out, inputs, fit), logsumexp
 
     def sample(self, inputs: Inputs) -> Tensor:
-        with self.calling(inputs) as fit:
+        with self.call_context(inputs) as fit:
             return self.pipeline.sample(inputs, fit, self.nest.n_sources)
 
     def export(self, inputs: Inputs) -> "torch.export.ExportedProgram":
         def call_of(model: nn.Module, vmap: bool) -> Callable[[Inputs], UncertaintyOutput]:
-            pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS, Twins([]), exports_vmap=vmap)
+            pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS, CopyCache([]), exports_vmap=vmap)
             pipeline.method.require_exportable(fit)
             return functools.partial(self._call, pipeline, without_input_sketch(fit))
 
-        with torch.inference_mode(False), self.calling(inputs) as fit:
+        with torch.inference_mode(False), self.call_context(inputs) as fit:
             return export(self.nest.model, call_of, inputs)
 
     def _call(self, pipeline: Pipeline, fit: Fit, inputs: Inputs, measure: Measure = "entropy") -> UncertaintyOutput:
@@ -197,23 +188,23 @@ class Estimator:
         out = with_fields(
             out,
             method=self.nest.name,
-            ignore_index=self.nest.declared.ignore_index,
+            ignore_index=self.nest.loss_spec.ignore_index,
             fit_id=fit.id,
             learnt_rows=fit.learnt_rows,
         )
         layout = fit.task.layout(out.prediction.shape)
-        out = fit.task.likelihood.placed(out, layout)
+        out = fit.task.likelihood.with_layout(out, layout)
         if len(inputs.args) + len(inputs.kwargs) == 1 and fit.padding_id is None:
             return out
-        return with_mask(out, self.method.models[0], inputs, layout, fit.padding_id)
+        return with_padding_mask(out, self.method.models[0], inputs, layout, fit.padding_id)
 
     @contextmanager
-    def calling(self, inputs: Inputs) -> Iterator[Fit]:
+    def call_context(self, inputs: Inputs) -> Iterator[Fit]:
         """Set torch's modes for one call, and yield the fit that it is to use, on the model's device."""
         fit, device = self.fit, self.method.device
         if not (fit and self.pipeline.passes_once(fit)):
             inputs.require_no_cache()
-        with torch.set_grad_enabled(inputs.wants_gradient), held_back(device):
+        with torch.set_grad_enabled(inputs.wants_gradient), suspend_autocast(device):
             if fit is None:
                 require_built(self._model)
                 yield replace(self._implicit_fit(inputs), id=self._implicit_id())
@@ -223,11 +214,11 @@ class Estimator:
                 self.fit = moved
             yield moved
 
-    def let_go(self) -> None:
+    def clear_caches(self) -> None:
         """Drop cached references to the model's tensors."""
-        self._copies.drop()
+        self._copies.clear()
         if self._watch:
-            self._watch.drop()
+            self._watch.clear_caches()
 
     # The current fit
 
@@ -270,7 +261,7 @@ class Estimator:
         return cached[1]
 
     def _require_unchanged(self, *, wait: bool) -> None:
-        if self._watch and not self._watch.unchanged(wait=wait):
+        if self._watch and not self._watch.is_unchanged(wait=wait):
             raise NotFittedError(
                 f"The model has changed since the {self.name} was fitted: it has other weights, or a change to a "
                 "layer, attribute, buffer, hook or adapter makes it compute something else. Undo that, or call .fit "
@@ -279,19 +270,19 @@ class Estimator:
 
     # Data
 
-    def fenced(self) -> AbstractContextManager[None]:
+    def seeded(self) -> AbstractContextManager[None]:
         """Seed the global generators, from which a loader's augmentation draws, and restore them afterwards."""
-        return seeded_globals(derive(self.options["seed"], "data"), self.method.device)
+        return seeded_globals(derive_seed(self.options["seed"], "data"), self.method.device)
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def pass_context(self) -> Iterator[None]:
         """Set torch's modes for passes over labelled data, whatever modes the caller is in."""
         require_built(self._model)
         device = self.method.device
-        with torch.inference_mode(False), torch.no_grad(), self.fenced(), held_back(device):
+        with torch.inference_mode(False), torch.no_grad(), self.seeded(), suspend_autocast(device):
             yield
 
-    def labelled(
+    def read_labelled(
         self,
         data: Any,
         targets: Any,
@@ -308,7 +299,7 @@ class Estimator:
         role = Role.TRAINING if name is None else Role.OTHER
         return Data(data, targets, reader, role=role, name=name or "", batch_size=batch_size, progress=progress)
 
-    def unlabelled(self, data: Any, name: str, batch_size: int, collate_fn: CollateFn | None) -> Data:
+    def read_unlabelled(self, data: Any, name: str, batch_size: int, collate_fn: CollateFn | None) -> Data:
         """Read rows to predict, in the form that `fit` saw."""
         model, fit = self.method.models[0], self._outermost_fit()
         form = {} if fit is None else {"n_items": fit.n_items, "columns": fit.columns or []}

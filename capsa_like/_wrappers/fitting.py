@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from .._core.fit import Fit
-from .._core.learnt_rows import LearntRows, RowSketch, encoded, sketched_values
+from .._core.learnt_rows import RowSketch, SketchedData, sketched_values, sketches_to_json
 from .._core.method import NOTHING_NEEDED, Method
 from .._core.pipeline import Pipeline
-from .._core.stage import Sets, Stage, survey
+from .._core.stage import Sets, Stage, fit_learners
 from .._data.data import Data
 from .._data.inspection import inspect_model
 from .._errors import DataError
@@ -41,9 +41,9 @@ def fit_pipeline(pipeline: Pipeline, sets: Sets, inner: InnerFit | None, wrapper
         return _fit_stages(method, stages, inner.n_stages, inner.fit, sets)
 
     labelled = sets.first if sets.first.has_targets else sets.labelled_held_out or sets.first
-    task = method.infer_task(inspect_model(method.models, method.runner, labelled, method.declared))
+    task = method.infer_task(inspect_model(method.models, method.runner, labelled, method.loss_spec))
     validation = _validation_for_method(pipeline, task, sets)
-    result = method.fit(task, sets.first, validation, method.given_noise(task))
+    result = method.fit(task, sets.first, validation, method.stated_noise(task))
     fit = correct_noise(method, result, sets.first, validation)
     return _fit_stages(method, stages, 0, fit, sets)
 
@@ -63,7 +63,7 @@ def _require_data(pipeline: Pipeline, sets: Sets, inner: InnerFit | None, wrappe
     if sets.training and sets.held_out and not any(stage.needs.data for stage in new_stages):
         sets.held_out.preview()[0].required_targets()  # without targets it would go unused
     for data in filter(None, (sets.training, sets.held_out)):
-        data.labels_itself = not data.has_targets
+        data.self_labelled = not data.has_targets
 
 
 def _validation_for_method(pipeline: Pipeline, task: Task, sets: Sets) -> Data | None:
@@ -83,7 +83,7 @@ def _fit_stages(method: Method, stages: Sequence[Stage], first: int, fit: Fit, s
     """Fit the stages from index `first` on. They share one pass over each data set."""
     learners = [stages[index].learner(method, stages[:index], fit, sets) for index in range(first, len(stages))]
     active = [learner for learner in learners if learner is not None]
-    return survey(active, method, fit, sets) if active else fit
+    return fit_learners(active, method, fit, sets) if active else fit
 
 
 def sketch_learnt_rows(
@@ -91,13 +91,13 @@ def sketch_learnt_rows(
 ) -> str:
     """Sketch the wrapper's results on its data, so that a rule can tell when it is given those rows again."""
 
-    def sketch(data: Data, optimism: float, *, is_reference: bool) -> LearntRows:
+    def sketch(data: Data, optimism: float, *, is_reference: bool) -> SketchedData:
         n_rows = sum(data.ranks.gather("the rows", data.size or data.rows_read))
         count = math.ceil(_sketch_size(pipeline, fit, n_rows) / data.ranks.size)
         parts = [sketched_values(call(batch.inputs)) for batch in data.sample(count)]
-        sample = torch.cat(data.ranks.joined("the sketch", parts))
+        sample = torch.cat(data.ranks.gather_lists("the sketch", parts))
         rows = RowSketch.of(sample, max(n_rows, len(sample)))
-        return LearntRows(data.name, rows, None if math.isinf(optimism) else optimism, is_reference)
+        return SketchedData(data.name, rows, None if math.isinf(optimism) else optimism, is_reference)
 
     sketches = [] if sets.training is None else [sketch(sets.training, math.inf, is_reference=True)]
     if sets.held_out is not None:
@@ -106,7 +106,7 @@ def sketch_learnt_rows(
         is_reference = sets.training is None and inner is None and pipeline.method.needs.data
         if optimism > 1 or is_reference:
             sketches.append(sketch(sets.held_out, optimism, is_reference=is_reference))
-    return encoded(sketches)
+    return sketches_to_json(sketches)
 
 
 def _sketch_size(pipeline: Pipeline, fit: Fit, n_rows: int) -> int:

@@ -11,11 +11,11 @@ from .._data.batches import CollateFn, HeadName
 from .._errors import DataError, MissingAttributeError, OptionError, WrongTypeError
 from .._kernel.output import Measure, UncertaintyOutput, with_index
 from .._model.inputs import Inputs, join_ragged
-from .._model.run import alike
-from .._model.shared_pass import SharedPass, keeps_notes, trunk_of
-from .._model.trials import attempt
+from .._model.run import nearly_equal
+from .._model.trials import assigns_attributes, try_or_none
+from .._model.trunk import SharedPass, trunk_of
 from .._runtime import files, registry
-from .._runtime.budgets import remembered
+from .._runtime.budgets import with_cache_entry
 from .._runtime.torch_private import outside_compile
 from . import stored
 from .estimator import Estimator
@@ -172,7 +172,7 @@ class MultiHead(nn.Module):
             measure: "entropy", "variance" or "pairwise_kl", for every head.
         """
         with torch.no_grad():
-            batches = self._first.unlabelled(data, "data", batch_size, collate_fn)
+            batches = self._first.read_unlabelled(data, "data", batch_size, collate_fn)
             parts = [
                 {name: out.cpu() for name, out in self._results(batch.inputs, measure).items()} for batch in batches
             ]
@@ -198,7 +198,7 @@ class MultiHead(nn.Module):
         sharing = {
             name: estimator
             for name, estimator in estimators.items()
-            if estimator.fit and estimator.method.is_tapped(estimator.fit)
+            if estimator.fit and estimator.method.exposes_features(estimator.fit)
         }
         inputs.require_no_cache()
         trunk = [] if len(sharing) < 2 or inputs.wants_gradient or not inputs.rows else self._trunk(sharing, inputs)
@@ -216,10 +216,12 @@ class MultiHead(nn.Module):
             model = self._first.method.models[0]
             names = trunk_of(model, {name for estimator in sharing.values() for name in _head_parameters(estimator)})
             separate = _decompose_heads(sharing, inputs, [], "entropy")
-            shared = attempt("do without a side effect", lambda: _decompose_heads(sharing, inputs, names, "entropy"))
-            agrees = shared and all(alike(out.logits, shared[name].logits) for name, out in separate.items())
-            cached = fits, names if agrees and not keeps_notes(model, self._first.method.runner, inputs) else []
-            self._trunks = remembered(self._trunks, key, cached)
+            shared = try_or_none(
+                "do without a side effect", lambda: _decompose_heads(sharing, inputs, names, "entropy")
+            )
+            agrees = shared and all(nearly_equal(out.logits, shared[name].logits) for name, out in separate.items())
+            cached = fits, names if agrees and not assigns_attributes(model, self._first.method.runner, inputs) else []
+            self._trunks = with_cache_entry(self._trunks, key, cached)
         return cached[1]
 
     def train(self, mode: bool = True) -> Self:

@@ -92,7 +92,7 @@ class LaplaceWrapper(Wrapper):
             "backend": backend,
             "max_memory_gib": check_positive("max_memory_gib", max_memory_gib),
         }
-        level = Level(POST_HOC, "LaplaceWrapper", laplace_options, Laplace, free=("link", "n_samples"))
+        level = Level(POST_HOC, "LaplaceWrapper", laplace_options, Laplace, free_options=("link", "n_samples"))
         super().__init__(model, level, options)
         for names in (self.layers, self.prior_precision):
             if isinstance(names, list | dict):
@@ -140,7 +140,7 @@ class LaplaceWrapper(Wrapper):
             them.
         """
         inputs = Inputs(args, kwargs)
-        with self._estimator.calling(inputs) as whole:
+        with self._estimator.call_context(inputs) as whole:
             return self._estimator.for_each_member(whole, lambda method, fit: method.predictor(fit).covariance(inputs))
 
 
@@ -186,12 +186,12 @@ def _last_layer_line(state: LastLayerState, layer: LastLayer) -> _Line:
 def _block_lines(state: NetworkState, sizes: dict[str, int]) -> Iterator[_Line]:
     factors = state.posterior.factors
     for index, (block, precision) in enumerate(zip(state.blocks, state.prior_precision.tolist(), strict=True)):
-        name, structure = block.name, CURVATURES[state.curvature].describe(block)
-        if block.runs[0][1] != slice(0, sizes[block.name]):
+        name, structure = block.parameter, CURVATURES[state.curvature].describe(block)
+        if block.slices[0][1] != slice(0, sizes[block.parameter]):
             name += f" from element {block.start}"
         if block.bias is not None:
             name += f", {block.bias}"
-        if block.name in state.unreached:
+        if block.parameter in state.unreached:
             structure += "; no gradient in fit"
         factor = factors[0 if factors[0].joint else index]
         n_bytes = sum(tensor.nbytes for tensor in tensors_in(factor)) * block.size // factor.variances.numel()

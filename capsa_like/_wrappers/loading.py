@@ -5,11 +5,10 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor, nn
 
-from .._core.fit import by_folder
 from .._errors import WrongTypeError
 from .._model.run import OutputFn
 from .._runtime import registry
-from .._runtime.files import FilePath
+from .._runtime.files import FilePath, by_folder
 from . import stored
 from .base import Wrapper, estimator_of
 from .heads import MultiHead, options_by_head
@@ -45,7 +44,7 @@ def load(path: FilePath, model: Any = None, *, kind: type | None = None, **calla
         unfamiliar = capsa_like.load("rule.safetensors", kind=capsa_like.NoveltyRule)(served(x_new[500:]))
         ```
     """
-    found = registry.opened(path, model, callables)
+    found = registry.open_file(path, model, callables)
     if kind is not None and not isinstance(found, kind):
         raise WrongTypeError(f"{path} holds a {type(found).__name__}, but kind={kind.__name__}.")
     return found

@@ -27,18 +27,18 @@ from .._errors import (
     check_integer,
     check_positive,
 )
-from .._likelihoods.criteria import Meaning, as_data, checked_loss, loss_as_data
-from .._likelihoods.gaussian import VARIANCES
-from .._likelihoods.inference import declared
+from .._likelihoods.criteria import LossSpec, checked_loss, loss_identity, serialise_loss
+from .._likelihoods.gaussian import VARIANCE_FORMS
+from .._likelihoods.inference import spec_from_options
 from .._likelihoods.likelihood import Likelihood, TaskName
-from .._model.copy_cache import Twins
-from .._model.fingerprint import difference, identity
+from .._model.fingerprint import model_difference, model_identity
+from .._model.functional_copy import CopyCache
 from .._model.run import OutputFn
 from .._runtime import registry
 from .._runtime.files import digest
 from .._runtime.ranks import Ranks
 from .._runtime.torch_private import tree_leaves
-from .._sampling.ensemble import InnerFits, Listed, MakeMethod, Nested, Trained
+from .._sampling.ensemble import InnerFits, ListedEnsemble, MethodFactory, Nested, TrainedEnsemble
 from .._stages.noise import NoiseCorrection
 
 Layers = Literal["last", "all"] | list[str] | tuple[str, ...]
@@ -67,7 +67,7 @@ NEEDED_LATER = ("batch_fn", "train_fn", "loss")
 
 
 @dataclass(frozen=True)
-class Missing:
+class MissingFunction:
     """Stands in for a function that a wrapper was saved with, and loaded without."""
 
     name: str
@@ -93,7 +93,7 @@ def _checked(name: str, value: Any) -> Any:
         case "loss":
             return checked_loss(value)
         case "variance":
-            check_choice(name, value, VARIANCES)
+            check_choice(name, value, VARIANCE_FORMS)
         case "init":
             check_choice(name, value, ["fresh", "trained"])
         case "seed" | "class_dim" | "epochs" | "ignore_index":
@@ -113,10 +113,10 @@ def _checked(name: str, value: Any) -> Any:
     return value
 
 
-def merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+def _merged_options(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     """Join the options that two wrappers of one nest have set, and refuse any that differ."""
     for name in first.keys() & second.keys():
-        if (as_data(first[name]) or first[name]) != (as_data(second[name]) or second[name]):
+        if (serialise_loss(first[name]) or first[name]) != (serialise_loss(second[name]) or second[name]):
             raise OptionError(
                 f"One wrapper has {name}={first[name]!r} and another has {name}={second[name]!r}, but nested wrappers "
                 "share it. Set it on one of them."
@@ -139,16 +139,16 @@ def checked_layers(layers: Any) -> str | list[str]:
 
 def is_function(value: Any) -> bool:
     """Whether an option holds code, alone or in a list, which a file cannot. A known criterion counts as data."""
-    return any(map(callable, tree_leaves(value))) and as_data(value) is None
+    return any(map(callable, tree_leaves(value))) and serialise_loss(value) is None
 
 
-def comparable(name: str, value: Any) -> Any:
+def _comparable(name: str, value: Any) -> Any:
     """Return an option as JSON holds it, with a description in place of anything else, for comparisons."""
 
     def described(leaf: Any) -> str:
         return digest([leaf]) if isinstance(leaf, Tensor) else "a function" if callable(leaf) else type(leaf).__name__
 
-    return json.loads(json.dumps(loss_as_data(value) if name == "loss" else value, default=described))
+    return json.loads(json.dumps(loss_identity(value) if name == "loss" else value, default=described))
 
 
 RESAMPLING, SEEDS, POST_HOC = "resampling", "seeds", "post hoc"
@@ -164,17 +164,17 @@ class Level:
     """The wrapper, as a user would write it."""
     options: dict[str, Any]
     """The wrapper's options, without those that a nest shares."""
-    method: MakeMethod | None = None
+    method: MethodFactory | None = None
     """What builds the method of a post-hoc level."""
     stage: Stage | None = None
-    free: tuple[str, ...] = ()
+    free_options: tuple[str, ...] = ()
     """The options that its fit does not depend on."""
     resamples: bool = False
 
     @property
     def setting(self) -> dict[str, Any]:
         """The wrapper's name and options, in a form that can be compared."""
-        return {"wrapper": self.name} | {name: comparable(name, value) for name, value in self.options.items()}
+        return {"wrapper": self.name} | {name: _comparable(name, value) for name, value in self.options.items()}
 
 
 @dataclass(frozen=True)
@@ -185,16 +185,16 @@ class Nest:
     """The user's model, or a list of their members."""
     levels: dict[str, Level] = field(default_factory=dict)
     """The levels by slot, from the inside out."""
-    given: dict[str, Any] = field(default_factory=dict)
+    shared_options: dict[str, Any] = field(default_factory=dict)
     """The shared options that any of its wrappers set."""
-    listed: bool = False
-    own_methods: tuple[MakeMethod, ...] = ()
+    is_list: bool = False
+    member_methods: tuple[MethodFactory, ...] = ()
     """What builds each member's method, for a list whose members each came in a post-hoc wrapper."""
 
     @classmethod
     def of_members(cls, members: list["Nest"]) -> "Nest":
         """Join the members of a list, which must all be bare or all be in the same post-hoc wrapper."""
-        first, given = members[0], members[0].given
+        first, given = members[0], members[0].shared_options
         for number, member in enumerate(members):
             if others := [level.name for level in member.levels.values() if level.slot != POST_HOC]:
                 raise OptionError(
@@ -208,7 +208,7 @@ class Nest:
                     f"The members must be wrapped alike, but member 0 {_describe_wrapping(first, member)} and "
                     f"member {number} {_describe_wrapping(member, first)}. Wrap the whole ensemble once."
                 )
-            given = merged(given, member.given)
+            given = _merged_options(given, member.shared_options)
         methods = tuple(level.method for member in members for level in member.levels.values() if level.method)
         return cls(nn.ModuleList(member.model for member in members), first.levels, given, True, methods)
 
@@ -218,7 +218,7 @@ class Nest:
             reason = "Each member takes one post-hoc method" if level.slot == POST_HOC else "A level cannot come twice"
             raise OptionError(f"{level.name} cannot be nested with {other.name}. {reason}: keep one of them.")
         levels = self.levels | {level.slot: level}
-        if RESAMPLING in levels and self.listed:
+        if RESAMPLING in levels and self.is_list:
             raise OptionError(
                 'method="retrain" trains its own members, but a list holds trained ones. Wrap EnsembleWrapper(model), '
                 'or use method="head" or "influence".'
@@ -228,14 +228,14 @@ class Nest:
                 f"{levels[POST_HOC].name} cannot be nested with a retrained bootstrap, which has resampled the data "
                 "already. Use LaplaceWrapper or DropoutWrapper there."
             )
-        nest = Nest(self.model, levels, merged(self.given, given), self.listed, self.own_methods)
-        require_consistent(nest.given)
+        nest = Nest(self.model, levels, _merged_options(self.shared_options, given), self.is_list, self.member_methods)
+        require_consistent(nest.shared_options)
         return nest
 
     @cached_property
-    def declared(self) -> Meaning:
+    def loss_spec(self) -> LossSpec:
         """What the options say of the task and the loss."""
-        return declared(self.given)
+        return spec_from_options(self.shared_options)
 
     @cached_property
     def name(self) -> str:
@@ -253,7 +253,7 @@ class Nest:
     def trained_levels(self) -> dict[str, int]:
         """The number of members along each source that `fit` trains."""
         counts = {slot: self.levels[slot].options["n_members"] for slot in (RESAMPLING, SEEDS) if slot in self.levels}
-        if self.listed:
+        if self.is_list:
             return {}
         return {"bootstrap": counts[RESAMPLING]} if list(counts) == [RESAMPLING] else counts
 
@@ -265,12 +265,15 @@ class Nest:
     def same_method(self, other: "Nest") -> bool:
         """Whether two nests, one inside the other, differ only in their stages and in how batches are read."""
         ours, others = (
-            ([slot for slot, level in nest.levels.items() if level.stage is None], nest.given.keys() - {"batch_fn"})
+            (
+                [slot for slot, level in nest.levels.items() if level.stage is None],
+                nest.shared_options.keys() - {"batch_fn"},
+            )
             for nest in (self, other)
         )
         return ours == others
 
-    def pipeline(self, inner_fits: InnerFits, copies: Twins, *, exports_vmap: bool = True) -> Pipeline:
+    def pipeline(self, inner_fits: InnerFits, copies: CopyCache, *, exports_vmap: bool = True) -> Pipeline:
         """Build the method and the stages. `copies` is the cache of the models' functional copies."""
         stages = (level.stage for level in self.levels.values() if level.stage is not None)
         return Pipeline(
@@ -278,24 +281,27 @@ class Nest:
         )
 
     def _method(self, inner_fits: InnerFits, running: dict[str, Any]) -> Method:
-        shared, post_hoc = DEFAULTS | self.given | running | {"declared": self.declared}, self.levels.get(POST_HOC)
-        members: Listed | Trained | None = Listed(self.model, shared) if self.listed else None
+        shared, post_hoc = (
+            DEFAULTS | self.shared_options | running | {"loss_spec": self.loss_spec},
+            self.levels.get(POST_HOC),
+        )
+        members: ListedEnsemble | TrainedEnsemble | None = ListedEnsemble(self.model, shared) if self.is_list else None
         if self.trained_levels:
             weights = self.levels[RESAMPLING].options["weights"] if RESAMPLING in self.levels else None
-            members = Trained(self.model, shared | {"weights": weights}, self.trained_levels)
+            members = TrainedEnsemble(self.model, shared | {"weights": weights}, self.trained_levels)
         if post_hoc is None or post_hoc.method is None:
             return members or Bare(self.model, shared)
         make, options = post_hoc.method, shared | post_hoc.options
         return (
             make(self.model, options)
             if members is None
-            else Nested(members, self.own_methods or [make], options, inner_fits)
+            else Nested(members, self.member_methods or [make], options, inner_fits)
         )
 
     def options_of(self, level: Level) -> dict[str, Any]:
         """Return the options of one level's wrapper, with those that it inherits and that its loss implies."""
-        implied = {"from_logits": self.declared.from_logits, "ignore_index": self.declared.ignore_index}
-        shared, trains = DEFAULTS | self.given | implied, level.slot in (RESAMPLING, SEEDS)
+        implied = {"from_logits": self.loss_spec.from_logits, "ignore_index": self.loss_spec.ignore_index}
+        shared, trains = DEFAULTS | self.shared_options | implied, level.slot in (RESAMPLING, SEEDS)
         return level.options | {name: value for name, value in shared.items() if trains or name not in TRAINING}
 
 
@@ -340,11 +346,13 @@ def options_of_fit(wrapper: str, level: Level, nest: Nest) -> dict[str, Any]:
 
 def _binding_options(level: Level, nest: Nest) -> dict[str, Any]:
     """Return the options that bind one level's fit. Saved fits hold their names, so none may change."""
-    options = nest.options_of(level) | {"variance": nest.declared.variance}
-    return {name: comparable(name, value) for name, value in options.items() if name not in (*_FREE, *level.free)}
+    options = nest.options_of(level) | {"variance": nest.loss_spec.variance}
+    return {
+        name: _comparable(name, value) for name, value in options.items() if name not in (*_FREE, *level.free_options)
+    }
 
 
-def require_of_saved(saved: dict[str, Any], current: dict[str, Any]) -> None:
+def require_saved_options(saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Refuse a saved fit that was made under other options than the wrapper's `current` ones."""
     absent = {name: value for name, value in _ADDED.items() if name in current or name == "levels"}
     for name, value in (absent | saved).items():
@@ -356,17 +364,17 @@ def require_of_saved(saved: dict[str, Any], current: dict[str, Any]) -> None:
             )
 
 
-def require_of_ranks(ranks: Ranks, options: dict[str, Any], model: nn.Module) -> None:
+def require_same_on_ranks(ranks: Ranks, options: dict[str, Any], model: nn.Module) -> None:
     """Refuse a distributed `fit` whose ranks have different options or weights."""
     if ranks.size == 1:
         return
-    (first, weights), *others = ranks.gather("the start", (options, identity(model)))
+    (first, weights), *others = ranks.gather("the start", (options, model_identity(model)))
     for rank, (rank_options, rank_weights) in enumerate(others, 1):
         if name := next((name for name in first | rank_options if first.get(name) != rank_options.get(name)), None):
             raise RankError(
                 f"Rank 0 has {name}={first.get(name)!r}, and rank {rank} has {rank_options.get(name)!r}. Pass one."
             )
-        if cause := difference(weights, rank_weights):
+        if cause := model_difference(weights, rank_weights):
             raise RankError(
                 f"Rank {rank} has another model than rank 0: {cause}. Load one state_dict on every rank. After "
                 "DistributedDataParallel training, BatchNorm's statistics differ until you broadcast them."

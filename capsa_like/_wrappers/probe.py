@@ -114,7 +114,7 @@ def with_checksums(fit: Fit, model: nn.Module) -> Fit:
 def first_batches(data: Data) -> list[Inputs]:
     """Return the batches to probe, before `fit` reads them, or none if `sampled_batches` can give them afterwards."""
     has_indices = isinstance(data.source, Indexed) and data.source.batch_size
-    if (has_indices or not data.repeats) and data.ranks.size == 1:
+    if (has_indices or not data.is_repeatable) and data.ranks.size == 1:
         return []
     return [batch.inputs for batch in data.preview()]
 

@@ -84,7 +84,7 @@ class CalibrationWrapper(_Staged):
         if not isinstance(required, bool):
             raise OptionError(f"required must be True or False, but it is {required!r}.")
         stage, settings = Calibration(method, required=required), {"method": method, "required": required}
-        level = Level(_CALIBRATION, "CalibrationWrapper", settings, stage=stage, free=("required",))
+        level = Level(_CALIBRATION, "CalibrationWrapper", settings, stage=stage, free_options=("required",))
         super().__init__(model, level, options)
 
 

@@ -11,11 +11,11 @@ from .._core.fit import Fit
 from .._core.serialization import serialize
 from .._deployment.migrations import read_fit
 from .._errors import ModelError, NotFittedError, OptionError, WrongTypeError
-from .._likelihoods.criteria import as_data, from_data
-from .._model.fingerprint import identity, layer_difference, weight_difference
+from .._likelihoods.criteria import deserialise_loss, serialise_loss
+from .._model.fingerprint import layer_difference, model_identity, weight_difference
 from .._runtime import registry
 from .estimator import Estimator
-from .nest import NEEDED_LATER, Missing, is_function
+from .nest import NEEDED_LATER, MissingFunction, is_function
 from .probe import with_checksums, without_checksums
 
 
@@ -42,7 +42,11 @@ def describe(root: Node) -> tuple[dict[str, Any], dict[str, Tensor]]:
     def described(node: Any, must_be_current: bool) -> Any:
         """Describe a node. With `must_be_current`, no outer wrapper has a fit, so a stale one here is an error."""
         if not isinstance(node, Node):
-            return [described(member, must_be_current) for member in node] if isinstance(node, list) else identity(node)
+            return (
+                [described(member, must_be_current) for member in node]
+                if isinstance(node, list)
+                else model_identity(node)
+            )
         try:
             fit = node.estimator.current_fit()
         except NotFittedError:
@@ -85,7 +89,7 @@ def _as_json(name: str, value: Any) -> Any:
             "lists and in dicts with strings for keys."
         )
 
-    return plain(as_data(value) if name == "loss" else value)
+    return plain(serialise_loss(value) if name == "loss" else value)
 
 
 def rebuild(
@@ -106,7 +110,7 @@ def rebuild(
             raise OptionError(
                 f"The wrapper was saved with a function as {name}, and a file holds no code. Pass it to load."
             )
-        return functions.get(name, Missing(name))
+        return functions.get(name, MissingFunction(name))
 
     def build(node: Any, given: Any, what: str) -> Any:
         if isinstance(node, list):
@@ -118,7 +122,9 @@ def rebuild(
             other_layers.extend(_layer_differences(node, given, what))
             return given
         kind, inner = registry.lookup("wrapper", node["wrapper"], node.get("module")), build(node["model"], given, what)
-        options = {name: from_data(value) if name == "loss" else value for name, value in node["options"].items()}
+        options = {
+            name: deserialise_loss(value) if name == "loss" else value for name, value in node["options"].items()
+        }
         options |= {name: tensors[key] for name, key in node.get("option_tensors", {}).items()}
         options |= {name: function(name) for name in node["functions"]}
         if node is contents and "batch_fn" in functions and "batch_fn" not in used:
@@ -126,7 +132,7 @@ def rebuild(
         estimator = estimator_of(wrapped := kind(inner, **options))
         if "fit" in node:
             saved = {name: tensors[key] for name, key in node["tensors"].items()}
-            fit = read_fit(node["fit"], saved, estimator.options_of_fit(), estimator.nest.declared)
+            fit = read_fit(node["fit"], saved, estimator.options_of_fit(), estimator.nest.loss_spec)
             fitted.append((estimator, with_checksums(fit, wrapped.model)))
         return wrapped
 
@@ -163,7 +169,7 @@ def _layer_differences(saved: Any, model: Any, what: str) -> list[str]:
     """Refuse a model with other weights than the saved ones. Return how its layers differ, if they do."""
     if not isinstance(model, nn.Module):
         raise WrongTypeError(f"A wrapper's file holds no weights, so load needs its model, but got {_kind(model)}.")
-    given = identity(model)
+    given = model_identity(model)
     if cause := weight_difference(saved, given):
         raise _another_model(f"{what}: {cause}")
     return [f"{what}: {cause}"] if (cause := layer_difference(saved, given)) else []

@@ -17,14 +17,14 @@ from torch.testing import assert_close
 
 import capsa_like
 from capsa_like import AbstentionRule, CapsaError, Confidence, DriftMonitor, Generation, evaluate, generate
-from capsa_like._kernel.decomposition import of_one_model, spread
+from capsa_like._kernel.decomposition import pad_tokens, single_model_output
 from capsa_like._text.generation import scores_of, uncertainty_of
 
 
 def generation(answers, log_prob):
     mask = answers != -100
-    tokens = spread(
-        of_one_model(log_prob[mask], -2 * log_prob[mask] * torch.rand(int(mask.sum())), "classification"), mask
+    tokens = pad_tokens(
+        single_model_output(log_prob[mask], -2 * log_prob[mask] * torch.rand(int(mask.sum())), "classification"), mask
     )
     scores = scores_of(tokens.logits, tokens.total, tokens)
     return Generation(answers, answers, tokens.logits, tokens, scores, uncertainty_of(scores), 0, 0)

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from capsa_like import CapsaError, decompose
-from capsa_like._core.predictive import GaussianOutputs, split
+from capsa_like._core.predictive import GaussianOutputs, split_uncertainty
 from capsa_like._kernel.covariance import DenseCovariance, EigenCovariance
 from capsa_like._likelihoods.likelihood import likelihood_named
 
@@ -171,7 +171,7 @@ def test_probabilities_are_not_taken_for_logits(task, squash):
 
 
 def gaussian(mean, root, task="classification"):
-    return split(GaussianOutputs(mean, DenseCovariance(root)), likelihood_named(task))
+    return split_uncertainty(GaussianOutputs(mean, DenseCovariance(root)), likelihood_named(task))
 
 
 @pytest.mark.parametrize("variance", [1e-6, 1e-3])
@@ -257,7 +257,7 @@ def test_a_vocabularys_closed_forms_match_the_grid(std, monkeypatch):
 
     def fields():
         logits = mean.clone().requires_grad_()
-        out = split(GaussianOutputs(logits, spread), likelihood_named("classification"))
+        out = split_uncertainty(GaussianOutputs(logits, spread), likelihood_named("classification"))
         assert torch.autograd.grad(out.total.sum() + out.prediction_std.sum(), logits)[0].isfinite().all()
         return out.prediction, out.aleatoric, out.epistemic, out.prediction_std
 

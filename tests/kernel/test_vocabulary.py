@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from capsa_like._core.predictive import GaussianOutputs, split
+from capsa_like._core.predictive import GaussianOutputs, split_uncertainty
 from capsa_like._kernel.covariance import EigenCovariance, matched_normal
 from capsa_like._likelihoods.classification import Categorical
 from capsa_like._runtime import budgets
@@ -19,7 +19,9 @@ def small_vocabulary(monkeypatch):
 
 def result(mean, std, draws=2000):
     normal = matched_normal(draws, CLASSES, torch.Generator(mean.device).manual_seed(0)).to(mean)
-    return split(GaussianOutputs(mean, EigenCovariance(None, std, std.new_ones(())), normal, cost=draws), Categorical())
+    return split_uncertainty(
+        GaussianOutputs(mean, EigenCovariance(None, std, std.new_ones(())), normal, cost=draws), Categorical()
+    )
 
 
 @pytest.mark.parametrize("width", [0.01, 0.7, 1.5, 6])

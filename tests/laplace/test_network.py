@@ -236,7 +236,7 @@ def test_cached_jacobians_give_the_prior_and_the_noise_of_fresh_ones(task, monke
     x = torch.randn(60, 2, 4)
     y = model(x).argmax(1) if task == "classification" else model(x).detach() + torch.randn(60, 3)
     cached = laplace(model, prior=None).fit(x[:40], y[:40], validation=(x[40:], y[40:]))
-    monkeypatch.setattr("capsa_like._runtime.budgets.KEPT_JACOBIANS", 0)
+    monkeypatch.setattr("capsa_like._runtime.budgets.CACHED_JACOBIANS", 0)
     fresh = laplace(model, prior=None).fit(x[:40], y[:40], validation=(x[40:], y[40:]))
     assert_close(cached.prior_precision_, fresh.prior_precision_, rtol=1e-3, atol=0)
     assert_close(cached(x).total, fresh(x).total, rtol=1e-3, atol=0)

@@ -156,8 +156,8 @@ def test_each_step_of_a_forecast_has_its_own_noise(wrap, growth):
 
 @pytest.fixture
 def _short_trials(monkeypatch):
-    monkeypatch.setattr("capsa_like._sampling.training._MOST_STEPS", 500)
-    monkeypatch.setattr("capsa_like._sampling.training._MOST_EPOCHS", 20)
+    monkeypatch.setattr("capsa_like._sampling.training._MAX_STEPS", 500)
+    monkeypatch.setattr("capsa_like._sampling.training._MAX_EPOCHS", 20)
 
 
 def test_automatic_members_fit_as_well_as_the_model(tmp_path):

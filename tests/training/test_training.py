@@ -25,7 +25,7 @@ from torch.utils.data import (
 from zoo_models import Net
 
 from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning, EnsembleWrapper
-from capsa_like._data.sources import rounded
+from capsa_like._data.sources import random_round
 from capsa_like._runtime import budgets
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse", "ignore:.*came out the same")
@@ -152,7 +152,7 @@ def test_the_loader_repeats_each_example_by_its_weight(form):
 
 def test_rounded_weights_keep_their_sum_and_their_mean():
     weights, order = torch.tensor([0, 0.05, 0.5, 1, 1.7, 2.75], dtype=torch.float64, device="cpu"), torch.Generator()
-    times = torch.stack([rounded(weights, order) for _ in range(2000)])
+    times = torch.stack([random_round(weights, order) for _ in range(2000)])
     assert (times.sum(1) == 6).all()
     assert_close(times.double().mean(0), weights, atol=0.04, rtol=0)
 

@@ -229,7 +229,7 @@ def test_batches_make_no_difference():
 def test_the_state_holds_no_row_and_is_bounded(monkeypatch):
     """The model's features are its inputs. Half of the rows are copies of one, and one class has a single row."""
     head, sizes = nn.Linear(16, 4), []
-    monkeypatch.setattr(budgets, "CENTRES", 50)
+    monkeypatch.setattr(budgets, "MAX_CENTRES", 50)
     monkeypatch.setattr(budgets, "SKETCHED_ROWS", 100)
     for count in (300, 3000):
         x, held_out = torch.randn(count, 16), torch.randn(100, 16)

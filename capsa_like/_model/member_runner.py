@@ -33,11 +33,11 @@ from .trunk import Trunk, shared_modules
 class Shortcuts:
     """The faster ways to run the members that, in a trial at `fit`, gave the results of a plain loop."""
 
-    cost: float | None = None
+    vmap_cost: float | None = None
     """The activations that one member adds under `vmap`, per input value. `None` if `vmap` cannot run the members."""
     mostly_shared: bool = False
     """Whether a member adds fewer activations than all members have in common."""
-    trunk: list[str] = field(default_factory=list)
+    shared_modules: list[str] = field(default_factory=list)
     """The modules that need to run for one member only."""
 
 
@@ -72,10 +72,10 @@ class MemberRunner:
             together()
         return Shortcuts(counter.per_member / input_size(inputs), counter.per_member < counter.shared, shared)
 
-    def read(self, inputs: Inputs, *, in_parts: bool = False) -> Iterator[FlatOutputs]:
-        """Yield all members' outputs, (M, P, C). With `in_parts`, yield a few at a time if all would be too large."""
+    def read(self, inputs: Inputs, *, in_chunks: bool = False) -> Iterator[FlatOutputs]:
+        """Yield all members' outputs, (M, P, C). With `in_chunks`, yield a few at a time if all would be too large."""
         pending, n_done = [], 0
-        may_split = in_parts and not is_symbolic(inputs.rows)
+        may_split = in_chunks and not is_symbolic(inputs.rows)
         for flat in self._read_by_fastest_way(inputs):
             pending.append(flat)
             n_done += 1 if flat.outputs.ndim == 2 else len(flat.outputs)
@@ -95,21 +95,21 @@ class MemberRunner:
                 return iter([self._read_together(inputs, stack) for stack in stacks])
             except RuntimeError:  # these rows take a path that vmap cannot. A fault of another kind recurs below
                 pass
-        return self._read_in_turn(inputs, Trunk(self.shortcuts.trunk))
+        return self._read_in_turn(inputs, Trunk(self.shortcuts.shared_modules))
 
     def _stack_size(self, inputs: Inputs) -> int:
         """Return how many members `vmap` should take at once, or 0 for a loop. Each stack runs the trunk again."""
-        if self.shortcuts.cost is None or is_autocast_suspended():  # `vmap` ignores autocast for some operations
+        if self.shortcuts.vmap_cost is None or is_autocast_suspended():  # `vmap` ignores autocast for some operations
             return 0
-        activations, device = self.shortcuts.cost * input_size(inputs), placement(self.model)[0]
+        activations, device = self.shortcuts.vmap_cost * input_size(inputs), placement(self.model)[0]
         if self.shortcuts.mostly_shared and len(self.members) * activations <= budgets.STACK_BEHIND_TRUNK:
             return len(self.members)
         size = vmap_stack_size(activations, device) if is_worth_vmap(activations, device) else 0
-        return size if size >= len(self.members) or not self.shortcuts.trunk else 0
+        return size if size >= len(self.members) or not self.shortcuts.shared_modules else 0
 
     def _read_in_turn(self, inputs: Inputs, trunk: Trunk) -> Iterator[FlatOutputs]:
         copies = (trunk.member(self.model, member, first=index == 0) for index, member in enumerate(self.members))
-        return map(self.task.read, self.runner.each(copies, inputs))
+        return map(self.task.read, self.runner.run_each(copies, inputs))
 
     def _read_together(self, inputs: Inputs, members: slice) -> FlatOutputs:
         """Use `vmap`. The inputs and the shared tensors are not batched, so work on those alone is done once."""
@@ -122,6 +122,3 @@ class MemberRunner:
     def _stacked(self) -> dict[str, Tensor]:
         with torch.inference_mode(False):
             return {name: torch.stack([member[name] for member in self.members]) for name in self.members[0]}
-
-
-Committee = MemberRunner  # RENAMED

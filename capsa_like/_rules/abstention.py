@@ -1,1 +1,0 @@
-from .selection import AbstentionRule  # noqa: F401 RENAMED

@@ -1,1 +1,0 @@
-from .selection import NoveltyRule  # noqa: F401 RENAMED

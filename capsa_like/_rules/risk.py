@@ -1,1 +1,0 @@
-from .conformal import RiskRule  # noqa: F401 RENAMED

@@ -1,1 +1,0 @@
-from .comparison import Report  # noqa: F401 RENAMED
