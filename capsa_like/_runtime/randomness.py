@@ -172,7 +172,7 @@ class Reservoir(Generic[T]):
 
 
 class StridedSample:
-    """Every k-th position of a stream. k doubles whenever they exceed both `values` elements and `min_rows` positions."""
+    """Every k-th position of a stream. k doubles whenever they exceed both `values` elements and `min_rows`."""
 
     def __init__(self, values: int, *, min_rows: int = 1):
         self._max_values, self._fewest = values, min_rows
