@@ -347,7 +347,7 @@ def _cross_entropy(weight: Any, ignore_index: int, label_smoothing: float) -> Lo
 
 @criterion(nn.NLLLoss, F.nll_loss, "weight", "ignore_index")
 def _nll(weight: Any, ignore_index: int) -> LossSpec:
-    return replace(_cross_entropy(weight, ignore_index, 0.0), normalised=True)
+    return replace(_cross_entropy(weight, ignore_index, 0.0), needs_log_probabilities=True)
 
 
 @criterion(nn.BCEWithLogitsLoss, F.binary_cross_entropy_with_logits, "weight", "pos_weight")

@@ -10,7 +10,7 @@ import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -54,12 +54,13 @@ class _Criterion:
 
 
 _CRITERIA: dict[str, _Criterion] = {}
+ToSpec = TypeVar("ToSpec", bound=Callable[..., LossSpec])
 
 
-def criterion(module_type: type[nn.Module], functional: Any, *options: str) -> Callable[[Callable[..., LossSpec]], Any]:
+def criterion(module_type: type[nn.Module], functional: Any, *options: str) -> Callable[[ToSpec], ToSpec]:
     """Register the decorated function as the one that turns these options of a criterion into its `LossSpec`."""
 
-    def register(to_spec: Callable[..., LossSpec]) -> Any:
+    def register(to_spec: ToSpec) -> ToSpec:
         _CRITERIA[module_type.__name__] = _Criterion(module_type, functional, options, to_spec)
         return to_spec
 
