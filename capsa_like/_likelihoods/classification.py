@@ -21,7 +21,7 @@ MIN_ROWS_TO_DETECT = 32  # from which probabilities can be told from logits by t
 
 
 class Labels(Likelihood, abstract=True):
-    """What classes and independent labels share."""
+    """The base of the likelihoods whose outputs are logits."""
 
     unit = "nats"
 
@@ -365,9 +365,9 @@ def look_like_probabilities(values: Tensor, family: Family) -> bool:
     """Whether there are enough of these supposed logits, (..., C), to tell that they are probabilities."""
     if family is Family.CATEGORICAL:
         return values[..., 0].numel() >= 4 and are_distributions(values) and bool(values.min() < values.max())
-    return (
-        values.numel() >= MIN_ROWS_TO_DETECT and are_fractions(values) and bool(values.min() < 0.1 < 0.9 < values.max())
-    )
+    if values.numel() < MIN_ROWS_TO_DETECT:
+        return False
+    return are_fractions(values) and bool(values.min() < 0.1 < 0.9 < values.max())
 
 
 def are_fractions(values: Tensor) -> bool:

@@ -37,7 +37,7 @@ _INFORMATION_PER_MISS = 100.0
 def solve_noise(
     start: Tensor, misfit: Callable[[Tensor], Tensor], *, tolerance: float, min_share: float = _MIN_NOISE_SHARE
 ) -> Tensor:
-    """Return the σ², (C,), at which `misfit(σ²)`, the mean of r² / total, is 1. It is at least `least · start`.
+    """Return the σ², (C,), at which `misfit(σ²)`, the mean of r² / total, is 1. It is at least `min_share · start`.
 
     A posterior depends on the noise and the noise on the posterior, so this iterates σ² ← σ² · misfit(σ²).
     """

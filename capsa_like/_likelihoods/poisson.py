@@ -57,9 +57,13 @@ class Poisson(Likelihood):
         rate = out.prediction.double().clamp(min=1e-300)
         excess = out.epistemic + (out.aleatoric - out.prediction).clamp(min=0)
         k, y = (rate.square() / excess).nan_to_num(1e8).clamp(1e-8, 1e8), targets.double()
-        log_binomial = (y + k).lgamma() - k.lgamma() - (y + 1).lgamma()
-        nll = k * (rate / k).log1p() - torch.xlogy(y, rate / (rate + k)) - log_binomial
-        return super().scores(out, targets) | {"nll": nll}
+        return super().scores(out, targets) | {"nll": negative_binomial_nll(y, k, rate / k)}
+
+
+def negative_binomial_nll(counts: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
+    """Return −log p of Poisson counts whose rate is a gamma variable with this shape and scale."""
+    log_binomial = (counts + shape).lgamma() - shape.lgamma() - (counts + 1).lgamma()
+    return (shape + counts) * scale.log1p() - torch.xlogy(counts, scale) - log_binomial
 
 
 @criterion(nn.PoissonNLLLoss, F.poisson_nll_loss, "log_input")

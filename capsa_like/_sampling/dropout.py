@@ -10,7 +10,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -97,10 +97,8 @@ class DropoutPlan:
     @contextmanager
     def running(self, module: nn.Module, inputs: Inputs, keep: DropoutMaskFn, *, in_place: bool) -> Iterator[None]:
         """Within this, each dropout of `module` takes its mask from `keep`."""
-        with ExitStack() as modes:
-            modes.enter_context(DropoutMode(keep, forced=self.forced, in_place=in_place))
-            if self.added:
-                modes.enter_context(_dropout_before_heads(module, inputs, *self.added))
+        before_heads = _dropout_before_heads(module, inputs, *self.added) if self.added else nullcontext()
+        with DropoutMode(keep, forced=self.forced, in_place=in_place), before_heads:
             yield
 
 
@@ -116,12 +114,9 @@ class DropoutDraws:
 
     def vmap_agrees(self, inputs: Inputs) -> bool:
         """Return whether `vmap` can run this model, and gives the draws that a loop does."""
-        looped = self._run(inputs, slice(0, 2), vmap=False).outputs
-        return works_under_vmap(
-            lambda: nearly_equal(
-                looped, self._run(inputs, slice(0, 2), vmap=True).outputs, rounding_tolerance(self.model)
-            )
-        )
+        two_draws = partial(self._run, inputs, slice(0, 2))
+        looped, tolerance = two_draws(vmap=False).outputs, rounding_tolerance(self.model)
+        return works_under_vmap(lambda: nearly_equal(looped, two_draws(vmap=True).outputs, tolerance))
 
     def by_rows(self, inputs: Inputs, n_draws: int) -> Iterator[FlatOutputs]:
         """Yield all draws for as many rows at a time as memory allows. If one row is too much, they come in parts."""
@@ -246,10 +241,8 @@ def plan_dropout(model: nn.Module, runner: Runner, inputs: Inputs, p: float | No
     plan = DropoutPlan(frozenset(classes.intersection(_DROPOUT_MODULES)))
     last = (inputs.rows or 1) - 1
     two, three = [0, last], [last, last, 0]
-    independent = bool(
-        rows_agree(
-            lambda rows: _DryRun(model, runner, plan, rows).output, inputs, two, [three], output_comparator(model)
-        )
+    independent = rows_agree(
+        lambda rows: _DryRun(model, runner, plan, rows).output, inputs, two, [three], output_comparator(model)
     )
     trial_inputs = inputs.select(two) if independent else inputs
 
@@ -280,9 +273,7 @@ class _DryRun(TorchFunctionMode):
         self.largest = 0  # the size of the largest activation from the first dropout on
         self.side_effects = 0  # writes to the model's tensors, and random operations other than dropout
         module = functional_copy(model, train_mode=plan.train_classes)
-        self._model_storages = {
-            storage_of(tensor) for _, tensor in named_tensors(module) if tensor.layout == torch.strided
-        }
+        self._model_storages = {storage_of(tensor) for _, tensor in named_tensors(module) if _is_dense(tensor)}
         with self, plan.running(module, inputs, keep or self._record, in_place=False):
             self.output = runner(module, inputs).output
 
@@ -324,9 +315,8 @@ def _with_custom_modules(
         """Return how many dropouts run, and whether nothing else differs from the baseline."""
         if (run := try_or_none("run in train mode", lambda: _DryRun(model, runner, trial, inputs))) is None:
             return 0, False
-        return len(run.mask_shapes), run.side_effects == baseline.side_effects and nearly_equal(
-            run.output, baseline.output
-        )
+        is_same = run.side_effects == baseline.side_effects and nearly_equal(run.output, baseline.output)
+        return len(run.mask_shapes), is_same
 
     all_training = replace(plan, train_classes=plan.train_classes.union(custom))
     n_dropouts, is_harmless = try_plan(all_training)

@@ -127,10 +127,7 @@ class TrainedEnsemble(MemberMethod):
 
     needs = Needs(passes=2)
     has_members = True
-
-    @property
-    def refits(self) -> bool:
-        return True
+    refits = True
 
     @property
     def grid(self) -> list[Member]:
@@ -154,9 +151,8 @@ class TrainedEnsemble(MemberMethod):
             residuals.append(check_data(self, task, data_set))
 
         whole = data.from_all_ranks()
-        job, tensors = self._train_until_good(
-            self.job(task, whole), validation and validation.from_all_ranks(), data.ranks
-        )
+        job = self.job(task, whole)
+        tensors = self._train_until_good(job, validation and validation.from_all_ranks(), data.ranks)
         examples = None if job.weights is None else job.examples.to(self.device)
         fit = Fit(task, noise=noise, state=TrainedState(self.member_tensors(tensors, task, whole), self.seed, examples))
         self._check_members_differ(fit, whole)
@@ -174,11 +170,8 @@ class TrainedEnsemble(MemberMethod):
         """Whether the epochs and the learning rate are left for `fit` to choose."""
         return not (self.options["train_fn"] or self.options["epochs"] or self.options["lr"])
 
-    def _train_until_good(self, job: Job, validation: Data | None, ranks: Ranks) -> tuple[Job, list[MemberState]]:
-        """Train by the user's recipe, or else the checkpoints' one, or else a tuned one, which is lengthened at need.
-
-        Return the job as it was last run, and each member's tensors.
-        """
+    def _train_until_good(self, job: Job, validation: Data | None, ranks: Ranks) -> list[MemberState]:
+        """Train by the user's recipe, the checkpoints' one, or a tuned one, which gets more epochs if it underfits."""
         folder, saved = self.options["checkpoint_dir"], None
         if self._is_automatic:
             if folder is not None:
@@ -191,11 +184,11 @@ class TrainedEnsemble(MemberMethod):
             members = ranks.map_sharded("the members", self.grid, partial(train_members, job, checkpoints=checkpoints))
             problem = ranks.from_rank_zero("the members' fit", self._describe_underfit(members, job, validation))
             if problem is None:
-                return job, members
+                return members
             if job.steps is None:  # the recipe was not tuned
                 advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or leave both automatic."
                 warn(f"{problem} {advice}")
-                return job, members
+                return members
             if checkpoints and not saved:  # this fit wrote them, and they would bar any other recipe
                 checkpoints.discard(self.grid)
                 ranks.gather("the folder", None)
@@ -208,12 +201,11 @@ class TrainedEnsemble(MemberMethod):
             job = longer_job
 
     def _describe_underfit(self, members: list[MemberState], job: Job, validation: Data | None) -> str | None:
-        """Return a sentence if members are clearly worse than the model. A user's recipe is held to the mean alone."""
+        """Return a sentence if members are clearly worse than the model. Only a tuned recipe faces every measure."""
         is_tuned = job.steps is not None
         data = job.data if is_tuned or validation is None else validation
-        errors = measure_errors(
-            job, members, data, weights=job.stacked_weights(self.grid) if data is job.data else None
-        )
+        weights = job.stacked_weights(self.grid) if data is job.data else None
+        errors = measure_errors(job, members, data, weights=weights)
         by_measure, by_member = errors.members.mean(0), errors.members[:, 0]
         median_of_others = by_member.sort().values[:-1].median()
         subject, measure = "The members are clearly worse than the model", 0

@@ -13,7 +13,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -77,11 +77,8 @@ class HeadBootstrap(PostHocBootstrap):
         solution = self._solve_laplace(layer, weights, epoch, held_out, noise)
         automatic = self.options["prior_precision"] is None
         problem = RefitProblem(cache, task, solution, self.options["weights"], self.seed, automatic, data.progress)
-        changes = torch.stack(
-            data.ranks.map_sharded(
-                "the heads", range(self.n_draws), lambda members: problem.solve(members, self.n_draws)
-            )
-        )
+        solve = partial(problem.solve, n_members=self.n_draws)
+        changes = torch.stack(data.ranks.map_sharded("the heads", range(self.n_draws), solve))
         if automatic:
             changes = _centre_and_shrink(changes, epoch, task, solution.noise)
 
@@ -137,9 +134,8 @@ class HeadBootstrap(PostHocBootstrap):
         residuals = checks.finish()
 
         size = len(distinct.example_mask()) if isinstance(distinct.source, Indexed) else n_read
-        sizes, gibs, repeated = zip(
-            *data.ranks.gather("the cache's size", (size, gib, repeats is not None)), strict=True
-        )
+        by_rank = data.ranks.gather("the cache's size", (size, gib, repeats is not None))
+        sizes, gibs, repeated = zip(*by_rank, strict=True)
         self._require_cache_memory(sum(gibs), spare_gib, sum(sizes), is_exact=True)
         local = []
         if parts:
@@ -197,7 +193,7 @@ def _prior_scale_of_dense_layer(weights: Tensor, jacobian: Tensor) -> tuple[Tens
 
 
 def _centre_and_shrink(changes: Tensor, rows: Linearised, task: Task, noise: Tensor) -> Tensor:
-    """Centre the members on the trained weights, and shrink them towards those until the guard passes.
+    """Centre the members on the trained weights, and shrink them towards those until they pass Laplace's guard.
 
     The trained weights carry what a refit cannot see: weight decay, class weights, a robust loss, other rows.
     """

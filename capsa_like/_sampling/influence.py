@@ -37,7 +37,7 @@ from .._runtime.randomness import dataset_weights, generator
 from .._runtime.state import stored
 from .members import MemberMethod, MemberTensors, with_estimated_noise
 
-_GUARDED_MEMBERS = 8  # whose steps the guard tries
+_GUARDED_MEMBERS = 8  # whose steps `_with_guarded_prior` tries
 _RUINOUS_CRITERION = 50  # times what the automatic prior allows, which about doubles the model's loss
 
 
@@ -110,9 +110,8 @@ class PostHocBootstrap(MemberMethod):
         layer = LastLayer.from_spec(self.model, self.runner, fit.task, members.last_layer)
         for captured in layer.captures(inputs, fit.sites if layer.heads else None):
             draws = draws_of_heads(captured.rows, members.changes)
-            yield RowGroup(
-                captured.layout, draws, captured.layer_outputs if layer.heads else None, captured.rows.outputs
-            )
+            layer_outputs = captured.layer_outputs if layer.heads else None
+            yield RowGroup(captured.layout, draws, layer_outputs, captured.rows.outputs)
 
     def sample(self, inputs: Inputs, fit: Fit[BootstrapState]) -> Tensor:
         members = fit.state.members

@@ -109,7 +109,7 @@ def _member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Call
     """Build a loader with the batch size, the collation and the workers of the user's."""
     source, epochs = data.source, _Epochs(data, weights, generator(seed, "order"), on_epoch)
     if not isinstance(source, Indexed):
-        stream = _SizedStream(epochs) if isinstance(source, Sequence) else _Stream(epochs)
+        stream = _SizedStream(epochs.batches, len(source)) if isinstance(source, Sequence) else _Stream(epochs)
         loader = MemberLoader(stream, batch_size=None, collate_fn=lambda batch: batch)
     elif source.batch_size is None:
         sampler = _Repeatable(epochs.shuffled_groups, len(source.groups))
@@ -153,9 +153,8 @@ class _Epochs:
         groups = self.data.source.epoch()
         if self.weights is not None:
             drawn = self.weights[list(itertools.chain(*groups))]
-            repeats = iter(
-                random_round(drawn * (len(drawn) / drawn.sum()), self._order).tolist()
-            )  # epochs keep their length
+            drawn = drawn * (len(drawn) / drawn.sum())  # epochs keep their length
+            repeats = iter(random_round(drawn, self._order).tolist())
             groups = [[index for index in group for _ in range(next(repeats))] for group in groups]
         return filter(None, groups)
 
@@ -220,10 +219,8 @@ class _Stream(IterableDataset[Any]):
         return self._epochs.batches()
 
 
-class _SizedStream(_Stream):
-    def __len__(self) -> int:
-        assert isinstance(self._epochs.data.source, Sequence)
-        return len(self._epochs.data.source)
+class _SizedStream(_Repeatable, IterableDataset[Any]):
+    pass
 
 
 def _select_rows(raw: Any, rows: list[int], count: int) -> Any:

@@ -56,11 +56,9 @@ def train_alone(job: Job, member: Member, *, numpy_masks: bool) -> MemberState:
                 if not (job.task.likelihood.must_be_finite(flat.outputs).isfinite() & (flat.noise > 0)).all():
                     raise _diverged(job, member, epoch)
                 targets, keep = flat_targets(job.task, batch, flat)
-                w = (
-                    keep.to(targets)
-                    if weights is None
-                    else keep * weights[batch.example_of_each_position(len(keep))].to(targets)
-                )
+                w = keep.to(targets)
+                if weights is not None:
+                    w = w * weights[batch.example_of_each_position(len(keep))].to(targets)
                 optimiser.zero_grad()
                 _weighted_loss(job.task, flat, targets, _loss_weights(w, keep)).backward()
                 optimiser.param_groups[0]["lr"] = next(rates)

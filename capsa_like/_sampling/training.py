@@ -34,7 +34,7 @@ ERROR_MEASURES = ("mean", "median", "class-balanced")
 _RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 _RATE_TRIAL_STEPS = 200  # of the trials that choose the rate, unless one epoch has more
 _PATIENCE_STEPS = 1000  # below these, a trial that gains nothing may only be too short
-_MAX_STEPS = 2**13  # unless `_MOST_EPOCHS` have more
+_MAX_STEPS = 2**13  # unless `_MAX_EPOCHS` have more
 _MAX_EPOCHS = 160
 _GOOD_ENOUGH = 1.1  # the trial members' error over the model's, at which the search stops
 _SMALL_TRIAL_MEMBERS = 2  # so that one lucky start does not decide
@@ -143,9 +143,9 @@ def measure_errors(
     for batch in data:
         flat = [task.read(returned) for returned in job.runner.run_each(modules, batch.inputs)]
         targets, keep = flat_targets(task, batch, flat[0])
-        chosen = sample.choose(
-            keep if only is None else keep & only[batch.example_of_each_position(len(keep))].to(keep.device)
-        )
+        if only is not None:
+            keep = keep & only[batch.example_of_each_position(len(keep))].to(keep.device)
+        chosen = sample.choose(keep)
         outputs = torch.stack([of_module.outputs[chosen] for of_module in flat])
         columns = _targets_and_errors(task.likelihood, outputs, targets[chosen])
         batch_weights = torch.ones_like(columns[2:])

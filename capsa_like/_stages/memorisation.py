@@ -3,7 +3,7 @@
 Two kernel ridge regressions on a sample of the rows give leave-one-out (LOO) errors in closed form:
 
 - The model's own tangent kernel tests it: where even that cannot predict a left-out row as well as the model fits the
-  row, the fit is memory. That kernel has seen the rows, so it understates the error on new ones.
+  row, the model has memorised it. That kernel has seen the rows, so it understates the error on new ones.
 - A Matérn kernel on the inputs has not seen them, so it serves as a baseline, and caps the estimate.
 
 Shapes: N rows, C outputs, and K columns of targets, which are the outputs at some of a row's positions.
@@ -132,7 +132,7 @@ def error_on_new_rows(
     subset = slice(max(_MIN_GRADIENT_ROWS, budgets.TANGENT_KERNEL // _n_weights(model)))
     if (gradients := _gradient_sketches(model, runner, rows.inputs[subset])) is None:
         return None
-    tangent = _Kernel.of(gradients @ gradients.T)
+    tangent = _Kernel(gradients @ gradients.T)
     if is_exact:
         errors = tangent.matched_loo_errors(targets[subset].flatten(1), residuals.flatten(1).square().mean(0))
     else:
@@ -185,17 +185,13 @@ def _few_rows_factor(n_rows: int, optimism: float) -> float:
     return 1 + optimism * max(1 / n_rows - 1 / _ENOUGH_TARGETS, 0)
 
 
-@dataclass(frozen=True)
 class _Kernel:
     """The eigenvalues, rising, and the eigenvectors of a kernel matrix (N, N). They are in float64, on the CPU."""
 
-    values: Tensor
-    vectors: Tensor
-
-    @classmethod
-    def of(cls, matrix: Tensor) -> "_Kernel":
-        values, vectors = torch.linalg.eigh(matrix / matrix.diagonal().mean().clamp(min=1e-300))
-        return cls(values.clamp(min=0), vectors)
+    def __init__(self, matrix: Tensor):
+        values, self.vectors = torch.linalg.eigh(matrix / matrix.diagonal().mean().clamp(min=1e-300))
+        self.values: Tensor = values.clamp(min=0)
+        self._band_edges = [2 + int(share * (len(values) - 2)) for share in _BAND_EDGES]
 
     def loo_errors(self, targets: Tensor) -> Tensor:
         """Return the mean squared LOO error of ridge regression on each column of (N, K), under its best ridge."""
@@ -223,7 +219,7 @@ class _Kernel:
 
         The very top is left out, since the last steps of training leave an error there that new rows have too.
         """
-        top = self.vectors[:, -self._band_edges()[0] :]
+        top = self.vectors[:, -self._band_edges[0] :]
         energies = self._band_energies(residuals - top @ (top.T @ residuals))[:, 1:]
         z = _z_scores(energies / energies.sum(1, keepdim=True))
         return float(z[:-2].clamp(max=0).square().sum() + z[-2:].clamp(min=0).square().sum())
@@ -232,10 +228,7 @@ class _Kernel:
         """Return the residuals' energy in each band, and below it that under random signs, which keep fresh noise."""
         flips = torch.randint(2, (_N_SIGN_FLIPS, len(residuals), 1), generator=generator(0, "signs"), device="cpu")
         energy = (self.vectors.T @ torch.cat([residuals[None], (2 * flips - 1) * residuals])).square().sum(2).flip(1)
-        return torch.stack([band.sum(1) for band in energy.tensor_split(self._band_edges(), 1)], 1)
-
-    def _band_edges(self) -> list[int]:
-        return [2 + int(share * (len(self.values) - 2)) for share in _BAND_EDGES]
+        return torch.stack([band.sum(1) for band in energy.tensor_split(self._band_edges, 1)], 1)
 
 
 def _z_scores(energies: Tensor) -> Tensor:
@@ -248,7 +241,7 @@ def _matern_loo_errors(inputs: Tensor, targets: Tensor) -> Tensor:
     """Return the LOO errors (K,) of a Matérn 3/2 kernel on inputs (N, D), under each column's best length scale."""
     distances = torch.cdist(inputs, inputs)
     distances *= 3**0.5 / distances[distances > 0].median().nan_to_num(1)
-    kernels = (_Kernel.of((1 + distances / length) * (-distances / length).exp()) for length in _LENGTH_SCALES)
+    kernels = (_Kernel((1 + distances / length) * (-distances / length).exp()) for length in _LENGTH_SCALES)
     return torch.stack([kernel.loo_errors(targets) for kernel in kernels]).amin(0)
 
 

@@ -22,6 +22,7 @@ from .._core.pipeline import Pipeline
 from .._core.stage import Learner, ObservedBatch, Sets, Stage
 from .._errors import OptionError
 from .._likelihoods.noise import solve_noise, squared_residuals
+from .._likelihoods.poisson import negative_binomial_nll
 from .._runtime import budgets
 from .._runtime.state import stored
 from . import cross_validation as cv
@@ -138,9 +139,8 @@ class NoiseCalibrator(Learner):
         layers, is_scored = observed.layers, held_out == (self._held_out is not None)
         if (sample := self._sample if is_scored else self._training_sample) is None:
             return
-        at = observed.labelled[
-            sample.choose(len(observed.labelled), min(layers.features.shape[1], budgets.MAX_FEATURES))
-        ]
+        n_features = min(layers.features.shape[1], budgets.MAX_FEATURES)
+        at = observed.labelled[sample.choose(len(observed.labelled), n_features)]
         if not len(at):
             return
         ids, targets = observed.ids_at(at), observed.targets[at]
@@ -247,7 +247,7 @@ def _principal_components(features: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _limits(logs: Tensor) -> Tensor:
-    """Return where the log factors (..., N, C) stop changing. Too small a noise costs more than too large a one."""
+    """Return the quantiles at which log factors (..., N, C) are clamped. Too small a noise is the worse error."""
     low = min(0.4, max(_EXTREME_SHARE, _MIN_QUIET_ROWS / logs.shape[-2]))
     return logs.quantile(logs.new_tensor([low, 1 - _EXTREME_SHARE]), -2)
 
@@ -284,23 +284,20 @@ def _posterior_powers(rows: _ScoredRows, logs: Tensor) -> Tensor:
 
 
 def _count_candidates(rows: _ScoredRows) -> dict[str, Candidate]:
-    poisson = _negative_binomial_nll(rows, 1.0, 0.0)
+    poisson = _count_nll(rows, 1.0, 0.0)
     losses = torch.empty_like(poisson)
     for fold in cv.make_folds(rows.ids):
-        losses[fold] = _negative_binomial_nll(rows[fold], *_fit_dispersion(rows[~fold]))
+        losses[fold] = _count_nll(rows[fold], *_fit_dispersion(rows[~fold]))
     gain, quadratic = _fit_dispersion(rows)
     dispersion = Candidate(NoiseScaling(gain, quadratic=quadratic), losses, _DISPERSION_NATS)
     return {"none": Candidate(None, poisson), "dispersion": dispersion}
 
 
-def _negative_binomial_nll(rows: _ScoredRows, gain: Tensor | float, quadratic: Tensor | float) -> Tensor:
+def _count_nll(rows: _ScoredRows, gain: Tensor | float, quadratic: Tensor | float) -> Tensor:
     """Return the NLL at each position, under the variance rate · (gain + quadratic · rate) + epistemic."""
     rate, counts = rows.noise.clamp(min=1e-30), rows.targets.nan_to_num()
     excess = (gain - 1 + quadratic * rate + rows.epistemic / rate).clamp(min=1e-8)
-    shape = rate / excess
-    log_binomial = (counts + shape).lgamma() - shape.lgamma() - (counts + 1).lgamma()
-    nll = (shape + counts) * excess.log1p() - counts * excess.log() - log_binomial
-    return nll.masked_fill(rows.targets.isnan(), 0).sum(1)
+    return negative_binomial_nll(counts, rate / excess, excess).masked_fill(rows.targets.isnan(), 0).sum(1)
 
 
 def _fit_dispersion(rows: _ScoredRows) -> tuple[Tensor, Tensor]:
@@ -315,7 +312,7 @@ def _fit_dispersion(rows: _ScoredRows) -> tuple[Tensor, Tensor]:
 
     def objective() -> Tensor:
         optimiser.zero_grad()
-        value = (_negative_binomial_nll(rows, *terms(logs)).sum() + (logs / 4).square().sum() / 2) / len(rows.noise)
+        value = (_count_nll(rows, *terms(logs)).sum() + (logs / 4).square().sum() / 2) / len(rows.noise)
         value.backward()
         return value.detach()
 
