@@ -209,12 +209,8 @@ class ConformalRule(Rule):
             return []
         if self.by == "overall" or self.joint or (self.by is None and layout.one_position_per_row):
             return []
-        if (
-            self.by == "class"
-            and layout.axis is None
-            and not layout.one_position_per_row
-            and view.likelihood.has_class_axis()
-        ):
+        axis_is_unknown = layout.axis is None and not layout.one_position_per_row and view.likelihood.has_class_axis()
+        if self.by == "class" and axis_is_unknown:
             raise OptionError(f"The result does not say which axis of {layout.shape} has the labels. Pass class_dim.")
         return [layout.n_outputs] if is_categorical(out) else [layout.n_outputs, 2]
 
@@ -239,10 +235,10 @@ class ConformalRule(Rule):
         needed = min_rows_conformal(alpha)
 
         def threshold_of(index: Tensor) -> Threshold | None:
-            if (
-                len(index) < needed
-                or effective_size((part := scored.select(index)).row_weights(weights)) < needed - 1e-9
-            ):
+            if len(index) < needed:
+                return None
+            part = scored.select(index)
+            if effective_size(part.row_weights(weights)) < needed - 1e-9:
                 return None
             # A large object is covered both as one row and by its number of pixels.
             return max(part.threshold(weights, alpha), part.threshold(weights, alpha, per_target=True))

@@ -32,7 +32,7 @@ from .exchangeability import (
     snap_ties,
     tie_intervals,
 )
-from .result_view import UNCERTAINTY, ResultView, Score, TextView, check_score, require_finite_scores
+from .result_view import UNCERTAINTY, ResultView, Score, TextView, check_score, require_finite
 from .rule import Calibrated, Signature
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class DriftMonitor(Calibrated[_State]):
             raise DataError(f"{self!r} needs at least {_MIN_ROWS} held-out rows, but there are {len(view)}.")
         names = _default_scores(view) if self.score is None else [_CUSTOM]
         axis = _find_output_axis(view) if self.score is None else None
-        scores = np.stack([require_finite_scores(self._score(view, name)).numpy() for name in names], 1)
+        scores = np.stack([require_finite(self._score(view, name)).numpy() for name in names], 1)
         jitter = _JITTER * scores.std(0) + _ROUNDING * np.abs(scores).mean(0) + 1e-30
         ties = [tie_intervals(column, width) for column, width in zip(scores.T, jitter, strict=True)]
         scores = snap_ties(scores, ties)
@@ -305,10 +305,8 @@ class DriftMonitor(Calibrated[_State]):
                 start, cause = leading[last].start, _event_name(leading[last].event, outputs)
             else:
                 k = log_wealth[last].argmax()
-                start, cause = (
-                    int(martingale.best_start[k, martingale.log_wealth[k].argmax()]),
-                    reference.score_names[k],
-                )
+                best_bet = martingale.log_wealth[k].argmax()
+                start, cause = int(martingale.best_start[k, best_bet]), reference.score_names[k]
             alarm = _Alarm(int(rows[last]), start * reference.thinning, cause)
 
         stride = stream.stride

@@ -261,9 +261,8 @@ def estimate_thinning(scores: np.ndarray, logits: np.ndarray, classes: np.ndarra
         # A small class could pass for near-copies. Without its top logit, a row is no closer to others of its class.
         logits = np.where(logits == logits.max(1, keepdims=True), np.median(logits, 1, keepdims=True), logits)
     logits = logits[:, :: max(1, math.ceil(logits.shape[1] / _MAX_COLUMNS))]
-    design_effect = max(
-        _autocorrelation_time(scores, logits, classes), _mean_cluster_size(np.column_stack([scores, logits]))
-    )
+    cluster_size = _mean_cluster_size(np.column_stack([scores, logits]))
+    design_effect = max(_autocorrelation_time(scores, logits, classes), cluster_size)
     if design_effect < _MIN_DESIGN_EFFECT:
         return 1
     design_effect *= 1 + (_SHORT_SERIES * design_effect / len(scores)) ** 2
@@ -275,21 +274,19 @@ def _autocorrelation_time(scores: np.ndarray, logits: np.ndarray, classes: np.nd
     if any(_is_monotone(score, classes) for score in scores.T):
         return 1.0  # sorted by a score, so the order says nothing of how they arrived
     series = [_ranks(columns) for columns in (*scores.T[..., None], logits) if columns.size]
-    is_sorted = classes is not None and _in_blocks(classes)
-    if classes is not None:
-        if is_sorted:
-            series = [_centred_by_class(columns, classes) for columns in series]
-        else:  # random codes of the classes correlate as often as the classes agree
-            codes = np.random.default_rng(0).standard_normal((classes.max() + 1, _MAX_COLUMNS))[classes]
-            series.append(codes - codes[0])
+    is_sorted = False
+    if classes is not None and _in_blocks(classes):
+        is_sorted, series = True, [_centred_by_class(columns, classes) for columns in series]
+    elif classes is not None:  # random codes of the classes correlate as often as the classes agree
+        codes = np.random.default_rng(0).standard_normal((classes.max() + 1, _MAX_COLUMNS))[classes]
+        series.append(codes - codes[0])
     n, longest = len(scores), 1.0
     basis = np.linalg.qr(np.vander(np.linspace(-1, 1, n), _TREND_DEGREE + 1))[0]
+    series = [columns for columns in series if columns.any()]
     residuals = [columns - basis @ (basis.T @ columns) for columns in series]  # sorting by length leaves a trend
-    varying = [
-        (residual, columns.var(0).sum()) for residual, columns in zip(residuals, series, strict=True) if columns.any()
-    ]
-    is_sorted |= any(residual.var(0).sum() < (1 - _STRONG_TREND) * variance for residual, variance in varying)
-    for residual, _ in varying:
+    for residual, columns in zip(residuals, series, strict=True):
+        is_sorted |= residual.var(0).sum() < (1 - _STRONG_TREND) * columns.var(0).sum()
+    for residual in residuals:
         rho = _autocorrelation(residual)
         significant = rho[0] > 4 / math.sqrt(n) or rho[:8].sum() > 5 * math.sqrt(8 / n)
         if significant and (rho[0] > _STRONG_CORRELATION or not is_sorted):  # sorting leaves a weak correlation behind

@@ -20,7 +20,7 @@ from .._likelihoods.inference import infer_from_outputs, infer_from_targets
 from .._likelihoods.likelihood import OUT_OF_SCOPE, Likelihood, likelihood_named, likelihood_of
 from .._model.inputs import expand_mask
 from .._text.confidence import Confidence
-from .._text.generation import is_binary, join_generations, origin_of, quality_of
+from .._text.generation import join_generations, origin_of
 from .._tools.results import decompose
 
 Score = str | Callable[[Any], Any] | None
@@ -136,12 +136,6 @@ class TextView(ResultView):
         check_choice("score", score, scores)
         return scores[score].to("cpu", torch.float64)
 
-    def errors(self, correct: Any) -> tuple[Tensor, Tensor]:
-        """Return which answers are wrong, and which are labelled."""
-        if not is_binary(quality := quality_of(correct, len(self))):
-            raise DataError("A rule counts errors, so each answer is right or wrong. Pass, say, quality >= 0.5.")
-        return quality == 0, ~quality.isnan()
-
 
 def _result_from_logits(raw: Any, task: str, class_dim: int | None) -> UncertaintyOutput:
     """Make a result of one draw. A regression's variance is taken as 1, so its intervals all have one width."""
@@ -151,15 +145,14 @@ def _result_from_logits(raw: Any, task: str, class_dim: int | None) -> Uncertain
             f"Bare logits must be floats with the rows on axis 0, but these are {outputs.dtype} of shape "
             f"{tuple(outputs.shape)}. Give one row as in logits[:1]."
         )
-    if likelihood_named(task).family is not Family.MOMENTS and _are_probabilities(outputs, class_dim):
+    likelihood = likelihood_named(task)
+    if likelihood.family is not Family.MOMENTS and _are_probabilities(outputs, class_dim):
         raise DataError(
             "These values all lie between 0 and 1, so they look like probabilities, but a rule takes logits. Pass the "
             "model's outputs before the softmax or the sigmoid."
         )
-    variance = 1.0 if likelihood_named(task).fits_noise else None
-    out = decompose(
-        outputs[None], sources=["model"], task=likelihood_named(task), class_dim=class_dim, variance=variance
-    )
+    variance = 1.0 if likelihood.fits_noise else None
+    out = decompose(outputs[None], sources=["model"], task=likelihood, class_dim=class_dim, variance=variance)
     return with_fields(out, method="bare logits")
 
 
@@ -210,7 +203,7 @@ def check_score(score: Any) -> Score:
     return score
 
 
-def require_finite_scores(scores: Tensor) -> Tensor:
+def require_finite(scores: Tensor) -> Tensor:
     if rows := scores.isfinite().logical_not().nonzero()[:, 0].tolist():
         raise DataError(f"The score is NaN or infinite in {len(rows)} held-out rows, first in row {rows[0]}.")
     return scores

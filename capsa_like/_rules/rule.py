@@ -172,9 +172,8 @@ class Calibrated(Generic[State]):
         return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        defaults = {
-            name: option.default for name, option in inspect.signature(self._library_class()).parameters.items()
-        }
+        options = inspect.signature(self._library_class()).parameters
+        defaults = {name: option.default for name, option in options.items()}
         attributes = defaults | self._old_defaults | attributes
         stored = attributes.pop("_state", None)
         before_0_9 = {"margin": attributes.pop("_margin", 0.0), "origin": attributes.pop("_origin", None)}

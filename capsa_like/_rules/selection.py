@@ -18,8 +18,9 @@ from torch import Tensor
 from .._core.labelled import Labelled, flatten_rows, has_real_targets, log_probabilities, require_means
 from .._errors import DataError, OptionError, check_each_positive, check_fraction, warn
 from .._text.confidence import Confidence
+from .._text.generation import is_binary, quality_of
 from .._tools.canvas import TOP_PROBABILITY, Mark
-from .result_view import UNCERTAINTY, ResultView, Score, TextView, check_score, require_finite_scores
+from .result_view import UNCERTAINTY, ResultView, Score, TextView, check_score, require_finite
 from .rule import GroupFit, Rule, RuleState
 from .thresholds import (
     Threshold,
@@ -112,7 +113,7 @@ class AbstentionRule(Rule):
         view = self._calibration_view(out, targets, mask)
         uses_novelty = self.score is None and view.out.novelty is not None
         wrong, labelled = self._errors(view, targets, ignore_index)
-        scores = require_finite_scores(self._scores(view, uses_novelty))
+        scores = require_finite(self._scores(view, uses_novelty))
 
         def fit_group(rows: Tensor, row_weights: Tensor, where: str) -> GroupFit:
             if self.answer_share is not None:
@@ -189,15 +190,19 @@ class AbstentionRule(Rule):
                     "The Confidence was fitted on these answers, so the threshold would be optimistic. Fit the rule on "
                     "separate calibration data."
                 )
-            return (no_rows, no_rows) if targets is None else view.errors(targets)
         if targets is None:
             return no_rows, no_rows
+        if isinstance(view, TextView):
+            if not is_binary(quality := quality_of(targets, len(view))):
+                raise DataError("A rule counts errors, so each answer is right or wrong. Pass, say, quality >= 0.5.")
+            return quality == 0, ~quality.isnan()
         labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
         if self.max_error is None and (self.tolerance is not None) != labelled.is_regression:
             return no_rows, no_rows  # only the summary would have used them
         return self._wrong(labelled), labelled.labelled_rows
 
     def _wrong(self, labelled: Labelled) -> Tensor:
+        """Mark the rows that are out of scope, or have a wrong label or a miss beyond the tolerance."""
         require_means(labelled.out, "AbstentionRule")
         if labelled.is_regression != (self.tolerance is not None):
             raise OptionError(
@@ -280,7 +285,7 @@ class NoveltyRule(Rule):
         view = self._calibration_view(out, targets, mask)
         fallback = "epistemic" if view.out.epistemic.any() else "total"
         default = fallback if view.out.novelty is None else "novelty"
-        scores = require_finite_scores(view.row_scores(self.score or default))
+        scores = require_finite(view.row_scores(self.score or default))
         in_scope = torch.ones_like(scores, dtype=torch.bool)
         if targets is not None:
             in_scope = ~Labelled.of(view.out, targets).out_of_scope.view(len(view), -1).any(1)

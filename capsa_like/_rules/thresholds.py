@@ -108,9 +108,7 @@ def selective_threshold(scores: Tensor, wrong: Tensor, weights: Tensor, max_erro
     those that it accepts.
     """
     n = len(scores)
-    n_starts = next(
-        m for m in range(_MAX_STARTS, 0, -1) if min_rows_selective(max_error, delta / m) <= n / 2 ** (m - 1)
-    )
+    n_starts = max(m for m in range(1, _MAX_STARTS + 1) if min_rows_selective(max_error, delta / m) <= n / 2 ** (m - 1))
     first = min_rows_selective(max_error, delta / n_starts)
     starts = [round(first * (n / first) ** (step / n_starts)) for step in range(n_starts)]
 
