@@ -92,9 +92,7 @@ def check_wrapper(wrap: Callable[..., Any], example: tuple[nn.Module, Tensor, Te
                 except Exception as error:  # each is reported below
                     broken.setdefault(promise, error)
     if broken:
-        lines = (
-            f"- {promise}: {type(error).__name__}: {' '.join(str(error).split())}" for promise, error in broken.items()
-        )
+        lines = [f"- {name}: {type(error).__name__}: {' '.join(str(error).split())}" for name, error in broken.items()]
         raise AssertionError("The wrapper breaks these promises:\n" + "\n".join(lines)) from next(iter(broken.values()))
 
 

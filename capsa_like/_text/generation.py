@@ -10,7 +10,7 @@ A sum over tokens punishes a long answer for its length, and a mean favours a sh
 import html
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -75,7 +75,7 @@ class Generation:
     uncertainty: Tensor
     prompt_length: int
     pad_token_id: int
-    output: Any = field(default=None)
+    output: Any = None
 
     def text(self, tokenizer: Any) -> list[str]:
         """Each answer as a string, without its prompt or any special token.
@@ -133,9 +133,6 @@ class Generation:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"output": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
 
     def __repr__(self) -> str:
         means = ", ".join(f"{name} {values.mean():.3g}" for name, values in self.scores.items())

@@ -10,7 +10,7 @@ Results are flat: P counts the real tokens of all answers, row after row, and C 
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -50,9 +50,7 @@ class AnswerBatch:
     rows: list[int]  # each answer's row in the batch that this was split from
 
     @classmethod
-    def of(
-        cls, model: LanguageModel, arguments: Mapping[str, Any], first_tokens: Tensor, answers: Tensor
-    ) -> "AnswerBatch":
+    def of(cls, model: LanguageModel, arguments: Mapping[str, Any], first_tokens: Tensor, answers: Tensor) -> Self:
         dropped = (*_OUTPUT_OPTIONS, "decoder_input_ids")
         kwargs = {name: value for name, value in arguments.items() if value is not None and name not in dropped}
         if model.is_causal and not kwargs.keys() & TEXT_INPUTS:

@@ -6,7 +6,6 @@ where u runs over the directions in which the likelihood is sensitive to the out
 solves for each vector (H + δI)⁻¹ Jᵀu of the rows to explain, and takes its product with every training gradient.
 """
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -119,7 +118,6 @@ def top_attributions(
     References:
         Koh and Liang (2017), Understanding Black-box Predictions via Influence Functions.
     """
-
     k = check_integer("k", k, minimum=1)
 
     def top_shares(contributions: Contributions, n_rows: int, n_examples: int) -> list[Tensor]:
@@ -169,9 +167,8 @@ def _attribute(
         dtype = statistics_dtype(placement(method.model)[1])
         for group in _solved_groups(method, fit.task, gradients, rows):
             with estimator.seeded():  # every group meets the same augmentation
-                shares, *others = reduce(
-                    _contributions(gradients, group, distinct, repeats), group.n_rows, len(examples)
-                )
+                contributions = _contributions(gradients, group, distinct, repeats)
+                shares, *others = reduce(contributions, len(group.vectors_per_row), len(examples))
             results.append([shares.to(dtype), *others])
     return list(map(torch.cat, zip(*results, strict=True)))
 
@@ -195,17 +192,14 @@ class _SolvedRows:
 
     vectors: list[Tensor]
     """One tensor for each block of the posterior, with the vectors on axis 0."""
-    row_of_vector: Tensor
-    n_rows: int
+    vectors_per_row: list[int]
 
     @classmethod
-    def join(cls, parts: list["_SolvedRows"]) -> "_SolvedRows":
+    def join(cls, parts: list[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        *starts, n_rows = itertools.accumulate((part.n_rows for part in parts), initial=0)
         vectors = list(map(torch.cat, zip(*(part.vectors for part in parts), strict=True)))
-        rows = [part.row_of_vector + start for part, start in zip(parts, starts, strict=True)]
-        return cls(vectors, torch.cat(rows), n_rows)
+        return cls(vectors, [count for part in parts for count in part.vectors_per_row])
 
 
 def _solved_groups(method: Method, task: Task, gradients: Gradients, batches: Iterable[Batch]) -> Iterator[_SolvedRows]:
@@ -222,12 +216,11 @@ def _solved_groups(method: Method, task: Task, gradients: Gradients, batches: It
                     f"Attributing {n_rows} row(s) of {per_row:,} outputs needs {needed:,.2f} GiB, and the limit is "
                     f"{limit:g}. Use output_fn to pick fewer outputs, fewer layers, or a larger max_memory_gib."
                 )
-            if pending and sum(len(part.row_of_vector) for part in pending) + n_rows * per_row > max_vectors:
+            if pending and sum(len(part.vectors[0]) for part in pending) + n_rows * per_row > max_vectors:
                 yield _SolvedRows.join(pending)
                 pending = []
             vectors = gradients.posterior.solve_in_place(gradients.of_outputs(inputs))
-            row_of_vector = torch.arange(n_rows, device=zeros[0].device).repeat_interleave(per_row)
-            pending.append(_SolvedRows(vectors, row_of_vector, n_rows))
+            pending.append(_SolvedRows(vectors, [per_row] * n_rows))
     yield _SolvedRows.join(pending)
 
 
@@ -245,10 +238,11 @@ def _split_batch(method: Method, task: Task, inputs: Inputs, max_vectors: int) -
 
 def _contributions(gradients: Gradients, rows: _SolvedRows, data: Data, repeats: Tensor | None) -> Contributions:
     """Yield Σᵤ (uᵀdᵢ)² in float64. An example that an epoch `repeats` has that many times the effect dᵢ."""
+    row_of_vector = torch.repeat_interleave(torch.tensor(rows.vectors_per_row, device=rows.vectors[0].device))
     for batch, pieces in gradients.of_examples(data):
         assert batch.examples is not None
         examples = batch.examples.sort().values
-        effects = rows.vectors[0].new_zeros(len(rows.row_of_vector), len(examples), dtype=torch.float64)
+        effects = rows.vectors[0].new_zeros(len(row_of_vector), len(examples), dtype=torch.float64)
         for owners, jacobians in pieces:
             columns = torch.searchsorted(examples, owners.flatten().contiguous()).to(effects.device)
             for vectors, jacobian in zip(rows.vectors, jacobians, strict=True):
@@ -256,10 +250,8 @@ def _contributions(gradients: Gradients, rows: _SolvedRows, data: Data, repeats:
                     effects.index_add_(1, columns, jacobian.dots(vectors).flatten(1).double())
         if repeats is not None:
             effects *= repeats[examples].to(effects)
-        yield (
-            examples,
-            effects.new_zeros(rows.n_rows, len(examples)).index_add_(0, rows.row_of_vector, effects.square()),
-        )
+        terms = effects.new_zeros(len(rows.vectors_per_row), len(examples))
+        yield examples, terms.index_add_(0, row_of_vector, effects.square())
 
 
 @registry.pickled
@@ -352,9 +344,8 @@ class Datamodel:
             drawn = [example_weights(weights, n_examples, seed, draw) for draw in range(n_draws)[part]]
             margins.append(self(torch.stack(drawn)))
         layout = Layout(tuple(self.bias.shape), None)
-        return layout.restore_output(
-            split_uncertainty(Draws(layout.flatten(torch.cat(margins)), ["bootstrap"]), Binary())
-        )
+        draws = Draws(layout.flatten(torch.cat(margins)), ["bootstrap"])
+        return layout.restore_output(split_uncertainty(draws, Binary()))
 
     def save(self, path: files.FilePath) -> None:
         """Write one safetensors file, for [`load`][capsa_like.load].
@@ -368,7 +359,7 @@ class Datamodel:
         return "Datamodel({:,} training examples, {:,} rows)".format(*self.coefficients.shape)
 
 
-def _ridge(inputs: Tensor, targets: Tensor, penalty: float | None) -> tuple[Tensor, Tensor]:
+def _ridge(inputs: Tensor, targets: Tensor, penalty: Tensor | float | None) -> tuple[Tensor, Tensor]:
     """Regress targets (N, T) on inputs (N, D), and return the coefficients (D, T) and the intercepts (T,).
 
     Without a `penalty`, each target gets the one with the least leave-one-out error, which one SVD gives for all.
@@ -384,11 +375,10 @@ def _ridge(inputs: Tensor, targets: Tensor, penalty: float | None) -> tuple[Tens
         leverage = left.square() @ shrinkage + 1 / len(inputs)
         return ((targets - target_mean - left @ (shrinkage * rotated)) / (1 - leverage)).square().sum(0)
 
-    penalties: Tensor | float | None = penalty
-    if penalties is None:
+    if penalty is None:
         grid = eigenvalues.mean() * torch.logspace(-6, 3, 28, dtype=inputs.dtype, device=inputs.device)
-        penalties = grid[torch.stack(list(map(loo_error, grid))).argmin(0)]
-    coefficients = right.T @ (singular / (eigenvalues + penalties) * rotated)
+        penalty = grid[torch.stack(list(map(loo_error, grid))).argmin(0)]
+    coefficients = right.T @ (singular / (eigenvalues + penalty) * rotated)
     return coefficients, target_mean - input_mean @ coefficients
 
 

@@ -109,9 +109,8 @@ def compare(
         held_out = first.read_labelled(data, None, batch_size, collate_fn, progress, name="held-out data")
         held_out = held_out.as_in_a_loop().without_repeats()[0]
         batch_fns = [(name, wrapped.batch_fn) for name, run in runs.items() for wrapped in run]
-        held_out.reader.other_batch_fns = [
-            (name, fn) for name, fn in batch_fns if fn not in (None, first_run[0].batch_fn)
-        ]
+        first_batch_fn = first_run[0].batch_fn
+        held_out.reader.other_batch_fns = [(name, fn) for name, fn in batch_fns if fn not in (None, first_batch_fn)]
         held_out.split_for(first.method.models[0], first.method.runner)
         batch = held_out.preview()[0]
         if batch.targets is None:
@@ -126,9 +125,9 @@ def compare(
         likelihoods = {name: {task.likelihood for task in run} for name, run in tasks.items()}
         if len(set().union(*likelihoods.values())) > 1:
             raise DataError(f"The wrappers have different tasks: {likelihoods}.")
-        evaluators: dict[str, list[_Evaluator]] = {}
         per_model = {id(estimator_of(wrapped).method.models[0]): wrapped for wrapped in first_run}.values()
         task = tasks[first_name][0]
+        evaluators: dict[str, list[_Evaluator]] = {}
         evaluators[_BARE_ROW] = [_BareEvaluator(wrapped, task, ignore_index, metrics) for wrapped in per_model]
         for name, run in runs.items():
             pairs = zip(run, tasks[name], strict=True)

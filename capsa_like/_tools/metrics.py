@@ -7,7 +7,6 @@ order of the rows.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 from typing import Any, Self
 
 import torch
@@ -156,7 +155,7 @@ class Scores:
 
     def metrics(self, max_risk: float = _DEFAULT_RISK) -> dict[str, float]:
         """Compute the metrics of `evaluate` that need only the targets."""
-        risks, means = self.risks(), _mean_losses(self.losses)
+        risks, means = self.risks(), _mean_losses(self.losses)  # `risks` raises if there are no predictions
         if self.regression:
             return means
         confidence, accuracy, shares = self.equal_mass_bins()
@@ -184,16 +183,12 @@ class Scores:
         confidence, accuracy = torch.stack([part.mean(1) for part in bins], 1)
         return confidence, accuracy, errors.new_tensor([part.shape[1] / len(errors) for part in bins])
 
-    def interval_coverage(self, level: float) -> float:
-        """Return the share of real targets inside the central Gaussian interval of that level."""
-        return float((self.error <= NormalDist().inv_cdf((1 + level) / 2) ** 2 * self.uncertainty).double().mean())
-
     def _sorted(self) -> tuple[Tensor, Tensor]:
         """Return the uncertainties in rising order, and their errors. Tied predictions share their mean error."""
         if not len(self.error):
             raise DataError("Every target is -100, NaN or padding, which means that it is ignored.")
         levels, tie, counts = self.uncertainty.unique(return_inverse=True, return_counts=True)
-        errors = torch.zeros_like(levels).index_add_(0, tie, self.error) / counts
+        errors = tie.bincount(self.error) / counts
         return levels.repeat_interleave(counts), errors.repeat_interleave(counts)
 
     def _coverage_at_risk(self, max_risk: float) -> float:

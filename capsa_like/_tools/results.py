@@ -81,9 +81,8 @@ def decompose(
     draws = draws.to(statistics_dtype(draws.dtype))
     noise = _check_variance(variance, draws, likelihood)
     flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
-    return likelihood.with_layout(
-        layout.restore_output(split_with_measure(flat, likelihood, checked_measure(measure, likelihood))), layout
-    )
+    out = split_with_measure(flat, likelihood, checked_measure(measure, likelihood))
+    return likelihood.with_layout(layout.restore_output(out), layout)
 
 
 def _class_axis(shape: tuple[int, ...], class_dim: int | None, likelihood: Likelihood) -> int | None:

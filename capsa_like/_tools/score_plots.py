@@ -71,7 +71,8 @@ def plot_reliability(
     metrics = scores.metrics()
     if scores.regression:
         nominal = scores.error.new_tensor([level / 20 for level in range(1, 20)])
-        observed = nominal.new_tensor([scores.interval_coverage(level) for level in nominal.tolist()])
+        z_scores = [NormalDist().inv_cdf((1 + level) / 2) for level in nominal.tolist()]
+        observed = torch.stack([(scores.error <= z**2 * scores.uncertainty).double().mean() for z in z_scores])
         shares = torch.ones_like(nominal)
         xlabel, ylabel = "level of the interval", "share of targets inside it"
         figures = f"{observed[-1]:.1%} inside at 95%"
