@@ -64,11 +64,9 @@ class Block:
             weight = weight.unflatten(-1, (self.n_groups, self.n_features, self.n_preactivations)).mT
         else:
             weight = weight.unflatten(-1, (self.n_groups, self.n_preactivations, self.n_features))
-        return (
-            torch.cat([weight, bias[0].unflatten(-1, (self.n_groups, self.n_preactivations, 1))], -1)
-            if bias
-            else weight
-        )
+        if not bias:
+            return weight
+        return torch.cat([weight, bias[0].unflatten(-1, (self.n_groups, self.n_preactivations, 1))], -1)
 
     def scatter(self, matrices: Tensor, flat: Mapping[str, Tensor]) -> None:
         """Write the block's matrices into flattened parameters. This is the inverse of `gather`."""
@@ -96,14 +94,14 @@ def find_blocks(trace: Trace) -> list[Block]:
         return len(runs) == len(blocks) and [0, *stops] == [*starts, sizes[name]]
 
     weights = {name for name, blocks in without_bias.items() if tiles(name, blocks)}
-    # A bias joins its weight only if neither is used without the other. Parting one pair can part others.
+    # A bias joins its weight only if neither is used without the other. Separating one pair can separate others.
     joined = {name for name, blocks in with_bias.items() if tiles(name, blocks)}
 
     def can_join(block: Block) -> bool:
         return block.parameter in weights and joined.issuperset(block.names)
 
-    while parted := {name for name in joined if not all(map(can_join, with_bias[name]))}:
-        joined -= parted
+    while separated := {name for name in joined if not all(map(can_join, with_bias[name]))}:
+        joined -= separated
 
     result: list[Block] = []
     for name, size in sizes.items():

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._errors import ModelError, NoFastRule
 from .._model.functional_copy import LazyWeights, gather_shards
 from .._model.inputs import Inputs
-from .._model.operations import ConvWindow, WeightTracker, gradient_probe, tensor_leaves
+from .._model.operations import ConvWindow, WeightTracker, differentiable_copy, gradient_probe, leaf_ids, tensor_leaves
 from .._model.run import Runner, rounding_tolerance
 from .._model.trials import try_or_none
 from .._runtime import budgets
@@ -26,7 +26,6 @@ from .._runtime.randomness import generator
 from .._runtime.state import stored
 from .._runtime.torch_private import tree_map_only
 from .rules import ARGUMENT_NAMES, CONVOLUTIONS, LINEAR_MAPS
-from .trace import differentiable_copy, leaf_ids
 
 OTHER_WRAPPERS = "EnsembleWrapper, and DropoutWrapper on a model with dropout, need no last layer."
 
@@ -164,9 +163,9 @@ def _search(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayer
     reached = leaf_ids(output)
     last = [op for op in operations if not reached.isdisjoint(map(id, op.probes))]
     trailing = {name: tensor for name, tensor in parameters.items() if id(tensor) in reached}  # used after the last cut
-    unusual = {name for name, tensor in trailing.items() if _is_matrix(tensor)}
-    unusual.update(*(op.parameters for op in last if op.linear is None))
-    if not last and not unusual:
+    nonlinear = {name for name, tensor in trailing.items() if _is_matrix(tensor)}
+    nonlinear.update(*(op.parameters for op in last if op.linear is None))
+    if not last and not nonlinear:
         raise _no_last_layer(model)
 
     heads = [Head(op.key, op.use, uses[op.key], None) for op in last if op.linear]
@@ -175,17 +174,18 @@ def _search(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayer
     # The first half of a low-rank adapter maps one head's input straight to another's, and is part of the layer.
     head_inputs = {linear.input_token for linear in maps}
     adapters = [op for op in operations if op.linear and {op.linear.input_token, op.linear.result_token} <= head_inputs]
-    names = unusual.union(*(op.parameters for op in last + adapters))
+    names = nonlinear.union(*(op.parameters for op in last + adapters))
     bias_sizes = {linear.weight_shape[0] for linear in maps if not linear.biased}
-    if unusual:
+    if nonlinear:
         names |= mode.added & trailing.keys()
     elif candidates := {name for name, tensor in trailing.items() if tensor.numel() in bias_sizes}:
         heads = _with_added_biases(model, runner, inputs, heads, candidates)
         names |= {head.added_bias for head in heads if head.added_bias}
 
     ordered = [name for name, _ in module.named_parameters() if name in names]
+    nonlinear_names = [name for name in ordered if name in nonlinear]
     features = max((_feature_values(op, output) for op in last), default=0)
-    layer = LastLayerOps(heads, others, ordered, [n for n in ordered if n in unusual], output.numel(), features)
+    layer = LastLayerOps(heads, others, ordered, nonlinear_names, output.numel(), features)
     return layer, max((probe.numel() for op in operations for probe in op.probes), default=1)
 
 

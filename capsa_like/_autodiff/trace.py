@@ -11,7 +11,7 @@ what the rules did not cover.
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,14 +23,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from .._errors import ModelError
-from .._model.functional_copy import alias, functional_copy, named_tensors
+from .._model.functional_copy import named_tensors
 from .._model.inputs import Inputs
 from .._model.operations import (
     RNN_CELLS,
     RNN_FUNCTIONS,
     WeightTracker,
+    differentiable_copy,
     gradient_probe,
     graph_leaves,
+    leaf_ids,
     unfused_attention,
     unfused_multi_head_attention,
     unfused_rnn,
@@ -72,7 +74,7 @@ class Network:
         return module, leaves
 
     def read(self, module: nn.Module, inputs: Inputs) -> FlatOutputs:
-        """Run a copy of the model, and return its outputs as (P, C)."""
+        """Run a functional copy of the model, and return its outputs as (P, C)."""
         return self.task.read(self.runner(module, inputs))
 
 
@@ -158,8 +160,8 @@ class Trace:
 
     def reached(self) -> set[str]:
         """Return the names of the parameters that the outputs depend on."""
-        weights = (use.weight for site in self.sites for use in site.uses)
-        return set(self.uncovered).union(*map(self.sources, weights))
+        covered = {name for site in self.sites for use in site.uses for name in self.sources(use.weight)}
+        return covered.union(self.uncovered)
 
     def separate(self, axes: list[ExampleAxis]) -> None:
         """Treat each row of the batch as an example from now on, given each site's axis for them."""
@@ -367,26 +369,6 @@ class _Recorder(UnfusedOps):
 
     def _copy(self, tensor: Tensor) -> Tensor:
         return (tensor if self.twice else tensor.detach()).clone()
-
-
-def differentiable_copy(
-    model: nn.Module, is_chosen: Callable[[str, Tensor], bool], *, contiguous: bool = False
-) -> tuple[nn.Module, dict[str, Tensor]]:
-    """Return a functional copy in which the chosen tensors are new autograd leaves, and those leaves by name."""
-    leaves: dict[str, Tensor] = {}
-
-    def substitute(name: str, tensor: Tensor) -> Tensor:
-        if not is_chosen(name, tensor):
-            return alias(name, tensor)
-        leaf = tensor.detach().contiguous() if contiguous else tensor.detach()
-        return leaves.setdefault(name, leaf.requires_grad_())
-
-    return functional_copy(model, substitute=substitute), leaves
-
-
-def leaf_ids(*tensors: Tensor) -> set[int]:
-    """Return the ids of the autograd leaves that these tensors depend on."""
-    return {id(leaf) for tensor in tensors for leaf in graph_leaves(tensor)}
 
 
 def detached(reading: FlatOutputs) -> FlatOutputs:

@@ -18,15 +18,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
+from .._model.operations import leaf_ids
 from .._model.run import nearly_equal
-from .._model.trials import rows_agree, try_or_none
+from .._model.trials import plain_output, rows_agree, try_or_none
 from .._runtime import budgets
-from .._runtime.budgets import chunks, is_out_of_memory, with_cache_entry
+from .._runtime.budgets import chunks, with_cache_entry
 from .._runtime.randomness import generator
 from .rules import Product
-from .trace import ExampleAxis, Network, Site, Trace, UnfusedOps, detached, leaf_ids
+from .trace import ExampleAxis, Network, Site, Trace, UnfusedOps, detached
 
 
 @dataclass(frozen=True)
@@ -88,14 +88,9 @@ class Tracer:
         """Yield `Tangents` with their rows, or `None` for all. `draws` is how many changes the caller will pass."""
         plan, rows = self.plan(inputs), inputs.rows or 1
         if plan.has_jvp is None:
-            try:
-                plan = replace(
-                    plan, has_jvp=Tangents(self.network, self.dry_run_inputs(inputs)).error() < plan.tolerance
-                )
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                plan = replace(plan, has_jvp=False)
+            rows_to_try = self.dry_run_inputs(inputs)
+            error = try_or_none("run a JVP", lambda: Tangents(self.network, rows_to_try).error(), valid_inputs=True)
+            plan = replace(plan, has_jvp=error is not None and error < plan.tolerance)
             self._cache(inputs, plan)
         cost = 3 * plan.activations + draws * plan.positions * self.network.task.n_outputs
         groups = chunks(rows, cost=cost if plan.has_jvp else budgets.TRACE, budget=budgets.TRACE)
@@ -123,10 +118,10 @@ class Tracer:
 
     def _output(self, inputs: Inputs) -> Tensor:
         with torch.no_grad():
-            return self.network.runner(functional_copy(self.network.model), inputs).output
+            return plain_output(self.network.model, self.network.runner, inputs)
 
     def _can_run_singly(self, inputs: Inputs, plan: TracePlan) -> bool:
-        """Return whether these very rows give the same outputs one at a time."""
+        """Return whether these rows give the same outputs one at a time as together."""
         rows = inputs.rows or 0
         if rows < 2:
             return plan.separable
@@ -152,7 +147,7 @@ class Tracer:
         products = [use for site in trace.sites for use in site.uses if isinstance(use, Product) and not use.lookup]
         features = sum(use.input.numel() * (1 + math.prod(use.window.kernel if use.window else ())) for use in products)
         budget = budgets.TRACE
-        if outputs.is_cpu:  # which is fastest on traces that stay in its cache, unless each has many weights to read
+        if outputs.is_cpu:  # a CPU is fastest on traces that stay in its cache, unless each has many weights to read
             budget = min(budget, max(budgets.CPU_TRACE, 32 * sum(map(Tensor.numel, trace.leaves.values()))))
         return TracePlan(
             separable=separable,
@@ -268,13 +263,13 @@ def _example_axes(trace: Trace, tolerance: float) -> list[ExampleAxis] | None:
 
 
 def _count_reused_weights(products: list[Product], examples: int) -> int:
-    """Count the elements of the weights that one example meets more than once."""
-    meetings: Counter[tuple[int, int]] = Counter()
+    """Count the elements of the weights that are applied to one example more than once."""
+    n_uses: Counter[tuple[int, int]] = Counter()
     for use in products:
         groups, _, n_features = use.shape
         once = use.window is None and use.input.numel() <= examples * groups * n_features
-        meetings[use.weight.data_ptr(), use.weight.numel()] += 1 if once else 2
-    return sum(size for (_, size), count in meetings.items() if count > 1)
+        n_uses[use.weight.data_ptr(), use.weight.numel()] += 1 if once else 2
+    return sum(size for (_, size), count in n_uses.items() if count > 1)
 
 
 def _shapes_per_example(trace: Trace, axes: list[ExampleAxis]) -> list[tuple[float, ...]]:

@@ -20,9 +20,10 @@ from .._kernel.decomposition import statistics_dtype
 from .._likelihoods.likelihood import is_out_of_scope
 from .._model.functional_copy import functional_copy
 from .._model.inputs import HuggingFaceConventions, Inputs, unwrap_peft
+from .._model.operations import tensor_leaves
 from .._model.parameters import input_placement, placement
 from .._model.trials import try_or_none
-from .._runtime.torch_private import tree_leaves, tree_map_only, unwrap
+from .._runtime.torch_private import tree_map_only, unwrap
 
 CollateFn = Callable[[list[Any]], Any]
 BatchFn = Callable[[Any], tuple[Any, Any, Any]]
@@ -94,12 +95,16 @@ class Batch:
         """Return whether two batches hold the same values, whatever their names and shapes."""
 
         def values(batch: Batch) -> list[Tensor]:
-            named = [batch.inputs.kwargs[key] for key in sorted(batch.inputs.kwargs)]
-            leaves = tree_leaves([batch.inputs.args, named, batch.targets])
-            return [leaf.flatten().cpu().double().nan_to_num() for leaf in leaves if isinstance(leaf, Tensor)]
+            tensors = [*ordered_tensors(batch.inputs), *tensor_leaves(batch.targets)]
+            return [tensor.flatten().cpu().double().nan_to_num() for tensor in tensors]
 
         first, second = values(self), values(other)
         return len(first) == len(second) and all(map(torch.equal, first, second))
+
+
+def ordered_tensors(inputs: Inputs) -> list[Tensor]:
+    """Return a call's tensors, with the keyword arguments sorted by name."""
+    return tensor_leaves([inputs.args, [inputs.kwargs[key] for key in sorted(inputs.kwargs)]])
 
 
 class HeadName(NamedTuple):
@@ -129,7 +134,7 @@ class BatchReader:
 
         `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
         """
-        self._model, self._batch_fn, self.collate_fn = model, batch_fn, collate_fn
+        self._model, self.batch_fn, self.collate_fn = model, batch_fn, collate_fn
         self.labelled, self.n_items = labelled, n_items
         self.frames = FrameColumns(columns)
         self.other_batch_fns: list[tuple[str, BatchFn]] = []
@@ -147,10 +152,6 @@ class BatchReader:
         self._n_required = sum(p.default is p.empty for p in self._positional)
 
     @property
-    def has_batch_fn(self) -> bool:
-        return self._batch_fn is not None
-
-    @property
     def n_inputs(self) -> int:
         """The number of items in a tuple that are inputs."""
         return self.n_items or max(1, self._n_required)
@@ -162,7 +163,7 @@ class BatchReader:
             return try_or_none("read a batch", lambda: self._read(copy.deepcopy(raw), examples, name, batch_fn))
 
         others = [(wrapper, read_by(batch_fn)) for wrapper, batch_fn in self.other_batch_fns]
-        batch = self._read(raw, examples, name, self._batch_fn)
+        batch = self._read(raw, examples, name, self.batch_fn)
         if differing := [wrapper for wrapper, other in others if other and not batch.has_same_values(other)]:
             raise DataError(
                 f"The batch_fn of {differing[0]!r} finds other inputs or targets in {name} than the first wrapper "
@@ -217,7 +218,7 @@ class BatchReader:
 
     def collate_columns(self, function: CollateFn | None) -> "Collate":
         """Return the collate function for a dataset with named columns."""
-        return Collate(None if self._batch_fn else self.keys, (*_TARGET_KEYS, *self.heads), function)
+        return Collate(None if self.batch_fn else self.keys, (*_TARGET_KEYS, *self.heads), function)
 
     def _split(self, raw: Any, name: str) -> tuple[Any, Any, Any]:
         """Split a batch into (args, kwargs, target) without a `batch_fn`."""
@@ -251,9 +252,8 @@ class BatchReader:
         if self.n_items:
             return len(items) > self.n_items
         if len(items) <= self._n_required:
-            return (
-                len(items) == 2 and isinstance(items[0], Mapping | tuple | list) and len(items[0]) >= self._n_required
-            )
+            is_nested = len(items) == 2 and isinstance(items[0], Mapping | tuple | list)  # as in ((x1, x2), y)
+            return is_nested and len(items[0]) >= self._n_required
         # An optional argument such as a mask has the first input's leading axes, and so can a target.
         first_shape, last_shape = np.shape(items[0]) if is_array(items[0]) else (), np.shape(items[-1])
         optional = self._positional[len(items) - 1 :]
@@ -295,7 +295,7 @@ class BatchReader:
 
     def to_model_device(self, raw: Any, name: str) -> Any:
         """Convert a batch's arrays and keep its structure. Targets are not rounded to half precision."""
-        target = None if self._batch_fn else self._split(raw, name)[2]
+        target = None if self.batch_fn else self._split(raw, name)[2]
 
         def place(value: Any) -> Tensor:
             if value is target and isinstance(value, Tensor) and value.is_floating_point():
@@ -344,9 +344,8 @@ class FrameColumns:
             if self._learning:
                 self.training_columns.append(names)
                 return array
-            same_width = [
-                columns for columns in self.training_columns if len(columns) == len(names) and _are_names(columns)
-            ]
+            named = filter(_are_names, self.training_columns)
+            same_width = [columns for columns in named if len(columns) == len(names)]
             if not same_width or not _are_names(names):
                 return array
             wanted = same_width[0]
@@ -363,16 +362,12 @@ def _are_names(columns: list[str]) -> bool:
     return not all(map(str.isdigit, columns))
 
 
-def is_hugging_face(dataset: Any) -> bool:
-    return any(kind.__module__.partition(".")[0] == "datasets" for kind in type(dataset).__mro__)
-
-
 @dataclass(frozen=True)
 class Collate:
     """Collates rows of a Hugging Face dataset, without the columns that the model does not take, as `Trainer` does."""
 
     arguments: Collection[str] | None
-    """The names that the model takes. `None` keeps every column."""
+    """The names that the model takes, and the `targets`. `None` keeps every column."""
     targets: Collection[str]
     function: CollateFn | None
 
@@ -388,7 +383,7 @@ class Collate:
         if self.arguments is None:
             return list(row)
         if any(name in self.arguments and name not in self.targets for name in row):
-            return [name for name in row if name in self.arguments or name in self.targets]
+            return [name for name in row if name in self.arguments]
         return [name for name, value in row.items() if name in self.targets or not isinstance(value, str)]
 
 
@@ -433,6 +428,5 @@ def to_tensor(value: Any, what: str) -> Tensor:
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     except (TypeError, ValueError) as error:
         raise DataError(
-            f"{what} are not an array of numbers. Encode them as numbers. A wrapper can also take batch_fn, a function "
-            "from a batch to (args, kwargs, target)."
+            f"{what} are not an array of numbers. Encode them as numbers. A wrapper can also take {_BATCH_FN_ADVICE}"
         ) from error

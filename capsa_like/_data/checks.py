@@ -5,13 +5,14 @@ whether validation targets are coded as the training targets are, and `require_u
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import DataError
 from .._kernel.decomposition import Family
+from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.gaussian import MIN_CHECKED_TARGETS, check_second_output
 from .._likelihoods.likelihood import IGNORED
@@ -21,14 +22,14 @@ from .._runtime import budgets
 from .._runtime.randomness import Reservoir, StridedSample, numpy_stream
 from .._runtime.ranks import Ranks
 from .._runtime.state import stored
-from .batches import Batch
+from .batches import Batch, ordered_tensors
 from .data import Data, Role
 from .targets import flat_targets
 
-_FEWEST_SAMPLED_ROWS = 64
+_MIN_SAMPLED_ROWS = 64
 _HASH_FACTORS = (0x5851F42D4C957F2D, 0x14057B7EF767814F)  # odd, and their products wrap around
 _TOLERATED_OVERLAP = 0.1  # the share of held-out rows that may be training rows, beyond what repeats explain
-_LEAST_KAPPA = 0.3  # Cohen's κ on the training rows, for the model to have any skill
+_MIN_KAPPA = 0.3  # Cohen's κ on the training rows, for the model to have any skill
 _STANDARD_ERRORS = 4.0  # below chance, past which validation labels are taken to be numbered differently
 _UNIT_ERROR = 30.0  # times the training targets' deviation, past which an error is one of units
 _TOLERATED_REUSE, _REUSE_DEVIATIONS = 0.25, 4
@@ -54,7 +55,7 @@ class RowSample:
             self.targets += int((~targets.isnan()).sum())
             width = max(1, sum(tensor.numel() for tensor in batch.inputs.tensors) // rows)
             limits = self._reservoir.limits
-            limits[0] = min(limits[0], max(_FEWEST_SAMPLED_ROWS, budgets.NOISE_INPUTS // width))
+            limits[0] = min(limits[0], max(_MIN_SAMPLED_ROWS, budgets.NOISE_INPUTS // width))
             self._reservoir.add(batch, self._keys.random(rows))
 
     def merge(self, ranks: Ranks) -> None:
@@ -77,32 +78,22 @@ class _SumsByPosition:
     """Sums over the squared residuals at each position in a row, such as each step of a forecast."""
 
     def __init__(self) -> None:
-        self.sums: Tensor | None = None
+        self._sums: Tensor | None = None
         self._has_one_shape = True
 
-    def add(self, batch: Batch, reading: FlatOutputs, targets: Tensor) -> None:
-        layout = reading.layout
-        if layout.one_position_per_row or layout.shape[0] != batch.inputs.rows:
-            self.sums, self._has_one_shape = None, False
+    def add(self, batch: Batch, layout: Layout, outputs: Tensor, targets: Tensor) -> None:
+        self._has_one_shape &= not layout.one_position_per_row and layout.shape[0] == batch.inputs.rows
+        self._has_one_shape &= self._sums is None or self._sums.shape[1:] == layout.shape[1:]
         if self._has_one_shape:
-            squared = layout.restore((reading.outputs - targets).double().square())
-            self._add(torch.stack([(~squared.isnan()).sum(0), squared.nansum(0), squared.square().nansum(0)]))
+            squared = layout.restore((outputs - targets).double().square())
+            sums = torch.stack([(~squared.isnan()).sum(0), squared.nansum(0), squared.square().nansum(0)])
+            self._sums = sums if self._sums is None else self._sums + sums
 
-    def merge(self, ranks: Ranks) -> None:
-        """Take in the sums of the other ranks."""
-        by_rank = ranks.gather("the residuals", (self.sums, self._has_one_shape))
-        self.sums, self._has_one_shape = None, all(has_one_shape for _, has_one_shape in by_rank)
-        for sums, _ in by_rank:
-            if sums is not None and self._has_one_shape:
-                self._add(sums)
-
-    def _add(self, sums: Tensor) -> None:
-        if self.sums is None:
-            self.sums = sums
-        elif self.sums.shape == sums.shape:
-            self.sums = self.sums + sums
-        else:
-            self.sums, self._has_one_shape = None, False
+    def total(self, ranks: Ranks) -> Tensor | None:
+        """Return the sums over all ranks, or `None` unless all rows have one shape with several positions."""
+        by_rank, have_one_shape = zip(*ranks.gather("the residuals", (self._sums, self._has_one_shape)), strict=True)
+        parts = [sums for sums in by_rank if sums is not None]
+        return torch.stack(parts).sum(0) if all(have_one_shape) and len({sums.shape for sums in parts}) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -124,30 +115,29 @@ NO_RESIDUALS = Residuals()
 class OutputChecks:
     """Looks, over a whole pass, for signs that the model's outputs do not mean what the task takes them to mean.
 
-    A model that is merely poor, or untrained, passes. Validation data is not judged, since it may differ from the
+    A model that is merely poor, or untrained, passes. Validation data is not checked, since it may differ from the
     training data, unless there is no other. Call `add` on each batch, and then `finish`.
     """
 
     def __init__(self, task: Task, data: Data):
         likelihood = task.likelihood
         self._task, self._data = task, data
-        self._sample = StridedSample(
-            budgets.CHECKED_OUTPUTS, min_rows=8 * MIN_CHECKED_TARGETS
-        )  # of outputs, targets and any variance
+        self._sample = StridedSample(budgets.CHECKED_OUTPUTS, min_rows=8 * MIN_CHECKED_TARGETS)
         is_main_data = data.role in (Role.TRAINING, Role.VALIDATION_ALONE)
-        self._judges = is_main_data and not data.self_labelled and not likelihood.classes_vary
+        self._checks_task = is_main_data and not data.self_labelled and not likelihood.classes_vary
         self._by_position = _SumsByPosition() if likelihood.fits_noise else None
         has_noise = likelihood.fits_noise or likelihood.predicts_noise
-        self._rows = RowSample(data.start) if has_noise and self._judges and data.role is Role.TRAINING else None
-        self._accumulators = [accumulator for accumulator in (self._by_position, self._rows) if accumulator]
+        self._rows = RowSample(data.start) if has_noise and self._checks_task and data.role is Role.TRAINING else None
 
     def add(self, batch: Batch, reading: FlatOutputs, prediction: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Record a batch, and return its `flat_targets`. Residuals are taken from `prediction`, if that is given."""
         targets, keep = flat_targets(self._task, batch, reading)
-        for accumulator in self._accumulators:
-            accumulator.add(batch, reading if prediction is None else replace(reading, outputs=prediction), targets)
+        if self._by_position:
+            self._by_position.add(batch, reading.layout, reading.outputs if prediction is None else prediction, targets)
+        if self._rows:
+            self._rows.add(batch, reading, targets)
         sampled = self._sample.choose(keep)
-        if self._judges:
+        if self._checks_task:
             fields = reading.outputs, targets, reading.variance
             self._sample.add(torch.stack([field[sampled] for field in fields if field is not None], 1))
         return targets, keep
@@ -160,15 +150,16 @@ class OutputChecks:
         if not n_labelled:
             code = IGNORED if task.loss_spec.ignore_index is None else f"{task.loss_spec.ignore_index}, {IGNORED}"
             raise DataError(f"Every target of the {data.name} is {code}, NaN or padding, and so is ignored.")
-        for accumulator in self._accumulators:
-            accumulator.merge(data.ranks)
-        if n_labelled >= MIN_CHECKED_TARGETS and self._judges:
+        sums_by_position = self._by_position.total(data.ranks) if self._by_position else None
+        if self._rows:
+            self._rows.merge(data.ranks)
+        if n_labelled >= MIN_CHECKED_TARGETS and self._checks_task:
             outputs, targets, *others = torch.cat([rows for _, parts in by_rank for rows in parts]).double().unbind(1)
             variance = others[0] if others else None
             if variance is not None and task.loss_spec.checks_variance and not task.is_guessed:
                 check_second_output((outputs - targets).square(), variance, as_variance=True)
             task.likelihood.check_fit(outputs, targets, variance, guessed=task.is_guessed, raw=task.from_logits)
-        return Residuals(self._rows, self._by_position.sums if self._by_position else None)
+        return Residuals(self._rows, sums_by_position)
 
 
 class TargetAgreement:
@@ -195,10 +186,8 @@ class TargetAgreement:
 
     def require_consistent_with(self, training: "TargetAgreement", ranks: Ranks) -> None:
         """Refuse validation targets that the model contradicts, though it agrees with the `training` targets."""
-        pairs = ranks.gather("the targets", (self.sums.cpu(), training.sums.cpu()))
-        held_out, trained = (
-            torch.stack([sums.cpu() for sums in by_rank]).sum(0) for by_rank in zip(*pairs, strict=True)
-        )
+        local = torch.stack([self.sums.cpu(), training.sums.cpu()])
+        held_out, trained = torch.stack(ranks.gather("the targets", local)).sum(0)
         if not (held_out[0].any() and trained[0].any()):
             return
         if self._is_real:
@@ -209,7 +198,7 @@ class TargetAgreement:
                     f"The model misses the validation targets by over {_UNIT_ERROR:g} times the training targets' "
                     "standard deviation. Scale the validation inputs and targets as the training data is."
                 )
-        elif self._kappa(trained)[0] > _LEAST_KAPPA and self._kappa(held_out)[1] < -_STANDARD_ERRORS:
+        elif self._kappa(trained)[0] > _MIN_KAPPA and self._kappa(held_out)[1] < -_STANDARD_ERRORS:
             raise DataError(
                 "The model predicts the training labels, but is clearly worse than chance on the validation labels. "
                 "Number the classes in the validation data as in the training data."
@@ -220,17 +209,15 @@ class TargetAgreement:
         count, labels, predictions, hits = sums
         by_chance = (labels * predictions / count).nansum()
         excess = hits.sum() - by_chance
-        return float(excess / ((labels.sum() + predictions.sum()) / 2 - by_chance)), float(
-            excess / (by_chance + 1).sqrt()
-        )
+        kappa = excess / ((labels.sum() + predictions.sum()) / 2 - by_chance)
+        return float(kappa), float(excess / (by_chance + 1).sqrt())
 
 
 def row_ids(model: nn.Module, inputs: Inputs, device: torch.device | str = "cpu") -> Tensor:
     """Return a hash of each row's inputs. Padding plays no part, if it is zeros at the end or a mask marks it."""
     rows, real = inputs.rows or 1, input_token_mask(model, inputs)
     ids = torch.zeros(rows, dtype=torch.int64, device=device)
-    named = [tensor for _, value in sorted(inputs.kwargs.items()) for tensor in Inputs((value,), {}).tensors]
-    for tensor in (*Inputs(inputs.args, {}).tensors, *named):
+    for tensor in ordered_tensors(inputs):
         if tensor.shape[:1] == (rows,):
             values = tensor.detach().to_dense()
             bits = (values.float().contiguous().view(torch.int32) if values.is_floating_point() else values).long()

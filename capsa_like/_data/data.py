@@ -4,7 +4,7 @@
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import cached_property
@@ -96,11 +96,11 @@ class Data:
     def preview(self) -> list[Batch]:
         """Return the first few batches. The next pass starts with them, so a generator loses nothing."""
         batches = self._resume or self._read(None)
-        consumed, first = self._previewed(batches)
+        consumed, first = self._read_preview(batches)
         self._resume = itertools.chain(consumed, batches)
         return first
 
-    def _previewed(self, batches: Iterator[Batch]) -> tuple[list[Batch], list[Batch]]:
+    def _read_preview(self, batches: Iterator[Batch]) -> tuple[list[Batch], list[Batch]]:
         """Read enough batches for a preview. Return them, and the first group of rows of each."""
         consumed, first, rows, values = [], [], 0, 0.0
         for batch in batches:
@@ -114,8 +114,8 @@ class Data:
 
     def __iter__(self) -> Iterator[Batch]:
         batches, self._resume = self._resume or self._read(None), None
-        source = self.source
-        total = len(source.groups) if isinstance(source, Indexed) else _length(source)
+        items = self.source.groups if isinstance(self.source, Indexed) else self.source
+        total = len(items) if isinstance(items, Sequence) else None
         counted = progress_bar(batches, self.progress, desc=self.name, total=total, unit="batch")
         return itertools.chain.from_iterable(map(self._split, counted))
 
@@ -139,15 +139,10 @@ class Data:
 
     def with_data(self, data: Any, role: Role | None = None) -> "Data":
         """Return other data that is read in the same way as this."""
-        return Data(
-            data,
-            None,
-            self.reader,
-            role=role or self.role,
-            name=self.name,
-            batch_size=self._batch_size,
-            progress=self.progress,
-        )
+        return Data(data, None, self.reader, **self._options(role or self.role))
+
+    def _options(self, role: Role) -> dict[str, Any]:
+        return {"role": role, "name": self.name, "batch_size": self._batch_size, "progress": self.progress}
 
     def held_out(self, data: Any) -> "Data | None":
         """Return the validation data that goes with this training data, if there is any."""
@@ -155,7 +150,7 @@ class Data:
 
     def as_in_a_loop(self) -> "Data":
         """Return the same data, with a loader that draws its random numbers as it would in the user's loop."""
-        return self._reading(replace(self.source, as_in_a_loop=True)) if isinstance(self.source, Indexed) else self
+        return self._with_source(replace(self.source, as_in_a_loop=True)) if isinstance(self.source, Indexed) else self
 
     def from_all_ranks(self) -> "Data":
         """Return the parts of all ranks together, for work that one rank does alone."""
@@ -192,13 +187,8 @@ class Data:
 
         A stream's examples are numbered by their place. That takes a pass, and later passes must keep its order.
         """
-        source = self.source
-        if isinstance(source, Indexed):
-            visited = set(itertools.chain(*source.groups))
-            size = max(len(source.dataset) if isinstance(source.dataset, Sized) else 0, max(visited) + 1)
-            mask = torch.zeros(size, dtype=torch.bool, device="cpu")
-            mask[list(visited)] = True
-            return mask | (every_epoch and source.varies)
+        if isinstance(self.source, Indexed):
+            return self.source.mask() | (every_epoch and self.source.varies)
         if self._places is None:
             self.require_repeatable()
             self._resume, places, count = None, {}, 0
@@ -216,10 +206,9 @@ class Data:
         source, counts = self.source.each_once()
         if self.source.expected_draws is None and source.groups is self.source.groups:
             return self, None
-        return self._reading(source), counts
+        return self._with_source(source), counts
 
-    def _reading(self, source: Indexed) -> "Data":
-        """Return this data with another source."""
+    def _with_source(self, source: Indexed) -> "Data":
         return self.with_data(source)
 
     def sample(self, count: int) -> Iterator[Batch]:
@@ -264,12 +253,9 @@ class Data:
 
     def _usable(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Drop empty batches, and the rows of validation data that are out of scope."""
-        in_scope = (
-            filter(None, map(Batch.in_scope, batches))
-            if self.role in (Role.VALIDATION, Role.VALIDATION_ALONE)
-            else batches
-        )
-        return (batch for batch in in_scope if batch.inputs.rows != 0)
+        if self.role in (Role.VALIDATION, Role.VALIDATION_ALONE):
+            batches = filter(None, map(Batch.in_scope, batches))
+        return (batch for batch in batches if batch.inputs.rows != 0)
 
     def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:
         """Make one pass, in the order that `generator` draws if it is given."""
@@ -300,10 +286,6 @@ def progress_bar(items: Iterable[Any], progress: bool | None, **labels: Any) -> 
     from tqdm.auto import tqdm  # here, since it is slow to import
 
     return tqdm(items, disable=None if progress is None else False, leave=False, **labels)
-
-
-def _length(source: Iterable[Any]) -> int | None:
-    return len(source) if isinstance(source, Sequence) else None
 
 
 def _n_examples(batch: Batch) -> int:

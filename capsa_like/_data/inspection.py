@@ -125,10 +125,8 @@ def _run_on_batch(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> 
         require_finite("model's outputs", batch, returned.output.clamp(min=0))  # until the task says whether −∞ will do
         if returned.output.ndim == 3 and hasattr(unwrap(model), "config") and "labels" not in batch.inputs.kwargs:
             returned = replace(returned, next_token=_shifts_labels(model, batch.inputs.select(slice(0, 2))))
-        if (
-            returned.second is not None
-            and returned.second.shape == returned.output.shape[:-1] == returned.output.shape[1:]
-        ):
+        shape = returned.output.shape
+        if returned.second is not None and returned.second.shape == shape[:-1] == shape[1:]:
             returned = replace(returned, second_is_shared=_second_ignores_rows(model, runner, batch.inputs))
         samples.append((returned, batch.targets))
     require_batch(models[0], runner, batch)
@@ -168,7 +166,8 @@ def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
         return (first - second - loss_gap).abs()
 
     shifted, aligned = mismatch(log_p[:, :-1], labels[..., 1:]), mismatch(log_p, labels)
-    return True if shifted < aligned / 10 else False if aligned < shifted / 10 else None
+    is_clear = shifted < aligned / 10 or aligned < shifted / 10
+    return bool(shifted < aligned) if is_clear else None
 
 
 def require_built(model: nn.Module) -> None:

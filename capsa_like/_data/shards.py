@@ -27,7 +27,7 @@ _STREAM_SPACING = 2**40  # between the random streams of shards whose sizes are 
 
 
 class Shard(Data):
-    """All ranks must construct theirs together. They then share one preview, and so agree about the model."""
+    """One rank's data. All ranks must construct theirs together, and then share one preview, so infer one task."""
 
     def __init__(self, data: Any, targets: Any, reader: BatchReader, ranks: Ranks, **options: Any):
         super().__init__([] if data is None else data, targets, reader, **options)
@@ -61,7 +61,7 @@ class Shard(Data):
         self._first = ranks.gather_lists("the first batches", first if sum(rows[: ranks.rank]) < PREVIEW_ROWS else [])
 
     def preview(self) -> list[Batch]:
-        return self._previewed(iter(self._first))[1]
+        return self._read_preview(iter(self._first))[1]
 
     @property
     def is_repeatable(self) -> bool:
@@ -70,10 +70,9 @@ class Shard(Data):
     def held_out(self, data: Any) -> Data | None:
         if not any(self.ranks.gather("the validation data", data is not None)):
             return None
-        options = {"role": Role.VALIDATION, "batch_size": self._batch_size, "progress": self.progress}
-        return Shard(data, None, self.reader, self.ranks, **options)
+        return Shard(data, None, self.reader, self.ranks, **self._options(Role.VALIDATION))
 
-    def _reading(self, source: Indexed) -> Data:
+    def _with_source(self, source: Indexed) -> Data:
         other = copy.copy(self)
         other.source, other._resume = source, None
         return other
@@ -157,9 +156,8 @@ def _materialise(source: Any) -> tuple[Any, list[list[int]] | None, int | None]:
         return tuple(source), None, None
     if isinstance(source.dataset, Columns):
         return Columns(source.dataset[list(range(len(source.dataset)))]), source.groups, source.batch_size
-    visited = set(itertools.chain(*source.groups))
-    size = max(len(source.dataset) if hasattr(source.dataset, "__len__") else 0, max(visited) + 1)
-    return [source.dataset[i] if i in visited else None for i in range(size)], source.groups, source.batch_size
+    examples = [source.dataset[index] if is_read else None for index, is_read in enumerate(source.mask().tolist())]
+    return examples, source.groups, source.batch_size
 
 
 def _concatenate(*arrays: Any) -> Any:

@@ -28,7 +28,7 @@ from torch.utils.data import (
 
 from .._errors import DataError, WrongTypeError
 from .._runtime.torch_private import tree_leaves, tree_map_only
-from .batches import BatchReader, is_array, is_frame, is_hugging_face, to_array
+from .batches import BatchReader, is_array, is_frame, to_array
 
 _TOKENISE_ADVICE = 'For text, pass tokenizer(texts, padding=True, return_tensors="pt").'
 _LOADER_ARGUMENTS = (
@@ -77,6 +77,14 @@ class Indexed:
             return self.epoch()
         return grouped(torch.repeat_interleave(random_round(self.expected_draws, None)).tolist(), self.batch_size)
 
+    def mask(self) -> Tensor:
+        """Return a mask, on the CPU, of the dataset's indices that are in `groups`."""
+        visited = list(itertools.chain(*self.groups))
+        size = max(len(self.dataset) if isinstance(self.dataset, Sized) else 0, max(visited) + 1)
+        mask = torch.zeros(size, dtype=torch.bool, device="cpu")
+        mask[visited] = True
+        return mask
+
     def each_once(self) -> tuple["Indexed", Tensor]:
         """Return the same examples without repeats, and how often an epoch holds each index."""
         if self.expected_draws is not None and self.batch_size is not None:
@@ -113,13 +121,13 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
         targets = _by_head(targets, reader)
         if isinstance(data, tuple) and len(data) > 1:
             data = (*data[:-1], _by_head(data[-1], reader))
-    if reader.collate_fn is not None:
+    if reader.collate_fn is not None and not isinstance(data, DataLoader):  # a loader has its own
         return _from_rows(data, targets, reader, name, batch_size)
     if isinstance(data, list) and data and _is_numbers(data[0]):
         if len({np.shape(row) for row in data}) > 1:
             raise DataError(f"The rows of the {name} differ in length. {_TOKENISE_ADVICE}")
         data = np.asarray(data)
-    if isinstance(data, list) and data and isinstance(data[0], str) and not reader.has_batch_fn:
+    if isinstance(data, list) and data and isinstance(data[0], str) and reader.batch_fn is None:
         raise DataError(f"The {name} is text. {_TOKENISE_ADVICE}")
     if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and is_array(data[1]):
         data = (*data[0], data[1])
@@ -154,8 +162,6 @@ def _by_head(targets: Any, reader: BatchReader) -> Any:
 
 def _from_rows(data: Any, targets: Any, reader: BatchReader, name: str, batch_size: int) -> Indexed | Iterable[Any]:
     """Return the source for data that comes with a `collate_fn`."""
-    if isinstance(data, DataLoader):  # which has its own collate_fn
-        return _from_loader(data, reader)
     has_rows = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, tuple | Mapping)
     if targets is not None or not (isinstance(data, IterableDataset) or (has_rows and not hasattr(data, "__array__"))):
         raise DataError(
@@ -166,9 +172,13 @@ def _from_rows(data: Any, targets: Any, reader: BatchReader, name: str, batch_si
 
 
 def _from_dataset(data: Any, reader: BatchReader, batch_size: int) -> Indexed | Iterable[Any]:
-    collate = reader.collate_columns(reader.collate_fn) if is_hugging_face(data) else reader.collate_fn
+    collate = reader.collate_columns(reader.collate_fn) if _is_hugging_face(data) else reader.collate_fn
     seeds = torch.Generator(torch.get_default_device())
     return _from_loader(DataLoader(data, batch_size, collate_fn=collate, generator=seeds), reader)
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    return any(kind.__module__.partition(".")[0] == "datasets" for kind in type(dataset).__mro__)
 
 
 def _is_numbers(row: Any) -> bool:
@@ -238,7 +248,7 @@ def _from_loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iter
         return loader
 
     batches, loading = loader.batch_sampler, {name: getattr(loader, name) for name in _LOADER_ARGUMENTS}
-    if is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and not reader.has_batch_fn:
+    if _is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and reader.batch_fn is None:
         loading["collate_fn"] = reader.collate_columns(None)
     # With its shuffling undone no draw could match the user's loop, so only workers have a use for a seed.
     unseeded = type(loader.sampler) is RandomSampler and not loader.num_workers
@@ -274,11 +284,11 @@ def _population(sampler: Any, fitting: bool) -> Iterable[int]:
         return sampler.indices
     if type(sampler) is RandomSampler:
         return range(len(sampler.data_source))
-    if type(sampler) is WeightedRandomSampler and not fitting:
-        return range(len(sampler.weights))
-    if type(sampler) is WeightedRandomSampler and sampler.replacement:
-        return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
     if type(sampler) is WeightedRandomSampler:
+        if not fitting:
+            return range(len(sampler.weights))
+        if sampler.replacement:
+            return torch.multinomial(sampler.weights, int(sampler.weights.count_nonzero()), replacement=True).tolist()
         return torch.repeat_interleave(random_round(_expected_draws(sampler), None)).tolist()
     if fitting and type(sampler).__iter__ is DistributedSampler.__iter__:  # the model trained on every rank's part
         return range(len(sampler.dataset))

@@ -17,8 +17,8 @@ from .._kernel.layout import Layout
 from .._likelihoods.classification import one_target_advice
 from .._likelihoods.inference import resolution_advice
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope
-from .._model.functional_copy import alias, functional_copy
 from .._model.inputs import Inputs, expand_mask, token_mask_from_arguments
+from .._model.operations import differentiable_copy
 from .._model.run import RecurrentBackward, Runner
 from .._model.task import FlatOutputs, Task
 from .._model.trials import try_or_none
@@ -148,14 +148,11 @@ class MissingValues:
         return sorted(rows)
 
     def _has_bad_gradients(self, inputs: Inputs) -> bool:
-        weights: dict[str, Tensor] = {}
-
-        def differentiable(name: str, tensor: Tensor) -> Tensor:
-            if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
-                return weights.setdefault(name, tensor.detach().requires_grad_())
-            return alias(name, tensor)
+        def is_weight(name: str, tensor: Tensor) -> bool:
+            return isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
 
         with torch.enable_grad(), RecurrentBackward():
-            output = self._runner(functional_copy(self._model, substitute=differentiable), inputs).output
+            module, weights = differentiable_copy(self._model, is_weight)
+            output = self._runner(module, inputs).output
             gradients = torch.autograd.grad(output, list(weights.values()), torch.ones_like(output), allow_unused=True)
         return not all(is_finite(gradient) for gradient in gradients if gradient is not None)

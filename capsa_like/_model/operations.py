@@ -1,7 +1,8 @@
 """What modes around a forward pass need to know about torch's operations.
 
 That is: every form of dropout; attention and RNNs written out as plain operations, so that a mode sees inside them and
-autograd can differentiate them twice; which tensors are weights; and which inputs a convolution reads.
+autograd can differentiate them twice; which tensors are weights; which inputs a convolution reads; and which leaves
+an output depends on.
 """
 
 import math
@@ -12,12 +13,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from einops import rearrange
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._runtime.torch_private import is_plain, tree_leaves, version, without_dispatch
-from .functional_copy import LazyWeights
+from .functional_copy import LazyWeights, alias, functional_copy
 
 _SELU_SATURATION = 1.7580993408473766
 _FUNCTIONAL_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -201,7 +202,7 @@ def unfused_rnn(step: RnnStep, args: Sequence[Any]) -> tuple[Tensor, ...]:
 def _scan(
     step: RnnStep, steps: Sequence[Tensor], state: RnnState, w_hh: Tensor, b_hh: Tensor | None, projection: list[Any]
 ) -> tuple[list[Tensor], RnnState]:
-    """Return each step's h, and the final state. A packed step has only the longest rows, and the others wait."""
+    """Return each step's h, and the final state. A step of a packed sequence has only the rows that have not ended."""
     hidden = []
     for from_input in steps:
         rows = from_input.shape[0]
@@ -323,13 +324,32 @@ def tensor_leaves(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
+def differentiable_copy(
+    model: nn.Module, is_chosen: Callable[[str, Tensor], bool], *, contiguous: bool = False
+) -> tuple[nn.Module, dict[str, Tensor]]:
+    """Return a functional copy in which the chosen tensors are new autograd leaves, and those leaves by name."""
+    leaves: dict[str, Tensor] = {}
+
+    def substitute(name: str, tensor: Tensor) -> Tensor:
+        if not is_chosen(name, tensor):
+            return alias(name, tensor)
+        leaf = tensor.detach().contiguous() if contiguous else tensor.detach()
+        return leaves.setdefault(name, leaf.requires_grad_())
+
+    return functional_copy(model, substitute=substitute), leaves
+
+
 def gradient_probe(result: Tensor) -> Tensor:
     """Return zeros to add to `result`. Their gradient is the result's, and survives later in-place operations."""
     return result.new_zeros(()).expand(result.shape).requires_grad_()
 
 
+def leaf_ids(*tensors: Tensor) -> set[int]:
+    """Return the ids of the autograd leaves that these tensors depend on."""
+    return {id(leaf) for tensor in tensors for leaf in graph_leaves(tensor)}
+
+
 def graph_leaves(tensor: Tensor) -> list[Tensor]:
-    """Return the leaves of the tensor's autograd graph."""
     if tensor.grad_fn is None:
         return [tensor] if tensor.requires_grad else []
     return [node.variable for node in graph_nodes(tensor) if not node.next_functions and hasattr(node, "variable")]

@@ -55,9 +55,8 @@ def parameters_by_layer(model: nn.Module, layers: Iterable[str]) -> list[list[st
                 f"The model has no layer {layer!r}. layers takes 'last', 'all', or a list of its modules with "
                 f"parameters: {', '.join(valid[:_LISTED_LAYERS]) or 'it has none but itself'}{more}."
             )
-        groups.append(
-            [names[id(p)] for p in (modules[layer].parameters() if layer in modules else [parameters[layer]])]
-        )
+        members = modules[layer].parameters() if layer in modules else [parameters[layer]]
+        groups.append([names[id(parameter)] for parameter in members])
     return groups
 
 

@@ -26,6 +26,10 @@ class _RecordedCall(NamedTuple):
     versions: list[int]
     result: Any
 
+    def matches(self, arguments: list[Any]) -> bool:
+        """Return whether these equal the recorded arguments, and nothing has written to those since."""
+        return self.versions == _versions(self.arguments) and _all_equal(arguments, self.arguments)
+
 
 class Trunk:
     """The recorded results of the named modules, during one call of a wrapper."""
@@ -68,11 +72,7 @@ class Trunk:
             return call(*args, **kwargs)
         key, arguments = (name, next(uses)), _flat_arguments(args, kwargs)
         recorded = self._calls.get(key)
-        if (
-            recorded
-            and recorded.versions == _versions(recorded.arguments)
-            and _all_equal(arguments, recorded.arguments)
-        ):
+        if recorded and recorded.matches(arguments):
             self.reused.add(name)
             return tree_map_only(Tensor, Tensor.clone, recorded.result)  # a member may write to what it is given
         versions = _versions(arguments)

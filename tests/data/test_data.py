@@ -395,3 +395,9 @@ def test_padding_does_not_change_a_regression_on_tokens(kind, wrap, outputs):
     y = model(x).detach() + torch.randn(20, 4, outputs)
     padded = nn.functional.pad(x, (0, 0, 0, 3)), nn.functional.pad(y, (0, 0, 0, 3), value=-100)
     assert_same(wrap(model, class_dim=-1).fit(*padded)(x), wrap(model, class_dim=-1).fit(x, y)(x))
+
+
+def test_targets_beside_a_loader_are_refused_with_a_collate_fn_too():
+    x, y = torch.randn(8, 2), torch.randn(8, 1)
+    with pytest.raises(CapsaError, match="holds its own"):
+        LaplaceWrapper(nn.Linear(2, 1)).fit(DataLoader(TensorDataset(x, y), 4), y, collate_fn=list)
