@@ -6,7 +6,9 @@ forms, and then tested on a random vector.
 
 `fit` tries the forms in turn and notes those that pass. A call takes a noted one, and searches again if the test
 fails. Reading that result would stall an accelerator, so there a row that fails gets NaN instead, unless some operation
-after the layer routes by value.
+after the layer routes by value, as a sort or a maximum does.
+
+Shapes: the layer takes D features to Z pre-activations at Q positions. The model has C outputs at P positions.
 """
 
 import math
@@ -205,7 +207,8 @@ class PostHeadForms:
     rows: int
     differentiable: bool
     free_shift: bool
-    """Whether T may be wrong by a shift that all of a position's outputs share. A log-softmax is then the identity."""
+    """Whether T may be wrong by a shift of all a position's logits, which changes no probability. A log-softmax then
+    counts as the identity."""
 
     def suits(self, form: str) -> bool:
         """Return whether the shapes allow a form."""
@@ -312,7 +315,10 @@ class PostHead:
     forms: list[str]
     """The forms of T that were needed. It is empty if nothing follows the layer."""
     shift: str | None
-    """What becomes of a shift that all class logits share: it is "kept", or "normalised" away by a log-softmax."""
+    """What becomes of a shift that all class logits share: it is "kept", or "normalised" away by a log-softmax.
+
+    `None` if it is neither, if batches disagreed, or if the outputs are not class logits.
+    """
 
 
 class PostHeadSearch:
@@ -328,7 +334,7 @@ class PostHeadSearch:
         self.seen = PostHead(forms, shifts.pop() if len(shifts) == 1 else None)
 
     def linearise(self, batch: PostHeadForms, *, exact: bool, check_rows: Callable[[], None]) -> tuple[Tensor, Tensor]:
-        """Return the features and T. `exact` overrules a free shift. `check_rows` raises if the model mixes rows."""
+        """Return the features and T. With `exact`, T has no `free_shift`. `check_rows` raises if rows are mixed."""
         outputs = batch.outputs
         if not outputs.shape[0]:
             return batch.features[:0], outputs.new_zeros(*outputs.shape, batch.n_preactivations)
@@ -338,13 +344,13 @@ class PostHeadSearch:
                 return features, _through_log_softmax(outputs, post_head)
             batch = replace(batch, free_shift=False)
             if self.seen.shift is None:
-                return self._search(batch, [], check_rows)
+                return self._search(batch, first=[], check_rows=check_rows)
         seen_forms = [form for form in reversed(_FORMS) if form in self.seen.forms and batch.suits(form)]
         if self.learning or not seen_forms:
             return self._search(batch, seen_forms, check_rows)
         features, post_head, failed = batch.build(seen_forms[0])
         if (can_branch_cheaply(failed) or _form_may_vary(outputs, seen_forms[0])) and failed.any():
-            return self._search(batch, [], check_rows)
+            return self._search(batch, first=[], check_rows=check_rows)
         return nan_in_failed_rows(features, failed, batch.rows), post_head
 
     def _search(self, batch: PostHeadForms, first: list[str], check_rows: Callable[[], None]) -> tuple[Tensor, Tensor]:

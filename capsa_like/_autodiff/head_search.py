@@ -1,8 +1,11 @@
 """Find the last layer: the operations with weights that reach the output without passing through another.
 
 The search watches operations and not modules, so it does not matter how the model is written. It cuts the autograd
-graph after each operation that applies weights to features, and adds a probe there. The probes that the output still
-depends on mark the last layer. Its linear maps are its heads, whose Jacobian has a closed form (the "fast rule").
+graph after each operation that applies weights to features, and adds a probe there: zeros that require a gradient. The
+probes that the output still depends on mark the last layer. Its linear maps are its heads, whose Jacobian has a closed
+form (the "fast rule").
+
+Shapes: a linear map takes D features to Z pre-activations, at each of Q positions.
 """
 
 from collections import Counter
@@ -82,7 +85,7 @@ class LastLayerOps:
 
 
 class _LinearMap(NamedTuple):
-    """What the search notes of a `LinearCall`. Tokens stand for its input and result, so that neither stays alive."""
+    """What the search notes of a `LinearCall`. Bare objects stand for its input and result, to free those."""
 
     weight_shape: torch.Size
     biased: bool
@@ -98,7 +101,7 @@ class _Operation(NamedTuple):
     use: int
     parameters: frozenset[str]
     probes: list[Tensor]
-    linear: _LinearMap | None
+    linear: _LinearMap | None  # `None` for an `OtherCall`
 
 
 def find_last_layer(model: nn.Module, runner: Runner, inputs: Inputs) -> LastLayerOps:
@@ -168,8 +171,8 @@ def _search(model: nn.Module, runner: Runner, inputs: Inputs) -> tuple[LastLayer
     if not last and not nonlinear:
         raise _no_last_layer(model)
 
-    heads = [Head(op.key, op.use, uses[op.key], None) for op in last if op.linear]
-    others = [Head(op.key, op.use, uses[op.key], None) for op in last if not op.linear]
+    heads = [Head(op.key, op.use, uses[op.key], added_bias=None) for op in last if op.linear]
+    others = [Head(op.key, op.use, uses[op.key], added_bias=None) for op in last if not op.linear]
     maps = [op.linear for op in last if op.linear]
     # The first half of a low-rank adapter maps one head's input straight to another's, and is part of the layer.
     head_inputs = {linear.input_token for linear in maps}
@@ -208,13 +211,14 @@ def _no_last_layer(model: nn.Module) -> ModelError:
 def _layer_of_energies(
     energies: list[Tensor], operations: list[_Operation], parameters: dict[str, Tensor], inputs: Inputs
 ) -> LastLayerOps:
-    """Return the last layer of what the model differentiates. It has no fast rule, and its bias has no effect."""
+    """Return the last layer of a model whose output is a gradient of `energies`, on which a bias has no effect."""
     reached = leaf_ids(*energies)
     last = {name for op in operations if not reached.isdisjoint(map(id, op.probes)) for name in op.parameters}
     names = [name for name, tensor in parameters.items() if name in last and tensor.ndim > 1]
     if not names:
         raise ModelError(f"The model takes the gradient of something that has no last layer. {OTHER_WRAPPERS}")
-    return LastLayerOps([], [], names, names, sum(map(Tensor.numel, inputs.tensors)), 0)
+    n_forces = sum(map(Tensor.numel, inputs.tensors))
+    return LastLayerOps([], [], parameters=names, nonlinear_parameters=names, output_values=n_forces, feature_values=0)
 
 
 def _feature_values(operation: _Operation, output: Tensor) -> int:
@@ -312,7 +316,8 @@ class LinearOps(TorchFunctionMode):
         parameters = dict(module.named_parameters())
         self._parameters = frozenset(parameters)
         self._lazy = LazyWeights(module, parameters)
-        self._fixed = WeightTracker((*parameters.items(), *module.named_buffers()), None, self._lazy)
+        # A tensor is fixed if it is made from parameters and buffers alone. Any other has the origin `None`.
+        self._fixed = WeightTracker((*parameters.items(), *module.named_buffers()), lazy_weights=self._lazy)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -8,7 +8,7 @@ There are several, since reading every weight is slow, and only some uses must s
 | `checksums_of`   | every value            | yes             | whether a weight that was written to has other values  |
 | `weights_id`     | the signs of a sample  | yes             | which model made a result, where there is no fit       |
 | `fingerprint`    | 64 values of a tensor  | yes             | whether weights changed, where there are no checksums  |
-| `LiveSample`     | 64 values of a tensor  | no              | on each call, of writes that torch does not count      |
+| `LiveSample`     | 64 values of a tensor  | no              | on each call, whether a write escaped torch's counter  |
 
 What a model computes also depends on its attributes, hooks and code. For those, a fit keeps a probe: the model's
 outputs on a few rows (`_wrappers/probe.py`). `ModelRecord` holds the checksums and the probe.
@@ -100,9 +100,9 @@ class ModelRecord:
 
     weight_names: list[str] | None = None
     checksums: list[list[int]] | None = None
-    """`checksums_of` each weight. Fits of early releases lack the names, or both."""
+    """`checksums_of` each weight. An old fit may have checksums without names, or neither."""
     fingerprint: Tensor | None = None
-    """Only fits before format 6 have one."""
+    """A sample of the weights, compared where there are no checksums. Only fits before format 6 have one."""
     probe: ProbeRecord | None = None
     adapters: list[str] | None = None
     """The model's `active_adapters`, if there is no probe that would show another."""
@@ -195,7 +195,7 @@ def weight_difference(saved: Identity, given: Identity) -> str | None:
 
 def layer_difference(saved: Identity, given: Identity) -> str | None:
     """Say which setting or class of a layer differs. Other libraries rename their classes, so only torch's count."""
-    for name, settings in saved.get("settings", {}).items():  # which files of 0.4.0 lack
+    for name, settings in saved.get("settings", {}).items():  # files of 0.4.0 hold only "weights" and "layers"
         for key, saved_value in settings.items():
             if (value := given["settings"].get(name, {}).get(key, saved_value)) != saved_value:
                 return f"its layer {name!r} has {key}={value}, not {saved_value}"
@@ -234,7 +234,7 @@ def _is_torch_layer(layer: nn.Module) -> bool:
 
 
 def _settings(layer: nn.Module) -> dict[str, str]:
-    """Return the public attributes of torch's layers. Another library's may be counters, so only head counts count."""
+    """Return a torch layer's public attributes. Another library's may be counters, so take only its `_HEAD_COUNTS`."""
     names = [name for name in vars(layer) if name[0] != "_" and name not in _TRAINING_SETTINGS]
     if not _is_torch_layer(layer):
         names = [name for name in names if name in _HEAD_COUNTS]

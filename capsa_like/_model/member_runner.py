@@ -1,4 +1,8 @@
-"""Run members that are one model with tensors of their own: under `vmap` if they are small, and otherwise in turn."""
+"""Run members that are one model with tensors of their own: under `vmap` if they are small, and otherwise in turn.
+
+The trunk is the modules in which members do not differ. A stack is the members that `vmap` takes at once.
+Shapes: M members, P positions (rows, tokens or pixels), and C outputs.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -67,7 +71,7 @@ class MemberRunner:
         can_stack = n_weights <= budgets.STACKED_WEIGHTS and all(member.keys() == varying for member in self.members)
         expected, tolerance = in_turn(Trunk([])), rounding_tolerance(self.model)
         if not (can_stack and works_under_vmap(lambda: nearly_equal(expected, together(), tolerance))):
-            return Shortcuts(None, False, shared)
+            return Shortcuts(shared_modules=shared)
         with ActivationCounter() as counter:
             together()
         return Shortcuts(counter.per_member / input_size(inputs), counter.per_member < counter.shared, shared)

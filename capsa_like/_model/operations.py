@@ -1,4 +1,4 @@
-"""What modes around a forward pass need to know about torch's operations.
+"""What a `TorchFunctionMode` around a forward pass needs to know about torch's operations.
 
 That is: every form of dropout; attention and RNNs written out as plain operations, so that a mode sees inside them and
 autograd can differentiate them twice; which tensors are weights; which inputs a convolution reads; and which leaves
@@ -20,7 +20,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from .._runtime.torch_private import is_plain, tree_leaves, version, without_dispatch
 from .functional_copy import LazyWeights, alias, functional_copy
 
-_SELU_SATURATION = 1.7580993408473766
+_SELU_SATURATION = 1.7580993408473766  # λα: SELU tends to minus this, which alpha dropout gives a dropped unit
 _FUNCTIONAL_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _NATIVE_DROPOUTS = [f"{kind}dropout{end}" for kind in ("", "feature_", "alpha_", "feature_alpha_") for end in ("", "_")]
 _DROPOUT_NAMES = {getattr(F, name): name for name in _FUNCTIONAL_DROPOUTS}
@@ -32,7 +32,8 @@ RnnState = tuple[Tensor, ...]
 RnnStep = Callable[[Tensor, Tensor, RnnState], RnnState]
 """(W_ih x + b_ih, W_hh h + b_hh, the state) -> the next state, whose first item is h."""
 Origin = frozenset[str] | None
-"""The names of the module's tensors that a weight is made from. `None` for features, which depend on the input."""
+"""The names of the module's tensors that a weight is made from. It is empty for a constant, and `None` for features,
+which depend on the input."""
 
 
 class DropoutMode(TorchFunctionMode):
@@ -91,6 +92,7 @@ class DropoutMode(TorchFunctionMode):
             initial = state[rows] if isinstance(state, Tensor) else [part[rows] for part in state]
             chunk = weights[layer * per_layer : (layer + 1) * per_layer]
             x = self._drop(x, p) if layer else x
+            # 1 layer, with a dropout rate of 0
             x, *final = func(x, *batch_sizes, initial, chunk, has_bias, 1, 0.0, training, bidirectional, *batch_first)
             final_states.append(final)
         return (x, *map(torch.cat, zip(*final_states, strict=True)))
@@ -170,7 +172,7 @@ def unfused_rnn_cell(
 
 def is_packed(args: Sequence[Any]) -> bool:
     """Return whether these arguments of `torch.lstm` or its kin start with packed data and its batch sizes."""
-    return not isinstance(args[3], bool)
+    return not isinstance(args[3], bool)  # otherwise `has_bias` is here, and not one place later
 
 
 def unfused_rnn(step: RnnStep, args: Sequence[Any]) -> tuple[Tensor, ...]:
@@ -236,7 +238,7 @@ class WeightTracker:
             id(tensor): (tensor, frozenset([name]), None) for name, tensor in named
         }
         self._lazy_weights = lazy_weights or None
-        self._transient = WeakTensorKeyDictionary()  # what is made from lazy weights, which must not all be kept
+        self._transient = WeakTensorKeyDictionary()  # made from offloaded or sharded weights, so not kept alive
         self._features = None if features is None else WeakTensorKeyDictionary()
         self.mark(features or (), None)
 

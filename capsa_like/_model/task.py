@@ -1,6 +1,7 @@
 """What a model's outputs mean, and how that is inferred from the options, a config, the outputs and the targets.
 
 A `Task` reads an output of any shape as (P, C): P positions, such as rows, tokens or pixels, with C outputs at each.
+`Family.MOMENTS` is any regression. A model's `second` is the second tensor of a pair that it returns, as a variance is.
 """
 
 import math
@@ -73,6 +74,7 @@ class Task:
     loss_spec: LossSpec = LossSpec()
     """What the wrapper's options say. It may hold the user's function, so it is never stored or sent."""
     tuning: Tuning | None = None
+    """The scale of the loss, and its curvature at a kink, if `fit` has estimated those."""
     whole_rows: bool = False
     """Whether all of a row's values are the outputs of one position."""
     shared_variance: bool = False
@@ -137,7 +139,7 @@ class Task:
             return FlatOutputs(layout, outputs, None)
         second = layout.flatten(self._broadcast(model_output.second, logits)).to(outputs.dtype)
         variance = VARIANCE_FORMS[self.loss_spec.variance or "variance"][0](second)
-        if least := self.loss_spec.min_variance:  # which torch's criterion leaves out of the gradient
+        if least := self.loss_spec.min_variance:  # as in `nn.GaussianNLLLoss`, the gradient ignores this clamp
             variance = variance + (variance.clamp(min=least) - variance).detach()
         return FlatOutputs(layout, outputs, variance)
 
@@ -194,7 +196,8 @@ def infer_task(
     shape = tuple(first.output.shape)
 
     stated = Span() if first.is_span else likelihood_for_problem_type(getattr(config, "problem_type", None))
-    if not (first.is_span and spec.likelihood == Categorical()):  # which a cross-entropy loss declares
+    # A span is an answer's start and end. A cross-entropy loss declares `Categorical`, but suits a span too.
+    if not (first.is_span and spec.likelihood == Categorical()):
         stated = spec.likelihood or first.likelihood or stated
     if stated is None and targets is None and spec.from_logits and first.ending.hidden_state is not None:
         raise ModelError(
@@ -227,9 +230,9 @@ def infer_task(
         likelihood,
         layout.axis,
         layout.n_outputs,
-        shifts_labels and has_classes and len(shape) == 3,
-        is_from_values and (spec.from_logits or has_classes),
-        spec,
+        next_token=shifts_labels and has_classes and len(shape) == 3,
+        is_guessed=is_from_values and (spec.from_logits or has_classes),
+        loss_spec=spec,
         whole_rows=layout.whole_rows,
         shared_variance=likelihood.predicts_noise and any(_has_shared_variance(output) for output, _ in batches),
     )
@@ -247,10 +250,10 @@ def _has_shared_variance(model_output: ModelOutput) -> bool:
 def _infer_layout(
     first: ModelOutput, targets: Tensor | None, stated: Likelihood | None, class_dim: int | None, is_hugging_face: bool
 ) -> Layout:
-    """Find the axis of the classes or outputs, and raise if that is ambiguous."""
+    """Find the axis of the classes or outputs, or raise. `stated` is the likelihood, if it need not be inferred."""
     shape, ndim = tuple(first.output.shape), first.output.ndim
     if ndim == 1 or (stated and not stated.has_class_axis()):
-        return Layout(shape, None)
+        return Layout(shape, axis=None)
     if class_dim is not None:
         if not -ndim < class_dim < ndim or class_dim == 0:
             raise OptionError(

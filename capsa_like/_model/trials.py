@@ -1,6 +1,7 @@
 """Find out by trial what a model supports: other batches of its rows, a trunk that runs once, and `vmap`.
 
 Each of these saves time or memory where it gives the same outputs. A model that fails a trial takes the plain path.
+A trunk is the modules that the members of an ensemble share.
 """
 
 import functools
@@ -108,7 +109,7 @@ def rows_agree(
 
 
 def rows_are_independent(model: nn.Module, runner: Runner, inputs: Inputs) -> bool | None:
-    """Return `rows_agree` for the rows that would interact if any do."""
+    """Return whether a few rows give the same outputs together as apart, or `None` if that cannot be tried."""
     rows, output = inputs.trial_rows, functools.partial(plain_output, model, runner)
     return rows_agree(output, inputs, rows, [[row, row] for row in rows[1:]], output_comparator(model))
 
@@ -229,7 +230,7 @@ def vmap_stack_size(activations: float, device: torch.device) -> int:
 
 
 class ActivationCounter(TorchFunctionMode):
-    """Counts the values that operations compute: for one member under `vmap`, and for all members at once."""
+    """Counts the values that operations compute: `per_member` those that `vmap` batches, and `shared` all others."""
 
     per_member = shared = 0
 

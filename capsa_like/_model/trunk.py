@@ -1,7 +1,7 @@
 """Run the modules that several members, or several heads, have in common only once per call.
 
 The first pass records what goes into and comes out of each shared module. A later pass that gives such a module equal
-inputs gets a copy of the result, and any other runs the module itself.
+inputs gets a copy of the result, and any other runs the module itself. Those modules are the trunk.
 """
 
 import functools
@@ -32,7 +32,7 @@ class _RecordedCall(NamedTuple):
 
 
 class Trunk:
-    """The recorded results of the named modules, during one call of a wrapper."""
+    """The recorded results of the named modules, during one call of a wrapper. With no names, nothing is shared."""
 
     def __init__(self, names: Collection[str]):
         self._names = names
@@ -94,7 +94,7 @@ class SharedRows:
     trunk: Trunk | None = None
     """`None` until a pass has recorded it."""
     summaries: dict[Any, Any] = field(default_factory=dict)
-    """The summaries of early layers that a pass has read, by their sites."""
+    """The statistics of early layers that a pass has read for novelty, keyed by the places that it read."""
 
 
 class SharedPass:

@@ -115,6 +115,7 @@ def saved_recipe(folder: str) -> dict[str, Any] | None:
     path = min(Path(folder).glob("member_*.safetensors"), default=None)
     if path is None:
         return None
+    # Only a tuned recipe has "steps". A file from before tuning lacks it, and has the default epochs and rate.
     options = {"steps": None, "decay": 0.0} | _read_header(path)[0]["options"]
     if options["steps"] or (options["epochs"], options["lr"]) == (DEFAULT_EPOCHS, DEFAULT_LR):
         return {name: options[name] for name in ("epochs", "lr", "steps", "decay")}
@@ -186,7 +187,7 @@ def _data_checksums(job: Job) -> dict[str, Any]:
         if isinstance(data.source, Indexed):
             batches = data.read_groups(grouped(job.examples.nonzero()[:, 0].tolist(), data.source.batch_size or 1))
         else:
-            batches = (batch for _, _, batch in data.stream(None))
+            batches = (batch for _, _, batch in data.stream(generator=None))
         for batch in batches:
             inputs.append(digest(batch.inputs.tensors))
             targets.append(digest([batch.required_targets().to("cpu", torch.float64).flatten()]))

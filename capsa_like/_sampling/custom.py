@@ -1,6 +1,7 @@
 """The method behind a user's `SamplingWrapper`: it runs their `learn` in `fit`, and their `draws` in a call.
 
 The user's code may write to anything, so it only ever gets a private copy of the model, of its inputs and of its state.
+A nest is this method on each member of an ensemble.
 """
 
 import itertools
@@ -98,6 +99,8 @@ class CustomMethod(MultiPassMethod):
     def _draws(self, inputs: Inputs, fit: Fit[CustomState | None]) -> Iterator[FlatOutputs]:
         pending: list[FlatOutputs] = []
         n_draws = 0
+        # The first draw is checked on each larger batch, up to the size at which its values tell probabilities from
+        # logits. `watch` makes the runner look for a final softmax or sigmoid, for that check.
         checks_first = min(inputs.rows or 0, MIN_ROWS_TO_DETECT) > self._checked_rows
         for returned in self._run_sampler(inputs, fit.state, watch=checks_first):
             if checks_first and n_draws == 0:
@@ -116,7 +119,7 @@ class CustomMethod(MultiPassMethod):
         yield stack_outputs(pending)
 
     def _require_model_output(self, returned: ModelOutput, inputs: Inputs, task: Task) -> None:
-        """Raise unless a draw has the rows, the number of axes and the scale of the model's output."""
+        """Raise unless a draw is like the model's output in rows, in axes, and in being logits or probabilities."""
         rule = f"{self._name}.draws must yield each draw as the model returns it, for all rows"
         with torch.no_grad():
             expected = tuple(plain_output(self.model, self.runner, inputs).shape)

@@ -3,7 +3,7 @@
 `plan_dropout` finds out how to do that, from a few dry runs on two or three rows. `DropoutDraws` then makes many draws
 in one pass: `vmap` runs over the draws with the input unbatched, so the work before the first dropout is done once.
 A mask depends on the seed, the draw and the site (the dropout's place in the order of a pass). All rows share it, so a
-row's result does not depend on its batch.
+row's result does not depend on its batch. A `keep` function gives each site's mask, which is 1 where a unit is kept.
 """
 
 import itertools
@@ -50,7 +50,7 @@ _RANDOM_OPS = {
 
 
 class Dropout(MultiPassMethod):
-    """The method behind `DropoutWrapper`. It learns nothing, and caches a plan for each form of input."""
+    """The method behind `DropoutWrapper`. It learns nothing, and caches a plan for each signature of inputs."""
 
     sources = ("dropout",)
     needs = NOTHING_NEEDED
@@ -76,7 +76,7 @@ class Dropout(MultiPassMethod):
 
 @dataclass(frozen=True)
 class DropoutPlan:
-    """How to run a model with dropout on, for inputs of one form."""
+    """How to run a model with dropout on, for inputs of one signature: the same but for values and row count."""
 
     train_classes: frozenset[type]
     """The classes of the modules that run in train mode."""
@@ -153,7 +153,7 @@ class DropoutDraws:
         )
 
         def one_pass(module: nn.Module, span: slice, index: Tensor | None) -> FlatOutputs:
-            """Under `vmap`, `index` is the draw's place in `span`."""
+            """Under `vmap`, `index` is the draw's place in `span`. In a loop it is `None`, and `span` is one draw."""
             sites = itertools.count()
 
             def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
@@ -174,7 +174,7 @@ class DropoutDraws:
         outputs = []
         for draw in range(draws.start, draws.stop):
             with borrow(self.model) as copy:
-                outputs.append(one_pass(copy.module, slice(draw, draw + 1), None))
+                outputs.append(one_pass(copy.module, slice(draw, draw + 1), index=None))
         return stack_outputs(outputs)
 
     def _run_tiled(self, inputs: Inputs, n_draws: int) -> FlatOutputs:
@@ -233,7 +233,7 @@ class _Masks:
 
 
 def plan_dropout(model: nn.Module, runner: Runner, inputs: Inputs, p: float | None) -> tuple[DropoutPlan, Inputs]:
-    """Return the plan for inputs of this form, and the few rows that it was tried on."""
+    """Return the plan for inputs of this signature, and the few rows that it was tried on."""
     classes = {type(module) for module in functional_copy(model).modules()}
     if any(issubclass(cls, torch.jit.ScriptModule) for cls in classes):
         raise ModelError("Dropout inside TorchScript cannot be controlled. Pass the model that was scripted.")
@@ -286,10 +286,10 @@ class _DryRun(TorchFunctionMode):
         if args and _is_dense(args[0]) and writes_in_place(name) and storage_of(args[0]) in self._model_storages:
             self.side_effects += 1
             return args[0]
-        with ExitStack() as guard:
+        with ExitStack() as contexts:
             if name.rstrip("_") in _RANDOM_OPS:
                 self.side_effects += 1
-                guard.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+                contexts.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
             result = func(*args, **(kwargs or {}))
         if self.mask_shapes and _is_dense(result) and storage_of(result) not in self._model_storages:
             self.largest = max(self.largest, result.numel())
@@ -312,7 +312,7 @@ def _with_custom_modules(
     baseline = _DryRun(model, runner, plan, inputs)
 
     def try_plan(trial: DropoutPlan) -> tuple[int, bool]:
-        """Return how many dropouts run, and whether nothing else differs from the baseline."""
+        """Return how many dropouts run (0 if the model raises), and whether all else is as in the baseline."""
         if (run := try_or_none("run in train mode", lambda: _DryRun(model, runner, trial, inputs))) is None:
             return 0, False
         is_same = run.side_effects == baseline.side_effects and nearly_equal(run.output, baseline.output)
@@ -364,7 +364,7 @@ def _dropout_before_heads(module: nn.Module, inputs: Inputs, p: float, heads: li
 
     def drop(features: Tensor) -> Tensor:
         if features not in dropped:
-            dropped[features] = F.dropout(features, p, True)
+            dropped[features] = F.dropout(features, p, training=True)
         return dropped[features]
 
     def run(call: LinearCall | OtherCall) -> Any:
@@ -387,19 +387,21 @@ def _rows_interact(
     """Return whether a row's output depends on its neighbour, or on that one's mask, as in a model of graphs."""
     rows = inputs.trial_rows
 
-    def output(batch: list[int], first_mask: float) -> Tensor:
+    def output(batch: list[int], *, drop_first: bool = False) -> Tensor:
         sites = iter(axes)
 
         def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
             mask, axis = x.new_ones(shape), next(sites, None)
             if axis is not None:
-                mask.narrow(axis, 0, 1).fill_(first_mask)
+                mask.narrow(axis, 0, 1).fill_(0 if drop_first else 1)
             return mask
 
         return _DryRun(model, runner, plan, inputs.select(batch), keep).output
 
     ends = [rows[0], rows[-1]]
-    outputs = try_or_none("run on some of its rows", lambda: (output(rows, 1), output(rows, 0), output(ends, 1)))
+    outputs = try_or_none(
+        "run on some of its rows", lambda: (output(rows), output(rows, drop_first=True), output(ends))
+    )
     if outputs is None:
         return False
     intact, first_dropped, of_ends = outputs

@@ -1,6 +1,9 @@
 """Ensembles: a list of the user's models, members that `fit` trains, and a post-hoc method on each member of either.
 
-Trained members form a grid with up to two levels: a bootstrap's resamplings, and then an ensemble's seeds.
+Trained members form a grid with up to two levels: a bootstrap's resamplings, and then an ensemble's seeds. A post-hoc
+method on each member is a nest. A trunk is the modules that members share, and a recipe is how members are trained.
+
+Shapes: M members, P positions (rows, tokens or pixels), and C outputs.
 """
 
 import itertools
@@ -191,7 +194,7 @@ class TrainedEnsemble(MemberMethod):
                 return members
             if checkpoints and not saved:  # this fit wrote them, and they would bar any other recipe
                 checkpoints.discard(self.grid)
-                ranks.gather("the folder", None)
+                ranks.gather("the folder", None)  # a barrier
             if saved or (longer_job := with_more_epochs(job)) is None:
                 advice = " Use another checkpoint_dir for that." if saved else ""
                 raise ModelError(
@@ -201,7 +204,10 @@ class TrainedEnsemble(MemberMethod):
             job = longer_job
 
     def _describe_underfit(self, members: list[MemberState], job: Job, validation: Data | None) -> str | None:
-        """Return a sentence if members are clearly worse than the model. Only a tuned recipe faces every measure."""
+        """Say how the members, or one of them, are clearly worse than the model, if they are.
+
+        Measure 0 of `ERROR_MEASURES` is the mean error. The others count only under a tuned recipe.
+        """
         is_tuned = job.steps is not None
         data = job.data if is_tuned or validation is None else validation
         weights = job.stacked_weights(self.grid) if data is job.data else None
@@ -332,7 +338,7 @@ class Nested(Method):
         fit = result.fit
         if not self._post_hoc_learns:
             return replace(result, fit=self._with_empty_parts(fit)), False
-        if fit.state is None or fit.state.examples is None:
+        if fit.state is None or fit.state.examples is None:  # the user's own models, or members with no bootstrap
             parts, memorised = [], False
             for method in self.methods(fit):
                 result, member_memorised = _fit_member(method, fit, data, validation)

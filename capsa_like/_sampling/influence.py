@@ -5,7 +5,10 @@ trained weights:
 
     Δ = (H + δI)⁻¹ Σᵢ (wᵢ − 1) ∇ log pᵢ
 
-A Laplace fit supplies (H + δI)⁻¹, and is kept as the fit's one part, for attribution.
+H is the loss's Hessian, and δ the prior precision. A Laplace fit supplies (H + δI)⁻¹, and is kept as the fit's one
+part, for attribution. The guard tests whether the steps keep the model's fit to its data: its criterion passes up to 1.
+
+Shapes: M members, and a last layer with Z outputs and D features.
 """
 
 from collections.abc import Iterator, Mapping
@@ -38,7 +41,7 @@ from .._runtime.state import stored
 from .members import MemberMethod, MemberTensors, with_estimated_noise
 
 _GUARDED_MEMBERS = 8  # whose steps `_with_guarded_prior` tries
-_RUINOUS_CRITERION = 50  # times what the automatic prior allows, which about doubles the model's loss
+_RUINOUS_CRITERION = 50  # the guard's criterion at which the steps about double the model's loss
 
 
 @stored("changed heads")
@@ -60,7 +63,7 @@ class BootstrapState:
     precision: Tensor
     """The prior's δ for each row of the last layer's weight, or for each block of other layers."""
     examples: Tensor | None
-    """A mask of the data set's indices that have weights. The first releases did not save it."""
+    """A mask of the data set's indices that have weights. `None` in a file from before it was saved."""
 
 
 class PostHocBootstrap(MemberMethod):
@@ -154,7 +157,7 @@ class Influence(PostHocBootstrap):
         task = with_tuned_loss(self, task, data, local=False)
         prior = self.options["prior_precision"]
         laplace = self.laplace(prior)
-        result = laplace.fit(task, data, None, noise)
+        result = laplace.fit(task, data, validation=None, noise=noise)
         gradients = laplace.gradients(result.fit, data).sampling(self.seed, data)
         sums = gradients.weighted_sums(distinct, self._excess_weights(masks, data.ranks.rank, repeats, dtype))
         if prior is None:
@@ -243,9 +246,9 @@ def _with_guarded_prior(laplace: Laplace, fit: Fit, gradients: Gradients, sums: 
         return gradients.guard_criterion([torch.cat([step, -step]) for step in steps])
 
     if prior is None:
-        factor = least_passing(criterion, 1.0, 1.0)
+        factor = least_passing(criterion, floor=1.0, guess=1.0)
         if not isinstance(gradients, NetworkGradients):
-            factor = with_margin(factor, 1.0, fit.task.likelihood)
+            factor = with_margin(factor, floor=1.0, likelihood=fit.task.likelihood)
         return replace(fit, state=fit.state.with_scaled_prior(factor))
     if not criterion(1.0) <= _RUINOUS_CRITERION:  # NaN fails too
         warn(

@@ -3,6 +3,8 @@
 A `MultiPassMethod` turns a stream of draws, (*levels, P, C) with one level for each source of uncertainty, into a
 predictive. Dropout, a list of models and a user's method make their draws as they go. A `MemberMethod` keeps them in
 its fit, as members: the user's model with some of its tensors replaced.
+
+Shapes: P positions (rows, tokens or pixels), with C outputs at each.
 """
 
 import itertools
@@ -51,7 +53,7 @@ class MultiPassMethod(Method):
         fit = Fit(task, noise=noise, state=self._learn_state(task, data))
         next(self._draws(data.preview()[0].inputs, fit))  # a model that cannot be drawn from fails here, not later
         result = FitResult(fit)
-        finds_noise = lacks_noise(fit)  # that pass checks the validation data, or else the training data
+        finds_noise = lacks_noise(fit)  # in a pass that also checks the validation data, or else the training data
         if data.has_targets and (validation is not None or not finds_noise):
             result = replace(result, training=check_data(self, task, data))
         if finds_noise:
@@ -61,7 +63,10 @@ class MultiPassMethod(Method):
         return result
 
     def without_fit(self, inputs: Inputs) -> Fit | None:
-        """Infer the task from the first call, and again if a later one has more rows to show it."""
+        """Infer the task from the first call, and again from larger ones until logits can be told from probabilities.
+
+        The passes `watch` for how the model ends: in a softmax or sigmoid, in a head, or in a hidden state.
+        """
         if self.needs.data:
             return None
         inferred = self._inferred

@@ -39,7 +39,7 @@ def train_with_function(job: Job, member: Member) -> MemberState:
         module = initial_module(job.model, job.init, for_user=True)
         loader = _member_loader(job.data, weights, member.seed, epochs.__next__)
         if any(isinstance(layer, NormWithStatistics) for layer in module.modules()):
-            loader.epochs.min_batch_size = 2
+            loader.epochs.min_batch_size = 2  # one row has no batch statistics
         shapes = {name: tensor.shape for name, tensor in named_tensors(module)}
         starts = {name: tensor.detach().clone() for name, tensor in module.named_parameters() if tensor.requires_grad}
         try:
@@ -101,7 +101,7 @@ class MemberLoader(DataLoader[Any]):
     @property
     def weights(self) -> Tensor | None:
         """Each example's weight, by its index in the dataset. `None` outside a bootstrap."""
-        self.epochs.n_read = math.inf
+        self.epochs.n_read = math.inf  # a function that applies the weights itself need not read the loader
         return None if self.epochs.weights is None else self.epochs.weights.clone()
 
 
@@ -111,7 +111,7 @@ def _member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Call
     if not isinstance(source, Indexed):
         stream = _SizedStream(epochs.batches, len(source)) if isinstance(source, Sequence) else _Stream(epochs)
         loader = MemberLoader(stream, batch_size=None, collate_fn=lambda batch: batch)
-    elif source.batch_size is None:
+    elif source.batch_size is None:  # the user has a batch sampler
         sampler = _Repeatable(epochs.shuffled_groups, len(source.groups))
         loader = MemberLoader(source.dataset, batch_sampler=sampler, **source.loading)
     else:
@@ -134,7 +134,7 @@ def resample(data: Data, weights: Tensor | None, seed: int) -> Data:
 
     if isinstance(data.source, Indexed):
         return data.with_data(replace(data.source, epoch=lambda: list(epochs().groups()), expected_draws=None))
-    return data.with_data(_Repeatable(lambda: epochs().batches(), 0))
+    return data.with_data(_Repeatable(lambda: epochs().batches(), length=0))
 
 
 class _Epochs:

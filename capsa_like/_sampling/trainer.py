@@ -80,7 +80,7 @@ class StackTrainer:
     def if_possible(cls, job: Job, members: Sequence[Member], n_values: int, dropout: bool) -> Self | None:
         """Return a trainer if the data can be tabulated, and a stack of two gives the outputs of its members alone.
 
-        Nothing here depends on timings, so a fit is repeatable.
+        `n_values` is from `values_per_step`. Nothing here depends on timings, so a fit is repeatable.
         """
         if is_autocast_suspended():  # `vmap` ignores autocast for some operations
             return None
@@ -154,7 +154,7 @@ def has_dropout(job: Job) -> bool:
     rates: list[float] = []
     module = functional_copy(job.model, train_mode=set(map(type, job.model.modules())))
     inputs = job.data.preview()[0].inputs
-    _set_norm_mode(_trainable_norms(module), 1)
+    _set_norm_mode(_trainable_norms(module), n_rows=1)
     recorder = DropoutMode(lambda _, __, p: rates.append(p), forced=False, in_place=True)
     with seeded_globals(job.seed, job.device), recorder:
         job.runner(module, inputs)
@@ -190,7 +190,7 @@ def _set_norm_mode(norms: list[nn.Module], n_rows: int | None) -> None:
 
 
 class _DropoutMasks:
-    """A member's dropout masks. They come from NumPy, so `vmap` can go on refusing any other randomness."""
+    """A member's dropout masks. `vmap` refuses torch's random operations, so they come from NumPy."""
 
     def __init__(self, member: Member):
         self._source = np.random.default_rng(derive_seed(member.seed, "masks"))

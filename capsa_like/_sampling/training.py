@@ -3,6 +3,8 @@
 The tuner trains trial members. Those of a trained model train under its implied weight decay until they fit as well as
 it does. Those of an untrained model train until they stop improving on held-out examples.
 
+A stack is several small members that train together under `vmap`.
+
 Shapes: M members, P positions (rows, tokens or pixels), and K errors at each position.
 """
 
@@ -36,7 +38,7 @@ _RATE_TRIAL_STEPS = 200  # of the trials that choose the rate, unless one epoch 
 _PATIENCE_STEPS = 1000  # below these, a trial that gains nothing may only be too short
 _MAX_STEPS = 2**13  # unless `_MAX_EPOCHS` have more
 _MAX_EPOCHS = 160
-_GOOD_ENOUGH = 1.1  # the trial members' error over the model's, at which the search stops
+_GOOD_ENOUGH = 1.1  # the trial members' error over the model's. Lower scores are raised to it, and the search stops
 _SMALL_TRIAL_MEMBERS = 2  # so that one lucky start does not decide
 _HOLD_OUT_EVERY = 5
 _MIN_EXAMPLES_TO_HOLD_OUT = 25
@@ -120,8 +122,8 @@ class Errors:
         """For each measure, whether the members of a trained model are clearly worse than it, (3,)."""
         mean, slack = self.members.mean(0), 0.002 if self.regression else 0.02
         worse = (mean > 2 * self.model) & (mean - self.model > slack)
-        worse[0] |= is_clearly_worse(mean[0], self.model[0])
-        worse[2] |= (mean[2] > 1.5 * self.model[2]) & (mean[2] - self.model[2] > 0.1)
+        worse[0] |= is_clearly_worse(mean[0], self.model[0])  # the mean error
+        worse[2] |= (mean[2] > 1.5 * self.model[2]) & (mean[2] - self.model[2] > 0.1)  # the class-balanced error
         return worse & self.is_trained
 
 
@@ -196,7 +198,7 @@ def _error_measures(likelihood: Likelihood, targets: Tensor, errors: Tensor, wei
 def tune_recipe(job: Job, validation: Data | None) -> Job:
     """Return the job with the learning rate, epochs and weight decay that did best in trials."""
     source = job.data.source
-    steps = len(source.groups) if isinstance(source, Indexed) else sum(1 for _ in job.data.stream(None))
+    steps = len(source.groups) if isinstance(source, Indexed) else sum(1 for _ in job.data.stream(generator=None))
     job = replace(job, steps=steps)
     if not measure_errors(job, [], job.data).is_trained:
         return _tune_untrained(job, validation)
@@ -207,7 +209,7 @@ def tune_recipe(job: Job, validation: Data | None) -> Job:
     results = []
     for decay in dict.fromkeys([_implied_decay(job), 0.0]):
         results.append(_search(replace(job, decay=decay), shortfall))
-        if results[-1][0] < 1.5:
+        if results[-1][0] < 1.5:  # the members come close enough to the model, so no other decay is tried
             break
     return min(results, key=lambda result: result[0])[1]
 
@@ -262,7 +264,10 @@ def _tune_untrained(job: Job, validation: Data | None) -> Job:
 def _search(
     job: Job, objective: Objective, *, held_out: Tensor | None = None, patient: bool = True, tune_epochs: bool = True
 ) -> tuple[float, Job]:
-    """Search the rate in short trials, and then the epochs. Return the best objective, and the job that had it."""
+    """Search the rate in short trials, and then the epochs. Return the best objective, and the job that had it.
+
+    `patient` doubles the short trials, and forgives a lack of progress within `_PATIENCE_STEPS`.
+    """
     assert job.steps is not None
     count = _SMALL_TRIAL_MEMBERS if is_worth_vmap(values_per_step(job), job.device) else 1
     members = [Member((number,), derive_seed(job.seed, "trial", number)) for number in range(count)]
@@ -271,7 +276,7 @@ def _search(
     def score(epochs: int, rate: int) -> float:
         trial = replace(job, weights=None, held_out=held_out, epochs=epochs, lr=_RATES[rate])
         try:
-            return objective(train_members(trial, members, None))
+            return objective(train_members(trial, members, checkpoints=None))
         except Diverged:
             return math.inf
 

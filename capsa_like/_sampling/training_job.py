@@ -76,11 +76,11 @@ class Job:
     loss: Any
     """The wrapper's `loss` option, which checkpoints record."""
     steps: int | None = None
-    """The steps in an epoch, if the rate follows a schedule. `None` keeps it at `lr`."""
+    """The steps in an epoch, in a tuned recipe, whose rate follows a schedule. `None` in the user's: it stays `lr`."""
     decay: float = 0.0
     """Adam's weight decay."""
     held_out: Tensor | None = None
-    """A mask of the examples that a trial leaves out."""
+    """A mask of the examples that the tuner's trial members do not train on."""
 
     def learning_rates(self) -> Iterator[float]:
         """Yield each step's rate. The schedule is a linear warm-up times a cosine decay."""
@@ -106,7 +106,7 @@ class Job:
         return dataset_weights(self.weights, self.examples, self.seed, member.index[0])
 
     def stacked_weights(self, members: Sequence[Member]) -> Tensor | None:
-        """Return `weights_of` for several members, (M, examples)."""
+        """Return `weights_of` for several members, (members, examples)."""
         rows = [weights for member in members if (weights := self.weights_of(member)) is not None]
         return torch.stack(rows) if rows else None
 
@@ -212,7 +212,7 @@ def _reset(module: nn.Module, init_weights: Callable[[nn.Module], None] | None =
         reset()
     if init_weights:
         init_weights(plain)
-    if reset_adapter := getattr(plain, "reset_lora_parameters", None):  # peft's, under which an adapter adds nothing
+    if reset_adapter := getattr(plain, "reset_lora_parameters", None):  # peft's, after which an adapter adds nothing
         for adapter in getattr(plain, "r", ()):
             reset_adapter(adapter, True)
     for name, weight in computed.items():

@@ -1,7 +1,8 @@
 """Calibration as a stage: which methods each kind of target has, and how a call applies the chosen one.
 
 A classifier's logits are corrected before the kernel splits them (`label_calibration.py`). A regression's `aleatoric`
-is scaled afterwards (`noise_calibration.py`).
+is scaled afterwards (`noise_calibration.py`). `Family.MOMENTS` is any regression. The kernel is what splits a
+predictive into `aleatoric` and `epistemic`.
 """
 
 import itertools
@@ -48,7 +49,7 @@ class Calibration(Stage):
         self.needs = Needs(targets=False, validation=required)
 
     def reserves_held_out(self, task: Task) -> bool:
-        """A classifier's prior that was tuned on the held-out rows would buy calibration with a narrow posterior."""
+        """True for a classifier: a prior tuned on held-out rows would calibrate it by narrowing its posterior."""
         return task.family is not Family.MOMENTS
 
     def learner(self, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets) -> Learner | None:
@@ -70,6 +71,7 @@ class Calibration(Stage):
         return LabelCalibrator(requested, method, fit, sets, layout.one_position_per_row)
 
     def optimism(self, fit: Fit, sets: Sets) -> float:
+        """Return the error on new rows over that on the held-out ones. It is ∞ if those are their own neighbours."""
         if (state := fit.stage_state(CalibrationState)) is None:
             return 1.0
         return math.inf if state.method == "neighbours" and sets.training is None else state.optimism
@@ -87,7 +89,7 @@ class Calibration(Stage):
         if fit.task.family is Family.MOMENTS or (correction := _correction(fit, chunk.outputs.dtype)) is None:
             return chunk
         if _CALIBRATION not in readings:
-            return correction.apply(chunk, None)
+            return correction.apply(chunk, evidence_shift=None)
         return correction.apply(chunk, readings[_CALIBRATION].narrow(0, start, chunk.outputs.shape[-2]))
 
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
@@ -143,12 +145,12 @@ def _methods_for(task: Task) -> tuple[str, ...]:
 
 
 def _can_show_overconfidence(training: Data | None) -> bool:
-    """Augmented rows cannot, since they are harder than real inputs. They differ when a batch is read twice."""
+    """Whether the rows are labelled, repeatable and not augmented, which would make them harder than real inputs."""
     if training is None or not (training.has_targets and training.is_repeatable):
         return False
     if isinstance(source := training.source, Indexed):  # one loader reads both: a new one would seed its workers alike
         twice = list(training.read_groups(source.groups[:1] * 2))
     else:
-        twice = [batch for _ in range(2) for _, _, batch in itertools.islice(training.stream(None), 1)]
+        twice = [batch for _ in range(2) for _, _, batch in itertools.islice(training.stream(generator=None), 1)]
     is_augmented = len(twice) == 2 and not twice[0].has_same_values(twice[1])
     return not any(training.ranks.gather("the augmentation", is_augmented))

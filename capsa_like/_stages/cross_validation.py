@@ -1,7 +1,8 @@
 """Cross-validation on rows that may not be independent, and the choice of a calibration by it.
 
 Near-copies, such as views of one image, and runs, such as windows of a series, would pass for new rows. So near-copies
-get one id, a fold is a run of ids, and a gain in NLL is discounted by Kish's design effect.
+get one id, a fold is a run of ids, and a gain in NLL is discounted by Kish's design effect. A row's id starts as a hash
+of its inputs. A candidate's margins are by how much it must beat the simpler ones.
 """
 
 import math
@@ -44,7 +45,7 @@ class Candidate(NamedTuple):
     margin_errors: float = 0.0
     """By how many standard errors it has to win, besides."""
     optimism: float = 1.0
-    """See `Stage.optimism`."""
+    """How many times larger its errors are on new rows than on those that it was fitted on."""
 
 
 @stored("calibration")
@@ -114,6 +115,7 @@ def _cut_into_runs(ids: Tensor, classes: Tensor | None, n_runs: int) -> Tensor:
     first = first_with_each_id(ids)
     strata = torch.zeros_like(first) if classes is None else classes[first]
     order = (strata * len(ids) + first).argsort()
+    # Deal the ids out at random, and then sort the deal within each class, which makes each run consecutive.
     dealt = torch.randperm(len(first), generator=generator(0, "folds"), device="cpu").to(ids.device) % n_runs
     rising = (strata[order] * n_runs + dealt).sort().values % n_runs
     return rising[order.argsort()][ids]
@@ -184,7 +186,7 @@ def _first_near_copies(points: Tensor) -> Tensor:
     ranks = torch.arange(nearest.shape[1], device=points.device)
     # For independent rows in d dimensions, k·log(r[k+1] / r[k]) is exponential with mean 1/d (Levina and Bickel, 2004).
     ratios = (nearest[:, 1:] / nearest[:, :-1]).nan_to_num(1)
-    inverse_dimension = (ranks[:-1] * ratios.log()).median() / math.log(2)
+    inverse_dimension = (ranks[:-1] * ratios.log()).median() / math.log(2)  # an exponential's median is log 2 · mean
     unlikely = (ratios > _MIN_JUMP) & (ranks[:-1] * ratios.log() > _UNLIKELY_NATS * inverse_dimension)
     jumps = (unlikely & (inverse_dimension > 0)) | ((ratios > _LARGE_JUMP) & (nearest[:, 1:] > gap))
     sizes = (jumps * ranks[1:]).amax(1, keepdim=True).clamp(min=1)

@@ -87,7 +87,7 @@ def sketch_features(features: Tensor, max_width: int = budgets.MAX_FEATURES) -> 
     if (width := features.shape[1]) <= max_width:
         return features
     index = torch.arange(width, device=features.device)
-    signs = 1 - 2 * (index * index % 8191 * index % 8191 % 2)
+    signs = 1 - 2 * (index * index % 8191 * index % 8191 % 2)  # the parity of index³ modulo a prime
     return F.pad(features * signs, (0, -width % max_width)).unflatten(1, (-1, max_width)).sum(1)
 
 
@@ -98,7 +98,7 @@ def first_with_each_id(ids: Tensor) -> Tensor:
 
 
 def cluster_centres(points: Tensor, n_rows: int) -> Tensor:
-    """Return unit vectors along the means of clusters of points, which are part of `n_rows` that share one budget.
+    """Return unit vectors along the means of clusters of points. They are some of `n_rows` that share `MAX_CENTRES`.
 
     The points must be distinct, since five copies of a row would have that row as their mean.
     """

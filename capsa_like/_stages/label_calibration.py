@@ -4,7 +4,11 @@
 - "class_mix": also a bias for each class, where the rows have another class mix than the model expects (label shift).
 - "neighbours": also evidence from the training rows' features, which an `EvidenceBank` gives.
 
-Without held-out rows, `Softener` may still lower the gain. `logit_scaling.py` fits each candidate.
+Without held-out rows, `Softener` may still lower the gain. `logit_scaling.py` fits each candidate. A candidate's margin
+is the summed NLL by which it must beat the simpler ones, so a negative one lets it lose a little. Its optimism is how
+many times larger its scores are on new rows than on those that fitted it. A rule is a decision by a score's threshold.
+
+Shapes: N sampled positions, P positions of a call, C outputs, K kept columns of those, and D features.
 """
 
 import math
@@ -59,8 +63,8 @@ from .logit_scaling import (
 )
 
 _MARGIN_NATS, _FEW_ROWS = 2.0, 150  # a candidate must win by 2 + 150 / rows nats: on few rows, luck does more harm
-_SOFTENING_NATS = 2.5  # the most that is asked of a temperature which only softens, as that risks little
-_OVERCONFIDENT_NATS = 3.0  # what is asked of one on training rows
+_SOFTENING_NATS = 2.5  # the largest margin of a temperature which only softens, as that risks little
+_OVERCONFIDENT_NATS = 3.0  # the margin of a temperature on training rows
 _NEGLIGIBLE_OPTIMISM = 1.01
 
 _BIAS_STDS = (0.25, 1.5)  # a narrow and a wide prior on the classes' biases
@@ -147,7 +151,8 @@ class EvidenceBank:
         unit = F.normalize(features - self.feature_mean) - self.unit_mean
         lda = unit @ self.lda_weights + self.lda_biases
         cosines = F.normalize(unit @ self.cosine_whitening) @ self.centres.T
-        nearest = torch.full_like(lda, -2).scatter_reduce(1, self.centre_classes.expand_as(cosines), cosines, "amax")
+        nearest = torch.full_like(lda, -2)  # below any cosine
+        nearest = nearest.scatter_reduce(1, self.centre_classes.expand_as(cosines), cosines, "amax")
         log_p = (logits * self.logit_gain).log_softmax(1).clamp(min=_MIN_LOG_PROB)[:, self.classes]
         terms = torch.stack([log_p, lda, nearest], -1)
         terms = terms - terms.gather(1, log_p.argmax(1)[:, None, None].expand(-1, 1, 3))
@@ -190,12 +195,12 @@ class LogitCorrection:
 class LabelCalibrator(Learner):
     """Fits the `requested` calibration on held-out rows, or for "auto" the best by cross-validation."""
 
-    def __init__(self, requested: str, method: Method, fit: Fit, sets: Sets, one_a_row: bool):
+    def __init__(self, requested: str, method: Method, fit: Fit, sets: Sets, one_position_per_row: bool):
         assert sets.held_out is not None
         self._requested, self._method, self._fit, self._held_out = requested, method, fit, sets.held_out
         self._categorical, self._n_outputs = fit.task.family is Family.CATEGORICAL, fit.task.n_outputs
-        self._one_a_row = one_a_row
-        has_one_label = one_a_row and (self._categorical or self._n_outputs == 1)
+        self._one_position_per_row = one_position_per_row
+        has_one_label = one_position_per_row and (self._categorical or self._n_outputs == 1)
         if requested == "neighbours" and not has_one_label:
             raise OptionError(
                 'method="neighbours" needs one label for each row, and this model predicts several, or tokens or '
@@ -235,7 +240,7 @@ class LabelCalibrator(Learner):
         if self.reads_features:
             rows = rows[cv.distinct_rows(rows.features, rows.ids, rows.labels)]
         training = None if self._training_sample is None else self._training_sample.rows()
-        strata = rows.labels if self._one_a_row else None
+        strata = rows.labels if self._one_position_per_row else None
         folds = cv.make_folds(rows.ids, strata)
         sample = prepare_for_fit(rows.sample, classes_vary=fit.task.likelihood.classes_vary)
 
@@ -277,7 +282,7 @@ class LabelCalibrator(Learner):
         fits = _fit_class_biases(sample, folds, base, self._n_outputs, shifted_from)
         pairs = [(_candidate(sample, folds, fitted), fitted) for fitted in fits]
         candidate, fitted = min(pairs, key=lambda pair: float(pair[0].losses.sum()))
-        if shifted_from is not None:  # it then only must not clearly lose
+        if shifted_from is not None:  # the counts show a label shift, so it wins unless it clearly loses
             candidate = candidate._replace(margin_nats=-_MARGIN_NATS)
         return candidate, fitted
 
@@ -310,7 +315,7 @@ class LabelCalibrator(Learner):
         )
         if training is None:
             return candidate
-        # Evidence from training rows helps most real models, so on many rows it only must not clearly lose.
+        # Evidence from training rows helps most real models, so on many rows it wins unless it clearly loses.
         return candidate._replace(margin_nats=3 * _FEW_ROWS / len(evidence) - _MARGIN_NATS)
 
 
@@ -318,7 +323,7 @@ class Softener(Learner):
     """Fits a temperature on labelled training rows, which may soften a classifier and never sharpen it.
 
     A model is not overconfident on rows that it was trained on, so rows that show overconfidence must be new to it.
-    Wrong labels look like overconfidence too, so the temperature is fitted with their share, and applied alone.
+    Wrong labels look like overconfidence too, so their share is fitted along with the temperature, but not applied.
     """
 
     reads_features = False
@@ -327,10 +332,10 @@ class Softener(Learner):
         self._fit = fit
         self._members = method if method.has_members else None  # other draws are centred on the model's own output
         max_rows = budgets.CALIBRATION_DRAWS // (MAX_DRAWS * max(_n_columns(fit), 8))
-        self._sample = Sample[LogitSample](training, method.seed, 1, max_rows)
+        self._sample = Sample[LogitSample](training, method.seed, max_values=1, max_rows=max_rows)
 
     def observe(self, observed: ObservedBatch, *, held_out: bool) -> None:
-        if not held_out and len(chosen := self._sample.choose(len(observed.labelled), 0)):
+        if not held_out and len(chosen := self._sample.choose(len(observed.labelled), width=0)):
             self._sample.add(sample_logits(self._members, self._fit, observed, observed.labelled[chosen]))
 
     def state(self, fit: Fit) -> CalibrationState | None:
@@ -346,8 +351,8 @@ class Softener(Learner):
             return None
         correction = LogitCorrection(softened.gain, softened.shift)
         candidates = {
-            "none": Candidate(None, nll(sample, fixed.scaling(fit_parameters(fixed, sample, 0)))),
-            "temperature": Candidate(correction, nll(sample, softened), _OVERCONFIDENT_NATS),
+            "none": Candidate(None, nll(sample, fixed.scaling(fit_parameters(fixed, sample, log_gain=0)))),
+            "temperature": Candidate(correction, nll(sample, softened), margin_nats=_OVERCONFIDENT_NATS),
         }
         return cv.calibration_state(
             candidates, cv.best_candidate(candidates, rows.ids), rows.draws.dtype, held_out=False

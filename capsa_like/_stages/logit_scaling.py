@@ -1,7 +1,8 @@
 """The maths of calibrating logits: each draw z becomes gain · z + shift + evidence · coefficients, at the least NLL.
 
 The NLL is that of the mean probability over draws, so a wide posterior is allowed for. A `Form` maps a few parameters
-to such a `Scaling`. They have a weak prior, which keeps them finite on rows without an error.
+to such a `Scaling`. They have a weak prior, which keeps them finite on rows without an error. Evidence is any further
+score for each class, such as a row's closeness to its training rows. A margin is the gap between the top two logits.
 
 Shapes: N positions, S draws, and K columns. The columns are the model's outputs, or a few that stand for many classes.
 """
@@ -32,9 +33,7 @@ MAX_DRAWS = 32
 MAX_COLUMNS = 32
 _LOWEST_LOGIT = -1e30  # stands for −∞
 _MASKED_MARGINS = 1e3  # a logit that is this many usual margins below the highest is that of a masked class
-_MAX_EXPECTED_IF_ABSENT = (
-    2.0  # the expected number of rows of a class, past which its absence is not put down to chance
-)
+_MAX_EXPECTED_IF_ABSENT = 2.0  # expected rows of a class, past which its absence is not put down to chance
 
 # The priors' standard deviations.
 _LABEL_STD = 0.5  # of one label's log gain and shift around those that all labels share
@@ -139,9 +138,10 @@ def wrong_labels_form(categorical: bool, *, free_gain: bool) -> Form:
 def evidence_form(categorical: bool, gain: Tensor, spreads: Tensor, *, has_members: bool, cross_fitted: bool) -> Form:
     """Coefficients for three terms of evidence with these `spreads`, on top of a calibration with this `gain`.
 
-    Draws keep that gain, so the evidence moves their centre and leaves their spread alone. The first term is the
-    model's own logits, which give way to the others. Members have no such centre, so there the gain gives way.
-    The classes' biases get a weight, since the evidence may correct what they did. A lone logit gets a shift.
+    Parameter 0 weighs the model's own log probabilities. Draws are centred on those, so it turns the model down without
+    changing their spread. An ensemble's members have no such centre, so there it scales the gain instead.
+    Parameters 1 and 2 weigh the two scores of closeness to a class.
+    Parameter 3 weighs the classes' biases, which the evidence may make needless, or is a lone logit's shift.
     Leaving a row out moves its class away from it, so if `cross_fitted`, being close must never count against a class.
     """
 
@@ -161,12 +161,14 @@ def evidence_form(categorical: bool, gain: Tensor, spreads: Tensor, *, has_membe
 def cross_fit(form: Form, sample: LogitSample, folds: list[Tensor], log_gain: float = 0) -> CrossFit:
     """Fit a form to all rows, starting from `log_gain`, and then to the rows outside each fold."""
     best = fit_parameters(form, sample, log_gain)
-    return CrossFit(form.scaling(best), [form.scaling(_minimise(form, sample[~fold], best, 1e-5)) for fold in folds])
+    by_fold = (_minimise(form, sample[~fold], best, tolerance=1e-5) for fold in folds)
+    return CrossFit(form.scaling(best), [form.scaling(parameters) for parameters in by_fold])
 
 
 def fit_parameters(form: Form, sample: LogitSample, log_gain: float) -> Tensor:
-    """Return the MAP parameters, searched from this first one."""
-    return _minimise(form, sample, F.pad(sample.draws.new_full((1,), log_gain), (0, form.n_parameters - 1)), 1e-9)
+    """Return the MAP parameters. The search starts with the first at `log_gain`, and the others at 0."""
+    start = F.pad(sample.draws.new_full((1,), log_gain), (0, form.n_parameters - 1))
+    return _minimise(form, sample, start, tolerance=1e-9)
 
 
 def rough_log_gain(sample: LogitSample) -> float:
@@ -282,6 +284,7 @@ def _choose_columns(logits: Tensor, targets: Tensor, categorical: bool) -> tuple
     half = MAX_COLUMNS // 2
     bin_edges = [half + step + round((size - MAX_COLUMNS + 1) ** (step / half)) - 1 for step in range(half + 1)]
     edges = torch.tensor([*range(half), *bin_edges], device=logits.device)
+    # Adding 1e13 times the targets to logits within ±1e12 sorts the label first.
     order = logits.double().clamp(-1e12, 1e12).add(targets, alpha=1e13).argsort(dim=1, descending=True, stable=True)
     return order[:, (edges[:-1] + edges[1:] - 1) // 2], edges.diff().to(logits).expand(len(logits), -1)
 
@@ -324,7 +327,7 @@ def prepare_for_fit(sample: LogitSample, *, classes_vary: bool) -> LogitSample:
 
 
 def _without_absent_classes(sample: LogitSample) -> LogitSample:
-    """Mask the classes, or the binary labels, that lack a value which chance would have given them.
+    """Mask the classes, and the binary labels with a value, that never occur though the model expects them to.
 
     Rows that were split by class, or filtered, say nothing about those.
     """

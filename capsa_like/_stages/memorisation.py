@@ -6,6 +6,8 @@ Two kernel ridge regressions on a sample of the rows give leave-one-out (LOO) er
   row, the model has memorised it. That kernel has seen the rows, so it understates the error on new ones.
 - A Matérn kernel on the inputs has not seen them, so it serves as a baseline, and caps the estimate.
 
+Fresh noise is what the residuals of unseen rows would be. A sketch is a random projection of a gradient.
+
 Shapes: N rows, C outputs, and K columns of targets, which are the outputs at some of a row's positions.
 """
 
@@ -52,7 +54,7 @@ _OVERFIT_FACTOR = 1.5  # an overfitted network's error, over the Matérn kernel'
 
 # These were chosen on five synthetic tables and two UCI sets, at 3 to 60 rows.
 _FEW_TARGETS, _ENOUGH_TARGETS = 16, 100  # of an output, between which the tests of the residuals gain their power
-_TANGENT_OPTIMISM, _MATERN_OPTIMISM = 5, 24  # see `_few_rows_factor`
+_TANGENT_OPTIMISM, _MATERN_OPTIMISM = 5, 24  # in rows: the best LOO error on n rows is about 1 + this / n times too low
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,9 @@ def error_on_new_rows(
         errors = tangent.loo_errors(targets[subset].flatten(1))
     loo_error = by_output(errors) * _few_rows_factor(n_rows, _TANGENT_OPTIMISM)
     is_linear = is_exact or _is_linear(model, runner, rows.inputs[:2])
-    capacity = 0.0 if is_linear else _n_weights(model) / sample.targets  # how much of the rows its kernel can have seen
+    # With more weights for each target, training adapts the tangent kernel more to the rows, so its LOO error is too
+    # low and is raised, up to twofold. A linear model's kernel does not depend on its training.
+    capacity = 0.0 if is_linear else _n_weights(model) / sample.targets
     ratio = loo_error / training_error * min(max(capacity / 7, 1), 2)
     suspect &= ratio > _SUSPECT_RATIO
     if not suspect.any():
@@ -181,7 +185,7 @@ def error_on_new_rows(
 
 
 def _few_rows_factor(n_rows: int, optimism: float) -> float:
-    """Return how far the best of many LOO errors on few rows falls short of the error on new rows."""
+    """Return the error on new rows over the best of many LOO errors, which on few rows is low by luck."""
     return 1 + optimism * max(1 / n_rows - 1 / _ENOUGH_TARGETS, 0)
 
 
@@ -225,7 +229,10 @@ class _Kernel:
         return float(z[:-2].clamp(max=0).square().sum() + z[-2:].clamp(min=0).square().sum())
 
     def _band_energies(self, residuals: Tensor) -> Tensor:
-        """Return the residuals' energy in each band, and below it that under random signs, which keep fresh noise."""
+        """Return the energy in each band, (1 + flips, bands): of the residuals, and then of them with random signs.
+
+        Fresh noise is as likely with any signs, so the later rows are the null distribution of the first.
+        """
         flips = torch.randint(2, (_N_SIGN_FLIPS, len(residuals), 1), generator=generator(0, "signs"), device="cpu")
         energy = (self.vectors.T @ torch.cat([residuals[None], (2 * flips - 1) * residuals])).square().sum(2).flip(1)
         return torch.stack([band.sum(1) for band in energy.tensor_split(self._band_edges, 1)], 1)
@@ -264,8 +271,8 @@ def _weighted_loo_errors(
 
     def slopes_at(inputs: Tensor) -> Tensor:
         outputs = outputs_at(leaf := inputs.clone().requires_grad_())
-        probe = torch.randn(outputs.shape, generator=generator(0, "slopes"), device="cpu") / targets.std(0).clamp(1e-30)
-        return torch.autograd.grad(outputs, leaf, probe.to(outputs))[0]
+        normal = torch.randn(outputs.shape, generator=generator(0, "slopes"), device="cpu")
+        return torch.autograd.grad(outputs, leaf, (normal / targets.std(0).clamp(1e-30)).to(outputs))[0]
 
     def loo_errors(inputs: Tensor, values: Tensor) -> Tensor:
         return _matern_loo_errors(_standardise(inputs.flatten(1).to(values)) * relevance.flatten().to(values), values)

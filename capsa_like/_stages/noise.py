@@ -4,6 +4,8 @@
 - Noise that varies along a row, as over the steps of a forecast, gets a factor for each position.
 - A stated `noise_std` says how exact the targets are, not how good the model is. The model's error beyond it, the
   misfit, is added to `epistemic`.
+
+Shapes: C outputs at each position.
 """
 
 from collections.abc import Sequence
@@ -47,7 +49,7 @@ class NoiseCorrection(Stage):
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
         if (misfit := fit.stage_state(Misfit)) is not None:
             layout = fit.task.layout(out.prediction.shape)
-            variance = 0 * layout.flatten(out.epistemic) + misfit.variance.to(out.epistemic)  # which keeps NaN
+            variance = 0 * layout.flatten(out.epistemic) + misfit.variance.to(out.epistemic)  # NaN stays NaN
             component = layout.restore(variance).contiguous()
             epistemic, components = out.epistemic + component, out.components | {"misfit": component}
             out = replace(out, components=components, epistemic=epistemic, prediction_std=safe_sqrt(epistemic))
@@ -98,11 +100,11 @@ def correct_for_memorisation(method: Method, result: FitResult, data: Data) -> F
         return fit
     claimed = rows.aleatoric.mean((0, 1))
     expected = data.ranks.from_rank_zero(
-        "the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample, None)
+        "the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample, stated_noise=None)
     )
     if expected is None or (expected <= claimed).all():
         return fit
-    if fit.noise is None:
+    if fit.noise is None:  # the model predicts its own noise
         return fit.with_stage_state(NoiseFactor((expected / claimed).clamp(min=1).to(method.device)))
     noise = fit.noise.maximum(expected.to(fit.noise))
     if not method.assumes_noise:
@@ -112,7 +114,7 @@ def correct_for_memorisation(method: Method, result: FitResult, data: Data) -> F
             "The model has memorised its training targets, and correcting the noise takes a second pass, but the data "
             "can be read only once. Pass validation data, noise_std, or a DataLoader, a Dataset or a list of batches."
         )
-    return method.fit(fit.task, data, None, noise).fit
+    return method.fit(fit.task, data, validation=None, noise=noise).fit
 
 
 def with_mean_corrections(fit: Fit, members: Sequence[Fit]) -> Fit:
@@ -170,7 +172,7 @@ def _with_noise_by_position(fit: Fit, sums: Tensor | None) -> Fit:
     sampling = ((fourth / counts / level.square() - ratios.square()) / (counts - 1)).nan_to_num(torch.inf)
     sampling = sampling.maximum(2 * ratios.square() / counts)  # no less than under normal noise
     spread, by_chance = (ratios - 1).square().mean(0), sampling.masked_fill(counts < 2, torch.nan).nanmean(0)
-    significant = spread > by_chance * (1 + 4 * (2 / len(ratios)) ** 0.5)
+    significant = spread > by_chance * (1 + 4 * (2 / len(ratios)) ** 0.5)  # four standard deviations of a χ² mean
     if not significant.any():
         return fit
     signal = spread - by_chance

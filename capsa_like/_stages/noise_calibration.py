@@ -6,6 +6,8 @@
   the factor near a constant.
 - "dispersion": counts get the variance rate · (gain + quadratic · rate), where Poisson's is the rate.
 
+A candidate's optimism is how many times larger its z-scores are on new rows than on those that fitted it.
+
 Shapes: N positions, D features and C outputs.
 """
 
@@ -38,8 +40,8 @@ _N_COMPONENTS = 128
 _SCORING_STEPS = 20
 _MAX_RATIO = 25.0  # a squared residual counts as at most this many times its variance
 _EXTREME_SHARE = 0.01  # of the rows at each end, beyond which the factor stops changing
-_MIN_QUIET_ROWS = 20  # that share the lowest factor
-_MANY_POSITIONS = 2000  # from which on their own part in the fitted noise is too small to matter
+_MIN_QUIET_ROWS = 20  # the least noisy rows, which all get the lowest factor
+_MANY_POSITIONS = 2000  # from which on the optimism is too small to matter
 _OOD_START, _OOD_END = 5.0, 8.0  # the novelties between which a low factor rises to the mean
 
 
@@ -54,7 +56,7 @@ class LocalFactor:
     limits: Tensor
     """(2, C)"""
     mean: Tensor | None = None
-    """The mean factor of the held-out rows, (C,), to which a low one rises where they say nothing."""
+    """The mean factor of the held-out rows, (C,), to which a low one rises far from those rows."""
     lowest: Tensor | None = None
     """Their lowest log factor before the limits, (C,)."""
 
@@ -72,6 +74,7 @@ class LocalFactor:
         return self._raised(by_row, (novelty[:, None, None] - _OOD_START) / (_OOD_END - _OOD_START)).flatten(0, 1)
 
     def _raised(self, factor: Tensor, share: Tensor) -> Tensor:
+        """Return at least `share` of the mean factor. While candidates are being fitted there is no mean."""
         return factor if self.mean is None else factor.maximum(share.clamp(0, 1) * self.mean)
 
 
@@ -120,11 +123,14 @@ class _ScoredRows(_Residuals):
 class NoiseCalibrator(Learner):
     """Fits a regression's calibration on the held-out rows, or else on the training rows, where it only widens."""
 
-    def __init__(self, requested: str, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets, one_a_row: bool):
+    def __init__(
+        self, requested: str, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets, one_position_per_row: bool
+    ):
         likelihood = fit.task.likelihood
         if requested == "noise" and not likelihood.fits_noise:
             raise OptionError('method="noise" is for a model with no variance output. Use "temperature" or "auto".')
-        self._requested, self._fit, self._held_out, self._one_a_row = requested, fit, sets.labelled_held_out, one_a_row
+        self._requested, self._fit, self._held_out = requested, fit, sets.labelled_held_out
+        self._one_position_per_row = one_position_per_row
         self._has_counts = not (likelihood.fits_noise or likelihood.predicts_noise)
         self.reads_features = likelihood.fits_noise and requested != "temperature"
         self.reads_training = self.reads_features or self._held_out is None
@@ -136,6 +142,7 @@ class NoiseCalibrator(Learner):
             self._training_sample = Sample(sets.training, method.seed, budgets.RESERVOIR, max_rows)
 
     def observe(self, observed: ObservedBatch, *, held_out: bool) -> None:
+        # Candidates are scored on the held-out rows if there are any, and otherwise on the training rows.
         layers, is_scored = observed.layers, held_out == (self._held_out is not None)
         if (sample := self._sample if is_scored else self._training_sample) is None:
             return
@@ -158,7 +165,7 @@ class NoiseCalibrator(Learner):
             cv.require_enough_rows("CalibrationWrapper", rows.ids, self._held_out, by_position=True)
         elif len(rows.ids.unique()) < cv.MIN_HELD_OUT:
             return None
-        if self.reads_features and self._one_a_row:
+        if self.reads_features and self._one_position_per_row:
             rows = rows[cv.distinct_rows(rows.features, rows.ids)]
         dtype = rows.noise.dtype
         rows = map_rows(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, rows)
@@ -172,12 +179,12 @@ class NoiseCalibrator(Learner):
 
 def _gain_candidates(rows: _ScoredRows, *, held_out: bool) -> dict[str, Candidate]:
     def fit_scaling(part: _ScoredRows) -> NoiseScaling:
-        return NoiseScaling(_fit_gain(part, 1.0).clamp(min=0 if held_out else 1))
+        return NoiseScaling(_fit_gain(part, factor=1.0).clamp(min=0 if held_out else 1))
 
     losses = _gaussian_nll(rows, _out_of_fold_factors(rows, fit_scaling))
     margin = _MARGIN_ERRORS if held_out else _TRAINING_MARGIN_ERRORS
     temperature = Candidate(fit_scaling(rows), losses, margin_errors=margin)
-    return {"none": Candidate(None, _gaussian_nll(rows, 1.0)), "temperature": temperature}
+    return {"none": Candidate(None, _gaussian_nll(rows, factor=1.0)), "temperature": temperature}
 
 
 def _local_candidate(rows: _ScoredRows, training: list[_Residuals]) -> Candidate:
@@ -284,12 +291,12 @@ def _posterior_powers(rows: _ScoredRows, logs: Tensor) -> Tensor:
 
 
 def _count_candidates(rows: _ScoredRows) -> dict[str, Candidate]:
-    poisson = _count_nll(rows, 1.0, 0.0)
+    poisson = _count_nll(rows, gain=1.0, quadratic=0.0)
     losses = torch.empty_like(poisson)
     for fold in cv.make_folds(rows.ids):
         losses[fold] = _count_nll(rows[fold], *_fit_dispersion(rows[~fold]))
     gain, quadratic = _fit_dispersion(rows)
-    dispersion = Candidate(NoiseScaling(gain, quadratic=quadratic), losses, _DISPERSION_NATS)
+    dispersion = Candidate(NoiseScaling(gain, quadratic=quadratic), losses, margin_nats=_DISPERSION_NATS)
     return {"none": Candidate(None, poisson), "dispersion": dispersion}
 
 

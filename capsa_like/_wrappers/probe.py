@@ -2,7 +2,10 @@
 
 A new fit is probed on real rows, which stay in memory and are never saved. For `load`, pickles and state dicts, the fit
 also stores a probe of synthetic rows. Those are drawn between about the 10% and 90% quantiles of each column, so that
-an id stays within its table: on CUDA, an index that is out of range ends the process.
+an id stays within its table: on CUDA, an index that is out of range ends the process. A recipe says how to draw them:
+it is the call's arguments, with a shape and those bounds for each tensor.
+
+Shapes: P positions (rows, tokens or pixels), with C outputs at each.
 """
 
 import itertools
@@ -129,7 +132,7 @@ def _record_of(fit: Fit) -> ModelRecord:
 
 
 def _can_be_probed(model: nn.Module) -> bool:
-    """Return `False` for a sharded model: every rank would have to join its pass, though one alone may see a change."""
+    """Return `False` for a sharded model: every rank must join its pass, but a change may prompt only one to probe."""
     return not any(map(is_sharded, model.parameters()))
 
 
@@ -146,7 +149,8 @@ class Probe:
     @classmethod
     def record_on(cls, inputs: Inputs, pipeline: Pipeline, fit: Fit) -> "Probe | None":
         """Run a new probe. Return `None` if the model refuses these rows, or gives NaN or random outputs for them."""
-        probe = cls(pipeline, lambda: fit, lambda: inputs, ProbeRecord(None, _conditions(pipeline), [], None))
+        empty = ProbeRecord(recipe=None, conditions=_conditions(pipeline), outputs=[], result=None)
+        probe = cls(pipeline, lambda: fit, lambda: inputs, empty)
         outputs = probe._run(probe._model_outputs)
         if outputs is None or not all(values.isfinite().all() for values in outputs):
             return None
@@ -164,9 +168,10 @@ class Probe:
         if not _outputs_agree(record.outputs, outputs, tolerance, by_spread=is_precise):
             return False
         # A fit also depends on features, weights and dropout rates, which only the wrapper's result shows. Its draws
-        # differ between devices and may between versions of torch, so it is compared only if it is reliable or needed.
+        # differ between devices and may between versions of torch. So it is compared only if it is reliable (real rows,
+        # so this process, with the same arithmetic and equal outputs), or if a layer's settings have changed.
         is_reliable = record.recipe is None and before.arithmetic == now.arithmetic
-        is_reliable = is_reliable and _outputs_agree(record.outputs, outputs, 0.0)
+        is_reliable = is_reliable and _outputs_agree(record.outputs, outputs, tolerance=0.0)
         if record.result is None or not (is_reliable or before.layers != now.layers):
             return True
         result = self._run(self._wrapper_result)
@@ -183,7 +188,7 @@ class Probe:
 
         if (outputs := self._run(self._model_outputs)) is None:
             return True
-        return not _outputs_agree(outputs, self._run(partial(self._model_outputs, substitute=perturb)), 0.0)
+        return not _outputs_agree(outputs, self._run(partial(self._model_outputs, substitute=perturb)), tolerance=0.0)
 
     def _run(self, function: Callable[[Inputs], T]) -> T | None:
         """Try `function` on the rows, under the caller's autocast but outside the context of any call in progress."""
@@ -291,10 +296,10 @@ def _results_agree(before: ResultSample, after: ResultSample, tolerance: float) 
         return first.shape == second.shape and bool((first - second).abs().max() <= tolerance * scale)
 
     return (
-        agree(before.total, after.total, 1e-4)
-        and agree(before.logits, after.logits, 0.0)
-        and agree(before.epistemic, after.epistemic, 1e-4 * float(before.total.abs().max()))
-        and agree(before.novelty, after.novelty, 10.0)
+        agree(before.total, after.total, floor=1e-4)
+        and agree(before.logits, after.logits, floor=0.0)
+        and agree(before.epistemic, after.epistemic, floor=1e-4 * float(before.total.abs().max()))
+        and agree(before.novelty, after.novelty, floor=10.0)
     )
 
 
@@ -367,7 +372,9 @@ def _synthetic_inputs(recipe: Recipe) -> Inputs:
     def draw(tensor_range: TensorRange) -> Tensor:
         shape, bounds = tensor_range.shape, tensor_range.bounds
         low, high = bounds.double()
-        uniform = torch.from_numpy((bits.random_raw(math.prod(shape)) >> 11) / 2.0**53).view(shape)
+        uniform = torch.from_numpy((bits.random_raw(math.prod(shape)) >> 11) / 2.0**53).view(
+            shape
+        )  # the top 53 of 64 bits
         if bounds.is_floating_point():
             return (low + uniform * (high - low)).float()
         if len(shape) > 2:  # one draw for all of a token's integers keeps their order, as the corners of a box need
