@@ -112,6 +112,7 @@ class HeadName(NamedTuple):
 
     name: str
     among: tuple[str, ...]
+    """The names of all the heads."""
     alone: bool = False
     """Whether the data is read for this head only, so its targets need no name."""
 
@@ -130,7 +131,7 @@ class BatchReader:
         collate_fn: CollateFn | None = None,
         head: HeadName | None = None,
     ):
-        """If `labelled`, a tuple's last item is always its target. `n_items` is how many came before it in `fit`.
+        """If `labelled`, a tuple's last item is always its target. `n_items` is how many inputs it had in `fit`.
 
         `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
         """
@@ -380,6 +381,7 @@ class Collate:
         return {name: batch[name] for name in self._used_columns(batch)} if isinstance(batch, Mapping) else batch
 
     def _used_columns(self, row: Mapping[str, Any]) -> list[str]:
+        """Keep the columns that the model takes. If none names an input, keep the targets and all that is not text."""
         if self.arguments is None:
             return list(row)
         if any(name in self.arguments and name not in self.targets for name in row):

@@ -2,6 +2,7 @@
 
 `OutputChecks` tells whether the outputs suit the task, and gathers a regression's `Residuals`. `TargetAgreement` tells
 whether validation targets are coded as the training targets are, and `require_unseen` whether their rows are new.
+Flat outputs and targets are (P, C), for P positions with C outputs each.
 """
 
 import math
@@ -32,7 +33,8 @@ _TOLERATED_OVERLAP = 0.1  # the share of held-out rows that may be training rows
 _MIN_KAPPA = 0.3  # Cohen's κ on the training rows, for the model to have any skill
 _STANDARD_ERRORS = 4.0  # below chance, past which validation labels are taken to be numbered differently
 _UNIT_ERROR = 30.0  # times the training targets' deviation, past which an error is one of units
-_TOLERATED_REUSE, _REUSE_DEVIATIONS = 0.25, 4
+_TOLERATED_REUSE = 0.25  # the share of a result's rows that may be validation rows of the fit
+_REUSE_DEVIATIONS = 4  # standard errors by which that share must also exceed 0
 SKETCH_EXTRAS = _REUSED, _OPTIMISM = "reused", "optimism"
 """The names of the extras that an `InputSketch` adds to a result."""
 
@@ -247,7 +249,8 @@ def require_unseen(held_out: Tensor, training: Tensor) -> None:
     distinct, counts = training.unique(return_counts=True)
     expected = 1 - float((counts == 1).sum()) / len(training)
     overlap = float(torch.isin(held_out, distinct).double().mean())
-    if overlap > expected + _TOLERATED_OVERLAP + 3 * (expected * (1 - expected) / len(held_out)) ** 0.5:
+    standard_error = (expected * (1 - expected) / len(held_out)) ** 0.5
+    if overlap > expected + _TOLERATED_OVERLAP + 3 * standard_error:
         raise DataError(
             f"{overlap:.0%} of the validation rows are in the training data too. A model is surer of its training rows "
             "than of new ones, so they would give wrong numbers. Pass rows that it was not trained on."
@@ -257,10 +260,10 @@ def require_unseen(held_out: Tensor, training: Tensor) -> None:
 @stored("input sketch")
 @dataclass(frozen=True)
 class InputSketch:
-    """The count sketch of the validation rows in a fit of format 5. It hashes inputs, so it cannot be migrated.
+    """A count sketch of a fit's validation rows, as format 5 saved it, so that a rule can tell if it is fitted on them.
 
-    Each row added ±1 to one bucket. Read back, a row of the fit gives 1 and a new row 0, under noise that hides any
-    single row, but not a set of rows.
+    Each row's hash added ±1 to one bucket. Read back, a validation row gives 1 and a new row 0, under noise that hides
+    any single row, but not a set of rows. Later formats sketch outputs, which these hashes of inputs cannot give.
     """
 
     table: Tensor
@@ -270,7 +273,8 @@ class InputSketch:
     """How many times larger the errors on new rows are than on the validation rows, if that is known."""
 
     def read(self, ids: Tensor) -> dict[str, Tensor]:
-        """Return the extras of a result whose rows have these `row_ids`."""
+        """Look up these `row_ids`, as a result's extras. The mean of "reused" estimates the share in the sketch."""
+        # As when the table was written, bit 19 of a hash is its sign, and the bits above that choose its bucket.
         buckets, signs = (ids >> 20) % len(self.table), 2 * ((ids >> 19) & 1) - 1
         extras = {_REUSED: self.table[buckets] * signs - self.natural}
         if self.optimism is not None:
@@ -279,10 +283,14 @@ class InputSketch:
 
 
 def optimism_of(out: UncertaintyOutput) -> float:
-    """Return the `optimism` of a result's rows by their `InputSketch`: 1 for new rows, and infinite if unknown."""
+    """Return how many times larger the errors on new rows are than on these, from the extras of an `InputSketch`.
+
+    That is 1 unless many of them are the fit's validation rows, and infinite if they are and the ratio is unknown.
+    """
     readings = out.extras.get(_REUSED)
     if readings is None or len(readings) < 2:
         return 1.0
+    # Equal rows have equal readings, so the standard error counts distinct rows. The first 64 logits stand for a row.
     n_distinct = len(out.logits.reshape(len(out), -1)[:, :64].unique(dim=0))
     if readings.mean() <= max(_TOLERATED_REUSE, _REUSE_DEVIATIONS * float(readings.std()) / n_distinct**0.5):
         return 1.0

@@ -74,14 +74,15 @@ class Data:
         """The pandas index, or `None`, of each part that has been read for a prediction."""
         if isinstance(self.source, Indexed) and isinstance(self.source.dataset, Columns) and not reader.labelled:
             self.indexes.append(index_of(data))
-        self._resume: Iterator[Batch] | None = None
+        self._resume: Iterator[Batch] | None = None  # the pass that `preview` began
         self._passes = 0
         self.rows_read = 0
         """The most rows that any pass has read."""
         self._first_batches: list[Batch] = []  # of data that can be read only once
         self._splitter: RowSplitter | None = None
         self._missing_values: MissingValues | None = None
-        self._places: dict[int, tuple[Tensor, str]] | None = None  # of a stream's batches: examples, and a digest
+        # By a batch's place in a stream, its examples' numbers and its targets' digest. `example_mask` fills it.
+        self._places: dict[int, tuple[Tensor, str]] | None = None
 
     def split_for(self, model: nn.Module, runner: Runner, cost: float = 0.0) -> None:
         """Make later passes cut a batch into groups of rows, if the model's output for it would be large.
@@ -258,7 +259,7 @@ class Data:
         return (batch for batch in batches if batch.inputs.rows != 0)
 
     def _read(self, generator: torch.Generator | None) -> Iterator[Batch]:
-        """Make one pass, in the order that `generator` draws if it is given."""
+        """Make one pass, shuffled by `generator`, or in order if that is `None`."""
         source, rows = self.source, 0
         if isinstance(source, Indexed):
             batches = self.read_groups(source.groups if generator is None else source.shuffled(generator))

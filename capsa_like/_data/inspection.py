@@ -122,7 +122,7 @@ def _run_on_batch(models: Sequence[nn.Module], runner: Runner, batch: Batch) -> 
                 ) from error
             error.add_note(f"The model was run on {batch.name}, whose inputs are {described}.")
             raise
-        require_finite("model's outputs", batch, returned.output.clamp(min=0))  # until the task says whether −∞ will do
+        require_finite("model's outputs", batch, returned.output.clamp(min=0))  # −∞ passes, as it may be a logit
         if returned.output.ndim == 3 and hasattr(unwrap(model), "config") and "labels" not in batch.inputs.kwargs:
             returned = replace(returned, next_token=_shifts_labels(model, batch.inputs.select(slice(0, 2))))
         shape = returned.output.shape
@@ -144,7 +144,8 @@ def _second_ignores_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bo
 def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
     """Whether a Hugging Face model's loss scores each position against the next label, or `None` if unclear.
 
-    Its class does not tell, so its loss is compared with both readings. Two sets of labels cancel any extra term.
+    Its class does not tell, so its loss is compared with both readings. An auxiliary loss cancels in the
+    difference between two sets of random labels.
     """
 
     def run(**labels: Tensor) -> Any:

@@ -27,7 +27,7 @@ _STREAM_SPACING = 2**40  # between the random streams of shards whose sizes are 
 
 
 class Shard(Data):
-    """One rank's data. All ranks must construct theirs together, and then share one preview, so infer one task."""
+    """One rank's data. All ranks construct theirs together. They share one preview, so they infer the same task."""
 
     def __init__(self, data: Any, targets: Any, reader: BatchReader, ranks: Ranks, **options: Any):
         super().__init__([] if data is None else data, targets, reader, **options)
@@ -93,7 +93,10 @@ class Shard(Data):
         return []
 
     def _undo_distributed_sampler(self, data: Any) -> Indexed | None:
-        """Give this rank a slice of the dataset, as that sampler pads with repeats. Return all ranks' data."""
+        """Replace a `DistributedSampler`, which pads with repeats, by this rank's slice of the dataset.
+
+        Return the whole dataset, or `None` unless there is such a sampler with one part for each rank.
+        """
         source = self.source
         sampler = getattr(data.batch_sampler, "sampler", None) if isinstance(data, DataLoader) else None
         if not isinstance(sampler, DistributedSampler) or type(sampler).__iter__ is not DistributedSampler.__iter__:

@@ -250,7 +250,7 @@ def _from_loader(loader: DataLoader[Any], reader: BatchReader) -> Indexed | Iter
     batches, loading = loader.batch_sampler, {name: getattr(loader, name) for name in _LOADER_ARGUMENTS}
     if _is_hugging_face(loader.dataset) and loader.collate_fn is default_collate and reader.batch_fn is None:
         loading["collate_fn"] = reader.collate_columns(None)
-    # With its shuffling undone no draw could match the user's loop, so only workers have a use for a seed.
+    # Once the shuffling is undone, no random draw can match the user's loop, so only workers need the loader's seed.
     unseeded = type(loader.sampler) is RandomSampler and not loader.num_workers
     generator = worker_seeds(0) if unseeded else loader.generator
     indexed = partial(Indexed, loader.dataset, loading=loading, generator=generator, as_in_a_loop=not reader.labelled)

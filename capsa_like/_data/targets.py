@@ -37,7 +37,7 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     require_finite("model's outputs", batch, reading.variance)
     if real is None and (tokens := token_mask_from_arguments(batch.inputs.kwargs, layout)) is not None:
         real = expand_mask(tokens.to(outputs.device), layout.positions)
-    if given is None:
+    if given is None:  # the model's predictions stand for the targets
         mask = outputs.new_ones(len(outputs), dtype=torch.bool) if real is None else real.flatten()
         return likelihood.mean(outputs), mask
     require_no_infinite_targets(batch)
@@ -121,7 +121,7 @@ class MissingValues:
 
     def __init__(self, model: nn.Module, runner: Runner):
         self._model, self._runner = model, runner
-        self._tried: set[tuple[int, str, int]] = set()
+        self._tried: set[tuple[int, str, int]] = set()  # (an input's number, "nan" or "inf", a column)
 
     def require_filled(self, batch: Batch) -> None:
         rows = self._untried_rows(batch.inputs)

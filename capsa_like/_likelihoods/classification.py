@@ -1,4 +1,7 @@
-"""Labels: one class out of several, a span of tokens, and independent binary labels. The outputs z are logits."""
+"""Labels: one class out of several, a span of tokens, and independent binary labels. The outputs z are logits.
+
+ℓ is the loss, Λ = ∂²ℓ/∂z² its Hessian, and C the number of classes or labels.
+"""
 
 import json
 from dataclasses import replace
@@ -29,7 +32,7 @@ class Labels(Likelihood, abstract=True):
         return self.value_and_gradient(outputs, targets, noise)[0]
 
     def sensitivities(self, outputs: Tensor) -> Tensor:
-        """Return the columns of a root of Λ, since `epistemic` is ½ dᵀΛd by Theorem 1 of Jain and Bates."""
+        """Return the columns of a root of Λ: a small change d in z adds ½ dᵀΛd to `epistemic` (Jain and Bates)."""
         eye = torch.eye(self.rank(outputs.shape[1]), dtype=outputs.dtype, device=outputs.device)
         hessian = self.hessian(outputs, outputs, eye[0, 0])  # the targets play no part in it
         return hessian.root_times(eye[:, None]).transpose(0, 1)
@@ -44,6 +47,7 @@ class Labels(Likelihood, abstract=True):
             )
 
     def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
+        """Refuse a guessed task if the outputs, as they are, beat both their reading as logits and a constant."""
         as_is, as_logits, constant = (_brier(p, targets) for p in (outputs, self.mean(outputs), targets.nanmean(0)))
         if guessed and raw and as_is < min(as_logits / 2, 0.8 * constant):
             raise DataError(
@@ -52,7 +56,7 @@ class Labels(Likelihood, abstract=True):
             )
 
     def explains(self, targets: Tensor) -> bool:
-        """Whether these targets, none of which is missing, are unambiguously of this task."""
+        """Whether these targets, which hold no NaN, are unambiguously of this task."""
         raise NotImplementedError
 
     def _require_fractions(self, targets: Tensor, name: str, guessed: bool) -> None:

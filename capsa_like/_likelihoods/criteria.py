@@ -1,7 +1,8 @@
 """What `loss=` accepts: a criterion of torch, a `Likelihood`, or a function that the user wrote.
 
 The first two are stored as JSON, and say what the task is. Each likelihood's file registers its criteria with
-`@criterion`. A function cannot be stored, needs `task` beside it, and is differentiated by autograd.
+`@criterion`. A function cannot be stored, needs `task` beside it, and is differentiated by autograd. Outputs are
+(P, C), for P positions with C outputs each.
 """
 
 import copy
@@ -146,7 +147,7 @@ def deserialise_loss(data: dict[str, Any]) -> Any:
 class FunctionLoss(Loss):
     """The user's function of outputs (P, C) and of targets in that shape or, for hard classes, their indices (P,).
 
-    Its Hessian can be indefinite, as a focal loss's is, so the surrogate leaves out its negative part. Outside
+    Its Hessian can be indefinite, as a focal loss's is, so `hessian` leaves out its negative part. Outside
     classification it is a diagonal. For many classes it is the softmax's Hessian, scaled to the same trace, which is
     exact for any weighted cross-entropy.
     """
@@ -239,10 +240,11 @@ def _root_among_contrasts(gradient: Tensor, outputs: Tensor) -> Tensor:
 def _trace_ratio(gradient: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
     """Estimate the ratio Σ uᵀHu / Σ uᵀΛu, (P, 1), of the loss's Hessian H to the softmax's Λ.
 
-    The probes u are the target class, the likeliest other classes, and all the rest with alternating signs.
+    The vectors u are one-hot at the target class and at the likeliest others, and one more is ±1 on all the rest.
     """
     p = outputs.detach().softmax(1)
-    probed = p.scatter(1, targets.argmax(1, keepdim=True), 2).topk(min(_PROBED_CLASSES, p.shape[1])).indices
+    target_first = p.scatter(1, targets.argmax(1, keepdim=True), value=2)  # above any probability
+    probed = target_first.topk(min(_PROBED_CLASSES, p.shape[1])).indices
     one_hots = (torch.zeros_like(p).scatter_(1, index, 1) for index in probed.split(1, 1))
     signs = 1 - 2 * (torch.arange(p.shape[1], device=p.device) % 2).to(p.dtype)
     rest = [signs.expand_as(p).scatter(1, probed, 0)] if p.shape[1] > _PROBED_CLASSES else []

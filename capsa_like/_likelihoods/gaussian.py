@@ -1,7 +1,8 @@
 """Real targets with Gaussian noise, and the robust losses that such a model may be trained with.
 
 Regression is what remains when no other task fits, so a mistake easily passes for one. The checks at the end refuse
-an inferred regression if another common reading of the outputs fits the targets far better.
+an inferred regression if another common reading of the outputs fits the targets far better. Shapes (P, C) are
+for P positions with C outputs each, and r is a residual.
 """
 
 import math
@@ -157,7 +158,7 @@ def _gaussian(eps: float) -> LossSpec:
 def check_second_output(squared: Tensor, second: Tensor, *, as_variance: bool) -> None:
     """Raise if the model's second output explains the squared residuals, both (P, C), better in another form.
 
-    As things stand, it is taken `as_variance`, or else ignored in favour of a constant noise.
+    The baseline is that output itself if `as_variance`, and otherwise a constant noise.
     """
     present = ~squared.isnan()
     if present.sum() < MIN_CHECKED_TARGETS:
@@ -241,9 +242,10 @@ def _log_link(z: Tensor, y: Tensor) -> str | None:
 def _other_units(z: Tensor, y: Tensor) -> str | None:
     """Detect outputs that correlate with the targets, and yet do worse than a constant.
 
-    An untrained model can correlate with its targets by chance, so the scales must be far apart, or a scaler's.
+    An untrained model can correlate with its targets by chance, so the scales must be far apart, or the outputs must
+    match the standardised or min-max scaled targets.
     """
-    explained = float(torch.corrcoef(torch.stack([z, y]))[0, 1].clamp(min=0)) ** 2
+    explained = float(torch.corrcoef(torch.stack([z, y]))[0, 1].clamp(min=0)) ** 2  # R² of the best rising line
     slope, error = explained**0.5 * float(y.std() / z.std()), float(F.mse_loss(z, y) / y.var())
     fitted = y.mean() + slope * (z - z.mean())
     scalers = ((fitted - y.mean()) / y.std(), (fitted - y.min()) / (y.max() - y.min()))

@@ -95,7 +95,7 @@ def infer_from_outputs(layout: Layout, from_logits: bool) -> Likelihood:
 
 
 def infer_from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, from_logits: bool) -> Likelihood:
-    """Guess the task from outputs, targets and the model's second output if it has one, all (P, C)."""
+    """Guess the task from outputs, targets and the model's second output if it has one, all (positions, outputs)."""
     present = (targets != IGNORED) & ~targets.isnan()
     complete = present.all(-1)
     several = outputs.shape[1] > 1

@@ -1,6 +1,7 @@
 """`Likelihood`, the base of everything that depends on the kind of target, and how to find one by its task's name.
 
-Nothing outside this folder branches on that name. Outputs and targets are flat, (P, C), and a missing target is NaN.
+Nothing outside this folder branches on that name. Outputs and targets are flat, (P, C), for P positions (rows, tokens
+or pixels) with C outputs each. A missing target is NaN.
 """
 
 import functools
@@ -198,7 +199,8 @@ class Likelihood(Loss):
         if not from_logits:
             raise OptionError(f"from_logits=False is for probabilities, but the task is {self.name!r}. Leave it out.")
         mean = self.moments_under(outputs.double(), outputs if self.fits_noise or self.predicts_noise else None)[0]
-        if (torch.isfinite(linked := self.link(mean)) & ~torch.isclose(linked, outputs.double(), 1e-3, 1e-3)).any():
+        linked = self.link(mean)
+        if (torch.isfinite(linked) & ~torch.isclose(linked, outputs.double(), rtol=1e-3, atol=1e-3)).any():
             raise OptionError(f"{type(self).__name__}.link must give the outputs back from the mean of its moments.")
 
     def must_be_finite(self, outputs: Tensor) -> Tensor:

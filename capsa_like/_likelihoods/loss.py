@@ -1,8 +1,8 @@
 """What a model was trained to minimise, ℓ, with its gradient and its Hessian Λ = ∂²ℓ/∂z² in the model's outputs z.
 
-Λ is the middle of the generalised Gauss-Newton matrix Σ Jᵀ Λ J. Outputs are (..., P, C) and targets (P, C). An output
-whose target is NaN adds nothing. `noise` broadcasts against the outputs and divides the loss: it is a regression's
-noise variance, and otherwise 1.
+Λ is the middle of the generalised Gauss-Newton matrix Σ Jᵀ Λ J. Outputs are (..., P, C) and targets (P, C), for P
+positions with C outputs each. An output whose target is NaN adds nothing. `noise` broadcasts against the outputs and
+divides the loss: it is a regression's noise variance, and otherwise 1.
 """
 
 from dataclasses import dataclass
@@ -21,14 +21,14 @@ class Loss:
     scale_is_arbitrary = False
     """Whether any multiple of the loss would train the same model, so that an automatic prior must first scale it."""
     smooth = True
-    """Whether it is known to have curvature. If not, `fit` looks, and takes a surrogate where there is none."""
+    """Whether it is known to have curvature. If not, `fit` measures it, and smooths the loss at any kink."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each output, shaped as the outputs. For a likelihood, that is the negative log likelihood.
 
         Args:
             outputs: the model's outputs.
-            targets: their targets, in the same shape. None is missing.
+            targets: their targets, in the same shape. They hold no NaN: missing ones are filled in, and masked later.
         """
         raise NotImplementedError
 
@@ -108,7 +108,7 @@ class RankOneHessian:
         return self.base @ directions.square() - (self.outer @ directions).square()
 
     def times(self, matrices: Tensor) -> Tensor:
-        """Return Λ T, for T (P, C, Z)."""
+        """Return Λ T, for one matrix T at each position, (P, C, columns)."""
         outer = self.outer[..., None]
         return self.base[..., None] * matrices - outer * (outer.mT @ matrices)
 

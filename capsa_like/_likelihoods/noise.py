@@ -1,6 +1,7 @@
 """The two scales that turn a loss into a negative log likelihood: a regression's noise, and a training loss's factor.
 
-The noise variance σ² of an output is that at which its squared residuals r², divided by `total`, average 1.
+The noise variance σ² of an output is that at which its squared residuals r², divided by `total`, average 1. Shapes
+(P, C) are for P positions with C outputs each.
 
 An estimate that minimises any other Σ ℓ has the sandwich variance H⁻¹ B H⁻¹, with H = Σ ℓ″ and B = Σ ℓ′². The Laplace
 variance of c·ℓ is (cH)⁻¹, so the two agree at c = H / B. For class weights w that is Σ w / Σ w², their effective sample
@@ -29,8 +30,8 @@ _MIN_NOISE_SHARE_OF_DRAWS = 0.25  # the same in `fit_noise`
 _MIN_CURVED_SHARE = 0.25  # of the targets. If fewer have ℓ″ > 0, those few would decide the whole Hessian
 _MIN_SPREAD_SHARE = 0.1  # of the median residual scale, since quantiles can cross
 _WINDOW_FACTOR = 8.0  # the window holds a share 8 (τ(1 − τ))^⅔ n^−⅓ of the residuals, of which a share τ is negative
-# A loss may claim the likelihood's information times 1 + this × the share of missed targets. Focal logits are shrunk,
-# and hold about four times the information.
+# The curvature of c·ℓ is capped at the likelihood's times (1 + this × the share of missed targets). The cap must exceed
+# the likelihood's, as a focal loss shrinks its logits, which then hold about four times the information.
 _INFORMATION_PER_MISS = 100.0
 
 
@@ -109,7 +110,7 @@ class Tuning:
     scale: list[float]  # c, for each output or for all
     density: list[float] | None  # for a loss with a kink, each output's surrogate ℓ″ at a residual scale of 1
     min_spread: float  # a floor under the likelihood's `residual_scale`
-    local: bool  # c is divided by each position's residual scale. A posterior needs that; a bootstrap has its sandwich
+    local: bool  # whether c is divided by each position's residual scale: for a posterior, but not for a bootstrap
     refits: bool  # a refit can minimise the loss. If not, it takes one Newton step
 
 
@@ -179,8 +180,8 @@ def tune_loss(
     if likelihood.fits_noise:  # the loss will be divided by that noise
         scale = scale * mean(squared_residuals(outputs, targets).nan_to_num())
     elif not likelihood.in_target_units:
-        # Overfitting shrinks B, as it shrinks the likelihood's own against its H. And where no target is missed, B
-        # says nothing, so the loss may claim no more information than the likelihood.
+        # The likelihood has B = H unless the model overfits, which shrinks B. So its B / H corrects the loss's c. Where
+        # no target is missed, B says nothing, so c·ℓ may have no more curvature than the likelihood.
         nll_curvature, nll_squares = sandwich_terms(likelihood)
         missed = likelihood.value_and_gradient(outputs, targets, one)[1].abs() > 0.5
         if categorical:

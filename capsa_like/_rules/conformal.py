@@ -7,7 +7,8 @@ exchangeable:
   P(y ∈ C(x) | y = k) ≥ 1 − α.
 - `RiskRule(max_missed=α)` has E[the share of a row's positives that are not in C(x)] ≤ α.
 
-The shapes (P, L, K) are those of `nonconformity`.
+A score within a threshold's `margin` is tied with it, and counts as covered. Scores are (P, L, K): P positions (rows,
+tokens or pixels), L labels or outputs at each, and K values that each can take.
 """
 
 import math
@@ -99,9 +100,10 @@ class ConformalRule(Rule):
         view = self._calibration_view(out, targets)
         labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
         shape, alpha = self._category_shape(view), complement(self.coverage)
+        by_class = bool(shape)
         all_scored = TargetScores.of(labelled, self._scores(view, labelled))
         always_covered = self._always_covered(labelled, all_scored)
-        if shape:
+        if by_class:
             all_scored, always_covered = all_scored.select(all_scored.in_scope), always_covered[all_scored.in_scope]
         by_row = RowIndex(all_scored, len(view))
 
@@ -111,12 +113,12 @@ class ConformalRule(Rule):
             self._require_rows(counted.row_weights(row_weights), min_rows_conformal(alpha), where)
             overall = counted.threshold(row_weights, alpha)
             thresholds, n_pooled = [overall], 0
-            if shape:
+            if by_class:
                 thresholds, n_pooled = self._by_class(view, scored, row_weights, overall, math.prod(shape), where)
             elif math.isinf(overall.value):
                 _require_coverable(counted, row_weights, alpha, labelled.is_regression, where)
             cutoffs = row_weights.new_tensor([threshold.value + threshold.margin for threshold in thresholds])
-            below = scored.scores <= (cutoffs[scored.categories] if shape else cutoffs)
+            below = scored.scores <= (cutoffs[scored.categories] if by_class else cutoffs)
             note = self._note(view, scored, (below | always_covered[index]) & scored.in_scope, row_weights)
             if n_pooled:
                 note += f" Classes with too few rows share one threshold: there are {n_pooled:,}."
@@ -185,10 +187,13 @@ class ConformalRule(Rule):
             category = scored.categories if state.category_shape else 0
             n_categories = state.threshold.shape[1]
             index = group_indices(groups, state.groups, len(view))[scored.rows] * n_categories + category
-            # A row has a weight of 1 for each threshold, which its targets in that category share.
+            # A row has a weight of 1 for each threshold, which its targets in that category share by their `mass`
+            # (1 for a hard label, and the class's probability for a soft one).
             pair = (scored.rows * n_categories + category).unique(return_inverse=True)[1]
             weights = scored.mass / pair.bincount(scored.mass).clamp(min=1)[pair]
             scores, alpha = scored.scores - state.margin.flatten()[index], complement(self.coverage)
+            # Gibbs and Candès's step, on the threshold and not on α: asinh(t / unit) += η Σ weight (miss − α).
+            # `unit` is the calibration scores' spread, and `tracker` has the past batches' sizes, which set η.
             moved, tracker = track_quantile(state.threshold, state.unit, state.tracker, scores, weights, index, alpha)
             self._state = replace(state, threshold=moved, tracker=tracker, n_updates=state.n_updates + len(view))
         return self
@@ -201,7 +206,7 @@ class ConformalRule(Rule):
         return f"{what} covered with a chance of at least {self.coverage:.4g}{scope}."
 
     def _category_shape(self, view: ResultView) -> list[int]:
-        """Return the shape of a group's thresholds, which is empty for a single one."""
+        """Return the shape of a group's thresholds: [classes] or [labels, 2] by class, and otherwise []."""
         out, layout = view.out, view.layout
         if has_real_targets(out):
             if self.by == "class":
@@ -240,7 +245,8 @@ class ConformalRule(Rule):
             part = scored.select(index)
             if effective_size(part.row_weights(weights)) < needed - 1e-9:
                 return None
-            # A large object is covered both as one row and by its number of pixels.
+            # Rows differ in how many of the class's pixels they have. The first threshold covers the average row, and
+            # the second the average pixel. The higher one does both.
             return max(part.threshold(weights, alpha), part.threshold(weights, alpha, per_target=True))
 
         indices = scored.categories.argsort().split(scored.categories.bincount(minlength=count).tolist())
@@ -258,7 +264,11 @@ class ConformalRule(Rule):
         return [threshold or pooled for threshold in thresholds], len(rare)
 
     def _interval(self, view: ResultView, cutoff: Tensor, has_margin: Tensor, squeezed: bool) -> tuple[Tensor, Tensor]:
-        """Widen the model's interval by cutoff × σ at both ends, on the result's device."""
+        """Widen the model's interval by cutoff × σ at both ends, on the result's device.
+
+        The ends round in proportion to their size, not to σ, so a margin for ties gains a few float32 ulps of |lower|.
+        A rule without a margin, such as one saved before there were any, gets no such slack.
+        """
         lower, upper, sigma = model_interval(view, self.score, self.coverage, on_host=False)
         cutoff, has_margin = (by_row.view(-1, *[1] * (lower.ndim - 1)).to(lower) for by_row in (cutoff, has_margin))
         widening = cutoff * sigma + has_margin * _RELATIVE_ROUNDING * lower.abs()
@@ -280,8 +290,8 @@ class ConformalRule(Rule):
         if has_real_targets(view.out) or not len(covered):
             return note
         mass = scored.mass * weights[scored.rows]
-        by_class = (scored.categories.bincount(mass * covered) / scored.categories.bincount(mass)).nan_to_num(2)
-        worst = int(by_class.argmin())
+        by_class = (scored.categories.bincount(mass * covered) / scored.categories.bincount(mass)).nan_to_num(nan=2)
+        worst = int(by_class.argmin())  # never an absent class, whose 2 is above any coverage
         name, count = _category_name(view, worst), scored.mass[scored.categories == worst].sum()
         return f"{note} Its worst class is {name}, with {by_class[worst]:.1%} of {count:,.0f} covered."
 
@@ -384,6 +394,7 @@ class RiskRule(Rule):
 
 
 def _category_name(view: ResultView, category: int) -> str:
+    """Name a category, which is a class, or 2 × a binary label + its value."""
     if is_categorical(view.out) or view.layout.n_outputs == 1:
         return f"class {category}"
     return f"label {category // 2} = {category % 2}"

@@ -3,6 +3,9 @@
 It runs the tests of `exchangeability`: a test martingale on each of K scores, and Fisher's test on the rates of events
 of each of C outputs. Test i has a share wᵢ of the false-alarm rate α, and the shares sum to 1. The evidence is
 maxᵢ wᵢ Wᵢ over the tests' evidences Wᵢ, so by the union bound it ever reaches 1/α with a chance of at most α.
+
+An event is that a row predicts a class or label, or has an output above a cut. Where rows depend on each other, the
+tests read only one in every `thinning`.
 """
 
 import math
@@ -56,9 +59,9 @@ class _Reference:
 
     score_names: list[str]
     edges: np.ndarray
-    """(K, bins − 1)"""
+    """(K, bins − 1): the quantiles that cut each score into bins."""
     gaps: np.ndarray
-    """(K, bins)"""
+    """(K, bins): how many gaps between sorted calibration scores each bin spans."""
     jitter: np.ndarray
     """(K,): the width of the noise that breaks ties."""
     shares: np.ndarray
@@ -166,7 +169,7 @@ class DriftMonitor(Calibrated[_State]):
         thinning = _thinning(view, scores, axis)
         edges, gaps = quantile_bins(scores + jitter * self._noise(0, scores.shape))
         weights = np.array([max(1, len(names) - 1) if name == "novelty" else 1 for name in names])
-        shares = weights / weights.sum()
+        shares = weights / weights.sum()  # `novelty` gets as much as all other scores together
         outputs = cuts = counts = None
         if axis is not None:
             shares[-1] /= 2  # the prediction gives half of its share to the events
@@ -381,8 +384,9 @@ def _initial_state(
     signature: Signature, reference: _Reference, outputs: _OutputAxis | None, noise_offset: int
 ) -> _State:
     counts = None if reference.event_counts is None else new_event_counts(reference.event_counts)
-    stream = _Stream(noise_offset, 0, math.log(reference.shares.max()), np.zeros(0), 1, counts)
-    return _State(signature, reference, outputs, new_martingale(reference.gaps), stream, None)
+    start = math.log(reference.shares.max())  # every martingale starts at 1
+    stream = _Stream(noise_offset, n_rows=0, log_evidence=start, history=np.zeros(0), stride=1, event_counts=counts)
+    return _State(signature, reference, outputs, new_martingale(reference.gaps), stream, alarm=None)
 
 
 def _default_scores(view: ResultView) -> list[str]:
@@ -400,13 +404,13 @@ def _has_one_class(view: ResultView) -> bool:
 def _thinning(view: ResultView, scores: np.ndarray, axis: int | None) -> int:
     """Estimate the thinning from the scores, and from each row's mean logits if the outputs have an axis."""
     if axis is None:
-        return estimate_thinning(scores, np.zeros((len(scores), 0)), None)
+        return estimate_thinning(scores, np.zeros((len(scores), 0)), classes=None)
     logits = _by_position(view.out.logits, axis)
     valid = view.valid.unsqueeze(axis).expand_as(view.out.logits) if is_categorical(view.out) else view.valid
     mean_logits = _pooled_mean(logits, _by_position(valid, axis) & logits.isfinite())
     if _has_one_class(view):  # then the prediction, which comes last, is the class
         return estimate_thinning(scores[:, :-1], mean_logits, view.out.logits.argmax(axis).flatten().numpy())
-    return estimate_thinning(scores, mean_logits, None)
+    return estimate_thinning(scores, mean_logits, classes=None)
 
 
 def _find_output_axis(view: ResultView) -> int | None:

@@ -30,25 +30,25 @@ from .._runtime import registry
 
 _BIN_QUANTILES = np.array([0.01, 0.03, *(step / 16 for step in range(1, 16)), 0.97, 0.99])
 N_BINS = len(_BIN_QUANTILES) + 1
-_STAKE_HORIZON = 1000  # rows
+_STAKE_HORIZON = 1000  # rows, the scale on which the stakes π_j decay
 
 _PERIODS = 64 * 2 ** np.arange(12)
 _WINDOW_GRID = 16  # every window ends at a multiple of this
 _MIX_SHARE = 0.1  # of the weights, for the test of all classes at once
-_CONCENTRATIONS = (2.0, 16.0)
+_CONCENTRATIONS = (2.0, 16.0)  # of that test's beta distributions
 
 _MIN_TIED_ROWS, _MIN_TIED_SHARE = 4, 0.02  # of the calibration rows, to make a tie
 _TIE_WIDTH = 1e-4  # of a score's size
 _MAX_ABSORBED_SHARE = 0.05  # of the other rows, that a tie's interval takes in
 
 _THINNING_FACTOR = 2.0  # rows that are one autocorrelation time apart still correlate
-_MIN_DESIGN_EFFECT = 1.3
+_MIN_DESIGN_EFFECT = 1.3  # rows for each independent one. Below it, nothing is thinned
 _SHORT_SERIES = 16  # a series of so few autocorrelation times shows only about half of that time
 _MIN_THINNED_ROWS = 4
 _MAX_COLUMNS = 32  # of the outputs
-_TREND_DEGREE, _STRONG_TREND, _STRONG_CORRELATION = 3, 0.25, 0.5
+_TREND_DEGREE, _STRONG_TREND, _STRONG_CORRELATION = 3, 0.25, 0.5  # a polynomial, its share of variance, and ρ(1)
 _MONOTONE_SHARE, _IN_BLOCKS_SHARE = 0.9, 0.12
-_MAX_COPIES, _MAX_QUERIES = 32, 256
+_MAX_COPIES, _MAX_QUERIES = 32, 256  # the neighbours of a row, and the rows, that `_mean_cluster_size` looks at
 
 
 def _bets() -> np.ndarray:
@@ -59,6 +59,7 @@ def _bets() -> np.ndarray:
     def shifted(by: float) -> np.ndarray:
         return np.diff([0, *(normal.cdf(normal.inv_cdf(level) - by) for level in _BIN_QUANTILES), 1]) / widths
 
+    # Each is a share of the rows, and its shift in standard deviations.
     moves = [(1, 0.3), (1, 0.6), (0.97, 1.2), (0.97, 3.5), (0.33, 1), (0.33, 2), (0.33, 3.5), (0.1, 2), (0.1, 3.5)]
     bets = [1 - share + share * shifted(sign * by) for share, by in moves for sign in (1, -1)]
     windows = [8.0 * (np.floor(8 * middles) == eighth) for eighth in range(8)]
@@ -288,6 +289,7 @@ def _autocorrelation_time(scores: np.ndarray, logits: np.ndarray, classes: np.nd
         is_sorted |= residual.var(0).sum() < (1 - _STRONG_TREND) * columns.var(0).sum()
     for residual in residuals:
         rho = _autocorrelation(residual)
+        # Without dependence, each ρ has a standard error of 1 / √n. This tests lag 1, and the sum of 8 lags.
         significant = rho[0] > 4 / math.sqrt(n) or rho[:8].sum() > 5 * math.sqrt(8 / n)
         if significant and (rho[0] > _STRONG_CORRELATION or not is_sorted):  # sorting leaves a weak correlation behind
             longest = max(longest, 1 + 2 * rho[: (rho <= 0).argmax()].sum())
@@ -337,6 +339,7 @@ def _in_blocks(classes: np.ndarray) -> bool:
     opposite. Both are measured from what chance gives, at 0, up to 1.
     """
     sizes = np.bincount(classes)
+    # A key is a row's number, with the classes set so far apart that no stretch reaches from one into the next.
     keys = np.sort(2 * len(classes) * classes + np.arange(len(classes)))
     key_classes = keys // (2 * len(classes))
     densest = np.zeros_like(sizes)

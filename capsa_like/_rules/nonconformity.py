@@ -5,6 +5,8 @@
 
 Shapes: P positions (rows, tokens or pixels), each with L choices among K values. Classification has L = 1 and K
 classes. Binary labels have L labels and K = 2. Regression has L outputs and K = 1.
+
+A view's `optimism` is 1, except on rows that the wrapper was fitted on. It scales their scores up to those of new rows.
 """
 
 from typing import NamedTuple
@@ -123,7 +125,7 @@ class TargetScores(NamedTuple):
         return TargetScores(rows, categories, worst[rows], torch.ones_like(worst[rows]))
 
     def row_weights(self, weights: Tensor) -> Tensor:
-        """Return the rows' weights, with 0 for a row that has none of these targets."""
+        """Return the rows' weights, each times its mass among these targets, which counts up to 1."""
         return weights * self.rows.bincount(self.mass, len(weights)).clamp(max=1)
 
     def target_weights(self, weights: Tensor) -> Tensor:

@@ -44,10 +44,11 @@ class ResultView:
     """The same in float64 on the CPU."""
     layout: Layout
     bare: BareFormat | None
+    """`None` unless `raw` is a model's bare outputs."""
     mask: Any = None
     """The user's mask, which takes the place of the result's."""
     optimism: float = 1.0
-    """Above 1 for rows that the wrapper was calibrated on: by this ratio, new rows have higher scores."""
+    """How many times higher new rows would score than these. It is above 1 only if the wrapper was fitted on them."""
 
     @classmethod
     def of(cls, raw: Any, bare: BareFormat | None, mask: Any = None) -> Self:
@@ -122,7 +123,7 @@ class TextView(ResultView):
     @classmethod
     def of_text(cls, raw: Any) -> Self:
         gen = join_generations(raw)
-        return cls(gen, gen.tokens, on_host(gen.tokens), Layout(tuple(gen.answers.shape), None), None)
+        return cls(gen, gen.tokens, on_host(gen.tokens), Layout(tuple(gen.answers.shape), axis=None), bare=None)
 
     def kind(self, *, masked: bool) -> str:
         return origin_of(self.raw)
@@ -191,7 +192,7 @@ def _infer_format(raw: Any, targets: Any, binary: bool) -> BareFormat:
     long_axes = [axis for axis in range(1, len(shape)) if shape[axis] > 1]
     if not binary and len(shape) > 2 and any((y.sum(axis) == 1).all() for axis in long_axes):
         raise DataError(f"The targets could be one-hot classes or binary labels. {_USE_DECOMPOSE}")
-    likelihood = infer_from_targets(layout.flatten(outputs), layout.flatten(y), None, from_logits=True)
+    likelihood = infer_from_targets(layout.flatten(outputs), layout.flatten(y), second=None, from_logits=True)
     if likelihood.family is Family.CATEGORICAL:
         return [Multilabel.name if binary else likelihood.name, -1]
     return [likelihood.name, None]

@@ -90,7 +90,10 @@ class Calibrated(Generic[State]):
         return replace(view, optimism=self._optimism(view.out))
 
     def _optimism(self, out: UncertaintyOutput) -> float:
-        """Return how many times larger the errors on new rows are than on these, if the wrapper was fitted on them."""
+        """Return how many times larger the errors on new rows are than on these: 1 unless the wrapper learnt from them.
+
+        Raise if it did, and no such ratio can correct for that.
+        """
         candidates = [("validation data", optimism_of(out))]
         for rows in overlapping_sets(out):
             unusable = rows.optimism is None or (rows.is_reference and self._detects_ood)
@@ -176,6 +179,7 @@ class Calibrated(Generic[State]):
         defaults = {name: option.default for name, option in options.items()}
         attributes = defaults | self._old_defaults | attributes
         stored = attributes.pop("_state", None)
+        # Before 0.9, a pickle had no `_state`, but `_fitted` = (kind, threshold), `_margin` and `_origin`.
         before_0_9 = {"margin": attributes.pop("_margin", 0.0), "origin": attributes.pop("_origin", None)}
         if fitted := attributes.pop("_fitted", None):
             stored = {"kind": fitted[0], "threshold": fitted[1], **before_0_9}
@@ -215,7 +219,10 @@ def _name_of(value: Any) -> str:
 )
 @dataclass(frozen=True)
 class RuleState:
-    """A fitted rule. The first three fields are those of `Threshold`, each shaped (groups, categories)."""
+    """A fitted rule. Its three tensors are (groups, categories).
+
+    A score within `margin` of the `threshold` is tied with it, and `unit` scales the steps of `ConformalRule.update`.
+    """
 
     threshold: Tensor
     margin: Tensor
@@ -318,7 +325,7 @@ class Rule(Calibrated[RuleState], abstract=True):
         return registry.to_stored(state.signature) | registry.to_stored(state) | tracker
 
     def _from_stored(self, stored: dict[str, Any]) -> RuleState:
-        if "groups" not in stored:  # before 0.9, a rule had one threshold
+        if "groups" not in stored:  # before 0.9, a rule stored one threshold, perhaps a margin, and no unit
             value = float(stored["threshold"])
             unit = value / 4 if 0 < value < math.inf else 1.0
             for key, number in {"threshold": value, "margin": stored.get("margin", 0.0), "unit": unit}.items():

@@ -5,6 +5,9 @@ With a score s and a threshold t from n calibration rows:
 - `AbstentionRule(max_error=ε, confidence=1 − δ)` answers where s < t, and P(P(wrong | s < t) ≤ ε) ≥ 1 − δ.
 - `AbstentionRule(answer_share=1 − α)` answers where s ≤ t, and P(sₙ₊₁ ≤ t) ≥ 1 − α.
 - `NoveltyRule(false_alarms=α)` flags where s > t, and P(sₙ₊₁ > t) ≤ α for an in-distribution row.
+
+A score within a threshold's `margin` is tied with it. A view's `optimism` is the ratio of the errors on new rows to
+those on its own, which is 1 unless the wrapper was fitted on them.
 """
 
 import math
@@ -320,6 +323,7 @@ class NoveltyRule(Rule):
         return ~(scores <= (threshold + margin)[:, 0]).to(view.device)
 
     def _chosen_score(self, state: RuleState, view: ResultView) -> str | Callable[[Any], Any]:
+        """Return the score to flag by. A rule from before 0.9 stored no default, and chose one at each call."""
         before_0_9 = "epistemic" if view.out.novelty is None else "novelty"
         return self.score or state.default_score or before_0_9
 

@@ -15,18 +15,18 @@ from torch import Tensor
 
 from .._runtime import registry
 
-_ROUNDING, _TIE_WIDTH, _MAX_MARGIN = 1e-5, 1e-3, 0.05  # relative to the threshold
+_ROUNDING, _TIE_WIDTH, _MAX_MARGIN = 1e-5, 1e-3, 0.05  # of `_tie_margin`, as shares of the threshold
 
 _MAX_STARTS = 5  # of the sequence of tests for a selective threshold
 _MAX_TESTS = 200
-_STAKES = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)
+_STAKES = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)  # the shares of its wealth that the betting test averages over
 
 _STEP_PER_ROW = 0.05  # of quantile tracking
 _FULL_BATCH = 40  # a larger batch takes the step of this many rows
 _BATCH_DECAY = 0.9  # of the recent batch size, from one update to the next
 _MAX_OFFSET = 1.0  # of a threshold from its anchor
-_MAX_POSITION = 12.0
-_PULL = 10  # a threshold above that offset returns to it within the rows of the largest batch divided by this
+_MAX_POSITION = 12.0  # of |asinh(threshold / unit)|
+_PULL = 10  # a batch of n rows removes a share min(1, _PULL × n / the largest batch) of any excess over `_MAX_OFFSET`
 _MAX_HALVINGS = 10
 
 
@@ -156,6 +156,7 @@ class Tracker:
     """What `track_quantile` remembers between batches. Each field is shaped as the thresholds."""
 
     anchor: Tensor
+    """A slow copy of the position asinh(threshold / unit), near which the position is held."""
     largest_batch: Tensor
     recent_batch: Tensor
     """A running maximum of the batch size, which decays."""

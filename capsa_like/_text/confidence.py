@@ -1,7 +1,7 @@
 """`Confidence`: a logistic regression from an answer's scores to its expected quality.
 
 The features are the logs of `gen.uncertainty` and of each of `gen.scores`. Saved fits depend on their formulas, and on
-those of the sketched values.
+those of `_sketched_values`, by which a Bloom filter (`RowSketch`) recognises the answers of the fit.
 """
 
 import zlib
@@ -51,7 +51,7 @@ class _ConfidenceFit:
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         """Rebuild it from a saved file or a pickle, of this release or an earlier one."""
-        if "seen" in stored:  # older releases listed each answer's "nll"
+        if "seen" in stored:  # older releases had no sketches, but the distinct "nll" of the fit's answers
             sketches = {"nll": RowSketch.of(stored["seen"][:, None], len(stored["seen"]))}
         else:
             sketches = {kind: RowSketch(**sketch) for kind, sketch in stored["sketches"].items()}

@@ -2,7 +2,7 @@
 
 Both first score each token under the bare model: `generate` by recording the model's own steps, and `score_text` by
 teacher forcing. A wrapper then adds `epistemic`, from the recorded hidden states if it varies only the head, and
-otherwise from teacher-forced passes of its own.
+otherwise from teacher-forced passes of its own. The head is all that follows the last hidden states.
 """
 
 import inspect
@@ -120,7 +120,7 @@ def generate(
         return AnswerBatch.of(lm, _forward_arguments(lm, arguments), recorder.prompts, answers)
 
     tokens = recorder.new_tokens(sequences)
-    scores = recorder.trace(tokens) or teacher_force(batch_of(_cut_after_eos(lm, tokens)))
+    scores = recorder.trace(tokens) or teacher_force(batch_of(_cut_after_eos(lm, tokens)))  # if recording failed
     if recorder.has_steps and _steps_may_depend_on_batch(lm, arguments, recorder.batch_size):
         scores = try_or_none("score its answers again", lambda: teacher_force(batch_of(scores.answers))) or scores
     gen = _build_generation(estimator, lm, scores, batch_of, sequences, recorder.prompt_length(sequences))

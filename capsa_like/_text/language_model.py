@@ -1,6 +1,7 @@
 """A private copy of a Hugging Face model that can generate, and what it makes of the user's prompts.
 
-The trunk is the model's decoder, which gives hidden states. The head is all that follows it, up to the logits.
+The trunk is the model's decoder, which gives hidden states. The head is all that follows it, up to the logits. P counts
+tokens, D is the width of the hidden states, and C the size of the vocabulary.
 """
 
 import functools
@@ -107,7 +108,7 @@ class LanguageModel:
         if name == "position_ids":
             return last + torch.ones_like(tokens).cumsum(1)
         if name == "token_type_ids" and self.core.config.model_type == "paligemma":
-            column = torch.ones_like(last)  # transformers 5.17 repeats the prompt's 0, which only a cache makes causal
+            column = torch.ones_like(last)  # type 1 is causal. transformers 5.17 repeats 0, which needs a cache
         else:
             outputs = importlib.import_module("transformers.modeling_outputs").CausalLMOutputWithPast()
             longer = try_or_none(

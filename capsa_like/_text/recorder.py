@@ -243,5 +243,5 @@ class _StepBuffer:
 
 
 def _first_match(sequences: Tensor, among: Tensor) -> Tensor:
-    """For each of the sequences (G, C, L), find the first equal one of its group in `among`, (G, K, L) -> (G, C)."""
+    """For each of the sequences (G, C, tokens), return the index of its first equal in its group of `among`, (G, C)."""
     return (sequences[:, :, None] == among[:, None]).all(-1).int().argmax(-1)

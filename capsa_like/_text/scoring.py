@@ -4,7 +4,8 @@ One pass over a prompt and its answer usually gives the probabilities that `gene
 a model that lets a token see later ones, or that adds tokens of its own at each step, as XLNet does. No setting tells
 those apart, so the two ways are compared once for each model and set of input names.
 
-Results are flat: P counts the real tokens of all answers, row after row, and C the vocabulary.
+Results are flat: P counts the real tokens of all answers, row after row, and C the vocabulary. The trunk is the
+model's decoder, whose hidden states are (P, D). The head is all that follows it, up to the logits.
 """
 
 import weakref
@@ -214,7 +215,7 @@ def _all_logits(model: LanguageModel, inputs: dict[str, Tensor], length: int) ->
 
 
 def _select(values: Tensor, positions: Tensor) -> Tensor:
-    """Pick the masked positions, (rows, T, ...) -> (P, ...), counted from the end as peft's virtual tokens lead."""
+    """Pick the masked positions as (P, ...). They count from the end, since peft may put virtual tokens first."""
     return values[:, -positions.shape[1] :][positions.to(values.device)].to(positions.device)
 
 

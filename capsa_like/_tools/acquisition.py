@@ -199,7 +199,7 @@ def _greedy_batchbald(rows: _Candidates, k: int, rng: torch.Generator) -> Tensor
     """Choose `k` rows one at a time, each with the largest gain in joint information, and return their indices.
 
     The search is lazy greedy: a row's gain only falls as others are chosen, so its last gain is an upper bound.
-    Once the chosen labels identify the draw, every gain is 0, and a trace of a row's BALD score breaks the tie.
+    Once the chosen labels identify the draw, every gain is 0, and a tiny share of a row's BALD score breaks the tie.
     """
     belief = initial_belief(rows.draws[0], rows.family, rng)
     tie_break = 1e-6 * rows.scores

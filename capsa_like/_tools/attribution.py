@@ -4,6 +4,9 @@ Under example weights w, the outputs move by Σᵢ (wᵢ − 1) dᵢ to first or
 bootstrap's weights have variance 1 and are all but independent, so `epistemic` is a sum over examples of Σᵤ (uᵀdᵢ)²,
 where u runs over the directions in which the likelihood is sensitive to the outputs. Attribution gives those terms. It
 solves for each vector (H + δI)⁻¹ Jᵀu of the rows to explain, and takes its product with every training gradient.
+
+J is the Jacobian of a row's outputs in the weights, H the loss's curvature, δ the prior precision, and pᵢ the
+likelihood of example i.
 """
 
 from collections.abc import Callable, Iterable, Iterator

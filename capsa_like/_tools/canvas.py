@@ -99,7 +99,8 @@ def colour_of(method: str, taken: Collection[str] = ()) -> str:
 
 
 def _generated_colour(number: int) -> str:
-    channels = colorsys.hls_to_rgb(number * _GOLDEN_RATIO % 1, 0.3 + 0.35 * (number * 2**0.5 % 1), 0.6)
+    hue, lightness = number * _GOLDEN_RATIO % 1, 0.3 + 0.35 * (number * 2**0.5 % 1)
+    channels = colorsys.hls_to_rgb(hue, lightness, s=0.6)
     return "#" + bytes(round(255 * channel) for channel in channels).hex()
 
 

@@ -147,7 +147,7 @@ class _Evaluator:
         self._ood_score_names = ["total", "epistemic"]
         self._fit_seconds = estimator_of(wrapped).fit_seconds
         self._scores: list[Scores] = []
-        # Each batch's row scores, by the data set's suffix and then by the score's name.
+        # Each batch's row scores, by an OOD set's suffix (`None` for the held-out data) and then by the score's name.
         self._row_scores: dict[str | None, dict[str, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
         self._results: list[tuple[UncertaintyOutput, Tensor]] = []  # with their targets, for the user's metrics
         self._seconds, self._n_rows = 0.0, 0
@@ -340,7 +340,7 @@ class Report(Mapping[str, dict[str, float]]):
         return len(self._means)
 
     def __repr__(self) -> str:
-        table = self._table(None, 4)
+        table = self._table(metrics=None, digits=4)
         name_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
         return "\n".join("  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]) for name, *cells in table)
 

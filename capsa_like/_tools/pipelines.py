@@ -129,7 +129,7 @@ class _EntityMixin(_ResultMixin):
 
 
 def _scored_tokens(entity: Record, tokens: list[Record], strategy: str) -> list[list[int]]:
-    """For each word of an entity, list the tokens that its score comes from. Often only one a word was trained."""
+    """For each word of an entity, list the tokens that its score comes from. Often only one per word was labelled."""
     if "index" in entity:
         return [[entity["index"]]]
     if entity["start"] is None:
