@@ -47,6 +47,7 @@ _TOLERANCE = 1e-5  # on the gradient's norm
 _FINAL_TOLERANCE = 1e-2  # the same, once the steps have run out
 _ROUGH_TOLERANCE = 1e-2  # on the gradient's root mean square, where only the members' spread matters
 _STEPS_SAVED_BY_FULL_GGN = 50
+_STACKED_ROWS = budgets.CpuChunk(384)  # of the members' weights in one product. A CPU is slow on tall, thin products
 
 
 @dataclass(frozen=True)
@@ -249,7 +250,6 @@ class RefitProblem:
         rough = self.spread_only and len(std) > budgets.PRECISE_HEAD
         # A rough search can do with float32 products, but not with the TF32 that an accelerator may make of them.
         dtype = rows.outputs.dtype if rough and std.is_cpu else torch.float64
-        budget = budgets.CHUNK if rough else budgets.SMALL_CHUNK
 
         def objective(points: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
             offset = std * points - centres[active]
@@ -257,13 +257,17 @@ class RefitProblem:
             value = delta / 2 * offset.square().sum(1)
             gradient = changes.new_zeros(changes.shape)
             changes = changes.to(dtype)
-            for positions in chunks(len(rows), cost=len(active) * n_preactivations, budget=budget, device=std.device):
+            groups = chunks(len(active), cost=n_preactivations, budget=_STACKED_ROWS, device=std.device)
+            cost = groups[0].stop * n_preactivations
+            for positions in chunks(len(rows), cost=cost, budget=budgets.SMALL_CHUNK, device=std.device):
                 features = rotation.features(posterior.standard_features(rows.features[positions].double()))
                 part = replace(rows[positions], features=features).map(lambda field: _positions_last(field, dtype))
                 part_weights = weights[active, positions].to(dtype)
-                loss, slope = self._weighted_loss(part, positions, part.shifted(changes), part_weights)
-                value += loss
-                gradient += part.vjp(slope).mT.to(dtype) @ part.features
+                for group in groups:
+                    outputs = part.shifted(changes[group])
+                    loss, slope = self._weighted_loss(part, positions, outputs, part_weights[group])
+                    value[group] += loss
+                    gradient[group] += part.vjp(slope).mT.to(dtype) @ part.features
             return value, std * (rotation.coordinates(prior_scale * gradient) + delta * offset)
 
         tolerance = _ROUGH_TOLERANCE * len(std) ** 0.5 if rough else _TOLERANCE
