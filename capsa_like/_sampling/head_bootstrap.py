@@ -7,6 +7,8 @@ With features aᵢ, and its own example weights wᵢ and prior centre ε ~ N(0, 
 L-BFGS searches in whitened coordinates, in which the curvature is the identity: the full GGN if that is small, and
 otherwise KFAC. There a gradient's norm is about the distance to the minimum in posterior standard deviations, whatever
 the scale of the features.
+
+Shapes count M members, P labelled positions, C outputs, and the layer's Z pre-activations and D features.
 """
 
 import math
@@ -100,15 +102,20 @@ class HeadBootstrap(PostHocBootstrap):
         held_out: Linearised | None,
         noise: Tensor | None,
     ) -> HeadSolution:
-        """Fit a KFAC Laplace, which gives the refits their prior, their noise and their coordinates."""
+        """Fit a KFAC Laplace, which gives the refits their prior, their noise and their coordinates.
+
+        A last layer that is not linear has no `heads`. Its K weights are held as one column, (K, 1), with the constant
+        feature 1, and `rows.post_head` is its whole Jacobian. Laplace finds a regression's noise and prior scale on the
+        assumption that each row of weights feeds one output. That fails for such a layer, so they are found here.
+        """
         task, prior, prior_scale = layer.task, self.options["prior_precision"], None
-        if not layer.heads:  # the layer is not linear, so one weight may feed several outputs
+        if not layer.heads:
             if task.likelihood.fits_noise and noise is None:
                 noise_rows = rows if held_out is None else held_out
                 assert noise_rows.targets is not None
                 noise = mse_per_output(squared_residuals(noise_rows.outputs, noise_rows.targets))
             if task.likelihood.in_target_units and prior is None:
-                prior_scale = _prior_scale_of_dense_layer(weights.matrix[:, 0], rows.post_head)
+                prior_scale = _prior_scale_of_nonlinear_layer(weights.matrix[:, 0], rows.post_head)
         return solve_on_rows(layer, weights, rows, held_out, prior=prior, noise=noise, prior_scale=prior_scale)
 
     def _cache_features(self, layer: LastLayer, data: Data, spare_gib: float) -> tuple[FeatureCache, Residuals]:
@@ -175,11 +182,14 @@ class HeadBootstrap(PostHocBootstrap):
             )
 
 
-def _prior_scale_of_dense_layer(weights: Tensor, jacobian: Tensor) -> tuple[Tensor, float]:
-    """Return a regression's prior scale for weights (K,) with a Jacobian (P, C, K), and ‖θ‖² on that scale.
+def _prior_scale_of_nonlinear_layer(weights: Tensor, jacobian: Tensor) -> tuple[Tensor, float]:
+    """Return a regression's prior scale, (K,), and ‖θ / scale‖², for weights θ (K,) with a Jacobian (P, C, K).
 
-    The weights that feed one output alone share a scale, as a row of a linear layer does, and the rest share another.
-    A weight with a constant slope is a bias, and counts as if the targets were centred.
+    The weights that feed one output alone form a group, as a row of a linear layer does, and the rest form one more.
+    A group's scale is its norm. So each group that is not zero adds 1 to ‖θ / scale‖², which is therefore their count.
+
+    A weight with a constant slope is a bias. Shifting the targets would change it, so the norm takes in its place the
+    bias that would cancel the mean contribution of the group's other weights.
     """
     low, high, slopes = (part.double() for part in (jacobian.amin(0), jacobian.amax(0), jacobian.mean(0)))
     feeds, n_outputs = (low != 0) | (high != 0), len(slopes)
@@ -190,20 +200,27 @@ def _prior_scale_of_dense_layer(weights: Tensor, jacobian: Tensor) -> tuple[Tens
     bias_slope = (slopes.abs() * in_group[:-1] * is_bias).amax(1)
     squares = varying.square().sum(1)
     squares[:-1] += torch.where(bias_slope > 0, (slopes * varying[:-1]).sum(1) / bias_slope, 0).square()
-    return torch.where(squares > 0, squares.sqrt(), 1)[group], float((squares > 0).sum())
+    is_nonzero = squares > 0
+    return torch.where(is_nonzero, squares.sqrt(), 1)[group], float(is_nonzero.sum())
 
 
 def _centre_and_shrink(changes: Tensor, rows: Linearised, task: Task, noise: Tensor) -> Tensor:
-    """Centre the members on the trained weights, and shrink them towards those until they pass Laplace's guard.
+    """Centre the members' Δ, (M, Z, D), on the trained weights, and shrink them until they pass `guard_criterion`.
 
     The trained weights carry what a refit cannot see: weight decay, class weights, a robust loss, other rows.
+
+    The criterion, from `_laplace/prior.py`, is at most 1 if two tests pass on the training rows: `epistemic` is at most
+    half of `total`, and averaging over the members adds at most about 1% to the model's expected loss. The members'
+    variance is divided by the least factor that passes, times a margin for classifiers.
     """
     spread = changes.double() - changes.double().mean(0)
 
     def criterion(factor: float) -> float:
         return criterion_of_heads(rows, len(rows), spread / factor**0.5, task.likelihood, noise)
 
-    factor = with_margin(least_passing(criterion, 1.0, 1.0), 1.0, task.likelihood)
+    unshrunk = 1.0  # the search starts at this factor and never goes below it, so the spread cannot grow
+    least = least_passing(criterion, floor=unshrunk, guess=unshrunk)
+    factor = with_margin(least, floor=unshrunk, likelihood=task.likelihood)
     return (spread / factor**0.5).to(changes.dtype)
 
 
@@ -229,7 +246,11 @@ class RefitProblem:
         return list(changes.to(rows.outputs.dtype))
 
     def _preconditioner(self, n_members: int) -> Factor:
-        """Return the posterior under the full GGN if that pays, and else KFAC's. Its sum costs about Z·D / 2M steps."""
+        """Return the posterior whose covariance whitens the search: the full GGN's if that saves time, or else KFAC's.
+
+        Summing the full GGN takes P·(Z·D)² multiplications, and a step of L-BFGS takes 2M·P·Z·D. So the sum costs as
+        much as Z·D / 2M steps, which must be no more than it saves. With D = 1, KFAC is the full GGN already.
+        """
         kfac = self.solution.factor
         most_weights = min(budgets.DENSE_PRECONDITIONER, _STEPS_SAVED_BY_FULL_GGN * 2 * n_members)
         if self.cache.rows.features.shape[1] == 1 or kfac.variances.numel() > most_weights:
@@ -299,7 +320,17 @@ class RefitProblem:
     def _weighted_loss(
         self, rows: Linearised, positions: slice, outputs: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return each member's loss, and its gradient in the outputs, for outputs (M, P, C) and weights (M, P)."""
+        """Return each member's loss, (M,), and its gradient in the outputs, for outputs (M, P, C) and weights (M, P).
+
+        That is Σᵢ wᵢ loss(outputsᵢ), unless `tuning.refits` is false. `tune_loss` sets it so for a loss that L-BFGS
+        cannot minimise reliably: one with a kink, such as L1, or a regression loss that couples the outputs.
+        Such a loss is replaced by a quadratic in the shift sᵢ of the outputs, whose minimum is one Newton step:
+
+            Σᵢ (wᵢ − rᵢ) gᵢᵀsᵢ + ½ rᵢ sᵢᵀ diag(hᵢ) sᵢ
+
+        g and h are the loss's gradient and curvature at the trained weights. rᵢ, the position's `repeats`, is the mean
+        of wᵢ. Subtracting it treats the trained weights as the minimum, so that only the reweighting moves a member.
+        """
         assert rows.targets is not None
         if self.task.tuning is None or self.task.tuning.refits:
             loss, slope = self.task.loss.value_and_gradient(outputs, rows.targets, rows.noise(self.solution.noise))
@@ -313,7 +344,7 @@ class RefitProblem:
 
     @cached_property
     def _quadratic_loss(self) -> tuple[Tensor, Tensor]:
-        """The gradient and curvature at the trained weights, (P, C), which replace a loss that cannot be refitted."""
+        """The gradient and curvature at the trained weights, (P, C), which are g and h in `_weighted_loss`."""
         rows, noise = self.cache.rows, self.solution.noise
         assert rows.targets is not None
         outputs, targets = rows.outputs.double(), rows.targets.double()
