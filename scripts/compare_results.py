@@ -35,6 +35,14 @@ def wrappers(cl, problems):
     return found
 
 
+def staged(cl, problems):
+    """The wrappers with calibration and novelty, which are fitted with and without held-out rows like the others."""
+    found = {"wrap": cl.wrap, "novelty": cl.NoveltyWrapper}
+    for name in ("dropout", "bootstrap", "network"):
+        found[f"wrap on {name}"] = lambda m, inner=problems.WRAPPERS[name], **k: cl.wrap(inner(m, **k))
+    return found
+
+
 def cases(problems):
     """Each task with one prediction for each row, and two of them on tokens."""
     for task in ("classification", "binary", "multilabel", "regression", "heteroscedastic"):
@@ -52,7 +60,8 @@ def results(cl, wrapped, x, y):
     found = [tree_leaves(out), wrapped.sample(x[:2]), wrapped.noise_std_, list(cl.evaluate(out, y[:40]).values())]
     if isinstance(wrapped, cl.LaplaceWrapper) and not hasattr(wrapped.model, "fit"):
         found += [wrapped.prior_precision_, wrapped.log_evidence_, cl.attribute(wrapped, x[:2], (x, y))]
-    found.append(cl.acquire(wrapped, x[:20], 3, "batchbald" if x.ndim == 2 else "bald"))
+    if out.epistemic.any():
+        found.append(cl.acquire(wrapped, x[:20], 3, "batchbald" if x.ndim == 2 else "bald"))
     return [torch.as_tensor(leaf, dtype=torch.float64) for leaf in tree_leaves(found) if leaf is not None]
 
 
@@ -63,7 +72,7 @@ def record(path):
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    found, kinds = {}, wrappers(cl, problems)
+    found, kinds = {}, wrappers(cl, problems) | staged(cl, problems)
     for case, model, x, y, options in cases(problems):
         for (kind, wrap), held_out in itertools.product(kinds.items(), (None, (x[:50] + 0.3, y[:50]))):
             wrapped = wrap(model, **options).fit(x, y, validation=held_out)

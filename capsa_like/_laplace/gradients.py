@@ -1,7 +1,12 @@
 """Gradients in the weights of a Laplace posterior, from which the influence bootstrap and attribution are built.
 
-Under example weights w, one Newton step moves the weights by (H + δI)⁻¹ Σᵢ (wᵢ − 1) ∇ log pᵢ. Vectors in the weights
-are lists with one tensor (S, G, Z, D) for each factor of the posterior.
+Under example weights w, one Newton step moves the weights by (H + δI)⁻¹ Σᵢ (wᵢ − 1) ∇ log pᵢ. S vectors in the weights
+are a list with one tensor (S, G, Z, D) for each factor of the posterior: G groups of Z pre-activations by D features. A
+last layer is one factor with G = 1. Outputs are (P, C), for P positions.
+
+A position's *sensitivities* are R directions u in its outputs, such that a small change d in them adds Σ (u·d)² to
+`epistemic`. The *guard* of `prior.py` tests whether members keep the model's predictions on a sample of the training
+data. Its criterion is at most 1 if they do, and grows with the harm.
 """
 
 from collections.abc import Iterable, Iterator
@@ -60,7 +65,7 @@ class Gradients:
         raise NotImplementedError
 
     def of_outputs(self, inputs: Inputs) -> list[Tensor]:
-        """Return the gradients of the outputs along the likelihood's sensitivities, position by position."""
+        """Return Jᵀu for each of the R sensitivities u of each position, as P·R vectors in the weights."""
         raise NotImplementedError
 
     def sampling(self, seed: int, data: Data) -> Self:
@@ -68,7 +73,7 @@ class Gradients:
         raise NotImplementedError
 
     def guard_criterion(self, steps: list[Tensor]) -> float:
-        """Return the guard's criterion on that sample, for members that move the weights by these steps."""
+        """Return the guard's criterion on that sample, for members θ̂ + step. At most 1 passes."""
         raise NotImplementedError
 
 
@@ -126,9 +131,13 @@ class NetworkGradients(Gradients):
             self.sample.merge()
 
     def _pieces(self, batch: Batch) -> Iterator[Piece]:
-        """One backward pass serves all the examples that a trace tells apart. The others take one each."""
+        """Yield the gradients of a batch's examples, each with the index of its example.
+
+        A trace is one recorded pass, whose gradients come apart into `trace.examples` groups of positions. If each
+        group is one example, one backward pass serves them all. Otherwise each example takes its own.
+        """
         task, tracer = self.traced.task, self.traced.tracer
-        for rows, trace in tracer.traces(batch.inputs, 1):
+        for rows, trace in tracer.traces(batch.inputs, 1):  # sized for one backward pass
             part, reading = batch if rows is None else batch.select(rows), trace.flat_outputs
             targets, labelled = flat_targets(task, part, reading)
             if self.sample is not None:
@@ -169,6 +178,7 @@ class NetworkGradients(Gradients):
         members = MemberRunner(network.model, network.runner, task, self.members(steps))
 
         def trial(batch: Batch) -> Trial:
+            """Return the members' prediction for a batch, beside the model's outputs and the targets."""
             reading, (draws,) = network.read(functional_copy(network.model), batch.inputs), members.read(batch.inputs)
             out = split_uncertainty(Draws(draws.outputs, ["bootstrap"], reading.variance), task.likelihood, self.noise)
             return Trial(reading.outputs, *flat_targets(task, batch, reading), out)
@@ -186,7 +196,10 @@ class NetworkGradients(Gradients):
 def criterion_of_heads(
     rows: Linearised, n_positions: int, changes: Tensor, likelihood: Likelihood, noise: Tensor | None
 ) -> float:
-    """Return the guard's criterion on `rows` out of `n_positions`, for members that change a last layer, (M, Z, D)."""
+    """Return the guard's criterion for members that add `changes` (M, Z, D) to a last layer.
+
+    `rows` are a sample of `n_positions` training positions, whose number sets the guard's allowance.
+    """
 
     def trial(part: Linearised) -> Trial:
         assert part.targets is not None
@@ -205,7 +218,10 @@ def _loss_gradients(task: Task, outputs: Tensor, targets: Tensor, noise: Tensor 
 
 
 def _sensitivities(task: Task, outputs: Tensor, n_rows: int) -> Tensor:
-    """Return the likelihood's `sensitivities`, (P, R, C), up to a factor for each row."""
+    """Return each position's sensitivities, (P, R, C), scaled so that the largest entry of a row is 1.
+
+    Attribution reports shares within a row, so that factor cancels. It keeps a confident row from underflowing.
+    """
     sensitivities = task.likelihood.sensitivities(outputs.double()).contiguous()
     by_row = sensitivities.view(n_rows, -1)
     scaled = (by_row / by_row.abs().amax(1, keepdim=True)).view_as(sensitivities)

@@ -68,6 +68,7 @@ class LastLayerCollector:
         sums, checks = _Sums(self.curvature, layer, self.weights, noise), OutputChecks(layer.task, data)
         # By default the data is read once, so EKFAC makes its second pass over a sample.
         extrapolates = self.curvature.passes > 1 and self.options["curvature"] is None
+        # A classifier's automatic prior is tried on a sample, to see that its draws keep the predictions.
         is_guarded = prior is None and not layer.task.likelihood.in_target_units
         sample = PositionSample(seed, data.start) if extrapolates or is_guarded or sums.estimates_noise else None
         for rows, _, _ in layer.labelled_rows(data, checks):
@@ -131,7 +132,11 @@ class _Sums:
     def finish(
         self, prior: float | str | None, training: Linearised | None, held_out: Linearised | None, centre: bool = False
     ) -> "_CollectedLastLayer":
-        """Standardise the features for an automatic prior, and measure the weights. The rows are uniform samples."""
+        """Return what `prior.py` needs from the sums: the scale and the norm of the weights, and a first noise.
+
+        `prior` is δ, "evidence", "evidence_per_layer", or `None` for the automatic prior, which also standardises
+        features in extreme units. With `centre`, it always centres them. `training` and `held_out` are uniform samples.
+        """
         is_regression = self.task.likelihood.in_target_units
         standardisation = None
         if prior is None:
@@ -154,7 +159,7 @@ class _Sums:
         return _CollectedLastLayer(
             task=self.task,
             prior=[prior] if isinstance(prior, float) else prior,
-            search=replace(_SEARCH, guarded=not is_regression),  # the mean of a regression's draws is the model
+            search=replace(_SEARCH, guarded=not is_regression),  # averaging cannot move a linear regression's mean
             squared_norms=[float((norms / prior_scale).square().sum())],
             noise=noise,
             estimates_noise=self.estimates_noise and prior != 0,  # with no prior, the mean squared residual stands
@@ -222,7 +227,11 @@ class _CollectedLastLayer(Collected):
         return self.prior[0] if isinstance(self.prior, list) else solution.deltas[0]
 
     def with_corrected_eigenvalues(self, again: Iterable[Linearised] | None, ranks: Ranks) -> "_CollectedLastLayer":
-        """Make EKFAC's second pass over all the rows `again`, or else over the training sample."""
+        """Make EKFAC's second pass, which sums the diagonal of H in the eigenbasis that KFAC's first pass has found.
+
+        It reads all the rows `again`. Without those it reads the training sample, and multiplies KFAC's eigenvalues for
+        all the data by the ratio of the true ones to KFAC's on that sample.
+        """
         ekfac = self.curvature
         assert isinstance(ekfac, EKFAC)
         corrected = ranks.from_rank_zero("the basis", ekfac.second_pass(ekfac, self._row_scale(self.noise)))
@@ -290,8 +299,9 @@ def solve_on_rows(
 ) -> HeadSolution:
     """Fit KFAC to cached rows, for the head bootstrap. `prior_scale` may replace the scale (Z,) and ‖θ̂‖² on it.
 
-    The bootstrap guards its draws by shrinking them, which keeps their shape. So a classifier's automatic prior gets
-    the shape that best detects out-of-distribution rows: centred on the features, and wider.
+    The bootstrap later shrinks its members towards the model until they keep its predictions, so here the prior need
+    not be tight enough for that. A classifier's automatic prior is chosen to detect out-of-distribution rows instead:
+    it is centred on the features, and δ may be `_BOOTSTRAP_WIDENING` times smaller.
     """
     sums = _Sums(KFAC, layer, weights, noise)
     sums.add(rows)

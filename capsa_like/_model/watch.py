@@ -107,7 +107,10 @@ class Watch:
             self._accept(state, dict(zip(state.weights, record.checksums or (), strict=True)), {})
 
     def is_unchanged(self, *, wait: bool) -> bool:
-        """Return whether the model computes what it did at `fit`. `wait` is as for `LiveSample.is_unchanged`."""
+        """Return whether the model computes what it did at `fit`.
+
+        Without `wait`, an accelerator is not waited for, so a write that torch does not count is noticed one call late.
+        """
         if self._is_untouched(wait):
             return True
         with self._lock, torch.inference_mode(False), torch.no_grad():
@@ -178,7 +181,11 @@ class Watch:
         )
 
     def _recorded_checksums(self, weights: dict[str, Tensor]) -> Checksums | None:
-        """Return the fit's checksums by name, or `None` if an old record already shows that these are other weights."""
+        """Return the fit's checksums by the weights' present names, or `None` if these cannot be the same weights.
+
+        Early releases saved a sample of the weights in place of checksums, and that is compared here. Where the number
+        of weights is the same, they are paired in order, since a wrapper such as `torch.compile` renames them.
+        """
         record = self._record
         if record.checksums is None:
             if record.fingerprint is None or not matches_fingerprint(self._model, record.fingerprint):
@@ -188,7 +195,11 @@ class Watch:
         return None if names is None else dict(zip(names, record.checksums, strict=True))
 
     def _are_harmless(self, names: set[str], state: "_ModelState", recorded: Checksums, same_structure: bool) -> bool:
-        """Return whether these weights only rearrange a linear layer, or are unread additions or buffers."""
+        """Return whether these changed weights leave the model's function alone.
+
+        Those of a rearranged linear layer do. Of the others, none may have been removed or be a parameter that `fit`
+        saw, and the probe's outputs must not depend on them.
+        """
         if self._probe is None:
             return False
         names = names - _rearranged(names, self._linear_maps, self._model, same_structure)
@@ -383,7 +394,10 @@ def _linear_maps(model: nn.Module) -> dict[str, _LinearMap]:
 
 
 def _rearranged(names: set[str], maps: dict[str, _LinearMap], model: nn.Module, same_structure: bool) -> set[str]:
-    """Return those of the changed tensors that belong to a layer which is the same linear map in another form."""
+    """Return those of the changed tensors that belong to a layer which is the same linear map in another form.
+
+    A layer that holds an embedding never counts, since two random vectors would not meet all of its rows.
+    """
     modules, explained = dict(modules_by_prefix(model)), set()
     for prefix, before in maps.items():
         changed, module = {name for name in names if name.startswith(prefix)}, modules.get(prefix)

@@ -62,7 +62,7 @@ class SharedOptions(TypedDict, total=False):
 SHARED: dict[str, Any] = dict.fromkeys(SharedOptions.__annotations__) | {"from_logits": True, "seed": 0}
 TRAINING: dict[str, Any] = {"init": "fresh", "epochs": None, "lr": None, "checkpoint_dir": None, "train_fn": None}
 DEFAULTS = TRAINING | SHARED
-NEEDED_LATER = ("batch_fn", "train_fn", "loss")
+FIT_ONLY_FUNCTIONS = ("batch_fn", "train_fn", "loss")
 """Functions that a call does not use, so that `load` can do without them."""
 
 

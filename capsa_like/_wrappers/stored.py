@@ -15,7 +15,7 @@ from .._likelihoods.criteria import deserialise_loss, serialise_loss
 from .._model.fingerprint import layer_difference, model_identity, weight_difference
 from .._runtime import registry
 from .estimator import Estimator
-from .nest import NEEDED_LATER, MissingFunction, is_function
+from .nest import FIT_ONLY_FUNCTIONS, MissingFunction, is_function
 from .probe import with_checksums, without_checksums
 
 
@@ -99,14 +99,18 @@ def rebuild(
     functions: dict[str, Any],
     estimator_of: Callable[[Any], Estimator],
 ) -> Any:
-    """Build the wrappers that a file describes around the user's model, and give them their fits."""
+    """Build the wrappers that a file describes around the user's model, and give them their fits.
+
+    `functions` are those that the user passed to `load`. One that only `fit` uses may be left out. One that the file
+    does not name is refused, as it would change the results, except `batch_fn`, which only reads data.
+    """
     used: set[str] = set()
     other_layers: list[str] = []  # how each model's layers differ from the saved ones, which a probe may excuse
     fitted: list[tuple[Estimator, Fit]] = []
 
     def function(name: str) -> Any:
         used.add(name)
-        if name not in functions and name not in NEEDED_LATER:
+        if name not in functions and name not in FIT_ONLY_FUNCTIONS:
             raise OptionError(
                 f"The wrapper was saved with a function as {name}, and a file holds no code. Pass it to load."
             )
@@ -138,21 +142,26 @@ def rebuild(
 
     functions = {name: value for name, value in functions.items() if value is not None}
     wrapped = build(contents, model, "this model")
-    if unknown := sorted(functions.keys() - used - {"output_fn", *NEEDED_LATER}):
+    if unknown := sorted(functions.keys() - used - {"output_fn", *FIT_ONLY_FUNCTIONS}):
         raise WrongTypeError(
-            f"load has no argument {unknown[0]!r}. Besides the model it takes output_fn, {', '.join(NEEDED_LATER)}."
+            f"load has no argument {unknown[0]!r}. Besides the model it takes output_fn, {', '.join(FIT_ONLY_FUNCTIONS)}."
         )
     if unused := sorted(functions.keys() - used):
         raise OptionError(
             f"The wrapper was saved without {unused[0]} as a function, and its fit depends on that. Leave it out."
         )
-    _adopt(fitted, other_layers, is_outermost="fit" in contents)
+    _adopt(fitted, other_layers, outermost_is_fitted="fit" in contents)
     return wrapped
 
 
-def _adopt(fitted: list[tuple[Estimator, Fit]], other_layers: list[str], *, is_outermost: bool) -> None:
-    """Give each wrapper its fit. The outermost probe decides if the model is the same, or without one its layers do."""
-    probe = fitted[-1][0].saved_probe(fitted[-1][1]) if is_outermost else None
+def _adopt(fitted: list[tuple[Estimator, Fit]], other_layers: list[str], *, outermost_is_fitted: bool) -> None:
+    """Give each wrapper its fit, after checking that the model is the one that was saved.
+
+    The outermost fit holds a probe: synthetic rows with the model's outputs for them. Its verdict is `True` if they are
+    the same now, `False` if not, and `None` if there is no probe or it cannot run. Only `True` excuses `other_layers`,
+    the differences between the saved layers and the given ones.
+    """
+    probe = fitted[-1][0].saved_probe(fitted[-1][1]) if outermost_is_fitted else None
     verdict = probe and probe.verdict()
     if not verdict and other_layers:
         raise _another_model(other_layers[0])
