@@ -144,7 +144,8 @@ def rebuild(
     wrapped = build(contents, model, "this model")
     if unknown := sorted(functions.keys() - used - {"output_fn", *FIT_ONLY_FUNCTIONS}):
         raise WrongTypeError(
-            f"load has no argument {unknown[0]!r}. Besides the model it takes output_fn, {', '.join(FIT_ONLY_FUNCTIONS)}."
+            f"load has no argument {unknown[0]!r}. Besides the model it takes output_fn, "
+            f"{', '.join(FIT_ONLY_FUNCTIONS)}."
         )
     if unused := sorted(functions.keys() - used):
         raise OptionError(
