@@ -45,6 +45,8 @@ class Fit(Generic[State]):
     stage_states: tuple[Any, ...] = ()
     """What the stages have learnt. Each has a class of its own."""
     feature_source: FeatureSource | None = None
+    second_order: bool = False
+    """Whether a call splits Gaussian logits by the second-order formula, in place of draws."""
     padding_id: int | None = None
     """The token that marks padding, for a model that is called without a mask."""
     n_items: int | None = None

@@ -128,6 +128,10 @@ class Method:
         """Whether its groups of rows come with the features that stages read, so that those need no pass."""
         return False
 
+    def allows_second_order(self, fit: Fit) -> bool:
+        """Whether a call gives Gaussian logits that a formula may split. Such a method also `exposes_features`."""
+        return False
+
     def require_exportable(self, fit: Fit) -> None:
         """Raise if a call cannot be traced."""
 

@@ -1,5 +1,6 @@
 """One call of a fitted wrapper: the method gives a predictive, the stages adjust it, and the kernel splits it."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,7 +16,7 @@ from .._model.inputs import Inputs
 from .._runtime.torch_private import has_values
 from .fit import Fit
 from .method import Method
-from .predictive import Chunk, Draws, Mixture, RowGroup, group_results
+from .predictive import Chunk, Draws, Mixture, RowGroup, group_results, predictive_chunks
 from .stage import PlainPass, Readings, Stage, concatenate_readings
 
 
@@ -37,6 +38,8 @@ class Pipeline:
 
     def decompose(self, inputs: Inputs, fit: Fit, measure: Measure = "entropy") -> UncertaintyOutput:
         """Return the prediction and its uncertainty for one batch."""
+        if measure != "entropy" and fit.second_order:  # the other measures need draws
+            fit = replace(fit, second_order=False)
         return self._decompose(self.method.predictive(inputs, fit), inputs, fit, measure)
 
     def decompose_with_logsumexp(self, inputs: Inputs, fit: Fit) -> tuple[UncertaintyOutput, Tensor | None]:
@@ -62,6 +65,16 @@ class Pipeline:
             without_input_sketch(fit), feature_source=fit.feature_source and replace(fit.feature_source, sites=None)
         )
         return Pipeline(self.method, stages).decompose(inputs, fit)
+
+    def chunks(self, inputs: Inputs, fit: Fit) -> Iterator[tuple[Chunk, float]]:
+        """Yield each chunk as the kernel would get it, with its share of the batch. The method `exposes_features`."""
+        for group in self.method.predictive(inputs, fit):
+            assert isinstance(group, RowGroup) and group.layer_outputs is not None
+            readings = self._read(group.layer_outputs, fit)
+            n_rows = group.layout.shape[0]
+            n_positions = math.prod(group.layout.positions) * max(1, (inputs.rows or 1) / n_rows)
+            for chunk, start in predictive_chunks([group]):
+                yield self._transform(readings, fit, chunk, start), len(chunk.outputs) / n_positions
 
     def sample(self, inputs: Inputs, fit: Fit, n_sources: int) -> Tensor:
         """Return the method's draws after the stages, with one leading axis for each of `n_sources`."""

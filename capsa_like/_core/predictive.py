@@ -23,7 +23,7 @@ from .._kernel.decomposition import (
     moments_output,
     pool_draws,
 )
-from .._kernel.gaussian import from_common_classes, from_gaussian, has_long_tail
+from .._kernel.gaussian import from_common_classes, from_gaussian, from_second_order, has_long_tail
 from .._kernel.layout import Layout, concatenate_stream, in_chunks
 from .._kernel.output import Measure, UncertaintyOutput
 from .._likelihoods.likelihood import Likelihood
@@ -31,6 +31,8 @@ from .._model.early_layers import LayerOutputs
 from .._model.task import Task
 from .._runtime import budgets
 from .._runtime.budgets import chunks, require_draws, selects_all
+
+_NEGLIGIBLE_NATS = 1e-9
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class GaussianOutputs:
     variance: Tensor | None = None
     cost: int = 0
     """The values that those draws hold for one position, if they should not all be made at once."""
+    second_order: bool = False
+    """Whether labels are averaged by the second-order formula, which `fit` has found to be accurate."""
 
 
 Chunk = Draws | GaussianOutputs
@@ -181,6 +185,8 @@ def split_uncertainty(
         if family is Family.MOMENTS:
             prediction, aleatoric, epistemic = likelihood.gaussian_moments(mean, covariance.variances(), variance)
             return moments_output(prediction, aleatoric.expand_as(mean), {"posterior": epistemic})
+        if gaussian.second_order:
+            return from_second_order(mean, covariance, "posterior", family)
         if normal is None:
             return from_gaussian(mean, covariance, "posterior", family)
 
@@ -204,6 +210,18 @@ def split_uncertainty(
 def _at(mean: Tensor, covariance: Covariance, rows: slice | Tensor) -> tuple[Tensor, Covariance]:
     """Select some positions of a Gaussian, with no new views if that is all of them."""
     return (mean, covariance) if selects_all(rows, mean.shape[0]) else (mean[rows], covariance.at(rows))
+
+
+def second_order_errors(gaussian: GaussianOutputs, positions: Tensor, family: Family, margin: float) -> Tensor:
+    """Return the relative error of the second-order formula at these positions, under `margin` times the covariance.
+
+    It is the larger of the errors in `epistemic` and in `total`, against integration.
+    """
+    mean, covariance = _at(gaussian.outputs, gaussian.covariance, positions)
+    covariance = covariance.scaled(mean.new_full((), margin**0.5))
+    formula, exact = (split(mean, covariance, "posterior", family) for split in (from_second_order, from_gaussian))
+    values, expected = (torch.stack([out.epistemic, out.total]) for out in (formula, exact))
+    return ((values - expected).abs() / (expected + _NEGLIGIBLE_NATS)).amax(0).flatten()
 
 
 def checked_measure(measure: Measure, likelihood: Likelihood) -> Measure:

@@ -27,6 +27,9 @@ class Covariance(Protocol):
     def times(self, vector: Tensor) -> Tensor:
         """Return V @ vector, (P, C)."""
 
+    def centred_variances(self, p: Tensor) -> Tensor:
+        """Return Var(zₖ − p·z) for probabilities p (P, C). A variance that all outputs share cancels in it."""
+
     def root(self) -> Tensor:
         """Return R with V = R Rᵀ, (P, C, Z)."""
 
@@ -79,6 +82,16 @@ class EigenCovariance:
             return self.variances() * vector
         return self.scale * ((self.std.square() * ((self.scale * vector) @ self.basis)) @ self.basis.T)
 
+    def centred_variances(self, p: Tensor) -> Tensor:
+        if self.basis is None:  # (1 − pₖ)² Vₖ + Σ over the other classes of pⱼ² Vⱼ
+            variances = self.variances()
+            weighted = p * p * variances
+            return torch.addcmul(weighted.sum(1, keepdim=True) - weighted, variances, (1 - p).square())
+        covariance, exact = self.to_float64(), p.double()
+        exact = exact / exact.sum(1, keepdim=True)
+        cross = covariance.times(exact)
+        return (covariance.variances().sub(cross, alpha=2) + (exact * cross).sum(1, keepdim=True)).to(p.dtype)
+
     def root(self) -> Tensor:
         if self.basis is None:
             return torch.diag_embed(self.scale * self.std)
@@ -107,13 +120,16 @@ class DenseCovariance:
         return self.factor.shape[-1]
 
     def draw(self, mean: Tensor, normal: Tensor) -> Tensor:
-        return mean + torch.einsum("pcz,sz->spc", self.factor, normal)
+        return torch.add(mean[..., None], self.factor @ normal.T).permute(2, 0, 1)
 
     def variances(self) -> Tensor:
         return self.factor.square().sum(-1)
 
     def times(self, vector: Tensor) -> Tensor:
         return (self.factor @ (self.factor.mT @ vector[..., None])).squeeze(-1)
+
+    def centred_variances(self, p: Tensor) -> Tensor:
+        return (self.factor - torch.bmm(p[:, None], self.factor)).square().sum(-1)
 
     def root(self) -> Tensor:
         return self.factor

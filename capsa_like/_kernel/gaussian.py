@@ -4,6 +4,8 @@
 pₖ = sigmoid(lₖ), with lₖ the log odds of class k against the rest. lₖ is taken as Gaussian, and integrated on a fixed
 grid. That is exact for two classes, and at small V, where it gives ½ tr((diag p − ppᵀ) V): Theorem 1 of Jain and Bates.
 
+`from_second_order` is that limit itself, which costs next to nothing where V is small enough.
+
 `from_common_classes` does take draws, but of a large vocabulary's likeliest classes only.
 """
 
@@ -16,12 +18,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import budgets
+from .._runtime.budgets import selects_all
 from .._runtime.torch_private import can_branch_cheaply
 from .covariance import Covariance, safe_sqrt
 from .decomposition import LOG_ZERO, Family, categorical_output, class_first_output, from_draws, kl_terms
 from .layout import in_chunks
 from .output import UncertaintyOutput, map_fields
 
+_MIN_VARIANCE = 1e-30  # by which a log probability is divided
 _GRID_NODES = 33
 _MAX_GRID_STD = 12.0  # the widest distribution of log odds that the grid resolves
 _RARE_LOG_ERROR = -6.0  # a rare class's probability may have a relative error of e⁻⁶, and its variance one of e⁻³
@@ -54,6 +58,53 @@ def from_gaussian(mean: Tensor, covariance: Covariance, source: str, family: Fam
         return class_first_output(log_mean, std, aleatoric, {source: epistemic}, family, logits.shape)
 
     return in_chunks(split, mean.shape[0], cost=mean.shape[1] * (2 if long_tail else _GRID_NODES), device=mean.device)
+
+
+def from_second_order(mean: Tensor, covariance: Covariance, source: str, family: Family) -> UncertaintyOutput:
+    """Decompose logits distributed as N(mean, covariance), by an expansion that is exact to second order in V."""
+
+    def split(rows: slice) -> UncertaintyOutput:
+        whole = selects_all(rows, mean.shape[0])
+        logits, chunk_covariance = (mean, covariance) if whole else (mean[rows], covariance.at(rows))
+        if family is Family.CATEGORICAL:
+            log_p = logits.log_softmax(1)
+            log_mean, std, aleatoric, epistemic = _expand(log_p, chunk_covariance.centred_variances(log_p.exp()))
+            return categorical_output(log_mean, std, aleatoric, {source: epistemic})
+        log_p = F.logsigmoid(torch.stack([logits, -logits], -1).flatten(0, 1))
+        variances = chunk_covariance.variances().reshape(-1, 1) * (2 * log_p).exp().flip(1)
+        log_mean, std, aleatoric, epistemic = _expand(log_p, variances)
+        return class_first_output(log_mean.T, std.T, aleatoric, {source: epistemic}, family, logits.shape)
+
+    return in_chunks(split, mean.shape[0], cost=mean.shape[1], budget=budgets.SMALL_CHUNK, device=mean.device)
+
+
+def _expand(log_p: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return log p̄, the std of p, `aleatoric` and `epistemic`, from log p and vₖ = Var(zₖ − p·z), both (N, K).
+
+    To second order, and for a rare class at any v, p̄ₖ ∝ pₖ exp(vₖ / 2) and the information is ½ Σ p̄ₖvₖ. A far input can
+    have a large v, so each has a form that agrees with that at small v and stays bounded:
+
+        log p̄ₖ = min over t in [0, 1] of (t log pₖ + t² vₖ / 2), less a constant     the Chernoff bound
+        epistemic = min(Σ log(1 + 6 p̄ₖvₖ) / 12, total)
+
+    The 6 makes the next term of the expansion exact too, for two equally likely classes.
+    """
+    log_p, variances = log_p.clamp(min=LOG_ZERO), variances.clamp(min=_MIN_VARIANCE)
+    minus_t = (log_p / variances).clamp(min=-1)
+    if minus_t.requires_grad:  # t is a minimum, so the gradient does not pass through it
+        minus_t = minus_t.detach()
+    surprisal = minus_t * torch.addcmul(log_p, minus_t, variances, value=-0.5)
+
+    # Summing the other classes apart from the top one keeps the digits of a confident row.
+    least, top = surprisal.min(1, keepdim=True)
+    log_weights = least - surprisal
+    log_mean = log_weights - log_weights.exp().scatter(1, top, 0).sum(1, keepdim=True).log1p()
+
+    mean = log_mean.exp()
+    total = (mean * log_mean).sum(1).abs()
+    epistemic = ((6 * mean * variances).log1p().sum(1) / 12).minimum(total)
+    relative_variance = (mean * variances.clamp(max=80).expm1()).minimum(log_mean.expm1().abs())  # Var p ≤ p̄ (1 − p̄)
+    return log_mean, safe_sqrt(mean * relative_variance), total - epistemic, epistemic
 
 
 def has_long_tail(mean: Tensor, family: Family) -> bool:

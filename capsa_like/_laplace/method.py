@@ -19,6 +19,7 @@ from .._core.method import Method, Needs, with_tuned_loss
 from .._core.predictive import RowGroup
 from .._data.data import Data
 from .._errors import ModelError, NoFastRule, TooLargeError
+from .._kernel.decomposition import Family
 from .._model.inputs import Inputs
 from .._model.parameters import select_parameters
 from .._model.task import Task
@@ -45,8 +46,8 @@ class Laplace(Method):
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         super().__init__(model, options)
         self.needs = Needs(targets=False, passes=CURVATURES[options["curvature"]].passes if options["curvature"] else 1)
-        self._link = Link(options["link"], options["n_samples"], options["n_samples"], self.seed)
-        self._latest: tuple[Fit, Predictor] | None = None
+        self._link = Link(options["link"] or "mc", options["n_samples"], options["n_samples"], self.seed)
+        self._latest: tuple[LaplaceState, Predictor] | None = None
 
     def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[LaplaceState]:
         if not task.loss_is_nll:  # only the GGN of a likelihood is free of the targets
@@ -98,7 +99,7 @@ class Laplace(Method):
 
     def predictor(self, fit: Fit[LaplaceState]) -> Predictor:
         """Return the fit's predictor. The latest is cached, with the plans that its tracer has made."""
-        if (latest := self._latest) is not None and latest[0] is fit:
+        if (latest := self._latest) is not None and latest[0] is fit.state:
             return latest[1]
         state, limit = fit.state, self.options["max_memory_gib"]
         if isinstance(state, LastLayerState):
@@ -109,11 +110,14 @@ class Laplace(Method):
             joint = state.posterior.factors[0].joint
             traced = TracedBlocks(self.model, self.runner, fit.task, state.blocks, joint=joint)
             predictor = NetworkPredictor(traced, state.posterior, self._link, limit)
-        self._latest = fit, predictor
+        self._latest = state, predictor
         return predictor
 
     def predictive(self, inputs: Inputs, fit: Fit[LaplaceState]) -> Iterator[RowGroup]:
-        return self.predictor(fit).predictive(inputs, fit.sites)
+        predictor = self.predictor(fit)
+        if isinstance(predictor, NetworkPredictor):
+            return predictor.predictive(inputs)
+        return predictor.predictive(inputs, fit.sites, second_order=fit.second_order and self.options["link"] is None)
 
     def sample(self, inputs: Inputs, fit: Fit[LaplaceState]) -> Tensor:
         return self.predictor(fit).sample(inputs)
@@ -141,6 +145,10 @@ class Laplace(Method):
 
     def exposes_features(self, fit: Fit[LaplaceState]) -> bool:
         return isinstance(fit.state, LastLayerState)
+
+    def allows_second_order(self, fit: Fit[LaplaceState]) -> bool:
+        has_labels = fit.task.family is not Family.MOMENTS
+        return self.options["link"] is None and has_labels and isinstance(fit.state, LastLayerState)
 
     def require_exportable(self, fit: Fit[LaplaceState]) -> None:
         if isinstance(fit.state, NetworkState):

@@ -18,12 +18,13 @@ from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from .._autodiff.jacobians import BlockBasis
 from .._kernel.covariance import Covariance, DenseCovariance, EigenCovariance, safe_sqrt
 from .._runtime import budgets
-from .._runtime.budgets import chunks
+from .._runtime.budgets import chunks, map_chunks
 from .._runtime.state import stored, with_dtype
 
 _ORDINARY_SIZE = 10.0  # features within this factor of unit size are not standardised
@@ -107,30 +108,42 @@ class Factor:
             gradients = self.basis.prior_scale * gradients
         return self.model_weights(self.times(self.variances, gradients))
 
-    def preactivation_covariance(self, features: Tensor) -> Covariance:
+    def preactivation_covariance(self, features: Tensor, *, square: bool = True) -> Covariance:
         """Return the covariance of W a, for a last layer's weights W (Z, D) and each a of `features`, (P, D).
 
-        With Q = U ⊗ V that is U diag(v) Uᵀ, where v_z = Σ_d (Vᵀa)_d² / (λ_zd + δ).
+        With Q = U ⊗ V that is U diag(v) Uᵀ, where v_z = Σ_d (Vᵀa)_d² / (λ_zd + δ). A joint Q gives a root with
+        Z·D columns. With `square`, its Cholesky factor takes its place, so that a draw needs only Z normals.
         """
         basis, features = self.basis, self.standard_features(features)
         assert basis.prior_scale is not None
+        if self.joint and not square:
+            return DenseCovariance(self._wide_root(features))
         if self.joint:
-            return self._dense_covariance(features).scaled(basis.prior_scale.view(-1))
+            cost = self._root_weights.shape[1]
+            return DenseCovariance(map_chunks(self._square_root, features, cost=cost, budget=budgets.LARGE_CHUNK))
         rotated = features if basis.right is None else features @ basis.right[0]
         std = safe_sqrt(F.linear(rotated.square(), self.variances[0]))
         return EigenCovariance(None if basis.left is None else basis.left[0], std, basis.prior_scale.view(-1))
 
-    def _dense_covariance(self, features: Tensor) -> Covariance:
-        assert self.basis.left is not None
-        _, n_preactivations, n_features = self.variances.shape
-        q, std = self.basis.left.view(n_preactivations, n_features, -1), self.variances.sqrt().view(-1)
-        cost, parts = n_preactivations**2 * n_features, []
-        for rows in chunks(features.shape[0], cost=cost, budget=budgets.LARGE_CHUNK, device=features.device):
-            root = ((features[rows] @ q).transpose(0, 1) * std).double()  # (P, Z, Z·D)
-            parts.append(root @ root.mT)
-        matrices = torch.cat(parts)
+    @cached_property
+    def _root_weights(self) -> Tensor:
+        """The matrix (D, Z·Z·D) that takes features to the root of their covariance, for a joint factor."""
+        assert self.basis.left is not None and self.basis.prior_scale is not None
+        with torch.inference_mode(False):
+            root = self.basis.left[0] * self.variances.sqrt().flatten()
+            root = root.unflatten(0, self.variances.shape[1:]) * self.basis.prior_scale.view(-1, 1, 1)
+            return rearrange(root, "z d column -> d (z column)")
+
+    def _wide_root(self, features: Tensor) -> Tensor:
+        """Return R with Cov(W a) = R Rᵀ, (P, Z, Z·D)."""
+        return (features @ self._root_weights).view(-1, self.variances.shape[1], self.variances.numel())
+
+    def _square_root(self, features: Tensor) -> Tensor:
+        """Return the Cholesky factor of R Rᵀ, (P, Z, Z)."""
+        root = self._wide_root(features).double()
+        matrices = torch.bmm(root, root.mT)
         jitter = torch.diag_embed(1e-13 * matrices.diagonal(dim1=1, dim2=2).detach() + 1e-300)
-        return DenseCovariance(torch.linalg.cholesky_ex(matrices + jitter).L.to(features.dtype))
+        return torch.linalg.cholesky_ex(matrices + jitter).L.to(features.dtype)
 
     def standard_features(self, features: Tensor) -> Tensor:
         """Return features, or gradients in the weights, as `basis` takes them."""

@@ -87,23 +87,27 @@ class LastLayerPredictor:
     link: Link
     max_memory_gib: float
 
-    def predictive(self, inputs: Inputs, sites: list[Site] | None) -> Iterator[RowGroup]:
+    def predictive(self, inputs: Inputs, sites: list[Site] | None, *, second_order: bool) -> Iterator[RowGroup]:
         """Yield the Gaussian for each group of rows, with what the stages read at the early layers `sites`."""
-        return map(self._row_group, self.layer.captures(inputs, sites))
+        return (self._row_group(captured, second_order) for captured in self.layer.captures(inputs, sites))
 
-    def _row_group(self, captured: Capture) -> RowGroup:
+    def _row_group(self, captured: Capture, second_order: bool) -> RowGroup:
         rows, normal = captured.rows, None
         posterior = self.posterior.to(rows.outputs.dtype)
-        if self.layer.task.family is not Family.MOMENTS:
-            normal = self.link.normal(posterior.factors[0].variances.shape[1], rows.outputs)
+        factor, cost = posterior.factors[0], rows.cost(1)
+        if second_order and factor.joint:
+            cost += factor.variances.shape[1] * factor.variances.numel()
+        elif not second_order and self.layer.task.family is not Family.MOMENTS:
+            normal = self.link.normal(factor.variances.shape[1], rows.outputs)
 
         def at(positions: slice) -> GaussianOutputs:
             """A covariance reads all the weights' variances, so it takes more positions at once than draws do."""
             part = rows[positions]
-            cost = part.cost(self.link.n_samples)
-            return GaussianOutputs(part.outputs, _output_covariance(posterior, part), normal, part.variance, cost)
+            covariance = part.output_covariance(factor.preactivation_covariance(part.features, square=not second_order))
+            cost_of_draws = part.cost(self.link.n_samples)
+            return GaussianOutputs(part.outputs, covariance, normal, part.variance, cost_of_draws, second_order)
 
-        predictive = ByPositions(at, rows.positions, rows.cost(1), budgets.LARGE_CHUNK, device=rows.outputs.device)
+        predictive = ByPositions(at, rows.positions, cost, budgets.LARGE_CHUNK, device=rows.outputs.device)
         return RowGroup(captured.layout, predictive, captured.layer_outputs, rows.outputs)
 
     def sample(self, inputs: Inputs) -> Tensor:
@@ -217,8 +221,8 @@ class NetworkPredictor:
     link: Link
     max_memory_gib: float = math.inf
 
-    def predictive(self, inputs: Inputs, sites: list[Site] | None) -> Iterator[RowGroup]:
-        """Yield the predictive for each group of rows. The stages read their `sites` in a pass of their own."""
+    def predictive(self, inputs: Inputs) -> Iterator[RowGroup]:
+        """Yield the predictive for each group of rows."""
         for _, reading, predictive in self.by_rows(inputs):
             yield RowGroup(reading.layout, predictive, model_outputs=reading.outputs)
 

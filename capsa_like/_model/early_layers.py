@@ -6,6 +6,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -111,7 +112,8 @@ def run_with_early_features(
     else:
         if shared is not None:
             shared.trunk = None  # the early layers must run again, to be read
-        with _SiteReader(sites, model, inputs) as reader:
+        reader = _SiteReader(sites, model, inputs)
+        with nullcontext() if reader.is_done else reader:  # a table's sites are all arguments
             result = run(inputs)
         summaries, token_mask = reader.summaries(), reader.token_mask
         if shared is not None:

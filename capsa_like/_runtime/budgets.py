@@ -3,6 +3,7 @@
 A number counts tensor elements, unless its name or its comment says otherwise.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -117,6 +118,14 @@ def chunks(count: int, *, cost: int, budget: int = CHUNK, device: torch.device |
         budget = ACCELERATOR_CHUNK
     step = max(1, budget // max(1, cost))
     return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
+
+
+def map_chunks(function: Callable[..., Tensor], *tensors: Tensor, cost: int, budget: int = CHUNK) -> Tensor:
+    """Apply `function` to the same `chunks` of each tensor's rows, and join the results. One chunk takes no views."""
+    parts = chunks(tensors[0].shape[0], cost=cost, budget=budget, device=tensors[0].device)
+    if len(parts) == 1:
+        return function(*tensors)
+    return torch.cat([function(*(tensor[part] for tensor in tensors)) for part in parts])
 
 
 def _is_accelerator(device: torch.device | None) -> bool:

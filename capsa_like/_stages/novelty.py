@@ -10,6 +10,8 @@ out, and then decide alone. The sum is turned into a surprisal once more.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +25,7 @@ from .._kernel.decomposition import Family
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._model.early_layers import CHANNELS, COLOURS, COLUMNS, INPUT, MOMENTS, PADDING, TEXTURE, LayerOutputs, Site
 from .._runtime import budgets
-from .._runtime.budgets import chunks
+from .._runtime.budgets import map_chunks
 from .._runtime.randomness import generator
 from .._runtime.state import stored, with_dtype
 from .cross_validation import make_folds, near_copy_ids, require_enough_rows
@@ -45,6 +47,7 @@ NOVELTY = "novelty"  # the key of the result in readings and extras
 DISTANCE, MEAN_LOG_PROB, JOINT_COLUMNS = "distance", "mean log prob", "joint columns"
 _LAYER_SIGNALS = (MOMENTS, INPUT, JOINT_COLUMNS)  # their surprisals are pooled into one
 _LAYER_ALARM = (1.5, 0.1)  # the weight of a surprisal, and the tail chance past which it counts
+_NO_ALARM = (1.0, 1.0)
 _ALARMS = {TEXTURE: _LAYER_ALARM, COLUMNS: (5.0, 0.04), COLOURS: (5.0, 0.003)}
 _MASKED_LOG_PROB = -1e3  # anything lower is that of a masked class
 _ENOUGH_CROSS_FITTED = 2000  # rows, after which no more folds are scored
@@ -114,6 +117,8 @@ class Gaussian:
 
     @staticmethod
     def _coordinates(summaries: Tensor, floors: Tensor) -> Tensor:
+        if not len(floors):
+            return summaries.flatten(1)
         return torch.cat([summaries[:, :1], (summaries[:, 1:] + floors).log()], 1).flatten(1)
 
 
@@ -145,7 +150,11 @@ class Histograms:
         places = (table - self.lows) / self.widths
         beyond = (places - self.n_bins).maximum(-places).clamp(min=0).nan_to_num(0, 1e30)
         scores = self.scores[self.starts + _bin_index(places, self.n_bins)]
-        return (scores + 2 * (beyond * (_RANGE_STEPS / self.n_bins)).log1p()).amax(1)
+        return scores.add((beyond * self._steps_per_bin).log1p(), alpha=2).amax(1)
+
+    @cached_property
+    def _steps_per_bin(self) -> Tensor:
+        return _RANGE_STEPS / self.n_bins
 
 
 @stored("novelty reference")
@@ -197,14 +206,19 @@ class Reference:
         return signals if self.joint_columns is None else [*signals, JOINT_COLUMNS]
 
     def _distance_to_nearest_centre(self, features: Tensor) -> Tensor:
-        parts = chunks(features.shape[0], cost=len(self.centres), budget=budgets.LARGE_CHUNK, device=features.device)
-        if self.has_close_centres:
-            precise = self.centres.double()
-            halves = precise.square().sum(1) / 2
-            nearest = torch.cat([(features[part].double() @ precise.T - halves).argmax(1) for part in parts])
-        else:
-            nearest = torch.cat([(features[part] @ self.centres.T).argmax(1) for part in parts])
-        return (features - self.centres[nearest]).square().sum(1).sqrt()  # from the cosine it would lose digits
+        nearest = map_chunks(self._nearest_centre, features, cost=len(self.centres), budget=budgets.LARGE_CHUNK)
+        return torch.linalg.vector_norm(features - self.centres[nearest], dim=1)  # from the cosine it would lose digits
+
+    def _nearest_centre(self, features: Tensor) -> Tensor:
+        if not self.has_close_centres:
+            return F.linear(features, self.centres).argmax(1)
+        return F.linear(features.double(), *self._precise_centres).argmax(1)
+
+    @cached_property
+    def _precise_centres(self) -> tuple[Tensor, Tensor]:
+        """The centres c in float64, and −½‖c‖², so that the nearest to x has the largest c·x − ½‖c‖²."""
+        centres = self.centres.double()
+        return centres, -centres.square().sum(1) / 2
 
 
 @stored("novelty scale")
@@ -222,15 +236,63 @@ class Scale:
     def fit(cls, scores: Tensor, signals: list[str]) -> "Scale":
         """Fit every tail to the raw scores (N, K) of in-distribution rows that the reference has not seen."""
         tails = fit_tails(scores, _TAIL_CHANCE)
-        surprisals = surprisal(scores, tails).split(1, dim=1)
-        layers = _sum_of_layers(surprisals, signals)
-        layers_tail = None if layers is None else fit_tails(layers, _TAIL_CHANCE)
-        final_tail = fit_tails(_combine(surprisals, signals, layers_tail), _FINAL_TAIL_CHANCE)
-        return cls(signals, tails, layers_tail, final_tail)
+        is_layer = [signal in _LAYER_SIGNALS for signal in signals]
+        layers = _Ramps.of_tails(tails)(scores)[:, is_layer].sum(1, keepdim=True)
+        scale = cls(signals, tails, fit_tails(layers, _TAIL_CHANCE) if any(is_layer) else None, tails)
+        return replace(scale, final_tail=fit_tails(scale._combined(scores), _FINAL_TAIL_CHANCE))
 
     def novelty(self, scores: Tensor) -> Tensor:
-        surprisals = surprisal(scores, self.tails).split(1, dim=1)
-        return surprisal(_combine(surprisals, self.signals, self.layers_tail), self.final_tail)[:, 0]
+        return self._final(self._combined(scores))[:, 0]
+
+    def _combined(self, scores: Tensor) -> Tensor:
+        """Add up the surprisals, (N, 1). An alarm counts only by how far it is past its tail chance."""
+        terms, layers = self._terms
+        if layers is None:
+            return terms(scores).sum(1, keepdim=True)
+        sums = terms(scores) @ self._groups  # of the early layers, and of the other signals
+        return layers(sums).sum(1, keepdim=True)
+
+    @cached_property
+    def _terms(self) -> tuple["_Ramps", "_Ramps | None"]:
+        """What each score adds to its group's sum, and what each of the two `_groups` then adds to the whole."""
+        alarms = [_ALARMS.get(signal, _NO_ALARM) for signal in self.signals]
+        terms = _Ramps.of_tails(self.tails, alarms)
+        if self.layers_tail is None:
+            return terms, None
+        identity = torch.arange(self.layers_tail.shape[2], device=self.tails.device).expand_as(self.layers_tail)
+        return terms, _Ramps.of_tails(torch.cat([self.layers_tail, identity]), [_LAYER_ALARM, _NO_ALARM])
+
+    @cached_property
+    def _groups(self) -> Tensor:
+        return self.tails.new_tensor([[s in _LAYER_SIGNALS, s not in _LAYER_SIGNALS] for s in self.signals])
+
+    @cached_property
+    def _final(self) -> "_Ramps":
+        return _Ramps.of_tails(self.final_tail)
+
+
+class _Ramps(NamedTuple):
+    """K rising piecewise-linear functions, each Σⱼ slopeⱼ · clamp(x − startⱼ, 0, widthⱼ). Fields are (K, pieces)."""
+
+    starts: Tensor
+    zeros: Tensor
+    widths: Tensor
+    slopes: Tensor
+
+    @classmethod
+    def of_tails(cls, tails: Tensor, alarms: Sequence[tuple[float, float]] = (_NO_ALARM,)) -> "_Ramps":
+        """Return weight · max(0, surprisal + log chance) for each tail and its alarm. The last piece has no end."""
+        knots, levels = tails.double().unbind(1)
+        weights, chances = levels.new_tensor(alarms).T[..., None]
+        widths, slopes = knots.diff(), levels.diff() / knots.diff()
+        widths[:, -1] = torch.inf
+        silent = ((-chances.log() - levels[:, :-1]) / slopes).clamp(min=0).minimum(widths)  # the part below the alarm
+        fields = knots[:, :-1] + silent, torch.zeros_like(widths), widths - silent, weights * slopes
+        return cls(*(field.to(tails.dtype) for field in fields))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Apply each function to its column of x, (N, K)."""
+        return ((x[..., None] - self.starts).clamp(self.zeros, self.widths) * self.slopes).sum(-1)
 
 
 @stored("novelty")
@@ -376,6 +438,8 @@ def _summarise(layers: LayerOutputs, sites: list[Site], family: Family | None) -
     shape = layers.layout.shape[0], torch.Size(layers.layout.positions[1:]).numel()
 
     def mean_by_row(values: Tensor) -> Tensor:
+        if is_token is None and shape[1] == 1:
+            return values
         values = values.unflatten(0, shape)
         if is_token is None:
             return values.mean(1)
@@ -384,8 +448,8 @@ def _summarise(layers: LayerOutputs, sites: list[Site], family: Family | None) -
 
     mean_log_prob = table = None
     if family is not None and family is not Family.MOMENTS:
-        parts = chunks(outputs.shape[0], cost=outputs.shape[1], device=outputs.device)
-        mean_log_prob = mean_by_row(torch.cat([_mean_log_prob(outputs[part], family) for part in parts]))[:, 0]
+        by_position = map_chunks(partial(_mean_log_prob, family=family), outputs, cost=outputs.shape[1])
+        mean_log_prob = mean_by_row(by_position)[:, 0]
     early = [
         (site, summary.to(outputs.dtype)) for site, summary in zip(sites, layers.early_features.summaries, strict=True)
     ]
@@ -407,27 +471,6 @@ def _mean_log_prob(logits: Tensor, family: Family) -> Tensor:
     log_p = logits.log_softmax(1)
     masked = (log_p < _MASKED_LOG_PROB) & (logits < 10 * _MASKED_LOG_PROB + 1)
     return log_p.masked_fill(masked, 0).sum(1, keepdim=True) / (~masked).sum(1, keepdim=True)
-
-
-def _sum_of_layers(surprisals: Sequence[Tensor], signals: list[str]) -> Tensor | None:
-    layers = [value for value, signal in zip(surprisals, signals, strict=True) if signal in _LAYER_SIGNALS]
-    return torch.stack(layers).sum(0) if layers else None
-
-
-def _combine(surprisals: Sequence[Tensor], signals: list[str], layers_tail: Tensor | None) -> Tensor:
-    """Add up the surprisals, each (N, 1). An alarm counts only by how far it is past its tail chance."""
-
-    def alarm(value: Tensor, weight: float, chance: float) -> Tensor:
-        return weight * (value + math.log(chance)).clamp(min=0)
-
-    terms = [
-        alarm(value, *_ALARMS[signal]) if signal in _ALARMS else value
-        for value, signal in zip(surprisals, signals, strict=True)
-        if signal not in _LAYER_SIGNALS
-    ]
-    if layers_tail is not None and (layers := _sum_of_layers(surprisals, signals)) is not None:
-        terms.append(alarm(surprisal(layers, layers_tail), *_LAYER_ALARM))
-    return torch.stack(terms).sum(0)
 
 
 def fit_tails(scores: Tensor, chance: float) -> Tensor:
@@ -452,14 +495,6 @@ def fit_tails(scores: Tensor, chance: float) -> Tensor:
         return torch.stack([torch.cat([knots, knots[-1:] + excess]), torch.cat([levels, levels[-1:] + 1])])
 
     return torch.stack([tail(column) for column in scores.T]).to(scores)
-
-
-def surprisal(scores: Tensor, tails: Tensor) -> Tensor:
-    """Return −log of the tail chance of scores (N, K). It is linear between knots, and goes on along the last piece."""
-    knots, levels = tails[:, 0], tails[:, 1]
-    shares = ((scores[..., None] - knots[:, :-1]) / (knots[:, 1:] - knots[:, :-1])).clamp(min=0)
-    shares = torch.cat([shares[..., :-1].clamp(max=1), shares[..., -1:]], -1)
-    return (shares * (levels[:, 1:] - levels[:, :-1])).sum(-1)
 
 
 def _histogram(column: Tensor) -> tuple[float, float, int, Tensor]:

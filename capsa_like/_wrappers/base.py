@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -413,4 +414,6 @@ def _trained_inside(model: nn.Module, nest: Nest) -> Fit | None:
 def _fitted_members(model: nn.Module) -> list[Fit] | None:
     """Return the fits of a list of wrappers, if all are fitted."""
     fits = [member._estimator.current_fit() if isinstance(member, Wrapper) else None for member in model.children()]
-    return list(filter(None, fits)) if type(model) is nn.ModuleList and all(fits) else None
+    if type(model) is not nn.ModuleList or not all(fits):
+        return None
+    return [replace(fit, second_order=False) for fit in fits if fit]  # as when the ensemble is wrapped as a whole

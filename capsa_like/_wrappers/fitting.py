@@ -1,8 +1,8 @@
-"""The steps of `fit`, in order: inspect the model, fit the method, correct the noise, and fit the stages."""
+"""The steps of `fit`: inspect the model, fit the method, correct the noise, fit the stages, and choose the split."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,6 +10,7 @@ from .._core.fit import Fit
 from .._core.learnt_rows import RowSketch, SketchedData, sketched_values, sketches_to_json
 from .._core.method import NOTHING_NEEDED, Method
 from .._core.pipeline import Pipeline
+from .._core.predictive import GaussianOutputs, second_order_errors
 from .._core.stage import Sets, Stage, fit_learners
 from .._data.data import Data
 from .._data.inspection import inspect_model
@@ -18,7 +19,13 @@ from .._kernel.output import UncertaintyOutput
 from .._model.inputs import Inputs
 from .._model.task import Task
 from .._runtime import budgets
+from .._runtime.randomness import generator
 from .._stages.noise import correct_noise
+
+# The second-order formula is taken if this share of the sampled positions are within this relative error, under this
+# many times their covariance. The margin is for new inputs, which are less certain than those that `fit` has seen.
+_FORMULA_SHARE, _FORMULA_ERROR, _FORMULA_MARGIN = 0.95, 0.02, 2.0
+_FORMULA_ROWS, _FORMULA_POSITIONS = 256, 4096  # the most that are sampled
 
 _FEWEST_SKETCHED_ROWS = 64
 _LEAST_SKETCHED_SHARE = 1 / 16
@@ -38,14 +45,16 @@ def fit_pipeline(pipeline: Pipeline, sets: Sets, inner: InnerFit | None, wrapper
     method, stages = pipeline.method, pipeline.stages
     _require_data(pipeline, sets, inner, wrapper_name)
     if inner is not None:
-        return _fit_stages(method, stages, inner.n_stages, inner.fit, sets)
+        fit = _fit_stages(method, stages, inner.n_stages, replace(inner.fit, second_order=False), sets)
+        return _choose_split(pipeline, fit, sets)
 
     labelled = sets.first if sets.first.has_targets else sets.labelled_held_out or sets.first
     task = method.infer_task(inspect_model(method.models, method.runner, labelled, method.loss_spec))
     validation = _validation_for_method(pipeline, task, sets)
     result = method.fit(task, sets.first, validation, method.stated_noise(task))
     fit = correct_noise(method, result, sets.first, validation)
-    return _fit_stages(method, stages, 0, fit, sets)
+    fit = _fit_stages(method, stages, 0, fit, sets)
+    return _choose_split(pipeline, fit, sets)
 
 
 def _require_data(pipeline: Pipeline, sets: Sets, inner: InnerFit | None, wrapper_name: str) -> None:
@@ -84,6 +93,25 @@ def _fit_stages(method: Method, stages: Sequence[Stage], first: int, fit: Fit, s
     learners = [stages[index].learner(method, stages[:index], fit, sets) for index in range(first, len(stages))]
     active = [learner for learner in learners if learner is not None]
     return fit_learners(active, method, fit, sets) if active else fit
+
+
+def _choose_split(pipeline: Pipeline, fit: Fit, sets: Sets) -> Fit:
+    """Let calls use the second-order formula in place of draws, if it is accurate on a sample of the data."""
+    if not pipeline.method.allows_second_order(fit):
+        return fit
+    data = sets.held_out or sets.first
+    n_rows = sum(data.ranks.gather("the rows", data.size or data.rows_read))
+    n_sampled = min(n_rows, _FORMULA_ROWS, _sketch_size(pipeline, fit, n_rows))
+    n_positions = min(_FORMULA_POSITIONS, budgets.LARGE_CHUNK // fit.task.n_outputs)
+    source, errors = generator(0, "second order"), []
+    for batch in data.sample(math.ceil(n_sampled / data.ranks.size)):
+        quota = math.ceil(n_positions * (batch.inputs.rows or 1) / n_sampled)
+        for chunk, share in pipeline.chunks(batch.inputs, fit):
+            assert isinstance(chunk, GaussianOutputs)
+            positions = torch.randperm(len(chunk.outputs), generator=source, device="cpu")[: math.ceil(share * quota)]
+            errors.append(second_order_errors(chunk, positions, fit.task.family, _FORMULA_MARGIN).cpu())
+    is_accurate = torch.cat(data.ranks.gather_lists("the formula's errors", errors)) <= _FORMULA_ERROR
+    return replace(fit, second_order=bool(is_accurate.double().mean() >= _FORMULA_SHARE))
 
 
 def sketch_learnt_rows(

@@ -38,6 +38,7 @@ class LaplaceWrapper(Wrapper):
         fisher: how the curvature is found outside `layers="last"`. "sampled" estimates it on large data, with one
             backward pass for each example. "exact" takes one for each of an example's outputs.
         link: how Gaussian logits become probabilities: "mc" draws them, and "probit" integrates without draws.
+            `None` is "mc", unless `fit` finds that a second-order formula is as good on a linear last layer.
             Regression is exact under both, up to 256 outputs a row.
         n_samples: the number of draws for "mc" and for `sample`.
         backend: what computes the curvature: "native", or "backpack" with the extra of that name.
@@ -71,7 +72,7 @@ class LaplaceWrapper(Wrapper):
         layers: Layers = "last",
         prior_precision: float | Literal["evidence", "evidence_per_layer"] | Mapping[str, float] | None = None,
         fisher: Literal["sampled", "exact"] = "sampled",
-        link: Literal["mc", "probit"] = "mc",
+        link: Literal["mc", "probit"] | None = None,
         n_samples: int = 100,
         backend: Literal["native", "backpack"] = "native",
         max_memory_gib: float = 8.0,
@@ -80,7 +81,8 @@ class LaplaceWrapper(Wrapper):
         if curvature is not None:
             check_choice("curvature", curvature, CURVATURES)
         check_choice("fisher", fisher, ["sampled", "exact"])
-        check_choice("link", link, ["mc", "probit"])
+        if link is not None:
+            check_choice("link", link, ["mc", "probit"])
         check_choice("backend", backend, ["native", "backpack"])
         laplace_options: dict[str, Any] = {
             "curvature": curvature,

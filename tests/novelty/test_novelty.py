@@ -16,17 +16,17 @@ from zoo_models import Net
 
 import capsa_like as cl
 from capsa_like._stages.features import covariance, ledoit_wolf
-from capsa_like._stages.novelty import fit_tails, surprisal
+from capsa_like._stages.novelty import _Ramps, fit_tails
 
 
 def test_the_tail_of_an_exponential_score_is_the_score():
     tail, scores = fit_tails(torch.empty(50_000, 1).exponential_(), 0.01), torch.linspace(0, 12, 50)
-    assert_close(surprisal(scores[:, None], tail)[:, 0], scores, rtol=0.08, atol=0.02)
+    assert_close(_Ramps.of_tails(tail)(scores[:, None])[:, 0], scores, rtol=0.08, atol=0.02)
 
 
 def test_tied_scores_are_not_surprising_whatever_their_rounding():
     tail = fit_tails(torch.full((100, 1), 7.0), 0.01)
-    surprisals = surprisal(torch.tensor([[7.0], [7.00001], [8.0]]), tail)[:, 0]
+    surprisals = _Ramps.of_tails(tail)(torch.tensor([[7.0], [7.00001], [8.0]]))[:, 0]
     assert surprisals[:2].max() < 0.01 and surprisals[2] > 10
 
 
