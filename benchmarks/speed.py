@@ -16,7 +16,7 @@ import speed_peers as peers
 import torch
 from racing import race, with_peak
 from shared import print_table
-from speed_models import UNet, bert, language_model, on_mnist, resnet, table
+from speed_models import bert, language_model, on_mnist, resnet, segmenter, table
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, TensorDataset
@@ -102,10 +102,11 @@ def one_row(options):
 
 def pixels(options):
     for classes in (2, 4, 21):
-        model, x = UNet(classes).eval().to(options.device), torch.randn(5, 3, 512, 512, device=options.device)
-        small = x[1:, :, :64, :64]
-        wrapped = LaplaceWrapper(model, class_dim=1).fit(small, model(small).argmax(1))
-        runners = {"ours": partial(wrapped, x[:1]), PASS: partial(model, x[:1])}
+        model, x, y = segmenter(classes, options.device)
+        image = torch.randn(1, 3, 512, 512, device=options.device)
+        wrapped, drawn = (LaplaceWrapper(model, class_dim=1, link=link) for link in (None, "mc"))
+        drawn.load_state_dict(wrapped.fit(x, y, batch_size=16).state_dict())
+        runners = {"ours": partial(wrapped, image), PASS: partial(model, image), "draws": partial(drawn, image)}
         yield f"Laplace on a U-Net at 512 px, {classes} classes", race(runners, options.device, duration=1, rounds=2)
 
 

@@ -83,3 +83,9 @@ class UNet(nn.Module):
         for block in self.up:
             x = block(torch.cat([F.interpolate(x, scale_factor=2), skips.pop()], 1))
         return self.head(x)
+
+
+def segmenter(classes, device):
+    """A U-Net, with 200 images of 32 × 32 pixels whose labels it explains."""
+    model, x = UNet(classes).eval().to(device), torch.randn(200, 3, 32, 32, device=device)
+    return model, x, torch.distributions.Categorical(logits=model(x).movedim(1, -1)).sample()
