@@ -73,7 +73,7 @@ def test_the_pages_render_the_public_names_and_no_others():
 
 
 def test_wrapper_describes_the_shared_options():
-    assert described(documented("capsa_like.Wrapper")) == set(package()["_wrappers.options.SharedOptions"].members)
+    assert described(documented("capsa_like.Wrapper")) == set(package()["_wrappers.nest.SharedOptions"].members)
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -28,7 +28,7 @@ from .._kernel.layout import Layout
 from .._model.early_layers import EarlyFeatures, LayerOutputs, Site, run_with_early_features
 from .._model.functional_copy import CachedCopy, functional_copy, gather_shards, named_tensors, require_full_weights
 from .._model.inputs import Inputs
-from .._model.operations import gradient_probe
+from .._model.operations import differentiable_copy, gradient_probe
 from .._model.run import RecurrentBackward, Runner
 from .._model.task import FlatOutputs, Task
 from .._model.trials import batched_flags, input_size, row_groups, rows_are_independent
@@ -47,7 +47,6 @@ from .head_jacobian import (
     nan_in_failed_rows,
 )
 from .head_search import OTHER_WRAPPERS, Head, LastLayerOps, LinearCall, LinearOps, by_position, find_last_layer
-from .trace import differentiable_copy
 
 _FEATURES_PER_OUTPUT = 4  # features are copied less often than outputs, so a group of rows may hold more of them
 _MIN_SAMPLED_POSITIONS = 512

@@ -129,7 +129,8 @@ class DenseCovariance:
         return (self.factor @ (self.factor.mT @ vector[..., None])).squeeze(-1)
 
     def centred_variances(self, p: Tensor) -> Tensor:
-        return (self.factor - torch.bmm(p[:, None], self.factor)).square().sum(-1)
+        centred = self.factor - (p[..., None] * self.factor).sum(1, keepdim=True)  # many tiny products would be slower
+        return torch.linalg.vector_norm(centred, dim=-1).square()
 
     def root(self) -> Tensor:
         return self.factor

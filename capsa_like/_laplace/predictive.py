@@ -94,9 +94,9 @@ class LastLayerPredictor:
     def _row_group(self, captured: Capture, second_order: bool) -> RowGroup:
         rows, normal = captured.rows, None
         posterior = self.posterior.to(rows.outputs.dtype)
-        factor, cost = posterior.factors[0], rows.cost(1)
+        factor, cost, budget = posterior.factors[0], rows.cost(1), budgets.LARGE_CHUNK
         if second_order and factor.joint:
-            cost += factor.variances.shape[1] * factor.variances.numel()
+            cost, budget = cost + factor.variances.shape[1] * factor.variances.numel(), budgets.CHUNK
         elif not second_order and self.layer.task.family is not Family.MOMENTS:
             normal = self.link.normal(factor.variances.shape[1], rows.outputs)
 
@@ -107,7 +107,7 @@ class LastLayerPredictor:
             cost_of_draws = part.cost(self.link.n_samples)
             return GaussianOutputs(part.outputs, covariance, normal, part.variance, cost_of_draws, second_order)
 
-        predictive = ByPositions(at, rows.positions, cost, budgets.LARGE_CHUNK, device=rows.outputs.device)
+        predictive = ByPositions(at, rows.positions, cost, budget, device=rows.outputs.device)
         return RowGroup(captured.layout, predictive, captured.layer_outputs, rows.outputs)
 
     def sample(self, inputs: Inputs) -> Tensor:

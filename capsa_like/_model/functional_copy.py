@@ -33,6 +33,7 @@ from .._runtime.torch_private import (
     keep_rnn_weights_flat,
     local_shard,
     named_state_tensors,
+    outside_modes,
     parameter_registry,
     state_tensors,
     unshare_hooks,
@@ -434,7 +435,8 @@ class Snapshot:
 
 def storage_stamps(tensors: list[Tensor]) -> list[Any]:
     """Return values that differ once a tensor has a new storage, or is another view of the same one."""
-    return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(Tensor.numel, tensors)]
+    with outside_modes():
+        return [*map(Tensor.data_ptr, tensors), *map(Tensor.stride, tensors), *map(Tensor.numel, tensors)]
 
 
 def _values(container: Any) -> Any:

@@ -248,6 +248,11 @@ def constant_to_the_compiler(function: Any) -> Any:
     return function
 
 
+def outside_modes() -> AbstractContextManager[None]:
+    """Hide what follows from every `TorchFunctionMode`, which costs Python time for each attribute that is read."""
+    return torch._C.DisableTorchFunction()
+
+
 def without_dispatch(function: Any) -> Callable[..., Any]:
     """Copy a `torch.nn.functional` function so that its body runs under a mode, which then sees the ops inside.
 

@@ -10,7 +10,7 @@ from capsa_like._runtime.randomness import Reservoir, StridedSample
 def test_it_keeps_the_smallest_keys_that_fit_whatever_the_batches(batch, limits):
     source = np.random.default_rng(0)
     keys, sizes = source.random(2000), source.integers(1, 9, (2000, 2))
-    reservoir = Reservoir(lambda units, chosen: units[chosen], limits, fewest=5, join=np.concatenate)
+    reservoir = Reservoir(lambda units, chosen: units[chosen], limits, min_units=5, join=np.concatenate)
     for units in np.split(np.arange(2000), range(batch, 2000, batch)):
         reservoir.add(units, keys[units], sizes[units])
     expected = []
