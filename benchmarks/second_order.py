@@ -13,7 +13,7 @@ ROWS = 200
 
 
 def errors(model, data, sets, **options):
-    """For each set, the median and the 95th percentile of the relative error in `epistemic`, by default and by draws."""
+    """For each set, the median and 95th percentile of the relative error in `epistemic`, by default and by draws."""
     wrapped = LaplaceWrapper(model, **options).fit(*data)
     drawn, exact = (LaplaceWrapper(model, link="mc", n_samples=count, **options) for count in (100, 2000))
     for other in (drawn, exact):

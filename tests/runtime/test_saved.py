@@ -64,7 +64,8 @@ def checkpointed(folder, members):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize(
-    ("kind", "version"), [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), 7)]
+    ("kind", "version"),
+    [(kind, v) for kind in KINDS for v in range(FIRST_FORMAT.get(kind, 1), serialization.FORMAT + 1)],
 )
 def test_pickles_and_state_dicts_give_what_they_gave(version, task, kind):
     saved = entries_of(version)[task, kind]
