@@ -74,21 +74,22 @@ def open_file(path: files.FilePath, model: Any, callables: dict[str, Any]) -> An
 
 
 def stored_as(*keys: str) -> Callable[[type[T]], type[T]]:
-    """Fixes the key under which each of a dataclass's first fields is stored."""
+    """Fix the key under which each of a dataclass's first fields is saved, for the flat files of rules."""
 
     def decorated(cls: Any) -> Any:
-        _KEYS[cls] = {key: own.name for key, own in zip(keys, fields(cls), strict=False)}
+        _KEYS[cls] = {key: field.name for key, field in zip(keys, fields(cls), strict=False)}
         return cls
 
     return decorated
 
 
-def to_stored(thing: Any) -> dict[str, Any]:
-    return {key: getattr(thing, name) for key, name in _KEYS[type(thing)].items()}
+def to_stored(instance: Any) -> dict[str, Any]:
+    """Return a dataclass's fields under the keys that `stored_as` gave them."""
+    return {key: getattr(instance, name) for key, name in _KEYS[type(instance)].items()}
 
 
 def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
-    """A key that is absent takes its field's default, which must be what earlier releases did."""
+    """Rebuild a dataclass from those keys. An absent one takes its field's default, which is what earlier releases did."""
     return cls(**{name: stored[key] for key, name in _KEYS[cls].items() if key in stored})
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from zoo import ZOO
 from zoo_models import Net
 
-from capsa_like import LaplaceWrapper
+from capsa_like import CalibrationWrapper, LaplaceWrapper, NoveltyWrapper
 
 pytestmark = pytest.mark.slow
 
@@ -164,6 +164,17 @@ def test_a_repeated_call_never_waits_for_the_device(kind, task):
     wrapped = KINDS[kind](model).fit(x, y)
     assert waits(lambda: wrapped(x)) == []
     assert waits(lambda: float(x.sum())) == ["_local_scalar_dense"]
+
+
+@pytest.mark.usefixtures("_as_on_an_accelerator")
+@pytest.mark.parametrize(("method", "n_rows"), [("neighbours", 100), ("temperature", 3000)])
+def test_nor_does_one_with_calibration_and_novelty(method, n_rows):
+    """The first of these draws, and the second has enough rows for the second-order formula."""
+    model, x = nn.Linear(4, 3), torch.randn(n_rows + 200, 4)
+    y = model(x).softmax(1).multinomial(1)[:, 0]
+    wrapped = NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model), method=method))
+    wrapped.fit(x[200:], y[200:], validation=(x[:200], y[:200]))(x)
+    assert waits(lambda: wrapped(x)) == []
 
 
 @pytest.mark.usefixtures("_as_on_an_accelerator")
