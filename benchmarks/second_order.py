@@ -55,8 +55,9 @@ def classifiers(data, cache, out):
         sets = {"test": problem.test, "near": problem.near, **problem.far, **problem.accidents}
         sets |= {"train": problem.train, "held out": problem.held_out}
         features = cached(cache / f"trust_sets_{number}_0.pt", lambda p=problem, s=sets: features_of(p, s))
-        corrupted = torch.cat([features[key][: ROWS // len(problem.accidents)] for key in problem.accidents])
-        new = {"clean": features["test"][:ROWS], "corrupted": corrupted}
+        label, shifts = ("corrupted", problem.accidents) if problem.accidents else ("other text", problem.far)
+        shifted = torch.cat([features[key][: ROWS // len(shifts)] for key in shifts])
+        new = {"clean": features["test"][:ROWS], label: shifted}
         found[name] = errors(problem.head, (features["train"], labels(problem.train)), new)
     return show(found)
 

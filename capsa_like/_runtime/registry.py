@@ -89,7 +89,7 @@ def to_stored(instance: Any) -> dict[str, Any]:
 
 
 def from_stored(cls: type[T], stored: Mapping[str, Any]) -> T:
-    """Rebuild a dataclass from those keys. An absent one takes its field's default, which is what earlier releases did."""
+    """Rebuild a dataclass from those keys. An absent one takes its default, which is what earlier releases did."""
     return cls(**{name: stored[key] for key, name in _KEYS[cls].items() if key in stored})
 
 
