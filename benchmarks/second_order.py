@@ -10,6 +10,7 @@ from trust_problems import PROBLEMS, blurred
 from capsa_like import LaplaceWrapper
 
 ROWS = 200
+NEGLIGIBLE = 1e-9  # nats, since a very confident row can have an `epistemic` of 0
 
 
 def errors(model, data, sets, **options):
@@ -23,7 +24,7 @@ def errors(model, data, sets, **options):
         default, few, many = (each(x).epistemic.flatten() for each in (wrapped, drawn, exact))
         row = {"inputs": name, "split": "draws" if default.equal(few) else "formula"}
         for label, values in (("default", default), ("100 draws", few)):
-            error = (values / many - 1).abs()
+            error = (values - many).abs() / (many + NEGLIGIBLE)
             row |= {f"{label}, median": f"{error.median():.3f}", f"{label}, 95%": f"{error.quantile(0.95):.3f}"}
         rows.append(row)
     return rows

@@ -132,6 +132,10 @@ class Method:
         """Whether a call gives Gaussian logits that a formula may split. Such a method also `exposes_features`."""
         return False
 
+    def is_second_order(self, fit: Fit) -> bool:
+        """Whether a call does use that formula."""
+        return False
+
     def require_exportable(self, fit: Fit) -> None:
         """Raise if a call cannot be traced."""
 

@@ -25,7 +25,7 @@ from .decomposition import LOG_ZERO, Family, categorical_output, class_first_out
 from .layout import in_chunks
 from .output import UncertaintyOutput, map_fields
 
-_MIN_VARIANCE = 1e-30  # by which a log probability is divided
+_MIN_VARIANCE, _MAX_VARIANCE = 1e-30, 1e37  # so that dividing by it, and multiplying, stay finite in float32
 _GRID_NODES = 33
 _MAX_GRID_STD = 12.0  # the widest distribution of log odds that the grid resolves
 _RARE_LOG_ERROR = -6.0  # a rare class's probability may have a relative error of e⁻⁶, and its variance one of e⁻³
@@ -71,7 +71,7 @@ def from_second_order(mean: Tensor, covariance: Covariance, source: str, family:
             log_mean, std, aleatoric, epistemic = _expand(log_p, chunk_covariance.centred_variances(log_p.exp()))
             return categorical_output(log_mean, std, aleatoric, {source: epistemic})
         log_p = F.logsigmoid(torch.stack([logits, -logits], -1).flatten(0, 1))
-        variances = chunk_covariance.variances().reshape(-1, 1) * (2 * log_p).exp().flip(1)
+        variances = chunk_covariance.variances().clamp(max=_MAX_VARIANCE).reshape(-1, 1) * (2 * log_p).exp().flip(1)
         log_mean, std, aleatoric, epistemic = _expand(log_p, variances)
         return class_first_output(log_mean.T, std.T, aleatoric, {source: epistemic}, family, logits.shape)
 
@@ -81,19 +81,19 @@ def from_second_order(mean: Tensor, covariance: Covariance, source: str, family:
 def _expand(log_p: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return log p̄, the std of p, `aleatoric` and `epistemic`, from log p and vₖ = Var(zₖ − p·z), both (N, K).
 
-    To second order, and for a rare class at any v, p̄ₖ ∝ pₖ exp(vₖ / 2) and the information is ½ Σ p̄ₖvₖ. A far input can
-    have a large v, so each has a form that agrees with that at small v and stays bounded:
+    To second order, and for a rare class at any v, p̄ₖ ∝ pₖ exp(vₖ / 2) and the information is I = ½ Σ p̄ₖvₖ. A far input
+    can have a large v, so each has a form that agrees with that at small v and stays close to draws at large v:
 
-        log p̄ₖ = min over t in [0, 1] of (t log pₖ + t² vₖ / 2), less a constant     the Chernoff bound
-        epistemic = min(Σ log(1 + 6 p̄ₖvₖ) / 12, total)
+        −log p̄ₖ = tₖ (gₖ − tₖvₖ / 2 + 1.25 (1 − tₖ) √vₖ) + constant,   gₖ = −log pₖ,   tₖ = min(gₖ / vₖ, 1)
+        epistemic = total · tanh(I / total),   I = Σ log(1 + 6 p̄ₖvₖ) / 12
 
-    The 6 makes the next term of the expansion exact too, for two equally likely classes.
+    The first two terms are the Chernoff bound on class k's chance to come out on top. The third stands for the factor
+    that this bound leaves out of a Gaussian's tail, and was fitted to draws of 2 to 10 classes. The 6 makes the next
+    term of the information's expansion exact too, for two equally likely classes.
     """
-    log_p, variances = log_p.clamp(min=LOG_ZERO), variances.clamp(min=_MIN_VARIANCE)
-    minus_t = (log_p / variances).clamp(min=-1)
-    if minus_t.requires_grad:  # t is a minimum, so the gradient does not pass through it
-        minus_t = minus_t.detach()
-    surprisal = minus_t * torch.addcmul(log_p, minus_t, variances, value=-0.5)
+    gaps, variances = (-log_p).clamp(max=-LOG_ZERO), variances.clamp(_MIN_VARIANCE, _MAX_VARIANCE)
+    t = gaps / variances.maximum(gaps)
+    surprisal = t * gaps.addcmul(t, variances, value=-0.5).addcmul(1 - t, variances.sqrt(), value=1.25)
 
     # Summing the other classes apart from the top one keeps the digits of a confident row.
     least, top = surprisal.min(1, keepdim=True)
@@ -102,7 +102,8 @@ def _expand(log_p: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor, T
 
     mean = log_mean.exp()
     total = (mean * log_mean).sum(1).abs()
-    epistemic = ((6 * mean * variances).log1p().sum(1) / 12).minimum(total)
+    information = (6 * mean * variances).log1p().sum(1) / 12
+    epistemic = total * (information / total.clamp(min=_MIN_VARIANCE)).tanh()
     relative_variance = (mean * variances.clamp(max=80).expm1()).minimum(log_mean.expm1().abs())  # Var p ≤ p̄ (1 − p̄)
     return log_mean, safe_sqrt(mean * relative_variance), total - epistemic, epistemic
 

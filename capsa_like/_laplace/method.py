@@ -33,6 +33,7 @@ from .predictive import LastLayerPredictor, Link, NetworkPredictor, TracedBlocks
 from .prior import log_marginal_likelihood, solve
 
 _MOST_REPEATED_PASSES = 3
+_DRAWS_LIKE_THE_FORMULA = 100  # more can be more exact than the second-order formula
 
 Collector = LastLayerCollector | NetworkCollector
 Predictor = LastLayerPredictor | NetworkPredictor
@@ -47,6 +48,7 @@ class Laplace(Method):
         super().__init__(model, options)
         self.needs = Needs(targets=False, passes=CURVATURES[options["curvature"]].passes if options["curvature"] else 1)
         self._link = Link(options["link"] or "mc", options["n_samples"], options["n_samples"], self.seed)
+        self._may_skip_draws = options["link"] is None and options["n_samples"] <= _DRAWS_LIKE_THE_FORMULA
         self._latest: tuple[LaplaceState, Predictor] | None = None
 
     def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[LaplaceState]:
@@ -117,7 +119,7 @@ class Laplace(Method):
         predictor = self.predictor(fit)
         if isinstance(predictor, NetworkPredictor):
             return predictor.predictive(inputs)
-        return predictor.predictive(inputs, fit.sites, second_order=fit.second_order and self.options["link"] is None)
+        return predictor.predictive(inputs, fit.sites, second_order=self.is_second_order(fit))
 
     def sample(self, inputs: Inputs, fit: Fit[LaplaceState]) -> Tensor:
         return self.predictor(fit).sample(inputs)
@@ -148,7 +150,10 @@ class Laplace(Method):
 
     def allows_second_order(self, fit: Fit[LaplaceState]) -> bool:
         has_labels = fit.task.family is not Family.MOMENTS
-        return self.options["link"] is None and has_labels and isinstance(fit.state, LastLayerState)
+        return self._may_skip_draws and has_labels and isinstance(fit.state, LastLayerState)
+
+    def is_second_order(self, fit: Fit) -> bool:
+        return fit.second_order and self._may_skip_draws
 
     def require_exportable(self, fit: Fit[LaplaceState]) -> None:
         if isinstance(fit.state, NetworkState):

@@ -24,7 +24,7 @@ from .._stages.noise import correct_noise
 
 # The second-order formula is taken if this share of the sampled positions are within this relative error, under this
 # many times their covariance. The margin is for new inputs, which are less certain than those that `fit` has seen.
-_FORMULA_SHARE, _FORMULA_ERROR, _FORMULA_MARGIN = 0.95, 0.02, 2.0
+_FORMULA_SHARE, _FORMULA_ERROR, _FORMULA_MARGIN = 0.99, 0.02, 2.0
 _FORMULA_ROWS, _FORMULA_POSITIONS = 256, 4096  # the most that are sampled
 
 _FEWEST_SKETCHED_ROWS = 64

@@ -19,6 +19,8 @@ from .._sampling.ensemble import Nested
 from .base import Wrapper
 from .nest import POST_HOC, CurvatureName, Layers, Level, SharedOptions, checked_layers
 
+SECOND_ORDER_NOTE = 'Split: by a second-order formula, which fit found to be accurate. Pass link="mc" for draws.'
+
 
 class LaplaceWrapper(Wrapper):
     """Uncertainty from a Gaussian around the trained weights. Nothing is trained again.
@@ -40,7 +42,7 @@ class LaplaceWrapper(Wrapper):
         link: how Gaussian logits become probabilities: "mc" draws them, and "probit" integrates without draws.
             `None` is "mc", unless `fit` finds that a second-order formula is as good on a linear last layer.
             Regression is exact under both, up to 256 outputs a row.
-        n_samples: the number of draws for "mc" and for `sample`.
+        n_samples: the number of draws for "mc" and for `sample`. With more than 100, a call always draws.
         backend: what computes the curvature: "native", or "backpack" with the extra of that name.
         max_memory_gib: work that needs more is refused before it is allocated. That covers the curvature, covariances,
             and outside `layers="last"` one row's draws.
@@ -126,7 +128,8 @@ class LaplaceWrapper(Wrapper):
         """A table of the parameter groups, with each one's structure, memory and prior, and of what is held fixed."""
         fit, method = self._estimator.required_fit(), self._estimator.method
         if not isinstance(method, Nested):
-            return _summary(method, fit)
+            table = _summary(method, fit)
+            return f"{table}\n{SECOND_ORDER_NOTE}" if method.is_second_order(fit) else table
         tables = map(_summary, method.methods(fit), fit.parts)
         return "\n\n".join(f"member {member}\n{table}" for member, table in zip(method.grid, tables, strict=True))
 

@@ -11,7 +11,7 @@ from .._stages.calibration import METHODS, Calibration, chosen_method
 from .._stages.novelty import Novelty
 from .base import Wrapper
 from .heads import MultiHead
-from .laplace import LaplaceWrapper
+from .laplace import SECOND_ORDER_NOTE, LaplaceWrapper
 from .nest import Level, SharedOptions
 
 _CALIBRATION, _NOVELTY = "calibration", "novelty"
@@ -37,6 +37,8 @@ class _Staged(Wrapper):
         if fit.noise is not None and fit.noise.isnan().any():
             lines[0] += " Without targets its noise is unknown, so aleatoric and total are NaN."
         lines.append(f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare.")
+        if estimator.method.is_second_order(fit):
+            lines.append(SECOND_ORDER_NOTE)
         return "\n".join([*lines, *filter(None, (stage.summary(fit) for stage in estimator.pipeline.stages))])
 
     def extra_repr(self) -> str:

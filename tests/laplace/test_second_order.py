@@ -53,10 +53,15 @@ def test_any_covariance_gives_a_valid_result(std):
         assert torch.autograd.grad(out.epistemic.sum(), leaf)[0].isfinite().all()
 
 
-def test_a_far_input_stays_as_confident_as_its_draws():
-    """Logits and their deviations both grow with the input, so the predicted class keeps its lead."""
-    out = split(torch.tensor([[5e3, 0.0]]), DenseCovariance(torch.tensor([[[0.0], [5e2]]])))
-    assert out.prediction[0, 0] > 0.999
+@pytest.mark.parametrize("scale", [3, 10, 100, 1e6, 1e20])
+def test_a_far_input_stays_close_to_its_draws(scale):
+    mean, covariance = scale * torch.randn(50, 2), DenseCovariance(0.2 * scale * torch.randn(50, 2, 2))
+    drawn = cl.decompose(covariance.draw(mean, torch.randn(20_000, 2)))
+    out = split(mean, covariance)
+    assert out.prediction.isfinite().all() and out.epistemic.isfinite().all()
+    if scale < 1e18:  # past which a variance overflows
+        assert_close(out.prediction, drawn.prediction, rtol=0, atol=0.08)
+        assert_close(out.epistemic, drawn.epistemic, rtol=0.5, atol=0.02)
 
 
 def linear_problem(task, n_rows):
@@ -85,8 +90,9 @@ def uses_draws(wrapped, x):
 def test_many_rows_take_the_formula_and_it_matches_many_draws(task, curvature, tmp_path):
     model, x, y = linear_problem(task, 2000)
     wrapped = cl.LaplaceWrapper(model, curvature=curvature).fit(x, y)
-    assert not uses_draws(wrapped, x[:20])
-    drawn = cl.LaplaceWrapper(model, curvature=curvature, link="mc", n_samples=20_000).fit(x, y)
+    assert not uses_draws(wrapped, x[:20]) and "second-order" in wrapped.summary()
+    drawn = cl.LaplaceWrapper(model, curvature=curvature, n_samples=20_000).fit(x, y)
+    assert "second-order" not in drawn.summary()
     new = torch.randn(20, 3)
     for name in ("prediction", "total", "epistemic", "prediction_std"):
         assert_close(getattr(wrapped(new), name), getattr(drawn(new), name), rtol=0.02, atol=0)
