@@ -4,9 +4,9 @@ With features aᵢ, and its own example weights wᵢ and prior centre ε ~ N(0, 
 
     Σᵢ wᵢ loss(outputsᵢ + Δ aᵢ) + ½δ‖Δ − ε‖²
 
-L-BFGS searches in whitened coordinates, in which the curvature is the identity: the full GGN if that is small, and
-otherwise KFAC. There a gradient's norm is about the distance to the minimum in posterior standard deviations, whatever
-the scale of the features.
+L-BFGS searches in whitened coordinates, in which the curvature is the identity: the full GGN if that is small, one
+block for each class if there are many, and otherwise KFAC. There a gradient's norm is about the distance to the minimum
+in posterior standard deviations, whatever the scale of the features.
 
 Shapes count M members, P labelled positions, C outputs, and the layer's Z pre-activations and D features.
 """
@@ -30,10 +30,11 @@ from .._data.checks import OutputChecks, Residuals
 from .._data.data import Data, progress_bar
 from .._data.sources import Indexed, random_round
 from .._errors import DataError, TooLargeError
+from .._kernel.decomposition import Family
 from .._laplace.curvatures import KFAC
 from .._laplace.gradients import criterion_of_heads
 from .._laplace.last_layer import HeadSolution, solve_on_rows
-from .._laplace.posterior import Factor
+from .._laplace.posterior import Factor, eigh
 from .._laplace.prior import least_passing, with_margin
 from .._likelihoods.noise import fit_noise, mse_per_output, squared_residuals
 from .._model.task import Task
@@ -49,6 +50,7 @@ _TOLERANCE = 1e-5  # on the gradient's norm
 _FINAL_TOLERANCE = 1e-2  # the same, once the steps have run out
 _ROUGH_TOLERANCE = 1e-2  # on the gradient's root mean square, where only the members' spread matters
 _STEPS_SAVED_BY_FULL_GGN = 50
+_MANY_CLASSES = 32  # from which the curvature between classes matters less than how it differs from class to class
 _STACKED_ROWS = budgets.CpuChunk(384)  # of the members' weights in one product. A CPU is slow on tall, thin products
 
 
@@ -239,28 +241,60 @@ class RefitProblem:
 
     def solve(self, members: Sequence[int], n_members: int) -> list[Tensor]:
         """Return the Δ, (Z, D), of each of these members out of `n_members`."""
-        posterior, rows = self._preconditioner(n_members), self.cache.rows
-        cost = _SOLVER_COPIES * posterior.variances.numel() + len(rows)
+        whitening, rows = self._preconditioner(n_members), self.cache.rows
+        cost = _SOLVER_COPIES * self.solution.factor.variances.numel() + len(rows)
         groups = chunks(len(members), cost=cost, budget=budgets.HEAD_SOLVER)
-        changes = torch.cat([self._solve_together(members[group], posterior) for group in groups])
+        changes = torch.cat([self._solve_together(members[group], whitening) for group in groups])
         return list(changes.to(rows.outputs.dtype))
 
-    def _preconditioner(self, n_members: int) -> Factor:
-        """Return the posterior whose covariance whitens the search: the full GGN's if that saves time, or else KFAC's.
+    @property
+    def _is_rough(self) -> bool:
+        """Whether the search stops at `_ROUGH_TOLERANCE`."""
+        return self.spread_only and self.solution.factor.variances.numel() > budgets.PRECISE_HEAD
+
+    def _preconditioner(self, n_members: int) -> "_Whitening":
+        """Return the coordinates of the search: those of the full GGN if that saves time, or else of an approximation.
 
         Summing the full GGN takes P·(Z·D)² multiplications, and a step of L-BFGS takes 2M·P·Z·D. So the sum costs as
         much as Z·D / 2M steps, which must be no more than it saves. With D = 1, KFAC is the full GGN already.
         """
-        kfac = self.solution.factor
+        kfac, rows = self.solution.factor, self.cache.rows
+        has_many_classes = self.task.family is Family.CATEGORICAL and kfac.variances.shape[1] >= _MANY_CLASSES
+        if self._is_rough and has_many_classes and rows.features.shape[1] > 1:
+            return self._whitening_by_class()
         most_weights = min(budgets.DENSE_PRECONDITIONER, _STEPS_SAVED_BY_FULL_GGN * 2 * n_members)
-        if self.cache.rows.features.shape[1] == 1 or kfac.variances.numel() > most_weights:
-            return kfac
-        return self.solution.with_full_ggn(self.cache.rows, self.task).factor
+        if rows.features.shape[1] == 1 or kfac.variances.numel() > most_weights:
+            return _Whitening(kfac)
+        return _Whitening(self.solution.with_full_ggn(rows, self.task).factor)
 
-    def _solve_together(self, members: Sequence[int], posterior: Factor) -> Tensor:
-        """Return these members' Δ, (M, Z, D). A point of the search times `std` is Δ in the eigenbasis."""
-        rows, delta = self.cache.rows, self.solution.precision
-        std, prior_scale = posterior.variances.sqrt().flatten(), self.solution.prior_scale[:, None]
+    def _whitening_by_class(self) -> "_Whitening":
+        """Approximate the GGN by one block for each class z, Σᵢ hᵢz aᵢaᵢᵀ ≈ n_z (S + μ_z μ_zᵀ).
+
+        h is the diagonal of the loss's Hessian, and n_z = Σᵢ hᵢz. Weighted by h, μ_z is the class's mean feature and S
+        the covariance within classes. KFAC shares the means too, so it understates a class's curvature along its own.
+        """
+        rows, solution, kfac = self.cache.rows, self.solution, self.solution.factor
+        _, n_classes, n_features = kfac.variances.shape
+        counts, sums = kfac.variances.new_zeros(n_classes, 1), kfac.variances.new_zeros(n_classes, n_features)
+        products = sums.new_zeros(n_features, n_features)
+        for positions in chunks(len(rows), cost=rows.width, device=sums.device):
+            part = rows[positions].map(Tensor.double)
+            features = kfac.standard_features(part.features)
+            h = part.hessian(self.task.loss, solution.noise).diagonal().clamp(min=0) * solution.prior_scale.square()
+            counts += h.sum(0)[:, None]
+            sums.addmm_(h.T, features)
+            products.addmm_(features.T * h.sum(1), features)
+        counts.clamp_(min=1e-30)
+        means = sums / counts.sqrt()  # √n_z μ_z
+        values, vectors = eigh(products.addmm_(means.T, means, alpha=-1).div_(counts.sum()))
+        variances = 1 / (counts * values + solution.precision)
+        basis = replace(kfac.basis, left=None, right=vectors[None])
+        return _Whitening(replace(kfac, basis=basis, variances=variances[None]), variances.sqrt() * (means @ vectors))
+
+    def _solve_together(self, members: Sequence[int], whitening: "_Whitening") -> Tensor:
+        """Return these members' Δ, (M, Z, D)."""
+        rows, delta, posterior = self.cache.rows, self.solution.precision, whitening.posterior
+        std, prior_scale, rough = whitening.std, self.solution.prior_scale[:, None], self._is_rough
         n_preactivations = len(prior_scale)
         weights = self._position_weights(members, std)
         eigenbasis = _Rotation(posterior, on_features=False)
@@ -268,13 +302,13 @@ class RefitProblem:
         shape = n_preactivations, rows.features.shape[1]
         normal = [torch.randn(shape, generator=generator(self.seed, "centre", m), device="cpu") for m in members]
         centres = eigenbasis.coordinates(torch.stack(normal).to(std) * (delta**-0.5 if delta else 0))
-        rough = self.spread_only and len(std) > budgets.PRECISE_HEAD
         # A rough search can do with float32 products, but not with the TF32 that an accelerator may make of them.
         dtype = rows.outputs.dtype if rough and std.is_cpu else torch.float64
 
         def objective(points: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
-            offset = std * points - centres[active]
-            changes = prior_scale * rotation.weights(std * points)
+            coordinates = whitening.coordinates(points)
+            offset = coordinates - centres[active]
+            changes = prior_scale * rotation.weights(coordinates)
             value = delta / 2 * offset.square().sum(1)
             gradient = changes.new_zeros(changes.shape)
             changes = changes.to(dtype)
@@ -289,7 +323,7 @@ class RefitProblem:
                     loss, slope = self._weighted_loss(part, positions, outputs, part_weights[group])
                     value[group] += loss
                     gradient[group] += part.vjp(slope).mT.to(dtype) @ part.features
-            return value, std * (rotation.coordinates(prior_scale * gradient) + delta * offset)
+            return value, whitening.gradient(rotation.coordinates(prior_scale * gradient) + delta * offset)
 
         tolerance = _ROUGH_TOLERANCE * len(std) ** 0.5 if rough else _TOLERANCE
         steps = progress_bar(range(MAX_STEPS), self.progress, desc="heads", unit="step", total=math.inf)
@@ -307,7 +341,7 @@ class RefitProblem:
                 f"The bootstrap heads did not converge in {MAX_STEPS} steps with a prior precision of {delta:.3g}. "
                 "Pass a larger prior_precision."
             )
-        return posterior.model_weights(prior_scale * eigenbasis.weights(std * points))
+        return posterior.model_weights(prior_scale * eigenbasis.weights(whitening.coordinates(points)))
 
     def _position_weights(self, members: Sequence[int], like: Tensor) -> Tensor:
         """Return each member's weight for each position, (M, P). The positions of an example share its weight."""
@@ -355,6 +389,34 @@ class RefitProblem:
 def _positions_last(field: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a (P, ...) tensor in `dtype`, with the positions last in memory, as the members' outputs have them."""
     return field.movedim(0, -1).to(dtype, memory_format=torch.contiguous_format).contiguous().movedim(-1, 0)
+
+
+@dataclass(frozen=True)
+class _Whitening:
+    """Converts points of the search, where the curvature is about the identity, to the eigenbasis: (M, Z·D)."""
+
+    posterior: Factor
+    spikes: Tensor | None = None
+    """A vector u for each row of weights, (Z, D), if whitening by `posterior` alone leaves it the curvature I + uuᵀ."""
+
+    @cached_property
+    def std(self) -> Tensor:
+        return self.posterior.variances.sqrt().flatten()
+
+    def coordinates(self, points: Tensor) -> Tensor:
+        return self.std * self._flatten_spikes(points)
+
+    def gradient(self, in_coordinates: Tensor) -> Tensor:
+        """Convert a gradient in the coordinates to one in the points. This is the transpose of `coordinates`."""
+        return self._flatten_spikes(self.std * in_coordinates)
+
+    def _flatten_spikes(self, vectors: Tensor) -> Tensor:
+        """Multiply each row by (I + uuᵀ)^−½ = I − uuᵀ / (r + r²), where r² = 1 + ‖u‖²."""
+        if self.spikes is None:
+            return vectors
+        by_row, r = vectors.unflatten(1, self.spikes.shape), (1 + self.spikes.square().sum(1)).sqrt()
+        along = vecdot(by_row, self.spikes) / (r + r.square())
+        return by_row.addcmul(along[..., None], self.spikes, value=-1).flatten(1)
 
 
 @dataclass(frozen=True)

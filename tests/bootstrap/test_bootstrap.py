@@ -147,6 +147,17 @@ def test_heads_that_have_not_converged_are_refused(monkeypatch):
         BootstrapWrapper(model).fit(x, y)
 
 
+@pytest.mark.parametrize("n_rows", [60, 600])
+def test_a_rough_search_over_many_classes_ends_near_the_precise_one(monkeypatch, n_rows):
+    centres, y = torch.randn(40, 16), torch.arange(n_rows) % 39  # the last class has no rows
+    model, x = nn.Linear(16, 40), centres[y] + torch.randn(n_rows, 16)
+    model.load_state_dict({"weight": centres, "bias": -centres.square().sum(1) / 2})
+    precise = BootstrapWrapper(model, n_members=12).fit(x, y)(x)
+    monkeypatch.setattr("capsa_like._runtime.budgets.PRECISE_HEAD", 0)
+    rough = BootstrapWrapper(model, n_members=12).fit(x, y)(x)
+    assert 0 < (rough.epistemic - precise.epistemic).abs().sum() < 0.03 * precise.epistemic.sum()
+
+
 def test_too_much_memory_is_refused():
     with pytest.raises(CapsaError, match=r"GiB.*n_members=\d+"):
         BootstrapWrapper(nn.Linear(512, 1000), n_members=10**5).fit(torch.randn(4, 512), torch.arange(4))
