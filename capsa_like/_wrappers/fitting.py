@@ -24,7 +24,7 @@ from .._stages.noise import correct_noise
 
 # The second-order formula is taken if this share of the sampled positions are within this relative error, under this
 # many times their covariance. The margin is for new inputs, which are less certain than those that `fit` has seen.
-_FORMULA_SHARE, _FORMULA_ERROR, _FORMULA_MARGIN = 0.99, 0.02, 2.0
+_FORMULA_SHARE, _FORMULA_ERROR, _FORMULA_MARGIN = 0.95, 0.02, 2.0
 _FORMULA_ROWS, _FORMULA_POSITIONS = 256, 4096  # the most that are sampled
 
 _FEWEST_SKETCHED_ROWS = 64
@@ -110,6 +110,8 @@ def _choose_split(pipeline: Pipeline, fit: Fit, sets: Sets) -> Fit:
             assert isinstance(chunk, GaussianOutputs)
             positions = torch.randperm(len(chunk.outputs), generator=source, device="cpu")[: math.ceil(share * quota)]
             errors.append(second_order_errors(chunk, positions, fit.task.family, _FORMULA_MARGIN).cpu())
+        if (torch.cat(errors) > _FORMULA_ERROR).sum() > (1 - _FORMULA_SHARE) * n_positions:
+            break  # the remaining rows could not make up for these
     is_accurate = torch.cat(data.ranks.gather_lists("the formula's errors", errors)) <= _FORMULA_ERROR
     return replace(fit, second_order=bool(is_accurate.double().mean() >= _FORMULA_SHARE))
 
