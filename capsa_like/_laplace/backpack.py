@@ -95,7 +95,7 @@ class _ExtendedModel:
 
         module = copy.deepcopy(unwrap(model)).eval().requires_grad_(False)
         names = {name for block in blocks for name in block.names}
-        self._parameters: Any = {name: p.requires_grad_() for name, p in module.named_parameters() if name in names}
+        self._weights: Any = {name: p.requires_grad_() for name, p in module.named_parameters() if name in names}
         for part in module.modules():
             if getattr(part, "inplace", False):
                 part.inplace = False  # type: ignore[assignment]
@@ -121,16 +121,16 @@ class _ExtendedModel:
         for curvature, extension in zip(sums, needed, strict=True):
             block = curvature.block
             if extension is _expanded_kflr:
-                g = self._parameters[block.parameter].kflr[0]
+                g = self._weights[block.parameter].kflr[0]
                 curvature.total += g if curvature.total.ndim == 3 else g.diagonal()
             elif extension is extensions.DiagGGNExact:
-                curvature.total += block.gather({n: self._parameters[n].diag_ggn_exact.flatten() for n in block.names})
+                curvature.total += block.gather({n: self._weights[n].diag_ggn_exact.flatten() for n in block.names})
             else:
                 curvature.add_jacobians(self)
 
     def of(self, block: Block) -> DenseJacobian:
         """Return a block's Jacobian along the roots of Λ, from the last backward pass."""
-        roots = block.gather({name: self._parameters[name].sqrt_ggn_exact.flatten(2) for name in block.names})
+        roots = block.gather({name: self._weights[name].sqrt_ggn_exact.flatten(2) for name in block.names})
         return DenseJacobian(rearrange(roots, "root batch group z d -> batch group root z d"))
 
     def _loss(self, outputs: Tensor, hessian: OutputHessian) -> Tensor:
