@@ -123,7 +123,7 @@ def test_a_warm_call_adds_as_many_operations_to_a_deep_model_as_to_a_shallow_one
     for depth in (1, 20):
         layers = (layer for _ in range(depth) for layer in (nn.Linear(4, 4), nn.BatchNorm1d(4)))
         model, (_, x, y) = nn.Sequential(*layers, nn.Linear(4, 3)).eval(), problem()
-        (wrapped := LaplaceWrapper(model, prior_precision=1).fit(x, y))(x)
+        (wrapped := LaplaceWrapper(model, prior_precision=1, link="mc").fit(x, y))(x)
         with torch.no_grad(), Operations() as of_wrapper:
             wrapped(x)
         with torch.no_grad(), Operations() as of_model:

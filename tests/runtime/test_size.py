@@ -41,7 +41,7 @@ def test_the_last_layer_of_a_large_batch_is_found_from_its_first_rows(monkeypatc
     x, y, sizes = torch.randn(12, 4, 9), torch.randint(2, (12, 5)), batch_sizes(model)
     expected = LaplaceWrapper(model).fit(x, y)(x)
     assert 5 not in sizes
-    monkeypatch.setattr(budgets, "DISCOVERY", 5 * 8 * 9)  # five rows of the first layer's output
+    monkeypatch.setattr(budgets, "HEAD_SEARCH", 5 * 8 * 9)  # five rows of the first layer's output
     assert_same(LaplaceWrapper(model).fit(x, y)(x), expected)
     assert 5 in sizes
 
