@@ -195,7 +195,7 @@ class _CollectedLastLayer(Collected):
 
     sums: _Sums
     curvature: Curvature
-    """That of `sums`, or EKFAC's corrected eigenvalues."""
+    """The curvature to diagonalise: the one in `sums`, or EKFAC's corrected eigenvalues after its second pass."""
     prior_scale: Tensor
     """(Z,)"""
     standardisation: Standardisation | None

@@ -282,7 +282,7 @@ def _descend(loss: Callable[[float], float], start: float, grid_step: float) -> 
 
 
 def _validation_loss(collected: Collected, trials: Iterable[Trial]) -> float:
-    """Return the user's loss for labels. That of a real target ignores the variance, so there it is the NLL."""
+    """Return the user's loss for labels, and the NLL for real targets, whose loss would ignore the variance."""
     likelihood = collected.task.likelihood
     if likelihood.fits_noise or likelihood.predicts_noise:
         squared, total = trial_residuals(trials)
