@@ -27,7 +27,7 @@ from .._data.data import Data
 from .._errors import DataError, OptionError
 from .._kernel.decomposition import Family
 from .._runtime import budgets
-from .._runtime.budgets import chunks
+from .._runtime.budgets import chunks, map_chunks
 from .._runtime.state import stored
 from . import cross_validation as cv
 from .cross_validation import CalibrationState, Candidate
@@ -160,10 +160,9 @@ class EvidenceBank:
             terms = terms.new_zeros(*logits.shape, 3).index_copy(1, self.classes, terms)
         return terms[:, 1:] - terms[:, :1] if is_binary else terms
 
-    def chunks(self, logits: Tensor, budget: int) -> list[slice]:
-        """Return the slices of positions whose evidence is computed together."""
-        cost = len(self.centres) + 3 * logits.shape[1]
-        return chunks(logits.shape[0], cost=cost, budget=budget, device=logits.device)
+    def cost(self, logits: Tensor) -> int:
+        """Return how many values `evidence` holds for each position."""
+        return len(self.centres) + 3 * logits.shape[1]
 
 
 @stored("logit correction")
@@ -178,9 +177,13 @@ class LogitCorrection:
 
     def evidence_shift(self, features: Tensor, logits: Tensor) -> Tensor:
         """Return evidence · coefficients, (P, C)."""
-        assert self.bank is not None and self.coefficients is not None
-        parts = self.bank.chunks(logits, budgets.LARGE_CHUNK)
-        return torch.cat([self.bank.evidence(features[part], logits[part]) @ self.coefficients for part in parts])
+        bank, coefficients = self.bank, self.coefficients
+        assert bank is not None and coefficients is not None
+
+        def shift(features: Tensor, logits: Tensor) -> Tensor:
+            return bank.evidence(features, logits) @ coefficients
+
+        return map_chunks(shift, features, logits, cost=bank.cost(logits), budget=budgets.LARGE_CHUNK)
 
     def apply(self, chunk: Chunk, evidence_shift: Tensor | None) -> Chunk:
         shift = self.shift
@@ -456,7 +459,8 @@ def _bank_and_evidence(
     """Return the bank, if there are rows enough, and each held-out row's evidence (N, K, 3) from a bank without it."""
 
     def evidence_at_columns(rows: _HeldOutRows, bank: EvidenceBank) -> Tensor:
-        columns, parts = rows.sample.columns[..., None].expand(-1, -1, 3), bank.chunks(rows.outputs, budgets.CHUNK)
+        columns = rows.sample.columns[..., None].expand(-1, -1, 3)
+        parts = chunks(len(rows.outputs), cost=bank.cost(rows.outputs), device=rows.outputs.device)
         return torch.cat([bank.evidence(rows.features[p], rows.outputs[p]).gather(1, columns[p]) for p in parts])
 
     evidence = held_out.features.new_zeros(*held_out.sample.columns.shape, 3)

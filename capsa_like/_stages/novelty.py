@@ -7,6 +7,7 @@ they count only past their 90th percentile, and then more. One odd value in a ta
 out, and then decide alone. The sum is turned into a surprisal once more.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from .._core.fit import Fit
@@ -239,36 +241,22 @@ class Scale:
         is_layer = [signal in _LAYER_SIGNALS for signal in signals]
         layers = _Ramps.of_tails(tails)(scores)[:, is_layer].sum(1, keepdim=True)
         scale = cls(signals, tails, fit_tails(layers, _TAIL_CHANCE) if any(is_layer) else None, tails)
-        return replace(scale, final_tail=fit_tails(scale._combined(scores), _FINAL_TAIL_CHANCE))
-
-    def novelty(self, scores: Tensor) -> Tensor:
-        return self._final(self._combined(scores))[:, 0]
-
-    def _combined(self, scores: Tensor) -> Tensor:
-        """Add up the surprisals, (N, 1). An alarm counts only by how far it is past its tail chance."""
-        terms, layers = self._terms
-        if layers is None:
-            return terms(scores).sum(1, keepdim=True)
-        sums = terms(scores) @ self._groups  # of the early layers, and of the other signals
-        return layers(sums).sum(1, keepdim=True)
+        return replace(scale, final_tail=fit_tails(_Chain.of(scale._sums)(scores)[:, None], _FINAL_TAIL_CHANCE))
 
     @cached_property
-    def _terms(self) -> tuple["_Ramps", "_Ramps | None"]:
-        """What each score adds to its group's sum, and what each of the two `_groups` then adds to the whole."""
-        alarms = [_ALARMS.get(signal, _NO_ALARM) for signal in self.signals]
-        terms = _Ramps.of_tails(self.tails, alarms)
+    def novelty(self) -> "_Chain":
+        """The function from raw scores (N, K) to `novelty` (N,)."""
+        return _Chain.of([*self._sums, (_Ramps.of_tails(self.final_tail), [0])])
+
+    @property
+    def _sums(self) -> list[tuple["_Ramps", list[int]]]:
+        """The steps that add up the surprisals. An alarm counts only by how far it is past its tail chance."""
+        terms = _Ramps.of_tails(self.tails, [_ALARMS.get(signal, _NO_ALARM) for signal in self.signals])
         if self.layers_tail is None:
-            return terms, None
+            return [(terms, [0] * len(self.signals))]
         identity = torch.arange(self.layers_tail.shape[2], device=self.tails.device).expand_as(self.layers_tail)
-        return terms, _Ramps.of_tails(torch.cat([self.layers_tail, identity]), [_LAYER_ALARM, _NO_ALARM])
-
-    @cached_property
-    def _groups(self) -> Tensor:
-        return self.tails.new_tensor([[s in _LAYER_SIGNALS, s not in _LAYER_SIGNALS] for s in self.signals])
-
-    @cached_property
-    def _final(self) -> "_Ramps":
-        return _Ramps.of_tails(self.final_tail)
+        pooled = _Ramps.of_tails(torch.cat([self.layers_tail, identity]), [_LAYER_ALARM, _NO_ALARM])
+        return [(terms, [0 if signal in _LAYER_SIGNALS else 1 for signal in self.signals]), (pooled, [0, 0])]
 
 
 class _Ramps(NamedTuple):
@@ -292,7 +280,37 @@ class _Ramps(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         """Apply each function to its column of x, (N, K)."""
-        return ((x[..., None] - self.starts).clamp(self.zeros, self.widths) * self.slopes).sum(-1)
+        return (self.pieces(x) * self.slopes).sum(-1)
+
+    def pieces(self, x: Tensor) -> Tensor:
+        """Return how far x (N, K) reaches into each piece, (N, K, pieces)."""
+        return (x[..., None] - self.starts).clamp(self.zeros, self.widths)
+
+
+class _Chain(NamedTuple):
+    """Steps of `_Ramps`, folded so that each step after the first is one matrix product and one clamp."""
+
+    first: _Ramps
+    later: list[tuple[Tensor, Tensor, Tensor, Tensor]]
+    """The matrix from the pieces of the step before, and this step's −starts, zeros and widths, all flattened."""
+    slopes: Tensor
+
+    @classmethod
+    def of(cls, steps: Sequence[tuple[_Ramps, list[int]]]) -> "_Chain":
+        """Each step names the input of the next step that each of its functions adds to. The last has one sum."""
+        later = []
+        for (before, inputs), (ramps, _) in itertools.pairwise(steps):
+            wiring = torch.eye(len(ramps.starts), device=ramps.starts.device)[inputs]
+            matrix = torch.einsum("kp,kl,lq->kplq", before.slopes, wiring.to(ramps.starts), ramps.zeros + 1)
+            flat = (-ramps.starts).flatten(), ramps.zeros.flatten(), ramps.widths.flatten()
+            later.append((rearrange(matrix, "k p l q -> (k p) (l q)"), *flat))
+        return cls(steps[0][0], later, steps[-1][0].slopes.flatten())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        pieces = self.first.pieces(x).flatten(1)
+        for matrix, offsets, zeros, widths in self.later:
+            pieces = torch.addmm(offsets, pieces, matrix).clamp(zeros, widths)
+        return pieces @ self.slopes
 
 
 @stored("novelty")
