@@ -25,7 +25,7 @@ from .._data.targets import flat_targets
 from .._errors import ModelError, NoFastRule, TooLargeError
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
-from .._model.early_layers import EarlyFeatures, LayerOutputs, Site, run_with_early_features
+from .._model.early_layers import EarlyFeatures, LayerOutputs, Site, repeated_blocks, run_with_early_features, stop_reading_early
 from .._model.functional_copy import CachedCopy, functional_copy, gather_shards, named_tensors, require_full_weights
 from .._model.inputs import Inputs
 from .._model.operations import differentiable_copy, gradient_probe
@@ -36,7 +36,7 @@ from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import Reservoir, numpy_stream
 from .._runtime.state import stored
-from .._runtime.torch_private import is_bare, is_symbolic, version
+from .._runtime.torch_private import is_bare, is_symbolic, stop_intercepting, version
 from .head_jacobian import (
     Linearised,
     PostHead,
@@ -259,8 +259,8 @@ class LastLayer:
         """Capture a model whose output is one `nn.Linear`'s very result. If it is not, never try this copy again."""
         head = self.heads[0]
         if head not in copy.cache:
-            copy.cache[head] = _plain_linear(copy.module, head)
-        layer, arguments = copy.cache[head], (*inputs.args, *inputs.kwargs.values())
+            copy.cache[head] = _plain_linear(copy.module, head), repeated_blocks(copy.module)
+        (layer, blocks), arguments = copy.cache[head], (*inputs.args, *inputs.kwargs.values())
         # If this route fails the model runs again, which would be wrong for an argument such as a key-value cache.
         if layer is None or not all(isinstance(value, _STATELESS_ARGUMENTS) for value in arguments):
             return None
@@ -277,11 +277,14 @@ class LastLayer:
             return result
 
         vars(layer)["forward"] = forward
+        intercepted = stop_reading_early(blocks)
         try:
             with torch.inference_mode(False), torch.no_grad():
                 returned = self.runner(copy.module, inputs)
         finally:
             del vars(layer)["forward"]
+            for block in intercepted:
+                stop_intercepting(block)
         is_output = result is not None and returned.is_from(result, self.task.logits(returned))
         if is_output and version(result) == result_version and layer.weight is weight:
             reading = self.task.read(returned)
@@ -289,7 +292,7 @@ class LastLayer:
             if features.shape[0] == outputs.shape[0]:
                 rows = Linearised(outputs, features.to(outputs), identity_post_head(outputs), reading.variance)
                 return Capture(reading.layout, rows, [(weight, bias)])
-        copy.cache[head] = None
+        copy.cache[head] = None, []
         return None
 
     def _capture_heads(self, inputs: Inputs, exact: bool) -> Capture:

@@ -4,7 +4,6 @@
 `run_with_early_features` reads them during a pass. A layer is known by its operation, not by a module's class or name.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from .._errors import ModelError
 from .._kernel.layout import Layout
 from .._runtime import budgets
 from .._runtime.state import stored
+from .._runtime.torch_private import innermost_mode, intercept
 from .functional_copy import gather_shards
 from .inputs import Inputs, expand_mask, first_to_last, input_token_mask, output_token_mask, tensors_by_name
 from .parameters import placement
@@ -127,6 +127,26 @@ def run_with_early_features(
     return result, EarlyFeatures([summary.to(device) for summary in summaries], mask)
 
 
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """Return the entries of a functional copy's sequences of layers, except those that it may share with the model."""
+    sequences = [part for part in module.modules() if isinstance(part, nn.ModuleList | nn.Sequential)]
+    entries = [entry for sequence in sequences for entry in sequence.children()]
+    return [entry for entry in entries if list(entry.parameters()) and not isinstance(entry, torch.jit.ScriptModule)]
+
+
+def stop_reading_early(blocks: list[nn.Module]) -> list[nn.Module]:
+    """If sites are being read, make the first block after the last site end that. Return the intercepted blocks.
+
+    A mode slows every operation of a pass, and cannot leave from inside one, so it leaves between two modules.
+    """
+    reader = innermost_mode()
+    if not isinstance(reader, _SiteReader):
+        return []
+    for block in blocks:
+        intercept(block, reader.leave_if_done)
+    return blocks
+
+
 class _LayerMode(TorchFunctionMode):
     """Calls `visit` for each layer that a pass runs, until `is_done`."""
 
@@ -136,7 +156,7 @@ class _LayerMode(TorchFunctionMode):
         super().__init__()
         self.token_mask = input_token_mask(model, inputs)
         """Which of the input's tokens are not padding, (rows, tokens), if that is known."""
-        self._counts = Counter[tuple[str, int, int]]()
+        self._counts: dict[tuple[str, int, int], int] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -148,8 +168,9 @@ class _LayerMode(TorchFunctionMode):
                 padding = (kwargs or {}).get("padding_idx", args[2] if len(args) > 2 else None)
                 self.token_mask = None if padding is None else args[0] != padding
             kind = func.__name__, int(output.shape[axis]), 0 if func in _MATRIX_FREE_OPS else int(args[1].numel())
-            self.visit((*kind, self._counts[kind]), args, output, axis)
-            self._counts[kind] += 1
+            occurrence = self._counts.get(kind, 0)
+            self.visit((*kind, occurrence), args, output, axis)
+            self._counts[kind] = occurrence + 1
         return result
 
     def visit(self, key: _LayerKey, args: Any, output: Tensor, channel_axis: int) -> None:
@@ -157,7 +178,9 @@ class _LayerMode(TorchFunctionMode):
 
 
 class _SiteReader(_LayerMode):
-    """Computes the summaries at these sites during one pass."""
+    """Computes the summaries at these sites during one pass. Autocast lowers none of the operations that it uses."""
+
+    _has_left = False
 
     def __init__(self, sites: Sequence[Site], model: nn.Module, inputs: Inputs):
         super().__init__(model, inputs)
@@ -174,13 +197,23 @@ class _SiteReader(_LayerMode):
         for site in self._sites:
             if site[:4] == key:
                 values = output if site.summary == MOMENTS else args[0]
-                values = gather_shards(values.detach()).movedim(site.row_axis, 0)
+                values = gather_shards(values.detach()).transpose(0, site.row_axis)
                 if site.width_or_axis:
                     values = values.unflatten(1, (values.shape[1] // site.width_or_axis, site.width_or_axis))
-                with torch.autocast(values.device.type, enabled=False):
-                    summary = _texture(values) if site.summary == TEXTURE else self._moments(values, channel_axis)
+                summary = _texture(values) if site.summary == TEXTURE else self._moments(values, channel_axis)
                 self._summaries[site] = summary
                 self.is_done = len(self._summaries) == len(self._sites)
+
+    def __exit__(self, *error: Any) -> None:
+        if not self._has_left:
+            super().__exit__(*error)
+
+    def leave_if_done(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Make a module's call, but first leave this mode if every site has been read and no later mode is on."""
+        if self.is_done and innermost_mode() is self:
+            self.__exit__(None, None, None)
+            self._has_left = True
+        return call(*args, **kwargs)
 
     def summaries(self) -> list[Tensor]:
         """Return (rows, statistics, channels) for each site."""
@@ -219,18 +252,18 @@ class _SiteReader(_LayerMode):
         values = values.flatten(2)
         if self.token_mask is not None and self.token_mask.shape[1] == values.shape[2]:
             mask = self.token_mask[:, None].to(values.device)
-            count = mask.sum(2).clamp(min=1)
+            count: Tensor | int = mask.sum(2).clamp(min=1)
             mean = values.where(mask, 0).sum(2) / count
-            variance = (values - mean[..., None]).where(mask, 0).square().sum(2) / count
+            deviations = (values - mean[..., None]).where(mask, 0)
         else:
             mean = values.mean(2)
-            sample = values[..., :: max(1, values.shape[2] // budgets.EARLY_POSITIONS) | 1]
-            variance = (sample - mean[..., None]).square().sum(2) / sample.shape[2]
-        return torch.stack([mean, variance.sqrt()], 1)
+            deviations = values[..., :: max(1, values.shape[2] // budgets.EARLY_POSITIONS) | 1] - mean[..., None]
+            count = deviations.shape[2]
+        return torch.stack([mean, deviations.mul_(deviations).sum(2).div_(count).sqrt_()], 1)
 
 
 def _at_least_float32(values: Tensor) -> Tensor:
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
 def _texture(values: Tensor) -> Tensor:
@@ -239,7 +272,7 @@ def _texture(values: Tensor) -> Tensor:
     lines = lines[:, :: max(1, lines.shape[1] * lines.shape[2] // budgets.EARLY_POSITIONS // 8) | 1]
     mean, steps = lines.mean((1, 2)), lines[..., 1:] - lines[..., :-1]
     parts = lines - mean[:, None, None], steps, steps[..., 1:] - steps[..., :-1]
-    return torch.stack([mean, *(part.square().mean((1, 2)).sqrt() for part in parts)], 1)[..., None]
+    return torch.stack([mean, *(part.mul_(part).mean((1, 2)).sqrt_() for part in parts)], 1)[..., None]
 
 
 # Choosing the sites

@@ -399,6 +399,7 @@ class Snapshot:
         self._views += [
             entries.keys() for entries in filled if isinstance(entries, dict) and id(entries) not in fixed_keys
         ]
+        self._views.append([object()])  # an entry more or fewer shifts this marker, so no length need be compared
         self._contents = list(itertools.chain.from_iterable(self._views))
 
         tensors = (tensor for state in states for name in TENSOR_REGISTRIES for tensor in state.get(name, {}).values())
@@ -416,8 +417,8 @@ class Snapshot:
         return storage_stamps(self._tensors) == self._storages
 
     def _has_same_contents(self) -> bool:
-        now = list(itertools.chain.from_iterable(self._views))
-        return len(now) == len(self._contents) and all(map(operator.is_, now, self._contents)) and not any(self._empty)
+        now = itertools.chain.from_iterable(self._views)
+        return all(map(operator.is_, now, self._contents)) and not any(self._empty)
 
     def restore(self) -> None:
         """Put the original contents back in every container."""

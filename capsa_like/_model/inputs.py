@@ -40,7 +40,7 @@ class Inputs:
         is_flat = all(isinstance(value, Tensor) for value in values)
         return values if is_flat else [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
-    @property
+    @cached_property
     def rows(self) -> int | None:
         return next((tensor.shape[0] for tensor in self.tensors if tensor.ndim), None)
 

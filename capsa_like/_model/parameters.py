@@ -4,13 +4,13 @@ Names are those of the model inside `torch.compile` or `DataParallel`.
 """
 
 import functools
-import itertools
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from .._errors import ModelError, OptionError
+from .._runtime.torch_private import TENSOR_REGISTRIES, registered_tensors
 from .functional_copy import unwrapped_tree
 
 _LISTED_LAYERS = 40  # the most that a message names
@@ -72,8 +72,9 @@ def frozen_adapter_parameters(model: nn.Module) -> set[str]:
 
 def input_placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Return the device and the floating dtype in which the model takes its inputs."""
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
-        if tensor.dtype in _COMPUTE_DTYPES:
+    for registry in TENSOR_REGISTRIES:
+      for tensor in registered_tensors(model, registry):
+        if tensor is not None and tensor.dtype in _COMPUTE_DTYPES:
             return _execution_device(model) if tensor.is_meta else tensor.device, tensor.dtype
     return torch.get_default_device(), torch.get_default_dtype()
 

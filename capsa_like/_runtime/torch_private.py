@@ -4,7 +4,7 @@ import functools
 import operator
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
@@ -153,6 +153,14 @@ def state_tensors(module: nn.Module) -> list[Tensor]:
     return tensors
 
 
+def registered_tensors(module: nn.Module, registry: str) -> Iterator[Tensor | None]:
+    """Yield what the whole tree holds in one of `TENSOR_REGISTRIES`. The first comes far sooner than `parameters`'s."""
+    yield from getattr(module, registry).values()
+    for child in module._modules.values():
+        if child is not None:
+            yield from registered_tensors(child, registry)
+
+
 def named_state_tensors(root: nn.Module) -> list[tuple[str, Tensor]]:
     """Return `state_tensors` with their names, each tensor once."""
     ids = set(map(id, state_tensors(root)))
@@ -251,6 +259,11 @@ def constant_to_the_compiler(function: Any) -> Any:
 def outside_modes() -> AbstractContextManager[None]:
     """Hide what follows from every `TorchFunctionMode`, which costs Python time for each attribute that is read."""
     return torch._C.DisableTorchFunction()
+
+
+def innermost_mode() -> Any:
+    """Return the `TorchFunctionMode` that this thread entered last, or `None`."""
+    return torch.overrides._get_current_function_mode()
 
 
 def without_dispatch(function: Any) -> Callable[..., Any]:
