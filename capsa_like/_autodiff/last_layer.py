@@ -25,7 +25,14 @@ from .._data.targets import flat_targets
 from .._errors import ModelError, NoFastRule, TooLargeError
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
-from .._model.early_layers import EarlyFeatures, LayerOutputs, Site, repeated_blocks, run_with_early_features, stop_reading_early
+from .._model.early_layers import (
+    EarlyFeatures,
+    LayerOutputs,
+    Site,
+    repeated_blocks,
+    run_with_early_features,
+    stop_reading_early,
+)
 from .._model.functional_copy import CachedCopy, functional_copy, gather_shards, named_tensors, require_full_weights
 from .._model.inputs import Inputs
 from .._model.operations import differentiable_copy, gradient_probe

@@ -73,9 +73,9 @@ def frozen_adapter_parameters(model: nn.Module) -> set[str]:
 def input_placement(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     """Return the device and the floating dtype in which the model takes its inputs."""
     for registry in TENSOR_REGISTRIES:
-      for tensor in registered_tensors(model, registry):
-        if tensor is not None and tensor.dtype in _COMPUTE_DTYPES:
-            return _execution_device(model) if tensor.is_meta else tensor.device, tensor.dtype
+        for tensor in registered_tensors(model, registry):
+            if tensor is not None and tensor.dtype in _COMPUTE_DTYPES:
+                return _execution_device(model) if tensor.is_meta else tensor.device, tensor.dtype
     return torch.get_default_device(), torch.get_default_dtype()
 
 

@@ -42,6 +42,7 @@ _TORCH_ATTRIBUTES = frozenset(
 )
 _CUSTOMISATIONS = (*_HOOK_REGISTRIES, CHILD_REGISTRY, "forward", "_compiled_call_impl")
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat)
 PACK_SEQUENCE_OP = "_pack_padded_sequence"
 NormWithStatistics = nn.modules.batchnorm._NormBase
 
@@ -225,7 +226,7 @@ def is_transforming() -> bool:
 
 def is_symbolic(size: Any) -> bool:
     """Whether a size stands for any number of rows, as it does in `trace_by_rows`."""
-    return isinstance(size, torch.SymInt | torch.SymFloat)
+    return isinstance(size, _SYMBOLIC_TYPES)
 
 
 def has_values(tensor: Tensor) -> bool:

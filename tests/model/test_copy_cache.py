@@ -10,7 +10,7 @@ from problems import assert_same, problem
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from capsa_like import DropoutWrapper, EnsembleWrapper, LaplaceWrapper, NotFittedError
+from capsa_like import DropoutWrapper, EnsembleWrapper, LaplaceWrapper, NotFittedError, NoveltyWrapper
 
 
 class Busy(nn.Module):
@@ -161,3 +161,43 @@ def test_a_copy_of_an_rnn_does_not_flatten_its_weights_again(monkeypatch):
     monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda self: flattened.append(self))
     out = EnsembleWrapper(rnns, task="regression", class_dim=-1, noise_std=1)(x)
     assert out.prediction.allclose((rnns[0](x)[0] + rnns[1](x)[0]) / 2, atol=1e-6) and not flattened
+
+
+class Clipping(nn.Linear):
+    limit = 100.0
+
+    def forward(self, x):
+        return super().forward(x.clamp(max=self.limit))
+
+
+def test_a_change_that_the_probe_accepts_reaches_the_next_call():
+    model, (_, x, _) = nn.Sequential(Clipping(4, 5), nn.Linear(5, 3)), problem()
+    wrapped, far = LaplaceWrapper(model).fit(x, torch.randn(len(x), 3)), torch.full((1, 4), 80.0)
+    for limit in (100.0, 50.0, 60.0):
+        model[0].limit = limit
+        for _ in range(3):
+            assert wrapped(far).prediction.allclose(model(far), atol=1e-4)
+
+
+def test_later_layers_run_unwatched_once_the_early_ones_are_read():
+    watched, convolutions = [], [nn.Conv1d(2, 2, 3, padding=1) for _ in range(8)]
+    model, x = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(12, 3)), torch.randn(60, 2, 6)
+
+    def look(module, args):
+        watched.append(torch.overrides.has_torch_function(args))
+        if args[0].isnan().any():
+            raise KeyError("The model refuses NaN.")
+
+    for layer in (convolutions[0], convolutions[-1]):
+        layer.register_forward_pre_hook(look)
+    wrapped = NoveltyWrapper(LaplaceWrapper(model)).fit(x, torch.randint(3, (60,)))
+    attributes, rows = [set(vars(part)) for part in model.modules()], 2 * x[:5]
+    expected = wrapped(rows.clone().requires_grad_())  # a call for a gradient watches the whole pass
+    with pytest.raises(KeyError):
+        wrapped(rows * torch.nan)
+    for _ in range(2):
+        assert wrapped(rows).novelty.allclose(expected.novelty, atol=1e-5) and watched[-2:] == [True, False]
+    with torch.device("cpu"):  # the caller's own mode stays on
+        assert wrapped(rows).novelty.allclose(expected.novelty, atol=1e-5) and watched[-2:] == [True, True]
+    assert not torch.overrides.has_torch_function((x,))
+    assert attributes == [set(vars(part)) for part in model.modules()]
