@@ -10,6 +10,7 @@ units. S *vectors in the weights* are a list with one tensor (S, G, Z, D) for ea
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,8 @@ from .._runtime.budgets import chunks, map_chunks
 from .._runtime.state import stored, with_dtype
 
 _ORDINARY_SIZE = 10.0  # features within this factor of unit size are not standardised
+_LOG_STEP, _NEGLIGIBLE, _CUTOFF = 0.5, 1e-7, 20.0  # each costs `_low_rank_variances` a relative error of about 1e-7
+_LOW_RANK_ERROR = 3e-6
 _SPECTRUM_BINS = 2**15
 _LOG_EIGENVALUE_RANGE = 80.0  # so a bin is 0.5% wide, and sums over a spectrum are right to about 1e-6
 
@@ -122,8 +125,17 @@ class Factor:
             cost = self._root_weights.shape[1]
             return DenseCovariance(map_chunks(self._square_root, features, cost=cost, budget=budgets.LARGE_CHUNK))
         rotated = features if basis.right is None else features @ basis.right[0]
-        std = safe_sqrt(F.linear(rotated.square(), self.variances[0]))
+        std = safe_sqrt(functools.reduce(F.linear, self.variance_maps, rotated.square()))
         return EigenCovariance(None if basis.left is None else basis.left[0], std, basis.prior_scale.view(-1))
+
+    @cached_property
+    def variance_maps(self) -> tuple[Tensor, ...]:
+        """Matrices that, applied in turn, multiply by the variances (Z, D). A vocabulary's have a low rank."""
+        with torch.inference_mode(False):
+            variances = self.variances[0]
+            if len(variances) <= budgets.DENSE_HEAD_FACTOR or variances.dtype != torch.float32:
+                return (variances,)
+            return _low_rank_variances(variances, self.prior_precision) or (variances,)
 
     @cached_property
     def _root_weights(self) -> Tensor:
@@ -152,6 +164,32 @@ class Factor:
     def model_weights(self, weights: Tensor) -> Tensor:
         """Return weights on the standardised features as weights of the model."""
         return weights if self.standardisation is None else self.standardisation.original_weights(weights)
+
+
+def _low_rank_variances(variances: Tensor, delta: float) -> tuple[Tensor, Tensor] | None:
+    """Return R (K, D) and L (Z, K) with L R = variances up to rounding, or `None` if no small K gives that.
+
+    KFAC's variances are 1 / δ (1 + a_z b_d), and 1 / (1 + ab) = ∫ (t / a) exp(−t / a) exp(−tb) d log t. The trapezoid
+    rule gives that integral to float32's precision in under 100 terms. All are positive, so nothing cancels.
+    """
+    row, column = divmod(int(variances.argmin()), variances.shape[1])
+    a, b = ((1 / (delta * line.double()) - 1).clamp(min=_NEGLIGIBLE) for line in (variances[:, column], variances[row]))
+    b = b / b.max()
+    first, last = math.log(_NEGLIGIBLE * min(float(a.min()), 1)), math.log(_CUTOFF * float(a.max()))
+    if not (last - first) / _LOG_STEP < variances.shape[1] / 2:
+        return None
+    t = torch.arange(first, last + _LOG_STEP, _LOG_STEP, dtype=a.dtype, device=a.device).exp()
+
+    def decay(x: Tensor) -> Tensor:  # with no subnormal numbers, which are slow
+        return (-x).exp() * (x < _CUTOFF)
+
+    left, right = variances.new_empty(len(a), len(t)), decay(t[:, None] * b).float()
+    for rows in chunks(len(a), cost=len(b), device=a.device):
+        ratios = t / a[rows, None]
+        left[rows] = _LOG_STEP / delta * ratios * decay(ratios)
+        if not torch.allclose(left[rows] @ right, variances[rows], rtol=_LOW_RANK_ERROR, atol=0):
+            return None
+    return right, left
 
 
 @dataclass(frozen=True)
