@@ -143,68 +143,68 @@ def split_uncertainty(
     noise: Tensor | None = None,
     transform: Transform | None = None,
     start: int = 0,
+    *,
+    class_first: bool = False,
 ) -> UncertaintyOutput:
     """Return the flat result of a predictive.
 
     `noise` is a regression's fitted variance. `transform` is applied to each chunk first, and `start` is the index of
-    the first position in the whole call.
+    the first position in the whole call. `class_first` is that of `in_chunks`.
     """
-    family = likelihood.family
-
-    def dispatch(predictive: Predictive, first: int = 0) -> UncertaintyOutput:
-        if isinstance(predictive, ByPositions):
-            return in_chunks(
-                lambda part: dispatch(predictive.at(part), part.start),
-                predictive.positions,
-                cost=predictive.cost,
-                budget=predictive.budget,
-                device=predictive.device,
-            )
-        if isinstance(predictive, ByDraws):
-            return pooled(predictive.parts)
-        chunk = predictive if transform is None else transform(predictive, start + first)
-        variance = chunk.variance if noise is None or not likelihood.fits_noise else noise.to(chunk.outputs)
-        return of_draws(chunk, variance) if isinstance(chunk, Draws) else of_gaussian(chunk, variance)
-
-    def pooled(parts: Iterable[Draws]) -> UncertaintyOutput:
+    if isinstance(predictive, ByPositions):
+        return in_chunks(
+            lambda part: split_uncertainty(predictive.at(part), likelihood, noise, transform, start + part.start),
+            predictive.positions,
+            cost=predictive.cost,
+            budget=predictive.budget,
+            device=predictive.device,
+            class_first=class_first,
+        )
+    if isinstance(predictive, ByDraws):
         out, count = None, 0
-        for part in parts:
+        for part in predictive.parts:
             count += len(part.outputs)
-            out = dispatch(part) if out is None else pool_draws(out, dispatch(part), len(part.outputs) / count, family)
+            latest = split_uncertainty(part, likelihood, noise, transform, start)
+            out = latest if out is None else pool_draws(out, latest, len(part.outputs) / count, likelihood.family)
         assert out is not None
-        return out
+        return likelihood.with_task(out)
+    chunk = predictive if transform is None else transform(predictive, start)
+    variance = chunk.variance if noise is None or not likelihood.fits_noise else noise.to(chunk.outputs)
+    if isinstance(chunk, Draws):
+        return likelihood.with_task(_split_draws(chunk, likelihood, variance))
+    return likelihood.with_task(_split_gaussian(chunk, likelihood, variance))
 
-    def of_draws(draws: Draws, variance: Tensor | None) -> UncertaintyOutput:
-        if family is not Family.MOMENTS:
-            return from_draws(draws.outputs, draws.sources, family, None)
-        means, variance = likelihood.moments_under(draws.outputs, variance)
-        return from_draws(means, draws.sources, family, variance)
 
-    def of_gaussian(gaussian: GaussianOutputs, variance: Tensor | None) -> UncertaintyOutput:
-        mean, covariance, normal = gaussian.outputs, gaussian.covariance, gaussian.normal
-        if family is Family.MOMENTS:
-            prediction, aleatoric, epistemic = likelihood.gaussian_moments(mean, covariance.variances(), variance)
-            return moments_output(prediction, aleatoric.expand_as(mean), {"posterior": epistemic})
-        if gaussian.second_order:
-            return from_second_order(mean, covariance, "posterior", family)
-        if normal is None:
-            return from_gaussian(mean, covariance, "posterior", family)
+def _split_draws(draws: Draws, likelihood: Likelihood, variance: Tensor | None) -> UncertaintyOutput:
+    if likelihood.family is not Family.MOMENTS:
+        return from_draws(draws.outputs, draws.sources, likelihood.family, None)
+    means, variance = likelihood.moments_under(draws.outputs, variance)
+    return from_draws(means, draws.sources, likelihood.family, variance)
 
-        def by_sampling(rows: slice | Tensor) -> UncertaintyOutput:
-            row_mean, row_covariance = _at(mean, covariance, rows)
 
-            def draw_at(positions: slice) -> UncertaintyOutput:
-                part_mean, part_covariance = _at(row_mean, row_covariance, positions)
-                return from_draws(part_covariance.draw(part_mean, normal), ["posterior"], family, None)
+def _split_gaussian(gaussian: GaussianOutputs, likelihood: Likelihood, variance: Tensor | None) -> UncertaintyOutput:
+    mean, covariance, normal, family = gaussian.outputs, gaussian.covariance, gaussian.normal, likelihood.family
+    if family is Family.MOMENTS:
+        prediction, aleatoric, epistemic = likelihood.gaussian_moments(mean, covariance.variances(), variance)
+        return moments_output(prediction, aleatoric.expand_as(mean), {"posterior": epistemic})
+    if gaussian.second_order:
+        return from_second_order(mean, covariance, "posterior", family)
+    if normal is None:
+        return from_gaussian(mean, covariance, "posterior", family)
 
-            return in_chunks(draw_at, row_mean.shape[0], cost=gaussian.cost, device=mean.device)
+    def by_sampling(rows: slice | Tensor) -> UncertaintyOutput:
+        row_mean, row_covariance = _at(mean, covariance, rows)
 
-        independent = isinstance(covariance, EigenCovariance) and covariance.basis is None
-        if independent and has_long_tail(mean, family):
-            return from_common_classes(mean, covariance.variances(), normal, "posterior", by_sampling)
-        return by_sampling(slice(None))
+        def draw_at(positions: slice) -> UncertaintyOutput:
+            part_mean, part_covariance = _at(row_mean, row_covariance, positions)
+            return from_draws(part_covariance.draw(part_mean, normal), ["posterior"], family, None)
 
-    return likelihood.with_task(dispatch(predictive))
+        return in_chunks(draw_at, row_mean.shape[0], cost=gaussian.cost, device=mean.device)
+
+    independent = isinstance(covariance, EigenCovariance) and covariance.basis is None
+    if independent and has_long_tail(mean, family):
+        return from_common_classes(mean, covariance.variances(), normal, "posterior", by_sampling)
+    return by_sampling(slice(None))
 
 
 def _at(mean: Tensor, covariance: Covariance, rows: slice | Tensor) -> tuple[Tensor, Covariance]:
@@ -299,7 +299,9 @@ def flat_result(
 ) -> tuple[Layout, UncertaintyOutput]:
     """Return a group's layout and its result in flat shapes."""
     if isinstance(group, RowGroup):
-        return group.layout, split_uncertainty(group.predictive, task.likelihood, noise, transform, start)
+        class_first = group.layout.is_class_first
+        out = split_uncertainty(group.predictive, task.likelihood, noise, transform, start, class_first=class_first)
+        return group.layout, out
     by_member = [concatenate_stream(group_results(member, task, noise, transform, start)) for member in group.members]
     layout = task.layout(by_member[0].prediction.shape)
     return layout, task.likelihood.with_task(

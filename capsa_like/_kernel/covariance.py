@@ -129,8 +129,8 @@ class DenseCovariance:
         return (self.factor @ (self.factor.mT @ vector[..., None])).squeeze(-1)
 
     def centred_variances(self, p: Tensor) -> Tensor:
-        centred = self.factor - (p[..., None] * self.factor).sum(1, keepdim=True)  # many tiny products would be slower
-        return torch.linalg.vector_norm(centred, dim=-1).square()
+        mean = (p.unsqueeze(2) * self.factor).sum(1, keepdim=True)  # many tiny matrix products would be slower
+        return torch.linalg.vector_norm(self.factor - mean, dim=2).square()
 
     def root(self) -> Tensor:
         return self.factor

@@ -93,11 +93,12 @@ def _split_entropy(draws: Tensor, sources: Sequence[str], family: Family) -> Unc
         level = parent.squeeze(-3)
         relative_variance = (relative_variance * (1 + excess).square() + excess.square()).mean(-3)
         components[source] = _mean_over_draws(level.exp() * terms.mean(-3).clamp(min=0)).sum(axis)
-    std = level.exp() * safe_sqrt(relative_variance)
+    mean = level.exp()
+    std = mean * safe_sqrt(relative_variance)
     aleatoric = _mean_over_draws(aleatoric, 1)
     components = {source: components[source] for source in sources}
     if axis == -1:
-        return categorical_output(level, std, aleatoric, components)
+        return categorical_output(mean, level, std, aleatoric, components)
     return class_first_output(level, std, aleatoric, components, family, draws.shape[-2:])
 
 
@@ -313,7 +314,7 @@ def class_first_output(
 ) -> UncertaintyOutput:
     """Build a result of `shape` (P, C) from log p̄ and the std of p, both (K, N), and uncertainties (N,)."""
     if family is Family.CATEGORICAL:
-        return categorical_output(log_mean.T, std.T, aleatoric, components)
+        return categorical_output(log_mean.T.exp(), log_mean.T, std.T, aleatoric, components)
     log_mean = F.threshold(log_mean, LOG_ZERO / 2, -math.inf)
     prediction, logits, std, aleatoric = (
         field.reshape(shape) for field in (log_mean[0].exp(), log_mean[0] - log_mean[1], std[0], aleatoric)
@@ -322,11 +323,10 @@ def class_first_output(
 
 
 def categorical_output(
-    log_mean: Tensor, std: Tensor, aleatoric: Tensor, components: dict[str, Tensor]
+    mean: Tensor, log_mean: Tensor, std: Tensor, aleatoric: Tensor, components: dict[str, Tensor]
 ) -> UncertaintyOutput:
-    """Build a result from log p̄ and the std of p, both (P, C), and uncertainties (P,)."""
-    log_mean = F.threshold(log_mean, LOG_ZERO / 2, -math.inf)
-    return _output(log_mean.exp(), log_mean, std, aleatoric, components)
+    """Build a result from p̄, log p̄ and the std of p, all (P, C), and uncertainties (P,)."""
+    return _output(mean, F.threshold(log_mean, LOG_ZERO / 2, -math.inf), std, aleatoric, components)
 
 
 def moments_output(mean: Tensor, noise: Tensor, components: dict[str, Tensor]) -> UncertaintyOutput:

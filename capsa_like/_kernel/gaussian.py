@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import budgets
-from .._runtime.budgets import selects_all
 from .._runtime.torch_private import can_branch_cheaply
 from .covariance import Covariance, safe_sqrt
 from .decomposition import LOG_ZERO, Family, categorical_output, class_first_output, from_draws, kl_terms
@@ -62,24 +61,18 @@ def from_gaussian(mean: Tensor, covariance: Covariance, source: str, family: Fam
 
 def from_second_order(mean: Tensor, covariance: Covariance, source: str, family: Family) -> UncertaintyOutput:
     """Decompose logits distributed as N(mean, covariance), by an expansion that is exact to second order in V."""
-
-    def split(rows: slice) -> UncertaintyOutput:
-        whole = selects_all(rows, mean.shape[0])
-        logits, chunk_covariance = (mean, covariance) if whole else (mean[rows], covariance.at(rows))
-        if family is Family.CATEGORICAL:
-            log_p = logits.log_softmax(1)
-            log_mean, std, aleatoric, epistemic = _expand(log_p, chunk_covariance.centred_variances(log_p.exp()))
-            return categorical_output(log_mean, std, aleatoric, {source: epistemic})
-        log_p = F.logsigmoid(torch.stack([logits, -logits], -1).flatten(0, 1))
-        variances = chunk_covariance.variances().clamp(max=_MAX_VARIANCE).reshape(-1, 1) * (2 * log_p).exp().flip(1)
-        log_mean, std, aleatoric, epistemic = _expand(log_p, variances)
-        return class_first_output(log_mean.T, std.T, aleatoric, {source: epistemic}, family, logits.shape)
-
-    return in_chunks(split, mean.shape[0], cost=mean.shape[1], budget=budgets.SMALL_CHUNK, device=mean.device)
+    if family is Family.CATEGORICAL:
+        log_p = mean.log_softmax(1)
+        p, log_mean, std, aleatoric, epistemic = _expand(log_p, covariance.centred_variances(log_p.exp()))
+        return categorical_output(p, log_mean, std, aleatoric, {source: epistemic})
+    log_p = F.logsigmoid(torch.stack([mean, -mean], -1).flatten(0, 1))
+    variances = covariance.variances().clamp(max=_MAX_VARIANCE).reshape(-1, 1) * (2 * log_p).exp().flip(1)
+    _, log_mean, std, aleatoric, epistemic = _expand(log_p, variances)
+    return class_first_output(log_mean.T, std.T, aleatoric, {source: epistemic}, family, mean.shape)
 
 
-def _expand(log_p: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return log p̄, the std of p, `aleatoric` and `epistemic`, from log p and vₖ = Var(zₖ − p·z), both (N, K).
+def _expand(log_p: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return p̄, log p̄, the std of p, `aleatoric` and `epistemic`, from log p and vₖ = Var(zₖ − p·z), both (N, K).
 
     To second order, and for a rare class at any v, p̄ₖ ∝ pₖ exp(vₖ / 2) and the information is I = ½ Σ p̄ₖvₖ. A far input
     can have a large v, so each has a form that agrees with that at small v and stays close to draws at large v:
@@ -100,12 +93,14 @@ def _expand(log_p: Tensor, variances: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     log_weights = least - surprisal
     log_mean = log_weights - log_weights.exp().scatter(1, top, 0).sum(1, keepdim=True).log1p()
 
-    mean = log_mean.exp()
-    total = (mean * log_mean).sum(1).abs()
+    mean, mean_gaps = log_mean.exp(), -log_mean
+    total = (mean * mean_gaps).sum(1)
     information = (6 * mean * variances).log1p().sum(1) / 12
     epistemic = total * (information / total.clamp(min=_MIN_VARIANCE)).tanh()
-    relative_variance = (mean * variances.clamp(max=80).expm1()).minimum(log_mean.expm1().abs())  # Var p ≤ p̄ (1 − p̄)
-    return log_mean, safe_sqrt(mean * relative_variance), total - epistemic, epistemic
+
+    # A log-normal has Var p = p̄² expm1(v). No probability has more than p̄ (1 − p̄) = p̄² expm1(−log p̄).
+    log_variances = variances.minimum(mean_gaps).clamp(torch.finfo(mean.dtype).tiny, 80)
+    return mean, log_mean, mean * log_variances.expm1().sqrt(), total - epistemic, epistemic
 
 
 def has_long_tail(mean: Tensor, family: Family) -> bool:
@@ -284,4 +279,5 @@ def _draw_with_merged_tail(
     second_moment = (tail_p.square() + tail_std.square()) / tail_variance.exp()  # E pₖ² = wₖ² exp(vₖ) times this
     std = shares * safe_sqrt(torch.addcmul(-tail_p.square(), exp_variances, second_moment))
     std = std.scatter_(1, common, drawn.prediction_std[:, :-1])
-    return categorical_output(log_mean, std, aleatoric, {source: drawn.epistemic + within}), tail_variance[:, 0]
+    out = categorical_output(log_mean.exp(), log_mean, std, aleatoric, {source: drawn.epistemic + within})
+    return out, tail_variance[:, 0]

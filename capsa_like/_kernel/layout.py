@@ -50,6 +50,11 @@ class Layout:
     def is_flat(self) -> bool:
         return len(self.shape) == 2 and self.axis == -1
 
+    @property
+    def is_class_first(self) -> bool:
+        """Whether positions follow the class axis, as an image's pixels do."""
+        return not self.whole_rows and self.axis not in (None, -1)
+
     def flatten(self, tensor: Tensor) -> Tensor:
         """Reshape (..., *shape) to (..., P, C)."""
         if self.is_flat:
@@ -97,16 +102,26 @@ def in_chunks(
     cost: int,
     budget: int = budgets.CHUNK,
     device: torch.device | None = None,
+    class_first: bool = False,
 ) -> UncertaintyOutput:
     """Call `compute` on slices of the rows, and join the results. `cost` is how many values it holds for one row.
 
-    Each part is copied into place at once, since parts that stayed alive would fragment the heap.
+    Each part is copied into place at once, since parts that stayed alive would fragment the heap. With `class_first`
+    that place is (C, P) in memory, so that an image's result needs no second copy to take the model's shape.
     """
     first, *others = chunks(rows, cost=cost, budget=budget, device=device)
     part = compute(first)
-    if not others or part.total.requires_grad:
+    if not others:
+        return part
+    if part.total.requires_grad:
         return concatenate([part, *map(compute, others)])
-    whole = map_fields(lambda field: field.new_empty(rows, *field.shape[1:]), part)
+
+    def allocate(field: Tensor) -> Tensor:
+        if class_first:
+            return field.new_empty(*field.shape[1:], rows).movedim(-1, 0)
+        return field.new_empty(rows, *field.shape[1:])
+
+    whole = map_fields(allocate, part)
     map_fields(Tensor.copy_, whole[first], part)
     for chunk in others:
         map_fields(Tensor.copy_, whole[chunk], compute(chunk))

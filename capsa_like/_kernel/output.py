@@ -1,6 +1,7 @@
 """The result that every wrapper returns, the functions that transform and join results, and its form as a pytree."""
 
 import json
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
@@ -20,6 +21,7 @@ Measure = Literal["entropy", "variance", "pairwise_kl"]
 
 _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "components", "prediction_std")
 _MAPPED_FIELDS = (*_FIELDS, "corrected_components")  # those that `map_fields` transforms
+_mapped_fields = operator.attrgetter(*_MAPPED_FIELDS)
 _FIELDS_BY_SOURCE = ("components", "corrected_components")
 _SETTING_DEFAULTS = {"ignore_index": None, "task_config": "", "measure": "entropy", "fit_id": ""}
 _ONE_ROW = "one row"  # the attribute that flags a result without its row axis, which shapes cannot always tell
@@ -273,14 +275,13 @@ def with_fields(out: UncertaintyOutput, **changes: Any) -> UncertaintyOutput:
 
 def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> UncertaintyOutput:
     """Apply `function` to the corresponding tensors of the outputs. The mask and the extras stay the first's."""
-
-    def mapped(name: str) -> Any:
-        values = [vars(out)[name] for out in outputs]
+    mapped = with_fields(outputs[0])
+    for name, values in zip(_MAPPED_FIELDS, zip(*map(_mapped_fields, outputs), strict=True), strict=True):
         if name in _FIELDS_BY_SOURCE:
-            return {source: function(*(parts[source] for parts in values)) for source in values[0]}
-        return function(*values)
-
-    return with_fields(outputs[0], **{name: mapped(name) for name in _MAPPED_FIELDS})
+            setattr(mapped, name, {source: function(*[parts[source] for parts in values]) for source in values[0]})
+        else:
+            setattr(mapped, name, function(*values))
+    return mapped
 
 
 def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:

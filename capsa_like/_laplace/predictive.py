@@ -43,6 +43,7 @@ from .._runtime.randomness import generator
 from .posterior import Posterior
 from .prior import Trial, trial_residuals
 
+_FORMULA_VALUES = 6  # about how many the second-order formula holds at once for each logit
 _TRIAL_DRAWS = 32
 _ROWS_SHARING_DRAWS = 128
 _FEWEST_TRIAL_ROWS = 64
@@ -92,19 +93,20 @@ class LastLayerPredictor:
         return (self._row_group(captured, second_order) for captured in self.layer.captures(inputs, sites))
 
     def _row_group(self, captured: Capture, second_order: bool) -> RowGroup:
-        rows, normal = captured.rows, None
-        posterior = self.posterior.to(rows.outputs.dtype)
-        factor, cost, budget = posterior.factors[0], rows.cost(1), budgets.LARGE_CHUNK
-        if second_order and factor.joint:
-            cost, budget = cost + factor.variances.shape[1] * factor.variances.numel(), budgets.CHUNK
-        elif not second_order and self.layer.task.family is not Family.MOMENTS:
-            normal = self.link.normal(factor.variances.shape[1], rows.outputs)
+        rows, normal, cost_of_draws = captured.rows, None, 0
+        factor = self.posterior.to(rows.outputs.dtype).factors[0]
+        n_preactivations, cost = factor.variances.shape[1], rows.cost(1)
+        # Each chunk reads all the weights' variances, so very many of those call for fewer chunks.
+        is_large = sum(map(Tensor.numel, factor.variance_maps)) > budgets.HUGE_CHUNK
+        budget = budgets.LARGE_CHUNK if is_large else budgets.CHUNK
+        if second_order:  # the formula takes a chunk whole
+            cost += n_preactivations * (_FORMULA_VALUES + (factor.variances.numel() if factor.joint else 0))
+        elif self.layer.task.family is not Family.MOMENTS:
+            normal, cost_of_draws = self.link.normal(n_preactivations, rows.outputs), rows.cost(self.link.n_samples)
 
         def at(positions: slice) -> GaussianOutputs:
-            """A covariance reads all the weights' variances, so it takes more positions at once than draws do."""
             part = rows[positions]
             covariance = part.output_covariance(factor.preactivation_covariance(part.features, square=not second_order))
-            cost_of_draws = part.cost(self.link.n_samples)
             return GaussianOutputs(part.outputs, covariance, normal, part.variance, cost_of_draws, second_order)
 
         predictive = ByPositions(at, rows.positions, cost, budget, device=rows.outputs.device)

@@ -112,12 +112,12 @@ def chunks(count: int, *, cost: int, budget: int = CHUNK, device: torch.device |
     Small chunks keep a CPU's work in its cache. On an accelerator they would only add launches, so pass the `device`
     with any budget that is a `CpuChunk`.
     """
-    if is_symbolic(count) or is_symbolic(cost):  # an exported program takes its rows at once
+    if is_symbolic(count) or is_symbolic(cost) or count * cost <= budget:  # an exported program takes its rows at once
         return [slice(0, count)]
     if isinstance(budget, CpuChunk) and _is_accelerator(device):
         budget = ACCELERATOR_CHUNK
     step = max(1, budget // max(1, cost))
-    return [slice(start, min(start + step, count)) for start in range(0, max(1, count), step)]
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 
 def map_chunks(function: Callable[..., Tensor], *tensors: Tensor, cost: int, budget: int = CHUNK) -> Tensor:

@@ -10,6 +10,7 @@ import capsa_like as cl
 from capsa_like._kernel.covariance import DenseCovariance, EigenCovariance
 from capsa_like._kernel.decomposition import Family
 from capsa_like._kernel.gaussian import from_second_order
+from capsa_like._runtime import budgets
 
 
 def split(mean, covariance):
@@ -131,3 +132,15 @@ def test_the_formula_exports():
     model, x, y = linear_problem("classification", 2000)
     wrapped = cl.wrap(model).fit(x, y)
     assert_same(wrapped.export(x[:4]).module()(x[:9]), wrapped(x[:9]))
+
+
+@pytest.mark.parametrize("link", [None, "mc"])
+def test_images_give_the_same_result_in_many_chunks(link, monkeypatch):
+    model, x = nn.Conv2d(2, 3, 1), torch.randn(40, 2, 9, 8)
+    labels = torch.distributions.Categorical(logits=model(x).movedim(1, -1)).sample()
+    wrapped = cl.LaplaceWrapper(model, class_dim=1, link=link).fit(x, labels)
+    whole = wrapped(x[:2])
+    monkeypatch.setattr(budgets, "CHUNK", 300)
+    for n_rows in (1, 2):
+        assert_same(out := wrapped(x[:n_rows]), whole[:n_rows])
+        assert out.prediction.is_contiguous()
