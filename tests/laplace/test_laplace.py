@@ -56,16 +56,15 @@ def test_many_outputs_get_a_diagonal_factor(task, curvature, monkeypatch):
     assert f"{curvature}, diagonal over outputs" in wrapped.summary()
 
 
-@pytest.mark.parametrize("curvature", ["kfac", "diagonal"])
-@pytest.mark.parametrize("prior_precision", [1e-3, 1e3])
-def test_a_vocabulary_in_float32_has_the_variances_of_float64(curvature, prior_precision):
+@pytest.mark.parametrize(("curvature", "prior_precision"), [("kfac", 1e-3), ("kfac", 1e3), ("diagonal", 1.0)])
+def test_many_classes_have_the_variances_of_float64(curvature, prior_precision, monkeypatch):
     """Only float32 takes KFAC's variances in a low-rank form. The features and the classes span many magnitudes."""
-    model, x = nn.Linear(255, 2100), torch.randn(300, 255) * torch.logspace(-3, 0.5, 255)
-    model.bias.data = torch.linspace(0, -15, 2100)
+    monkeypatch.setattr("capsa_like._runtime.budgets.DENSE_HEAD_FACTOR", 8)
+    model, x = nn.Linear(255, 40), torch.randn(300, 255) * torch.logspace(-3, 0.5, 255)
+    model.bias.data = torch.linspace(0, -15, 40)
     wrapped = LaplaceWrapper(model, curvature=curvature, prior_precision=prior_precision).fit(x, model(x).argmax(1))
-    variances = wrapped.covariance(x[:1]).diagonal(dim1=1, dim2=2)
-    expected = wrapped.double().covariance(x[:1].double()).diagonal(dim1=1, dim2=2)
-    assert_close(variances.double(), expected, rtol=1e-5, atol=0)
+    covariance = wrapped.covariance(x[:4])
+    assert_close(covariance.double(), wrapped.double().covariance(x[:4].double()), rtol=1e-5, atol=0)
 
 
 def test_ekfac_is_exact_in_regression_under_an_automatic_prior():
