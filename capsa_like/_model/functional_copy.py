@@ -14,7 +14,6 @@ import operator
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -286,9 +285,6 @@ def _repoint_function(function: FunctionType, copies: dict[int, Any], depth: int
 
 # Copies that are kept between calls
 
-checked_snapshot: ContextVar["Snapshot | None"] = ContextVar("checked snapshot", default=None)
-"""A snapshot that the call in progress has found current, so that a copy need not check the model again."""
-
 
 class CopyCache:
     """Functional copies of one wrapper's models. Each is lent to one call at a time, which finds it as if new."""
@@ -335,7 +331,7 @@ class CachedCopy:
             self.module = functional_copy(model, train_mode=train_mode)
             return
         self._clones: dict[Any, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        self._model, self._model_snapshot = model, Snapshot(model)
+        self._model_snapshot = Snapshot(model)
         with torch.inference_mode(False):
             self.module = functional_copy(
                 model, train_mode=train_mode, substitute=self._alias, substitute_attribute=self._alias
@@ -352,11 +348,8 @@ class CachedCopy:
 
     def refresh(self) -> bool:
         """Bring the cloned buffers up to date. Return `False` if the model has changed so that a new copy is needed."""
-        if (checked := checked_snapshot.get()) is not self._model_snapshot:
-            if not self._model_snapshot.is_current():
-                return False
-            if checked is not None and id(vars(self._model)) in checked.containers and checked.is_current():
-                self._model_snapshot = checked  # both are current, so this one describes the same model
+        if not self._model_snapshot.is_current():
+            return False
         for clones, sources in self._clones.values():
             copy_each(clones, sources)
         return True

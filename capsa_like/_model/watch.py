@@ -116,12 +116,6 @@ class Watch:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             return self._is_untouched(wait) or self._examine(wait)
 
-    @property
-    def snapshot(self) -> Snapshot | None:
-        """The snapshot of the model that `is_unchanged` last accepted."""
-        quick = self._quick
-        return None if quick is None else quick.state.snapshot
-
     def clear_caches(self) -> None:
         """Drop the references to the model's tensors, which it may no longer have."""
         self._quick = None
@@ -258,7 +252,7 @@ class _ModelState:
     """
 
     def __init__(self, model: nn.Module, volatile_entries: Collection[Entry], volatile_tensors: Collection[str]):
-        self.snapshot = Snapshot(model)
+        self._snapshot = Snapshot(model)
         self._volatile = volatile_entries
         self._readers: dict[Entry, Callable[[], Any]] = {}
         self._seen = set(map(id, (*model.modules(), *state_tensors(model))))
@@ -276,13 +270,13 @@ class _ModelState:
         self.tensors = {name: tensor for name, tensor in self._tensors.items() if name not in volatile_tensors}
         self.extras = {name: t for name, t in self.tensors.items() if name not in self.weights and is_readable(t)}
         """The tensors besides the weights: counters, and buffers, attributes and arrays that no `state_dict` holds."""
-        containers = filter(None, self.snapshot.containers.values())
+        containers = filter(None, self._snapshot.containers.values())
         self.structure = [*map(_structure, containers), _structure(self._values), list(map(type, model.modules()))]
         """This is equal for two states that differ only in their modes and in the tensors that they hold."""
 
     def is_current(self) -> bool:
         """Return whether every watched entry still holds the same object."""
-        if not self.snapshot.is_current():
+        if not self._snapshot.is_current():
             return False
         try:
             return all(map(operator.is_, map(operator.call, self._reader_list), self._values))
@@ -303,7 +297,7 @@ class _ModelState:
 
     def _visit(self, holder: Any) -> list[Any]:
         """Watch the holder's entries, unless the snapshot does, and return those to look into next."""
-        readers_needed = id(holder) not in self.snapshot.containers and not isinstance(holder, tuple)
+        readers_needed = id(holder) not in self._snapshot.containers and not isinstance(holder, tuple)
         is_container = isinstance(holder, dict | list | tuple | set)
         if readers_needed and is_container and (len(holder) > _MAX_LENGTH or len(self._readers) > _MAX_ENTRIES):
             return []
