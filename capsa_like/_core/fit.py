@@ -14,6 +14,7 @@ from .._model.early_layers import Site
 from .._model.fingerprint import ModelRecord
 from .._model.task import Task
 from .._runtime.state import map_tensors, stored, tensors_in
+from .residuals import ResidualDistribution
 
 State = TypeVar("State", covariant=True)
 StageState = TypeVar("StageState")
@@ -53,6 +54,8 @@ class Fit(Generic[State]):
     """How many items came before the target in a training batch, if that was a tuple."""
     columns: list[list[str]] | None = None
     """The column names of each data frame in a training batch."""
+    residuals: ResidualDistribution = ResidualDistribution()
+    """The distribution of a real target about its prediction, as the validation data shows it."""
     model_record: ModelRecord | None = None
     """What is needed to notice that the model has changed. Its tensors stay on the CPU."""
     id: str = ""

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError
+from .._kernel.arrays import to_array
 from .._kernel.decomposition import statistics_dtype
 from .._likelihoods.likelihood import is_out_of_scope
 from .._model.functional_copy import functional_copy
@@ -407,16 +408,6 @@ def is_array(value: Any) -> bool:
 
 def is_frame(value: Any) -> bool:
     return is_array(value) and hasattr(value, "columns")
-
-
-def to_array(value: Any) -> np.ndarray:
-    """Convert to NumPy, with NaN for values that are masked or missing."""
-    if np.ma.is_masked(value):
-        return value.astype(np.promote_types(value.dtype, np.float32)).filled(np.nan)
-    array = np.asarray(value)
-    if array.dtype == object and hasattr(value, "isna"):  # pandas' NA cannot be cast to a float
-        array = np.where(np.asarray(value.isna()), np.nan, array)
-    return array
 
 
 def to_tensor(value: Any, what: str) -> Tensor:

@@ -27,8 +27,9 @@ from torch.utils.data import (
 )
 
 from .._errors import DataError, WrongTypeError
+from .._kernel.arrays import to_array
 from .._runtime.torch_private import tree_leaves, tree_map_only
-from .batches import BatchReader, is_array, is_frame, to_array
+from .batches import BatchReader, is_array, is_frame
 
 _TOKENISE_ADVICE = 'For text, pass tokenizer(texts, padding=True, return_tensors="pt").'
 _LOADER_ARGUMENTS = (

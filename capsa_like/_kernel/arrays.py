@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from .._errors import import_extra
+from .._errors import DataError, import_extra
 from .._runtime.torch_private import tree_leaves
 
 if TYPE_CHECKING:
@@ -64,6 +66,40 @@ class UncertaintyArrays:
         return replace(self, **_map_arrays(lambda array: np.asarray(array[rows]), vars(self)))
 
 
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def to_array(value: Any) -> np.ndarray:
+    """Convert to NumPy, with NaN for values that are masked or missing."""
+    if np.ma.is_masked(value):
+        return value.astype(np.promote_types(value.dtype, np.float32)).filled(np.nan)
+    array = np.asarray(value)
+    if array.dtype == object and hasattr(value, "isna"):  # pandas' NA cannot be cast to a float
+        array = np.where(np.asarray(value.isna()), np.nan, array)
+    return array
+
+
+def shaped_like(y: Any, prediction: Tensor) -> Tensor:
+    """Return the argument of `cdf` as a tensor that broadcasts to the prediction, or has one more axis at the end."""
+    if y is None:
+        raise DataError("y must hold numbers, but it is None.")
+    try:
+        values = y if isinstance(y, Tensor) else torch.from_numpy(np.array(to_array(y), np.float64, order="C"))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"y must hold numbers, but this {type(y).__name__} does not.") from error
+    values, shape = values.to(prediction), prediction.shape
+    if values.squeeze().shape == prediction.squeeze().shape:
+        return values.reshape(shape)
+    broadcasts = all(size in (1, full) for size, full in zip(values.shape, shape, strict=False))
+    if broadcasts and values.ndim in (0, len(shape), len(shape) + 1):
+        return values
+    raise DataError(
+        f"y has shape {tuple(values.shape)}, and the prediction {tuple(shape)}. Pass one number or a value for each "
+        "prediction. To share values between rows or outputs, give y an axis of size 1 there."
+    )
+
+
 def as_dict(arrays: UncertaintyArrays) -> dict[str, Any]:
     """Return the fields that are present as plain lists and strings, with `None` for what is not finite."""
 
@@ -75,7 +111,7 @@ def as_dict(arrays: UncertaintyArrays) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if getattr(arrays, name) is not None and value != {}}
 
 
-def as_frame(arrays: UncertaintyArrays) -> "pandas.DataFrame":
+def as_frame(arrays: UncertaintyArrays, quantiles: dict[str, np.ndarray]) -> "pandas.DataFrame":
     """Return the frame that `UncertaintyOutput.to_frame` describes."""
     pandas = import_extra("pandas", "pandas")
     fields = {name: getattr(arrays, name) for name in ("prediction", "total", "aleatoric", "epistemic")}
@@ -87,7 +123,7 @@ def as_frame(arrays: UncertaintyArrays) -> "pandas.DataFrame":
     if arrays.prediction.ndim == 2 and arrays.total.ndim == 1:
         label, top = pandas.Series(arrays.prediction.argmax(1)), arrays.prediction.max(1)
         columns = {"label": label.astype("Int64").mask(np.isnan(top)), "probability": top}
-    for name, values in fields.items():
+    for name, values in (fields | quantiles).items():
         if values.ndim > 1 and (arrays.prediction.ndim > 2 or arrays.mask is not None):
             columns[name] = pandas.Series(_unpadded_rows(values, arrays.mask), dtype=object)
         elif values.ndim == 1 or values.shape[1] == 1:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from .._errors import DataError, MissingAttributeError, WrongTypeError, check_choice
+from .._errors import DataError, MissingAttributeError, WrongTypeError, check_choice, check_fraction
 from .._runtime import registry
 from .._runtime.torch_private import GetAttrKey, register_pytree_node, tree_map_only
-from .arrays import UncertaintyArrays, as_dict, as_frame, deserialise_index, serialise_index
+from .arrays import UncertaintyArrays, as_dict, as_frame, deserialise_index, serialise_index, shaped_like, to_numpy
+from .distributions import shape_after_mask
 
 if TYPE_CHECKING:
     import pandas
@@ -23,7 +24,7 @@ _FIELDS = ("prediction", "logits", "total", "aleatoric", "epistemic", "component
 _MAPPED_FIELDS = (*_FIELDS, "corrected_components")  # those that `map_fields` transforms
 _mapped_fields = operator.attrgetter(*_MAPPED_FIELDS)
 _FIELDS_BY_SOURCE = ("components", "corrected_components")
-_SETTING_DEFAULTS = {"ignore_index": None, "task_config": "", "measure": "entropy", "fit_id": ""}
+_SETTING_DEFAULTS = {"ignore_index": None, "task_config": "", "measure": "entropy", "fit_id": "", "residual_shape": ""}
 _ONE_ROW = "one row"  # the attribute that flags a result without its row axis, which shapes cannot always tell
 _CONTEXT_KEY = "about"
 _TRAINER_PADDING = -100
@@ -79,6 +80,7 @@ class UncertaintyOutput:
             is unknown, as after joining the results of different fits.
         learnt_rows: an opaque sketch, by which a rule's `fit` recognises the rows that the wrapper was fitted on.
         index: the pandas index of the rows, if `predict` was given a data frame or a series. Otherwise `None`.
+        residual_shape: an opaque form of the shape that `quantile` and `cdf` follow. It is empty for a Gaussian.
 
     Example:
         ```python
@@ -111,6 +113,7 @@ class UncertaintyOutput:
     fit_id: str = ""
     learnt_rows: str = ""
     index: Any = None
+    residual_shape: str = ""
 
     @property
     def novelty(self) -> Tensor | Any:  # `Any` stands for `None`, so that users of `wrap` need no check
@@ -133,9 +136,45 @@ class UncertaintyOutput:
                 answering that the answer is this span. "total", "aleatoric" and "epistemic" add up that field.
         """
         check_choice("score", score, ["nll", "total", "aleatoric", "epistemic"])
+        return self._likelihood().span(self, start, end, score)
+
+    def quantile(self, levels: Any) -> Tensor:
+        """The target's quantiles, shaped `(*prediction.shape, levels)`. A single number as `levels` adds no axis.
+
+        A regression's distribution has the shape of the validation residuals, in units of `total.sqrt()`, so it can be
+        skewed. Without labelled validation data it is Gaussian. Counts get a negative binomial with the variance
+        `total`, and whole numbers as quantiles. Other tasks refuse.
+
+        Args:
+            levels: one or more chances, each above 0 and below 1.
+
+        Example:
+            ```python
+            forecast = capsa_like.decompose(torch.randn(5, 4), task="regression", variance=1.0)
+            low, median, high = forecast.quantile([0.05, 0.5, 0.95]).unbind(-1)
+            print(forecast.cdf(high), 1 - forecast.cdf(2.0))  # 0.95, and the chance of a target above 2
+            ```
+        """
+        distribution = self._likelihood().distribution(self)
+        z = torch.special.ndtri(torch.tensor(_checked_levels(levels), dtype=torch.float64, device="cpu"))
+        values = distribution.quantile(z.to(self.prediction).view(-1, *[1] * self.prediction.ndim)).to(self.prediction)
+        return values.movedim(0, -1) if isinstance(_as_list(levels), list | tuple) else values[0]
+
+    def cdf(self, y: Any) -> Tensor:
+        """The chance that each target is at most `y`, under the distribution of `quantile`. A NaN gives NaN.
+
+        Args:
+            y: one number, or a tensor, array or series with a value for each prediction. With as many axes as
+                `prediction`, it broadcasts. Several values for each go on a new last axis, which the result keeps.
+        """
+        distribution, values = self._likelihood().distribution(self), shaped_like(y, self.prediction)
+        if values.ndim > self.prediction.ndim:
+            return distribution.cdf(values.movedim(-1, 0)).movedim(0, -1).to(self.prediction)
+        return distribution.cdf(values).to(self.prediction)
+
+    def _likelihood(self) -> Any:
         stored = json.loads(self.task_config or "{}")
-        likelihood = registry.lookup("likelihood", self.task, stored.get("module"))(**stored.get("config", {}))
-        return likelihood.span(self, start, end, score)
+        return registry.lookup("likelihood", self.task, stored.get("module"))(**stored.get("config", {}))
 
     def to(self, *args: Any, **kwargs: Any) -> "UncertaintyOutput":
         """A copy with every field moved or cast.
@@ -159,12 +198,8 @@ class UncertaintyOutput:
 
     def numpy(self) -> UncertaintyArrays:
         """The same fields as NumPy arrays, from any device."""
-
-        def array(tensor: Tensor) -> Any:
-            return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
         arrays = tree_map_only(
-            Tensor, array, {name: getattr(self, name) for name in (*_MAPPED_FIELDS, "novelty", "mask")}
+            Tensor, to_numpy, {name: getattr(self, name) for name in (*_MAPPED_FIELDS, "novelty", "mask")}
         )
         measure = "variance" if self.unit == "variance" else self.measure
         return UncertaintyArrays(**arrays, task=self.task, method=self.method, measure=measure)
@@ -173,14 +208,22 @@ class UncertaintyOutput:
         """The fields as plain lists and strings, for JSON. NaN and infinities, which JSON lacks, become `None`."""
         return as_dict(self.numpy())
 
-    def to_frame(self) -> "pandas.DataFrame":
+    def to_frame(self, *, levels: Any = None) -> "pandas.DataFrame":
         """A pandas frame with one line for each row. It needs pandas.
 
         A field with a value for each class or output has a column for each, such as `prediction_0`. A classifier also
         gets its `label`, and that label's `probability`. On tokens or pixels, a cell holds the row's array, and a
         text's padding is left out. The frame has the result's `index`, if there is one.
+
+        Args:
+            levels: those of `quantile`, to add a column for each, such as `quantile_0.05`.
         """
-        frame = as_frame(with_row_axis(self).numpy())
+        out, quantiles = with_row_axis(self), {}
+        if levels is not None:
+            levels = _checked_levels(levels)
+            by_level = zip(levels, out.quantile(levels).unbind(-1), strict=True)
+            quantiles = {f"quantile_{level:.7g}": to_numpy(values) for level, values in by_level}
+        frame = as_frame(out.numpy(), quantiles)
         return frame if self.index is None else frame.set_axis(self.index)
 
     @classmethod
@@ -213,6 +256,8 @@ class UncertaintyOutput:
         lost_axes = self.total.ndim - selected.total.ndim
         by_mask = getattr(rows, "ndim", 0) > 0  # a mask over tokens removes an axis too, but leaves rows
         vars(selected)[_ONE_ROW] = (lost_axes > 0 and not by_mask) or (lost_axes == 0 and _is_one_row(self))
+        if by_mask and lost_axes > 0:
+            selected.residual_shape = shape_after_mask(self.residual_shape)
         selected.index = None if self.index is None else _index_at(self, rows)
         if self.mask is None and not self.extras:
             return selected
@@ -264,6 +309,15 @@ class UncertaintyOutput:
 
         __array__ = __float__ = __neg__ = __pow__ = __matmul__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
         __add__ = __sub__ = __mul__ = __truediv__ = __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse
+
+
+def _as_list(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
+def _checked_levels(levels: Any) -> list[float]:
+    levels = _as_list(levels)
+    return [check_fraction("A level", level) for level in (levels if isinstance(levels, list | tuple) else [levels])]
 
 
 def with_fields(out: UncertaintyOutput, **changes: Any) -> UncertaintyOutput:

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._errors import DataError, check_positive, warn
+from .._kernel.distributions import ShapedNormal
+from .._kernel.output import UncertaintyOutput
 from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
 from .loss import Loss, RankOneHessian
@@ -42,6 +44,12 @@ _SECOND_OUTPUTS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 
 class Gaussian(Likelihood, abstract=True):
     """y ~ N(z, σ²), where z is the output and σ² is `noise`."""
+
+    has_distribution = has_residual_shape = True
+
+    def distribution(self, out: UncertaintyOutput) -> ShapedNormal:
+        dtype = torch.promote_types(out.prediction.dtype, torch.float32)
+        return ShapedNormal.of(out.prediction.to(dtype), out.total.to(dtype), out.residual_shape)
 
     def value(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> Tensor:
         return self.value_and_gradient(outputs, targets, noise)[0]

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from .._errors import DataError, OptionError
 from .._kernel.covariance import safe_sqrt
 from .._kernel.decomposition import Family
+from .._kernel.distributions import Distribution
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._runtime import registry
@@ -80,6 +81,10 @@ class Likelihood(Loss):
     """Whether the model returns that variance, as the second of a pair."""
     predicts_the_mean = True
     """Whether an interval around the prediction says where the target lies."""
+    has_distribution = False
+    """Whether `distribution` gives one."""
+    has_residual_shape = False
+    """Whether that distribution takes its shape from the validation residuals."""
     min_target = -math.inf
     """The smallest possible target. No interval reaches below it."""
     couples_outputs = False
@@ -158,6 +163,18 @@ class Likelihood(Loss):
         means, noises = self.moments(outputs + nodes * safe_sqrt(variances))
         shift = (weights * (means - centre)).sum(0)
         return centre + shift, (weights * noises).sum(0), (weights * (means - centre - shift).square()).sum(0)
+
+    def distribution(self, out: UncertaintyOutput) -> Distribution:
+        """Return the distribution of a result's targets, in the model's own shape."""
+        if self.family is not Family.MOMENTS:
+            advice = "Its prediction holds the probabilities of the labels."
+        elif self.predicts_the_mean:
+            advice = "Its likelihood gives only a mean and a variance. For intervals, use ConformalRule."
+        else:
+            advice = "Its prediction holds the model's own quantiles. For intervals, use ConformalRule."
+        raise OptionError(
+            f"quantile, cdf and sample_targets are for regression and counts, but the task is {self.name!r}. {advice}"
+        )
 
     def with_task(self, out: UncertaintyOutput) -> UncertaintyOutput:
         """Fill in the task of the kernel's result, and its `logits` where there is a link."""

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
+from .._kernel.distributions import NegativeBinomial
+from .._kernel.distributions import negative_binomial_nll as negative_binomial_nll
 from .._kernel.output import UncertaintyOutput
 from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
@@ -13,6 +15,7 @@ from .likelihood import Likelihood
 class Poisson(Likelihood):
     name = "count"
     min_target = 0.0
+    has_distribution = True
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs.exp() - targets * outputs + (targets + 1).lgamma()
@@ -52,18 +55,12 @@ class Poisson(Likelihood):
                 "Pass loss=nn.PoissonNLLLoss(log_input=False)."
             )
 
+    def distribution(self, out: UncertaintyOutput) -> NegativeBinomial:
+        """Take the rate as a gamma variable, whose variance gives `total`."""
+        return NegativeBinomial.of(out.prediction, out.epistemic + (out.aleatoric - out.prediction).clamp(min=0))
+
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        """Score by a negative binomial: the rate is taken as a gamma variable, whose shape k gives `total`."""
-        rate = out.prediction.double().clamp(min=1e-300)
-        excess = out.epistemic + (out.aleatoric - out.prediction).clamp(min=0)
-        k, y = (rate.square() / excess).nan_to_num(1e8).clamp(1e-8, 1e8), targets.double()
-        return super().scores(out, targets) | {"nll": negative_binomial_nll(y, k, rate / k)}
-
-
-def negative_binomial_nll(counts: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
-    """Return −log p of Poisson counts whose rate is a gamma variable with this shape and scale."""
-    log_binomial = (counts + shape).lgamma() - shape.lgamma() - (counts + 1).lgamma()
-    return (shape + counts) * scale.log1p() - torch.xlogy(counts, scale) - log_binomial
+        return super().scores(out, targets) | {"nll": self.distribution(out).nll(targets)}
 
 
 @criterion(nn.PoissonNLLLoss, F.poisson_nll_loss, "log_input")

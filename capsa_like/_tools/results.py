@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._core.predictive import Draws, checked_measure, split_with_measure
 from .._errors import DataError, OptionError, WrongTypeError, check_integer
 from .._kernel.decomposition import Family, statistics_dtype
+from .._kernel.distributions import UNKNOWN_SHAPE
 from .._kernel.layout import Layout
 from .._kernel.output import Measure, UncertaintyOutput, with_fields, with_index, with_row_axis
 from .._likelihoods.classification import are_fractions, look_like_probabilities
@@ -149,6 +150,8 @@ def cat(outs: Iterable[Result]) -> Result:
     out = with_index(join_ragged(parts), [part.index for part in parts])
     if len({part.fit_id for part in parts}) > 1:  # such as the folds of a cross-validation
         out = with_fields(out, fit_id="", learnt_rows="")
+    if len({part.residual_shape for part in parts}) > 1:
+        out = with_fields(out, residual_shape=UNKNOWN_SHAPE)
     return out  # type: ignore[return-value]
 
 

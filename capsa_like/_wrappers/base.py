@@ -15,7 +15,15 @@ from .._data.batches import Batch, CollateFn
 from .._deployment.export import fits_in_graph
 from .._deployment.migrations import read_fit
 from .._deployment.stand_in import stand_in
-from .._errors import CapsaError, DataError, MissingAttributeError, ModelError, OptionError, WrongTypeError
+from .._errors import (
+    CapsaError,
+    DataError,
+    MissingAttributeError,
+    ModelError,
+    OptionError,
+    WrongTypeError,
+    check_integer,
+)
 from .._kernel.output import Measure, UncertaintyOutput, with_index
 from .._model.inputs import Inputs, join_ragged
 from .._runtime import files, registry
@@ -181,6 +189,23 @@ class Wrapper(MoveAwareModule):
             A tensor shaped `(draws, *output)`. Nested wrappers give one leading axis for each component.
         """
         return self._estimator.sample(Inputs(args, kwargs))
+
+    def sample_targets(self, *args: Any, n_draws: int = 1000, **kwargs: Any) -> Tensor:
+        """Draws of a regression's targets, or of counts, with the noise included.
+
+        Each output follows [`quantile`][capsa_like.UncertaintyOutput.quantile]. A row's outputs have the correlation of
+        the validation residuals, so that a sum over a forecast's steps has the right spread. Without labelled
+        validation data they are independent. Rows always are, and the same batch always gets the same draws.
+
+        Args:
+            args: the model's positional arguments.
+            n_draws: how many draws to make.
+            kwargs: the model's keyword arguments.
+
+        Returns:
+            A tensor shaped `(n_draws, *output)`.
+        """
+        return self._estimator.sample_targets(Inputs(args, kwargs), check_integer("n_draws", n_draws, minimum=1))
 
     def predict(
         self, data: Any, *, batch_size: int = 128, collate_fn: CollateFn | None = None, measure: Measure = "entropy"

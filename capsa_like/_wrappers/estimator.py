@@ -35,11 +35,12 @@ from .._model.functional_copy import CopyCache, is_sharded
 from .._model.inputs import Inputs, with_padding_mask
 from .._model.run import suspend_autocast
 from .._model.task import Task
-from .._runtime.files import text_digest
-from .._runtime.randomness import derive_seed, seeded_globals
+from .._runtime.budgets import require_draws
+from .._runtime.files import digest, text_digest
+from .._runtime.randomness import derive_seed, generator, seeded_globals
 from .._runtime.ranks import Ranks
 from .._sampling.ensemble import NO_INNER_FITS, InnerFits, Nested
-from .fitting import InnerFit, fit_pipeline, sketch_learnt_rows
+from .fitting import InnerFit, fit_pipeline, fit_residuals, sketch_learnt_rows
 from .nest import Level, Nest, options_of_fit, require_same_on_ranks
 from .probe import Probe, first_batches, outputs_digest, record_model, sampled_batches, saved_probe, watch_model
 
@@ -87,6 +88,7 @@ class Estimator:
             fit = replace(fit, n_items=sets.first.reader.n_items, columns=sets.first.reader.frames.training_columns)
 
             call = functools.partial(self._call, self.pipeline, fit)
+            fit = replace(fit, residuals=fit_residuals(self.pipeline, call, fit, sets, inner))
             fit = replace(fit, learnt_rows=sketch_learnt_rows(self.pipeline, call, fit, sets, inner))
             fit, probe = record_model(self._model, self.pipeline, fit, probe_batches or sampled_batches(sets.first))
             fit = with_id(fit, self.options_of_fit() | {"head": self.head, "outputs": outputs_digest(probe)})
@@ -171,6 +173,16 @@ class Estimator:
         with self.call_context(inputs) as fit:
             return self.pipeline.sample(inputs, fit, self.nest.n_sources)
 
+    def sample_targets(self, inputs: Inputs, n_draws: int) -> Tensor:
+        """Draw targets from a stream that the inputs name, so that the rows of different batches are independent."""
+        with self.call_context(inputs) as fit:
+            out = self._call(self.pipeline, fit, inputs)
+            distribution = fit.task.likelihood.distribution(out)
+            require_draws(n_draws, out.prediction)
+            source = generator(self.options["seed"], "targets", str(self.head), digest(inputs.tensors or [out.total]))
+            scores = fit.residuals.normal_scores(n_draws, out.prediction, fit.task, source)
+            return distribution.quantile(scores).to(out.prediction)
+
     def export(self, inputs: Inputs) -> "torch.export.ExportedProgram":
         def call_of(model: nn.Module, vmap: bool) -> Callable[[Inputs], UncertaintyOutput]:
             pipeline = replace(self.nest, model=model).pipeline(NO_INNER_FITS, CopyCache([]), exports_vmap=vmap)
@@ -191,6 +203,7 @@ class Estimator:
             ignore_index=self.nest.loss_spec.ignore_index,
             fit_id=fit.id,
             learnt_rows=fit.learnt_rows,
+            residual_shape=fit.residuals.shape,
         )
         layout = fit.task.layout(out.prediction.shape)
         out = fit.task.likelihood.with_layout(out, layout)

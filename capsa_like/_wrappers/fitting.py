@@ -11,13 +11,15 @@ from .._core.learnt_rows import RowSketch, SketchedData, sketched_values, sketch
 from .._core.method import NOTHING_NEEDED, Method
 from .._core.pipeline import Pipeline
 from .._core.predictive import GaussianOutputs, second_order_errors
+from .._core.residuals import ResidualDistribution
 from .._core.stage import Sets, Stage, fit_learners
 from .._data.data import Data
 from .._data.inspection import inspect_model
+from .._data.targets import flat_targets
 from .._errors import DataError
 from .._kernel.output import UncertaintyOutput
-from .._model.inputs import Inputs
-from .._model.task import Task
+from .._model.inputs import Inputs, expand_mask
+from .._model.task import FlatOutputs, Task
 from .._runtime import budgets
 from .._runtime.randomness import generator
 from .._stages.noise import correct_noise
@@ -27,6 +29,7 @@ from .._stages.noise import correct_noise
 _FORMULA_SHARE, _FORMULA_ERROR, _FORMULA_MARGIN = 0.95, 0.02, 2.0
 _FORMULA_ROWS, _FORMULA_POSITIONS = 256, 4096  # the most that are sampled
 
+_FEWEST_RESIDUAL_ROWS = 512
 _FEWEST_SKETCHED_ROWS = 64
 _LEAST_SKETCHED_SHARE = 1 / 16
 _PASSES_OF_A_SAMPLING_CALL = 32  # a rough cost, for a method that runs the model more than once
@@ -114,6 +117,31 @@ def _choose_split(pipeline: Pipeline, fit: Fit, sets: Sets) -> Fit:
             break  # the remaining rows could not make up for these
     is_accurate = torch.cat(data.ranks.gather_lists("the formula's errors", errors)) <= _FORMULA_ERROR
     return replace(fit, second_order=bool(is_accurate.double().mean() >= _FORMULA_SHARE))
+
+
+def fit_residuals(
+    pipeline: Pipeline, call: Callable[[Inputs], UncertaintyOutput], fit: Fit, sets: Sets, inner: InnerFit | None
+) -> ResidualDistribution:
+    """Fit the distribution of the wrapper's standardised residuals, on a sample of the labelled held-out data."""
+    task, data = fit.task, sets.labelled_held_out
+    if data is None or not task.likelihood.has_distribution:
+        return inner.fit.residuals if inner else ResidualDistribution()
+    n_rows = sum(data.ranks.gather("the rows", data.size or data.rows_read))
+    count = max(_FEWEST_RESIDUAL_ROWS, _sketch_size(pipeline, fit, n_rows))
+    parts, n_values = [], 0
+    for batch in data.sample(math.ceil(count / data.ranks.size)):
+        out = call(batch.inputs)
+        layout = task.layout(out.prediction.shape)
+        real = None if out.mask is None else layout.flatten(expand_mask(out.mask, out.prediction.shape))
+        targets, _ = flat_targets(
+            task, batch, FlatOutputs(layout, layout.flatten(out.prediction).nan_to_num(), None), real
+        )
+        parts.append((((layout.restore(targets) - out.prediction) / out.total.sqrt()).cpu(), real is not None))
+        n_values += targets.numel()
+        if n_values * data.ranks.size > budgets.LARGE_CHUNK:
+            break
+    residuals, padded = zip(*data.ranks.gather_lists("the residuals", parts), strict=True)
+    return ResidualDistribution.of(residuals, task, is_padded=any(padded))
 
 
 def sketch_learnt_rows(
