@@ -22,7 +22,7 @@ from .._runtime.state import stored
 
 _FEWEST_RESIDUALS = 20
 _TAIL_RESIDUALS = 3  # a quantile with fewer beyond it is extrapolated
-_MAX_SHAPES = 256  # more outputs share one shape
+_MAX_SHAPES = 256  # in a row. Past this each channel has one, or else all share one
 _MAX_CORRELATED, _MAX_FACTORS = 2048, 64
 
 
@@ -44,12 +44,10 @@ class ResidualDistribution:
         row_shape = batches[0].shape[1:]
         is_regular = not is_padded and all(batch.shape[1:] == row_shape for batch in batches)
         whole_rows = task.whole_rows or (is_regular and math.prod(row_shape) <= _MAX_CORRELATED)
-        if whole_rows and not task.whole_rows and math.prod(row_shape) > _MAX_SHAPES:
-            shape = _fitted_shape(batches, task, whole_rows=False)
-        else:
-            shape = _fitted_shape(batches, task, whole_rows=whole_rows)
-        loadings = _loadings(_columns(batches, task, whole_rows=whole_rows))
-        return cls(shape if task.likelihood.has_residual_shape else "", loadings, whole_rows)
+        shape = ""
+        if task.likelihood.has_residual_shape:
+            shape = _fitted_shape(batches, task, whole_rows=whole_rows and math.prod(row_shape) <= _MAX_SHAPES)
+        return cls(shape, _loadings(_columns(batches, task, whole_rows=whole_rows)), whole_rows)
 
     def normal_scores(self, n_draws: int, like: Tensor, task: Task, source: torch.Generator) -> Tensor:
         """Draw standard normals, (n_draws, *like.shape), with the outputs' correlation and independent rows."""

@@ -255,8 +255,10 @@ class Likelihood(Loss):
         return targets.nanmean(0), targets.nanmedian(0).values
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        """Return the values (P, C) whose means `evaluate` reports for a flat result. The first is a proper score."""
-        return gaussian_scores((targets - out.prediction).square(), out.total)
+        """Score a flat result by its moments, (P, C), for want of a `distribution`. The first is a proper score."""
+        squared = (targets - out.prediction).square()
+        nll = (squared / out.total + (2 * math.pi * out.total).log()) / 2
+        return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * out.total).to(nll.dtype)}
 
     def interval(self, out: UncertaintyOutput, coverage: float) -> tuple[Tensor, Tensor, Tensor]:
         """Return the two ends that a conformal interval starts from, and the variance that scales its widening."""
@@ -308,9 +310,3 @@ def _argument_names(kind: type) -> list[str]:
 def is_out_of_scope(targets: Tensor) -> Tensor:
     """Mark the targets that are `OUT_OF_SCOPE`. A narrow dtype has none: the code would become 0 or −∞ in it."""
     return targets == OUT_OF_SCOPE if targets.element_size() >= 4 else torch.zeros_like(targets, dtype=torch.bool)
-
-
-def gaussian_scores(squared: Tensor, variances: Tensor) -> dict[str, Tensor]:
-    """Return the Gaussian NLL of squared residuals, and whether each lies in the central 95% interval."""
-    nll = (squared / variances + (2 * math.pi * variances).log()) / 2
-    return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * variances).to(nll.dtype)}

@@ -60,7 +60,7 @@ class Poisson(Likelihood):
         return NegativeBinomial.of(out.prediction, out.epistemic + (out.aleatoric - out.prediction).clamp(min=0))
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        return super().scores(out, targets) | {"nll": self.distribution(out).nll(targets)}
+        return {"nll": self.distribution(out).nll(targets)}
 
 
 @criterion(nn.PoissonNLLLoss, F.poisson_nll_loss, "log_input")

@@ -7,6 +7,7 @@ order of the rows.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Any, Self
 
 import torch
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from .._core.labelled import Labelled, is_categorical, log_probabilities, on_host, require_finite_scores, row_scores
 from .._errors import DataError, OptionError, check_flag, check_fraction, import_extra
+from .._kernel.distributions import UNKNOWN_SHAPE, Distribution, ShapedNormal
 from .._kernel.output import UncertaintyOutput
-from .._likelihoods.likelihood import gaussian_scores, likelihood_of
+from .._likelihoods.likelihood import likelihood_of
 from .._text.generation import (
     Generation,
     is_binary,
@@ -29,6 +31,7 @@ from .._text.generation import (
 
 _CALIBRATION_BINS = 15
 _DEFAULT_RISK = 0.05
+_SCORED_COVERAGE = 0.9
 
 
 def evaluate(
@@ -52,8 +55,10 @@ def evaluate(
     | | `aurc` | the error rate of the k most confident predictions, averaged over k |
     | | `augrc` | the same, with errors as a share of all predictions |
     | | `coverage_at_risk` | the largest share that can be answered with an error rate of at most `risk` |
-    | regression, counts | `rmse`, `nll` | of `prediction`, with `total` as its variance |
-    | | `coverage_95` | the share of targets inside the 95% interval |
+    | regression, counts | `rmse` | of `prediction` |
+    | | `nll`, `crps` | of the distribution that `out.cdf` gives. CRPS is in the target's units |
+    | | `coverage_95` | the share of targets inside its central 95% interval |
+    | | `interval_score` | the width of its central 90% interval, plus 20 times the distance to a target outside |
     | quantiles | `pinball`, `below_0.05`, ... | the loss, and the share of targets under each quantile |
     | `unfamiliar` | `auroc_total`, ... | how well `total`, `epistemic` or `novelty` tells the two sets apart |
     | | `fpr95_total`, ... | the share of OOD rows under the threshold that passes 95% of in-distribution ones |
@@ -84,6 +89,9 @@ def evaluate(
         `ece`: Guo, Pleiss, Sun and Weinberger (2017), On Calibration of Modern Neural Networks.
 
         `augrc`: Traub et al. (2024), Overcoming Common Flaws in the Evaluation of Selective Classification Systems.
+
+        `crps`, `interval_score`: Gneiting and Raftery (2007), Strictly Proper Scoring Rules, Prediction, and
+        Estimation.
 
         `prr`: Malinin and Gales (2021), Uncertainty Estimation in Autoregressive Structured Prediction.
     """
@@ -123,7 +131,11 @@ class Scores:
             likelihood, flat = likelihood_of(out), labelled.layout.flatten_output(out)
             errors = likelihood.errors(flat.prediction, labelled.targets)
             losses = {"mse": errors} if likelihood.predicts_the_mean else {}
-            losses |= likelihood.scores(flat, labelled.targets)
+            if (distribution := _known_distribution(out)) is None:
+                losses |= likelihood.scores(flat, labelled.targets)
+            else:  # it may differ between outputs, so it needs the model's own shape
+                scores = _distribution_scores(distribution, labelled.layout.restore(labelled.targets))
+                losses |= {name: labelled.layout.flatten(values) for name, values in scores.items()}
             losses = {name: values[present] for name, values in losses.items()}
             return cls(True, flat.total[present], errors[present], losses, present.nonzero()[:, 1])
         positions = labelled.has_target | labelled.out_of_scope
@@ -151,7 +163,8 @@ class Scores:
     def with_fitted_noise(self) -> "Scores":
         """Give each output the constant variance that fits these targets best, for a model that predicts none."""
         noise = (self.group.bincount(self.error) / self.group.bincount())[self.group]
-        return replace(self, uncertainty=noise, losses=self.losses | gaussian_scores(self.error, noise))
+        scores = _distribution_scores(ShapedNormal.of(torch.zeros_like(noise), noise, ""), self.error.sqrt())
+        return replace(self, uncertainty=noise, losses=self.losses | scores)
 
     def metrics(self, max_risk: float = _DEFAULT_RISK) -> dict[str, float]:
         """Compute the metrics of `evaluate` that need only the targets."""
@@ -207,6 +220,38 @@ class Scores:
         gaps = group.bincount((-self.uncertainty).exp() - (1 - self.error)).abs() / counts
         sampling_error = (math.log(2 * len(counts) / 0.05) / (2 * counts)).sqrt()
         return float((gaps - sampling_error).max().clamp(min=0))
+
+
+def interval_coverage(labelled: Labelled, level: float) -> Tensor:
+    """Return the share of real targets inside the central interval at this level, as in `coverage_95`."""
+    out, targets = labelled.out, labelled.layout.restore(labelled.targets)
+    distribution = _known_distribution(out) or ShapedNormal.of(out.prediction, out.total, "")
+    lower, upper = _central_interval(distribution, level, targets)
+    return ((lower <= targets) & (targets <= upper)).sum().double() / labelled.present.sum()
+
+
+def _known_distribution(out: UncertaintyOutput) -> Distribution | None:
+    """Return the targets' distribution, or `None` where `quantile` would refuse."""
+    likelihood = likelihood_of(out)
+    return likelihood.distribution(out) if likelihood.has_distribution and out.residual_shape != UNKNOWN_SHAPE else None
+
+
+def _central_interval(distribution: Distribution, level: float, like: Tensor) -> tuple[Tensor, Tensor]:
+    z = like.new_tensor(NormalDist().inv_cdf((1 + level) / 2))
+    return distribution.quantile(-z), distribution.quantile(z)
+
+
+def _distribution_scores(distribution: Distribution, y: Tensor) -> dict[str, Tensor]:
+    """Return the values whose means are the metrics of a distribution."""
+    lower, upper = _central_interval(distribution, 0.95, y)
+    inside = (lower <= y) & (y <= upper)
+    lower, upper = _central_interval(distribution, _SCORED_COVERAGE, y)
+    return {
+        "nll": distribution.nll(y),
+        "coverage_95": inside.to(y.dtype),
+        "crps": distribution.crps(y),
+        "interval_score": upper - lower + 2 / (1 - _SCORED_COVERAGE) * (y - y.clamp(lower, upper)).abs(),
+    }
 
 
 def _mean_losses(losses: dict[str, Tensor]) -> dict[str, float]:

@@ -128,7 +128,7 @@ def fit_residuals(
         return inner.fit.residuals if inner else ResidualDistribution()
     n_rows = sum(data.ranks.gather("the rows", data.size or data.rows_read))
     count = max(_FEWEST_RESIDUAL_ROWS, _sketch_size(pipeline, fit, n_rows))
-    parts, n_values = [], 0
+    parts, n_read, n_values = [], 0, 0
     for batch in data.sample(math.ceil(count / data.ranks.size)):
         out = call(batch.inputs)
         layout = task.layout(out.prediction.shape)
@@ -137,8 +137,8 @@ def fit_residuals(
             task, batch, FlatOutputs(layout, layout.flatten(out.prediction).nan_to_num(), None), real
         )
         parts.append((((layout.restore(targets) - out.prediction) / out.total.sqrt()).cpu(), real is not None))
-        n_values += targets.numel()
-        if n_values * data.ranks.size > budgets.LARGE_CHUNK:
+        n_read, n_values = n_read + (batch.inputs.rows or 1), n_values + targets.numel()
+        if n_read >= count or n_values * data.ranks.size > budgets.LARGE_CHUNK:  # a stream's length may be unknown
             break
     residuals, padded = zip(*data.ranks.gather_lists("the residuals", parts), strict=True)
     return ResidualDistribution.of(residuals, task, is_padded=any(padded))
