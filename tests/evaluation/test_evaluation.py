@@ -72,7 +72,7 @@ def test_regression_metrics():
         -normal.log_prob(y).mean(),
         ((normal.cdf(y) - 0.5).abs() <= 0.475).double().mean(),
     )
-    assert evaluate(out, y) == pytest.approx(
+    assert dict(list(evaluate(out, y).items())[:3]) == pytest.approx(
         dict(zip(("rmse", "nll", "coverage_95"), map(float, expected), strict=True))
     )
 
