@@ -15,11 +15,18 @@ from ._text.generation import Generation
 from ._tools.acquisition import acquire
 from ._tools.attribution import Datamodel, attribute, top_attributions
 from ._tools.comparison import Report, compare
+from ._tools.explanation import explain
 from ._tools.metrics import evaluate
 from ._tools.pipelines import pipeline
 from ._tools.prediction_plots import plot_bands, plot_map
 from ._tools.results import cat, decompose
-from ._tools.score_plots import plot_decomposition, plot_histograms, plot_reliability, plot_risk_coverage
+from ._tools.score_plots import (
+    plot_decomposition,
+    plot_explanation,
+    plot_histograms,
+    plot_reliability,
+    plot_risk_coverage,
+)
 from ._wrappers.base import Wrapper
 from ._wrappers.heads import MultiHead
 from ._wrappers.laplace import LaplaceWrapper
@@ -58,6 +65,7 @@ __all__ = [
     "compare",
     "decompose",
     "evaluate",
+    "explain",
     "extend",
     "generate",
     "load",
@@ -65,6 +73,7 @@ __all__ = [
     "plot_bands",
     "plot_decomposition",
     "plot_drift",
+    "plot_explanation",
     "plot_histograms",
     "plot_map",
     "plot_reliability",

@@ -199,7 +199,7 @@ def _(case: _Case) -> None:
 @_promise("a sample is the same function in every call")
 def _(case: _Case) -> None:
     wrapped = case.fitted()
-    levels = len(wrapped(case.x).components)
+    levels = wrapped.sample(case.x).ndim - wrapped(case.x).prediction.ndim
     assert_close(wrapped.sample(case.x[3:5]), wrapped.sample(case.x).narrow(levels, 3, 2), rtol=1e-3, atol=1e-4)
 
 

@@ -1,8 +1,9 @@
 """Calibration as a stage: which methods each kind of target has, and how a call applies the chosen one.
 
 A classifier's logits are corrected before the kernel splits them (`label_calibration.py`). A regression's `aleatoric`
-is scaled afterwards (`noise_calibration.py`). `Family.MOMENTS` is any regression. The kernel is what splits a
-predictive into `aleatoric` and `epistemic`.
+is scaled afterwards (`noise_calibration.py`), and where there is novelty its `epistemic` grows with that
+(`extrapolation.py`). `Family.MOMENTS` is any regression. The kernel is what splits a predictive into
+`aleatoric` and `epistemic`.
 """
 
 import itertools
@@ -26,10 +27,11 @@ from .._model.early_layers import LayerOutputs
 from .._model.task import Task
 from .._runtime.state import with_dtype
 from .cross_validation import CalibrationState
+from .extrapolation import with_extrapolation
 from .features import sketch_features
 from .label_calibration import LabelCalibrator, Softener
 from .noise_calibration import NoiseCalibrator
-from .novelty import NOVELTY
+from .novelty import NOVELTY, NoveltyState
 
 METHODS = {
     "temperature": "one scale",
@@ -93,12 +95,17 @@ class Calibration(Stage):
         return correction.apply(chunk, readings[_CALIBRATION].narrow(0, start, chunk.outputs.shape[-2]))
 
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
-        if fit.task.family is not Family.MOMENTS or (correction := _correction(fit, out.total.dtype)) is None:
+        if fit.task.family is not Family.MOMENTS:
             return out
-        layout = fit.task.layout(out.prediction.shape)
-        aleatoric = correction.apply(layout.flatten(out.aleatoric), readings.get(_CALIBRATION), readings.get(NOVELTY))
-        aleatoric = layout.restore(aleatoric).contiguous()
-        return with_fields(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
+        layout, novelty = fit.task.layout(out.prediction.shape), readings.get(NOVELTY)
+        if (correction := _correction(fit, out.total.dtype)) is not None:
+            aleatoric = correction.apply(layout.flatten(out.aleatoric), readings.get(_CALIBRATION), novelty)
+            aleatoric = layout.restore(aleatoric).contiguous()
+            out = with_fields(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
+        state = fit.stage_state(NoveltyState)
+        if novelty is None or state is None or state.targets is None:
+            return out
+        return with_extrapolation(out, novelty, state.targets, layout)
 
     def summary(self, fit: Fit) -> str:
         if (state := fit.stage_state(CalibrationState)) is None:

@@ -1,22 +1,16 @@
 """Novelty: several out-of-distribution (OOD) scores of a row, joined into one on the scale of held-out rows.
 
-A `Reference`, fitted on in-distribution rows, gives K raw scores, where higher is more unusual. Each becomes a
-surprisal: −log of the chance that an in-distribution row scores as high. Those of the features and of the mean log
-probability are added as they are. Early layers say little about an unknown class and much about a corrupted input, so
-they count only past their 90th percentile, and then more. One odd value in a table, or odd colours, count only further
-out, and then decide alone. The sum is turned into a surprisal once more.
+A `Reference`, fitted on in-distribution rows, gives K raw scores, where higher is more unusual. The `Scale` of
+`novelty_scale.py` joins them.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from .._core.fit import Fit
@@ -31,6 +25,7 @@ from .._runtime.budgets import map_chunks
 from .._runtime.randomness import generator
 from .._runtime.state import stored, with_dtype
 from .cross_validation import make_folds, near_copy_ids, require_enough_rows
+from .extrapolation import TargetMoments, TargetSums
 from .features import (
     MIN_CLUSTER_SIZE,
     Rows,
@@ -42,24 +37,12 @@ from .features import (
     sketch_features,
     whitening,
 )
+from .novelty_scale import DISTANCE, JOINT_COLUMNS, MEAN_LOG_PROB, Scale
 
 NOVELTY = "novelty"  # the key of the result in readings and extras
 
-# A score's signal is what it measures: one of these, COLUMNS, or what its site reads.
-DISTANCE, MEAN_LOG_PROB, JOINT_COLUMNS = "distance", "mean log prob", "joint columns"
-_LAYER_SIGNALS = (MOMENTS, INPUT, JOINT_COLUMNS)  # their surprisals are pooled into one
-_LAYER_ALARM = (1.5, 0.1)  # the weight of a surprisal, and the tail chance past which it counts
-_NO_ALARM = (1.0, 1.0)
-_ALARMS = {TEXTURE: _LAYER_ALARM, COLUMNS: (5.0, 0.04), COLOURS: (5.0, 0.003)}
 _MASKED_LOG_PROB = -1e3  # anything lower is that of a masked class
 _ENOUGH_CROSS_FITTED = 2000  # rows, after which no more folds are scored
-
-# Tails.
-_TAIL_CHANCE, _FINAL_TAIL_CHANCE = 0.1, 0.01  # past which they are extrapolated
-_N_KNOTS = 24
-_MIN_ROWS_BEYOND = 10  # the last knot
-_TIE_TOLERANCE = 1e-4  # of the scores' size: closer ones count as tied, and tied ones get the lowest of their values
-_TIE_MARGIN = 2e-3  # of the scores' size: how far above a tie the tail starts to rise, so rounding does not climb it
 
 # Centres and Gaussians.
 _CLOSE_DISTANCE = 0.02  # between centres that float32 cosines can hardly tell apart, as where features collapse
@@ -147,12 +130,12 @@ class Histograms:
         bins = table.new_tensor(lows), table.new_tensor(widths), table.new_tensor(n_bins)
         return cls(*bins, starts=lengths.cumsum(0) - lengths, scores=torch.cat(scores).to(table))
 
-    def rarest(self, table: Tensor) -> Tensor:
-        """Return the score of each row's rarest value. It goes on rising with the distance beyond a column's bins."""
+    def surprisals(self, table: Tensor) -> Tensor:
+        """Return the score of each value, (N, columns). It goes on rising with the distance beyond a column's bins."""
         places = (table - self.lows) / self.widths
         beyond = (places - self.n_bins).maximum(-places).clamp(min=0).nan_to_num(0, 1e30)
         scores = self.scores[self.starts + _bin_index(places, self.n_bins)]
-        return scores.add((beyond * self._steps_per_bin).log1p(), alpha=2).amax(1)
+        return scores.add((beyond * self._steps_per_bin).log1p(), alpha=2)
 
     @cached_property
     def _steps_per_bin(self) -> Tensor:
@@ -193,7 +176,7 @@ class Reference:
             scores.append(rows.mean_log_prob)
         # An input of another width than in `fit` was no table after all, so its columns score 0.
         if self.columns is not None:
-            scores.append(torch.zeros_like(distances) if table is None else self.columns.rarest(table))
+            scores.append(torch.zeros_like(distances) if table is None else self.columns.surprisals(table).amax(1))
         scores += map(Gaussian.squared_mahalanobis, self.sites, rows.sites)
         if (joint := self.joint_columns) is not None:
             scores.append(torch.zeros_like(distances) if table is None else joint.squared_mahalanobis(table[:, None]))
@@ -223,96 +206,6 @@ class Reference:
         return centres, -centres.square().sum(1) / 2
 
 
-@stored("novelty scale")
-@dataclass(frozen=True)
-class Scale:
-    """The map from raw scores to `novelty`. Tails are those of `fit_tails`."""
-
-    signals: list[str]
-    tails: Tensor
-    layers_tail: Tensor | None
-    """For the sum of the early layers' surprisals, if there are any."""
-    final_tail: Tensor
-
-    @classmethod
-    def fit(cls, scores: Tensor, signals: list[str]) -> "Scale":
-        """Fit every tail to the raw scores (N, K) of in-distribution rows that the reference has not seen."""
-        tails = fit_tails(scores, _TAIL_CHANCE)
-        is_layer = [signal in _LAYER_SIGNALS for signal in signals]
-        layers = _Ramps.of_tails(tails)(scores)[:, is_layer].sum(1, keepdim=True)
-        scale = cls(signals, tails, fit_tails(layers, _TAIL_CHANCE) if any(is_layer) else None, tails)
-        return replace(scale, final_tail=fit_tails(_Chain.of(scale._sums)(scores)[:, None], _FINAL_TAIL_CHANCE))
-
-    @cached_property
-    def novelty(self) -> "_Chain":
-        """The function from raw scores (N, K) to `novelty` (N,)."""
-        return _Chain.of([*self._sums, (_Ramps.of_tails(self.final_tail), [0])])
-
-    @property
-    def _sums(self) -> list[tuple["_Ramps", list[int]]]:
-        """The steps that add up the surprisals. An alarm counts only by how far it is past its tail chance."""
-        terms = _Ramps.of_tails(self.tails, [_ALARMS.get(signal, _NO_ALARM) for signal in self.signals])
-        if self.layers_tail is None:
-            return [(terms, [0] * len(self.signals))]
-        identity = torch.arange(self.layers_tail.shape[2], device=self.tails.device).expand_as(self.layers_tail)
-        pooled = _Ramps.of_tails(torch.cat([self.layers_tail, identity]), [_LAYER_ALARM, _NO_ALARM])
-        return [(terms, [0 if signal in _LAYER_SIGNALS else 1 for signal in self.signals]), (pooled, [0, 0])]
-
-
-class _Ramps(NamedTuple):
-    """K rising piecewise-linear functions, each Σⱼ slopeⱼ · clamp(x − startⱼ, 0, widthⱼ). Fields are (K, pieces)."""
-
-    starts: Tensor
-    zeros: Tensor
-    widths: Tensor
-    slopes: Tensor
-
-    @classmethod
-    def of_tails(cls, tails: Tensor, alarms: Sequence[tuple[float, float]] = (_NO_ALARM,)) -> "_Ramps":
-        """Return weight · max(0, surprisal + log chance) for each tail and its alarm. The last piece has no end."""
-        knots, levels = tails.double().unbind(1)
-        weights, chances = levels.new_tensor(alarms).T[..., None]
-        widths, slopes = knots.diff(), levels.diff() / knots.diff()
-        widths[:, -1] = torch.inf
-        silent = ((-chances.log() - levels[:, :-1]) / slopes).clamp(min=0).minimum(widths)  # the part below the alarm
-        fields = knots[:, :-1] + silent, torch.zeros_like(widths), widths - silent, weights * slopes
-        return cls(*(field.to(tails.dtype) for field in fields))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """Apply each function to its column of x, (N, K)."""
-        return (self.pieces(x) * self.slopes).sum(-1)
-
-    def pieces(self, x: Tensor) -> Tensor:
-        """Return how far x (N, K) reaches into each piece, (N, K, pieces)."""
-        return (x[..., None] - self.starts).clamp(self.zeros, self.widths)
-
-
-class _Chain(NamedTuple):
-    """Steps of `_Ramps`, folded so that each step after the first is one matrix product and one clamp."""
-
-    first: _Ramps
-    later: list[tuple[Tensor, Tensor, Tensor, Tensor]]
-    """The matrix from the pieces of the step before, and this step's −starts, zeros and widths, all flattened."""
-    slopes: Tensor
-
-    @classmethod
-    def of(cls, steps: Sequence[tuple[_Ramps, list[int]]]) -> "_Chain":
-        """Each step names the input of the next step that each of its functions adds to. The last has one sum."""
-        later = []
-        for (before, inputs), (ramps, _) in itertools.pairwise(steps):
-            wiring = torch.eye(len(ramps.starts), device=ramps.starts.device)[inputs]
-            matrix = torch.einsum("kp,kl,lq->kplq", before.slopes, wiring.to(ramps.starts), ramps.zeros + 1)
-            flat = (-ramps.starts).flatten(), ramps.zeros.flatten(), ramps.widths.flatten()
-            later.append((rearrange(matrix, "k p l q -> (k p) (l q)"), *flat))
-        return cls(steps[0][0], later, steps[-1][0].slopes.flatten())
-
-    def __call__(self, x: Tensor) -> Tensor:
-        pieces = self.first.pieces(x).flatten(1)
-        for matrix, offsets, zeros, widths in self.later:
-            pieces = torch.addmm(offsets, pieces, matrix).clamp(zeros, widths)
-        return pieces @ self.slopes
-
-
 @stored("novelty")
 @dataclass(frozen=True)
 class NoveltyState:
@@ -322,6 +215,8 @@ class NoveltyState:
     """The number of rows that the scale was fitted to."""
     held_out: bool
     """Whether those were held-out rows, as against training rows."""
+    targets: TargetMoments | None = None
+    """A regression's, for the extrapolation variance."""
 
 
 class Novelty(Stage):
@@ -330,7 +225,7 @@ class Novelty(Stage):
     needs = Needs(targets=False)
 
     def learner(self, method: Method, inner: Sequence[Stage], fit: Fit, sets: Sets) -> Learner:
-        return _NoveltyLearner(fit.task.family, sets, method.seed)
+        return _NoveltyLearner(fit, sets, method.seed)
 
     def optimism(self, fit: Fit, sets: Sets) -> float:
         return math.inf if sets.training is None else 1.0
@@ -339,9 +234,8 @@ class Novelty(Stage):
         return True
 
     def read(self, layers: LayerOutputs, fit: Fit) -> Readings:
-        state = with_dtype(_state(fit), layers.outputs.dtype)
-        family = fit.task.family if MEAN_LOG_PROB in state.scale.signals else None
-        return {NOVELTY: state.scale.novelty(state.reference.scores(_summarise(layers, fit.sites or [], family)))}
+        state, rows = state_and_rows(layers, fit)
+        return {NOVELTY: state.scale.novelty(state.reference.scores(rows))}
 
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
         return with_fields(out, extras=out.extras | {NOVELTY: readings[NOVELTY]})
@@ -371,6 +265,13 @@ class Novelty(Stage):
         return f"Novelty: a row is judged by {'; '.join(signs)}. Its scale comes from {state.n_scored:,} {origin}"
 
 
+def state_and_rows(layers: LayerOutputs, fit: Fit) -> tuple[NoveltyState, RowSummaries]:
+    """Return the fit's state in the type of a pass, and the summaries of that pass's rows."""
+    state = with_dtype(_state(fit), layers.outputs.dtype)
+    family = fit.task.family if MEAN_LOG_PROB in state.scale.signals else None
+    return state, _summarise(layers, fit.sites or [], family)
+
+
 def _state(fit: Fit) -> NoveltyState:
     state = fit.stage_state(NoveltyState)
     assert state is not None
@@ -390,8 +291,8 @@ class _NoveltyLearner(Learner):
 
     reads_early_layers = True
 
-    def __init__(self, family: Family, sets: Sets, seed: int):
-        self._family, self._sets = family, sets
+    def __init__(self, fit: Fit, sets: Sets, seed: int):
+        self._family, self._sets, self._targets = fit.task.family, sets, TargetSums(fit, sets)
         self._samples: dict[bool, Sample[_SampledRows]] = {
             held_out: Sample(data, seed, budgets.NOVELTY_ROWS)
             for held_out, data in ((False, sets.training), (True, sets.held_out))
@@ -399,6 +300,7 @@ class _NoveltyLearner(Learner):
         }
 
     def observe(self, observed: ObservedBatch, *, held_out: bool) -> None:
+        self._targets.add(observed)
         layers, classes = observed.layers, None
         is_binary = self._family is Family.BERNOULLI and layers.outputs.shape[1] == 1
         if layers.layout.one_position_per_row and (self._family is Family.CATEGORICAL or is_binary):
@@ -428,7 +330,7 @@ class _NoveltyLearner(Learner):
         reference = Reference.fit(rows.summaries, rows.ids)
         scores = _cross_fitted_scores(rows) if cross_fits else reference.scores(scored.summaries)
         scale = Scale.fit(scores, reference.signals(scored.summaries, fit.sites or []))
-        return NoveltyState(reference, scale, len(scores), held_out=self._sets.held_out is not None)
+        return NoveltyState(reference, scale, len(scores), self._sets.held_out is not None, self._targets.moments())
 
 
 def _cross_fitted_scores(rows: _SampledRows) -> Tensor:
@@ -489,30 +391,6 @@ def _mean_log_prob(logits: Tensor, family: Family) -> Tensor:
     log_p = logits.log_softmax(1)
     masked = (log_p < _MASKED_LOG_PROB) & (logits < 10 * _MASKED_LOG_PROB + 1)
     return log_p.masked_fill(masked, 0).sum(1, keepdim=True) / (~masked).sum(1, keepdim=True)
-
-
-def fit_tails(scores: Tensor, chance: float) -> Tensor:
-    """Fit the upper tail of each column of scores (N, K), as (K, 2, knots): rising scores, and the surprisal at each.
-
-    The knots follow the scores down to a tail chance of `chance`, if there are enough. One more knot extends them by an
-    exponential fit to the highest scores.
-    """
-    n, device = len(scores), scores.device
-    levels = torch.linspace(0, -math.log(min(0.5, max(chance, _MIN_ROWS_BEYOND / n))), _N_KNOTS, device=device).double()
-    places = ((n + 1) * (1 - (-levels).exp()) - 1).clamp(0.5, n - 1)
-
-    def tail(column: Tensor) -> Tensor:
-        ordered = column.double().sort().values
-        knots = torch.lerp(ordered[places.floor().long()], ordered[places.ceil().long()], places.frac())
-        tolerance = _TIE_TOLERANCE * float(knots[_N_KNOTS // 2].abs()) + 1e-6
-        ties = torch.searchsorted(ordered, knots + tolerance) - torch.searchsorted(ordered, knots - tolerance)
-        knots = knots + (ties >= max(3, n / 50)) * (_TIE_MARGIN / _TIE_TOLERANCE * tolerance)
-        steps = tolerance * torch.arange(_N_KNOTS, dtype=ordered.dtype, device=device)
-        knots = (knots - steps).cummax(0).values + steps  # which makes them rise strictly
-        excess = (ordered[int(places[-1]) + 1 :] - knots[-1]).mean().clamp(min=100 * tolerance)
-        return torch.stack([torch.cat([knots, knots[-1:] + excess]), torch.cat([levels, levels[-1:] + 1])])
-
-    return torch.stack([tail(column) for column in scores.T]).to(scores)
 
 
 def _histogram(column: Tensor) -> tuple[float, float, int, Tensor]:

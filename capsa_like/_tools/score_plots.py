@@ -1,5 +1,7 @@
 """Plots of a result's scores: calibration, selective prediction, and out-of-distribution (OOD) detection."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
@@ -8,12 +10,14 @@ import torch
 from torch import Tensor
 
 from .._core.labelled import Labelled, on_host, require_finite_scores, require_means, row_scores
+from .._errors import DataError, OptionError, WrongTypeError, check_integer
 from .._kernel.output import UncertaintyOutput
 from .canvas import (
     OOD_COLOUR,
     TOP_PROBABILITY,
     FittedRule,
     axes_or_new,
+    escape_label,
     free_colour,
     label_axes,
     legend_entry,
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
 
 _MAX_CURVE_POINTS = 2000
 _Z_95 = NormalDist().inv_cdf(0.975)
+_MAX_NAME_LENGTH = 40
 _DIAGONAL_LABEL = "calibrated"
 _ORACLE_LABEL = "oracle: errors last"
 _DECOMPOSITION_AXES = {"aleatoric": "x", "epistemic": "y", "total": "x + y"}
@@ -278,6 +283,52 @@ def plot_decomposition(
     if mark and mark.score:
         mark.draw(ax, _DECOMPOSITION_AXES[mark.score], "black")
     return label_axes(ax, score_label(out, "aleatoric"), score_label(out, "epistemic"))
+
+
+def plot_explanation(
+    explanation: Mapping[str, Tensor], row: int | None = None, *, top: int = 10, ax: "Axes | None" = None
+) -> "Axes":
+    """The most unusual signals of one row, or on average over the rows, as bars.
+
+    A bar is red past the dashed line, which one in-distribution value in 100 reaches. NaN values are left out.
+
+    Args:
+        explanation: what [`explain`][capsa_like.explain] returned.
+        row: the position of a row. `None` takes the mean of all, as for a batch in which a column has shifted.
+        top: the most signals to draw.
+        ax: the axes to draw on. `None` makes new ones.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        corrupted = x_new[:50].clone()
+        corrupted[:, 2] += 6
+        capsa_like.plot_explanation(capsa_like.explain(wrapped, corrupted), row=0)
+        ```
+    """
+    if not isinstance(explanation, Mapping) or not all(isinstance(v, Tensor) for v in explanation.values()):
+        raise WrongTypeError("explanation must be the dict of tensors that explain returns.")
+    shapes = {tuple(values.shape) for values in explanation.values()}
+    if len(shapes) != 1 or len(shape := shapes.pop()) != 1 or not shape[0]:
+        raise DataError("explanation needs signals that each have one value for each of the same rows.")
+    if row is not None and not -shape[0] <= check_integer("row", row) < shape[0]:
+        raise OptionError(f"row is {row}, but the explanation has {shape[0]} rows.")
+    check_integer("top", top, minimum=1)
+    rows = slice(None) if row is None else [row]
+    means = {str(name): float(values[rows].double().nanmean()) for name, values in explanation.items()}
+    names = sorted((name for name in means if not math.isnan(means[name])), key=lambda name: -means[name])[:top]
+    labels = [name if len(name) <= _MAX_NAME_LENGTH else f"{name[: _MAX_NAME_LENGTH - 1]}…" for name in names]
+
+    ax, rare = axes_or_new(ax), math.log(100)
+    colours = [OOD_COLOUR if means[name] > rare else "0.6" for name in names]
+    ax.barh(range(len(names)), [means[name] for name in names], color=colours)
+    ax.set_yticks(range(len(names)), list(map(escape_label, labels)))
+    ax.yaxis.set_inverted(True)
+    ax.axvline(rare, color="black", linestyle="--", linewidth=1, label="1 in 100")
+    subject = f"mean of {shape[0]:,} rows" if row is None else f"row {row}"
+    return label_axes(ax, f"−log tail chance, {subject}", "")
 
 
 def _check_results(out: UncertaintyOutput, unfamiliar: UncertaintyOutput | None) -> dict[str, UncertaintyOutput]:

@@ -8,7 +8,8 @@ from torch import nn
 from .._errors import OptionError, check_choice
 from .._model.run import OutputFn
 from .._stages.calibration import METHODS, Calibration, chosen_method
-from .._stages.novelty import Novelty
+from .._stages.extrapolation import EXTRAPOLATION_NOTE
+from .._stages.novelty import Novelty, NoveltyState
 from .base import Wrapper
 from .heads import MultiHead
 from .laplace import SECOND_ORDER_NOTE, LaplaceWrapper
@@ -39,6 +40,9 @@ class _Staged(Wrapper):
         lines.append(f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare.")
         if estimator.method.is_second_order(fit):
             lines.append(SECOND_ORDER_NOTE)
+        novelty = fit.stage_state(NoveltyState)
+        if novelty is not None and novelty.targets is not None and _CALIBRATION in estimator.nest.levels:
+            lines.append(EXTRAPOLATION_NOTE)
         return "\n".join([*lines, *filter(None, (stage.summary(fit) for stage in estimator.pipeline.stages))])
 
     def extra_repr(self) -> str:
@@ -95,7 +99,7 @@ class NoveltyWrapper(_Staged):
 
     `novelty` is −log of the chance that an in-distribution row looks as unusual, so 3 is one in 20. Held-out rows,
     passed to `fit` as `validation`, make that scale more exact. For a promised rate of false alarms, use
-    [`NoveltyRule`][capsa_like.NoveltyRule].
+    [`NoveltyRule`][capsa_like.NoveltyRule]. [`explain`][capsa_like.explain] says what is unusual about a row.
 
     Args:
         model: a trained module, which is never changed, or any wrapper. One that is fitted keeps its fit.
@@ -121,6 +125,7 @@ def wrap(model: nn.Module, **options: Any) -> NoveltyWrapper | MultiHead:
 
     It is `NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model)))`. Give its `fit` the training data, and a few
     hundred labelled held-out rows as `validation`. Without those rows it can only soften an overconfident model.
+    In regression, `epistemic` has the component "extrapolation", which widens the intervals of novel rows.
 
     Args:
         model: a trained module, which is never changed. Or another wrapper, which then takes the place of Laplace.

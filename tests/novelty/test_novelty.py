@@ -16,7 +16,7 @@ from zoo_models import Net
 
 import capsa_like as cl
 from capsa_like._stages.features import covariance, ledoit_wolf
-from capsa_like._stages.novelty import _Ramps, fit_tails
+from capsa_like._stages.novelty_scale import _Ramps, fit_tails
 
 
 def test_the_tail_of_an_exponential_score_is_the_score():

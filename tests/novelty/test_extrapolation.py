@@ -1,0 +1,97 @@
+"""The variance that grows with novelty in a regression."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import capsa_like as cl
+
+
+class WithVariance(nn.Linear):
+    def forward(self, x):
+        mean = super().forward(x)
+        return mean, torch.full_like(mean, 0.01)
+
+
+def problem(kind):
+    """A model with two outputs, its options, and 300 rows with targets."""
+    torch.manual_seed(0)
+    x, model, options = torch.randn(300, 3), nn.Linear(3, 2), {"task": "regression"}
+    if kind == "counts":
+        return model, {"task": "count"}, x, model(x).detach().exp().poisson()
+    if kind == "heteroscedastic":
+        model, options = WithVariance(3, 2), {"task": "heteroscedastic"}
+    if kind == "forecast":  # two channels of four steps
+        model, options = nn.Sequential(nn.Linear(3, 8), nn.Unflatten(1, (2, 4))), options | {"class_dim": 1}
+    mean = (model(x)[0] if kind == "heteroscedastic" else model(x)).detach()
+    return model, options, x, mean + 0.1 * torch.randn_like(mean)
+
+
+def fitted(wrapper, x, y):
+    return wrapper.fit(x[:200], y[:200], validation=(x[200:], y[200:]))
+
+
+def ray():
+    return torch.linspace(0, 12, 40)[:, None] * torch.tensor([1.0, 0.0, 0.0])
+
+
+@pytest.mark.parametrize("kind", ["regression", "forecast", "counts", "heteroscedastic"])
+def test_the_total_follows_the_formula(kind):
+    model, options, x, y = problem(kind)
+    wrapped = fitted(cl.wrap(model, **options), x, y)
+    out, axes = wrapped(ray()), (0, 2) if kind == "forecast" else (0,)
+    error = y.var(axes, correction=0, keepdim=True) + (out.prediction - y.mean(axes, keepdim=True)).square()
+    before = out.aleatoric + out.components["posterior"]
+    weights = [min(1, max(0, (novelty - 4) / 7)) for novelty in out.novelty.tolist()]
+    assert weights[0] == 0 and weights[-1] == 1 and any(0 < weight < 1 for weight in weights)
+    for row, weight in enumerate(weights):
+        assert_close(out.total[row], before[row] * (1 + error[row] / before[row]) ** weight, rtol=1e-4, atol=0)
+    assert_close(sum(out.components.values()), out.epistemic)
+    assert_close(out.prediction_std.square(), out.epistemic)
+    assert (wrapped(torch.randn(500, 3)).components["extrapolation"] == 0).float().mean() > 0.95
+
+
+def test_intervals_cover_a_target_that_levels_off_beyond_the_data():
+    model, options, x, y = problem("regression")
+    far = x + torch.tensor([10.0, 0, 0])
+    out = fitted(cl.wrap(model, **options), x, y)(far)
+    errors = (model(far.clamp(max=3)) - out.prediction).square()
+    assert (errors < 1.96**2 * out.total).float().mean() > 0.9
+    assert (errors < 1.96**2 * (out.total - out.components["extrapolation"])).float().mean() < 0.6
+
+
+def test_it_saves_exports_and_keeps_nan_in_its_row(tmp_path):
+    model, options, x, y = problem("regression")
+    wrapped, rows = fitted(cl.wrap(model, **options), x, y), ray()
+    rows[3] = torch.nan
+    out = wrapped(rows)
+    assert out.components["extrapolation"].isnan().any(1).nonzero().tolist() == [[3]]
+    wrapped.save(tmp_path / "wrapper")
+    for other in (cl.load(tmp_path / "wrapper", model), wrapped.export(x[:4]).module()):
+        assert_close(other(rows).components, out.components, equal_nan=True, rtol=1e-4, atol=1e-6)
+    assert len(wrapped(x[:0])) == 0 and "Extrapolation" in wrapped.summary()
+
+
+def test_a_count_whose_rate_underflows_gets_the_targets_variance():
+    model, options, x, y = problem("counts")
+    wrapped = fitted(cl.CalibrationWrapper(cl.NoveltyWrapper(model, **options)), x, y)
+    out = wrapped(-1e4 * model.weight.detach()[:1])
+    assert out.prediction[0, 0] == 0
+    assert_close(out.total[0, 0], y[:, 0].square().mean())
+
+
+def test_predictions_do_not_stand_for_targets_where_held_out_rows_have_some():
+    model, options, x, y = problem("regression")
+    out = cl.wrap(model, **options).fit(x[:200], validation=(x[200:], y[200:]))(ray()[-1:])
+    assert_close(out.components["extrapolation"][0], (out.prediction - y[200:]).square().mean(0))
+
+
+def test_it_needs_calibration_novelty_and_a_predicted_mean():
+    model, options, x, y = problem("regression")
+    outputs = [
+        fitted(cl.NoveltyWrapper(cl.LaplaceWrapper(model, **options)), x, y)(x),
+        fitted(cl.wrap(model), x, y.argmax(1))(x),
+        fitted(cl.wrap(model, loss=cl.QuantileLoss([0.1, 0.9])), x, y.mean(1))(x),
+    ]
+    assert all(list(out.components) == ["posterior"] for out in outputs)
