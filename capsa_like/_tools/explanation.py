@@ -48,9 +48,9 @@ def explain(
     | "input", "early layer 1", … | the input of the first layer as a whole, and the results of early layers |
     | "texture", "colours" | the input's brightness, contrast and sharpness, and an image's colour channels |
 
-    One odd value moves the other signals too, so their chances are conditional on the row's rarest value. If several
-    arguments have columns, the argument's name comes first, as in "ids column 0". A repeated name gets " (2)". A NaN in
-    a column is a value like any other, but "features" is NaN if the model's are.
+    One odd value moves the other signals too, so their chances are conditional on the row's rarest value, and err on
+    the side of usual. If several arguments have columns, the argument's name comes first, as in "ids column 0". A
+    repeated name gets " (2)". A NaN in a column is a value like any other, but "features" is NaN if the model's are.
 
     Args:
         wrapped: a fitted wrapper with novelty, such as that of [`wrap`][capsa_like.wrap].

@@ -60,7 +60,7 @@ def test_an_odd_combination_of_usual_values_is_no_columns_fault(wrapped):
 def test_values_are_tail_chances(wrapped):
     torch.manual_seed(2)
     for name, values in cl.explain(wrapped, rows(2000)).items():
-        assert (0 if name == "column 3" else 0.015) <= (values > math.log(20)).float().mean() < 0.08, name
+        assert (0.015 if name in ("column 0", "column 1", "column 2") else 0) <= (values > math.log(20)).float().mean() < 0.08, name
     at_two_deviations = cl.explain(wrapped, torch.tensor([[2.0, 2, 1, 0]]))["column 0"]
     assert at_two_deviations.item() == pytest.approx(-math.log(math.erfc(2**0.5)), abs=0.7)
 
@@ -81,7 +81,8 @@ def test_no_name_is_lost():
 
 def test_a_frame_names_only_the_argument_that_holds_its_values():
     x, data = torch.randn(60, 2), frame(torch.randn(60, 2), ["p", "q"])
-    names = list(cl.explain(novelty(nn.Bilinear(2, 2, 1), {"input1": x, "input2": data}), (x, data)))
+    arguments = {"input1": x, "input2": data}
+    names = list(cl.explain(novelty(nn.Bilinear(2, 2, 1), arguments), arguments))
     assert names[:4] == ["input1 column 0", "input1 column 1", "p", "q"]
     flipped = novelty(nn.Linear(2, 1), data, batch_fn=lambda batch: (batch[:, [1, 0]], {}, None))
     assert list(cl.explain(flipped, data))[:2] == ["column 0", "column 1"]

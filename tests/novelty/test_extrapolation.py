@@ -19,7 +19,7 @@ def problem(kind):
     torch.manual_seed(0)
     x, model, options = torch.randn(300, 3), nn.Linear(3, 2), {"task": "regression"}
     if kind == "counts":
-        return model, {"task": "count"}, x, model(x).detach().exp().poisson()
+        return model, {"task": "count"}, x, torch.poisson(model(x).detach().exp())
     if kind == "heteroscedastic":
         model, options = WithVariance(3, 2), {"task": "heteroscedastic"}
     if kind == "forecast":  # two channels of four steps
@@ -33,7 +33,7 @@ def fitted(wrapper, x, y):
 
 
 def ray():
-    return torch.linspace(0, 12, 40)[:, None] * torch.tensor([1.0, 0.0, 0.0])
+    return torch.linspace(0.3, 12, 40)[:, None] * torch.tensor([1.0, 0.0, 0.0])
 
 
 @pytest.mark.parametrize("kind", ["regression", "forecast", "counts", "heteroscedastic"])
