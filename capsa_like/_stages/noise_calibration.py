@@ -24,7 +24,7 @@ from .._core.pipeline import Pipeline
 from .._core.stage import Learner, ObservedBatch, Sets, Stage
 from .._errors import OptionError
 from .._likelihoods.noise import solve_noise, squared_residuals
-from .._likelihoods.poisson import negative_binomial_nll
+from .._kernel.distributions import negative_binomial_nll
 from .._runtime import budgets
 from .._runtime.state import stored
 from . import cross_validation as cv
