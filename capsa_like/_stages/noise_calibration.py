@@ -23,8 +23,8 @@ from .._core.method import Method
 from .._core.pipeline import Pipeline
 from .._core.stage import Learner, ObservedBatch, Sets, Stage
 from .._errors import OptionError
-from .._likelihoods.noise import solve_noise, squared_residuals
 from .._kernel.distributions import negative_binomial_nll
+from .._likelihoods.noise import solve_noise, squared_residuals
 from .._runtime import budgets
 from .._runtime.state import stored
 from . import cross_validation as cv

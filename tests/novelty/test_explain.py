@@ -60,7 +60,11 @@ def test_an_odd_combination_of_usual_values_is_no_columns_fault(wrapped):
 def test_values_are_tail_chances(wrapped):
     torch.manual_seed(2)
     for name, values in cl.explain(wrapped, rows(2000)).items():
-        assert (0.015 if name in ("column 0", "column 1", "column 2") else 0) <= (values > math.log(20)).float().mean() < 0.08, name
+        assert (
+            (0.015 if name in ("column 0", "column 1", "column 2") else 0)
+            <= (values > math.log(20)).float().mean()
+            < 0.08
+        ), name
     at_two_deviations = cl.explain(wrapped, torch.tensor([[2.0, 2, 1, 0]]))["column 0"]
     assert at_two_deviations.item() == pytest.approx(-math.log(math.erfc(2**0.5)), abs=0.7)
 
@@ -93,7 +97,13 @@ def test_images_series_and_text_have_named_signals():
     images, series, text = torch.rand(80, 3, 8, 8), torch.randn(80, 2, 12), torch.randint(20, (80, 6))
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 3))
     classifier = cl.NoveltyWrapper(model).fit(images[:50], validation=images[50:])
-    assert list(cl.explain(classifier, images)) == ["features", "flat prediction", "early layer 1", "texture", "colours"]
+    assert list(cl.explain(classifier, images)) == [
+        "features",
+        "flat prediction",
+        "early layer 1",
+        "texture",
+        "colours",
+    ]
     forecaster = novelty(nn.Sequential(nn.Conv1d(2, 4, 3), nn.Flatten(), nn.Linear(40, 1)), series)
     series[0, 1, 5] = 8
     assert first(cl.explain(forecaster, series[:1]))[0] == "channel 1 maximum"
