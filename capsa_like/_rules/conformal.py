@@ -4,7 +4,7 @@ With a nonconformity score s, the prediction set is C(x) = {y : s(x, y) ≤ t}. 
 exchangeable:
 
 - `ConformalRule(coverage=1 − α)` has P(y ∈ C(x)) ≥ 1 − α. By class, each category has a threshold of its own, and
-  P(y ∈ C(x) | y = k) ≥ 1 − α.
+  P(y ∈ C(x) | y = k) ≥ 1 − α. By output, each output has one, and P(yₖ ∈ Cₖ(x)) ≥ 1 − α.
 - `RiskRule(max_missed=α)` has E[the share of a row's positives that are not in C(x)] ≤ α.
 
 A score within a threshold's `margin` is tied with it, and counts as covered. Scores are (P, L, K): P positions (rows,
@@ -20,31 +20,34 @@ from torch import Tensor
 
 from .._core.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
 from .._errors import DataError, OptionError, check_choice, check_flag, check_fraction
-from .nonconformity import RowIndex, TargetScores, label_scores, model_interval, regression_scores
+from .._kernel.distributions import UNKNOWN_SHAPE
+from .intervals import Bounds, Interval, check_bounds
+from .nonconformity import RowIndex, TargetScores, label_scores
 from .result_view import ResultView, Score, check_score, group_indices
 from .rule import GroupFit, Rule, RuleState
 from .thresholds import Threshold, complement, effective_size, min_rows_conformal, track_quantile, weighted_mean
-
-_RELATIVE_ROUNDING = 8 * torch.finfo(torch.float32).eps
 
 
 class ConformalRule(Rule):
     """Sets of classes, or intervals, that hold the target with a chance of at least `coverage`.
 
     That chance is over the held-out calibration rows and the new one, which must be exchangeable. Where a row has
-    several outputs, it is the expected share of them that is covered.
+    several outputs, it is the expected share of them that is covered. Intervals follow the shape of a regression's
+    `quantile`, so they can be skewed.
 
     Args:
         coverage: that chance.
-        by: "class" gives the guarantee to each class, and to each value of a binary label. "overall" gives it on
-            average. `None` is "overall" for one prediction a row. On tokens and pixels it is "class", with one
-            threshold for all the classes that have too few rows.
+        by: "class" gives the guarantee to each class, and to each value of a binary label. "output" gives it to each
+            output of a regression, such as each step of a forecast. "overall" gives it on average. `None` is
+            "overall", except for the labels of tokens and pixels. There it is "class", with one threshold for all the
+            classes that have too few rows.
         score: "adaptive" for regularised adaptive sets. A field, a component or a function of the result scales the
-            set, or takes the place of `total` in an interval. A function that is shaped as the sets is the
-            nonconformity score itself.
+            set, or takes the place of `total` in an interval, which is then symmetric. A function that is shaped as the
+            sets is the nonconformity score itself.
         allow_empty: whether a set may lack even the top class. Such sets are the smallest. An interval is never empty:
             at its narrowest it is one point.
         joint: whether the guarantee is that all of a row's outputs are covered at once.
+        bounds: the least and the greatest possible target, to which intervals are clipped, as in `(0, None)`.
 
     Example:
         ```python
@@ -73,17 +76,19 @@ class ConformalRule(Rule):
         self,
         coverage: float = 0.9,
         *,
-        by: Literal["class", "overall"] | None = None,
+        by: Literal["class", "output", "overall"] | None = None,
         score: Score = None,
         allow_empty: bool = False,
         joint: bool = False,
+        bounds: Bounds | None = None,
     ):
         if by is not None:
-            check_choice("by", by, ["class", "overall"])
-        if joint and by == "class":
-            raise OptionError('joint=True covers whole rows, which have no one class. Leave out by="class".')
+            check_choice("by", by, ["class", "output", "overall"])
+        if joint and by in ("class", "output"):
+            raise OptionError(f'joint=True covers whole rows, which have no one {by}. Leave out by="{by}".')
         self.coverage, self.by, self.score = check_fraction("coverage", coverage), by, check_score(score)
         self.allow_empty, self.joint = check_flag("allow_empty", allow_empty), check_flag("joint", joint)
+        self.bounds = check_bounds(bounds)
 
     def fit(
         self, out: Any, targets: Any, *, weights: Any = None, groups: Any = None, ignore_index: int | None = None
@@ -92,7 +97,7 @@ class ConformalRule(Rule):
 
         Args:
             out: a result for held-out rows, or a model's bare logits.
-            targets: those rows' targets. `OUT_OF_SCOPE` counts as a miss, or is left out if coverage is by class.
+            targets: those rows' targets. `OUT_OF_SCOPE` counts as a miss, but is left out by class or by output.
             weights: for each row, how much more common its kind will be later than it is here. Only the ratios matter.
             groups: each row's group, as a name or a number. The guarantee then holds within each group.
             ignore_index: a target that is left out. `None` takes the wrapper's.
@@ -100,10 +105,12 @@ class ConformalRule(Rule):
         view = self._calibration_view(out, targets)
         labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
         shape, alpha = self._category_shape(view), complement(self.coverage)
-        by_class = bool(shape)
-        all_scored = TargetScores.of(labelled, self._scores(view, labelled))
+        by_category = bool(shape)
+        follows_shape = self.score is None and view.out.residual_shape != UNKNOWN_SHAPE
+        residual_shape = view.out.residual_shape if follows_shape else ""
+        all_scored = TargetScores.of(labelled, self._scores(view, labelled, residual_shape))
         always_covered = self._always_covered(labelled, all_scored)
-        if by_class:
+        if by_category:
             all_scored, always_covered = all_scored.select(all_scored.in_scope), always_covered[all_scored.in_scope]
         by_row = RowIndex(all_scored, len(view))
 
@@ -113,19 +120,21 @@ class ConformalRule(Rule):
             self._require_rows(counted.row_weights(row_weights), min_rows_conformal(alpha), where)
             overall = counted.threshold(row_weights, alpha)
             thresholds, n_pooled = [overall], 0
-            if by_class:
-                thresholds, n_pooled = self._by_class(view, scored, row_weights, overall, math.prod(shape), where)
+            if by_category:
+                thresholds, n_pooled = self._by_category(view, scored, row_weights, overall, math.prod(shape), where)
             elif math.isinf(overall.value):
                 _require_coverable(counted, row_weights, alpha, labelled.is_regression, where)
             cutoffs = row_weights.new_tensor([threshold.value + threshold.margin for threshold in thresholds])
-            below = scored.scores <= (cutoffs[scored.categories] if by_class else cutoffs)
+            below = scored.scores <= (cutoffs[scored.categories] if by_category else cutoffs)
             note = self._note(view, scored, (below | always_covered[index]) & scored.in_scope, row_weights)
             if n_pooled:
                 note += f" Classes with too few rows share one threshold: there are {n_pooled:,}."
             return thresholds, note
 
         squeezed = labelled.target_axes < view.out.prediction.ndim
-        self._calibrate(view, groups, weights, fit_group, category_shape=shape, squeezed=squeezed)
+        self._calibrate(
+            view, groups, weights, fit_group, category_shape=shape, squeezed=squeezed, residual_shape=residual_shape
+        )
         return self
 
     def __call__(self, out: Any, *, groups: Any = None) -> Tensor | Any:  # `Any` is the pair of an interval
@@ -144,7 +153,7 @@ class ConformalRule(Rule):
         threshold, margin = state.per_row(groups, len(view))
         cutoff = threshold + margin
         if has_real_targets(view.out):
-            return self._interval(view, cutoff, margin > 0, state.squeezed)
+            return self._intervals(state, view, cutoff, margin)
         scores, log_p = label_scores(view, self.score)
         _require_same_categories(state, scores)
         if groups is not None:
@@ -156,15 +165,19 @@ class ConformalRule(Rule):
             return view.layout.restore(inside[:, 0] & view.valid.reshape(-1, 1)).to(view.device)
         return (view.layout.restore(inside.movedim(-1, 0)).movedim(0, -1) & view.valid[..., None]).to(view.device)
 
-    def update(self, out: Any, targets: Any, *, groups: Any = None, ignore_index: int | None = None) -> Self:
+    def update(
+        self, out: Any, targets: Any, *, intervals: Any = None, groups: Any = None, ignore_index: int | None = None
+    ) -> Self:
         """Follow drift: widen the sets for each of these rows that they missed, and narrow them a little for each hit.
 
         Coverage over all rows then holds in the long run, whatever the data does and whatever the sizes of the batches.
         That replaces the guarantee for the next row.
 
         Args:
-            out: a result for rows whose targets have arrived.
-            targets: those targets.
+            out: the result that was stored for rows whose targets have now arrived.
+            targets: those targets. One that is still unknown is NaN.
+            intervals: the `(lower, upper)` that the rule gave those rows. Pass them if it has been updated since, as
+                when targets arrive late. Otherwise the misses that count are those of the intervals it would give now.
             groups: each row's group, or one for all, if `fit` had groups.
             ignore_index: a target that is left out. `None` takes the wrapper's.
 
@@ -177,8 +190,11 @@ class ConformalRule(Rule):
             if not len(view):
                 return self
             labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
-            all_scores = self._scores(view, labelled)
-            _require_same_categories(state, all_scores)
+            all_scores = self._scores(view, labelled, state.residual_shape, intervals)
+            if labelled.is_regression:
+                self._require_same_outputs(state, view)
+            else:
+                _require_same_categories(state, all_scores)
             scored = TargetScores.of(labelled, all_scores)
             if self.joint:
                 scored = scored.row_maxima(len(view))
@@ -191,7 +207,9 @@ class ConformalRule(Rule):
             # (1 for a hard label, and the class's probability for a soft one).
             pair = (scored.rows * n_categories + category).unique(return_inverse=True)[1]
             weights = scored.mass / pair.bincount(scored.mass).clamp(min=1)[pair]
-            scores, alpha = scored.scores - state.margin.flatten()[index], complement(self.coverage)
+            # An interval that was given out is the model's, already widened by the threshold of its time.
+            shift = -state.margin if intervals is None else state.threshold
+            scores, alpha = scored.scores + shift.flatten()[index], complement(self.coverage)
             # Gibbs and Candès's step, on the threshold and not on α: asinh(t / unit) += η Σ weight (miss − α).
             # `unit` is the calibration scores' spread, and `tracker` has the past batches' sizes, which set η.
             moved, tracker = track_quantile(state.threshold, state.unit, state.tracker, scores, weights, index, alpha)
@@ -200,18 +218,26 @@ class ConformalRule(Rule):
 
     def _guarantee(self, state: RuleState) -> str:
         what = "all of a row's targets are" if self.joint else "a target is"
-        scope = ", whatever its class" if state.category_shape else ", on average over all rows"
+        scope = ", on average over all rows"
+        if state.category_shape:
+            scope = ", in each output" if self.by == "output" else ", whatever its class"
         if updates := state.n_updates:
             return f"{what} covered {self.coverage:.4g} of the time in the long run{scope}. Updates: {updates:,} rows."
         return f"{what} covered with a chance of at least {self.coverage:.4g}{scope}."
 
     def _category_shape(self, view: ResultView) -> list[int]:
-        """Return the shape of a group's thresholds: [classes] or [labels, 2] by class, and otherwise []."""
+        """Return the shape of a group's thresholds: [classes] or [labels, 2] by class, a row's by output, or []."""
         out, layout = view.out, view.layout
         if has_real_targets(out):
             if self.by == "class":
                 raise OptionError(f'by="class" is for labels, but out has task={out.task!r}. Use groups.')
-            return []
+            if self.by != "output":
+                return []
+            has_one_target = view.likelihood.interval(out, self.coverage)[0].shape != layout.shape  # for all quantiles
+            return list((layout.positions if has_one_target else layout.shape)[1:]) or [1]
+        if self.by == "output" or self.bounds is not None:
+            option = "bounds" if self.bounds is not None else 'by="output"'
+            raise OptionError(f"{option} is for real targets, but out has task={out.task!r}. Leave it out.")
         if self.by == "overall" or self.joint or (self.by is None and layout.one_position_per_row):
             return []
         axis_is_unknown = layout.axis is None and not layout.one_position_per_row and view.likelihood.has_class_axis()
@@ -219,10 +245,20 @@ class ConformalRule(Rule):
             raise OptionError(f"The result does not say which axis of {layout.shape} has the labels. Pass class_dim.")
         return [layout.n_outputs] if is_categorical(out) else [layout.n_outputs, 2]
 
-    def _scores(self, view: ResultView, labelled: Labelled) -> Tensor:
-        if labelled.is_regression:
-            return regression_scores(view, labelled, self.score, self.coverage)
-        return label_scores(view, self.score)[0]
+    def _require_same_outputs(self, state: RuleState, view: ResultView) -> None:
+        if (fitted := tuple(state.category_shape)) != (given := tuple(self._category_shape(view))):
+            raise DataError(f"{self!r} was fitted for rows of shape {fitted}, but is called with rows of {given}.")
+
+    def _scores(self, view: ResultView, labelled: Labelled, residual_shape: str, intervals: Any = None) -> Tensor:
+        """Return the nonconformity scores, (P, L, K). Given `intervals`, a target that is outside scores above 0."""
+        if not labelled.is_regression:
+            if intervals is not None:
+                raise OptionError(f"intervals is for real targets, but out has task={view.out.task!r}. Leave it out.")
+            return label_scores(view, self.score)[0]
+        interval = Interval.of(view, self.score, self.coverage, self.bounds, residual_shape, on_host=True)
+        if intervals is not None:
+            interval = interval.with_ends(intervals)
+        return interval.scores(labelled, view.on_device.prediction.dtype) * view.optimism
 
     def _always_covered(self, labelled: Labelled, scored: TargetScores) -> Tensor:
         """Mark the targets that are the top class, which a set holds whatever its threshold."""
@@ -232,7 +268,7 @@ class ConformalRule(Rule):
         not_top = torch.ones_like(log_p).scatter_(-1, log_p.argmax(-1, keepdim=True), 0)
         return TargetScores.of(labelled, not_top).scores == 0
 
-    def _by_class(
+    def _by_category(
         self, view: ResultView, scored: TargetScores, weights: Tensor, overall: Threshold, count: int, where: str
     ) -> tuple[list[Threshold], int]:
         """Return a threshold for each of `count` categories, and how many had too few rows and share a pooled one."""
@@ -252,9 +288,12 @@ class ConformalRule(Rule):
         indices = scored.categories.argsort().split(scored.categories.bincount(minlength=count).tolist())
         thresholds = [threshold_of(index) for index in indices]
         rare = [category for category, threshold in enumerate(thresholds) if threshold is None]
+        for output, threshold in enumerate(thresholds):
+            if self.by == "output" and threshold and math.isinf(threshold.value):
+                _require_coverable(scored.select(indices[output]), weights, alpha, True, f" of output {output}{where}")
         pooled = overall
         if rare:
-            if self.by == "class":
+            if self.by is not None:
                 others = f" (and so for {len(rare) - 1} more)" if len(rare) > 1 else ""
                 row_weights = scored.select(indices[rare[0]]).row_weights(weights)
                 self._require_rows(row_weights, needed, f" of {_category_name(view, rare[0])}{others}{where}")
@@ -263,19 +302,14 @@ class ConformalRule(Rule):
             pooled = threshold_of(pool) or overall._replace(value=highest)
         return [threshold or pooled for threshold in thresholds], len(rare)
 
-    def _interval(self, view: ResultView, cutoff: Tensor, has_margin: Tensor, squeezed: bool) -> tuple[Tensor, Tensor]:
-        """Widen the model's interval by cutoff × σ at both ends, on the result's device.
-
-        The ends round in proportion to their size, not to σ, so a margin for ties gains a few float32 ulps of |lower|.
-        A rule without a margin, such as one saved before there were any, gets no such slack.
-        """
-        lower, upper, sigma = model_interval(view, self.score, self.coverage, on_host=False)
-        cutoff, has_margin = (by_row.view(-1, *[1] * (lower.ndim - 1)).to(lower) for by_row in (cutoff, has_margin))
-        widening = cutoff * sigma + has_margin * _RELATIVE_ROUNDING * lower.abs()
-        widening = widening.maximum((lower - upper) / 2)  # a negative threshold narrows it to its middle at most
-        lower = (lower - widening).clamp(min=view.likelihood.min_target)
-        upper = (upper + widening).maximum(lower)  # rounding and the clamp can put the lower end above it
-        if squeezed and lower.shape != view.layout.shape and (axis := view.layout.axis) is not None:
+    def _intervals(self, state: RuleState, view: ResultView, cutoff: Tensor, margin: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the intervals on the result's device. `cutoff` and `margin` are (rows or 1, outputs or 1)."""
+        self._require_same_outputs(state, view)
+        interval = Interval.of(view, self.score, self.coverage, self.bounds, state.residual_shape, on_host=False)
+        row_shape = interval.lower.shape[1:] if state.category_shape else [1] * (interval.lower.ndim - 1)
+        cutoff, margin = (values.view(len(values), *row_shape) for values in (cutoff, margin))
+        lower, upper = interval.widened(cutoff, margin > 0)
+        if state.squeezed and lower.shape != view.layout.shape and (axis := view.layout.axis) is not None:
             return lower.squeeze(axis), upper.squeeze(axis)
         return lower, upper
 
@@ -394,7 +428,9 @@ class RiskRule(Rule):
 
 
 def _category_name(view: ResultView, category: int) -> str:
-    """Name a category, which is a class, or 2 × a binary label + its value."""
+    """Name a category, which is an output, a class, or 2 × a binary label + its value."""
+    if has_real_targets(view.out):
+        return f"output {category}"
     if is_categorical(view.out) or view.layout.n_outputs == 1:
         return f"class {category}"
     return f"label {category // 2} = {category % 2}"

@@ -1,7 +1,7 @@
 """Nonconformity scores: how badly a possible target suits a prediction. A set holds the targets that score low.
 
 - A class or a binary label y scores −log p(y), or by regularised adaptive prediction sets (RAPS).
-- A real target y scores max(lower − y, y − upper) / σ, around the model's interval, which may be one point.
+- A real target is scored in `intervals.py`.
 
 Shapes: P positions (rows, tokens or pixels), each with L choices among K values. Classification has L = 1 and K
 classes. Binary labels have L labels and K = 2. Regression has L outputs and K = 1.
@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from .._core.labelled import Labelled, is_categorical, log_probabilities
-from .._errors import DataError, OptionError
+from .._errors import DataError
 from .result_view import ResultView, Score
 from .thresholds import Threshold, conformal_threshold, effective_size
 
-_ADAPTIVE = "adaptive"
+ADAPTIVE = "adaptive"
 _FREE_RANKS, _RANK_PENALTY = 5, 0.01  # RAPS's k_reg and λ
 _NO_CATEGORY = -1
 
@@ -30,15 +30,15 @@ def label_scores(view: ResultView, score: Score) -> tuple[Tensor, Tensor]:
     log_p = log_probabilities(view.out, layout)
     if score is None:
         return -log_p * view.optimism, log_p
-    if score == _ADAPTIVE:
+    if score == ADAPTIVE:
         return _raps_scores(log_p), log_p
     values = view.values(score)
     if callable(score) and values.shape == (layout.shape if categorical else (*layout.shape, 2)):
         flat = layout.flatten(values)[:, None] if categorical else layout.flatten(values.movedim(-1, 0)).movedim(0, -1)
         return flat.where(~log_p.isnan(), torch.nan), log_p
-    scale = _checked_scale(view, values)
+    scale = checked_scale(view, values)
     scale = scale.reshape(-1, 1) if categorical else layout.flatten(scale)
-    return _ratio(-log_p * view.optimism, scale[..., None]), log_p
+    return ratio(-log_p * view.optimism, scale[..., None]), log_p
 
 
 def _raps_scores(log_p: Tensor) -> Tensor:
@@ -49,28 +49,7 @@ def _raps_scores(log_p: Tensor) -> Tensor:
     return torch.empty_like(scores).scatter_(-1, order, scores)
 
 
-def model_interval(view: ResultView, score: Score, coverage: float, *, on_host: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the lower and upper ends of the model's interval, and the unit σ in which a threshold widens it."""
-    if score == _ADAPTIVE:
-        raise OptionError(f'score="adaptive" is for classes, but out has task={view.out.task!r}. Leave it out.')
-    lower, upper, variance = view.likelihood.interval(view.out if on_host else view.on_device, coverage)
-    if score is not None:
-        variance = _checked_scale(view, view.values(score)).to(variance)
-        if variance.shape != lower.shape:
-            variance = variance.mean(view.layout.axis, keepdim=True)
-    return lower, upper, variance.sqrt()
-
-
-def regression_scores(view: ResultView, labelled: Labelled, score: Score, coverage: float) -> Tensor:
-    """Return how many units each target lies outside the model's interval, (P, L, 1)."""
-    lower, upper, sigma = model_interval(view, score, coverage, on_host=True)
-    layout = labelled.layout
-    y = layout.restore(labelled.targets)
-    scores = layout.flatten(_ratio((lower - y).maximum(y - upper), sigma)) * view.optimism
-    return scores[:, : layout.n_outputs if lower.shape == y.shape else 1, None]  # quantiles share one target
-
-
-def _checked_scale(view: ResultView, values: Tensor) -> Tensor:
+def checked_scale(view: ResultView, values: Tensor) -> Tensor:
     if (values < 0).any():
         raise DataError(
             f"This score scales the set or the interval, so it cannot be negative, but is {values.min():g}."
@@ -78,7 +57,7 @@ def _checked_scale(view: ResultView, values: Tensor) -> Tensor:
     return view.like_total(values)
 
 
-def _ratio(numerator: Tensor, scale: Tensor) -> Tensor:
+def ratio(numerator: Tensor, scale: Tensor) -> Tensor:
     """Divide, with 0 / 0 = 0."""
     return (numerator / scale).where((numerator != 0) | scale.isnan(), 0)
 
@@ -88,7 +67,7 @@ class TargetScores(NamedTuple):
 
     rows: Tensor
     categories: Tensor
-    """The class, or 2 × the label + its value. A target that is out of scope has none, and an infinite score."""
+    """The class, 2 × the label + its value, or the output. A target out of scope has none, and an infinite score."""
     scores: Tensor
     mass: Tensor
     """The target's probability of that category, which is 1 for a hard label."""
@@ -101,6 +80,8 @@ class TargetScores(NamedTuple):
         position, label, value = used = mass.nonzero(as_tuple=True)
         outside = labelled.out_of_scope.nonzero()[:, 0]
         positions_per_row = len(mass) // len(labelled.out)
+        if labelled.is_regression:
+            label = position % positions_per_row * scores.shape[1] + label
         if rows := (position[scores[used].isnan()] // positions_per_row).unique().tolist():
             raise DataError(f"The score is NaN in {len(rows)} held-out rows, first in row {rows[0]}.")
         return cls(

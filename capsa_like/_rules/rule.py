@@ -215,8 +215,9 @@ def _name_of(value: Any) -> str:
 
 
 @registry.stored_as(
-    "threshold", "margin", "unit", "groups", "weighted", "cells", "notes", "novelty", "default", "squeezed", "updates"
-)
+    "threshold", "margin", "unit", "groups", "weighted", "cells", "notes", "novelty", "default", "squeezed", "updates",
+    "residual_shape",
+)  # fmt: skip
 @dataclass(frozen=True)
 class RuleState:
     """A fitted rule. Its three tensors are (groups, categories).
@@ -230,7 +231,7 @@ class RuleState:
     groups: list[Group] | None = None
     weighted: bool = False
     category_shape: Sequence[int] = ()
-    """[classes] or [labels, 2]. It is empty if a group has one threshold."""
+    """[classes], [labels, 2], or the shape of a row's real targets. It is empty if a group has one threshold."""
     notes: Sequence[str] = ()
     uses_novelty: bool = False
     """Whether `AbstentionRule`'s score includes `novelty`."""
@@ -240,6 +241,8 @@ class RuleState:
     """Whether `ConformalRule`'s targets lacked the prediction's axis of outputs, so that its intervals do too."""
     n_updates: int = 0
     """The number of rows that `ConformalRule.update` has had."""
+    residual_shape: str = ""
+    """The results' `residual_shape`, which `ConformalRule`'s intervals follow. If it is empty, they are symmetric."""
     tracker: Tracker | None = None
     signature: Signature = Signature("")
 
@@ -258,7 +261,7 @@ class Rule(Calibrated[RuleState], abstract=True):
 
     @property
     def threshold_(self) -> Any:
-        """The threshold on the rule's score: a number, or a tensor by class. With groups, a dict of those."""
+        """The threshold on the rule's score: a number, or a tensor by class or output. Groups give a dict of those."""
         state = self._fitted()
         by_group = [
             row.view(state.category_shape).clone() if state.category_shape else float(row) for row in state.threshold

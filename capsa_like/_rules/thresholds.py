@@ -6,6 +6,7 @@
 """
 
 import math
+import sys
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple, Self
@@ -52,6 +53,8 @@ def _tie_margin(scores: Tensor, threshold: float) -> float:
     """
     if math.isinf(threshold):
         return 0.0
+    if threshold == 0:  # which has no size of its own to take a share of
+        return max(_ROUNDING * float(scores[scores.isfinite()].abs().mean()), sys.float_info.min)
     rounding, distances = _ROUNDING * abs(threshold), (scores - threshold).abs()
     if (distances <= rounding).sum() < max(3, len(scores) / 200):
         return rounding

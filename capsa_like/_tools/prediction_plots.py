@@ -28,8 +28,9 @@ from .._errors import (
     check_positive,
     import_extra,
 )
+from .._kernel.distributions import UNKNOWN_SHAPE
 from .._kernel.output import UncertaintyOutput, with_row_axis
-from .._likelihoods.likelihood import is_out_of_scope
+from .._likelihoods.likelihood import is_out_of_scope, likelihood_of
 from .canvas import FittedRule, axes_or_new, free_colour, label_axes, legend_labels, mark_of, score_label
 
 if TYPE_CHECKING:
@@ -49,20 +50,25 @@ def plot_bands(
     output: int | None = None,
     ax: "Axes | None" = None,
     rule: FittedRule | None = None,
+    row: int | None = None,
+    history: tuple[Any, Any] | None = None,
 ) -> "Axes":
-    """A regression along `x`, with the Gaussian intervals of `total` and of `epistemic`.
+    """A regression along `x`, or one row's forecast along its steps, with the intervals of `total` and of `epistemic`.
 
-    The outer band says where a target should lie, and the inner one how unsure the prediction itself is.
+    The outer band says where a target should lie. It is from `out.quantile`, so it can be skewed. The inner one is
+    Gaussian, and says how unsure the prediction itself is.
 
     Args:
-        x: one number for each row of `out`, in any order.
+        x: one number for each row of `out`, in any order. With `row`, one for each step.
         out: a wrapper's result for a regression.
         targets: those rows' targets. They are drawn, and the legend has the share that is inside the outer band.
         train: the training points to draw, as `(x, targets)`, with one number of `x` for each.
         level: the chance that each interval stands for.
-        output: which of a row's outputs to draw, if it has several.
+        output: which of a row's outputs to draw, if it has several. With `row`, which of a step's.
         ax: the axes to draw on. `None` makes new ones.
         rule: a fitted `ConformalRule`. The ends of its intervals are drawn.
+        row: the row to draw as a forecast, whose steps are on axis 1 of `out`. `targets` may be that row's alone.
+        history: the series before the forecast, as `(x, values)`, which is drawn as a line.
 
     Returns:
         The axes.
@@ -82,60 +88,84 @@ def plot_bands(
     if not has_real_targets(result):
         raise OptionError(f"Bands are for regression, but out has task={result.task!r}. Use plot_decomposition.")
     require_means(result, "plot_bands")
-    if len(x) != len(result):
-        raise DataError(f"x needs one number for each of {len(result)} rows, but has {len(x)}.")
-    n_outputs = result.prediction[0].numel()
-    output = _check_index("output", output, n_outputs)
-    z = NormalDist().inv_cdf((1 + check_fraction("level", level)) / 2)
+    if row is not None:
+        row = _check_index("row", row, len(result))
+
+    def points_of(values: Tensor) -> Tensor:
+        """Reshape a field to (points, outputs), where the points are the rows or one row's steps."""
+        return flatten_rows(values if row is None else torch.atleast_1d(values[row])).cpu()
+
+    valid = points_of(valid_mask(result))
+    n_points, n_outputs = valid.shape
+    if len(x) != n_points:
+        points = "rows (for the steps of a forecast, pass row)" if row is None else "steps"
+        raise DataError(f"x needs one number for each of {n_points} {points}, but has {len(x)}.")
+    output, order = _check_index("output", output, n_outputs), x.argsort()
+    tail = (1 - check_fraction("level", level)) / 2
     if mark := mark_of(rule, out):
         mark.require_decision("plot_bands", "sets")
-    if train is not None and not (isinstance(train, tuple | list) and len(train) == 2):
-        raise WrongTypeError(f"train must be a pair, (x, targets), but it is a {type(train).__name__}.")
-    order, valid = x.argsort(), flatten_rows(valid_mask(result))
 
     def curve(values: Tensor) -> np.ndarray:
         """Take the chosen output of a field, in the order of `x` and with NaN at padding."""
-        return flatten_rows(values).cpu().double().where(valid, torch.nan)[order, output].numpy(force=True)
+        return points_of(values).double().where(valid, torch.nan)[order, output].numpy(force=True)
 
-    def target_column(values: Any, rows: int, what: str) -> Tensor:
+    def target_column(values: Any, count: int, what: str) -> Tensor:
         """Take the chosen output of the user's targets, with NaN where they are ignored or out of scope."""
         y = to_tensor(values, what).to("cpu", torch.float64)
-        if y.shape[:1] != (rows,) or y.numel() not in (rows, rows * n_outputs):
-            raise DataError(f"{what} have shape {tuple(y.shape)}, for {rows} rows of {n_outputs} outputs.")
+        if y.shape[:1] != (count,) or y.numel() not in (count, count * n_outputs):
+            raise DataError(f"{what} have shape {tuple(y.shape)}, for {count} points of {n_outputs} outputs.")
         y = flatten_rows(y).expand(-1, n_outputs)[:, output]
         if result.ignore_index is not None:
             y = y.masked_fill(y == result.ignore_index, torch.nan)
         return y.masked_fill(is_out_of_scope(y), torch.nan)
 
-    observed = None if targets is None else target_column(targets, len(result), "The targets")[order].numpy()
-    if train is not None:
-        train_x = _check_coordinates(train[0], "train[0]")
-        train = train_x.numpy(), target_column(train[1], len(train_x), "The targets of train").numpy()
-    x, mean = x[order].numpy(), curve(result.prediction)
-    outer, inner = z * curve(result.total) ** 0.5, z * curve(result.epistemic) ** 0.5
+    def series(pair: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise WrongTypeError(f"{name} must be a pair, (x, targets), but it is a {type(pair).__name__}.")
+        at = _check_coordinates(pair[0], f"{name}[0]")
+        return at.numpy(), target_column(pair[1], len(at), f"The targets of {name}").numpy()
+
+    observed = None
+    if targets is not None:
+        targets = to_tensor(targets, "The targets")
+        if row is not None and targets.shape == result.prediction.shape:
+            targets = points_of(targets)
+        observed = target_column(targets, n_points, "The targets")[order].numpy()
+    train = None if train is None else series(train, "train")
+    history = None if history is None else series(history, "history")
+    likelihood = likelihood_of(result)
+
+    def gaussian_band(variance: Tensor) -> list[Tensor]:
+        half_width = NormalDist().inv_cdf(1 - tail) * variance.sqrt()
+        return [(result.prediction - half_width).clamp(min=likelihood.min_target), result.prediction + half_width]
+
+    has_quantiles = likelihood.has_distribution and result.residual_shape != UNKNOWN_SHAPE
+    outer = result.quantile([tail, 1 - tail]).unbind(-1) if has_quantiles else gaussian_band(result.total)
+    x, (lower, upper), inner = x[order].numpy(), map(curve, outer), map(curve, gaussian_band(result.epistemic))
 
     ax = axes_or_new(ax)
     colour = free_colour(ax, result.method)
-    ax.plot(x, mean, color=colour, label="prediction")
-    for name, half_width, alpha in (("total", outer, 0.15), ("epistemic", inner, 0.35)):
-        text = f"{100 * level:g}% of {name}"
-        ax.fill_between(x, mean - half_width, mean + half_width, color=colour, alpha=alpha, linewidth=0, label=text)
+    ax.plot(x, curve(result.prediction), color=colour, label="prediction")
+    for name, band, alpha in (("total", (lower, upper), 0.15), ("epistemic", inner, 0.35)):
+        ax.fill_between(x, *band, color=colour, alpha=alpha, linewidth=0, label=f"{100 * level:g}% of {name}")
     if observed is not None:
-        inside, outside = (abs(observed - mean) <= outer).sum(), (abs(observed - mean) > outer).sum()  # NaN is neither
-        text = f"targets: {inside / (inside + outside):.1%} inside" if inside + outside else "targets"
+        inside = ((lower <= observed) & (observed <= upper))[~np.isnan(observed + lower)]
+        text = f"targets: {inside.mean():.1%} inside" if len(inside) else "targets"
         ax.scatter(x, observed, s=12, facecolor="white", edgecolor="black", linewidths=0.7, label=text)
     if train is not None:
         ax.scatter(*train, s=7, color="black", linewidths=0, zorder=1.5, label="training points")
+    if history is not None:
+        ax.plot(*(values[history[0].argsort()] for values in history), color="black", linewidth=1, label="history")
     if mark and rule is not None:
         for bound, label in zip(rule(out), (mark.rule, None), strict=True):
             ax.plot(x, curve(bound), color=colour, linestyle="-.", linewidth=1.2, label=label)
-    return label_axes(ax, "x", "target")
+    return label_axes(ax, "x" if row is None else "step", "target")
 
 
 def _check_coordinates(x: Any, name: str) -> Tensor:
     x = to_tensor(x, f"The values of {name}").to("cpu", torch.float64)
     if not x.ndim or not x.numel() or x.numel() != len(x):
-        raise DataError(f"{name} needs one number for each row, but has shape {tuple(x.shape)}.")
+        raise DataError(f"{name} needs one number for each row or step, but has shape {tuple(x.shape)}.")
     return x.flatten()
 
 
