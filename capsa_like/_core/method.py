@@ -104,6 +104,10 @@ class Method:
         """Learn from the data. `noise` is a regression's variance, (C,), or `None` if the method must estimate it."""
         raise NotImplementedError
 
+    def fit_few_rows(self, fit: Fit, data: Data, n_targets: int) -> Fit | None:
+        """Return a regression's fit whose `epistemic` does not rest on the residuals, if the method has one."""
+        return None
+
     def last_layer(self, fit: Fit) -> LastLayerSpec | None:
         """Return the last layer that the method varies, if it varies no other."""
         return None

@@ -20,6 +20,7 @@ from .._errors import ModelError
 from .._likelihoods.loss import Hessian
 from .._runtime import budgets
 from .._runtime.budgets import chunks
+from .._runtime.ranks import Ranks
 from .posterior import GGN, Eigen, JointGGN, Standardisation, eigh
 
 CURVATURES: dict[str, type["Curvature"]] = {}
@@ -36,6 +37,8 @@ class Curvature:
     passes: ClassVar[int] = 1
     joint: ClassVar[bool] = False
     """Whether one sum couples all blocks, and so needs their exact, dense Jacobians."""
+    has_closed_form: ClassVar[bool] = True
+    """Whether it has `add_features`. If not, a linear last layer goes through autodiff too."""
     follows_shifts: ClassVar[bool] = True
     """Whether the sums determine those of shifted features."""
     decomposition: ClassVar[type[GGN]] = GGN
@@ -73,6 +76,11 @@ class Curvature:
     def totals(self) -> list[Tensor]:
         """Return all running sums, so that those of other ranks can be added in place."""
         return [self.total]
+
+    @staticmethod
+    def merge(sums: Sequence["Curvature"], ranks: Ranks) -> None:
+        """Add the other ranks' sums to those of `for_blocks`."""
+        ranks.all_reduce("the curvature", [total for curvature in sums for total in curvature.totals()])
 
     def standardise(self, standardisation: Standardisation) -> None:
         """Turn a last layer's sums into those of the standardised features."""

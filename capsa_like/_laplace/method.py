@@ -21,12 +21,13 @@ from .._data.data import Data
 from .._errors import ModelError, NoFastRule, TooLargeError
 from .._kernel.decomposition import Family
 from .._model.inputs import Inputs
-from .._model.parameters import select_parameters
+from .._model.parameters import parameters_of, select_parameters
 from .._model.task import Task
 from .._runtime.budgets import require_free
 from .curvatures import CURVATURES, KFAC, Diagonal
 from .gradients import Gradients, LastLayerGradients, NetworkGradients
 from .last_layer import LastLayerCollector, LastLayerState
+from .lowrank import LowRank, max_rank
 from .network import NetworkCollector, NetworkState
 from .posterior import LaplaceState, Posterior
 from .predictive import LastLayerPredictor, Link, NetworkPredictor, TracedBlocks
@@ -70,12 +71,29 @@ class Laplace(Method):
         fit = Fit(task, noise, state=collected.state(solution, log_evidence))
         return FitResult(fit, collected.training_residuals, collected.validation_residuals)
 
+    def fit_few_rows(self, fit: Fit, data: Data, n_targets: int) -> Fit | None:
+        """Take the exact posterior over all layers, if the options leave that open and the targets fit the rank.
+
+        It is a Gaussian process with the model's tangent kernel, so away from the rows it returns to its prior.
+        """
+        chosen = [self.options[name] for name in ("layers", "curvature")]
+        if chosen not in (["last", None], ["all", None], ["all", LowRank.name]):
+            return None
+        if self.options["prior_precision"] is not None or self.options["backend"] != "native":
+            return None
+        names, parameters = select_parameters(self.model, [""]), parameters_of(self.model)
+        n_weights = sum(parameters[name].numel() for name in names)
+        if n_targets > max_rank(n_weights) or not data.is_repeatable:
+            return None
+        options = {**self.options, "layers": "all", "curvature": LowRank.name, "prior_precision": "evidence"}
+        return Laplace(self.model, options).fit(fit.task, data, None, fit.noise).fit
+
     def _collector(self, task: Task, data: Data) -> Collector:
         """Return the closed form for a linear last layer, and autodiff for all else. Either chooses the curvature."""
         model, runner, options, layers = self.model, self.runner, self.options, self.options["layers"]
         if layers != "last":
             names = select_parameters(model, [""] if layers == "all" else layers)
-        elif options["backend"] != "native":
+        elif options["backend"] != "native" or not CURVATURES[options["curvature"] or "full"].has_closed_form:
             names = find_last_layer(model, runner, data.preview()[0].inputs).parameters
         else:
             try:
@@ -158,6 +176,7 @@ class Laplace(Method):
     def require_exportable(self, fit: Fit[LaplaceState]) -> None:
         if isinstance(fit.state, NetworkState):
             raise ModelError(
-                "Laplace can be exported only on a linear last layer, with layers='last' and backend='native'. This "
-                "fit needs backward passes through the model. Use save and load, or an influence bootstrap."
+                "Laplace can be exported only on a linear last layer, with layers='last' and backend='native', and not "
+                "under curvature='lowrank'. This fit needs backward passes through the model: see summary(). Use save "
+                "and load, or an influence bootstrap."
             )

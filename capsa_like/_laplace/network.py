@@ -175,7 +175,7 @@ class NetworkCollector:
                     self._backpack.add(sums, part.inputs, reading.layout, present, hessian, add_natively)
         if statistics is not None:
             statistics.finish()
-        data.ranks.all_reduce("the curvature", [total for curvature in sums for total in curvature.totals()])
+        self.curvature.merge(sums, data.ranks)
         return set(data.ranks.gather_lists("the parameters", reached))
 
     def _pass_without_gradients(self, data: Data) -> "PassStatistics":

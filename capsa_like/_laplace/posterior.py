@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from .._autodiff.jacobians import BlockBasis
+from .._autodiff.jacobians import BlockBasis, Jacobian
 from .._kernel.covariance import Covariance, DenseCovariance, EigenCovariance, safe_sqrt
 from .._runtime import budgets
 from .._runtime.budgets import chunks, map_chunks
@@ -110,6 +110,10 @@ class Factor:
         if self.basis.prior_scale is not None:
             gradients = self.basis.prior_scale * gradients
         return self.model_weights(self.times(self.variances, gradients))
+
+    def output_covariance(self, jacobian: Jacobian, size: int) -> Tensor:
+        """Return J Σ Jᵀ within each run of `size` outputs, (B, K / size, size, size)."""
+        return jacobian.output_covariance(self.basis, self.variances, size)
 
     def preactivation_covariance(self, features: Tensor, *, square: bool = True) -> Covariance:
         """Return the covariance of W a, for a last layer's weights W (Z, D) and each a of `features`, (P, D).
@@ -295,7 +299,7 @@ class JointGGN(GGN):
         deltas = [self.best_precision(squared_norms)] * len(squared_norms)
         for _ in range(100):
             _, values, vectors = self._whitened(deltas)
-            determined = (vectors.square() @ (values / (values + 1))).split(self.block_sizes)
+            determined = (vectors.square() @ (values / (values + 1)).to(vectors)).split(self.block_sizes)
             gammas, previous = torch.stack([part.sum() for part in determined]).tolist(), deltas
             deltas = [
                 gamma / norm if norm and gamma > 1e-9 else delta
@@ -309,10 +313,14 @@ class JointGGN(GGN):
         """Return the prior's standard deviation s, (N, 1), and the eigenvalues and eigenvectors of s H s."""
         values, vectors, _ = self.eigens[0]
         assert vectors is not None
-        std = torch.cat([values.new_full((n, 1), d**-0.5) for n, d in zip(self.block_sizes, deltas, strict=True)])
+        std = self._prior_std(deltas)
         if len(set(deltas)) == 1:
             return std, self.scale / deltas[0] * values.flatten(), vectors[0]
         return std, *eigh(self.scale * std * self._matrix * std.T)
+
+    def _prior_std(self, deltas: Sequence[float]) -> Tensor:
+        like = self.eigens[0].values
+        return torch.cat([like.new_full((n, 1), d**-0.5) for n, d in zip(self.block_sizes, deltas, strict=True)])
 
     @cached_property
     def _matrix(self) -> Tensor:

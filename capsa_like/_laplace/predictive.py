@@ -310,7 +310,7 @@ class NetworkPredictor:
             total = outputs.new_zeros(trace.examples, runs.stop - runs.start, size, size)
             for factor, jacobian in zip(posterior.factors, self.traced.jacobians(trace, cotangents), strict=True):
                 if jacobian is not None:
-                    total = total + jacobian.output_covariance(factor.basis, factor.variances, size)
+                    total = total + factor.output_covariance(jacobian, size)
             parts.append(total)
         return torch.cat(parts, 1).flatten(0, 1)
 

@@ -91,6 +91,8 @@ BATCHBALD_OUTCOMES = 1000  # outcomes of the labels chosen so far. More are samp
 # Sizes past which a cheaper form is taken, or the work is refused.
 DENSE_PARAMETERS = 1024  # parameters up to which the curvature is dense by default
 DENSE_PARAMETERS_ON_TOKENS = 128  # the same on tokens or pixels, where a call pays at each position
+SKETCH = 2**27  # the directions of "lowrank" × its weights, unless that leaves a rank outside the next line's
+MIN_SKETCH_RANK, MAX_SKETCH_RANK = 64, 512
 EKFAC_PARAMETERS = 2**20  # parameters past which the default is KFAC
 DENSE_HEAD_FACTOR = 2048  # outputs of a last layer, past which its factor G is diagonal
 DENSE_FACTOR = 5000  # the width past which any other Kronecker factor is diagonal

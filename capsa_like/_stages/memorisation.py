@@ -57,6 +57,10 @@ _FEW_TARGETS, _ENOUGH_TARGETS = 16, 100  # of an output, between which the tests
 _TANGENT_OPTIMISM, _MATERN_OPTIMISM = 5, 24  # in rows: the best LOO error on n rows is about 1 + this / n times too low
 
 
+class UnknownNoiseError(DataError):
+    """The training residuals cannot tell the model's error on new rows."""
+
+
 @dataclass(frozen=True)
 class TrainingRows:
     """Distinct training rows with a method's results. The tensors are (N, positions, C), in float64 on the CPU."""
@@ -114,7 +118,7 @@ def error_on_new_rows(
     if n_rows == 1:
         if n_targets > 1 or stated_noise is not None:
             return None
-        raise DataError(
+        raise UnknownNoiseError(
             "The training data has one distinct row, which cannot tell how far the model will miss on others. Pass "
             "more rows, or validation data that it was not trained on."
         )
@@ -170,7 +174,7 @@ def error_on_new_rows(
     if stated_noise is not None:
         baseline_fails &= baseline / share_present > max_chance_ratio(n_rows) * stated_noise.cpu()
     if not is_tabular and (memorised & baseline_fails & (ratio > 1.5)).any():
-        raise DataError(
+        raise UnknownNoiseError(
             "The model has memorised its training targets, or they are too few to show that it has not. So its "
             "residuals there say nothing of its error on new rows, and no simpler model of these inputs can tell it. "
             "Pass validation data that it was not trained on."

@@ -1,6 +1,7 @@
 """Corrections to the one noise variance that a method finds for each output of a regression.
 
 - A model that has memorised its training rows gets the noise to expect on new rows (`memorisation.py`).
+- Where nothing can tell that noise, the method may make a fit that does without it (`Method.fit_few_rows`).
 - Noise that varies along a row, as over the steps of a forecast, gets a factor for each position.
 - A stated `noise_std` says how exact the targets are, not how good the model is. The model's error beyond it, the
   misfit, is added to `epistemic`.
@@ -19,12 +20,12 @@ from .._core.method import NOTHING_NEEDED, Method, check_data, residuals_and_epi
 from .._core.stage import Readings, Stage
 from .._data.checks import RowSample
 from .._data.data import Data, Role
-from .._errors import DataError
+from .._errors import DataError, ModelError, TooLargeError
 from .._kernel.covariance import safe_sqrt
 from .._kernel.output import UncertaintyOutput
 from .._likelihoods.noise import fit_extra_variance
 from .._runtime.state import stored
-from .memorisation import can_memorise, error_on_new_rows, interpolated_inputs, predict_training_rows
+from .memorisation import UnknownNoiseError, can_memorise, error_on_new_rows, interpolated_inputs, predict_training_rows
 
 
 @stored("noise factor")
@@ -39,6 +40,12 @@ class NoiseFactor:
 class Misfit:
     variance: Tensor
     """The model's mean squared error beyond the stated noise and the method's `epistemic`, (C,)."""
+
+
+@stored("few rows")
+@dataclass(frozen=True)
+class FewRows:
+    """Marks a fit that `Method.fit_few_rows` made."""
 
 
 class NoiseCorrection(Stage):
@@ -67,10 +74,20 @@ class NoiseCorrection(Stage):
         return replace(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
 
     def summary(self, fit: Fit) -> str | None:
-        if (misfit := fit.stage_state(Misfit)) is None:
-            return None
+        if (note := few_rows_note(fit)) is not None or (misfit := fit.stage_state(Misfit)) is None:
+            return note
         sizes = ", ".join(f"{std:.3g}" for std in misfit.variance.sqrt().tolist())
         return f"Misfit: the model errs by more than noise_std, so epistemic includes a standard deviation of {sizes}."
+
+
+def few_rows_note(fit: Fit) -> str | None:
+    """Return the line of a summary which says that the fit, or a member's, is one for few rows."""
+    if not any(part.stage_state(FewRows) for part in (fit, *fit.parts)):
+        return None
+    return (
+        'Few rows: their residuals cannot tell the error on new ones, so fit took curvature="lowrank" over all layers. '
+        "Its epistemic includes any noise, and is usually too wide. Pass validation for narrower intervals."
+    )
 
 
 def correct_noise(method: Method, result: FitResult, data: Data, validation: Data | None) -> Fit:
@@ -86,7 +103,10 @@ def correct_noise(method: Method, result: FitResult, data: Data, validation: Dat
         return _with_noise_by_position(correct_for_memorisation(method, result, data), result.training.sums_by_position)
     if method.options.get("prior_precision") is not None:  # the user has stated the whole Bayesian model
         return fit
-    misfit = _find_misfit(method, fit, result.training.rows, data, validation)
+    try:
+        misfit = _find_misfit(method, fit, result.training.rows, data, validation)
+    except UnknownNoiseError as error:
+        return _fit_few_rows(method, result, data, error)
     return fit.with_stage_state(Misfit(misfit.to(fit.noise))) if misfit is not None and misfit.any() else fit
 
 
@@ -99,9 +119,11 @@ def correct_for_memorisation(method: Method, result: FitResult, data: Data) -> F
     if (rows := predict_training_rows(sample, method, fit)) is None:
         return fit
     claimed = rows.aleatoric.mean((0, 1))
-    expected = data.ranks.from_rank_zero(
-        "the noise", error_on_new_rows(model, method.runner, fit.task, rows, sample, stated_noise=None)
-    )
+    try:
+        expected = error_on_new_rows(model, method.runner, fit.task, rows, sample, stated_noise=None)
+    except UnknownNoiseError as error:
+        return _fit_few_rows(method, result, data, error)
+    expected = data.ranks.from_rank_zero("the noise", expected)
     if expected is None or (expected <= claimed).all():
         return fit
     if fit.noise is None:  # the model predicts its own noise
@@ -115,6 +137,19 @@ def correct_for_memorisation(method: Method, result: FitResult, data: Data) -> F
             "can be read only once. Pass validation data, noise_std, or a DataLoader, a Dataset or a list of batches."
         )
     return method.fit(fit.task, data, validation=None, noise=noise).fit
+
+
+def _fit_few_rows(method: Method, result: FitResult, data: Data, refusal: UnknownNoiseError) -> Fit:
+    """Return the method's fit for rows whose residuals say nothing, or raise `refusal` if it has none."""
+    if (sample := result.training.rows) is None:
+        raise refusal
+    try:
+        fit = method.fit_few_rows(result.fit, data, sample.targets)
+    except (ModelError, TooLargeError) as error:
+        raise refusal from error
+    if fit is None:
+        raise refusal
+    return fit.with_stage_state(FewRows())
 
 
 def with_mean_corrections(fit: Fit, members: Sequence[Fit]) -> Fit:

@@ -10,12 +10,14 @@ from .._core.fit import Fit
 from .._errors import NotFittedError, OptionError, check_choice, check_integer, check_positive
 from .._laplace.curvatures import CURVATURES
 from .._laplace.last_layer import LastLayerState
+from .._laplace.lowrank import LowRankFactor, max_rank
 from .._laplace.method import Laplace
 from .._laplace.network import NetworkState
 from .._model.inputs import Inputs
 from .._model.parameters import parameters_by_layer, parameters_of
 from .._runtime.state import tensors_in
 from .._sampling.ensemble import Nested
+from .._stages.noise import few_rows_note
 from .base import Wrapper
 from .nest import POST_HOC, CurvatureName, Layers, Level, SharedOptions, checked_layers
 
@@ -31,7 +33,7 @@ class LaplaceWrapper(Wrapper):
     Args:
         model: a trained module, which is never changed, or a wrapper that has trained members.
         curvature: the form of Σ: "full", "ekfac", "kfac" or "diagonal". `None` takes the first of these that is cheap
-            at the model's size.
+            at the model's size. "lowrank" keeps the top 64 to 512 directions of "full", for few rows and many weights.
         layers: the weights that are uncertain: "last", "all", or a list of module names. Frozen parameters are left
             out, unless all of a layer's are frozen.
         prior_precision: δ. `None` is automatic, uses `validation` if `fit` has it, and may improve between releases. Or
@@ -64,6 +66,8 @@ class LaplaceWrapper(Wrapper):
 
         "ekfac": George, Laurent, Bouthillier, Ballas and Vincent (2018), Fast Approximate Natural Gradient Descent in a
         Kronecker-factored Eigenbasis.
+
+        "lowrank": Brand (2002), Incremental Singular Value Decomposition of Uncertain Data with Missing Values.
     """
 
     def __init__(
@@ -175,7 +179,11 @@ def _summary(method: Any, fit: Fit) -> str:
     sizes = {name: parameter.numel() for name, parameter in parameters_of(method.model).items()}
     if isinstance(fit.state, LastLayerState):
         return _table([_last_layer_line(fit.state, method.predictor(fit).layer)], sizes)
-    return _table(list(_block_lines(fit.state, sizes)), sizes)
+    lines = [_table(list(_block_lines(fit.state, sizes)), sizes)]
+    if isinstance(factor := fit.state.posterior.factors[0], LowRankFactor):
+        rank, n_weights = factor.directions.shape
+        lines.append(f"Rank: {rank} of at most {max_rank(n_weights)}. All other directions keep the prior.")
+    return "\n".join(filter(None, [*lines, few_rows_note(fit)]))
 
 
 def _last_layer_line(state: LastLayerState, layer: LastLayer) -> _Line:

@@ -42,7 +42,7 @@ from .._sampling.ensemble import InnerFits, ListedEnsemble, MethodFactory, Neste
 from .._stages.noise import NoiseCorrection
 
 Layers = Literal["last", "all"] | list[str] | tuple[str, ...]
-CurvatureName = Literal["full", "ekfac", "kfac", "diagonal"]
+CurvatureName = Literal["full", "ekfac", "kfac", "diagonal", "lowrank"]
 Init = Literal["fresh", "trained"]
 
 

@@ -136,7 +136,7 @@ def test_memorised_images_are_refused_until_the_noise_is_known():
     x, y = torch.randn(80, 1, 24, 24), torch.randn(80, 1)
     model = trained(nn.Sequential(nn.Flatten(), mlp(576, 8)), x[:50], y[:50], F.mse_loss, lr=0.003)
     with pytest.raises(CapsaError, match=r"memorised.*validation"):
-        LaplaceWrapper(model).fit(x[:50], y[:50])
+        LaplaceWrapper(model, curvature="full").fit(x[:50], y[:50])
     assert LaplaceWrapper(model).fit(x[:50], y[:50], validation=(x[50:], y[50:])).noise_std_ > 0.1
     assert LaplaceWrapper(model, noise_std=1).fit(x[:50], y[:50]).noise_std_ == 1
 

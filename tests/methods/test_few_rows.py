@@ -78,7 +78,7 @@ def test_a_linear_model_on_few_rows_gets_its_leave_one_out_error():
 
 def test_one_row_is_refused():
     with pytest.raises(cl.CapsaError, match="one distinct row.*validation"):
-        cl.LaplaceWrapper(network(2)).fit(*simulated(1))
+        cl.LaplaceWrapper(network(2), curvature="full").fit(*simulated(1))
 
 
 @pytest.mark.parametrize("kind", ["laplace", "dropout"])
