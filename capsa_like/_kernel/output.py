@@ -64,7 +64,7 @@ class UncertaintyOutput:
         aleatoric: the noise in the target, which more data would not remove.
         epistemic: the disagreement between draws, which more data would reduce.
         components: `epistemic` by source: "posterior", "bootstrap", "dropout" or "seeds", or "model" for a bare model.
-            Nested wrappers have several, which sum to `epistemic`.
+            Nested wrappers have several, and calibration can add "misfit" and "extrapolation". They sum to `epistemic`.
         prediction_std: the standard deviation of `prediction` over draws.
         task: the task's name, such as "classification".
         corrected_components: unbiased estimates of "resampling" and "seeds" where there are both, and otherwise empty.

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
 from .._kernel.distributions import NegativeBinomial
-from .._kernel.distributions import negative_binomial_nll as negative_binomial_nll
 from .._kernel.output import UncertaintyOutput
 from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
