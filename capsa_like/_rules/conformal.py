@@ -212,7 +212,9 @@ class ConformalRule(Rule):
             scores, alpha = scored.scores + shift.flatten()[index], complement(self.coverage)
             # Gibbs and Candès's step, on the threshold and not on α: asinh(t / unit) += η Σ weight (miss − α).
             # `unit` is the calibration scores' spread, and `tracker` has the past batches' sizes, which set η.
-            moved, tracker = track_quantile(state.threshold, state.unit, state.tracker, scores, weights, index, alpha)
+            moved, tracker = track_quantile(
+                state.threshold, state.unit, state.tracker, scores, weights, index, alpha, is_late=intervals is not None
+            )
             self._state = replace(state, threshold=moved, tracker=tracker, n_updates=state.n_updates + len(view))
         return self
 

@@ -24,6 +24,7 @@ _STAKES = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8)  # the shares of its wealth that
 
 _STEP_PER_ROW = 0.05  # of quantile tracking
 _FULL_BATCH = 40  # a larger batch takes the step of this many rows
+_LATE_BATCH = 80  # late misses act as a larger batch does, so they take at most the step of one of this size
 _BATCH_DECAY = 0.9  # of the recent batch size, from one update to the next
 _MAX_OFFSET = 1.0  # of a threshold from its anchor
 _MAX_POSITION = 12.0  # of |asinh(threshold / unit)|
@@ -173,6 +174,8 @@ def track_quantile(
     weights: Tensor,
     index: Tensor,
     alpha: float,
+    *,
+    is_late: bool = False,
 ) -> tuple[Tensor, Tracker]:
     """Move thresholds by one batch of any size: quantile tracking (Angelopoulos, Candès and Tibshirani, 2023).
 
@@ -184,6 +187,7 @@ def track_quantile(
     So each threshold has an anchor, which moves by the smallest step so far, and the threshold stays within a fixed
     offset of it. The anchor is bounded and its steps never grow, so the share of misses over all rows tends to α.
     From above, a threshold is drawn back gradually, so that sets can still widen quickly after one huge batch.
+    With `is_late`, the misses are those of earlier thresholds, and the step is smaller so as not to overshoot.
     """
 
     def sum_by_threshold(values: Tensor) -> Tensor:
@@ -196,8 +200,8 @@ def track_quantile(
     full_batch = torch.full_like(threshold, _FULL_BATCH)
     tracker = tracker or Tracker(position, full_batch, full_batch)
     n_rows, excess = sum_by_threshold(weights), excess_misses(threshold)
-    largest = tracker.largest_batch.maximum(n_rows)
-    recent = (_BATCH_DECAY * tracker.recent_batch).maximum(n_rows).clamp(min=_FULL_BATCH)
+    batch = n_rows.clamp(min=_LATE_BATCH if is_late else _FULL_BATCH)
+    largest, recent = tracker.largest_batch.maximum(batch), (_BATCH_DECAY * tracker.recent_batch).maximum(batch)
     anchor = (tracker.anchor + _STEP_PER_ROW * _FULL_BATCH / largest * excess).clamp(-_MAX_POSITION, _MAX_POSITION)
 
     move = _STEP_PER_ROW * _FULL_BATCH / recent * excess
