@@ -22,6 +22,7 @@ from .._runtime.state import stored
 
 _FEWEST_RESIDUALS = 20
 _TAIL_RESIDUALS = 3  # a quantile with fewer beyond it is extrapolated
+_LEAST_GAUSSIAN_WEIGHT = 1e-3  # so that the quantiles rise even where residuals are tied
 _MAX_SHAPES = 256  # in a row. Past this each channel has one, or else all share one
 _MAX_CORRELATED, _MAX_FACTORS = 2048, 64
 
@@ -96,8 +97,8 @@ def _fitted_shape(batches: Sequence[Tensor], task: Task, *, whole_rows: bool) ->
 def _quantile_function(residuals: Tensor, knots: Tensor) -> Tensor:
     """Estimate the quantiles at the normal scores `knots`, shrunk towards those scores themselves.
 
-    Each is Harrell and Davis's (1982) weighted mean of all the residuals. The Gaussian gets a weight of 1 / A², where
-    A² is Anderson and Darling's statistic: its mean is 1 for Gaussian residuals, and grows with n for any others.
+    Each is Harrell and Davis's (1982) weighted mean of all the residuals. The Gaussian gets a weight of 1 / D², where
+    D is the Anderson-Darling statistic: its mean is 1 for Gaussian residuals, and grows with n for any others.
     """
     n, ordered = len(residuals), residuals.sort().values
     if n < _FEWEST_RESIDUALS:
@@ -113,7 +114,7 @@ def _quantile_function(residuals: Tensor, knots: Tensor) -> Tensor:
     low_slope, high_slope = ((values[i] - values[j]) / (inner[i] - inner[j]) for i, j in ((0, 2), (-1, -3)))
     below, above = knots[knots < inner[0]] - inner[0], knots[knots > inner[-1]] - inner[-1]
     values = torch.cat([values[0] + low_slope * below, values, values[-1] + high_slope * above])
-    return values.lerp(knots, 1 / statistic)
+    return values.lerp(knots, max(statistic**-2, _LEAST_GAUSSIAN_WEIGHT))
 
 
 def _loadings(columns: Tensor) -> Tensor | None:
