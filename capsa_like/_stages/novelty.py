@@ -58,6 +58,7 @@ _MIN_BINS, _MAX_BINS = 4, 32
 _N_OUTSIDE = 4  # values on each side that lie beyond the even bins
 _COLUMN_ROUNDING = 0.005  # of a value, as in bfloat16
 _RANGE_STEPS = 12  # across a column's bins. The distance beyond them is measured in such steps
+_ROWS_PER_STEP = 4  # of the outermost bin's, where that makes the steps shorter: a dense edge is a sharp one
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class Gaussian:
 @stored("novelty histograms")
 @dataclass(frozen=True)
 class Histograms:
-    """A histogram of each column of a table. All fields but `scores` are (columns,).
+    """A histogram of each column of a table. Fields are (columns,), unless they say otherwise.
 
     A column of ids has a bin for each id. Any other has even bins between its extreme quantiles. Each has three more:
     for NaN, for lower values and for higher ones. A bin's score is −log of the share of rows in bins that are as rare.
@@ -122,24 +123,30 @@ class Histograms:
     starts: Tensor
     """Where each column's bins start in `scores`."""
     scores: Tensor
+    """(bins of all columns,)"""
+    edge_counts: Tensor | None = None
+    """The rows in each column's first and last even bin, (2, columns)."""
 
     @classmethod
     def fit(cls, table: Tensor) -> "Histograms":
-        lows, widths, n_bins, scores = zip(*map(_histogram, table.to("cpu", torch.float64).T), strict=True)
+        lows, widths, n_bins, scores, edges = zip(*map(_histogram, table.to("cpu", torch.float64).T), strict=True)
         lengths = torch.tensor(list(map(len, scores)), device=table.device)
         bins = table.new_tensor(lows), table.new_tensor(widths), table.new_tensor(n_bins)
-        return cls(*bins, starts=lengths.cumsum(0) - lengths, scores=torch.cat(scores).to(table))
+        return cls(*bins, lengths.cumsum(0) - lengths, torch.cat(scores).to(table), torch.stack(edges, 1).to(table))
 
     def surprisals(self, table: Tensor) -> Tensor:
         """Return the score of each value, (N, columns). It goes on rising with the distance beyond a column's bins."""
         places = (table - self.lows) / self.widths
-        beyond = (places - self.n_bins).maximum(-places).clamp(min=0).nan_to_num(0, 1e30)
+        below, above = self._steps_per_bin
+        steps = ((places - self.n_bins) * above).maximum(-places * below).clamp(min=0).nan_to_num(0, 1e30)
         scores = self.scores[self.starts + _bin_index(places, self.n_bins)]
-        return scores.add((beyond * self._steps_per_bin).log1p(), alpha=2)
+        return scores.add(steps.log1p(), alpha=2)
 
     @cached_property
-    def _steps_per_bin(self) -> Tensor:
-        return _RANGE_STEPS / self.n_bins
+    def _steps_per_bin(self) -> tuple[Tensor, ...]:
+        """Below and above the bins."""
+        steps = (_RANGE_STEPS / self.n_bins).expand(2, -1)
+        return (steps if self.edge_counts is None else steps.maximum(self.edge_counts / _ROWS_PER_STEP)).unbind()
 
 
 @stored("novelty reference")
@@ -393,8 +400,8 @@ def _mean_log_prob(logits: Tensor, family: Family) -> Tensor:
     return log_p.masked_fill(masked, 0).sum(1, keepdim=True) / (~masked).sum(1, keepdim=True)
 
 
-def _histogram(column: Tensor) -> tuple[float, float, int, Tensor]:
-    """Return the lower edge, the width and the number of a column's even bins, and the scores of all its bins."""
+def _histogram(column: Tensor) -> tuple[float, float, int, Tensor, Tensor]:
+    """Return the lower edge, the width and the number of a column's even bins, all scores, and the edge counts."""
     ordered = column[column.isfinite()].sort().values if column.isfinite().any() else column.new_zeros(1)
     singletons = (ordered.unique_consecutive(return_counts=True)[1] == 1).sum() / len(column)
     if ordered.equal(ordered.round()) and ordered[-1] - ordered[0] < _MAX_IDS and singletons <= _MAX_SINGLETONS:
@@ -415,7 +422,7 @@ def _histogram(column: Tensor) -> tuple[float, float, int, Tensor]:
         counts = counts.maximum(count(column.bfloat16().double()))
     as_rare = torch.searchsorted(rarest_first, counts + 1, right=True)  # a new row would raise its bin's count by 1
     n_rows = torch.cat([rarest_first.new_zeros(1), rarest_first.cumsum(0)])[as_rare]
-    return low, width, n_bins, -((n_rows + 1) / (len(column) + 1)).log()
+    return low, width, n_bins, -((n_rows + 1) / (len(column) + 1)).log(), counts[[2, -2]]
 
 
 def _bin_index(places: Tensor, n_bins: Tensor) -> Tensor:
