@@ -18,7 +18,7 @@ from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, with_fields
 from .._runtime.state import stored
 
-_START, _END = 4.0, 11.0  # the novelties between which w rises
+_START, _END = 3.0, 12.0  # the novelties between which w rises
 EXTRAPOLATION_NOTE = f"Extrapolation: above a novelty of {_START:g}, epistemic grows towards the targets' own variance."
 
 

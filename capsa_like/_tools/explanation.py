@@ -27,7 +27,7 @@ _SIGNAL_NAMES = {
     TEXTURE: "texture",
     COLOURS: "colours",
 }
-_POWER_LAW_START = math.log(100)  # the surprisal past which a tail falls as a power, as a column's does
+_POWER_LAW_START = math.log(20)  # the surprisal past which a tail falls as a power, as a column's does
 
 
 def explain(
@@ -36,7 +36,7 @@ def explain(
     """What is unusual about each row: the signals behind `novelty`, such as each column of a table.
 
     A value is −log of the chance that an in-distribution row looks as unusual in that signal, so 3 is one in 20. Values
-    above about 5 rank the signals, but are not exact chances. They do not add up to `novelty`.
+    above that rank the signals, but are not exact chances. They do not add up to `novelty`.
 
     | name | what is unusual |
     |---|---|

@@ -25,7 +25,7 @@ from .canvas import (
     mark_of,
     score_label,
 )
-from .metrics import Scores, auroc, check_ood_result
+from .metrics import Scores, auroc, check_ood_result, interval_coverage
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -69,15 +69,15 @@ def plot_reliability(
 
         Kuleshov, Fenner and Ermon (2018), Accurate Uncertainties for Deep Learning Using Calibrated Regression.
     """
-    scores = Scores.of(Labelled.of(out, targets))
+    labelled = Labelled.of(out, targets)
+    scores = Scores.of(labelled)
     require_means(out, "plot_reliability")
     if mark := mark_of(rule, out):
         mark.require_score("plot_reliability", ["the level of an interval" if scores.regression else TOP_PROBABILITY])
     metrics = scores.metrics()
     if scores.regression:
         nominal = scores.error.new_tensor([level / 20 for level in range(1, 20)])
-        z_scores = [NormalDist().inv_cdf((1 + level) / 2) for level in nominal.tolist()]
-        observed = torch.stack([(scores.error <= z**2 * scores.uncertainty).double().mean() for z in z_scores])
+        observed = torch.stack([interval_coverage(labelled, level) for level in nominal.tolist()])
         shares = torch.ones_like(nominal)
         xlabel, ylabel = "level of the interval", "share of targets inside it"
         figures = f"{observed[-1]:.1%} inside at 95%"

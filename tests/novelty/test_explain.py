@@ -54,7 +54,7 @@ def test_a_corrupted_column_comes_first(wrapped, column, corrupt):
 
 def test_an_odd_combination_of_usual_values_is_no_columns_fault(wrapped):
     signals = cl.explain(wrapped, torch.tensor([[1.0, -1, 1, 0]]))
-    assert first(signals)[0] == "combination of columns" and signals["combination of columns"] > 7
+    assert first(signals)[0] == "combination of columns" and signals["combination of columns"] > 5
 
 
 def test_values_are_tail_chances(wrapped):

@@ -33,7 +33,7 @@ def fitted(wrapper, x, y):
 
 
 def ray():
-    return torch.linspace(0.3, 12, 40)[:, None] * torch.tensor([1.0, 0.0, 0.0])
+    return torch.linspace(0.3, 20, 40)[:, None] * torch.tensor([1.0, 0.0, 0.0])
 
 
 @pytest.mark.parametrize("kind", ["regression", "forecast", "counts", "heteroscedastic"])
@@ -43,13 +43,13 @@ def test_the_total_follows_the_formula(kind):
     out, axes = wrapped(ray()), (0, 2) if kind == "forecast" else (0,)
     error = y.var(axes, correction=0, keepdim=True) + (out.prediction - y.mean(axes, keepdim=True)).square()
     before = out.aleatoric + out.components["posterior"]
-    weights = [min(1, max(0, (novelty - 4) / 7)) for novelty in out.novelty.tolist()]
+    weights = [min(1, max(0, (novelty - 3) / 9)) for novelty in out.novelty.tolist()]
     assert weights[0] == 0 and weights[-1] == 1 and any(0 < weight < 1 for weight in weights)
     for row, weight in enumerate(weights):
         assert_close(out.total[row], before[row] * (1 + error[row] / before[row]) ** weight, rtol=1e-4, atol=0)
     assert_close(sum(out.components.values()), out.epistemic)
     assert_close(out.prediction_std.square(), out.epistemic)
-    assert (wrapped(torch.randn(500, 3)).components["extrapolation"] == 0).float().mean() > 0.95
+    assert (wrapped(torch.randn(500, 3)).components["extrapolation"] == 0).float().mean() > 0.9
 
 
 def test_intervals_cover_a_target_that_levels_off_beyond_the_data():
@@ -59,6 +59,14 @@ def test_intervals_cover_a_target_that_levels_off_beyond_the_data():
     errors = (model(far.clamp(max=3)) - out.prediction).square()
     assert (errors < 1.96**2 * out.total).float().mean() > 0.9
     assert (errors < 1.96**2 * (out.total - out.components["extrapolation"])).float().mean() < 0.6
+
+
+def test_rows_just_past_the_dense_edge_of_a_skewed_column_are_novel():
+    torch.manual_seed(0)
+    x = torch.empty(1500, 3).exponential_()
+    wrapped = cl.NoveltyWrapper(nn.Linear(3, 1), task="regression").fit(x[:1000], validation=x[1000:1400])
+    below = torch.cat([torch.full((100, 1), -0.3), x[1400:, 1:]], 1)
+    assert wrapped(below).novelty.median() > 6 and wrapped(x[1400:]).novelty.median() < 1.2
 
 
 def test_it_saves_exports_and_keeps_nan_in_its_row(tmp_path):
