@@ -53,6 +53,8 @@ class Generation:
         prompt_length: how many columns of `sequences` come before the answers.
         pad_token_id: what fills `sequences` when batches are joined.
         output: all that `model.generate` returned, under `return_dict_in_generate=True`.
+        truncated: `True` for each answer that was cut off by the limit of tokens, `(rows,)`. It is `None` where that
+            is unknown, as in `score_text`.
 
     Example:
         ```python
@@ -76,6 +78,7 @@ class Generation:
     prompt_length: int
     pad_token_id: int
     output: Any = None
+    truncated: Tensor | None = None
 
     def text(self, tokenizer: Any) -> list[str]:
         """Each answer as a string, without its prompt or any special token.
@@ -124,9 +127,10 @@ class Generation:
 
     def _map(self, function: Callable[[Any], Any]) -> "Generation":
         """Apply a function to everything that has a row axis, and drop `output`."""
-        names = ("sequences", "answers", "log_prob", "tokens", "uncertainty")
+        names = ("sequences", "answers", "log_prob", "tokens", "uncertainty", "truncated")
+        mapped = {name: function(values) for name in names if (values := getattr(self, name)) is not None}
         scores = {name: function(values) for name, values in self.scores.items()}
-        return replace(self, scores=scores, output=None, **{name: function(getattr(self, name)) for name in names})
+        return replace(self, scores=scores, output=None, **mapped)
 
     def __len__(self) -> int:
         return len(self.answers)
@@ -194,6 +198,7 @@ def join_generations(parts: Any) -> Generation:
     tokens = concatenate([with_fields(out, mask=None) for out in widened])
     if len({part.tokens.fit_id for part in parts}) > 1:
         tokens = with_fields(tokens, fit_id="")
+    truncated = [part.truncated for part in parts]
     return Generation(
         join(sequences, pad),
         answers,
@@ -203,6 +208,7 @@ def join_generations(parts: Any) -> Generation:
         torch.cat([part.uncertainty for part in parts]),
         prompt_length,
         pad,
+        truncated=None if any(flags is None for flags in truncated) else torch.cat(truncated),
     )
 
 
