@@ -199,7 +199,8 @@ def _are_columns(data: Any, reader: BatchReader) -> bool:
     # Arrays without targets could be either. Columns have equal lengths, and batches have equal row shapes.
     if len({len(array) for array in data}) > 1:
         return False
-    if len({(array.shape[1:], array.dtype) for array in data}) > 1 or len(data) == reader.n_inputs:
+    kinds = {(array.shape[1:], getattr(array, "dtype", None)) for array in data}  # a data frame has no one dtype
+    if len(kinds) > 1 or len(data) == reader.n_inputs:
         return len(data) <= reader.n_inputs + 1 or isinstance(data, tuple)
     if isinstance(data, tuple) and len(data) == reader.n_inputs + 1:
         raise DataError(

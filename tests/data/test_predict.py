@@ -59,6 +59,19 @@ def test_a_series_keeps_its_index_and_rows_without_one_are_numbered():
     assert cat([out, wrapped(x).cpu()]).to_frame().index.equals(pd.RangeIndex(80))
 
 
+def test_frames_may_be_several_arguments_or_several_batches(fitted):
+    wrapped, x = fitted
+    frames = [pd.DataFrame(part.numpy(force=True)) for part in (x[:5], x[5:10], x[10:15])]
+    assert_same(wrapped.predict(frames), wrapped.predict(list(x[:15].split(5))))
+    pair = LaplaceWrapper(Sum(4, 3)).fit((x, x, torch.randint(3, (len(x),))))
+    assert_same(pair.predict(tuple(frames[:2])), pair.predict((x[:5], x[5:10])))
+
+
+class Sum(nn.Linear):
+    def forward(self, first, second):
+        return super().forward(first + second)
+
+
 class Augmented(Dataset):
     def __init__(self, x):
         self.x = x[:24].cpu()
