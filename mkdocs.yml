@@ -29,6 +29,8 @@ nav:
   - Guides:
       - guides/classify.md
       - guides/regress.md
+      - guides/tables.md
+      - guides/forecast.md
       - guides/segment.md
       - guides/generate.md
       - guides/serve.md

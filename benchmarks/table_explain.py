@@ -3,7 +3,7 @@
 from statistics import mean
 
 import torch
-from shared import print_table, run_parts
+from shared import print_table
 from table_problems import TABLES, numeric_columns, read_table, split_table
 
 import capsa_like
@@ -53,8 +53,3 @@ def run_explain(data, cache, out, tables=TABLES, n_splits=N_SPLITS):
         [{"table": name} | {k: f"{row[k]:.3f}" if k in row else "" for k in kinds} for name, row in rows.items()]
     )
     return results
-
-
-if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    run_parts(__doc__, {"explain": run_explain})

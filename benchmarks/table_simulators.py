@@ -8,7 +8,7 @@ import time
 from statistics import geometric_mean, mean
 
 import torch
-from shared import print_table, run_parts
+from shared import print_table
 from table_peers import fit_gaussian_process
 from torch import nn
 
@@ -133,8 +133,3 @@ def run_lowrank_memory(data, cache, out, sizes=(30,)):
         rows = pool.map(measure_memory, sizes, chunksize=1)
     print_table(rows)
     return rows
-
-
-if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    run_parts(__doc__, {"simulators": run_simulators, "lowrank_memory": run_lowrank_memory})

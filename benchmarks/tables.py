@@ -4,8 +4,11 @@ from statistics import geometric_mean, mean
 
 import torch
 from shared import print_table, run_parts
+from table_explain import run_explain
+from table_forecasts import run_forecasts
 from table_peers import COVERAGE, PEERS
 from table_problems import CUTS, TABLES, split_table
+from table_simulators import run_lowrank_memory, run_simulators
 
 import capsa_like
 
@@ -83,4 +86,5 @@ def print_rounded(rows):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    run_parts(__doc__, {"intervals": run_intervals, "extrapolation": run_extrapolation})
+    parts = run_intervals, run_extrapolation, run_explain, run_forecasts, run_simulators, run_lowrank_memory
+    run_parts(__doc__, {part.__name__.removeprefix("run_"): part for part in parts})

@@ -49,7 +49,7 @@ class BootstrapWrapper(Wrapper):
         layers: for "influence": "last", "all", or a list of module names.
         prior_precision: the strength δ of a Gaussian prior, for "head" and "influence". `None` is automatic, and may
             improve between releases. 0 is plain maximum likelihood.
-        curvature: for "influence": "full", "ekfac", "kfac" or "diagonal". `None` chooses by size.
+        curvature: for "influence": "full", "ekfac", "kfac", "diagonal" or "lowrank". `None` chooses by size.
         max_memory_gib: "head" and "influence" refuse a `fit` that needs more.
         init: "fresh" (the default) draws new initial weights, and "trained" starts from the model's.
         epochs: passes over the data for each member. `fit` finds this and `lr` if neither is given. It is 10 if only
