@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+# A worker takes a whole file, so that its fixtures and cached references are made once.
+PYTEST := python -m pytest -q -n 2 --dist loadfile
 
 # Packages are installed without bytecode, so each process that a test starts would otherwise compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,10 +13,10 @@ demo: .venv/bench.ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev.ready .venv/backpack.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadgroup
+	$(BIN)/$(PYTEST)
 
 test-quick: .venv/dev.ready .venv/backpack.installed
-	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 lint: .venv/dev.ready
 	$(BIN)/python -m ruff check .
@@ -33,7 +35,7 @@ test-torch-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install --quiet --upgrade "$(TORCH)" --editable ".[dev]"
 	.venv-$*/bin/python -m pip install --quiet --no-deps backpack-for-pytorch unfoldNd
-	.venv-$*/bin/python -m pytest -q -n 2 --dist loadgroup
+	.venv-$*/bin/$(PYTEST)
 
 install-check: .venv/dev.ready
 	$(BIN)/python scripts/check_install.py

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 torch.set_num_threads(1)  # the tensors here are tiny
+gc.set_threshold(50_000)  # imports and traces make millions of objects, and few of them are garbage
 
 
 def pytest_addoption(parser):
