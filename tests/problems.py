@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import warnings
 
 import torch
@@ -136,6 +137,11 @@ WRAPPERS = {
 }
 TRAINING = ("trained", "retrained", "nested")
 TWO_PASSES = (*TRAINING, "influence", "influence in all")
+
+
+def in_turn(values, others):
+    """Pair each value with one of the others, for two parameters whose every combination would test nothing more."""
+    return list(zip(values, itertools.cycle(others)))
 
 
 def staged(inner, method):

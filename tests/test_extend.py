@@ -252,8 +252,10 @@ def scribbles(self, model, generator, x):
 @pytest.mark.parametrize(
     ("draws", "promise"),
     [
-        (jittered(lambda x, _: torch.randn(x.shape[1:])), "a call repeats exactly"),
-        (jittered(lambda x, _: torch.randn(x.shape[1:])), "the global random generators are left as they were"),
+        (
+            jittered(lambda x, _: torch.randn(x.shape[1:])),
+            "(?s)a call repeats exactly.*the global random generators are left",
+        ),
         (jittered(lambda x, source: torch.randn(x.shape, generator=source)), "does not depend on its batch"),
         (jittered(lambda x, source: x.std(0).nan_to_num() * shared(x, source)), "does not depend on its batch"),
         (jittered(lambda x, source: 0 * x), "epistemic is 0"),

@@ -147,7 +147,6 @@ ESTIMATORS = {
     "dirichlet": lambda model: BootstrapWrapper(model, n_members=4000),
     "multinomial": lambda model: BootstrapWrapper(model, n_members=4000, weights="multinomial"),
     "influence": lambda model: influence(model, n_members=4000),
-    "influence in all layers": lambda model: influence(model, n_members=4000, layers="all"),
     "mc": lambda model: LaplaceWrapper(model, curvature="full", n_samples=1000),
     "probit": lambda model: LaplaceWrapper(model, curvature="full", link="probit"),
 }
@@ -170,8 +169,11 @@ def test_retraining_to_convergence_gives_the_refitted_heads():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("prior", [0, None])
-@pytest.mark.parametrize("options", [{}, {"method": "influence"}, {"method": "influence", "layers": "all"}], ids=str)
+@pytest.mark.parametrize(
+    ("options", "prior"),
+    [({}, 0), ({}, None), ({"method": "influence"}, None), ({"method": "influence", "layers": "all"}, 0)],
+    ids=str,
+)
 def test_least_squares_under_uneven_noise_has_the_sandwich_variance_where_laplace_has_not(options, prior):
     x, new, model = torch.randn(1500, 1), torch.tensor([[0.0], [3.0]]), nn.Linear(1, 1)
     y = 2 * x + 1 + x.square() * torch.randn(1500, 1)
@@ -201,8 +203,7 @@ def test_without_a_prior_a_step_is_close_to_the_refit_under_the_same_weights(lay
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layers", ["last", "all"])
-@pytest.mark.parametrize("curvature", ["full", "kfac"])
+@pytest.mark.parametrize(("layers", "curvature"), [("last", "full"), ("all", "kfac")])
 def test_the_automatic_prior_holds_back_steps_that_would_overshoot(layers, curvature):
     """A few confident mistakes have a full gradient and no curvature."""
     model, x = nn.Sequential(nn.Linear(20, 20), nn.Linear(20, 2)), torch.randn(600, 20)

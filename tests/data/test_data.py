@@ -130,6 +130,8 @@ def test_forms_with_indices(wrap, form, task):
 )
 def test_streams(kind, wrap, form, task):
     model, x, y = problem(task)
+    if form in ("refilled buffer", "batches of one"):  # a pass for each row
+        x, y = x[:30], y[:30]
     data = STREAMED[form](x, y)
     if form in ("generator", "refilled buffer") and (kind in TWO_PASSES or (kind, task) == ("network", "regression")):
         with pytest.raises(CapsaError, match="second pass"):

@@ -6,7 +6,7 @@ import functools
 import onnxruntime
 import pytest
 import torch
-from problems import WRAPPERS, Then, assert_same, listed, new_rows, problem, staged
+from problems import WRAPPERS, Then, assert_same, in_turn, listed, new_rows, problem, staged
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
@@ -30,17 +30,21 @@ def in_onnx(program):
 def check(wrapped, args, kwargs=None, *, onnx=True):
     """At two other numbers of rows than the example's."""
     program = wrapped.export(*args, **(kwargs or {}))
-    run = in_onnx(program) if onnx else None
+    module, run = program.module(), in_onnx(program) if onnx else None
     for rows in ([1], [0, 1, 1, 0, 1, 0, 0, 1, 1]):
-        own, named = tree_map(lambda x, rows=rows: x[rows], (args, kwargs or {}))
-        expected = wrapped(*own, **named)
-        assert_same(program.module()(*own, **named), expected)
+        positional, named = tree_map(lambda x, rows=rows: x[rows], (args, kwargs or {}))
+        out, expected = module(*positional, **named), wrapped(*positional, **named)
+        assert_same(out, expected)
+        assert out.fit_id == expected.fit_id
         if run:
-            assert_close(run(*own, **named), tree_leaves(expected), rtol=0, atol=1e-4)
+            assert_close(run(*positional, **named), tree_leaves(expected), rtol=0, atol=1e-4)
     return program
 
 
-KINDS = WRAPPERS | {"two levels": lambda model: DropoutWrapper(listed(model), n_samples=4)}
+KINDS = WRAPPERS | {
+    "dropout": functools.partial(DropoutWrapper, n_samples=3),
+    "two levels": lambda model: DropoutWrapper(listed(model), n_samples=2),
+}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def test_compiled_wrappers_do_not_share_a_graph_and_keep_their_gradients():
         compiled = torch.compile(wrapped, backend="aot_eager")
         assert_same(compiled(x), wrapped(x), tolerance=0)
     x.requires_grad_()
-    assert_close(*(torch.autograd.grad(own(x).total.sum(), x) for own in (compiled, wrapped)))
+    assert_close(*(torch.autograd.grad(call(x).total.sum(), x) for call in (compiled, wrapped)))
 
 
 def test_what_cannot_be_exported_says_so():
@@ -146,16 +150,14 @@ def test_what_cannot_be_exported_says_so():
             mistake()
 
 
-@pytest.mark.parametrize("kind", WRAPPERS)
-def test_compiling_changes_no_value(kind):
+@pytest.mark.parametrize(("kind", "enclosed"), in_turn(WRAPPERS, [False, True]))
+def test_compiling_changes_no_value(kind, enclosed):
     model, x, y = problem()
     wrapped = WRAPPERS[kind](model).fit(x, y)
     torch.compiler.reset()
-    for compiled in (
-        torch.compile(own, fullgraph=True, backend="aot_eager") for own in (wrapped, nn.Sequential(wrapped))
-    ):
-        for rows in (x, x[:3]):
-            assert_same(compiled(rows), wrapped(rows), tolerance=1e-5)
+    compiled = torch.compile(nn.Sequential(wrapped) if enclosed else wrapped, fullgraph=True, backend="aot_eager")
+    for rows in (x, x[:3]):
+        assert_same(compiled(rows), wrapped(rows), tolerance=1e-5)
     model.head.bias.data += 1
     with pytest.raises(NotFittedError):
         compiled(x)

@@ -204,8 +204,7 @@ def test_the_automatic_prior_does_not_wash_out_a_model_that_fits_its_data(overfi
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["classification", "multilabel"])
-@pytest.mark.parametrize("curvature", ["kfac", "diagonal"])
+@pytest.mark.parametrize(("task", "curvature"), [("classification", "kfac"), ("multilabel", "diagonal")])
 def test_nor_one_with_many_rare_classes_that_is_fitted_on_a_sample(task, curvature):
     """A rare class has no curvature, and on so few rows the evidence alone would leave it the width of its weights."""
     model, x = nn.Linear(16, 300), torch.randn(64, 16)

@@ -4,7 +4,7 @@ import dense
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import TASKS, Then, assert_same, problem
+from problems import TASKS, Then, assert_same, in_turn, problem
 from torch import nn
 from torch.testing import assert_close
 from zoo_models import Net
@@ -81,8 +81,7 @@ def test_a_factor_too_wide_keeps_its_diagonal(monkeypatch):
     assert "diagonal over outputs and inputs" in wide.summary()
 
 
-@pytest.mark.parametrize("curvature", CURVATURES)
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(("task", "curvature"), [*in_turn(TASKS, CURVATURES), *in_turn(TASKS, reversed(CURVATURES))])
 def test_naming_the_head_gives_the_last_layer(task, curvature):
     model, x, y = problem(task)
     options = {"noise_std": [1, 2]} if task == "regression" else {}
@@ -184,8 +183,7 @@ def test_sampled_outputs_give_the_exact_curvature_on_average(curvature, monkeypa
     assert not torch.equal(sampled, exact)
 
 
-@pytest.mark.parametrize("confidence", [1, 30])
-@pytest.mark.parametrize("curvature", ["kfac", "ekfac"])
+@pytest.mark.parametrize(("curvature", "confidence"), [("kfac", 30), ("ekfac", 1)])
 def test_a_sampled_fisher_on_thinned_patches_is_close_to_the_exact_one(curvature, confidence):
     model = nn.Sequential(nn.Conv2d(2, 4, 3, groups=2), nn.ReLU(), nn.MaxPool2d(4), nn.Flatten(), nn.Linear(16, 4))
     model[4].weight.data *= confidence

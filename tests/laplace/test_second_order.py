@@ -88,7 +88,8 @@ def uses_draws(wrapped, x):
     ("task", "curvature"),
     [("classification", "full"), ("classification", "kfac"), ("binary", "full"), ("multilabel", "diagonal")],
 )
-def test_many_rows_take_the_formula_and_it_matches_many_draws(task, curvature, tmp_path):
+def test_many_rows_take_the_formula_and_it_matches_many_draws(task, curvature, tmp_path, monkeypatch):
+    monkeypatch.setattr(budgets, "SKETCHED_ROWS", 64)  # or `fit` would take 20,000 draws for each of its rows
     model, x, y = linear_problem(task, 2000)
     wrapped = cl.LaplaceWrapper(model, curvature=curvature).fit(x, y)
     assert not uses_draws(wrapped, x[:20]) and "second-order" in wrapped.summary()

@@ -8,7 +8,7 @@ import dense
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import WRAPPERS, Then, assert_same, double_problem, innermost, problem, quietly
+from problems import WRAPPERS, Then, assert_same, double_problem, in_turn, innermost, problem, quietly
 from torch import nn
 from torch.testing import assert_close
 
@@ -401,8 +401,13 @@ def test_a_loss_that_is_no_likelihood_has_no_evidence_and_takes_a_pass_of_its_ow
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["laplace", "network", "bootstrap", "influence", "trained"])
-@pytest.mark.parametrize("loss", [nn.L1Loss(), nn.HuberLoss(), lambda z, y: (z - y).square().sum(1)])
+@pytest.mark.parametrize(
+    ("kind", "loss"),
+    in_turn(
+        ["laplace", "network", "bootstrap", "influence", "trained"],
+        [lambda z, y: (z - y).square().sum(1), nn.L1Loss(), nn.HuberLoss()],
+    ),
+)
 def test_missing_targets_add_nothing_to_a_loss(kind, loss):
     model, x, y = double_problem("regression")
     gaps = y.clone()
@@ -413,9 +418,9 @@ def test_missing_targets_add_nothing_to_a_loss(kind, loss):
     assert out.total.isfinite().all() and 0.6 < (out.aleatoric / whole.aleatoric).mean() < 1.5
 
 
-@pytest.mark.parametrize("kind", WRAPPERS)
-@pytest.mark.parametrize(("variance", "of"), [("log", torch.log), ("std", torch.sqrt)])
-def test_variance_says_what_the_second_output_is(kind, variance, of):
+@pytest.mark.parametrize(("kind", "variance"), in_turn(WRAPPERS, ["log", "std"]))
+def test_variance_says_what_the_second_output_is(kind, variance):
+    of = torch.log if variance == "log" else torch.sqrt
     model, x, y = double_problem("heteroscedastic")
     other = Then(model, lambda out: (out[0], of(out[1])))
     wrapped, expected = WRAPPERS[kind](other, variance=variance).fit(x, y), WRAPPERS[kind](model).fit(x, y)(x)

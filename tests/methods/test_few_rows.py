@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from problems import assert_same
+from problems import assert_same, in_turn
 from torch import nn
 from torch.testing import assert_close
 
@@ -110,8 +110,10 @@ def overfitted_members():
     return [trained(network(4, 64), x[:40], y[:40]) for _ in range(2)], x, y
 
 
-@pytest.mark.parametrize("kind", ["laplace", "head", "influence"])
-@pytest.mark.parametrize("given", ["nothing", "validation", "noise_std"])
+@pytest.mark.parametrize(
+    ("kind", "given"),
+    [*in_turn(["laplace", "head", "influence"], ["nothing"]), ("laplace", "validation"), ("head", "noise_std")],
+)
 def test_both_ways_to_write_a_nest_agree_on_overfitted_members(kind, given):
     members, x, y = overfitted_members()
     wrapper = functools.partial(WRAPPERS[kind], noise_std=0.1 if given == "noise_std" else None)

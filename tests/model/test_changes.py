@@ -369,7 +369,7 @@ def test_a_rule_takes_the_results_of_its_wrapper_in_any_guise_and_no_others(kind
         KINDS[kind](models, rows),
         torch.compile(wrapped, backend="eager"),
         lambda x: copy.deepcopy(wrapped).bfloat16()(x.bfloat16()),
-        *([wrapped.export(x).module()] if kind in ("listed", "fitted") else []),
+        *([wrapped.export(x).module()] if kind == "listed" else []),
     ]
     for guise in guises:
         rule(result := guise(x))

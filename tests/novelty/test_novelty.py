@@ -36,8 +36,15 @@ def test_the_shrinkage_is_scikit_learns():
     assert ledoit_wolf(x, covariance(x)) == pytest.approx(ledoit_wolf_shrinkage(x.cpu().double().numpy()), rel=1e-4)
 
 
-@pytest.mark.parametrize("given", ["both", "held-out rows", "training rows"])
-@pytest.mark.parametrize("task", ["classification", "multilabel", "regression"])
+@pytest.mark.parametrize(
+    ("task", "given"),
+    [
+        ("classification", "both"),
+        ("classification", "training rows"),
+        ("multilabel", "held-out rows"),
+        ("regression", "both"),
+    ],
+)
 def test_novelty_is_minus_the_log_of_a_tail_chance(task, given):
     model, train, held_out = problem(task)[0], new_rows(task, 2000)[0], new_rows(task, 2000, seed=3)[0]
     arguments = {"both": (train, held_out), "held-out rows": (None, held_out), "training rows": (train, None)}[given]

@@ -148,8 +148,16 @@ def test_a_mask_is_the_same_from_two_classes_and_one_logit():
         RiskRule().fit(*rare(50))
 
 
-@pytest.mark.parametrize(("batch", "rows"), [pytest.param(1, 2000, marks=pytest.mark.slow), (25, 3000), (500, 10000)])
-@pytest.mark.parametrize("noise", [3, 1 / 3])
+@pytest.mark.parametrize(
+    ("batch", "rows", "noise"),
+    [
+        pytest.param(1, 2000, 3, marks=pytest.mark.slow),
+        (25, 3000, 3),
+        (25, 3000, 1 / 3),
+        (500, 10000, 3),
+        (500, 10000, 1 / 3),
+    ],
+)
 def test_updates_keep_the_coverage_when_the_noise_changes(batch, rows, noise):
     out, y = decompose(torch.zeros(1, rows, 1), task="regression", variance=1e-6), 1e-3 * torch.randn(rows, 1)
     rule, hits = ConformalRule().fit(out[:300], y[:300]), 0

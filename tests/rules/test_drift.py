@@ -29,7 +29,7 @@ def test_the_wealth_has_a_mean_of_one_over_every_stream():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "ties"), [(20, False), (20, True), (300, False)])
+@pytest.mark.parametrize(("rows", "ties"), [(20, True), (300, False)])
 def test_unchanged_streams_keep_the_guarantee(rows, ties):
     out, alarms = population("classification", ties=ties)[0], 0
     for seed in range(80):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from populations import assert_rate, covered
-from problems import WRAPPERS, new_rows, problem
+from problems import WRAPPERS, in_turn, new_rows, problem
 from torch import nn
 
 import capsa_like as cl
@@ -61,8 +61,13 @@ def test_new_rows_are_told_from_reused_ones_where_the_noise_is_unknown():
         cl.NoveltyRule().fit(wrapped(x))
 
 
-@pytest.mark.parametrize("kind", ["laplace", "bootstrap", "dropout", "listed", "wrap"])
-@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(
+    ("kind", "task"),
+    [
+        *in_turn(["laplace", "bootstrap", "dropout", "listed", "wrap"], ["classification", "regression"]),
+        ("dropout", "regression"),
+    ],
+)
 def test_rules_refuse_the_training_rows_and_the_results_of_another_fit(task, kind):
     model, (x, y), new = problem(task)[0], new_rows(task, 400), new_rows(task, seed=3)[0]
     make = WRAPPERS.get(kind, cl.wrap)

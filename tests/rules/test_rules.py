@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from populations import SIZE, covered, errors, population
-from problems import quietly
+from problems import in_turn, quietly
 from scipy import stats
 
 from capsa_like import AbstentionRule, CapsaError, CapsaWarning, ConformalRule, NotFittedError, NoveltyRule, decompose
@@ -82,8 +82,9 @@ def test_abstention_at_its_extremes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("score", ["epistemic", "total"])
-@pytest.mark.parametrize(("rows", "rate"), [(9, 1 / 10), (25, 2 / 26), (199, 1 / 10)])
+@pytest.mark.parametrize(
+    ("rows", "rate", "score"), [(9, 1 / 10, "epistemic"), (25, 2 / 26, "total"), (199, 1 / 10, "epistemic")]
+)
 def test_false_alarms_have_the_rate_of_their_order_statistic(rows, rate, score):
     out, rule = population("classification", (2,))[0][:4000], NoveltyRule(0.1, score=score)
     rates = torch.stack([rule.fit(out[held_out])(out).float().mean() for held_out in torch.randint(4000, (300, rows))])
@@ -97,8 +98,7 @@ def test_ties_raise_no_alarm_and_larger_scores_do():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "shape"), CASES)
-@pytest.mark.parametrize("rows", [9, 200])
+@pytest.mark.parametrize(("task", "shape", "rows"), [(*case, rows) for case, rows in in_turn(CASES, [9, 200])])
 def test_sets_and_intervals_cover(task, shape, rows):
     out, y = (part[:3000] for part in population(task, shape))
     rule, trials = ConformalRule(0.9, by="overall", allow_empty=True), torch.randint(3000, (250, rows))

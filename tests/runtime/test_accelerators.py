@@ -1,6 +1,7 @@
 """TF32, a device without float64, a model on two devices, and offloaded and sharded weights, played by the CPU."""
 
 import copy
+import functools
 import sys
 
 import accelerate
@@ -124,11 +125,18 @@ def one_rank():
     return dist.device_mesh.init_device_mesh("cpu", (1,))
 
 
-@pytest.mark.parametrize("way", ["cpu", "disk", "fsdp", "tensor parallel"])
-def test_offloaded_and_sharded_models_work_on_the_last_layer_and_are_refused_elsewhere(way, tmp_path, request):
+@functools.cache
+def plain_model_and_results():
     _, x, y = problem()
     layers = nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), nn.LayerNorm(8), nn.Dropout(0.2), nn.Linear(8, 3)
-    model = copy.deepcopy(plain := nn.Sequential(*layers).eval())
+    model = nn.Sequential(*layers).eval()
+    return model, {kind: KINDS[kind](model).fit(x, y, validation=new_rows())(x) for kind in ON_THE_HEAD}
+
+
+@pytest.mark.parametrize("way", ["cpu", "disk", "fsdp", "tensor parallel"])
+def test_offloaded_and_sharded_models_work_on_the_last_layer_and_are_refused_elsewhere(way, tmp_path, request):
+    (_, x, y), (plain, results) = problem(), plain_model_and_results()
+    model = copy.deepcopy(plain)
     if way == "fsdp":
         fully_shard(model[2], mesh=(mesh := request.getfixturevalue("one_rank")))
         fully_shard(model, mesh=mesh)
@@ -138,8 +146,7 @@ def test_offloaded_and_sharded_models_work_on_the_last_layer_and_are_refused_els
     else:
         accelerate.cpu_offload(model, "cpu") if way == "cpu" else accelerate.disk_offload(model, tmp_path, "cpu")
     before = [(id(weight), weight.is_meta) for weight in model.parameters()]
-    for kind in ON_THE_HEAD:
-        expected = KINDS[kind](plain).fit(x, y, validation=new_rows())(x)
+    for kind, expected in results.items():
         (wrapped := KINDS[kind](model).fit(x, y, validation=new_rows())).save(tmp_path / "file")
         for wrapper in (wrapped, wrapped, capsa_like.load(tmp_path / "file", model)):
             assert_same(wrapper(x), expected)
@@ -183,8 +190,9 @@ def test_the_self_check_passes_and_can_fail(monkeypatch, capsys):
     assert main() == 1
 
 
-@pytest.mark.parametrize("labelled", [False, True])
-@pytest.mark.parametrize("kind", ["laplace", "network", "dropout", "wrap"])
+@pytest.mark.parametrize(
+    ("kind", "labelled"), [("laplace", False), ("network", True), ("dropout", False), ("wrap", False), ("wrap", True)]
+)
 def test_a_tagger_with_a_mask_fits_without_float64(kind, labelled):
     class Tagger(nn.Module):
         def __init__(self):

@@ -3,6 +3,7 @@
 import copy
 import datetime
 import functools
+import gc
 import itertools
 import os
 import re
@@ -53,9 +54,9 @@ def whole(task, kind):
 
 
 def sharded(task, kind, rank, group):
-    (model, *own), (_, x, y) = shard(task, rank), problem(task)
+    (model, *local_rows), (_, x, y) = shard(task, rank), problem(task)
     held = [(x[:25] + 0.3, y[:25]), None, (x[25:40] + 0.3, y[25:40])][rank] if task == "regression" else None
-    return KINDS[kind](model).fit(*own, validation=held, group=group)(x)
+    return KINDS[kind](model).fit(*local_rows, validation=held, group=group)(x)
 
 
 class Subclassed(DistributedSampler):
@@ -63,10 +64,10 @@ class Subclassed(DistributedSampler):
 
 
 def in_form(form, kind, rank, group):
-    (model, *own), (_, x, y) = shard("classification", rank), problem()
+    (model, *local_rows), (_, x, y) = shard("classification", rank), problem()
     everything = TensorDataset(x, y)
     data = {
-        "loader": lambda: DataLoader(TensorDataset(*own), 128, shuffle=True) if len(own[0]) else None,
+        "loader": lambda: DataLoader(TensorDataset(*local_rows), 128, shuffle=True) if len(local_rows[0]) else None,
         "sampler": lambda: DataLoader(everything, 128, sampler=Subclassed(everything)),
         "the same everywhere": lambda: DataLoader(everything, 128 if rank == 0 else 10 * rank),
     }[form]()
@@ -82,8 +83,8 @@ def two_ranks(rank, group):
     pair, (model, x, y), values = dist.new_group([0, 2]), problem(), budgets.RESERVOIR
     x, y, budgets.RESERVOIR = x.repeat(20, 1) + 0.3 * torch.randn(1940, 4), y.repeat(20), 0
     batches = list(zip(x.split(100), y.split(100), strict=True))
-    own, group = [(batches[:3], pair), (batches, None), (batches[3:], pair)][rank]
-    outs = [LaplaceWrapper(model, layers=layers).fit(own, group=group)(x[:50]) for layers in ("last", "all")]
+    local_batches, group = [(batches[:3], pair), (batches, None), (batches[3:], pair)][rank]
+    outs = [LaplaceWrapper(model, layers=layers).fit(local_batches, group=group)(x[:50]) for layers in ("last", "all")]
     budgets.RESERVOIR = values
     return outs
 
@@ -92,9 +93,10 @@ def sorted_targets(rank, group):
     """The first shard looks binary."""
     model, x, _ = problem("binary")
     x, y = x.repeat(3, 1), torch.cat([torch.zeros(194, 1), 5 + torch.randn(97, 1)])
-    own = [slice(0, 150), slice(150, 194), slice(194, None)][rank]
+    rows = [slice(0, 150), slice(150, 194), slice(194, None)][rank]
     return [
-        quietly(LaplaceWrapper(model).fit, *data, group=g)(x) for data, g in (((x[own], y[own]), group), ((x, y), None))
+        quietly(LaplaceWrapper(model).fit, *data, group=g)(x)
+        for data, g in (((x[rows], y[rows]), group), ((x, y), None))
     ]
 
 
@@ -111,24 +113,23 @@ def users_code(rank, group):
     def on_members(model, **options):
         return LaplaceWrapper(BootstrapWrapper(model, **TRAINS), **options)
 
-    (model, *own), (_, x, y) = shard("regression", rank), problem("regression")
+    (model, *local_rows), (_, x, y) = shard("regression", rank), problem("regression")
     options = {"task": "regression", "loss": lambda outputs, targets: (outputs - targets).abs()}
-    return [
-        [quietly(wrap(model, **options).fit, *data, group=g)(x) for data, g in ((own, group), ((x, y), None))]
-        for wrap in (LaplaceWrapper, BootstrapWrapper, on_members, Shifted)
-    ]
+    data = (x, y) if group is None else local_rows
+    wraps = LaplaceWrapper, BootstrapWrapper, on_members, Shifted
+    return [quietly(wrap(model, **options).fit, *data, group=group)(x) for wrap in wraps]
 
 
 def stages(rank, group):
     """Rank 1 has no held-out rows, and in the last case no rank has training rows."""
-    found = []
+    outs = []
     for task, method in (("classification", "neighbours"), ("regression", "noise"), ("classification", "auto")):
-        (model, *own), (_, *every), held_out = shard(task, rank), problem(task), new_rows(task)
+        (model, *local_rows), (_, *every), held_out = shard(task, rank), problem(task), new_rows(task)
         part = None if rank == 1 else tuple(column[[slice(70), None, slice(70, None)][rank]] for column in held_out)
-        fits = ((own, part, group), (every, held_out, None))
+        data, validation = (every, held_out) if group is None else (local_rows, part)
         wrapped = staged(LaplaceWrapper(model), method)
-        found.append([wrapped.fit(*data * (method != "auto"), validation=v, group=g)(every[0]) for data, v, g in fits])
-    return found
+        outs.append(wrapped.fit(*() if method == "auto" else data, validation=validation, group=group)(every[0]))
+    return outs
 
 
 def divided_members(rank, group):
@@ -200,15 +201,15 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     env = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3])),
+        "CUDA_VISIBLE_DEVICES": "",  # or autograd would start threads, which a fork cannot take along
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    ranks = [subprocess.Popen([sys.executable, __file__, folder, str(rank)], env=env) for rank in range(RANKS)]
-    assert [rank.wait() for rank in ranks] == [0] * RANKS
+    subprocess.run([sys.executable, __file__, folder], env=env, check=True)
     each = [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(RANKS)]
-    return {name: [own[name] for own in each] for name in SCENARIOS}
+    return {name: [by_name[name] for by_name in each] for name in SCENARIOS}
 
 
-pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.slow]
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("task", "kind"), SHARDED)
@@ -219,10 +220,12 @@ def test_uneven_and_empty_shards_give_the_fit_of_one_process(results, task, kind
         assert_same(other, first, tolerance=0)
 
 
-@pytest.mark.parametrize("scenario", ["users_code", "stages"])
+@pytest.mark.parametrize("scenario", [users_code, stages])
 def test_stages_and_the_users_own_code_give_the_fit_of_one_process(results, scenario):
-    for together, alone in (pair for pairs in results[scenario] for pair in pairs):
-        assert_same(together, alone)
+    expected = scenario(0, None)
+    for outs in results[scenario.__name__]:
+        for together, alone in zip(outs, expected, strict=True):
+            assert_same(together, alone)
 
 
 @pytest.mark.parametrize("kind", ON_FORMS)
@@ -272,13 +275,21 @@ def test_a_group_must_be_one():
         LaplaceWrapper(model).fit(x, y, group="world")
 
 
-if __name__ == "__main__":
-    folder, rank, found = Path(sys.argv[1]), int(sys.argv[2]), {}
-    torch.set_num_threads(1)
+def run_scenarios(rank, folder):
+    by_name = {}
     wait = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", (folder / "store").as_uri(), wait, RANKS, rank)
     for name, scenario in SCENARIOS.items():
         torch.manual_seed(0)
-        found[name] = scenario(rank, dist.group.WORLD)
-    torch.save(found, folder / f"{rank}.pt")
+        by_name[name] = scenario(rank, dist.group.WORLD)
+    torch.save(by_name, folder / f"{rank}.pt")
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for task in CUTS:  # forked ranks share these trained models, and all that has been imported
+        problem(task)
+    gc.freeze()
+    start = "fork" if sys.platform == "linux" else "spawn"
+    torch.multiprocessing.start_processes(run_scenarios, (Path(sys.argv[1]),), RANKS, start_method=start)

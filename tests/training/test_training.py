@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from problems import TASKS, Then, assert_same, one_epoch, problem
+from problems import TASKS, Then, assert_same, in_turn, one_epoch, problem
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
@@ -197,8 +197,8 @@ def test_arrays_reach_train_fn_as_the_model_takes_them():
 def test_streams_whose_examples_cannot_be_followed_are_refused():
     model, x, y = problem()
     with pytest.raises(CapsaError, match="change from pass to pass.*Dataset"):
-        retrained(model).fit(Stream(x, y, shuffles=True))
-    EnsembleWrapper(model, epochs=1).fit(Stream(x, y, shuffles=True))
+        retrained(model, epochs=2).fit(Stream(x, y, shuffles=True))
+    EnsembleWrapper(model, n_members=2, epochs=1).fit(Stream(x, y, shuffles=True))
     with pytest.raises(CapsaError, match="axis 0"):
         retrained(nn.Sequential(Then(nn.Identity(), torch.t), model), train_fn=one_epoch).fit([(x.T, y)])
 
@@ -345,8 +345,7 @@ def test_a_bare_parameter_is_drawn_again_from_its_own_values():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("wrap", [EnsembleWrapper, retrained])
+@pytest.mark.parametrize(("task", "wrap"), in_turn(TASKS, [retrained, EnsembleWrapper]))
 def test_a_stack_gives_the_members_of_a_loop(wrap, task, monkeypatch, capsys):
     """With dropout, batch statistics, a last batch of one row, and stacks of two and one."""
     model, x, y = problem(task)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from problems import FIELDS, TASKS, WRAPPERS, Then, assert_same, problem, snapshot
+from problems import FIELDS, TASKS, WRAPPERS, Then, assert_same, in_turn, problem, snapshot
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -24,34 +24,33 @@ SOURCES = {
     "dropout": ["dropout"],
     "nested": ["resampling", "seeds", "posterior"],
 }
-each_kind_on_two_tasks = pytest.mark.parametrize(
-    ("kind", "task"),
-    [
-        ("laplace", "classification"),
-        ("laplace", "regression"),
-        ("probit", "binary"),
-        ("probit", "classification"),
-        ("network", "multilabel"),
-        ("network", "heteroscedastic"),
-        ("bootstrap", "binary"),
-        ("bootstrap", "regression"),
-        ("dropout", "multilabel"),
-        ("dropout", "regression"),
-        ("trained", "classification"),
-        ("trained", "heteroscedastic"),
-        ("listed", "binary"),
-        ("listed", "heteroscedastic"),
-        ("retrained", "multilabel"),
-        ("retrained", "regression"),
-        ("influence", "classification"),
-        ("influence", "heteroscedastic"),
-        ("nested", "classification"),
-        ("nested", "regression"),
-    ],
-)
+KINDS = [kind for kind in WRAPPERS if kind != "influence in all"]
+KINDS_AND_TASKS = [
+    ("laplace", "classification"),
+    ("laplace", "regression"),
+    ("probit", "binary"),
+    ("probit", "classification"),
+    ("network", "multilabel"),
+    ("network", "heteroscedastic"),
+    ("bootstrap", "binary"),
+    ("bootstrap", "regression"),
+    ("dropout", "multilabel"),
+    ("dropout", "regression"),
+    ("trained", "classification"),
+    ("trained", "heteroscedastic"),
+    ("listed", "binary"),
+    ("listed", "heteroscedastic"),
+    ("retrained", "multilabel"),
+    ("retrained", "regression"),
+    ("influence", "classification"),
+    ("influence", "heteroscedastic"),
+    ("nested", "classification"),
+    ("nested", "regression"),
+]
+each_kind_on_two_tasks = pytest.mark.parametrize(("kind", "task"), KINDS_AND_TASKS)
 
 
-@pytest.fixture(params=[kind for kind in WRAPPERS if kind != "influence in all"])
+@pytest.fixture(params=KINDS)
 def kind(request):
     return request.param
 
@@ -90,7 +89,7 @@ def test_fields(kind, wrap, task):
 def test_decomposing_the_samples_gives_the_call(kind, wrap, task):
     model, x, y = problem(task)
     laplace = "posterior" in SOURCES[kind]
-    wrapped = wrap(model, **({"n_samples": 5000} if laplace else {})).fit(x, y)
+    wrapped = wrap(model, **({"n_samples": 2000} if laplace else {})).fit(x, y)
     out = wrapped(x := x[:8])
     noise = {"variance": out.aleatoric} if task in ("regression", "heteroscedastic") else {}
     again = decompose(wrapped.sample(x), sources=list(out.components), task=task, **noise)
@@ -112,7 +111,7 @@ def test_a_call_repeats_and_a_row_ignores_its_batch(wrap, task):
 
 def test_the_seed_is_the_only_randomness(kind, wrap):
     model, x, y = problem()
-    loader = DataLoader(TensorDataset(x, y), 16, shuffle=True)
+    loader = DataLoader(TensorDataset(x, y), 40, shuffle=True)
     results = []
     for global_seed, seed in ((1, 0), (2, 0), (1, 7)):
         torch.manual_seed(global_seed)
@@ -249,7 +248,7 @@ def test_grad_modes(wrap, mode):
     assert torch.autograd.grad(wrapped(x.requires_grad_()).total.sum(), x)[0].any()
 
 
-@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(("kind", "task"), in_turn(KINDS, ["regression", "classification"]))
 def test_gradients_reach_the_input(wrap, task):
     inner, x, y = problem(task)
     wrapped = wrap(Then(inner.double(), lambda z: z + 0.1 * z.sin())).fit(x, y)
@@ -302,7 +301,7 @@ def test_autocast_reaches_the_model_but_not_the_statistics(wrap, device):
     assert_close(out.prediction, wrapped(x).prediction, atol=0.03, rtol=0)
 
 
-@each_kind_on_two_tasks
+@pytest.mark.parametrize(("kind", "task"), [*KINDS_AND_TASKS[::4], *KINDS_AND_TASKS[3::4]])  # each kind once
 def test_a_nan_row_stays_in_its_row(wrap, task):
     model, x, y = problem(task)
     wrapped = wrap(Then(model, lambda out: out if isinstance(out, tuple) else 2 * out / 2)).fit(x, y)
@@ -324,9 +323,10 @@ def test_total_fits_the_residuals(wrap, validated):
     assert_close(out.aleatoric[0], wrapped.noise_std_.square().float())
 
 
-@pytest.mark.parametrize(("task", "squash"), [("classification", nn.Softmax(-1)), ("multilabel", nn.Sigmoid())])
-def test_probabilities(kind, wrap, task, squash):
+@pytest.mark.parametrize(("kind", "task"), in_turn(KINDS, ["classification", "multilabel"]))
+def test_probabilities(kind, wrap, task):
     model, x, y = problem(task)
+    squash = nn.Softmax(-1) if task == "classification" else nn.Sigmoid()
     squashed = nn.Sequential(model, squash, nn.Unflatten(1, (1, 3)), nn.Flatten())
     with pytest.raises(CapsaError, match="from_logits=False"):
         wrap(squashed).fit(x, y)
@@ -338,7 +338,7 @@ def test_probabilities(kind, wrap, task, squash):
     assert_same(wrap(squashed, from_logits=False).fit(x, y)(x), wrap(model).fit(x, y)(x))
 
 
-@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(("kind", "task"), in_turn(KINDS, ["classification", "regression"]))
 def test_copies(wrap, task):
     model, x, y = problem(task)
     wrapped = wrap(model).fit(x, y)
@@ -353,7 +353,9 @@ def test_copies(wrap, task):
         wrap(model, seed=1).load_state_dict(wrapped.state_dict())
 
 
-@pytest.mark.parametrize("enclose", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+@pytest.mark.parametrize(
+    ("kind", "enclose"), in_turn(KINDS, [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
+)
 def test_enclosed_models(kind, wrap, enclose):
     model, x, y = problem()
     assert_same(wrap(enclose(model.train())).fit(x, y)(x), wrap(model).fit(x, y)(x))

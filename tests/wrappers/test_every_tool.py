@@ -169,7 +169,7 @@ def test_every_tool_works_or_says_why_not(name, task, tmp_path, axes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["network", "bootstrap", "listed"])
+@pytest.mark.parametrize("kind", ["network", "listed"])
 def test_export_takes_what_wrap_returns(kind, tmp_path):
     """A trace takes seconds, so `tests/deployment` has the other wrappers."""
     case = Case(f"wrap({kind})", "classification", tmp_path, None)

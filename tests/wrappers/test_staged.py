@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from problems import TASKS, WRAPPERS, assert_same, innermost, new_rows, problem, quietly, staged
+from problems import TASKS, WRAPPERS, assert_same, in_turn, innermost, new_rows, problem, quietly, staged
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
@@ -34,13 +34,18 @@ def test_the_public_checks_with_features_in_use(task, method):
     check_wrapper(lambda model: staged(cl.LaplaceWrapper(model), method), problem(task))
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_wrap_is_the_three_wrappers(task):
-    model, x, _ = problem(task)
+ORDERS = [
+    (cl.NoveltyWrapper, cl.CalibrationWrapper, cl.LaplaceWrapper),
+    (cl.CalibrationWrapper, cl.LaplaceWrapper, cl.NoveltyWrapper),
+]
+
+
+@pytest.mark.parametrize(("task", "order"), in_turn(TASKS, ORDERS))
+def test_wrap_is_the_three_wrappers(task, order):
+    (model, x, _), (outer, middle, inner) = problem(task), order
     wrapped = fitted(cl.wrap(model), task)
     out = wrapped(x)
-    assert_same(out, fitted(cl.NoveltyWrapper(cl.CalibrationWrapper(cl.LaplaceWrapper(model))), task)(x), tolerance=0)
-    assert_same(out, fitted(cl.CalibrationWrapper(cl.LaplaceWrapper(cl.NoveltyWrapper(model))), task)(x), tolerance=0)
+    assert_same(out, fitted(outer(middle(inner(model))), task)(x), tolerance=0)
     assert out.novelty.shape == (len(x),) and (out.epistemic > 0).all() and wrapped(x[:0]).novelty.shape == (0,)
     assert f"calibration: {wrapped.method_}" in repr(wrapped) and "cross-validation on 200" in wrapped.summary()
 
