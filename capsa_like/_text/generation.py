@@ -47,14 +47,17 @@ class Generation:
         tokens: the uncertainty at each new token, with a `mask`. Its `prediction` is the chosen token's probability.
             Its `fit_id` tells which fit, or which bare model, made the result.
         scores: one number a row for each of "nll" (−log p of the answer), "perplexity", "mean_entropy", "max_nll" (of
-            the least likely token) and "length". A wrapper adds "epistemic", and samples add "disagreement".
+            the least likely token) and "length". A wrapper adds "epistemic", and samples add "disagreement". Under
+            a constraint they are among the allowed tokens: "forced" counts the tokens that had no alternative, and
+            "length" the others.
         uncertainty: one number a row. Higher is less to be trusted. It is the sum over tokens of −log p and the
             entropy, divided by their number plus 2. Samples multiply it by 1 + "disagreement".
         prompt_length: how many columns of `sequences` come before the answers.
         pad_token_id: what fills `sequences` when batches are joined.
         output: all that `model.generate` returned, under `return_dict_in_generate=True`.
-        truncated: `True` for each answer that was cut off by the limit of tokens, `(rows,)`. It is `None` where that
-            is unknown, as in `score_text`.
+        truncated: `True` for each answer that was cut off by the limit of tokens, `(rows,)`. From `score_text`, it marks
+            those without an end token. It is `None` where that is unknown.
+        allowed_log_prob: as `log_prob`, but among the tokens that a constraint allowed. `None` without constraints.
 
     Example:
         ```python
@@ -79,6 +82,12 @@ class Generation:
     pad_token_id: int
     output: Any = None
     truncated: Tensor | None = None
+    allowed_log_prob: Tensor | None = None
+
+    @property
+    def _choice_log_prob(self) -> Tensor:
+        """Each token's log probability among those that could have come."""
+        return self.log_prob if self.allowed_log_prob is None else self.allowed_log_prob
 
     def text(self, tokenizer: Any) -> list[str]:
         """Each answer as a string, without its prompt or any special token.
@@ -102,7 +111,7 @@ class Generation:
         if by == "epistemic" and not self.tokens.method:
             raise OptionError("A bare model has no epistemic uncertainty to show. Pass a wrapper to generate.")
         if by == "probability":
-            shades = 1 - self.log_prob.exp()
+            shades = 1 - self._choice_log_prob.exp()
         else:
             values = getattr(self.tokens, by)
             shades = values / values.amax(1, keepdim=True).clamp(min=1e-30)
@@ -127,7 +136,7 @@ class Generation:
 
     def _map(self, function: Callable[[Any], Any]) -> "Generation":
         """Apply a function to everything that has a row axis, and drop `output`."""
-        names = ("sequences", "answers", "log_prob", "tokens", "uncertainty", "truncated")
+        names = ("sequences", "answers", "log_prob", "tokens", "uncertainty", "truncated", "allowed_log_prob")
         mapped = {name: function(values) for name in names if (values := getattr(self, name)) is not None}
         scores = {name: function(values) for name, values in self.scores.items()}
         return replace(self, scores=scores, output=None, **mapped)
@@ -147,10 +156,11 @@ def scores_of(log_prob: Tensor, entropy: Tensor, tokens: UncertaintyOutput) -> d
     """Compute `Generation.scores`. `log_prob` and `entropy`, (rows, tokens), are the bare model's, and 0 at padding."""
     assert tokens.mask is not None
     length, nll = tokens.mask.sum(1).to(log_prob.dtype), log_prob.sum(1).abs()
-    scores = {"nll": nll, "perplexity": (nll / length).exp(), "mean_entropy": entropy.sum(1) / length}
+    count = length.clamp(min=1)
+    scores = {"nll": nll, "perplexity": (nll / count).exp(), "mean_entropy": entropy.sum(1) / count}
     scores |= {"max_nll": log_prob.amin(1).abs(), "length": length}
     if tokens.method:
-        scores["epistemic"] = tokens.epistemic.sum(1) / length
+        scores["epistemic"] = tokens.epistemic.sum(1) / count
     return scores
 
 
@@ -164,7 +174,8 @@ def uncertainty_of(scores: dict[str, Tensor]) -> Tensor:
 def origin_of(gen: Generation) -> str:
     """Describe how the scores were made, to tell which are comparable. Saved files hold this text, so it is fixed."""
     samples = "with" if DISAGREEMENT in gen.scores else "without"
-    return f"generated text from {gen.tokens.method or 'a bare model'}, {samples} samples"
+    origin = f"generated text from {gen.tokens.method or 'a bare model'}, {samples} samples"
+    return origin if gen.allowed_log_prob is None else f"{origin}, among allowed tokens"
 
 
 def unpadded(answers: Tensor) -> list[list[int]]:
@@ -198,7 +209,8 @@ def join_generations(parts: Any) -> Generation:
     tokens = concatenate([with_fields(out, mask=None) for out in widened])
     if len({part.tokens.fit_id for part in parts}) > 1:
         tokens = with_fields(tokens, fit_id="")
-    truncated = [part.truncated for part in parts]
+    truncated = [part.truncated for part in parts if part.truncated is not None]
+    allowed = [part.allowed_log_prob for part in parts if part.allowed_log_prob is not None]
     return Generation(
         join(sequences, pad),
         answers,
@@ -208,7 +220,8 @@ def join_generations(parts: Any) -> Generation:
         torch.cat([part.uncertainty for part in parts]),
         prompt_length,
         pad,
-        truncated=None if any(flags is None for flags in truncated) else torch.cat(truncated),
+        truncated=torch.cat(truncated) if len(truncated) == len(parts) else None,
+        allowed_log_prob=join(allowed, 0) if allowed else None,
     )
 
 
