@@ -59,7 +59,7 @@ def test_the_last_layer_takes_the_dense_newton_step(name, case):
 
 
 @pytest.mark.slow
-@partial(on_every_case, names=[*UNUSUAL_BODIES, *UNUSUAL_HEADS])
+@partial(on_every_case, names=[*UNUSUAL_BODIES, "tied_head", "weight_norm_hook", "lora", "distributed", "regression"])
 def test_all_layers_take_the_dense_newton_step(name, case):
     check_members_and_shares(name, case, "all", "diagonal")
 

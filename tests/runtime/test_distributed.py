@@ -4,7 +4,6 @@ import copy
 import datetime
 import functools
 import gc
-import itertools
 import os
 import re
 import subprocess
@@ -31,9 +30,10 @@ KINDS = WRAPPERS | {
     "around a list": lambda model: LaplaceWrapper(listed(model)),
 }
 CUTS = {"classification": (0, 70, 97, 97), "regression": (0, 0, 11, 97), "heteroscedastic": (0, 1, 50, 97)}
-# Regression has most to exchange, so every kind meets it. The other two tasks take turns.
+# Regression has most to exchange, so every kind meets it. The other two tasks meet each way to fit.
 SHARDED = [("regression", kind) for kind in KINDS]
-SHARDED += zip(itertools.cycle(["classification", "heteroscedastic"]), WRAPPERS)
+SHARDED += [("classification", kind) for kind in ("laplace", "network", "influence")]
+SHARDED += [("heteroscedastic", kind) for kind in ("probit", "bootstrap", "trained")]
 TRAINS = {"method": "retrain", "n_members": 4, "epochs": 2, "init": "trained"}
 ON_FORMS = {
     "laplace": LaplaceWrapper,

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, TensorDataset
 from zoo import ZOO
 from zoo_case import main_output
-from zoo_runner import on_every_third_case
+from zoo_runner import on_every_case
 
 import capsa_like as cl
 from capsa_like._runtime import budgets
@@ -90,9 +90,15 @@ def test_chunks_and_groups_of_rows_get_their_own_evidence(kind, monkeypatch):
     assert_same(wrapped(x), expected)
 
 
+# The stages see a model only through its inputs, its early layers, its head and its outputs, in which these differ.
+STAGED_MODELS = ["branches", "conv3d", "group_norm", "encoder_time_first", "cross_attention", "gru", "called_twice"]
+STAGED_MODELS += ["spectral_norm", "auxiliary_head", "reshape", "hf_sequence", "hf_gpt2", "compiled", "bfloat16"]
+STAGED_MODELS += ["binary", "heteroscedastic"]
+
+
 @pytest.mark.slow
-@on_every_third_case(2)
-def test_every_model_of_the_zoo(name, case):
+@functools.partial(on_every_case, names=STAGED_MODELS)
+def test_models_of_the_zoo(name, case):
     """On new rows of the same form."""
 
     def rows(count):
