@@ -73,7 +73,8 @@ def generate(
         similarity: takes the answers and one sample of each, as two lists of lists of token ids, and gives a number
             from 0 to 1 for each pair. `None` takes the share of tokens that they have in common.
         seed: of those samples. The answer itself uses torch's global generator, as `model.generate` does.
-        options: the tokenizer's output, and any other keyword of `model.generate`.
+        options: the tokenizer's output, and any other keyword of `model.generate`. Under `prefix_allowed_tokens_fn`
+            or a logits processor of your own, the scores are among the tokens that it allows.
 
     Example:
         ```python
@@ -120,12 +121,16 @@ def generate(
         return AnswerBatch.of(lm, _forward_arguments(lm, arguments), recorder.prompts, answers)
 
     tokens = recorder.new_tokens(sequences)
-    scores = recorder.trace(tokens) or teacher_force(batch_of(_cut_after_eos(lm, tokens)))  # if recording failed
-    if recorder.has_steps and _steps_may_depend_on_batch(lm, arguments, recorder.batch_size):
-        scores = try_or_none("score its answers again", lambda: teacher_force(batch_of(scores.answers))) or scores
+    scores = recorder.trace(tokens)
+    if scores is None:
+        scores = teacher_force(batch_of(_cut_after_eos(lm, tokens)))
+        if len(tokens) == 1:  # as in assisted decoding, where the last step is this answer's
+            scores = replace(scores, ended=recorder.last_ended)
+    elif _steps_may_depend_on_batch(lm, arguments, recorder.batch_size):
+        scores = _score_again(scores, batch_of)
     gen = _build_generation(estimator, lm, scores, batch_of, sequences, recorder.prompt_length(sequences))
     if sampler:
-        disagreement = sampler.disagreement(scores.answers, n_samples, similarity)
+        disagreement = sampler.disagreement(scores, n_samples, similarity)
         all_scores = gen.scores | {DISAGREEMENT: disagreement.to(gen.log_prob)}
         gen = replace(gen, scores=all_scores, uncertainty=uncertainty_of(all_scores))
     gen = _with_fit_id(gen, estimator, model, options)
@@ -139,7 +144,8 @@ def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
     Args:
         model: a Hugging Face causal or encoder-decoder model, or a wrapper around one, which adds `epistemic`.
         answers: the token ids that follow each prompt, padded with −100. Lists of ids, and a tokenizer's output, work
-            too. Include the token that ends an answer if the scores are to compare with those of `generate`.
+            too. Include the token that ends an answer if the scores are to compare with those of `generate`. An
+            answer without it counts as `truncated`.
         inputs: the tokenizer's output for the prompts, padded on either side. One prompt may serve all the answers.
             Without any, a causal model starts from its `bos_token_id`.
 
@@ -195,6 +201,17 @@ def _unwrap(model: Any, options: dict[str, Any]) -> tuple[Estimator | None, Lang
     return estimator, lm
 
 
+def _score_again(recorded: TokenScores, batch_of: Callable[[Tensor], AnswerBatch]) -> TokenScores:
+    """Score recorded answers by teacher forcing, under the same constraint, if the model allows such a pass."""
+    scores = try_or_none("score its answers again", lambda: teacher_force(batch_of(recorded.answers)))
+    if scores is None:
+        return recorded
+    if (constrained := recorded.constrained) is not None:
+        restricted = teacher_force(batch_of(recorded.answers), constrained.allowed)
+        constrained = replace(constrained, log_prob=restricted.log_prob, entropy=restricted.entropy)
+    return replace(scores, ended=recorded.ended, constrained=constrained)
+
+
 def _build_generation(
     estimator: Estimator | None,
     lm: LanguageModel,
@@ -204,16 +221,29 @@ def _build_generation(
     prompt_length: int,
 ) -> Generation:
     """Lay the tokens' scores out in rows, with the wrapper's uncertainty if there is one."""
-    mask = scores.answers != IGNORED
-    tokens = bare = pad_tokens(single_model_output(scores.log_prob, scores.entropy, Categorical.name), mask)
+    mask, constrained = scores.answers != IGNORED, scores.constrained
+    source = constrained or scores
+    tokens = bare = pad_tokens(single_model_output(source.log_prob, source.entropy, Categorical.name), mask)
     if estimator is not None:
         out = uncertainty_from_states(estimator, lm, scores) if varies_only_head(estimator) else None
         if out is None:
-            out = uncertainty_from_full_passes(estimator, batch_of(scores.answers)).to(mask.device)
+            allowed = None if constrained is None else constrained.allowed
+            out = uncertainty_from_full_passes(estimator, batch_of(scores.answers), allowed).to(mask.device)
         tokens = pad_tokens(out, mask)
-    row_scores = scores_of(bare.logits, bare.total, tokens)
+    if constrained is None:
+        log_prob, row_scores = bare.logits, scores_of(bare.logits, bare.total, tokens)
+    else:
+        log_prob = torch.zeros_like(bare.logits).masked_scatter(mask, scores.log_prob)
+        forced = mask.masked_scatter(mask, constrained.forced)
+        row_scores = scores_of(bare.logits, bare.total, with_fields(tokens, mask=mask & ~forced))
+        row_scores["forced"] = forced.sum(1).to(log_prob.dtype)
+    ended = scores.ended
+    if ended is None:
+        last_tokens = scores.answers.gather(1, mask.sum(1, keepdim=True) - 1)[:, 0]
+        ended = torch.isin(last_tokens, last_tokens.new_tensor(lm.eos_ids))
     uncertainty = uncertainty_of(row_scores)
-    gen = Generation(sequences, scores.answers, bare.logits, tokens, row_scores, uncertainty, prompt_length, lm.pad_id)
+    gen = Generation(sequences, scores.answers, log_prob, tokens, row_scores, uncertainty, prompt_length, lm.pad_id)
+    gen = replace(gen, truncated=~ended, allowed_log_prob=None if constrained is None else bare.logits)
     return gen.to(sequences.device)
 
 

@@ -15,16 +15,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._errors import ModelError
+from .._errors import ModelError, OptionError
 from .._kernel.decomposition import log_softmax_and_entropy
 from .._likelihoods.likelihood import IGNORED
 from .._model.inputs import after_end_token, pad_to_shape
+from .constraints import ConstrainedScores, ConstraintWatcher, has_constraint
 from .language_model import LanguageModel
 
 Choose = Callable[[Tensor], Tensor]  # from a step's processed logits, (rows, vocabulary), to its tokens, (rows, 1)
 
 _INITIAL_CAPACITY = 32  # steps
 _ONE_TOKEN_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+_LIMIT_CRITERIA = ("MaxLengthCriteria", "MaxTimeCriteria")
 _GREEDY_OPTIONS = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
 _UNUSED_IN_GREEDY_SEARCH = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "length_penalty", "early_stopping"),
@@ -42,6 +44,8 @@ class TokenScores:
     log_prob: Tensor  # (P,)
     entropy: Tensor  # (P,)
     states: Tensor | None  # (P, D): the hidden state from which each token was predicted
+    ended: Tensor | None = None  # (rows,): whether anything but a limit stopped the answer, if that was recorded
+    constrained: ConstrainedScores | None = None
 
 
 class _Step(NamedTuple):
@@ -51,6 +55,7 @@ class _Step(NamedTuple):
     parent: Tensor  # the candidate of the previous step that it continues
     beam: Tensor  # the row of the model's batch that predicted it
     done: Tensor
+    ended: Tensor  # done, and not just by the limit of tokens or time
     log_prob: Tensor
     entropy: Tensor
 
@@ -60,12 +65,14 @@ class Recorder:
 
     def __init__(self, model: LanguageModel, *, states: bool = False):
         self._model, self._records_states = model, states
-        self._steps, self._states = _StepBuffer(), _StepBuffer()
+        self._steps, self._states, self._constrained_steps = _StepBuffer(), _StepBuffer(), _StepBuffer()
+        self._watcher: ConstraintWatcher | None = None
         self.prompts: Tensor | None = None  # the tokens that the decoder started from, for each group
         self._first_inputs: Tensor | None = None
         self._is_recording = True  # false where the steps cannot be followed, as in assisted decoding
         self._n_beams = 1
         self._longest_answer = 0
+        self.last_ended: Tensor | None = None  # which rows the last step ended, where steps are not recorded
         self._state: Tensor | None = None  # the current step's hidden states
         self._candidates: Tensor  # the previous step's, (G, C, tokens so far)
 
@@ -84,6 +91,7 @@ class Recorder:
             options = {name: value for name, value in options.items() if name not in _UNUSED_IN_GREEDY_SEARCH}
             options |= {name: None for name in _UNUSED_IN_GREEDY_SEARCH if self._model.setting(name) is not None}
             options |= _GREEDY_OPTIONS
+        self._watcher = ConstraintWatcher() if has_constraint(options) else None
         state_hook = self._model.hook_states(self._on_states) if self._records_states else nullcontext()
         with self._patch_generate(choose, options.get("assistant_model")), state_hook:
             return self._model.module.generate(*args, **options)
@@ -101,7 +109,8 @@ class Recorder:
             self._on_start(generation_config, assistant, kwargs["input_ids_seq_length"], kwargs["encoder_input_ids"])
             if not self._is_recording:
                 return processors
-            processors = type(processors)([self._on_logits, *processors])
+            watched = processors if self._watcher is None else self._watcher.watch(processors)
+            processors = type(processors)([self._on_logits, *watched])
             if choose is not None:
                 processors.append(lambda _, logits: torch.full_like(logits, -torch.inf).scatter_(1, choose(logits), 0))
             return processors
@@ -111,10 +120,19 @@ class Recorder:
             if getattr(generation_config, "is_assistant", False):
                 return criteria
 
+            forces_end = generation_config.forced_eos_token_id is not None
+
             class RecordingCriteria(type(criteria)):  # type: ignore[misc]
                 def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
-                    done = super().__call__(input_ids, scores, **kwargs)
-                    recorder._on_tokens(input_ids, done)
+                    ended = at_limit = input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+                    is_cut_off = forces_end and input_ids.shape[1] == generation_config.max_length
+                    for criterion in self:
+                        if is_cut_off or type(criterion).__name__ in _LIMIT_CRITERIA:
+                            at_limit = at_limit | criterion(input_ids, scores, **kwargs)
+                        else:
+                            ended = ended | criterion(input_ids, scores, **kwargs)
+                    done = ended | at_limit
+                    recorder._on_tokens(input_ids, done, ended)
                     return done
 
             return RecordingCriteria(criteria)
@@ -140,6 +158,11 @@ class Recorder:
                 f"{self._model.name}.generate decodes this input in several segments, which cannot be "
                 "scored as one answer. Leave out return_timestamps, or pass force_unique_generate_call=True."
             )
+        if self._watcher is not None and not self._is_recording:
+            raise OptionError(
+                "Answers under prefix_allowed_tokens_fn or your own logits processor are scored step by step, which "
+                "assisted decoding, prompt lookup and a temperature fallback do not allow. Leave one of them out."
+            )
 
     def _on_states(self, states: Tensor) -> Tensor:
         self._state = states[:, -1].clone()
@@ -152,10 +175,11 @@ class Recorder:
             self._states.append(self._state.to(logits.device))
         return logits
 
-    def _on_tokens(self, input_ids: Tensor, done: Tensor) -> None:
+    def _on_tokens(self, input_ids: Tensor, done: Tensor, ended: Tensor) -> None:
         """Record a step, from its candidates' sequences, (G × C, tokens), and whether each of them stops here."""
         self._longest_answer = max(self._longest_answer, input_ids.shape[1] - self._start)
         if not self._is_recording:
+            self.last_ended = ended
             if self.prompts is None:
                 self.prompts = input_ids[:, : self._start].clone()
             return
@@ -170,7 +194,12 @@ class Recorder:
             beam, parent = _first_match(prefixes, beams), _first_match(prefixes, self._candidates)
         beam = beam + self._n_beams * torch.arange(n_groups, device=beam.device)[:, None]
         self._candidates = candidates
-        self._steps.append(token, parent, beam, done.view_as(token), self._log_p[beam, token], self._entropy[beam])
+        stops = done.view_as(token), ended.view_as(token)
+        self._steps.append(token, parent, beam, *stops, self._log_p[beam, token], self._entropy[beam])
+        if self._watcher is not None:
+            allowed = self._watcher.allowed
+            log_p, entropy = log_softmax_and_entropy(self._log_p.masked_fill(~allowed, -torch.inf))
+            self._constrained_steps.append(log_p[beam, token], entropy[beam], (allowed.sum(1) == 1)[beam])
 
     def prompt_length(self, sequences: Tensor) -> int:
         """Count the columns of `sequences` before the answers. Some models leave out the decoder's first tokens."""
@@ -195,6 +224,17 @@ class Recorder:
 
     def trace(self, tokens: Tensor) -> TokenScores | None:
         """Follow each row of `new_tokens` through the candidates. Return `None` if the steps do not lead to them."""
+        scores = self._trace(tokens)
+        if self._watcher is None:
+            return scores
+        if scores is None or scores.constrained is None or not scores.constrained.log_prob.isfinite().all():
+            raise OptionError(
+                "An answer breaks its constraint, so it has no score among the allowed tokens. Either the constraint "
+                "allows fewer answers than num_return_sequences, or the other options left it no token at some step."
+            )
+        return scores
+
+    def _trace(self, tokens: Tensor) -> TokenScores | None:
         if not self._steps:
             return None
         steps, n_steps = _Step(*self._steps.stacked()), len(self._steps)
@@ -216,7 +256,16 @@ class Recorder:
         if len(self._states) == n_steps:
             states = self._states.stacked()[0][time.expand_as(mask)[mask], path.beam[mask]]
         answers = tokens.masked_fill(~mask, IGNORED)[:, : int(mask.sum(1).max())]
-        return TokenScores(answers, path.log_prob[mask], path.entropy[mask], states)
+        constrained = None
+        if self._watcher is not None:
+            log_prob, entropy, forced = (
+                values[time, group[:, None], candidate][mask] for values in self._constrained_steps.stacked()
+            )
+            beams = [row[real].tolist() for row, real in zip(path.beam, mask, strict=True)]
+            allowed = [[self._watcher.history[step][beam] for step, beam in enumerate(row)] for row in beams]
+            constrained = ConstrainedScores(log_prob, entropy, forced, allowed)
+        ended = (path.ended & mask).any(1)
+        return TokenScores(answers, path.log_prob[mask], path.entropy[mask], states, ended, constrained)
 
 
 class _StepBuffer:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError, OptionError
+from .._likelihoods.likelihood import IGNORED
 from .._model.functional_copy import Snapshot
 from .._model.inputs import Inputs
 from .._runtime.randomness import generator
@@ -39,12 +40,13 @@ class Sampler:
         self._options = _copy_callbacks(options)
         self.prefill = _PrefillCache(model)
 
-    def disagreement(self, answers: Tensor, n_samples: int, similarity: Similarity | None) -> Tensor:
+    def disagreement(self, scores: TokenScores, n_samples: int, similarity: Similarity | None) -> Tensor:
         """Return 1 − the mean similarity of each answer to the samples of its prompt, (rows,)."""
-        answer_ids, similarities = self._strip_eos(answers), []
+        answers, skip_forced = scores.answers, similarity is None  # the user's function may need the whole text
+        answer_ids, similarities = self._compared_tokens(scores, skip_forced), []
         for number in range(n_samples):
-            samples = self.draw(number, answers[:, 0]).answers
-            sample_ids = self._strip_eos(samples.repeat_interleave(len(answers) // len(samples), 0))
+            samples = self._compared_tokens(self.draw(number, answers[:, 0]), skip_forced)
+            sample_ids = [list(sample) for sample in samples for _ in range(len(answers) // len(samples))]
             similarities.append(_check_similarities((similarity or _token_f1)(answer_ids, sample_ids), len(answers)))
         return 1 - torch.stack(similarities).mean(0)
 
@@ -69,8 +71,13 @@ class Sampler:
             raise ModelError("Samples cannot be drawn under this way of decoding. Pass n_samples=0.")
         return scores
 
-    def _strip_eos(self, answers: Tensor) -> list[list[int]]:
-        return [row[:-1] if row[-1] in self._model.eos_ids else row for row in unpadded(answers)]
+    def _compared_tokens(self, scores: TokenScores, skip_forced: bool) -> list[list[int]]:
+        """Return each answer without its end token, and without the tokens that a constraint forced if asked."""
+        answers = scores.answers
+        if skip_forced and scores.constrained is not None:
+            mask = answers != IGNORED
+            answers = answers.masked_fill(mask.masked_scatter(mask, scores.constrained.forced), IGNORED)
+        return [row[:-1] if row and row[-1] in self._model.eos_ids else row for row in unpadded(answers)]
 
 
 def _token_f1(answers: list[list[int]], samples: list[list[int]]) -> list[float]:

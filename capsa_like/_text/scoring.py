@@ -9,7 +9,7 @@ model's decoder, whose hidden states are (P, D). The head is all that follows it
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -30,6 +30,7 @@ from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import generator
 from .._wrappers.estimator import Estimator
+from .constraints import Allowed, TokenSet, as_mask, at_positions, restricted, sets_of_rows
 from .language_model import PER_TOKEN_INPUTS, TEXT_INPUTS, LanguageModel, as_inputs, has_separable_rows, prompt_mask
 from .recorder import Recorder, TokenScores
 
@@ -145,11 +146,13 @@ class AnswerBatch:
         return kwargs, mask & (mask.cumsum(1) >= in_prompt.sum(1, keepdim=True))
 
 
-def teacher_force(batch: AnswerBatch) -> TokenScores:
+def teacher_force(batch: AnswerBatch, allowed: Allowed | None = None) -> TokenScores:
     """Score each answer under the bare model, as it would be after its prompt alone, whatever else is in the batch."""
     if _one_pass_matches_steps(batch):
         parts = batch.paired_batches()
-        results = [_score_in_one_pass(part) for part in parts]
+        results = [_score_in_one_pass(part, sets_of_rows(allowed, part.rows)) for part in parts]
+    elif allowed is not None:
+        raise ModelError(f"Under a constraint, {batch.model.name} cannot be scored in a batch. Write one answer a call.")
     else:
         parts = batch.single_rows()
         results = [_score_step_by_step(part) for part in parts]
@@ -170,7 +173,7 @@ def _token_order(parts: list[AnswerBatch]) -> Tensor:
     return torch.cat(rows).argsort(stable=True)
 
 
-def _score_in_one_pass(batch: AnswerBatch) -> TokenScores:
+def _score_in_one_pass(batch: AnswerBatch, allowed: Sequence[TokenSet] = ()) -> TokenScores:
     """Run the trunk once and the head on a few positions at a time. If they cannot be split, hold all the logits."""
     model, tokens = batch.model, batch.answers[batch.answers != IGNORED]
     inputs, positions = batch.forward_inputs()
@@ -180,6 +183,8 @@ def _score_in_one_pass(batch: AnswerBatch) -> TokenScores:
     log_prob, entropy = logits.new_empty(2, len(tokens), dtype=statistics_dtype(logits.dtype)).unbind()
     for chunk in chunks(len(tokens), cost=logits.shape[1], budget=budgets.VOCABULARY_CHUNK, device=logits.device):
         chunk_logits = logits[chunk] if states is None else model.head_logits(states[chunk])
+        if allowed:
+            chunk_logits = chunk_logits.masked_fill(~as_mask(allowed[chunk], chunk_logits), -torch.inf)
         log_p, entropy[chunk] = log_softmax_and_entropy(chunk_logits)
         log_prob[chunk] = log_p.gather(1, tokens[chunk, None])[:, 0]
     return TokenScores(batch.answers, log_prob, entropy, states)
@@ -291,29 +296,31 @@ def uncertainty_from_states(
     tolerance = max(1e-3, rounding_tolerance(model.module) * float(logits[0, tokens[0]].abs() + 1))
     if (log_p[0, tokens[0]] - scores.log_prob[0]).abs() + (entropy[0] - scores.entropy[0]).abs() > tolerance:
         return None
+    allowed = sets_of_rows(scores.constrained.allowed if scores.constrained else None, range(len(scores.answers)))
     with estimator.call_context(model.head_inputs(states[:1])) as fit:
 
         def run(chunk: slice) -> UncertaintyOutput:
-            out = estimator.pipeline.by_position(model.head_inputs(states[chunk]), fit)
+            out = restricted(estimator.pipeline, allowed[chunk]).by_position(model.head_inputs(states[chunk]), fit)
             return _at_tokens(estimator, out, tokens[chunk])
 
         return in_chunks(run, len(tokens), cost=logits.numel(), budget=budgets.VOCABULARY_CHUNK, device=logits.device)
 
 
-def uncertainty_from_full_passes(estimator: Estimator, batch: AnswerBatch) -> UncertaintyOutput:
+def uncertainty_from_full_passes(estimator: Estimator, batch: AnswerBatch, allowed: Allowed | None) -> UncertaintyOutput:
     """Run the wrapper on the whole model, one row a call where possible, so that a row's draws ignore its batch."""
     require_one_pass(batch, estimator.name)
 
     def inputs_of(part: AnswerBatch) -> tuple[Inputs, Tensor]:
         kwargs, positions = part.forward_inputs()
-        positions = positions[:, int(positions.any(0).int().argmax()) :]
         if part.model.takes("logits_to_keep"):
+            positions = positions[:, int(positions.any(0).int().argmax()) :]
             kwargs["logits_to_keep"] = positions.shape[1]
         return Inputs((), kwargs), positions
 
     def run(part: AnswerBatch) -> UncertaintyOutput:
         inputs, positions = inputs_of(part)
-        out = estimator.pipeline.by_position(inputs, fit)
+        sets = at_positions(sets_of_rows(allowed, part.rows), positions)
+        out = restricted(estimator.pipeline, sets).by_position(inputs, fit)
         _require_next_tokens(estimator, out, positions.shape[1])
         out = map_fields(lambda field: _select(field, positions.to(field.device))[None], out)
         return _at_tokens(estimator, out, part.answers[part.answers != IGNORED])
