@@ -152,7 +152,9 @@ def teacher_force(batch: AnswerBatch, allowed: Allowed | None = None) -> TokenSc
         parts = batch.paired_batches()
         results = [_score_in_one_pass(part, sets_of_rows(allowed, part.rows)) for part in parts]
     elif allowed is not None:
-        raise ModelError(f"Under a constraint, {batch.model.name} cannot be scored in a batch. Write one answer a call.")
+        raise ModelError(
+            f"Under a constraint, {batch.model.name} cannot be scored in a batch. Write one answer a call."
+        )
     else:
         parts = batch.single_rows()
         results = [_score_step_by_step(part) for part in parts]
@@ -306,7 +308,9 @@ def uncertainty_from_states(
         return in_chunks(run, len(tokens), cost=logits.numel(), budget=budgets.VOCABULARY_CHUNK, device=logits.device)
 
 
-def uncertainty_from_full_passes(estimator: Estimator, batch: AnswerBatch, allowed: Allowed | None) -> UncertaintyOutput:
+def uncertainty_from_full_passes(
+    estimator: Estimator, batch: AnswerBatch, allowed: Allowed | None
+) -> UncertaintyOutput:
     """Run the wrapper on the whole model, one row a call where possible, so that a row's draws ignore its batch."""
     require_one_pass(batch, estimator.name)
 
