@@ -102,7 +102,7 @@ class ConstraintWatcher:
         removed = self.allowed & (logits < _RULED_OUT)
         processed = processor(input_ids, logits.masked_fill(removed, _STAND_IN))
         self.allowed = processed > _RULED_OUT
-        still_removed = removed & self.allowed & (processed < _STAND_IN / 100)  # it may have scaled them
+        still_removed = removed & (processed < _STAND_IN / 100)  # it may have scaled them
         return torch.where(still_removed, logits, processed)
 
     def _finish_step(self, input_ids: Tensor, logits: Tensor) -> Tensor:

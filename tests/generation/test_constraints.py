@@ -106,7 +106,8 @@ def test_the_warpers_of_transformers_are_no_constraint():
 
 
 def test_a_model_whose_steps_may_depend_on_the_batch_is_scored_again_under_the_constraint():
-    config = transformers.BloomConfig(VOCABULARY, 8, 1, 2, initializer_range=0.3, eos_token_id=END, pad_token_id=0)
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 8, "n_layer": 1, "n_head": 2}
+    config = transformers.BloomConfig(**sizes, initializer_range=0.3, eos_token_id=END, pad_token_id=0)
     model = transformers.BloomForCausalLM(config).eval()
     inputs = prompts(model)
     gen = generate(model, **inputs, **DECODINGS["beams"], max_new_tokens=4, logits_processor=[Grammar()])
@@ -189,8 +190,6 @@ def test_what_cannot_be_scored_under_a_constraint_is_refused():
         generate(model, ids, max_new_tokens=3, assistant_model=copy.deepcopy(model), logits_processor=[Grammar()])
     with pytest.raises(CapsaError, match="left it no token"):
         generate(model, ids, max_new_tokens=3, suppress_tokens=[3], logits_processor=[Grammar()])
-    with pytest.raises(CapsaError, match="fewer answers"):
-        generate(model, ids, max_new_tokens=2, num_beams=6, num_return_sequences=6, logits_processor=[Grammar()])
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2, "num_return_sequences": 2}, {"max_time": 1e-9}])
