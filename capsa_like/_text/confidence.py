@@ -88,7 +88,7 @@ class Confidence:
         """Learn from at least 30 graded answers, and return the `Confidence`. If this fails, it stays as it was.
 
         Args:
-            gen: what `generate` or `score_text` returned, or a list of that.
+            gen: a `Generation`, or a list of them.
             quality: of each answer, as booleans or from 0 to 1. NaN leaves an answer out.
         """
         gen = join_generations(gen)
@@ -115,7 +115,7 @@ class Confidence:
         """The expected quality of each answer, shaped `(rows,)`. Higher is more to be trusted.
 
         Args:
-            gen: what `generate` or `score_text` returned, or a list of that.
+            gen: a `Generation`, or a list of them.
         """
         fit, gen = self._required_fit(), join_generations(gen)
         if origin_of(gen) != fit.origin:

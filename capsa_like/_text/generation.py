@@ -1,4 +1,4 @@
-"""`Generation`, which `generate` and `score_text` return: its scores, its highlighted text, and its answers' quality.
+"""`Generation`, a model's or a server's answers: their scores, their highlighted text, and their quality.
 
 For an answer of n tokens, with the log probability log pₜ and the entropy Hₜ at token t,
 
@@ -11,6 +11,7 @@ import html
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -19,24 +20,28 @@ from torch import Tensor
 
 from .._core.labelled import is_list_of_arrays
 from .._data.batches import to_tensor
-from .._errors import DataError, OptionError, WrongTypeError, check_choice
+from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
+from .._kernel.decomposition import pad_tokens, single_model_output
 from .._kernel.output import UncertaintyOutput, concatenate, map_fields, with_fields
+from .._likelihoods.classification import Categorical
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope
 from .._model.inputs import pad_to_shape
 from .._runtime import registry
+from .._runtime.files import text_digest
+from .json_fields import field_probabilities
+from .replies import read_answers
+from .token_text import TokenText, decode_tokens
 
 Pieces = list[tuple[str, float]]  # an answer's text in pieces, each with a shade from 0 to 1
 
 DISAGREEMENT = "disagreement"
 _LENGTH_OFFSET = 2
-_DECODING_CONTEXT = 8  # earlier pieces, which decide whether a piece begins with a space
-_MAX_CHARACTER_BYTES = 4  # each of which may be a token
 
 
 @registry.pickled
 @dataclass(frozen=True, eq=False, repr=False)
 class Generation:
-    """Answers, and how far to trust them: what `generate` and `score_text` return.
+    """Answers, and how far to trust them: what `generate`, `score_text` and `from_logprobs` return.
 
     Indexing picks rows, and [`cat`][capsa_like.cat] joins batches.
 
@@ -55,9 +60,11 @@ class Generation:
         prompt_length: how many columns of `sequences` come before the answers.
         pad_token_id: what fills `sequences` when batches are joined.
         output: all that `model.generate` returned, under `return_dict_in_generate=True`.
-        truncated: `True` for each answer that was cut off by the limit of tokens, `(rows,)`. From `score_text`, it marks
-            those without an end token. It is `None` where that is unknown.
+        truncated: `True` for each answer that was cut off by the limit of tokens, `(rows,)`. From `score_text`, it
+            marks those without an end token. It is `None` where that is unknown.
         allowed_log_prob: as `log_prob`, but among the tokens that a constraint allowed. `None` without constraints.
+        source: the model and the number of alternatives of a server's replies. It is empty for a local model.
+        vocabulary: for replies, the text behind each id in `answers`. Those ids are hashes, and not the model's.
 
     Example:
         ```python
@@ -83,27 +90,88 @@ class Generation:
     output: Any = None
     truncated: Tensor | None = None
     allowed_log_prob: Tensor | None = None
+    source: str = ""
+    vocabulary: dict[int, TokenText] | None = None
 
-    @property
-    def _choice_log_prob(self) -> Tensor:
-        """Each token's log probability among those that could have come."""
-        return self.log_prob if self.allowed_log_prob is None else self.allowed_log_prob
+    @classmethod
+    def from_logprobs(cls, replies: Any, *, top_logprobs: int | None = None) -> "Generation":
+        """Read the replies of an OpenAI-style server, with one row for each choice. This opens no connection.
 
-    def text(self, tokenizer: Any) -> list[str]:
+        The entropy at a token is that of the listed alternatives, with all other tokens as one further outcome.
+
+        Args:
+            replies: one reply or a list, as the client's objects or as dicts, of chat, Responses or completions. They
+                must hold log-probabilities, and be of one model.
+            top_logprobs: use at most this many alternatives at each token. By default all are used, and replies
+                that list different numbers of them are refused.
+
+        Example:
+            ```python
+            tokens = [{"token": '{"age": ', "logprob": -0.01}, {"token": "41", "logprob": -0.7}]
+            tokens += [{"token": "}", "logprob": -0.01}]
+            reply = {"model": "any", "choices": [{"logprobs": {"content": tokens}, "finish_reason": "stop"}]}
+
+            gen = capsa_like.Generation.from_logprobs(reply)
+            print(gen.text(), gen.uncertainty, gen.fields())
+            ```
+        """
+        if top_logprobs is not None:
+            top_logprobs = check_integer("top_logprobs", top_logprobs, minimum=0)
+        rows, source = read_answers(replies, top_logprobs)
+        # Hashes make the ids of separate calls agree, so that their results can be joined and recognised.
+        ids = {text: int(text_digest([ascii(text)])[:15], 16) for text in {t for row in rows for t in row.texts}}
+        lengths = torch.tensor([len(row.texts) for row in rows])
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
+        answers = torch.full(mask.shape, IGNORED)
+        answers.masked_scatter_(mask, torch.tensor([ids[text] for row in rows for text in row.texts]))
+        log_prob = torch.tensor([value for row in rows for value in row.log_prob], dtype=torch.float32)
+        entropy = torch.tensor([value for row in rows for value in row.entropy], dtype=torch.float32)
+        tokens = pad_tokens(single_model_output(log_prob, entropy, Categorical.name), mask)
+        scores = scores_of(tokens.logits, tokens.total, tokens)
+        truncated = [row.truncated for row in rows]
+        return cls(
+            sequences=answers,
+            answers=answers,
+            log_prob=tokens.logits,
+            tokens=with_fields(tokens, fit_id=text_digest([ascii(source)])[:16]),
+            scores=scores,
+            uncertainty=uncertainty_of(scores),
+            prompt_length=0,
+            pad_token_id=IGNORED,
+            truncated=None if None in truncated else torch.tensor(truncated),
+            source=source,
+            vocabulary={number: text for text, number in ids.items()},
+        )
+
+    def text(self, tokenizer: Any = None) -> list[str]:
         """Each answer as a string, without its prompt or any special token.
 
         Args:
-            tokenizer: the model's tokenizer.
+            tokenizer: the model's tokenizer. A server's replies need none.
         """
-        return tokenizer.batch_decode(unpadded(self.answers), skip_special_tokens=True)
+        if self.vocabulary is None and tokenizer is not None:
+            return tokenizer.batch_decode(unpadded(self.answers), skip_special_tokens=True)
+        return ["".join(text for text, _ in texts) for texts in self._token_texts(tokenizer)]
+
+    def fields(self, tokenizer: Any = None) -> list[dict[str, float] | None]:
+        """For each JSON answer, a dict from each value's path, such as "items.0.price", to its probability.
+
+        That is the product over the tokens that overlap the value's text, with its quotes. Under a constraint in
+        `generate`, it is among the allowed tokens. The JSON may be in a code fence. Any other answer gets `None`.
+
+        Args:
+            tokenizer: the model's tokenizer. A server's replies need none.
+        """
+        rows = zip(self._token_texts(tokenizer), self._choice_log_prob, strict=True)
+        return [field_probabilities(texts, log_prob[: len(texts)].tolist()) for texts, log_prob in rows]
 
     def highlight(
-        self, tokenizer: Any, *, by: Literal["probability", "total", "aleatoric", "epistemic"] = "probability"
+        self, tokenizer: Any = None, *, by: Literal["probability", "total", "aleatoric", "epistemic"] = "probability"
     ) -> "Highlight":
         """The answers, shaded where the model is unsure. Show it in a notebook, `print` it, or take its `.html`.
 
         Args:
-            tokenizer: the model's tokenizer.
+            tokenizer: the model's tokenizer. A server's replies need none.
             by: "probability" shades by the chance that another token had come. "total", "aleatoric" and "epistemic"
                 shade by that field of `tokens`, against its largest value in the answer.
         """
@@ -114,9 +182,21 @@ class Generation:
             shades = 1 - self._choice_log_prob.exp()
         else:
             values = getattr(self.tokens, by)
-            shades = values / values.amax(1, keepdim=True).clamp(min=1e-30)
-        rows = zip(unpadded(self.answers), shades.nan_to_num(1).tolist(), strict=True)
-        return Highlight([_decode_pieces(tokenizer, *row) for row in rows])
+            shades = values / values.nan_to_num(0).amax(1, keepdim=True).clamp(min=1e-30)
+        rows = zip(self._token_texts(tokenizer), shades.nan_to_num(1), strict=True)
+        return Highlight([_shaded_pieces(texts, row[: len(texts)].tolist()) for texts, row in rows])
+
+    @property
+    def _choice_log_prob(self) -> Tensor:
+        """Each token's log probability among those that could have come."""
+        return self.log_prob if self.allowed_log_prob is None else self.allowed_log_prob
+
+    def _token_texts(self, tokenizer: Any) -> list[list[TokenText]]:
+        if self.vocabulary is not None:
+            return [[self.vocabulary[token] for token in row] for row in unpadded(self.answers)]
+        if tokenizer is None:
+            raise OptionError("These answers are a local model's token ids. Pass its tokenizer.")
+        return [decode_tokens(tokenizer, row) for row in unpadded(self.answers)]
 
     def to(self, device: torch.device | str) -> "Generation":
         """A copy on another device, without `output`.
@@ -132,7 +212,11 @@ class Generation:
             raise WrongTypeError("A Generation is indexed by row. Read a field as in gen.sequences[:, 1:].")
         rows = rows.to_numpy().copy() if hasattr(rows, "to_numpy") else rows
         index = torch.arange(len(self), device=self.answers.device)[rows].view(-1)
-        return self._map(lambda values: values[index])
+        picked = self._map(lambda values: values[index])
+        if self.vocabulary is None:
+            return picked
+        ids = picked.answers[picked.answers != IGNORED].tolist()  # a row must not carry the other rows' words
+        return replace(picked, vocabulary={token: self.vocabulary[token] for token in ids})
 
     def _map(self, function: Callable[[Any], Any]) -> "Generation":
         """Apply a function to everything that has a row axis, and drop `output`."""
@@ -174,12 +258,12 @@ def uncertainty_of(scores: dict[str, Tensor]) -> Tensor:
 def origin_of(gen: Generation) -> str:
     """Describe how the scores were made, to tell which are comparable. Saved files hold this text, so it is fixed."""
     samples = "with" if DISAGREEMENT in gen.scores else "without"
-    origin = f"generated text from {gen.tokens.method or 'a bare model'}, {samples} samples"
+    origin = f"generated text from {gen.source or gen.tokens.method or 'a bare model'}, {samples} samples"
     return origin if gen.allowed_log_prob is None else f"{origin}, among allowed tokens"
 
 
 def unpadded(answers: Tensor) -> list[list[int]]:
-    return [[token for token in row if token != IGNORED] for row in answers.tolist()]
+    return [row[row != IGNORED].tolist() for row in answers.cpu()]
 
 
 def is_generation(value: Any) -> bool:
@@ -211,6 +295,7 @@ def join_generations(parts: Any) -> Generation:
         tokens = with_fields(tokens, fit_id="")
     truncated = [part.truncated for part in parts if part.truncated is not None]
     allowed = [part.allowed_log_prob for part in parts if part.allowed_log_prob is not None]
+    vocabulary = {token: text for part in parts for token, text in (part.vocabulary or {}).items()}
     return Generation(
         join(sequences, pad),
         answers,
@@ -222,6 +307,8 @@ def join_generations(parts: Any) -> Generation:
         pad,
         truncated=torch.cat(truncated) if len(truncated) == len(parts) else None,
         allowed_log_prob=join(allowed, 0) if allowed else None,
+        source=parts[0].source,
+        vocabulary=vocabulary if parts[0].source else None,
     )
 
 
@@ -253,21 +340,11 @@ class Highlight:
         return "\n".join("".join(coloured(*piece) for piece in answer) for answer in self.pieces)
 
 
-def _decode_pieces(tokenizer: Any, tokens: list[int], shades: list[float]) -> Pieces:
-    """Decode an answer token by token. Tokens that only make a character together share their darkest shade."""
-
-    def decode(start: int, stop: int) -> str:
-        return tokenizer.decode(tokens[start:stop], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    pieces: Pieces = []
-    starts = [0]
-    for stop in range(1, len(tokens) + 1):
-        start, context = starts[-1], starts[-_DECODING_CONTEXT:][0]
-        text = decode(context, stop)[len(decode(context, start)) :]
-        is_complete = not text.endswith("\ufffd")
-        if is_complete or stop == len(tokens) or stop - start > _DECODING_CONTEXT * _MAX_CHARACTER_BYTES:
-            pieces.append((text, max(shades[start:stop])))
-            starts.append(stop)
+def _shaded_pieces(texts: list[TokenText], shades: list[float]) -> Pieces:
+    """Pair each token's text with its shade. Tokens that only make a character together share their darkest shade."""
+    stops = [position + 1 for position, (_, is_partial) in enumerate(texts) if not is_partial]
+    spans = [slice(start, stop) for start, stop in pairwise([0, *stops])]
+    pieces = [("".join(text for text, _ in texts[span]), max(shades[span])) for span in spans]
     return [(text, shade) for text, shade in pieces if text]
 
 
