@@ -17,6 +17,7 @@ from .._data.batches import Batch, is_array, to_tensor
 from .._data.checks import SKETCH_EXTRAS
 from .._data.targets import flat_targets
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
+from .._kernel.arrays import index_of, require_same_order
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
 from .._kernel.output import UncertaintyOutput, map_fields, with_fields
@@ -43,6 +44,7 @@ class Labelled:
     @classmethod
     def of(cls, out: Any, targets: Any, *, next_token: bool = False, ignore_index: int | None = None) -> "Labelled":
         """Check the user's targets as `fit` would. With `next_token`, position t predicts the label at t + 1."""
+        require_aligned(out, targets)
         out = on_host(out)
         require_finite_scores(out)
         ignore_index = out.ignore_index if ignore_index is None else check_integer("ignore_index", ignore_index)
@@ -117,6 +119,12 @@ class Labelled:
     @property
     def residuals(self) -> Tensor:
         return self.targets - self.layout.flatten(self.out.prediction)
+
+
+def require_aligned(out: Any, targets: Any) -> None:
+    """Refuse pandas targets whose rows are in another order than the result's."""
+    if isinstance(out, UncertaintyOutput) and out.index is not None:
+        require_same_order("The result and the targets", out.index, index_of(targets))
 
 
 def join_targets(targets: Any, rows: int, *, left: bool) -> Tensor:

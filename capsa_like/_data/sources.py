@@ -27,7 +27,7 @@ from torch.utils.data import (
 )
 
 from .._errors import DataError, WrongTypeError
-from .._kernel.arrays import to_array
+from .._kernel.arrays import require_same_order, to_array
 from .._runtime.torch_private import tree_leaves, tree_map_only
 from .batches import BatchReader, is_array, is_frame
 
@@ -231,11 +231,8 @@ def _from_columns(data: Any, reader: BatchReader, name: str, batch_size: int) ->
         return value if isinstance(value, Tensor) else to_array(value)
 
     indexes = [leaf.index for leaf in tree_leaves(data) if hasattr(leaf, "iloc")]
-    if any(not index.equals(indexes[0]) and set(index) == set(indexes[0]) for index in indexes[1:]):
-        raise DataError(
-            f"The frames or series of the {name} have one index in different orders, and rows are paired by position. "
-            "Align them, as in y.loc[x.index], or pass arrays."
-        )
+    if indexes:
+        require_same_order(f"The frames or series of the {name}", *indexes)
     data = tuple(map(column, data)) if isinstance(data, tuple | list) else column(data)
     shapes = [tuple(leaf.shape) for leaf in tree_leaves(data)]
     if len({shape[:1] for shape in shapes}) > 1 or not shapes[0]:

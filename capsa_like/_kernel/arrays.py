@@ -150,6 +150,16 @@ def index_of(data: Any) -> Any:
     return next((leaf.index for leaf in tree_leaves(data) if hasattr(leaf, "iloc")), None)
 
 
+def require_same_order(what: str, first: Any, *others: Any) -> None:
+    """Refuse pandas indexes that have the same labels in different orders. `None` is no index."""
+    for index in others:
+        if first is not None and index is not None and not index.equals(first) and set(index) == set(first):
+            raise DataError(
+                f"{what} have one index in different orders, and rows are paired by position. Align them, as in "
+                "y.loc[x.index], or pass arrays."
+            )
+
+
 def serialise_index(index: Any) -> list[dict[str, Any]]:
     """Return each level of a pandas index as lists and strings, which `torch.load` opens under `weights_only=True`."""
     return [_serialise_level(index.get_level_values(level)) for level in range(index.nlevels)]

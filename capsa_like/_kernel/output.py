@@ -12,7 +12,17 @@ from torch import Tensor
 from .._errors import DataError, MissingAttributeError, WrongTypeError, check_choice, check_fraction
 from .._runtime import registry
 from .._runtime.torch_private import GetAttrKey, register_pytree_node, tree_map_only
-from .arrays import UncertaintyArrays, as_dict, as_frame, deserialise_index, serialise_index, shaped_like, to_numpy
+from .arrays import (
+    UncertaintyArrays,
+    as_dict,
+    as_frame,
+    deserialise_index,
+    index_of,
+    require_same_order,
+    serialise_index,
+    shaped_like,
+    to_numpy,
+)
 from .distributions import shape_after_mask
 
 if TYPE_CHECKING:
@@ -167,6 +177,7 @@ class UncertaintyOutput:
             y: one number, or a tensor, array or series with a value for each prediction. With as many axes as
                 `prediction`, it broadcasts. Several values for each go on a new last axis, which the result keeps.
         """
+        require_same_order("The result and y", self.index, index_of(y))
         distribution, values = self._likelihood().distribution(self), shaped_like(y, self.prediction)
         if values.ndim > self.prediction.ndim:
             return distribution.cdf(values.movedim(-1, 0)).movedim(0, -1).to(self.prediction)
@@ -261,7 +272,7 @@ class UncertaintyOutput:
         selected.index = None if self.index is None else _index_at(self, rows)
         if self.mask is None and not self.extras:
             return selected
-        extras = {name: values[rows] for name, values in self.extras.items()}
+        extras = {name: _select_by_row(values, rows) for name, values in self.extras.items()}
         return with_fields(selected, mask=None if self.mask is None else self.mask[rows], extras=extras)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -372,11 +383,15 @@ def _index_at(out: UncertaintyOutput, rows: Any) -> Any:
     if _is_one_row(out):
         return out.index if rows is None else None
     numbers = torch.arange(len(out), device=out.total.device)
-    by_token = getattr(rows, "ndim", 0) > 1 and rows.shape == out.total.shape[: rows.ndim]
-    if by_token:
-        numbers = numbers.view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
-    chosen = numbers[rows]
+    chosen = _select_by_row(numbers, rows)
     return out.index[chosen.reshape(-1).cpu().numpy()] if chosen.ndim <= 1 else None
+
+
+def _select_by_row(values: Tensor, rows: Any) -> Tensor:
+    """Index one value for each row. A mask over tokens or outputs gives each the value of its row."""
+    if values.ndim == 1 and getattr(rows, "ndim", 0) > 1 and torch.as_tensor(rows).dtype == torch.bool:
+        values = values.view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
+    return values[rows]
 
 
 def require_same_fit(who: str, fitted_on: str, given: str) -> None:

@@ -10,6 +10,8 @@ from .._kernel.output import UncertaintyOutput
 from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
 
+_MAX_RELATIVE_VARIANCE = 10.0  # about where the 95% quantile of a gamma variable with a mean of 1 is highest
+
 
 class Poisson(Likelihood):
     name = "count"
@@ -55,8 +57,12 @@ class Poisson(Likelihood):
             )
 
     def distribution(self, out: UncertaintyOutput) -> NegativeBinomial:
-        """Take the rate as a gamma variable, whose variance gives `total`."""
-        return NegativeBinomial.of(out.prediction, out.epistemic + (out.aleatoric - out.prediction).clamp(min=0))
+        """Take the rate as a gamma variable, whose variance gives `total`, up to a limit on `epistemic`.
+
+        Past that limit a gamma variable gathers at 0, so that more uncertainty would give narrower intervals.
+        """
+        epistemic = out.epistemic.minimum(_MAX_RELATIVE_VARIANCE * out.prediction.square())
+        return NegativeBinomial.of(out.prediction, epistemic + (out.aleatoric - out.prediction).clamp(min=0))
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
         return {"nll": self.distribution(out).nll(targets)}

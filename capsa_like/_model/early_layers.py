@@ -189,7 +189,7 @@ class _SiteReader(_LayerMode):
         if argument_sites := [site for site in sites if site.summary in _ARGUMENT_SUMMARIES]:
             named = tensors_by_name(model, inputs) if len(inputs.tensors) > 1 else {}
             for site in sorted(argument_sites, key=lambda site: site.summary != PADDING):  # which sets the mask
-                if (tensor := named.get(site.name) if named else inputs.tensors[0]) is not None:
+                if (tensor := named.get(site.name) if named else next(iter(inputs.tensors), None)) is not None:
                     self._summaries[site] = self._summarise_argument(site, tensor.detach())
         self.is_done = len(self._summaries) == len(sites)
 

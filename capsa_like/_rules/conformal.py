@@ -18,7 +18,7 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
-from .._core.labelled import Labelled, has_real_targets, is_categorical, log_probabilities
+from .._core.labelled import Labelled, has_real_targets, is_categorical, log_probabilities, require_aligned
 from .._errors import DataError, OptionError, check_choice, check_flag, check_fraction
 from .._kernel.distributions import UNKNOWN_SHAPE
 from .intervals import Bounds, Interval, check_bounds
@@ -184,6 +184,7 @@ class ConformalRule(Rule):
         Returns:
             The rule itself.
         """
+        require_aligned(out, targets)
         with self._lock:
             state = self._fitted()
             view = self._view(state.signature, out)

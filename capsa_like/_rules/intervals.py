@@ -59,6 +59,8 @@ class Interval(NamedTuple):
         ends = [to_tensor(end, "The ends of intervals").detach().to(self.lower) for end in ends]
         if [squeezed(end.shape) for end in ends] != [squeezed(self.lower.shape)] * 2:
             raise DataError(f"intervals must be the rule's (lower, upper), each of shape {tuple(self.lower.shape)}.")
+        if (ends[0] > ends[1].reshape_as(ends[0])).any():
+            raise DataError("intervals must be the rule's (lower, upper), but a lower end is above its upper end.")
         return self._replace(lower=ends[0].reshape_as(self.lower), upper=ends[1].reshape_as(self.lower))
 
     def scores(self, labelled: Labelled, dtype: torch.dtype) -> Tensor:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from .._core.labelled import require_finite_scores
+from .._core.labelled import require_aligned, require_finite_scores
 from .._core.learnt_rows import overlapping_sets
 from .._data.batches import is_array
 from .._data.checks import optimism_of
@@ -84,6 +84,7 @@ class Calibrated(Generic[State]):
         """Check and view the result that `fit` was given."""
         if is_generation(out):
             return self._text_view(out, mask)
+        require_aligned(out, targets)
         view = ResultView.infer(out, targets, mask, binary=binary)
         only_novelty = view.out.novelty is not None and view.out.total.isnan().all()  # a regression with no noise
         require_finite_scores(view.out, score="novelty" if only_novelty else "total")

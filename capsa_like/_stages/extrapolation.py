@@ -35,8 +35,9 @@ class TargetSums:
     """Accumulates a regression's `TargetMoments`. If no data set has targets, the predictions stand for them."""
 
     def __init__(self, fit: Fit, sets: Sets):
+        likelihood = fit.task.likelihood  # under a link, as for counts, the targets' variance is no guide to one row's
         has_variance = fit.task.family is Family.MOMENTS and (fit.noise is None or not fit.noise.isnan().any())
-        self._applies = has_variance and fit.task.likelihood.predicts_the_mean
+        self._applies = has_variance and likelihood.predicts_the_mean and likelihood.in_target_units
         self._has_targets = sets.first.has_targets or sets.labelled_held_out is not None
         self._ranks, self._dtype = sets.first.ranks, torch.float32
         self._sums = torch.zeros(3, 1, dtype=torch.float64, device="cpu")  # the count, Σ y and Σ y², (3, C)
@@ -66,7 +67,7 @@ def with_extrapolation(
     offset = layout.flatten(out.prediction) - targets.mean.to(out.total)
     error = layout.restore(offset.square() + targets.variance.to(out.total))
     limits = torch.finfo(out.total.dtype)
-    variance = out.total.clamp(limits.tiny, limits.max)  # the rate of a count can underflow or overflow
+    variance = out.total.clamp(limits.tiny, limits.max)
     component = (variance ** (1 - weight) * (variance + error) ** weight - variance).clamp(min=0) * (weight > 0)
     epistemic = out.epistemic + component
     return with_fields(

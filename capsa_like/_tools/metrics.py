@@ -30,6 +30,7 @@ from .._text.generation import (
 )
 
 _CALIBRATION_BINS = 15
+_MAX_OUTPUTS = 2048  # of a regression, whose metrics are listed one by one
 _DEFAULT_RISK = 0.05
 _SCORED_COVERAGE = 0.9
 
@@ -103,8 +104,7 @@ def evaluate(
     scores = Scores.of(labelled)
     metrics = scores.metrics(check_fraction("risk", risk))
     if check_flag("per_class", per_class):
-        coupled = likelihood_of(labelled.out).couples_outputs
-        tables = _per_output_metrics(scores, coupled) if scores.regression else _per_class_metrics(labelled)
+        tables = _per_output_metrics(labelled, scores) if scores.regression else _per_class_metrics(labelled)
         for number, table in enumerate(tables):
             metrics |= {f"{name}_{number}": value for name, value in table.items()}
     if unfamiliar is not None:
@@ -262,11 +262,17 @@ def _mean_losses(losses: dict[str, Tensor]) -> dict[str, float]:
     return means
 
 
-def _per_output_metrics(scores: Scores, coupled: bool) -> Iterator[dict[str, float]]:
-    """Yield each regression output's metrics. `coupled` outputs, such as quantiles, share all but the first loss."""
-    names = list(scores.losses)[:1] if coupled else list(scores.losses)
-    for output in range(int(scores.group.max()) + 1):
-        yield _mean_losses({name: scores.losses[name][scores.group == output] for name in names})
+def _per_output_metrics(labelled: Labelled, scores: Scores) -> Iterator[dict[str, float]]:
+    """Yield each regression output's metrics. Coupled outputs, such as quantiles, share all but the first loss."""
+    names = list(scores.losses)[:1] if likelihood_of(labelled.out).couples_outputs else list(scores.losses)
+    outputs, n_outputs = scores.group, labelled.layout.n_outputs
+    if labelled.layout.axis is None:  # then each of a row's values is an output
+        n_outputs = len(labelled.targets) // len(labelled.out)
+        outputs = labelled.present.nonzero()[:, 0] % n_outputs
+        if n_outputs > _MAX_OUTPUTS:
+            raise OptionError(f"per_class takes up to {_MAX_OUTPUTS:,} values a row, but out has {n_outputs:,}.")
+    for output in range(n_outputs):
+        yield _mean_losses({name: scores.losses[name][outputs == output] for name in names})
 
 
 def _per_class_metrics(labelled: Labelled) -> Iterator[dict[str, float]]:

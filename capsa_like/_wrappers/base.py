@@ -2,9 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,8 @@ from . import stored
 from .estimator import Estimator
 from .heads import MultiHead, by_head
 from .nest import DEFAULTS, SEEDS, Level, MissingFunction, Nest, SharedOptions, given_options, require_saved_options
+
+T = TypeVar("T")
 
 _OWNERS = {
     "covariance": "LaplaceWrapper",
@@ -157,19 +159,7 @@ class Wrapper(MoveAwareModule):
             raise ModelError("A wrapper has to prepare before it is traced. Call wrapped.export(*example) instead.")
         if torch.compiler.is_compiling() and fits_in_graph(args, kwargs):
             return self._estimator.compiled_call(args, kwargs)
-        return outside_compile(self._called)(Inputs(args, kwargs))
-
-    def _called(self, inputs: Inputs) -> UncertaintyOutput:
-        """Run a call, and point to `predict` if the model was given what only that takes."""
-        try:
-            return self._estimator.decompose(inputs)
-        except Exception as error:
-            if not isinstance(error, CapsaError) and (not inputs.tensors or "measure" in inputs.kwargs):
-                error.add_note(
-                    "A call passes its arguments to the model as they are. wrapped.predict(data) also takes arrays, "
-                    "frames, a dict of arguments, and measure=."
-                )
-            raise
+        return outside_compile(_with_hint)(self._estimator.decompose, Inputs(args, kwargs))
 
     if TYPE_CHECKING:
 
@@ -205,7 +195,8 @@ class Wrapper(MoveAwareModule):
         Returns:
             A tensor shaped `(n_draws, *output)`.
         """
-        return self._estimator.sample_targets(Inputs(args, kwargs), check_integer("n_draws", n_draws, minimum=1))
+        draw = functools.partial(self._estimator.sample_targets, n_draws=check_integer("n_draws", n_draws, minimum=1))
+        return _with_hint(draw, Inputs(args, kwargs))
 
     def predict(
         self, data: Any, *, batch_size: int = 128, collate_fn: CollateFn | None = None, measure: Measure = "entropy"
@@ -408,6 +399,19 @@ def call_on(wrapped: Wrapper, batch: Batch, measure: Measure = "entropy") -> Unc
             "not on axis 0. Call the wrapper directly, or pass a list of batches."
         )
     return out
+
+
+def _with_hint(call: Callable[[Inputs], T], inputs: Inputs) -> T:
+    """Run a call, and point to `predict` if the model was given what only that takes."""
+    try:
+        return call(inputs)
+    except Exception as error:
+        if not isinstance(error, CapsaError) and (not inputs.tensors or "measure" in inputs.kwargs):
+            error.add_note(
+                "A call passes its arguments to the model as they are, so give it tensors. wrapped.predict(data) also "
+                "takes arrays, frames, a dict of arguments, and measure=."
+            )
+        raise
 
 
 def _options_of(wrapped: Wrapper) -> dict[str, Any]:

@@ -221,3 +221,29 @@ def test_draws_of_counts_are_counts():
     draws = wrapped.sample_targets(x[:3], n_draws=2000)
     assert draws.equal(draws.round()) and draws.min() == 0
     assert_close(draws.mean(0), wrapped(x[:3]).prediction, atol=0.05, rtol=0.1)
+
+
+def test_targets_whose_index_has_another_order_than_the_results_are_refused():
+    model, frame = nn.Linear(2, 1), pd.DataFrame(torch.randn(60, 2).numpy(force=True), index=range(160, 100, -1))
+    y = pd.Series(torch.randn(60).numpy(force=True), frame.index)
+    out = cl.LaplaceWrapper(model, task="regression").fit(frame + 1, y).predict(frame)
+    assert cl.evaluate(out, y) == cl.evaluate(out, y.to_numpy())
+    for use in (out.cdf, lambda y: cl.evaluate(out, y), lambda y: cl.ConformalRule().fit(out, y)):
+        with pytest.raises(cl.CapsaError, match="different orders"):
+            use(y.sort_index())
+
+
+def test_each_value_of_a_forecast_with_channels_has_its_own_metrics():
+    out, y = cl.decompose(torch.zeros(1, 50, 3, 2), task="regression", variance=1.0), torch.randn(50, 3, 2)
+    metrics = cl.evaluate(out, y, per_class=True)
+    expected = y.flatten(1).square().mean(0).sqrt().tolist()
+    assert [metrics[f"rmse_{index}"] for index in range(6)] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_mask_over_outputs_gives_each_the_novelty_of_its_row():
+    x = torch.randn(60, 3)
+    wrapped = cl.wrap(nn.Linear(3, 2), task="regression").fit(x, torch.randn(60, 2))
+    out, mask = wrapped(x), torch.rand(60, 2) > 0.5
+    assert out[mask].novelty.equal(out.novelty[mask.nonzero()[:, 0]])
+    with pytest.raises(TypeError, match="give it tensors"):
+        wrapped.sample_targets(x.numpy(force=True))

@@ -36,7 +36,7 @@ def ray():
     return torch.linspace(0.3, 20, 40)[:, None] * torch.tensor([1.0, 0.0, 0.0])
 
 
-@pytest.mark.parametrize("kind", ["regression", "forecast", "counts", "heteroscedastic"])
+@pytest.mark.parametrize("kind", ["regression", "forecast", "heteroscedastic"])
 def test_the_total_follows_the_formula(kind):
     model, options, x, y = problem(kind)
     wrapped = fitted(cl.wrap(model, **options), x, y)
@@ -81,12 +81,14 @@ def test_it_saves_exports_and_keeps_nan_in_its_row(tmp_path):
     assert len(wrapped(x[:0])) == 0 and "Extrapolation" in wrapped.summary()
 
 
-def test_a_count_whose_rate_underflows_gets_the_targets_variance():
+def test_the_interval_of_a_count_never_collapses_far_from_the_data():
     model, options, x, y = problem("counts")
-    wrapped = fitted(cl.CalibrationWrapper(cl.NoveltyWrapper(model, **options)), x, y)
-    out = wrapped(-1e4 * model.weight.detach()[:1])
-    assert out.prediction[0, 0] == 0
-    assert_close(out.total[0, 0], y[:, 0].square().mean())
+    with torch.no_grad():
+        model.bias += 4
+        model.weight[:, 0] = 0
+    out = fitted(cl.wrap(model, **options), x, torch.poisson(model(x).detach().exp()))(20 * ray())
+    assert "extrapolation" not in out.components and (out.epistemic > 10 * out.prediction.square()).any()
+    assert (out.quantile(0.95) > out.prediction).all()
 
 
 def test_predictions_do_not_stand_for_targets_where_held_out_rows_have_some():
