@@ -54,4 +54,4 @@ def _flatten(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, floa
         yield ".".join(path), value
         return
     for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _flatten(child, (*path, re.sub(r"[.\\]", r"\\\g<0>", str(key))))
+        yield from _flatten(child, (*path, str(key).replace("\\", "\\\\").replace(".", "\\.")))

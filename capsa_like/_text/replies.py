@@ -75,7 +75,7 @@ def read_answers(replies: Any, n_alternatives: int | None) -> tuple[list[Answer]
 
 def _get(part: Any, name: str) -> Any:
     """Read a field of a dict or of the client's object. An absent one is `None`."""
-    return part.get(name) if isinstance(part, dict | Mapping) else getattr(part, name, None)
+    return part.get(name) if isinstance(part, (dict, Mapping)) else getattr(part, name, None)
 
 
 def _is_reply(value: Any) -> bool:
