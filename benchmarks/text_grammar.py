@@ -5,7 +5,6 @@ The model names the intent of a CLINC150 request. `score_text` gives the unconst
 
 import csv
 import functools
-import random
 
 import numpy as np
 import torch
@@ -15,43 +14,33 @@ from text_problems import Task, batches
 
 import capsa_like
 
-N_INTENTS, ROWS_PER_INTENT, RESAMPLES = 8, 25, 1000
-MODELS = {  # with the form of an answer. T5's vocabulary has no braces
-    "flan-t5-small": ("google/flan-t5-small", '"intent": "{}"'),
-    "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", '{{"intent": "{}"}}'),
-}
+INTENTS = ("weather", "recipe", "traffic", "calories", "spelling", "insurance", "taxes", "vaccines")
+PROMPT = "Give a one-word topic in JSON: {text}"
+FORM = '"topic": "{}"'  # of an answer. T5's vocabulary has no braces
+RESAMPLES = 1000
 
 
 def requests(data):
-    """Requests of a few random intents, each with the list of those intents."""
     with (data / "clinc150_test.tsv").open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
-    labels = random.Random(0).sample(sorted({row["label"] for row in rows} - {"oos"}), N_INTENTS)
-    listed = ", ".join(labels).replace("_", " ")
-    return [
-        ({"text": row["text"], "intents": listed}, label.replace("_", " "))
-        for label in labels
-        for row in [row for row in rows if row["label"] == label][:ROWS_PER_INTENT]
-    ]
+        rows = csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
+        return [(row, row["label"]) for row in rows if row["label"] in INTENTS]
 
 
-def next_tokens(answers, start, end_token, _, ids):
-    """The grammar: the tokens that continue one of `answers` after `ids[start:]`."""
-    written = ids[start:].tolist()
+def next_tokens(answers, end_token, _, ids):
+    """The grammar: the tokens that continue one of `answers` after `ids`, which begin with the decoder's start token."""
+    written = ids[1:].tolist()
     return sorted({a[len(written)] for a in answers if a[: len(written)] == written and a != written}) or [end_token]
 
 
-def measure(data, name):
-    path, form = MODELS[name]
-    task = Task(path, requests, "Request: {text}\nWhich intent is it: {intents}? Answer in JSON.", None, 1, 24, None)
+def measure(data, cache, out):
+    task = Task("google/flan-t5-small", requests, PROMPT, None, 1, 24, None)
     model, tokenizer = task.load()
     pairs, end = task.prompts(data, tokenizer), tokenizer.eos_token_id
-    answers = {label: [*tokenizer.encode(form.format(label), add_special_tokens=False), end] for _, label in pairs}
+    answers = {label: [*tokenizer.encode(FORM.format(label), add_special_tokens=False), end] for _, label in pairs}
+    grammar = functools.partial(next_tokens, answers.values(), end)
     constrained, unconstrained = [], []
     for prompts in batches(pairs):
         inputs = tokenizer(prompts, padding=True, return_tensors="pt")
-        start = 1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1]
-        grammar = functools.partial(next_tokens, answers.values(), start, end)
         gen = capsa_like.generate(model, **inputs, max_new_tokens=task.max_new_tokens, prefix_allowed_tokens_fn=grammar)
         constrained.append(gen)
         unconstrained.append(capsa_like.score_text(model, gen.answers, **inputs))
@@ -62,7 +51,7 @@ def measure(data, name):
     forced = torch.zeros_like(gen.tokens.mask)
     for row, tokens in enumerate(written):
         for at in range(len(tokens)):
-            forced[row, at] = len(next_tokens(answers.values(), 0, end, row, gen.answers[row, :at])) == 1
+            forced[row, at] = len(grammar(row, gen.sequences[row, : at + 1])) == 1
     cost = plain.tokens.total - plain.log_prob  # each token's part of `uncertainty`
 
     def auroc(scored, rows=slice(None)):
@@ -70,8 +59,7 @@ def measure(data, name):
 
     resamples = np.random.default_rng(0).integers(len(wrong), size=(RESAMPLES, len(wrong)))
     low, high = np.quantile([auroc(gen, rows) - auroc(plain, rows) for rows in resamples], [0.025, 0.975])
-    return {
-        "model": name,
+    result = {
         "accuracy": f"{1 - wrong.mean():.2f}",
         "forced tokens": f"{forced.sum() / gen.tokens.mask.sum():.0%}",
         "their share of the unconstrained score": f"{cost[forced].sum() / cost.sum():.0%}",
@@ -79,13 +67,9 @@ def measure(data, name):
         "AUROC among allowed tokens": f"{auroc(gen):.3f}",
         "gain, 95% interval": f"{low:.2f} to {high:.2f}",
     }
-
-
-def grammar(data, cache, out):
-    table = [measure(data, name) for name in MODELS]
-    print_table(table)
-    return table
+    print_table([result])
+    return result
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, {"grammar": grammar})
+    run_parts(__doc__, {"grammar": measure})
