@@ -27,7 +27,7 @@ def requests(data):
 
 
 def next_tokens(answers, end_token, _, ids):
-    """The grammar: the tokens that continue one of `answers` after `ids`, which begin with the decoder's start token."""
+    """The grammar: the tokens that continue one of `answers` after `ids`, of which the first starts the decoder."""
     written = ids[1:].tolist()
     return sorted({a[len(written)] for a in answers if a[: len(written)] == written and a != written}) or [end_token]
 
