@@ -9,6 +9,7 @@ from ._likelihoods.quantile import QuantileLoss
 from ._rules.conformal import ConformalRule, RiskRule
 from ._rules.drift import DriftMonitor, plot_drift
 from ._rules.selection import AbstentionRule, NoveltyRule
+from ._text.classifier import as_classifier
 from ._text.confidence import Confidence
 from ._text.generate import generate, score_text
 from ._text.generation import Generation
@@ -60,6 +61,7 @@ __all__ = [
     "UncertaintyOutput",
     "Wrapper",
     "acquire",
+    "as_classifier",
     "attribute",
     "cat",
     "compare",
