@@ -75,6 +75,9 @@ def test_the_fields_of_a_local_model():
     assert gen.fields(tokenizer) == expected(gen.log_prob)
     constrained = replace(gen, allowed_log_prob=gen.log_prob / 10)
     assert capsa_like.cat([constrained[:1], constrained[1:]]).fields(tokenizer) == expected(gen.log_prob / 10)
+    dictated = {"prefix_allowed_tokens_fn": lambda _, ids: [answers[0][len(ids) - 1]], "max_new_tokens": 200}
+    forced = capsa_like.generate(gpt, torch.tensor([[1]]), **dictated)
+    assert forced.fields(tokenizer) == [dict.fromkeys(rows[0][1], 1.0)]
     with pytest.raises(CapsaError, match="Pass its tokenizer"):
         gen.fields()
 
