@@ -237,6 +237,7 @@ def _build_generation(
         forced = mask.masked_scatter(mask, constrained.forced)
         row_scores = scores_of(bare.logits, bare.total, with_fields(tokens, mask=mask & ~forced))
         row_scores["forced"] = forced.sum(1).to(log_prob.dtype)
+        row_scores["overruled"] = (bare.logits - log_prob).clamp(min=0).masked_fill(forced, 0).sum(1)
     ended = scores.ended
     if ended is None:
         last_tokens = scores.answers.gather(1, mask.sum(1, keepdim=True) - 1)[:, 0]

@@ -54,7 +54,7 @@ class Generation:
         scores: one number a row for each of "nll" (−log p of the answer), "perplexity", "mean_entropy", "max_nll" (of
             the least likely token) and "length". A wrapper adds "epistemic", and samples add "disagreement". Under
             a constraint they are among the allowed tokens: "forced" counts the tokens that had no alternative, and
-            "length" the others.
+            "length" the others. "overruled" sums, over those, −log of the probability that the allowed tokens had.
         uncertainty: one number a row. Higher is less to be trusted. It is the sum over tokens of −log p and the
             entropy, divided by their number plus 2. Samples multiply it by 1 + "disagreement".
         prompt_length: how many columns of `sequences` come before the answers.

@@ -64,6 +64,7 @@ def assert_as_a_plain_loop(model, inputs, gen):
         assert_close([gen.log_prob[row, real], gen.allowed_log_prob[row, real]], [log_p, allowed_log_p], **CLOSE)
         expected = {"nll": nll, "perplexity": (nll / n).exp(), "mean_entropy": entropy.sum() / n}
         expected |= {"max_nll": -allowed_log_p.min(), "length": n, "forced": len(log_p) - n}
+        expected["overruled"] = ((allowed_log_p - log_p) * is_choice).sum()
         assert_close({name: gen.scores[name][row] for name in expected}, expected, **CLOSE)
         assert_close(gen.uncertainty[row], (nll + entropy.sum()) / (n + 2), **CLOSE)
         if not gen.tokens.method:
