@@ -46,6 +46,7 @@ class Labelled:
         """Check the user's targets as `fit` would. With `next_token`, position t predicts the label at t + 1."""
         require_aligned(out, targets)
         out = on_host(out)
+        likelihood_of(out).require_targets("A comparison with targets")
         require_finite_scores(out)
         ignore_index = out.ignore_index if ignore_index is None else check_integer("ignore_index", ignore_index)
         targets = join_targets(targets, len(out), left=pads_left(out.mask))
@@ -207,6 +208,7 @@ def has_real_targets(out: UncertaintyOutput) -> bool:
 
 
 def require_means(out: UncertaintyOutput, caller: str) -> None:
+    likelihood_of(out).require_targets(caller)
     if not likelihood_of(out).predicts_the_mean:
         raise OptionError(
             f"{caller} takes the prediction for the target's mean, which it is not under task={out.task!r}. "
@@ -242,6 +244,7 @@ def valid_mask(out: UncertaintyOutput, mask: Any = None) -> Tensor:
 def field_of(out: UncertaintyOutput, name: str) -> Tensor:
     """Look up a score by name: a field or a component, shaped as `total`, or an extra, which is (rows,)."""
     if name in _SCORE_FIELDS:
+        likelihood_of(out).require_targets(f"The score {name!r}")
         values = getattr(out, name)
         return values if values.shape == out.total.shape else values.mean(layout_of(out).axis)
     if name == "novelty" and out.novelty is None:

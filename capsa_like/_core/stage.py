@@ -138,7 +138,10 @@ def fit_learners(learners: Sequence[Learner], method: Method, fit: Fit, sets: Se
     if reads_features and fit.feature_source is None:  # or else stages that were fitted before have settled it
         plain = replace(plain, layer=_find_last_layer(plain, method, fit, sets.first))
     if any(learner.reads_early_layers for learner in learners):
-        plain = replace(plain, sites=find_sites(plain.model, plain.runner, sets.first.preview()[0].inputs))
+        # An encoder without weights is given stored embeddings, whose coordinates are not a table's columns.
+        is_stored = fit.task.likelihood.is_embedding and next(plain.model.parameters(), None) is None
+        sites = [] if is_stored else find_sites(plain.model, plain.runner, sets.first.preview()[0].inputs)
+        plain = replace(plain, sites=sites)
 
     if sets.held_out is not None:
         held_out_ids, held_out_agreement = _observe(learners, plain, sets.held_out, held_out=True)
@@ -166,6 +169,8 @@ def _find_last_layer(plain: "PlainPass", method: Method, fit: Fit, data: Data) -
     if method.exposes_features(fit) and (spec := method.last_layer(fit)) is not None:
         return LastLayer.from_spec(plain.model, plain.runner, plain.task, spec)
     require_repeatable(plain.model, plain.runner, data.preview()[0].inputs)
+    if fit.task.likelihood.is_embedding:  # the outputs are the features
+        return None
     search = try_or_none("show a linear last layer", lambda: LastLayer.find(plain.model, plain.runner, fit.task, data))
     return None if search is None else search[0]
 

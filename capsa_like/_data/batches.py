@@ -131,13 +131,16 @@ class BatchReader:
         columns: list[list[str]] | None = None,
         collate_fn: CollateFn | None = None,
         head: HeadName | None = None,
+        drops_targets: bool = False,
     ):
         """If `labelled`, a tuple's last item is always its target. `n_items` is how many inputs it had in `fit`.
 
         `columns` are the names that data frames had in `fit`. `collate_fn` makes a batch from a dataset's rows.
         """
         self._model, self.batch_fn, self.collate_fn = model, batch_fn, collate_fn
-        self.labelled, self.n_items = labelled, n_items
+        self.labelled, self.n_items, self._drops_targets = labelled, n_items, drops_targets
+        self.expects_targets = labelled and not drops_targets
+        """Whether a doubtful last item is a target. Where targets are dropped, a mask would be lost unnoticed."""
         self.frames = FrameColumns(columns)
         self.other_batch_fns: list[tuple[str, BatchFn]] = []
         """The name and the `batch_fn` of other wrappers that get these batches. None may read one differently."""
@@ -177,7 +180,7 @@ class BatchReader:
         args, kwargs, target = self._split(raw, name) if batch_fn is None else _checked_split(batch_fn(raw))
         inputs = Inputs(self._convert(tuple(args), name), self._convert(dict(kwargs), name))
         inputs = self._as_floats(inputs) if self.frames.saw_integer_frame else inputs
-        target = self._head_target(target, name)
+        target = None if self._drops_targets else self._head_target(target, name)
         target = self.frames.array(target, name) if is_frame(target) else target
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._target_device)
         inputs, targets = self._conventions.apply(inputs, targets, self._device, name)
@@ -249,7 +252,7 @@ class BatchReader:
         """Return whether a tuple's last item is its target, and raise if that is ambiguous."""
         if len(items) == 1:
             return False
-        if self.labelled and not (len(items) == self._n_required and all(map(is_array, items))):
+        if self.expects_targets and not (len(items) == self._n_required and all(map(is_array, items))):
             return True
         if self.n_items:
             return len(items) > self.n_items

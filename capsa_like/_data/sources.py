@@ -194,7 +194,7 @@ def _are_columns(data: Any, reader: BatchReader) -> bool:
         return is_array(data)
     if not data or not all(map(is_array, data)):
         return isinstance(data, tuple) and (any(map(is_array, data)) or _is_inputs_and_heads(data, reader))
-    if reader.labelled or len(data) == 1:
+    if reader.expects_targets or len(data) == 1:
         return True
     # Arrays without targets could be either. Columns have equal lengths, and batches have equal row shapes.
     if len({len(array) for array in data}) > 1:

@@ -114,7 +114,8 @@ def as_dict(arrays: UncertaintyArrays) -> dict[str, Any]:
 def as_frame(arrays: UncertaintyArrays, quantiles: dict[str, np.ndarray]) -> "pandas.DataFrame":
     """Return the frame that `UncertaintyOutput.to_frame` describes."""
     pandas = import_extra("pandas", "pandas")
-    fields = {name: getattr(arrays, name) for name in ("prediction", "total", "aleatoric", "epistemic")}
+    uncertainties = ("total", "aleatoric", "epistemic") if arrays.components else ()  # an embedding has none
+    fields = {name: getattr(arrays, name) for name in ("prediction", *uncertainties)}
     if arrays.novelty is not None:
         fields["novelty"] = arrays.novelty
     if len(arrays.components) > 1:

@@ -1,3 +1,3 @@
 """One file for each kind of target, with the losses that go with it. Importing a file registers its likelihoods."""
 
-from . import classification, gaussian, poisson, quantile  # noqa: F401
+from . import classification, embedding, gaussian, poisson, quantile  # noqa: F401

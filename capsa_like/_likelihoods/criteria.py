@@ -45,6 +45,10 @@ class LossSpec:
     checks_variance: bool = False
     """Whether to check that form against the data. A criterion does not settle it: training may have converted it."""
 
+    @property
+    def is_embedding(self) -> bool:
+        return self.likelihood is not None and self.likelihood.is_embedding
+
 
 @dataclass(frozen=True)
 class _Criterion:

@@ -58,6 +58,7 @@ def _spec_from_loss_and_task(loss: Any, task: str | None, from_logits: bool | No
         if task is None:
             raise OptionError("A function as loss does not say what the outputs are. Pass task too.")
         likelihood = likelihood_for_task(task)
+        likelihood.require_targets("A loss")
         if likelihood.predicts_noise:
             raise OptionError(f"A function as loss cannot be honoured for task={task!r}. Use nn.GaussianNLLLoss.")
         index = getattr(loss, "ignore_index", None)

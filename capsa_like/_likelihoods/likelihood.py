@@ -25,7 +25,7 @@ from .._kernel.output import UncertaintyOutput, with_fields
 from .._runtime import registry
 from .loss import Loss, derivative
 
-TaskName = Literal["classification", "binary", "multilabel", "regression", "heteroscedastic", "count", "span"]
+TaskName = Literal["classification", "binary", "multilabel", "regression", "heteroscedastic", "count", "span", "embedding"]
 IGNORED = -100  # the target of a position whose label is missing
 OUT_OF_SCOPE = -(2**30)
 """The target to give a row for which every answer is wrong, such as one of an unknown class.
@@ -75,6 +75,8 @@ class Likelihood(Loss):
     family: ClassVar[Family] = Family.MOMENTS
     in_target_units: ClassVar[bool] = True
     """Whether the outputs are themselves the prediction, as they are without a `link`."""
+    is_embedding = False
+    """Whether the outputs are features, which predict no target."""
     fits_noise = False
     """Whether the targets have one noise variance for each output, which `fit` finds."""
     predicts_noise = False
@@ -166,6 +168,7 @@ class Likelihood(Loss):
 
     def distribution(self, out: UncertaintyOutput) -> Distribution:
         """Return the distribution of a result's targets, in the model's own shape."""
+        self.require_targets("A quantile, a cdf or a draw of targets")
         if self.family is not Family.MOMENTS:
             advice = "Its prediction holds the probabilities of the labels."
         elif self.predicts_the_mean:
@@ -231,6 +234,9 @@ class Likelihood(Loss):
         """
 
     # The targets
+
+    def require_targets(self, caller: str) -> None:
+        """Raise if the task has no targets, and so no uncertainty about them, which `caller` needs."""
 
     def from_one_target(self, targets: Tensor, n_outputs: int, name: str) -> Tensor | None:
         """Expand one target for each position, (P,), to (P, C). Return `None` if the task takes no such targets."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from .functional_copy import CopyCache
 from .inputs import Inputs
 from .operations import RNN_FUNCTIONS, is_packed, tensor_leaves
 from .parameters import placement
+from .pooling import pick_embedding, pooled
 from .trunk import current_shared_pass
 
 _FINAL_ACTIVATIONS = {
@@ -121,6 +123,8 @@ class Runner:
     """The cache of functional copies that calls borrow."""
     exports_vmap: bool = True
     """Whether an exported call may use `vmap`, some of whose rules fix the number of rows."""
+    embeds: bool = False
+    """Whether the output is an embedding, which is pooled to one vector for each row."""
 
     def __call__(self, module: Callable[..., Any], inputs: Inputs, *, watch: bool = False) -> ModelOutput:
         """Run one pass. `watch` finds its `Ending`, and looks for a final activation even if there should be none."""
@@ -156,6 +160,8 @@ class Runner:
             if output.shape[:1] != (1,) and inputs.rows == 1 and not is_loss:  # the model squeezed its batch of one
                 output = output[None]
                 second = None if second is None else second[None]
+            if self.embeds:
+                output = pooled(output, self.model, inputs)
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
         activation = None if logit_watch is None else logit_watch.activations.get(output)
@@ -175,6 +181,8 @@ class Runner:
         """Apply `output_fn`, and return the output, the second of a pair, and the likelihood of a distribution."""
         if self.output_fn is not None:
             result = self.output_fn(result)
+        if self.embeds:
+            result = pick_embedding(result, pooler_has_weights=self._pooler_has_weights)
         if isinstance(result, D.Distribution):
             return _read_distribution(result)
         if _has_span(result):
@@ -191,12 +199,17 @@ class Runner:
             raise ModelError(
                 f"The model returned a {type(result).__name__}{keys}, where a tensor, a tuple that starts with one, or "
                 "something with `logits` was needed. Pass output_fn, a function from that output to the tensor."
+                + (' For a model with no head, pass task="embedding".' if "last_hidden_state" in keys else "")
             )
         if not output.is_floating_point():
             raise ModelError(
                 f"The model returned {output.dtype} values. Use output_fn to pick its logits, not its labels."
             )
         return output, second, None
+
+    @cached_property
+    def _pooler_has_weights(self) -> bool:
+        return any("pooler" in name for name, _ in self.model.named_parameters())
 
 
 def _has_span(result: Any) -> bool:

@@ -203,7 +203,7 @@ def infer_task(
         raise ModelError(
             f"The model ends in {first.ending.hidden_state} and not in a head, so its output looks like an embedding, "
             'and there are no targets to tell the task. If these are class logits, pass task="classification". For '
-            'the novelty of an embedding, use NoveltyWrapper(model, task="regression").'
+            'the novelty of an embedding, use wrap(model, task="embedding").'
         )
 
     ends_in_vocabulary = len(shape) > 3 and shape[-1] == getattr(config, "vocab_size", None)

@@ -103,7 +103,8 @@ class ResultView:
             return row_scores(self.out, score, self.mask)
         values = self.values(score)
         values = values.flatten() if values.numel() == len(self) else row_means(self.like_total(values), self.valid)
-        return values.where(~row_scores(self.out, "epistemic", self.mask).isnan(), torch.nan)
+        field = "novelty" if self.likelihood.is_embedding else "epistemic"
+        return values.where(~row_scores(self.out, field, self.mask).isnan(), torch.nan)
 
     def like_total(self, values: Tensor) -> Tensor:
         """Broadcast one value for each row to the shape of `total`, unless the values have that shape."""

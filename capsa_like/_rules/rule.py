@@ -86,6 +86,8 @@ class Calibrated(Generic[State]):
             return self._text_view(out, mask)
         require_aligned(out, targets)
         view = ResultView.infer(out, targets, mask, binary=binary)
+        if not self._detects_ood:
+            view.likelihood.require_targets(type(self).__name__)
         only_novelty = view.out.novelty is not None and view.out.total.isnan().all()  # a regression with no noise
         require_finite_scores(view.out, score="novelty" if only_novelty else "total")
         return replace(view, optimism=self._optimism(view.out))

@@ -252,6 +252,8 @@ class Novelty(Stage):
         signals, n_centres = state.scale.signals, len(state.reference.centres)
         has_last_layer = fit.feature_source is not None and fit.feature_source.last_layer is not None
         source = "features" if has_last_layer else "outputs (no linear last layer was found)"
+        if fit.task.likelihood.is_embedding:
+            source = "embedding"
         signs = ["how flat its prediction is"] if MEAN_LOG_PROB in signals else []
         signs.append(f"the distance of its {source} to {n_centres:,} centres of in-distribution rows")
         if layers := [site.name for site in fit.sites or [] if site.summary in (MOMENTS, INPUT)]:

@@ -66,6 +66,7 @@ def decompose(
     """
     loss = None if isinstance(task, str) else spec_of_loss(task)
     likelihood = loss.likelihood if loss and loss.likelihood else likelihood_for_task(task)
+    likelihood.require_targets("decompose")
     if not isinstance(draws, Tensor):
         raise WrongTypeError(f"draws must be a tensor, but it is a {type(draws).__name__}. Use torch.stack.")
     sources = (sources,) if isinstance(sources, str) else tuple(sources)

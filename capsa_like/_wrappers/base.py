@@ -53,8 +53,8 @@ class Wrapper(MoveAwareModule):
 
     Keyword Args: Options:
         task (str | None): "classification", "binary", "multilabel", "regression", "count", "span" for extractive
-            question answering, or "heteroscedastic" for a model that returns `(mean, variance)`. The default infers it
-            from the other options, a Hugging Face config, or the targets.
+            question answering, "heteroscedastic" for a model that returns `(mean, variance)`, or "embedding" for one
+            with no head. The default infers it from the other options, a Hugging Face config, or the targets.
         loss (Callable | Likelihood | None): the criterion that the model was trained with, such as
             `nn.CrossEntropyLoss(weight)` or a [`QuantileLoss`][capsa_like.QuantileLoss]. The default is the task's
             negative log likelihood.

@@ -323,7 +323,8 @@ class Estimator:
         return batches
 
     def _reader(self, **options: Any) -> BatchReader:
-        return BatchReader(self.method.models[0], self.options["batch_fn"], **options)
+        drops_targets = self.nest.loss_spec.is_embedding
+        return BatchReader(self.method.models[0], self.options["batch_fn"], drops_targets=drops_targets, **options)
 
     def _outermost_fit(self) -> Fit | None:
         return next((estimator.fit for estimator in (self, *self._inner) if estimator.fit is not None), None)

@@ -86,7 +86,8 @@ def _validation_for_method(pipeline: Pipeline, task: Task, sets: Sets) -> Data |
     if estimates_noise and not (validation or sets.first).has_targets:
         raise DataError(
             f"There are no targets in the {sets.first.name}, and a regression's noise needs some. Pass fit(x, y), "
-            "validation=(x, y) or noise_std. For novelty alone, use NoveltyWrapper(model, task='regression')."
+            "validation=(x, y) or noise_std. For novelty alone, use NoveltyWrapper(model, task='regression'), or "
+            "wrap(model, task='embedding') if the model has no head."
         )
     return None if any(stage.reserves_held_out(task) for stage in pipeline.stages) else validation
 

@@ -40,6 +40,7 @@ from .._runtime.ranks import Ranks
 from .._runtime.torch_private import tree_leaves
 from .._sampling.ensemble import InnerFits, ListedEnsemble, MethodFactory, Nested, TrainedEnsemble
 from .._stages.noise import NoiseCorrection
+from .._stages.novelty import Novelty
 
 Layers = Literal["last", "all"] | list[str] | tuple[str, ...]
 CurvatureName = Literal["full", "ekfac", "kfac", "diagonal", "lowrank"]
@@ -230,6 +231,9 @@ class Nest:
             )
         nest = Nest(self.model, levels, _merged_options(self.shared_options, given), self.is_list, self.member_methods)
         require_consistent(nest.shared_options)
+        for other in levels.values():
+            if (likelihood := nest.loss_spec.likelihood) and not isinstance(other.stage, Novelty):
+                likelihood.require_targets(other.name)
         return nest
 
     @cached_property

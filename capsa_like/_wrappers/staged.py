@@ -6,6 +6,7 @@ from typing import Any, Literal, Unpack, overload
 from torch import nn
 
 from .._errors import OptionError, check_choice
+from .._likelihoods.embedding import Embedding
 from .._model.run import OutputFn
 from .._stages.calibration import METHODS, Calibration, chosen_method
 from .._stages.extrapolation import EXTRAPOLATION_NOTE
@@ -37,7 +38,10 @@ class _Staged(Wrapper):
         lines = [f"Task: {fit.task.likelihood.name}."]
         if fit.noise is not None and fit.noise.isnan().any():
             lines[0] += " Without targets its noise is unknown, so aleatoric and total are NaN."
-        lines.append(f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare.")
+        if fit.task.likelihood.is_embedding:
+            lines[0] += " It predicts no target, so aleatoric, epistemic and total are NaN."
+        else:
+            lines.append(f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare.")
         if estimator.method.is_second_order(fit):
             lines.append(SECOND_ORDER_NOTE)
         novelty = fit.stage_state(NoveltyState)
@@ -126,6 +130,7 @@ def wrap(model: nn.Module, **options: Any) -> NoveltyWrapper | MultiHead:
     It is `NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model)))`. Give its `fit` the training data, and a few
     hundred labelled held-out rows as `validation`. Without those rows it can only soften an overconfident model.
     In regression, `epistemic` has the component "extrapolation", which widens the intervals of novel rows.
+    With `task="embedding"`, for a model with no head, it is `NoveltyWrapper(model)`, and needs no labels.
 
     Args:
         model: a trained module, which is never changed. Or another wrapper, which then takes the place of Laplace.
@@ -143,6 +148,8 @@ def wrap(model: nn.Module, **options: Any) -> NoveltyWrapper | MultiHead:
         print(out.prediction, out.aleatoric, out.epistemic, out.novelty)
         ```
     """
+    if options.get("task") == Embedding.name:
+        return NoveltyWrapper(model, **options)
     if isinstance(model, Wrapper | MultiHead):
         return NoveltyWrapper(CalibrationWrapper(model, required=False, **options))
     return NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model, **options), required=False))

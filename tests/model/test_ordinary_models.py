@@ -248,7 +248,7 @@ CLASSIFIERS = {
 @pytest.mark.parametrize("name", EMBEDDINGS)
 def test_an_embedding_without_targets_is_not_taken_for_logits(name):
     model, x = EMBEDDINGS[name](), torch.randn(100, 3)
-    with pytest.raises(CapsaError, match="looks like an embedding.*task="):
+    with pytest.raises(CapsaError, match='looks like an embedding.*task="embedding"'):
         NoveltyWrapper(model).fit(x)
     out = NoveltyWrapper(model, task="regression").fit(x)(x)
     assert out.aleatoric.isnan().all() and out.novelty.isfinite().all()
