@@ -145,7 +145,8 @@ def quality(data, cache, out):
                 cells = zip(("accuracy", "NLL", "coverage", "set size"), values, strict=True)
                 rows.append({"": f"{name}, {task_name}", "method": way} | {key: f"{v:.3f}" for key, v in cells})
     print_table(rows)
-    print(f"NLL of wrap over a temperature's: {[round(ratio, 2) for ratio in ratios]}, mean {sum(ratios) / 4:.2f}\n")
+    mean = sum(ratios) / len(ratios)
+    print(f"NLL of wrap over a temperature's: {[round(ratio, 2) for ratio in ratios]}, mean {mean:.2f}\n")
     return rows
 
 
