@@ -1,6 +1,9 @@
 """Wrap a trained PyTorch model in one line to get its aleatoric and epistemic uncertainty."""
 
 from . import extend, testing
+from ._detection.plot import plot_boxes
+from ._detection.result import Detections
+from ._detection.wrapper import DetectionWrapper
 from ._errors import CapsaError, CapsaWarning, NotFittedError
 from ._kernel.arrays import UncertaintyArrays
 from ._kernel.output import UncertaintyOutput
@@ -44,6 +47,8 @@ __all__ = [
     "Confidence",
     "ConformalRule",
     "Datamodel",
+    "DetectionWrapper",
+    "Detections",
     "DriftMonitor",
     "DropoutWrapper",
     "EnsembleWrapper",
@@ -73,6 +78,7 @@ __all__ = [
     "load",
     "pipeline",
     "plot_bands",
+    "plot_boxes",
     "plot_decomposition",
     "plot_drift",
     "plot_explanation",

@@ -23,6 +23,7 @@ from .._model.functional_copy import functional_copy
 from .._model.inputs import HuggingFaceConventions, Inputs, unwrap_peft
 from .._model.operations import tensor_leaves
 from .._model.parameters import input_placement, placement
+from .._model.run import DETECTOR_ADVICE, has_boxes
 from .._model.trials import try_or_none
 from .._runtime.torch_private import tree_map_only, unwrap
 
@@ -180,6 +181,8 @@ class BatchReader:
         args, kwargs, target = self._split(raw, name) if batch_fn is None else _checked_split(batch_fn(raw))
         inputs = Inputs(self._convert(tuple(args), name), self._convert(dict(kwargs), name))
         inputs = self._as_floats(inputs) if self.frames.saw_integer_frame else inputs
+        if has_boxes(target) and not self._drops_targets:
+            raise DataError(f"The targets of {name} are boxes. {DETECTOR_ADVICE}")
         target = None if self._drops_targets else self._head_target(target, name)
         target = self.frames.array(target, name) if is_frame(target) else target
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._target_device)

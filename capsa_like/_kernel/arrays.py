@@ -100,14 +100,14 @@ def shaped_like(y: Any, prediction: Tensor) -> Tensor:
     )
 
 
+def to_json_list(array: np.ndarray) -> Any:
+    finite = np.isfinite(array)
+    return (array if finite.all() else np.where(finite, array.astype(object), None)).tolist()  # type: ignore[call-overload]
+
+
 def as_dict(arrays: UncertaintyArrays) -> dict[str, Any]:
     """Return the fields that are present as plain lists and strings, with `None` for what is not finite."""
-
-    def to_list(array: np.ndarray) -> Any:
-        finite = np.isfinite(array)
-        return (array if finite.all() else np.where(finite, array.astype(object), None)).tolist()  # type: ignore[call-overload]
-
-    fields = _map_arrays(to_list, vars(arrays))
+    fields = _map_arrays(to_json_list, vars(arrays))
     return {name: value for name, value in fields.items() if getattr(arrays, name) is not None and value != {}}
 
 

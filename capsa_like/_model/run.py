@@ -57,6 +57,11 @@ _AUTOCAST_OPS = _LINEAR_OPS | {"bmm", "baddbmm", "einsum", "prelu"}
 _AUTOCAST_OPS |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
 _HUGE_VALUE = 1e3  # from which an output may be a masked logit
 
+DETECTOR_ADVICE = (
+    'An object detector takes only wrap(model, task="detection"), with no other wrapper in or around it: its boxes '
+    "get no split into aleatoric and epistemic."
+)
+
 OutputFn = Callable[[Any], Any]
 _suspended_autocast: ContextVar[tuple[str, torch.dtype] | None] = ContextVar("autocast", default=None)
 
@@ -194,6 +199,8 @@ class Runner:
             output = output[0]
         if isinstance(output, D.Distribution):
             return _read_distribution(output)
+        if has_boxes(result):
+            raise ModelError(f"The model returned boxes. {DETECTOR_ADVICE}")
         if not isinstance(output, Tensor):
             keys = f" with keys {list(result)}" if isinstance(result, Mapping) else ""
             raise ModelError(
@@ -210,6 +217,12 @@ class Runner:
     @cached_property
     def _pooler_has_weights(self) -> bool:
         return any("pooler" in name for name, _ in self.model.named_parameters())
+
+
+def has_boxes(value: Any) -> bool:
+    """Whether this is a detector's output or its targets."""
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return isinstance(first, Mapping) and ("pred_boxes" in first or (first is not value and "boxes" in first))
 
 
 def _has_span(result: Any) -> bool:

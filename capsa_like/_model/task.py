@@ -30,7 +30,7 @@ from .._likelihoods.loss import Loss
 from .._likelihoods.noise import TunedLoss, Tuning
 from .._runtime.state import stored
 from .._runtime.torch_private import unwrap
-from .inputs import is_causal
+from .inputs import is_causal, unwrap_peft
 from .run import Ending, ModelOutput
 
 
@@ -183,6 +183,10 @@ class Task:
                 "nn.NLLLoss needs log-probabilities, and the model's outputs are not. For logits, pass "
                 "loss=nn.CrossEntropyLoss()."
             )
+
+
+def is_hugging_face_detector(model: nn.Module) -> bool:
+    return any(cls.__name__.endswith("ForObjectDetection") for cls in type(unwrap_peft(unwrap(model))).__mro__)
 
 
 def infer_task(

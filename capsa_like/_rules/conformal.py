@@ -19,12 +19,14 @@ import torch
 from torch import Tensor
 
 from .._core.labelled import Labelled, has_real_targets, is_categorical, log_probabilities, require_aligned
+from .._core.structured import StructuredResult
 from .._errors import DataError, OptionError, check_choice, check_flag, check_fraction
 from .._kernel.distributions import UNKNOWN_SHAPE
 from .intervals import Bounds, Interval, check_bounds
 from .nonconformity import RowIndex, TargetScores, label_scores
 from .result_view import ResultView, Score, check_score, group_indices
 from .rule import GroupFit, Rule, RuleState
+from .structured import decide_structured, fit_structured
 from .thresholds import Threshold, complement, effective_size, min_rows_conformal, track_quantile, weighted_mean
 
 
@@ -102,6 +104,10 @@ class ConformalRule(Rule):
             groups: each row's group, as a name or a number. The guarantee then holds within each group.
             ignore_index: a target that is left out. `None` takes the wrapper's.
         """
+        if isinstance(out, StructuredResult):
+            unused = {"by": self.by, "score": self.score, "bounds": self.bounds, "ignore_index": ignore_index}
+            fit_structured(self, out, targets, complement(self.coverage), weights, groups, **unused)
+            return self
         view = self._calibration_view(out, targets)
         labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
         shape, alpha = self._category_shape(view), complement(self.coverage)
@@ -146,8 +152,11 @@ class ConformalRule(Rule):
 
         Returns:
             For real targets, `(lower, upper)`. For classes, a boolean mask that is shaped as `prediction`. For binary
-            labels the mask has one more axis, for 0 and for 1. It is empty at padding, and full for NaN.
+            labels the mask has one more axis, for 0 and for 1. It is empty at padding, and full for NaN. For
+            `Detections`, `(inner, outer)`: two boxes for each, between which the edges of its object lie.
         """
+        if isinstance(out, StructuredResult):
+            return decide_structured(self, out, groups)
         state = self._fitted()
         view = self._view(state.signature, out)
         threshold, margin = state.per_row(groups, len(view))
@@ -184,6 +193,8 @@ class ConformalRule(Rule):
         Returns:
             The rule itself.
         """
+        if isinstance(out, StructuredResult):
+            raise OptionError(f"update does not take {type(out).__name__}. Fit the rule again on recent rows.")
         require_aligned(out, targets)
         with self._lock:
             state = self._fitted()
@@ -337,7 +348,8 @@ class RiskRule(Rule):
     """Masks of labels or pixels that miss at most `max_missed` of a row's positives, on average.
 
     That average is over the held-out calibration rows and a new one that has positives, which must be exchangeable. The
-    rule is for multilabel outputs and binary segmentation.
+    rule is for multilabel outputs and binary segmentation. On `Detections` it is a mask over the boxes, and the
+    positives are an image's objects, with those that no box finds.
 
     Args:
         max_missed: the share of a row's positives that may be left out.
@@ -374,6 +386,10 @@ class RiskRule(Rule):
             groups: each row's group, as a name or a number. The guarantee then holds within each group.
             ignore_index: a target that is left out. `None` takes the wrapper's.
         """
+        if isinstance(out, StructuredResult):
+            unused = {"score": self.score, "ignore_index": ignore_index}
+            fit_structured(self, out, targets, self.max_missed, weights, groups, **unused)
+            return self
         view = self._calibration_view(out, targets, binary=True)
         if has_real_targets(view.out) or (is_categorical(view.out) and view.layout.n_outputs != 2):
             raise OptionError(
@@ -412,6 +428,8 @@ class RiskRule(Rule):
         Returns:
             A boolean mask that is shaped as `total`. It is empty at padding, and full for NaN.
         """
+        if isinstance(out, StructuredResult):
+            return decide_structured(self, out, groups)
         state = self._fitted()
         view = self._view(state.signature, out)
         threshold, margin = state.per_row(groups, len(view))

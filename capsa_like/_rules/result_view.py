@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from .._core.labelled import field_of, join_targets, layout_of, on_host, row_means, row_scores, valid_mask
+from .._core.structured import StructuredResult
 from .._data.batches import is_array, to_tensor
 from .._data.targets import squeezed
 from .._errors import DataError, ModelError, OptionError, check_choice
@@ -137,6 +138,23 @@ class TextView(ResultView):
         scores = {UNCERTAINTY: self.raw.uncertainty} | self.raw.scores
         check_choice("score", score, scores)
         return scores[score].to("cpu", torch.float64)
+
+
+@dataclass(frozen=True)
+class StructuredView(ResultView):
+    """A result such as a detector's: `raw` is all of it, and `out` has the novelty of each row."""
+
+    @classmethod
+    def of_structured(cls, raw: StructuredResult) -> Self:
+        return replace(cls.of(raw._by_row, None), raw=raw)
+
+    def kind(self, *, masked: bool) -> str:
+        return type(self.raw).__name__
+
+    def row_scores(self, score: str | Callable[[Any], Any]) -> Tensor:
+        if isinstance(score, str):
+            check_choice("score", score, ["novelty"])
+        return super().row_scores(score)
 
 
 def _result_from_logits(raw: Any, task: str, class_dim: int | None) -> UncertaintyOutput:

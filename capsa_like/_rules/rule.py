@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .._core.labelled import require_aligned, require_finite_scores
 from .._core.learnt_rows import overlapping_sets
+from .._core.structured import StructuredResult
 from .._data.batches import is_array
 from .._data.checks import optimism_of
 from .._errors import DataError, NotFittedError, OptionError, WrongTypeError
@@ -24,7 +25,17 @@ from .._kernel.output import UncertaintyOutput, require_same_fit, with_fields
 from .._runtime import files, registry
 from .._text.generation import is_generation
 from .._tools.canvas import Decision, Mark
-from .result_view import BareFormat, Group, ResultView, Score, TextView, group_indices, parse_groups, parse_weights
+from .result_view import (
+    BareFormat,
+    Group,
+    ResultView,
+    Score,
+    StructuredView,
+    TextView,
+    group_indices,
+    parse_groups,
+    parse_weights,
+)
 from .thresholds import Threshold, Tracker, effective_size
 
 State = TypeVar("State")
@@ -85,7 +96,12 @@ class Calibrated(Generic[State]):
         if is_generation(out):
             return self._text_view(out, mask)
         require_aligned(out, targets)
-        view = ResultView.infer(out, targets, mask, binary=binary)
+        if isinstance(out, StructuredResult):
+            if not self._detects_ood:
+                raise WrongTypeError(f"{type(self).__name__} does not take {type(out).__name__}. Use RiskRule.")
+            view: ResultView = StructuredView.of_structured(out)
+        else:
+            view = ResultView.infer(out, targets, mask, binary=binary)
         if not self._detects_ood:
             view.likelihood.require_targets(type(self).__name__)
         only_novelty = view.out.novelty is not None and view.out.total.isnan().all()  # a regression with no noise
@@ -114,6 +130,8 @@ class Calibrated(Generic[State]):
         """View a new result, and refuse it if the fit does not hold for it."""
         if is_generation(out):
             view = self._text_view(out, mask)
+        elif isinstance(out, StructuredResult):
+            view = StructuredView.of_structured(out)
         elif is_array(out) != (signature.bare is not None):
             fitted_on = "a wrapper's result" if signature.bare is None else "bare logits"
             raise WrongTypeError(f"{self!r} was fitted on {fitted_on}, but is called with a {type(out).__name__}.")

@@ -68,7 +68,7 @@ def reader(key: str) -> Callable[[Reader], Reader]:
 def open_file(path: files.FilePath, model: Any, callables: dict[str, Any]) -> Any:
     """Open a file with the reader that its contents ask for."""
     contents, tensors = files.read(path)
-    if callables and not {"wrapper", "heads", "rule"} & contents.keys():
+    if callables and not {"wrapper", "heads", "detector", "rule"} & contents.keys():
         raise WrongTypeError(f"{path} holds no wrapper, so it takes no {next(iter(callables))}.")
     return next(read for key, read in _READERS.items() if key in contents)(contents, tensors, model, callables)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._core.labelled import Labelled, is_categorical, log_probabilities, on_host, require_finite_scores, row_scores
+from .._core.structured import StructuredResult
 from .._errors import DataError, OptionError, check_flag, check_fraction, import_extra
 from .._kernel.distributions import UNKNOWN_SHAPE, Distribution, ShapedNormal
 from .._kernel.output import UncertaintyOutput
@@ -36,9 +37,9 @@ _SCORED_COVERAGE = 0.9
 
 
 def evaluate(
-    out: UncertaintyOutput | Generation | Sequence[Generation],
+    out: UncertaintyOutput | StructuredResult | Generation | Sequence[Generation],
     targets: Any,
-    unfamiliar: UncertaintyOutput | None = None,
+    unfamiliar: UncertaintyOutput | StructuredResult | None = None,
     *,
     risk: float = _DEFAULT_RISK,
     per_class: bool = False,
@@ -61,6 +62,9 @@ def evaluate(
     | | `coverage_95` | the share of targets inside its central 95% interval |
     | | `interval_score` | the width of its central 90% interval, plus 20 times the distance to a target outside |
     | quantiles | `pinball`, `below_0.05`, ... | the loss, and the share of targets under each quantile |
+    | `Detections` | `ece`, `brier`, `nll` | of `prediction`, over all boxes |
+    | | `confidence`, `precision`, `recall` | of the boxes above 0.5 |
+    | | `max_recall` | the share of objects that any box matches |
     | `unfamiliar` | `auroc_total`, ... | how well `total`, `epistemic` or `novelty` tells the two sets apart |
     | | `fpr95_total`, ... | the share of OOD rows under the threshold that passes 95% of in-distribution ones |
     | generated text | `quality` | the mean of the targets |
@@ -100,6 +104,13 @@ def evaluate(
         if unfamiliar is not None or per_class or ignore_index is not None:
             raise OptionError("unfamiliar, per_class and ignore_index do not apply to generated text. Leave them out.")
         return _text_metrics(join_generations(out), targets)
+    if isinstance(out, StructuredResult):
+        if per_class or ignore_index is not None:
+            raise OptionError(f"per_class and ignore_index do not apply to {type(out).__name__}. Leave them out.")
+        if unfamiliar is None:
+            return out._metrics(targets)
+        ood = check_ood_result(getattr(unfamiliar, "_by_row", unfamiliar), out._by_row, "novelty")
+        return out._metrics(targets) | ood_metrics("novelty", on_host(out._by_row).novelty, ood.novelty)
     labelled = Labelled.of(out, targets, ignore_index=ignore_index)
     scores = Scores.of(labelled)
     metrics = scores.metrics(check_fraction("risk", risk))
@@ -175,7 +186,7 @@ class Scores:
         return {
             "accuracy": 1 - float(risks[-1]),
             **means,
-            "ece": _expected_calibration_error((-self.uncertainty).exp(), 1 - self.error),
+            "ece": expected_calibration_error((-self.uncertainty).exp(), 1 - self.error),
             "ace": float(shares @ (confidence - accuracy).abs()),
             "ece_worst_class": self._worst_class_gap(),
             "aurc": float(risks.mean()),
@@ -288,11 +299,11 @@ def _per_class_metrics(labelled: Labelled) -> Iterator[dict[str, float]]:
             "recall": float(truth[positive].sum() / truth.sum()),
             "precision": float(truth[positive].sum() / positive.sum()),
             "nll": float(-(truth * class_log_p)[truth > 0].sum() / truth.sum()),
-            "ece": _expected_calibration_error(class_log_p.exp(), truth) if len(truth) else math.nan,
+            "ece": expected_calibration_error(class_log_p.exp(), truth) if len(truth) else math.nan,
         }
 
 
-def _expected_calibration_error(confidence: Tensor, correct: Tensor) -> float:
+def expected_calibration_error(confidence: Tensor, correct: Tensor) -> float:
     confidence = confidence.clamp(max=1 - 1e-12)  # torchmetrics would give exactly 1 a bin of its own
     torchmetrics = import_extra("torchmetrics.functional.classification", "eval")
     return float(torchmetrics.binary_calibration_error(confidence, correct, _CALIBRATION_BINS, validate_args=False))
@@ -327,10 +338,10 @@ def auroc(negatives: Tensor, positives: Tensor) -> float:
     return float(torchmetrics.binary_auroc(ranks / len(ranks), is_positive))
 
 
-def check_ood_result(unfamiliar: Any, out: UncertaintyOutput) -> UncertaintyOutput:
+def check_ood_result(unfamiliar: Any, out: UncertaintyOutput, score: str = "total") -> UncertaintyOutput:
     """Check that the argument `unfamiliar` is comparable with `out`, and return it on the CPU."""
     ood = on_host(unfamiliar, "unfamiliar")
-    require_finite_scores(ood, "unfamiliar")
+    require_finite_scores(ood, "unfamiliar", score)
     if ood.task != out.task:
         raise DataError(f"unfamiliar has task={ood.task!r}, but out has task={out.task!r}. Use one wrapper for both.")
     if ood.measure != out.measure or (ood.method and out.method and ood.method != out.method):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.predictive import Draws, checked_measure, split_with_measure
+from .._core.structured import StructuredResult
 from .._errors import DataError, OptionError, WrongTypeError, check_integer
 from .._kernel.decomposition import Family, statistics_dtype
 from .._kernel.distributions import UNKNOWN_SHAPE
@@ -20,7 +21,7 @@ from .._model.inputs import join_ragged
 from .._runtime.torch_private import has_values
 from .._text.generation import Generation, is_generation, join_generations
 
-Result = TypeVar("Result", UncertaintyOutput, Generation)
+Result = TypeVar("Result", bound=UncertaintyOutput | Generation | StructuredResult)
 
 
 def decompose(
@@ -138,7 +139,9 @@ def cat(outs: Iterable[Result]) -> Result:
         print(len(joined))
         ```
     """
-    parts: list[Any] = [outs] if isinstance(outs, UncertaintyOutput | Generation) else list(outs)
+    parts: list[Any] = [outs] if isinstance(outs, UncertaintyOutput | Generation | StructuredResult) else list(outs)
+    if len(set(map(type, parts))) == 1 and isinstance(parts[0], StructuredResult):
+        return parts[0]._join(parts)  # type: ignore[return-value]
     if is_generation(parts):
         return join_generations(parts)  # type: ignore[return-value]
     if not parts or not all(isinstance(part, UncertaintyOutput) for part in parts):

@@ -26,6 +26,8 @@ from .._errors import (
 )
 from .._kernel.output import Measure, UncertaintyOutput, with_index
 from .._model.inputs import Inputs, join_ragged
+from .._model.run import DETECTOR_ADVICE
+from .._model.task import is_hugging_face_detector
 from .._runtime import files, registry
 from .._runtime.torch_private import MoveAwareModule, is_exporting, outside_compile
 from .._sampling.ensemble import InnerFits
@@ -100,6 +102,9 @@ class Wrapper(MoveAwareModule):
         super().__init__()
         if not isinstance(model, nn.Module):
             raise WrongTypeError(f"model must be an nn.Module, but it is a {type(model).__name__}.")
+        is_detector = is_hugging_face_detector(model) and shared.get("output_fn") is None
+        if is_detector or shared.get("task") == "detection" or isinstance(model, registry.find("task", "detection")):
+            raise OptionError(DETECTOR_ADVICE)
         self.model = model
         given = given_options(level.options, training or {}, shared)
         self._arguments = level.options | given

@@ -8,6 +8,8 @@ from torch import nn
 from .._errors import OptionError, check_choice
 from .._likelihoods.embedding import Embedding
 from .._model.run import OutputFn
+from .._model.task import is_hugging_face_detector
+from .._runtime import registry
 from .._stages.calibration import METHODS, Calibration, chosen_method
 from .._stages.extrapolation import EXTRAPOLATION_NOTE
 from .._stages.novelty import Novelty, NoveltyState
@@ -121,10 +123,12 @@ class NoveltyWrapper(_Staged):
 
 
 @overload
+def wrap(model: nn.Module, *, task: Literal["detection"], **options: Any) -> Any: ...
+@overload
 def wrap(model: nn.Module, *, output_fn: Mapping[str, OutputFn], **options: Any) -> MultiHead: ...
 @overload
 def wrap(model: nn.Module, **options: Unpack[SharedOptions]) -> NoveltyWrapper: ...
-def wrap(model: nn.Module, **options: Any) -> NoveltyWrapper | MultiHead:
+def wrap(model: nn.Module, **options: Any) -> Any:
     """Give a trained model uncertainty, calibration and novelty, for one forward pass a call. Start here.
 
     It is `NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model)))`. Give its `fit` the training data, and a few
@@ -137,7 +141,8 @@ def wrap(model: nn.Module, **options: Any) -> NoveltyWrapper | MultiHead:
         options: those of every [`Wrapper`][capsa_like.Wrapper], such as `task`, `loss`, `output_fn` and `seed`.
 
     Returns:
-        A wrapper that is not fitted yet. If `output_fn` is a dict, a [`MultiHead`][capsa_like.MultiHead].
+        A wrapper that is not fitted yet. If `output_fn` is a dict, a [`MultiHead`][capsa_like.MultiHead]. For
+        `task="detection"` or a Hugging Face detector, a [`DetectionWrapper`][capsa_like.DetectionWrapper].
 
     Example:
         ```python
@@ -150,6 +155,10 @@ def wrap(model: nn.Module, **options: Any) -> NoveltyWrapper | MultiHead:
     """
     if options.get("task") == Embedding.name:
         return NoveltyWrapper(model, **options)
+    is_detector = is_hugging_face_detector(model) and options.get("output_fn") is None
+    if options.get("task") == "detection" or (is_detector and options.get("task") is None):
+        options.pop("task", None)
+        return registry.lookup("task", "detection")(model, **options)
     if isinstance(model, Wrapper | MultiHead):
         return NoveltyWrapper(CalibrationWrapper(model, required=False, **options))
     return NoveltyWrapper(CalibrationWrapper(LaplaceWrapper(model, **options), required=False))

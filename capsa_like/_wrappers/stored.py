@@ -175,6 +175,12 @@ def _adopt(fitted: list[tuple[Estimator, Fit]], other_layers: list[str], *, oute
         estimator.adopt(fit, verified=bool(verdict) and estimator is fitted[-1][0])
 
 
+def require_same_model(saved: Any, model: Any) -> None:
+    """Refuse a model whose weights or layers differ from those of this `model_identity`."""
+    if differences := _layer_differences(saved, model, "this model"):
+        raise _another_model(differences[0])
+
+
 def _layer_differences(saved: Any, model: Any, what: str) -> list[str]:
     """Refuse a model with other weights than the saved ones. Return how its layers differ, if they do."""
     if not isinstance(model, nn.Module):

@@ -1,0 +1,261 @@
+"""Object detection: matching, calibration, rules, forms of data, refusals and files."""
+
+import copy
+import json
+import math
+import pickle
+import re
+
+import pytest
+import torch
+from detectors import Scripted, hugging_face, scenes
+from torch.utils.data import DataLoader
+
+import capsa_like as cl
+
+VALIDATION, (IMAGES, TARGETS) = scenes(400, 0), scenes(600, 1)
+
+
+@pytest.fixture(scope="module")
+def wrapped():
+    return cl.wrap(Scripted(), task="detection").fit(validation=VALIDATION)
+
+
+@pytest.fixture(scope="module")
+def found(wrapped):
+    return wrapped.predict(IMAGES, batch_size=100)
+
+
+def small(**options):
+    return cl.wrap(Scripted(), task="detection", **options).fit(validation=(IMAGES[:40], TARGETS[:40]))
+
+
+def assert_same(first, second):
+    assert first.numpy().keys() == second.numpy().keys()
+    for name, values in first.numpy().items():
+        torch.testing.assert_close(values, second.numpy()[name], atol=1e-4, rtol=1e-4)
+
+
+def iou(a, b):
+    overlap = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
+    return overlap / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - overlap)
+
+
+def plain_matches(found, targets, keep=None):
+    matches = [-1] * len(found.image)
+    for row, target in enumerate(targets):
+        free = dict(enumerate(zip(target["boxes"].tolist(), target["labels"].tolist(), strict=True)))
+        boxes = ((found.image == row) & (True if keep is None else keep)).nonzero()[:, 0].tolist()
+        for box in sorted(boxes, key=lambda box: -found.scores[box]):
+            overlaps = [(iou(found.boxes[box].tolist(), b), k) for k, (b, c) in free.items() if c == found.labels[box]]
+            if overlaps and max(overlaps)[0] >= 0.5:
+                matches[box] = max(overlaps)[1]
+                del free[matches[box]]
+    return torch.tensor(matches)
+
+
+def test_matching_in_a_crowd_is_that_of_a_plain_loop(wrapped):
+    torch.manual_seed(0)
+    images, centre = torch.rand(30, 2, 70, 70), torch.tensor([20.0, 20, 50, 50])
+    images[:, 0, :8, :4] = (centre + 4 * torch.randn(30, 8, 4)) / 100
+    images[:, 0, :8, 5] = torch.randint(2, (30, 8)) / 10
+    targets = [{"boxes": centre + 4 * torch.randn(5, 4), "labels": torch.randint(2, (5,))} for _ in images]
+    crowd = wrapped(images)
+    matches = crowd.match(targets)
+    assert matches.equal(plain_matches(crowd, targets)) and 60 < (matches >= 0).sum() < 150
+    keep = crowd.scores > 0.5  # a threshold changes no match, so the missed share is monotone
+    assert plain_matches(crowd, targets, keep).equal(matches.where(keep, -1))
+
+
+def test_calibration_recovers_the_true_chances_and_errors(found):
+    truth = ((found.scores.logit() - 1) / 2).sigmoid()
+    assert (found.prediction - truth).abs().mean() < 0.025
+    assert found.prediction[found.scores.argsort()].diff().min() >= 0
+    torch.testing.assert_close(found.total, torch.distributions.Bernoulli(found.prediction).entropy())
+    relative = found.box_std / (found.boxes[:, 2:] - found.boxes[:, :2]).repeat(1, 2)
+    assert relative.mean() == pytest.approx(0.04, rel=0.1)
+
+
+def test_metrics_and_novelty(wrapped, found):
+    y, p = (plain_matches(found, TARGETS) >= 0).float(), found.prediction
+    dimmed = wrapped([image * torch.tensor([1, 0.8])[:, None, None] for image in IMAGES[:50]])
+    metrics, n_objects = cl.evaluate(found, TARGETS, dimmed), sum(len(target["labels"]) for target in TARGETS)
+    assert metrics["brier"] == pytest.approx(float((p - y).square().mean()))
+    assert metrics["precision"] == pytest.approx(float(y[p > 0.5].mean()))
+    assert metrics["recall"] == pytest.approx(float(y[p > 0.5].sum()) / n_objects)
+    assert metrics["ece"] < 0.05 and metrics["auroc_novelty"] > 0.95
+    assert 0.02 < (found.novelty > 3).float().mean() < 0.09
+    assert cl.NoveltyRule().fit(found)(dimmed).float().mean() > 0.9
+
+
+def missed_shares(found, targets, keep):
+    hits = found.image[plain_matches(found, targets, keep) >= 0].bincount(minlength=len(targets))
+    counts = torch.tensor([len(target["labels"]) for target in targets])
+    return (1 - hits / counts)[counts > 0]
+
+
+def test_the_risk_rule_takes_the_highest_safe_threshold_and_counts_objects_never_proposed(found):
+    part, targets = found[:200], TARGETS[:200]
+    keep = cl.RiskRule(0.3).fit(part, targets)(part)
+    one_fewer = keep & (part.prediction > part.prediction[keep].min())
+    shares = [missed_shares(part, targets, mask) for mask in (keep, one_fewer, None)]
+    safe, unsafe, best = ((float(share.sum()) + 1) / (len(share) + 1) for share in shares)
+    assert safe <= 0.3 < unsafe
+    with pytest.raises(cl.CapsaError, match=f"never proposes.*{math.ceil(1000 * best) / 1000}"):
+        cl.RiskRule(0.05).fit(part, targets)
+    assert cl.RiskRule(math.ceil(1000 * best) / 1000).fit(part, targets)(part).any()
+
+
+def test_conformal_boxes_hold_the_edges(found):
+    rule, new = cl.ConformalRule(0.9).fit(found[:300], TARGETS[:300]), found[300:]
+    inner, outer = rule(new)
+    matches = new.match(TARGETS[300:])
+    boxes = (matches >= 0).nonzero()[:, 0]
+    true = torch.stack([TARGETS[300 + new.image[box]]["boxes"][matches[box]] for box in boxes])
+    outwards = torch.tensor([-1, -1, 1, 1])
+    inside = ((true - inner[boxes]) * outwards >= 0) & ((outer[boxes] - true) * outwards >= 0)
+    assert 0.86 < inside.all(1).float().mean() < 0.95
+    assert rule.threshold_ == pytest.approx(0.04 * 2.226, rel=0.1)  # the 90% quantile of the largest of four |normals|
+
+
+@pytest.mark.parametrize("rule", [cl.RiskRule(0.4), cl.ConformalRule(joint=True)])
+def test_rules_take_groups_save_and_refuse_other_results(rule, found, tmp_path):
+    groups = torch.arange(len(found)) % 2
+    rule.fit(found, TARGETS, groups=groups).save(tmp_path / "rule")
+    alone = copy.deepcopy(rule).fit(found[1::2], TARGETS[1::2])
+    torch.testing.assert_close(cl.load(tmp_path / "rule")(found[:9], groups=1), alone(found[:9]))
+    assert "objects of" in rule.summary()
+    for other, message in [(small()(IMAGES[:2]), "another fit"), (cl.decompose(torch.randn(2, 3, 4)), "Detections")]:
+        with pytest.raises(cl.CapsaError, match=message):
+            alone(other)
+
+
+def edited(boxes=lambda boxes: boxes, shift=0):
+    return [{"boxes": boxes(target["boxes"]), "labels": target["labels"] + shift} for target in TARGETS[:60]]
+
+
+MISTAKES = {
+    "like (x, y, width, height) in pixels": edited(lambda b: torch.cat([b[:, :2], b[:, 2:] - b[:, :2]], 1)),
+    "like (centre x": edited(lambda b: torch.cat([(b[:, :2] + b[:, 2:]) / 2, b[:, 2:] - b[:, :2]], 1)),
+    "y first": edited(lambda b: b[:, [1, 0, 3, 2]]),
+    "made for images 0.8 times": edited(lambda b: b * 0.8),
+    "made for images 2 times": edited(lambda b: b * 2),
+    "relative to": [
+        t | {"boxes": t["boxes"] / torch.tensor(i.shape[:0:-1]).repeat(2)}
+        for i, t in zip(IMAGES, edited(), strict=False)
+    ],
+    "1 too high": edited(shift=1),
+    "1 too low": edited(shift=-1),
+    "order of the images": edited()[::-1],
+    "has ['boxes', 'class_labels']": [{"boxes": t["boxes"], "class_labels": t["labels"]} for t in edited()],
+    "cannot be an object": [{"boxes": [[9, 9, 3, 3]], "labels": [0]}, *edited()[1:]],
+}
+
+
+@pytest.mark.parametrize("cause", MISTAKES)
+def test_wrong_targets_are_refused_with_the_cause(cause, found):
+    for use in (
+        lambda targets: cl.wrap(Scripted(), task="detection").fit(validation=(IMAGES[:60], targets)),
+        lambda targets: cl.evaluate(found[:60], targets),
+        lambda targets: cl.RiskRule(0.5).fit(found[:60], targets),
+    ):
+        with pytest.raises(cl.CapsaError, match=re.escape(cause)):
+            use(MISTAKES[cause])
+
+
+def test_every_form_of_data_gives_the_same_result():
+    rows, reference = list(zip(IMAGES[:40], TARGETS[:40], strict=True)), small()
+    loader = DataLoader(rows, 7, shuffle=True, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+    for data in (rows, loader, [(IMAGES[:2], TARGETS[:2]), (IMAGES[2:40], TARGETS[2:40])]):
+        assert_same(cl.wrap(Scripted(), task="detection").fit(validation=data).predict(data), reference(IMAGES[:40]))
+
+
+def test_results_index_join_and_convert(wrapped, found):
+    assert_same(cl.cat([found[:3], wrapped([]), wrapped(IMAGES[3:9])]), found[:9])
+    assert_same(found[[7, 2]], wrapped([IMAGES[7], IMAGES[2]]))
+    assert_same(pickle.loads(pickle.dumps(found)), found)
+    assert json.loads(json.dumps(found.to_dict()))["labels"] == found.labels.tolist()
+    assert found.to_frame()["x2"].tolist() == found.boxes[:, 2].tolist()
+    empty = wrapped(torch.zeros(1, 2, 30, 30))
+    assert empty.boxes.shape == (0, 4) and empty.total.shape == (0,) and empty.novelty > 3
+    assert cl.evaluate(empty, [{"boxes": [[1, 1, 5, 5]], "labels": [3]}])["recall"] == 0
+
+
+def test_a_fit_survives_files_pickles_and_state_dicts_and_notices_another_model(tmp_path):
+    wrapped, restored = small(iou=0.6), cl.wrap(Scripted(), task="detection", iou=0.6)
+    assert wrapped.model.training  # and its dropout would have moved the boxes
+    rule = cl.RiskRule(0.5).fit(wrapped(IMAGES[:40]), TARGETS[:40])
+    wrapped.save(tmp_path / "fit")
+    restored.load_state_dict(wrapped.state_dict())
+    assert b"capsa_like._" not in pickle.dumps(wrapped)
+    for other in (cl.load(tmp_path / "fit", Scripted()), pickle.loads(pickle.dumps(wrapped)), restored):
+        assert_same(other(IMAGES[:5]), wrapped(IMAGES[:5]))
+        assert rule(other(IMAGES[:5])).any() and other.summary() == wrapped.summary()
+    wrapped.model.note = "harmless"
+    wrapped(IMAGES[:1])
+    wrapped.model.min_score = 0.9
+    restored.model.scale.data += 1
+    for changed in (wrapped, restored):
+        with pytest.raises(cl.NotFittedError, match="has changed"):
+            changed(IMAGES[:1])
+    with pytest.raises(cl.CapsaError, match="another model"):
+        cl.load(tmp_path / "fit", restored.model)
+
+
+@pytest.mark.parametrize("method", [cl.LaplaceWrapper, cl.BootstrapWrapper, cl.DropoutWrapper, cl.EnsembleWrapper])
+def test_the_methods_point_to_wrap(method, wrapped):
+    images = torch.stack([image[:, :70, :70] for image in IMAGES[:30]])
+    for use in (
+        lambda: method(Scripted(), task="detection"),
+        lambda: method(wrapped),
+        lambda: method(hugging_face("yolos")),
+        lambda: method(Scripted()).fit([(IMAGES[:30], TARGETS[:30])]),
+        lambda: cl.wrap(Scripted()).fit(images),
+    ):
+        with pytest.raises(cl.CapsaError, match=re.escape('wrap(model, task="detection")')):
+            use()
+
+
+@pytest.mark.parametrize("kind", ["yolos", "detr", "conditional"])
+def test_hugging_face_detectors_with_padding(kind):
+    model, pixels = hugging_face(kind), torch.randn(24, 3, 32, 48)
+    mask = torch.ones(24, 32, 48, dtype=torch.long)
+    mask[::2, :, 32:] = 0
+    batch = {"pixel_values": pixels * mask[:, None], "pixel_mask": mask}
+    with torch.no_grad():
+        out = copy.deepcopy(model).eval()(**({"pixel_values": batch["pixel_values"]} if kind == "yolos" else batch))
+    if kind == "conditional":
+        scores, index = out.logits.sigmoid().flatten(1).topk(6)
+        labels, queries = index % 3, index // 3
+    else:
+        scores, labels = out.logits.softmax(2)[..., :-1].max(2)
+        scores, queries = scores.sort(descending=True)
+        labels = labels.gather(1, queries)
+    centres = out.pred_boxes.gather(1, queries[..., None].expand(-1, -1, 4))
+    widths = mask[:, 0].sum(1)
+    frames = torch.stack([torch.full((24,), 48) if kind == "yolos" else widths, torch.full((24,), 32)], 1).repeat(1, 2)
+    in_pixels = centres * frames[:, None]
+    corners = torch.cat([in_pixels[..., :2] - in_pixels[..., 2:] / 2, in_pixels[..., :2] + in_pixels[..., 2:] / 2], 2)
+    # As a processor that pads gives them: relative to the padded image.
+    relative = in_pixels[:, :2] / torch.tensor([48, 32, 48, 32])
+    targets = [{"boxes": b, "class_labels": c[:2], "size": [32, 48]} for b, c in zip(relative, labels, strict=True)]
+
+    wrapped = cl.wrap(model).fit(validation=[batch | {"labels": targets}])
+    found = wrapped(**batch)
+    assert model.training and found.sizes[:, 1].equal(widths)
+    torch.testing.assert_close((found.scores, found.labels), (scores.flatten(), labels.flatten()))
+    torch.testing.assert_close(found.boxes, corners.flatten(0, 1), atol=1e-3, rtol=0)
+    assert found.match(targets).view(24, 6).equal(torch.tensor([0, 1, -1, -1, -1, -1]).expand(24, 6))
+    assert_same(wrapped([pixels[1], pixels[0, :, :, :32]])[0], found[1])
+    for boxes, cause in [(corners / torch.tensor([48, 32, 48, 32]), "like corners"), (in_pixels, "height. in pixels")]:
+        with pytest.raises(cl.CapsaError, match=cause):
+            found.match([target | {"boxes": wrong[:2]} for target, wrong in zip(targets, boxes, strict=True)])
+
+
+def test_the_plot_draws_the_kept_boxes_and_escapes_names(found):
+    from matplotlib.figure import Figure
+
+    keep, row = found.prediction > 0.3, int(found.image.bincount().argmax())
+    ax = cl.plot_boxes(found, IMAGES, row=row, keep=keep, names=["$a^$"] * 9, ax=Figure().subplots())
+    ax.figure.draw_without_rendering()
+    assert [line.get_xdata()[0] for line in ax.lines][::-1] == found.boxes[keep & (found.image == row), 0].tolist()
