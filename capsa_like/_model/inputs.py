@@ -190,8 +190,11 @@ def _shift_right(config: Any, labels: Tensor) -> Tensor:
 
 def input_token_mask(model: nn.Module, inputs: Inputs) -> Tensor | None:
     """Return the mask of a call's input, if an argument has one of the usual names."""
-    arguments = _named_arguments(unwrap(model), inputs)
-    return next((_as_mask(name, arguments[name]) for name in _INPUT_MASKS if _is_matrix(arguments.get(name))), None)
+    model = unwrap(model)
+    arguments = _named_arguments(model, inputs)
+    mask = next((_as_mask(name, arguments[name]) for name in _INPUT_MASKS if _is_matrix(arguments.get(name))), None)
+    move_padding = getattr(model, "move_padding", None)  # which `as_classifier` does before its first layer
+    return mask if mask is None or move_padding is None else move_padding(mask, mask)
 
 
 def output_token_mask(model: nn.Module, inputs: Inputs, layout: Layout) -> Tensor | None:

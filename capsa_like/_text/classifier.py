@@ -26,10 +26,10 @@ from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.torch_private import intercept, stop_intercepting
 from .._wrappers.base import Wrapper
-from .generate import _clean_answers, _first_tokens, _token_ids
+from .generate import clean_answers, first_tokens, token_ids
 from .generation import unpadded
 from .language_model import LanguageModel, require_tokenised
-from .scoring import AnswerBatch, _one_pass_matches_steps
+from .scoring import AnswerBatch, one_pass_matches_steps
 
 
 @torch.no_grad()
@@ -86,13 +86,13 @@ class OptionClassifier(nn.Module):
         self._pad_ids = [token for token in pad_ids if token is not None]
         if lm.is_causal:
             token = options[:1, :1]
-            if not _one_pass_matches_steps(AnswerBatch.of(lm, {"input_ids": token}, token, token)):
+            if not one_pass_matches_steps(AnswerBatch.of(lm, {"input_ids": token}, token, token)):
                 raise ModelError(
                     f"One pass of {lm.name} does not give the probabilities that its generate does step by step. An "
                     "encoder such as BERT needs is_decoder=True in its config."
                 )
         else:
-            self._start_id = int(_first_tokens(lm, {}))
+            self._start_id = int(first_tokens(lm, {}))
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         mask = self._checked_mask(input_ids, attention_mask)
@@ -217,7 +217,7 @@ def _option_ids(lm: LanguageModel, options: Any) -> Tensor:
     if isinstance(options, Mapping) and "input_ids" not in options:
         raise WrongTypeError("options must be lists of token ids or a tokenizer's output, but it has no input_ids.")
     try:
-        ids = _clean_answers(lm, _token_ids(options), from_tokenizer=isinstance(options, Mapping))
+        ids = clean_answers(lm, token_ids(options), from_tokenizer=isinstance(options, Mapping))
     except DataError as error:
         raise OptionError(f"options must hold each answer's token ids, as in [[5], [6, 7]]. {error}") from None
     if len(ids) < 2:

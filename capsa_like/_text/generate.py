@@ -170,13 +170,13 @@ def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
             "first tokens, pass those as decoder_input_ids."
         )
     check_prompts(lm, inputs, for_generation=False)
-    raw_ids = _token_ids(answers)
-    answers = _clean_answers(lm, raw_ids, from_tokenizer=isinstance(answers, Mapping))
+    raw_ids = token_ids(answers)
+    answers = clean_answers(lm, raw_ids, from_tokenizer=isinstance(answers, Mapping))
     if (rows := prompt_count(inputs)) not in (1, len(answers)):
         raise DataError(f"There are {rows} prompts and {len(answers)} answers. Give each its own, or all one prompt.")
     if lm.is_causal and inputs.get("input_ids") is not None:
         _refuse_repeated_prompts(lm, answers, raw_ids, inputs)
-    first_tokens = _first_tokens(lm, inputs)
+    first_tokens = first_tokens(lm, inputs)
     batch = AnswerBatch.of(lm, inputs, first_tokens, answers)
     if estimator is not None:
         _check_wrapper_can_score(estimator, lm, inputs)
@@ -275,7 +275,7 @@ def _forward_arguments(lm: LanguageModel, arguments: dict[str, Any]) -> dict[str
     return kwargs
 
 
-def _first_tokens(lm: LanguageModel, inputs: dict[str, Any]) -> Tensor:
+def first_tokens(lm: LanguageModel, inputs: dict[str, Any]) -> Tensor:
     """Return the tokens that `generate` would start the decoder with, (prompts or 1, length)."""
     if lm.is_causal and inputs.get("input_ids") is not None:
         return inputs["input_ids"]
@@ -301,7 +301,7 @@ def _first_tokens(lm: LanguageModel, inputs: dict[str, Any]) -> Tensor:
 def _check_wrapper_can_score(estimator: Estimator, lm: LanguageModel, inputs: dict[str, Any]) -> None:
     """Fail early if the wrapper needs teacher-forced passes that this model gets wrong. Recorded states need none."""
     if lm.is_causal and not lm.has_custom_generate and (lm.has_custom_cache or not varies_only_head(estimator)):
-        first_tokens = _first_tokens(lm, inputs)
+        first_tokens = first_tokens(lm, inputs)
         dummy_answers = first_tokens.new_zeros(prompt_count(inputs), 1)
         require_one_pass(AnswerBatch.of(lm, inputs, first_tokens, dummy_answers), estimator.name)
 
@@ -335,15 +335,15 @@ def _cut_after_eos(lm: LanguageModel, tokens: Tensor) -> Tensor:
     return tokens.masked_fill(after_eos, IGNORED)[:, : int((~after_eos).sum(1).max())]
 
 
-def _token_ids(answers: Any) -> Tensor:
+def token_ids(answers: Any) -> Tensor:
     """Convert the user's answers (ids, lists of ids or a tokenizer's output) to a tensor, with −100 as padding."""
     if isinstance(answers, Mapping) and "labels" in answers:
-        return _token_ids(answers["labels"])
+        return token_ids(answers["labels"])
     if hasattr(answers, "iloc") and answers.ndim == 1:  # a pandas column of lists
         answers = answers.tolist()
     if isinstance(answers, Mapping):
-        ids, mask = _token_ids(answers["input_ids"]), answers.get("attention_mask")
-        return ids if mask is None else ids.masked_fill(_token_ids(mask) != 1, IGNORED)
+        ids, mask = token_ids(answers["input_ids"]), answers.get("attention_mask")
+        return ids if mask is None else ids.masked_fill(token_ids(mask) != 1, IGNORED)
     if isinstance(answers, str) or (isinstance(answers, Sequence) and any(isinstance(row, str) for row in answers)):
         raise WrongTypeError("answers must be token ids, not text. Pass tokenizer(text_target=answers).")
     if isinstance(answers, Sequence) and answers and all(hasattr(row, "__len__") for row in answers):
@@ -352,7 +352,7 @@ def _token_ids(answers: Any) -> Tensor:
     return to_tensor(answers, "The answers")
 
 
-def _clean_answers(lm: LanguageModel, ids: Tensor, *, from_tokenizer: bool) -> Tensor:
+def clean_answers(lm: LanguageModel, ids: Tensor, *, from_tokenizer: bool) -> Tensor:
     """Check the answers' ids, remove a tokenizer's padding and start token, and pad them on the right with −100."""
     if ids.ndim != 2 or not len(ids) or ids.is_floating_point():
         raise DataError(

@@ -148,7 +148,7 @@ class AnswerBatch:
 
 def teacher_force(batch: AnswerBatch, allowed: Allowed | None = None) -> TokenScores:
     """Score each answer under the bare model, as it would be after its prompt alone, whatever else is in the batch."""
-    if _one_pass_matches_steps(batch):
+    if one_pass_matches_steps(batch):
         parts = batch.paired_batches()
         results = [_score_in_one_pass(part, sets_of_rows(allowed, part.rows)) for part in parts]
     elif allowed is not None:
@@ -242,7 +242,7 @@ def _score_step_by_step(batch: AnswerBatch) -> TokenScores:
 
 
 def require_one_pass(batch: AnswerBatch, wrapper_name: str) -> None:
-    if not _one_pass_matches_steps(batch):
+    if not one_pass_matches_steps(batch):
         raise ModelError(
             f"The {wrapper_name} scores an answer in one causal pass, but one pass of {batch.model.name} "
             "does not give the probabilities that its generate does step by step. Pass the bare model. An encoder "
@@ -250,7 +250,7 @@ def require_one_pass(batch: AnswerBatch, wrapper_name: str) -> None:
         )
 
 
-def _one_pass_matches_steps(batch: AnswerBatch) -> bool:
+def one_pass_matches_steps(batch: AnswerBatch) -> bool:
     """Look up or try whether one pass is right. It is assumed for an encoder-decoder, and where it cannot be tried."""
     model = batch.model
     if not model.is_causal or model.has_custom_generate:

@@ -116,7 +116,7 @@ def test_wrap_works_in_full_on_options_of_several_tokens(name, tmp_path):
     assert (out.epistemic > 0).all()
     for same in (wrapped.predict(inputs), wrapped(**padded([prompt for prompt, _ in rows[200:]], "left"))):
         assert_close([same.prediction, same.novelty], [out.prediction, out.novelty], atol=2e-3, rtol=2e-3)
-    assert wrapped(**padded(torch.randint(25, 40, (9, 6)).tolist())).novelty.median() > out.novelty.median()
+    assert wrapped(**padded(torch.randint(25, 40, (9, 6)).tolist())).novelty.median() > out.novelty.quantile(0.9)
     assert capsa_like.ConformalRule(0.9).fit(out, labels)(out)[range(100), labels].sum() >= 90
 
     wrapped.save(path := tmp_path / "fit.safetensors")
