@@ -26,7 +26,7 @@ from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.torch_private import intercept, stop_intercepting
 from .._wrappers.base import Wrapper
-from .generate import clean_answers, first_tokens, token_ids
+from .generate import clean_answers, token_ids, tokens_before_answers
 from .generation import unpadded
 from .language_model import LanguageModel, require_tokenised
 from .scoring import AnswerBatch, one_pass_matches_steps
@@ -92,7 +92,7 @@ class OptionClassifier(nn.Module):
                     "encoder such as BERT needs is_decoder=True in its config."
                 )
         else:
-            self._start_id = int(first_tokens(lm, {}))
+            self._start_id = int(tokens_before_answers(lm, {}))
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         mask = self._checked_mask(input_ids, attention_mask)

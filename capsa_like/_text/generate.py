@@ -176,7 +176,7 @@ def score_text(model: nn.Module, answers: Any, **inputs: Any) -> Generation:
         raise DataError(f"There are {rows} prompts and {len(answers)} answers. Give each its own, or all one prompt.")
     if lm.is_causal and inputs.get("input_ids") is not None:
         _refuse_repeated_prompts(lm, answers, raw_ids, inputs)
-    first_tokens = first_tokens(lm, inputs)
+    first_tokens = tokens_before_answers(lm, inputs)
     batch = AnswerBatch.of(lm, inputs, first_tokens, answers)
     if estimator is not None:
         _check_wrapper_can_score(estimator, lm, inputs)
@@ -275,7 +275,7 @@ def _forward_arguments(lm: LanguageModel, arguments: dict[str, Any]) -> dict[str
     return kwargs
 
 
-def first_tokens(lm: LanguageModel, inputs: dict[str, Any]) -> Tensor:
+def tokens_before_answers(lm: LanguageModel, inputs: dict[str, Any]) -> Tensor:
     """Return the tokens that `generate` would start the decoder with, (prompts or 1, length)."""
     if lm.is_causal and inputs.get("input_ids") is not None:
         return inputs["input_ids"]
@@ -301,7 +301,7 @@ def first_tokens(lm: LanguageModel, inputs: dict[str, Any]) -> Tensor:
 def _check_wrapper_can_score(estimator: Estimator, lm: LanguageModel, inputs: dict[str, Any]) -> None:
     """Fail early if the wrapper needs teacher-forced passes that this model gets wrong. Recorded states need none."""
     if lm.is_causal and not lm.has_custom_generate and (lm.has_custom_cache or not varies_only_head(estimator)):
-        first_tokens = first_tokens(lm, inputs)
+        first_tokens = tokens_before_answers(lm, inputs)
         dummy_answers = first_tokens.new_zeros(prompt_count(inputs), 1)
         require_one_pass(AnswerBatch.of(lm, inputs, first_tokens, dummy_answers), estimator.name)
 
