@@ -22,16 +22,20 @@ def auroc(scores):
 
 
 def measured(name, model, sets, *, validation):
-    """kNN's score is the cosine distance to the k-th nearest training row."""
+    """kNN's score is the cosine distance to the k-th nearest training row. "embedding alone" has no early layers."""
     wrapped = cl.wrap(model, task="embedding").fit(sets["train"], validation=sets["held out"] if validation else None)
-    outs = {key: wrapped.predict(sets[key]) for key in ("train", "test", "near")}
-    train = F.normalize(outs.pop("train").prediction)
+    outs = {key: wrapped.predict(sets[key]) for key in ("test", "near")}
+    train, alone = wrapped.predict(sets["train"]).prediction, wrapped
+    if not isinstance(model, nn.Identity):
+        alone = cl.wrap(nn.Identity(), task="embedding").fit(train)
+    train = F.normalize(train)
     nearest = {key: (F.normalize(out.prediction) @ train.T).topk(max(NEIGHBOURS)).values for key, out in outs.items()}
     return {
         "model": name,
         "rows": len(train),
         "validation": validation,
         "novelty": auroc({key: out.novelty for key, out in outs.items()}),
+        "embedding alone": auroc({key: alone(out.prediction).novelty for key, out in outs.items()}),
         **{f"kNN, k={k}": auroc({key: 1 - cosines[:, k - 1] for key, cosines in nearest.items()}) for k in NEIGHBOURS},
         "above 3": round(float((outs["test"].novelty > 3).double().mean()), 3),
     }

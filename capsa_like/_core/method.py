@@ -96,7 +96,12 @@ class Method:
         self.model, self.options = model, options
         self.loss_spec: LossSpec = options["loss_spec"]
         self.runner = Runner(
-            options["output_fn"], self.loss_spec.from_logits, model, options["copies"], options["exports_vmap"], self.loss_spec.is_embedding
+            options["output_fn"],
+            self.loss_spec.from_logits,
+            model,
+            options["copies"],
+            options["exports_vmap"],
+            self.loss_spec.is_embedding,
         )
         self.seed: int = options["seed"]
 

@@ -75,6 +75,8 @@ def stand_in(
     with_uncertainty: bool,
 ) -> nn.Module:
     """Build the module that takes the model's place."""
+    if runner.embeds:
+        raise ModelError("as_model() replaces a model's predictions, and an embedding is unchanged. Call the wrapper.")
     scripted = isinstance(unwrap(model), torch.jit.ScriptModule)
     with torch.no_grad():
         module = (

@@ -25,7 +25,9 @@ from .._kernel.output import UncertaintyOutput, with_fields
 from .._runtime import registry
 from .loss import Loss, derivative
 
-TaskName = Literal["classification", "binary", "multilabel", "regression", "heteroscedastic", "count", "span", "embedding"]
+TaskName = Literal[
+    "classification", "binary", "multilabel", "regression", "heteroscedastic", "count", "span", "embedding"
+]
 IGNORED = -100  # the target of a position whose label is missing
 OUT_OF_SCOPE = -(2**30)
 """The target to give a row for which every answer is wrong, such as one of an unknown class.

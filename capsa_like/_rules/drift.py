@@ -393,7 +393,11 @@ def _default_scores(view: ResultView) -> list[str]:
     if isinstance(view, TextView):
         return [UNCERTAINTY, "length"]
     out = view.out
-    has = {"novelty": out.novelty is not None, "total": out.total.isfinite().any(), "epistemic": out.epistemic.nansum() > 0}
+    has = {
+        "novelty": out.novelty is not None,
+        "total": out.total.isfinite().any(),
+        "epistemic": out.epistemic.nansum() > 0,
+    }
     return [*(name for name in has if has[name]), _PREDICTION]
 
 

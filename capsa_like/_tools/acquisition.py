@@ -84,6 +84,8 @@ def acquire(
     """
     estimator = estimator_of(wrapped)
     if isinstance(estimator.method, Bare):
+        if likelihood := estimator.nest.loss_spec.likelihood:
+            likelihood.require_targets("acquire")
         raise OptionError("A bare model has no epistemic uncertainty to rank rows by. Use capsa_like.wrap(model).")
     if isinstance(pool, UncertaintyOutput):
         raise WrongTypeError("pool must be the rows themselves, but it is a wrapper's result.")

@@ -43,7 +43,9 @@ class _Staged(Wrapper):
         if fit.task.likelihood.is_embedding:
             lines[0] += " It predicts no target, so aleatoric, epistemic and total are NaN."
         else:
-            lines.append(f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare.")
+            lines.append(
+                f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare."
+            )
         if estimator.method.is_second_order(fit):
             lines.append(SECOND_ORDER_NOTE)
         novelty = fit.stage_state(NoveltyState)
