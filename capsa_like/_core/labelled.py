@@ -26,6 +26,7 @@ from .._likelihoods.criteria import LossSpec
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope, likelihood_of
 from .._model.inputs import Inputs, expand_mask, largest_shape, pad_to_shape, pads_left
 from .._model.task import FlatOutputs, Task
+from .structured import StructuredResult
 
 _SCORE_FIELDS = ("epistemic", "total", "aleatoric", "prediction_std")
 
@@ -179,6 +180,10 @@ def _true_range(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
     """Check that the argument `name` is a batch of results, and return it detached, in float64 on the CPU."""
+    if isinstance(out, StructuredResult):
+        raise WrongTypeError(
+            f"This needs one prediction for each row, token or pixel, so it takes no {type(out).__name__}."
+        )
     if not isinstance(out, UncertaintyOutput):
         raise WrongTypeError(
             f"{name} must be a wrapper's result, but it is a {type(out).__name__}. Pass all that its predict, or "

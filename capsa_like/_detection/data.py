@@ -35,14 +35,14 @@ def read_batches(
     if not isinstance(data, Iterable):
         raise DataError(f"The data is a {type(data).__name__}. Pass a DataLoader, a Dataset, or (images, targets).")
 
-    place = partial(_place, *input_placement(model))
+    convert = partial(place, *input_placement(model))
     for batch in data:
         args, kwargs, targets = (batch_fn or _split)(batch)
         args = args if isinstance(args, tuple | list) else (args,)
-        yield Inputs(*tree_map_only(is_array, place, (tuple(args), dict(kwargs or {})))), targets
+        yield Inputs(*tree_map_only(is_array, convert, (tuple(args), dict(kwargs or {})))), targets
 
 
-def _place(device: torch.device, dtype: torch.dtype, array: Any) -> Tensor:
+def place(device: torch.device, dtype: torch.dtype, array: Any) -> Tensor:
     tensor = array if isinstance(array, Tensor) else to_tensor(array, "The images")
     return tensor.to(device, dtype if tensor.is_floating_point() else tensor.dtype)
 

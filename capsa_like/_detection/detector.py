@@ -16,7 +16,7 @@ from .._errors import DataError, ModelError
 from .._kernel.decomposition import statistics_dtype
 from .._model.functional_copy import CopyCache
 from .._model.inputs import Inputs, unwrap_peft
-from .._model.run import OutputFn, resume_autocast
+from .._model.run import OutputFn, nearly_equal, resume_autocast
 from .._model.task import is_hugging_face_detector
 from .._model.trials import try_or_none
 from .._runtime.torch_private import unwrap
@@ -46,7 +46,7 @@ class Detector:
     def __call__(self, inputs: Inputs, heeds_mask: bool) -> tuple[list[Tensor], list[Proposals]]:
         """Return the images without their padding, and each one's boxes."""
         kwargs = {name: value for name, value in inputs.kwargs.items() if name != "labels"}
-        batch = next(iter(inputs.args), kwargs.get("pixel_values", next(iter(kwargs.values()), None)))
+        batch = _batch_of(inputs)
         images = _images_of(batch)
         if not images:
             return [], []
@@ -67,10 +67,11 @@ class Detector:
         frames = [image.shape[1:] if heeds_mask else batch.shape[2:] for image in images]
         return images, self._read(self._run((), kwargs), frames)
 
-    def heeds_mask(self, image: Tensor) -> bool:
+    def heeds_mask(self, inputs: Inputs) -> bool:
         """Whether the boxes are relative to the image inside `pixel_mask`. RT-DETR takes a mask, but ignores it."""
-        if not self._takes_mask:
+        if not self._takes_mask or not (images := _images_of(_batch_of(inputs))):
             return False
+        image = images[0]
 
         def boxes(width: int) -> Tensor:
             mask = torch.ones_like(image[:1], dtype=torch.long)
@@ -78,7 +79,7 @@ class Detector:
             return self(Inputs((image[None], mask), {}), heeds_mask=False)[1][0].corners
 
         width = image.shape[2]
-        return not try_or_none("take a pixel mask", lambda: torch.equal(boxes(width), boxes((width + 1) // 2)))
+        return not try_or_none("take a pixel mask", lambda: nearly_equal(boxes(width), boxes((width + 1) // 2)))
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.copies.borrow(self.model, keeps_graph=False) as copy, resume_autocast():
@@ -108,6 +109,11 @@ class Detector:
         best, labels = logits[:, :-1].max(1)  # a softmax, whose last class is "no object"
         others = logits.masked_fill(F.one_hot(labels, logits.shape[1]).bool(), -torch.inf).logsumexp(1)
         return _ranked(corners, labels, best - others)
+
+
+def _batch_of(inputs: Inputs) -> Any:
+    others = (value for name, value in inputs.kwargs.items() if name != "labels")
+    return next(iter(inputs.args), inputs.kwargs.get("pixel_values", next(others, None)))
 
 
 def _images_of(batch: Any) -> list[Tensor]:

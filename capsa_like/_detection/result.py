@@ -1,6 +1,6 @@
 """`Detections`, with its metrics and the scores that the rules put a threshold on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -106,8 +106,9 @@ class Detections(StructuredResult):
             kwargs: as for `Tensor.to`.
         """
         like = self.logits[:0].to(*args, **kwargs)
-        moved = self._map(lambda tensor: tensor.to(like) if tensor.is_floating_point() else tensor.to(like.device))
-        return replace(moved, _by_row=self._by_row.to(*args, **kwargs))
+        tensors = {name: getattr(self, name) for name in ("image", "sizes", *_BY_BOX)}
+        moved = {name: value.to(like if value.is_floating_point() else like.device) for name, value in tensors.items()}
+        return replace(self, _by_row=self._by_row.to(*args, **kwargs), **moved)
 
     def cpu(self) -> "Detections":
         """The result on the CPU."""
@@ -135,6 +136,10 @@ class Detections(StructuredResult):
         return len(self.sizes)
 
     def __getitem__(self, images: Any) -> "Detections":
+        if isinstance(images, Tensor) and images.dtype == torch.bool and images.shape != (len(self),):
+            raise DataError(
+                f"Indexing picks among the {len(self)} images. To pick boxes, index a field: found.boxes[keep]."
+            )
         rows = torch.arange(len(self), device=self.image.device)[images].reshape(-1).contiguous()
         starts = torch.searchsorted(self.image, rows)
         counts = torch.searchsorted(self.image, rows, right=True) - starts
@@ -148,10 +153,6 @@ class Detections(StructuredResult):
 
     def __repr__(self) -> str:
         return f"Detections({len(self):,} images, {len(self.image):,} boxes, {(self.logits > 0).sum():,} above 0.5)"
-
-    def _map(self, function: Callable[[Tensor], Tensor]) -> "Detections":
-        moved: dict[str, Any] = {name: function(getattr(self, name)) for name in ("image", "sizes", *_BY_BOX)}
-        return replace(self, **moved)
 
     def _matched(self, targets: Any) -> tuple[Boxes, Tensor]:
         """Return the objects, and the index among all of them that each box matches, on the CPU."""

@@ -1,11 +1,8 @@
-"""`DetectionWrapper`: calibrated boxes, and the novelty of each image, for one pass of a detector.
-
-Novelty is that of a `NoveltyWrapper` on a table with a row for each image: its colours and texture, and how many boxes
-it has and how sure they are. That table does not depend on the padding, as the detector's own layers would.
-"""
+"""`DetectionWrapper`: calibrated boxes, and the novelty of each image, for one pass of a detector."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -32,15 +29,14 @@ from .._tools.results import cat
 from .._wrappers.staged import NoveltyWrapper
 from .._wrappers.stored import require_same_model
 from .calibration import BoxCalibration
-from .data import read_batches
+from .data import place, read_batches
 from .detector import Detector, Proposals
 from .matching import Boxes
+from .novelty import novelty_table, novelty_wrapper
 from .result import Detections
 from .targets import match_targets
 
 _MIN_IMAGES = 20
-_TEXTURE_LINES = 64  # the most rows of pixels that are read of an image
-_FLOOR = 1e-3  # under a logarithm
 
 
 @stored("detection fit")
@@ -100,8 +96,7 @@ class DetectionWrapper(MoveAwareModule):
 
     def fit(
         self,
-        data: Any = None,
-        *,
+        *data: Any,
         validation: Any = None,
         batch_size: int = 8,
         collate_fn: CollateFn | None = None,
@@ -120,7 +115,7 @@ class DetectionWrapper(MoveAwareModule):
         Returns:
             The wrapper itself.
         """
-        if data is not None or validation is None:
+        if data or validation is None:
             raise DataError("A detector is calibrated on held-out images alone. Call fit(validation=loader).")
         device = input_placement(self.model)[0]
         with torch.inference_mode(False), torch.no_grad(), seeded_globals(0, device), suspend_autocast(device):
@@ -130,7 +125,7 @@ class DetectionWrapper(MoveAwareModule):
         return self
 
     def _fit_to(self, batches: Iterable[tuple[Inputs, Any]]) -> tuple[DetectionFit, "_Probe"]:
-        detector, probe, heeds_mask = self._detector, None, True
+        detector, probe, heeds_mask, n_channels = self._detector, None, False, 0
         parts, table, targets = list[tuple[Tensor, ...]](), list[Tensor](), list[Any]()
         for inputs, batch_targets in batches:
             if not isinstance(batch_targets, list | tuple):
@@ -138,17 +133,18 @@ class DetectionWrapper(MoveAwareModule):
                     "A detector's validation data needs a list with a dict of targets for each image, in batches such "
                     'as (images, targets) or a dict with "labels". A DataLoader needs a collate_fn for that.'
                 )
+            if probe is None:
+                heeds_mask = detector.heeds_mask(inputs)
             images, proposals = detector(inputs, heeds_mask)
             if probe is None and images:
-                probe = _Probe.of(detector, inputs)
-                if not (heeds_mask := detector.heeds_mask(images[0])) and detector.is_hugging_face:
-                    images, proposals = detector(inputs, heeds_mask)
+                probe = _Probe(detector, inputs.map(lambda tensor: tensor.to("cpu", copy=True)), _scores(proposals))
+                n_channels = len(images[0])
             if len(batch_targets) != len(images):
                 raise DataError(
                     f"A batch of the validation data has {len(batch_targets)} targets for {len(images)} images."
                 )
-            parts.append(tuple(tensor.cpu() for tensor in _flatten(images, proposals, torch.device("cpu"))))
-            table += map(_describe, images, proposals)
+            parts.append(_flatten(images, proposals, torch.device("cpu")))
+            table += novelty_table(images, proposals, n_channels)
             targets += batch_targets
         if probe is None or len(targets) < _MIN_IMAGES:
             raise DataError(f"A detector needs at least {_MIN_IMAGES} validation images, but there are {len(targets)}.")
@@ -171,11 +167,11 @@ class DetectionWrapper(MoveAwareModule):
             "Novelty: an image is judged by its colours, contrast and sharpness, and by the number, scores and sizes "
             "of its boxes. 1 in-distribution image in 20 is above 3."
         )
-        novelty = _novelty_wrapper().fit(validation=torch.stack(table).cpu(), progress=False)
+        novelty = novelty_wrapper().fit(validation=torch.stack(table), progress=False)
         weights = weights_among(state_by_name(self.model))
         record = ModelRecord(list(weights), list(map(checksums_of, weights.values())))
         state = novelty.get_extra_state()
-        return DetectionFit(calibration, state, self._iou, heeds_mask, probe.n_channels, record, summary), probe
+        return DetectionFit(calibration, state, self._iou, heeds_mask, n_channels, record, summary), probe
 
     def forward(self, *args: Any, **kwargs: Any) -> Detections:
         """The calibrated boxes of one batch. Call it as `wrapped(...)`.
@@ -195,15 +191,8 @@ class DetectionWrapper(MoveAwareModule):
         with torch.no_grad(), suspend_autocast(device):
             fit, novelty = self._current_fit()
             images, proposals = self._detector(inputs, fit.heeds_mask)
-            if any(len(image) != fit.n_channels for image in images):
-                raise DataError(
-                    f"The images must be (channels, height, width), with {fit.n_channels} channels as in fit."
-                )
             sizes, counts, corners, labels, raw = _flatten(images, proposals, device)
-            table = list(map(_describe, images, proposals))
-            by_row = novelty(
-                torch.stack(table).cpu() if table else torch.zeros(0, 2 * fit.n_channels + 7, device="cpu")
-            )
+            by_row = novelty(novelty_table(images, proposals, fit.n_channels))
             logits = fit.calibration.logits(raw)
             return Detections(
                 image=torch.repeat_interleave(counts),
@@ -266,7 +255,7 @@ class DetectionWrapper(MoveAwareModule):
     def _adopt(self, fit: DetectionFit, *, verified: bool, probe: "_Probe | None" = None) -> None:
         if fit.iou != self._iou:
             raise OptionError(f"The saved fit is for iou={fit.iou}, but this wrapper has iou={self._iou}.")
-        novelty = _novelty_wrapper()
+        novelty = novelty_wrapper()
         novelty.set_extra_state(fit.novelty)
         self._state = fit, novelty, Watch(self.model, fit.model_record, probe, verified=verified)
 
@@ -324,27 +313,20 @@ class _Probe:
     detector: Detector
     inputs: Inputs
     scores: Tensor
-    n_channels: int
-
-    @classmethod
-    def of(cls, detector: Detector, inputs: Inputs) -> "_Probe":
-        images, proposals = detector(inputs, True)
-        scores = torch.cat([boxes.logits for boxes in proposals]).sigmoid().cpu().float()
-        return cls(
-            detector, inputs.map(lambda tensor: tensor.to("cpu", copy=True)), F.pad(scores, (0, 1)), len(images[0])
-        )
 
     def verdict(self) -> bool | None:
-        ((inputs, _),) = read_batches([self.inputs], self.detector.model, lambda i: (i.args, i.kwargs, None), 1, None)
-        now = try_or_none("run on the images of a probe", lambda: _Probe.of(self.detector, inputs))
-        return None if now is None else nearly_equal(self.scores, now.scores, rounding_tolerance(self.detector.model))
+        model = self.detector.model
+        inputs = self.inputs.map(partial(place, *input_placement(model)))
+        scores = try_or_none("run on the images of a probe", lambda: _scores(self.detector(inputs, True)[1]))
+        return None if scores is None else nearly_equal(self.scores, scores, rounding_tolerance(model))
 
     def depends_on(self, tensors: list[Tensor]) -> bool:
         return True
 
 
-def _novelty_wrapper() -> NoveltyWrapper:
-    return NoveltyWrapper(nn.Identity(), task="regression")
+def _scores(proposals: list[Proposals]) -> Tensor:
+    """Return the scores of all the boxes, and a 1 that sets the scale of a comparison."""
+    return F.pad(torch.cat([boxes.logits for boxes in proposals]).sigmoid().cpu().float(), (0, 1), value=1)
 
 
 def _flatten(images: list[Tensor], proposals: list[Proposals], device: torch.device) -> tuple[Tensor, ...]:
@@ -357,16 +339,3 @@ def _flatten(images: list[Tensor], proposals: list[Proposals], device: torch.dev
         counts,
         *(torch.cat([part.to(device) for part in field]) for field in zip(none, *proposals, strict=True)),
     )
-
-
-def _describe(image: Tensor, boxes: Proposals) -> Tensor:
-    """Return an image's row of the table for novelty."""
-    lines = image[:, :: max(1, image.shape[1] // _TEXTURE_LINES)].float()
-    steps = lines.diff(dim=2)
-    spreads = [*lines.std((1, 2)), *(part.square().mean().sqrt() for part in (steps, steps.diff(dim=2)))]
-    scores, corners = boxes.logits.sigmoid().to(lines), boxes.corners.to(lines)
-    areas = (corners[:, 2:] - corners[:, :2]).abs().prod(1) / image[0].numel()
-    mass = scores.sum() + _FLOOR
-    sizes = [mass, scores @ areas / mass, scores @ (1 - scores) / mass]
-    top_scores = F.pad(scores, (0, 2))[:2]
-    return torch.cat([lines.mean((1, 2)), (torch.stack([*spreads, *sizes]) + _FLOOR).log(), top_scores.logit(_FLOOR)])

@@ -99,6 +99,8 @@ class Calibrated(Generic[State]):
         if isinstance(out, StructuredResult):
             if not self._detects_ood:
                 raise WrongTypeError(f"{type(self).__name__} does not take {type(out).__name__}. Use RiskRule.")
+            if targets is not None or mask is not None:
+                raise OptionError(f"On {type(out).__name__}, {type(self).__name__} takes no targets and no mask.")
             view: ResultView = StructuredView.of_structured(out)
         else:
             view = ResultView.infer(out, targets, mask, binary=binary)

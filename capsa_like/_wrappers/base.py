@@ -376,6 +376,8 @@ def estimator_of(wrapped: Any) -> Estimator:
     """Return a wrapper's estimator, for the library's tools, and refuse anything else."""
     if isinstance(wrapped, MultiHead):
         raise WrongTypeError(f"This takes one head's wrapper, such as wrapped[{next(iter(wrapped))!r}].")
+    if isinstance(wrapped, registry.find("task", "detection")):
+        raise WrongTypeError("This does not take a detector. Its results go to evaluate, plot_boxes and the rules.")
     if not isinstance(wrapped, Wrapper):
         raise WrongTypeError(f"wrapped must be a wrapper, but it is a {type(wrapped).__name__}.")
     return wrapped._estimator

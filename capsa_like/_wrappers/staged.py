@@ -160,6 +160,8 @@ def wrap(model: nn.Module, **options: Any) -> Any:
     is_detector = is_hugging_face_detector(model) and options.get("output_fn") is None
     if options.get("task") == "detection" or (is_detector and options.get("task") is None):
         options.pop("task", None)
+        if unknown := sorted(options.keys() - {"iou", "output_fn", "batch_fn"}):
+            raise OptionError(f"A detector has no option {unknown[0]!r}. Its options are iou, output_fn and batch_fn.")
         return registry.lookup("task", "detection")(model, **options)
     if isinstance(model, Wrapper | MultiHead):
         return NoveltyWrapper(CalibrationWrapper(model, required=False, **options))

@@ -52,6 +52,22 @@ def hugging_face(kind):
             image_size=[32, 32], patch_size=8, num_detection_tokens=6, num_labels=3, **sizes
         )
         model = transformers.YolosForObjectDetection(config)
+    elif kind == "rt_detr":
+        backbone = transformers.RTDetrResNetConfig(
+            embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_indices=[1, 2]
+        )
+        sizes = dict.fromkeys(["d_model", "encoder_hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 16)
+        sizes |= dict.fromkeys(["encoder_attention_heads", "decoder_attention_heads", "num_feature_levels"], 2)
+        levels = {
+            "encoder_in_channels": [8, 8],
+            "decoder_in_channels": [16, 16],
+            "feat_strides": [4, 8],
+            "encode_proj_layers": [1],
+        }
+        config = transformers.RTDetrConfig(
+            backbone_config=backbone, decoder_layers=1, num_queries=6, num_labels=3, **sizes, **levels
+        )
+        model = transformers.RTDetrForObjectDetection(config)
     else:
         backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], out_features=["stage1"])
         sizes = {
@@ -59,11 +75,8 @@ def hugging_face(kind):
             for part in ("encoder", "decoder")
             for name, size in [("layers", 1), ("ffn_dim", 16), ("attention_heads", 2)]
         }
-        name = {"detr": "Detr", "conditional": "ConditionalDetr"}[kind]
-        config = getattr(transformers, f"{name}Config")(
-            backbone_config=backbone, d_model=16, num_queries=6, num_labels=3, **sizes
-        )
-        model = getattr(transformers, f"{name}ForObjectDetection")(config)
+        config = transformers.DetrConfig(backbone_config=backbone, d_model=16, num_queries=6, num_labels=3, **sizes)
+        model = transformers.DetrForObjectDetection(config)
     for weight in model.parameters():
         if weight.ndim > 1:
             nn.init.normal_(weight, std=weight.shape[1:].numel() ** -0.5)

@@ -216,7 +216,7 @@ def test_the_methods_point_to_wrap(method, wrapped):
             use()
 
 
-@pytest.mark.parametrize("kind", ["yolos", "detr", "conditional"])
+@pytest.mark.parametrize("kind", ["yolos", "detr", "rt_detr"])
 def test_hugging_face_detectors_with_padding(kind):
     model, pixels = hugging_face(kind), torch.randn(24, 3, 32, 48)
     mask = torch.ones(24, 32, 48, dtype=torch.long)
@@ -224,7 +224,7 @@ def test_hugging_face_detectors_with_padding(kind):
     batch = {"pixel_values": pixels * mask[:, None], "pixel_mask": mask}
     with torch.no_grad():
         out = copy.deepcopy(model).eval()(**({"pixel_values": batch["pixel_values"]} if kind == "yolos" else batch))
-    if kind == "conditional":
+    if kind == "rt_detr":
         scores, index = out.logits.sigmoid().flatten(1).topk(6)
         labels, queries = index % 3, index // 3
     else:
@@ -233,7 +233,7 @@ def test_hugging_face_detectors_with_padding(kind):
         labels = labels.gather(1, queries)
     centres = out.pred_boxes.gather(1, queries[..., None].expand(-1, -1, 4))
     widths = mask[:, 0].sum(1)
-    frames = torch.stack([torch.full((24,), 48) if kind == "yolos" else widths, torch.full((24,), 32)], 1).repeat(1, 2)
+    frames = torch.stack([widths if kind == "detr" else torch.full((24,), 48), torch.full((24,), 32)], 1).repeat(1, 2)
     in_pixels = centres * frames[:, None]
     corners = torch.cat([in_pixels[..., :2] - in_pixels[..., 2:] / 2, in_pixels[..., :2] + in_pixels[..., 2:] / 2], 2)
     # As a processor that pads gives them: relative to the padded image.
