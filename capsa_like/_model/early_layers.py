@@ -24,7 +24,7 @@ from .functional_copy import gather_shards
 from .inputs import Inputs, expand_mask, first_to_last, input_token_mask, output_token_mask, tensors_by_name
 from .parameters import placement
 from .run import Runner, nearly_equal
-from .trials import output_comparator, plain_output, try_or_none
+from .trials import EMBEDDING_OP, output_comparator, plain_output, try_or_none
 from .trunk import current_shared_pass
 
 # The summaries of a layer: the moments of its result, its input, or the texture of that input.
@@ -413,11 +413,11 @@ def _read_sites(model: nn.Module, runner: Runner, inputs: Inputs, sites: list[Si
 
 def _without_constant_embeddings(model: nn.Module, runner: Runner, inputs: Inputs, sites: list[Site]) -> list[Site]:
     """Drop embeddings whose ids are all the same, such as token types. Their summaries hold only rounding."""
-    if not any(site.name == "embedding" for site in sites):
+    if not any(site.name == EMBEDDING_OP for site in sites):
         return sites
 
     def is_constant(site: Site, moments: Tensor) -> bool:
-        has_deviation = site.name == "embedding" and moments.shape[1] > 1
+        has_deviation = site.name == EMBEDDING_OP and moments.shape[1] > 1
         return has_deviation and bool(moments[:, 1].max() <= 1e-4 * moments[:, 0].abs().max())
 
     summaries = _read_sites(model, runner, inputs.select(slice(_TRIAL_ROWS)), sites)[1]

@@ -25,6 +25,7 @@ from .run import Runner, autocast_under_vmap, nearly_equal, rounding_tolerance
 from .task import FlatOutputs
 from .trunk import Trunk
 
+EMBEDDING_OP = "embedding"  # torch's lookup of ids, and not the task
 _AXIS_INDEXING_OPS = ("gather", "index_select", "scatter", "index_add", "index_copy", "index_fill", "index_reduce")
 _ACCELERATOR_FACTOR = 32  # how much larger `SMALL_MEMBER` and `STACK` may be off the CPU
 
@@ -64,9 +65,9 @@ class _CheckedIndices(TorchDispatchMode):
 
 def _index_arguments(name: str, args: Any) -> Iterator[tuple[Tensor, int]]:
     """Yield each tensor of indices among an operation's arguments, with the size of what it indexes."""
-    if name in ("embedding", "embedding_bag", "embedding_bag_forward_only"):
+    if name in (EMBEDDING_OP, "embedding_bag", "embedding_bag_forward_only"):
         yield args[1], len(args[0])
-        if name != "embedding":
+        if name != EMBEDDING_OP:
             yield args[2], len(args[1]) + 1
     elif name.startswith(_AXIS_INDEXING_OPS) and args[0].ndim:
         yield args[2], args[0].shape[args[1]]

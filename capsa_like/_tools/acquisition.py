@@ -83,9 +83,8 @@ def acquire(
         "epig": Bickford Smith et al. (2023), Prediction-Oriented Bayesian Active Learning.
     """
     estimator = estimator_of(wrapped)
+    estimator.nest.require_targets("acquire")
     if isinstance(estimator.method, Bare):
-        if likelihood := estimator.nest.loss_spec.likelihood:
-            likelihood.require_targets("acquire")
         raise OptionError("A bare model has no epistemic uncertainty to rank rows by. Use capsa_like.wrap(model).")
     if isinstance(pool, UncertaintyOutput):
         raise WrongTypeError("pool must be the rows themselves, but it is a wrapper's result.")

@@ -97,6 +97,8 @@ def compare(
         ```
     """
     runs = _check_wrappers(wrappers)
+    for run in runs.values():
+        estimator_of(run[0]).nest.require_targets("compare")
     if metrics is not None and not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
         raise WrongTypeError("metrics must be a dict of functions by name, each from (out, targets) to a number.")
     metrics = dict(metrics or {})

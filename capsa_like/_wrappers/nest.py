@@ -232,9 +232,14 @@ class Nest:
         nest = Nest(self.model, levels, _merged_options(self.shared_options, given), self.is_list, self.member_methods)
         require_consistent(nest.shared_options)
         for other in levels.values():
-            if (likelihood := nest.loss_spec.likelihood) and not isinstance(other.stage, Novelty):
-                likelihood.require_targets(other.name)
+            if not isinstance(other.stage, Novelty):
+                nest.require_targets(other.name)
         return nest
+
+    def require_targets(self, caller: str) -> None:
+        """Raise if the options name a task that has no targets, which `caller` needs."""
+        if self.loss_spec.likelihood is not None:
+            self.loss_spec.likelihood.require_targets(caller)
 
     @cached_property
     def loss_spec(self) -> LossSpec:

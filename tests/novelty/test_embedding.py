@@ -79,6 +79,7 @@ REFUSED = {
     "evaluate": lambda _, wrapped, x: cl.evaluate(wrapped(x), x[:, :5]),
     "quantile": lambda _, wrapped, x: wrapped(x).quantile(0.5),
     "decompose": lambda _, wrapped, x: cl.decompose(x[None], task="embedding"),
+    "compare": lambda _, wrapped, x: cl.compare({"encoder": wrapped}, (x, x[:, :5])),
     "acquire": lambda _, wrapped, x: cl.acquire(wrapped, x, 3),
 }
 
