@@ -29,7 +29,7 @@ RENDERED = {
     for name, settings in re.findall(r"^::: (\S+)\n((?:    .*\n)*)", page.read_text("utf-8"), re.MULTILINE)
 }
 """The options of each `:::` block."""
-BUILT_BY_THE_LIBRARY = {"capsa_like.Wrapper", "capsa_like.extend.TrainingBatch"}
+BUILT_BY_THE_LIBRARY = {"capsa_like.Detections", "capsa_like.Wrapper", "capsa_like.extend.TrainingBatch"}
 CALLED_BY_TORCH = {"extra_repr", "get_extra_state", "set_extra_state"}
 
 

@@ -4,6 +4,7 @@ Ranges show only some such mistakes. So the usual misreadings are each undone in
 one of those agrees with the detector clearly better than the targets as they are.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,9 +21,10 @@ _TO_CORNERS = {
     _CORNERS: lambda boxes: boxes,
     _CENTRES: from_centres,
     _XYWH: lambda boxes: torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1),
-    "corners with y first": lambda boxes: boxes[:, [1, 0, 3, 2]],
 }
 _MIN_GAIN, _MIN_Z = 1.25, 2.0  # by which another reading must win: a ratio of mean IoUs, and standard errors
+_COINCIDENT = 0.5  # the IoU from which two boxes count as evidence for a reading
+_MIN_PAIRS = 2  # of boxes, to take two numbers for the same class
 _MIN_EXPECTED, _MIN_MATCHED_SHARE = 10, 0.1  # of the matches that the scores predict
 
 
@@ -45,6 +47,8 @@ def match_targets(
     objects = readings.pop(f"{form} {unit}")
     needed = f"This detector's targets must have boxes as {form} {unit}, and its own numbers for the classes."
 
+    swapped = _TO_CORNERS[form](given.corners[:, [1, 0, 3, 2]]) * (frames if relative else 1)
+    readings["that format with y before x"] = given._replace(corners=swapped)
     best = _best_detections(detections, objects, len(sizes))
     mistakes = {f"The targets' boxes look like {name}": boxes for name, boxes in readings.items()}
     if cause := _likeliest_mistake(best, objects, mistakes | dict(_other_mistakes(best, objects, len(sizes)))):
@@ -69,7 +73,7 @@ def match_targets(
     if expected >= _MIN_EXPECTED and (matches >= 0).sum() < _MIN_MATCHED_SHARE * expected:
         raise DataError(
             f"{(matches >= 0).sum()} boxes match an object, where their scores predict {expected:.0f}. Are the targets "
-            f"in the order of the images, and resized with them? {needed}"
+            f"in the order of the images, and resized with them? If so, the detector fails on these images. {needed}"
         )
     return objects, matches
 
@@ -109,9 +113,16 @@ def _best_detections(detections: Boxes, objects: Boxes, n_images: int) -> Boxes:
 
 
 def _other_mistakes(detections: Boxes, objects: Boxes, n_images: int) -> Iterator[tuple[str, Boxes]]:
-    """Yield the objects with their labels shifted, and with their boxes scaled to lie where the detections do."""
+    """Yield the objects with their classes renumbered, and with their boxes scaled to where the detections are."""
     yield "The targets' labels look 1 too high", objects._replace(labels=objects.labels - 1)
     yield "The targets' labels look 1 too low", objects._replace(labels=objects.labels + 1)
+    numbers = _class_numbers(detections, objects)
+    moved = [f"your {given} is its {number}" for given, number in numbers.items() if given != number]
+    if len(moved) > 1:  # one pair is as likely a confusion of the detector's
+        numbers = dict.fromkeys(numbers.values(), -1) | numbers
+        labels = objects.labels.new_tensor([numbers.get(label, label) for label in objects.labels.tolist()])
+        cause = f"The targets' classes look numbered otherwise than the detector's ({', '.join(moved[:5])})"
+        yield cause, objects._replace(labels=labels)
 
     def mean_centres(boxes: Boxes) -> Tensor:
         sums = boxes.corners.new_zeros(n_images, 4).index_add_(0, boxes.image, boxes.corners)
@@ -122,12 +133,24 @@ def _other_mistakes(detections: Boxes, objects: Boxes, n_images: int) -> Iterato
     yield cause, objects._replace(corners=objects.corners / ratio.repeat(2))
 
 
+def _class_numbers(detections: Boxes, objects: Boxes) -> dict[int, int]:
+    """Pair the targets' classes one to one with the detector's, by how often their boxes coincide."""
+    unlabelled = [boxes._replace(labels=boxes.labels * 0) for boxes in (detections, objects)]
+    matches = match(unlabelled[0], unlabelled[1], _COINCIDENT)
+    pairs = zip(objects.labels[matches[matches >= 0]].tolist(), detections.labels[matches >= 0].tolist(), strict=True)
+    numbers: dict[int, int] = {}
+    for (given, number), count in Counter(pairs).most_common():
+        if count >= _MIN_PAIRS and given not in numbers and number not in numbers.values():
+            numbers[given] = number
+    return numbers
+
+
 def _likeliest_mistake(detections: Boxes, objects: Boxes, mistakes: dict[str, Boxes]) -> str | None:
     """Return the cause whose correction brings the objects closest to the detections, if it wins a paired test."""
 
     def best_ious(candidates: Boxes) -> Tensor:
         _, target, iou = same_class_iou(detections, candidates)
-        return iou.new_zeros(len(objects.image)).scatter_reduce(0, target, iou, "amax")
+        return iou.new_zeros(len(objects.image)).scatter_reduce(0, target, iou * (iou >= _COINCIDENT), "amax")
 
     as_given = best_ious(objects)
     gains = {cause: best_ious(candidates) - as_given for cause, candidates in mistakes.items()}

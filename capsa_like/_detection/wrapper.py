@@ -158,10 +158,11 @@ class DetectionWrapper(MoveAwareModule):
         before, after = (
             (z.sigmoid() - is_matched.double()).square().mean() for z in (logits, calibration.logits(logits))
         )
+        counts, hits = objects.counts(len(sizes)), boxes.image[is_matched].bincount(minlength=len(sizes))
         summary = (
             f"Task: detection. Of {len(logits):,} boxes in {len(targets):,} held-out images, {is_matched.sum():,} "
-            f"match an object at an IoU of {self._iou:g}. Of {len(objects.image):,} objects, "
-            f"{1 - is_matched.sum() / len(objects.image):.1%} are never proposed.\n"
+            f"match an object at an IoU of {self._iou:g}. On average, {1 - (hits / counts).nanmean():.1%} of an "
+            "image's objects are never proposed.\n"
             f"Calibration: the log odds of a score are multiplied by {calibration.gain:.3g} and shifted by "
             f"{calibration.shift:+.3g}, which takes those boxes' Brier score from {before:.3g} to {after:.3g}.\n"
             "Novelty: an image is judged by its colours, contrast and sharpness, and by the number, scores and sizes "

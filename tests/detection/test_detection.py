@@ -137,7 +137,7 @@ def edited(boxes=lambda boxes: boxes, shift=0):
 MISTAKES = {
     "like (x, y, width, height) in pixels": edited(lambda b: torch.cat([b[:, :2], b[:, 2:] - b[:, :2]], 1)),
     "like (centre x": edited(lambda b: torch.cat([(b[:, :2] + b[:, 2:]) / 2, b[:, 2:] - b[:, :2]], 1)),
-    "y first": edited(lambda b: b[:, [1, 0, 3, 2]]),
+    "y before x": edited(lambda b: b[:, [1, 0, 3, 2]]),
     "made for images 0.8 times": edited(lambda b: b * 0.8),
     "made for images 2 times": edited(lambda b: b * 2),
     "relative to": [
@@ -146,6 +146,7 @@ MISTAKES = {
     ],
     "1 too high": edited(shift=1),
     "1 too low": edited(shift=-1),
+    "numbered otherwise": [target | {"labels": 2 * target["labels"]} for target in edited()],
     "order of the images": edited()[::-1],
     "has ['boxes', 'class_labels']": [{"boxes": t["boxes"], "class_labels": t["labels"]} for t in edited()],
     "cannot be an object": [{"boxes": [[9, 9, 3, 3]], "labels": [0]}, *edited()[1:]],
