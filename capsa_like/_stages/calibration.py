@@ -1,9 +1,9 @@
 """Calibration as a stage: which methods each kind of target has, and how a call applies the chosen one.
 
-A classifier's logits are corrected before the kernel splits them (`label_calibration.py`). A regression's `aleatoric`
-is scaled afterwards (`noise_calibration.py`), and where there is novelty its `epistemic` grows with that
-(`extrapolation.py`). `Family.MOMENTS` is any regression. The kernel is what splits a predictive into
-`aleatoric` and `epistemic`.
+A classifier's logits are corrected before the kernel splits them (`label_calibration.py`), and after `adapt` they are
+shifted too (`class_shift.py`). A regression's `aleatoric` is scaled afterwards (`noise_calibration.py`), and where
+there is novelty its `epistemic` grows with that (`extrapolation.py`). `Family.MOMENTS` is any regression. The kernel is
+what splits a predictive into `aleatoric` and `epistemic`.
 """
 
 import itertools
@@ -26,6 +26,7 @@ from .._likelihoods.poisson import Poisson
 from .._model.early_layers import LayerOutputs
 from .._model.task import Task
 from .._runtime.state import with_dtype
+from .class_shift import shift_logits
 from .cross_validation import CalibrationState
 from .extrapolation import with_extrapolation
 from .features import sketch_features
@@ -88,11 +89,16 @@ class Calibration(Stage):
         return {_CALIBRATION: correction.evidence_shift(features, layers.outputs)}
 
     def transform(self, chunk: Chunk, start: int, readings: Readings, fit: Fit) -> Chunk:
-        if fit.task.family is Family.MOMENTS or (correction := _correction(fit, chunk.outputs.dtype)) is None:
+        if fit.task.family is Family.MOMENTS or (state := fit.stage_state(CalibrationState)) is None:
             return chunk
-        if _CALIBRATION not in readings:
-            return correction.apply(chunk, evidence_shift=None)
-        return correction.apply(chunk, readings[_CALIBRATION].narrow(0, start, chunk.outputs.shape[-2]))
+        state = with_dtype(state, chunk.outputs.dtype)
+        if _CALIBRATION in readings:
+            chunk = state.correction.apply(chunk, readings[_CALIBRATION].narrow(0, start, chunk.outputs.shape[-2]))
+        elif state.correction is not None:
+            chunk = state.correction.apply(chunk, evidence_shift=None)
+        if state.source_shares is None or state.target_shares is None:
+            return chunk
+        return shift_logits(chunk, state.source_shares, state.target_shares)
 
     def finish(self, out: UncertaintyOutput, readings: Readings, fit: Fit) -> UncertaintyOutput:
         if fit.task.family is not Family.MOMENTS:
@@ -123,9 +129,10 @@ class Calibration(Stage):
         others = [f"{value:.4g} with {name}" for name, value in nll.items() if name not in ("none", method)]
         against = ", against " + " and ".join(others) if others else ""
         change = "is" if method == "none" else f"goes from {nll['none']:.4g} to"
+        adapted = "" if state.target_shares is None else " It was then adapted to the mix in class_shares_."
         return (
             f"Calibration: {choice}. By cross-validation on {state.n_positions:,} held-out predictions, the NLL "
-            f"{change} {nll[method]:.4g}{against}."
+            f"{change} {nll[method]:.4g}{against}.{adapted}"
         )
 
 

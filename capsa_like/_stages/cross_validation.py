@@ -46,6 +46,8 @@ class Candidate(NamedTuple):
     """By how many standard errors it has to win, besides."""
     optimism: float = 1.0
     """How many times larger its errors are on new rows than on those that it was fitted on."""
+    scaled_sample: Any = None
+    """A classifier's `LogitSample` with the `Scaling` that this candidate applies to it."""
 
 
 @stored("calibration")
@@ -62,6 +64,10 @@ class CalibrationState:
     optimism: float
     held_out: bool
     """Whether it was fitted on held-out rows, as against training rows."""
+    source_shares: Tensor | None = None
+    """The classes' shares that the calibrated probabilities stand for, if each row has one class."""
+    target_shares: Tensor | None = None
+    """The shares that `adapt` has moved them to."""
 
 
 def best_candidate(candidates: dict[str, Candidate], ids: Tensor, classes: Tensor | None = None) -> str:

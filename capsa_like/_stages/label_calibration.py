@@ -30,6 +30,7 @@ from .._runtime import budgets
 from .._runtime.budgets import chunks, map_chunks
 from .._runtime.state import stored
 from . import cross_validation as cv
+from .class_shift import source_shares
 from .cross_validation import CalibrationState, Candidate
 from .features import (
     MIN_CLUSTER_SIZE,
@@ -203,8 +204,8 @@ class LabelCalibrator(Learner):
         self._requested, self._method, self._fit, self._held_out = requested, method, fit, sets.held_out
         self._categorical, self._n_outputs = fit.task.family is Family.CATEGORICAL, fit.task.n_outputs
         self._one_position_per_row = one_position_per_row
-        has_one_label = one_position_per_row and (self._categorical or self._n_outputs == 1)
-        if requested == "neighbours" and not has_one_label:
+        self._has_one_label = one_position_per_row and (self._categorical or self._n_outputs == 1)
+        if requested == "neighbours" and not self._has_one_label:
             raise OptionError(
                 'method="neighbours" needs one label for each row, and this model predicts several, or tokens or '
                 'pixels. Use method="temperature" or "auto".'
@@ -212,7 +213,7 @@ class LabelCalibrator(Learner):
         self._has_fixed_classes = self._categorical and not fit.task.likelihood.classes_vary
         if requested == "class_mix" and not self._has_fixed_classes:
             raise OptionError('method="class_mix" is for a fixed set of classes. Use method="temperature" or "auto".')
-        self.reads_features = self.reads_training = has_one_label and requested in ("auto", "neighbours")
+        self.reads_features = self.reads_training = self._has_one_label and requested in ("auto", "neighbours")
         max_rows = budgets.CALIBRATION_DRAWS // (MAX_DRAWS * _n_columns(fit))
         self._sample = Sample[_HeldOutRows](sets.held_out, method.seed, budgets.EVIDENCE_ROWS, max_rows)
         self._training_sample: Sample[_LabelledRows] | None = None
@@ -249,8 +250,9 @@ class LabelCalibrator(Learner):
 
         form = temperature_form(self._categorical, _n_columns(fit))
         base = cross_fit(form, sample, folds, rough_log_gain(sample))
+        identity = form.scaling(sample.draws.new_zeros(form.n_parameters))
         candidates = {
-            "none": Candidate(None, nll(sample, form.scaling(sample.draws.new_zeros(form.n_parameters)))),
+            "none": Candidate(None, nll(sample, identity), scaled_sample=(sample, identity)),
             "temperature": _candidate(sample, folds, base),
         }
         if self._has_fixed_classes and (class_mix := self._class_mix(rows, training, sample, folds, base.scaling)):
@@ -265,7 +267,12 @@ class LabelCalibrator(Learner):
                 'more data, or use method="temperature".'
             )
         method = cv.best_candidate(candidates, rows.ids, strata) if self._requested == "auto" else self._requested
-        return cv.calibration_state(candidates, method, rows.sample.draws.dtype, held_out=True)
+        state = cv.calibration_state(candidates, method, rows.sample.draws.dtype, held_out=True)
+        if state is None or not self._has_one_label or fit.task.likelihood.classes_vary:
+            return state
+        sample, scaling = candidates[method].scaled_sample
+        shares = source_shares(sample, scaling, max(2, self._n_outputs))
+        return replace(state, source_shares=None if shares is None else shares.to(rows.sample.draws.dtype))
 
     def _class_mix(
         self,
@@ -380,7 +387,8 @@ def _candidate(sample: LogitSample, folds: list[Tensor], fitted: CrossFit) -> Ca
         optimism = max([1.0, *(ratio for ratio in ratios if ratio > _NEGLIGIBLE_OPTIMISM)])
     elif scaling.coefficients is None and scaling.gain < 1:
         margin = min(margin, _SOFTENING_NATS)
-    return Candidate(LogitCorrection(scaling.gain, scaling.shift), out_of_fold.sum(1), margin, optimism=optimism)
+    correction = LogitCorrection(scaling.gain, scaling.shift)
+    return Candidate(correction, out_of_fold.sum(1), margin, optimism=optimism, scaled_sample=(sample, scaling))
 
 
 def _high_quantile(scores: Tensor) -> float:

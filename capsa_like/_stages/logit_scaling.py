@@ -209,7 +209,7 @@ def nll(sample: LogitSample, scaling: Scaling) -> Tensor:
 
 def nll_by_label(sample: LogitSample, scaling: Scaling) -> Tensor:
     """Return the NLL of each binary label, (N, K), or of each position's class, (N, 1)."""
-    logits, targets, log_wrong = _scaled_draws(sample, scaling), sample.targets, scaling.log_wrong
+    logits, targets, log_wrong = scaled_draws(sample, scaling), sample.targets, scaling.log_wrong
     if not sample.categorical:
         positive, negative = _log_mean(F.logsigmoid(logits)), _log_mean(F.logsigmoid(-logits))
         if log_wrong is not None:
@@ -230,10 +230,10 @@ def nll_by_label(sample: LogitSample, scaling: Scaling) -> Tensor:
 
 def log_mean_prediction(sample: LogitSample, scaling: Scaling) -> Tensor:
     """Return the log of the mean probability of each column's classes, (N, K)."""
-    return _log_mean(_scaled_draws(sample, scaling).log_softmax(2))
+    return _log_mean(scaled_draws(sample, scaling).log_softmax(2))
 
 
-def _scaled_draws(sample: LogitSample, scaling: Scaling) -> Tensor:
+def scaled_draws(sample: LogitSample, scaling: Scaling) -> Tensor:
     """Return the calibrated logits, (N, S, K). A column has the weight of all the classes that it stands for."""
     shift = scaling.shift[sample.columns] if len(scaling.shift) > 1 else scaling.shift
     shift = shift + sample.absent + (sample.log_counts if sample.categorical else 0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.fit import Fit
-from .._core.serialization import pack, serialize, unpack
+from .._core.serialization import pack, serialize, unpack, with_id
 from .._data.batches import Batch, CollateFn
 from .._deployment.export import fits_in_graph
 from .._deployment.migrations import read_fit
@@ -31,6 +31,8 @@ from .._model.task import is_hugging_face_detector
 from .._runtime import files, registry
 from .._runtime.torch_private import MoveAwareModule, is_exporting, outside_compile
 from .._sampling.ensemble import InnerFits
+from .._stages import class_shift
+from .._stages.cross_validation import CalibrationState
 from . import stored
 from .estimator import Estimator
 from .heads import MultiHead, by_head
@@ -227,6 +229,50 @@ class Wrapper(MoveAwareModule):
         self._estimator.current_fit()  # a call on an accelerator learns of an unrecorded change one call late
         return with_index(join_ragged(outputs), batches.indexes)
 
+    def adapt(
+        self, data: Any = None, *, class_shares: Any = None, batch_size: int = 128, collate_fn: CollateFn | None = None
+    ) -> Self:
+        """A new wrapper whose probabilities suit another class mix (label shift). It shares the model with this one.
+
+        It is for a classifier with one class or binary label a row, calibrated on `validation` as under `wrap`. The new
+        mix replaces that of any earlier `adapt`. Rules that were fitted on this wrapper's results refuse the new one's.
+
+        Args:
+            data: unlabelled rows with the new mix, in any form that `predict` takes. The mix is estimated by EM,
+                without the rows that give NaN or have a `novelty` above 7.
+            class_shares: the mix, if you know it, in place of `data`: a share or a count for each class, in their order
+                or as a dict or series by class number. A binary label has two, for 0 and 1. A 0 rules a class out.
+            batch_size: the rows in a batch, for data that is not in batches yet.
+            collate_fn: makes a batch from a list of a dataset's rows, such as texts of different lengths.
+
+        Returns:
+            A fitted wrapper of the same class, with the mix as `class_shares_`.
+
+        References:
+            Saerens, Latinne and Decaestecker (2002), Adjusting the Outputs of a Classifier to New a Priori
+            Probabilities: A Simple Procedure.
+        """
+        if (data is None) == (class_shares is None):
+            raise OptionError("adapt takes either unlabelled rows as data, or class_shares. Pass one of them.")
+        estimator = self._estimator
+        fit = estimator.current_fit() or estimator.required_fit()
+        source = class_shift.required_source_shares(fit)
+        if data is None:
+            shares = class_shift.checked_shares(class_shares, len(source))
+        else:
+            unadapted = self._with_fit(class_shift.with_target_shares(fit, None))
+            out = unadapted.predict(data, batch_size=batch_size, collate_fn=collate_fn)
+            shares = class_shift.estimate_shares(out, source)
+        fit = replace(class_shift.with_target_shares(fit, shares), learnt_rows="")  # a sketch of the old results
+        return self._with_fit(with_id(fit, estimator.options_of_fit() | {"head": estimator.head}))
+
+    def _with_fit(self, fit: Fit) -> Self:
+        """Return a new wrapper of the same model and options, with a fit that was derived from the current one."""
+        wrapper = object.__new__(type(self))
+        self._stored_class().__init__(wrapper, self.model, **self._arguments)
+        wrapper._estimator.adopt_from(self._estimator, fit)
+        return wrapper.train(self.training)
+
     def save(self, path: files.FilePath) -> None:
         """Write the options and the fit to one safetensors file, for [`load`][capsa_like.load].
 
@@ -281,6 +327,14 @@ class Wrapper(MoveAwareModule):
         """After `fit`, the standard deviation of each output's noise in a regression. `None` in the other tasks."""
         variance = self._estimator.required_fit().noise
         return None if variance is None else variance.sqrt()
+
+    @property
+    def class_shares_(self) -> Tensor | None:
+        """The class mix that the probabilities stand for, after `fit` or `adapt`. `None` where `adapt` would refuse."""
+        state = self._estimator.required_fit().stage_state(CalibrationState)
+        if state is None or state.source_shares is None:
+            return None
+        return (state.source_shares if state.target_shares is None else state.target_shares).clone()
 
     def train(self, mode: bool = True) -> Self:
         """Set the wrapper's own flag. The model's is left alone, and it always runs as in eval mode.

@@ -64,6 +64,7 @@ class Estimator:
         self.compiled_call = CompiledCall(self.decompose)
         self._seconds: float | None = None
         self._watch: watch.Watch | None = None
+        self._probe: Probe | None = None
         self._cached_id: tuple[Any, str] | None = None  # the id of calls without a fit, after what it was made from
 
     # Fitting
@@ -136,9 +137,15 @@ class Estimator:
         if fit is not None:
             estimator = weakref.proxy(self)  # a cycle would keep the model alive
             probe = probe or self.saved_probe(fit)
-            watcher = watch_model(self._model, fit, probe, lambda: estimator.required_fit(), verified=verified)
-        self.fit, self._watch, self._seconds = fit, watcher, None
+            probe = probe and replace(probe, current_fit=lambda: estimator.required_fit())
+            watcher = watch_model(self._model, fit, probe, verified=verified)
+        self.fit, self._watch, self._probe, self._seconds = fit, watcher, probe, None
         self.compiled_call = CompiledCall(self.decompose)  # a compiled graph holds the fit's id, so it is traced again
+
+    def adopt_from(self, other: "Estimator", fit: Fit) -> None:
+        """Adopt a fit that was derived from the current one of an estimator with the same model and options."""
+        self.head = other.head
+        self.adopt(fit, verified=True, probe=other._probe and replace(other._probe, pipeline=self.pipeline))
 
     def saved_probe(self, fit: Fit) -> Probe | None:
         return saved_probe(self._model, self.pipeline, fit)

@@ -48,6 +48,7 @@ from .._model.trials import batched_flags, input_size, try_or_none
 from .._model.watch import Watch
 from .._runtime.files import digest
 from .._runtime.torch_private import tree_map_only
+from .._stages.class_shift import with_target_shares
 
 _MIN_ROWS, _MAX_ROWS = 2, 16  # of a probe
 _INPUT_VALUES = 1024  # that a probe's rows hold, within those limits
@@ -93,12 +94,8 @@ def saved_probe(model: nn.Module, pipeline: Pipeline, fit: Fit) -> "Probe | None
     return Probe(pipeline, lambda: fit, partial(_synthetic_inputs, record.recipe), record)
 
 
-def watch_model(
-    model: nn.Module, fit: Fit, probe: "Probe | None", current_fit: Callable[[], Fit], *, verified: bool
-) -> Watch:
+def watch_model(model: nn.Module, fit: Fit, probe: "Probe | None", *, verified: bool) -> Watch:
     """Start watching the model for changes. With `verified`, it is known to be the fit's model now."""
-    if probe is not None:
-        probe = replace(probe, current_fit=current_fit)
     return Watch(model, _record_of(fit), probe, verified=verified)
 
 
@@ -217,7 +214,7 @@ class Probe:
         return samples
 
     def _wrapper_result(self, inputs: Inputs) -> ResultSample:
-        fit = self.current_fit().to(self.pipeline.method.device)
+        fit = with_target_shares(self.current_fit(), None).to(self.pipeline.method.device)  # `adapt` keeps the record
         result = self.pipeline.decompose(inputs, fit)
         layout = fit.task.layout(result.prediction.shape)
         mask, samples = self._position_mask(inputs, layout), {}
