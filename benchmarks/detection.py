@@ -73,7 +73,9 @@ def share_missed(keep, matches, objects):
 def edges_inside(inner, outer, matches, objects):
     """For each image with matched objects, whether each of them has all four edges between the two boxes."""
     counts = list(map(len, matches))
-    for first, second, match, (corners, _) in zip(inner.split(counts), outer.split(counts), matches, objects, strict=True):
+    for first, second, match, (corners, _) in zip(
+        inner.split(counts), outer.split(counts), matches, objects, strict=True
+    ):
         if (is_matched := match >= 0).any():
             low, high = first.minimum(second)[is_matched], first.maximum(second)[is_matched]
             yield ((low <= corners[match[is_matched]]) & (corners[match[is_matched]] <= high)).all(1).float()
