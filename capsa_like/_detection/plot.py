@@ -74,12 +74,14 @@ def plot_boxes(
     for box in (keep & (found.image == index)).nonzero()[:, 0].flip(0).tolist():  # the best is drawn last
         label, colour = int(found.labels[box]), f"C{int(found.labels[box]) % 10}"
         inner, outer = (_outline(part[box].tolist()) for part in margins)
-        ax.fill(*zip(*outer, *inner[::-1], strict=True), color=colour, alpha=0.3, linewidth=0)
+        ax.fill(*zip(*outer, *inner[::-1], strict=True), color=colour, alpha=0.15, linewidth=0)
         ax.plot(*zip(*_outline(found.boxes[box].tolist()), strict=True), color=colour, linewidth=1.5)
-        text = f"{escape_label(label if names is None else names[label])} {found.prediction[box]:.0%}"
+        text = (
+            f"{escape_label(label if names is None else names[label])}: {found.prediction[box].clamp(0.01, 0.99):.0%}"
+        )
         backing = {"facecolor": colour, "linewidth": 0, "pad": 1}
         left, top = found.boxes[box, :2].clamp(min=0).tolist()
-        ax.text(left, top, text, color="white", size=8, va="top", bbox=backing)
+        ax.text(left, top, text, color="white", size=8, va="bottom" if top > height / 20 else "top", bbox=backing)
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal", title=f"novelty {found.novelty[index]:.1f}")
     return ax
 
