@@ -32,6 +32,7 @@ nav:
       - guides/tables.md
       - guides/forecast.md
       - guides/segment.md
+      - guides/detect.md
       - guides/generate.md
       - guides/serve.md
       - guides/label.md
@@ -44,6 +45,7 @@ nav:
       - reference/rules.md
       - reference/evaluation.md
       - reference/text.md
+      - reference/detection.md
       - reference/deployment.md
       - reference/devices.md
       - reference/methods.md

@@ -1,6 +1,6 @@
 """Save one of everything that a user can save, with what it gives, for `tests/saved/` to open in later releases.
 
-Run it with the release on the path: `PYTHONPATH=<its checkout> python scripts/freeze_release.py <new .zip>`.
+Run it with the release on the path: `PYTHONPATH=<its checkout>:tests python scripts/freeze_release.py <new .zip>`.
 """
 
 import copy
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from problems import OneBox
 from torch import nn
 
 import capsa_like as cl
@@ -110,6 +111,53 @@ def staged(x):
         yield (task, method), entry | {"out": fields(wrapped(x[:3])), "functions": set()}
 
 
+def special(x):
+    """Fits with a state that no other has."""
+
+    def rows(task):
+        return (held_out := torch.randn(60, 4)), targets(task, held_out)
+
+    classifier = cl.wrap(network("classification"))
+    classifier.fit(rows("classification"), validation=rows("classification"))
+    lowrank = cl.LaplaceWrapper(network("regression"), layers="all", curvature="lowrank", task="regression")
+    wrappers = {
+        "adapted": classifier.adapt(class_shares=[0.7, 0.2, 0.1]),
+        "embedding": cl.wrap(network("classification"), task="embedding").fit(x),
+        "lowrank": lowrank.fit(rows("regression")),
+        "few rows": cl.LaplaceWrapper(network("binary"), task="regression").fit(x[:1], x[:1, :1]),
+    }
+    for name, wrapped in wrappers.items():
+        model = next(part for part in wrapped.modules() if not isinstance(part, cl.Wrapper))
+        entry = {"model": model, "pickle": wrapped, "state_dict": wrapped.state_dict(), "file": saved(wrapped)}
+        yield (name, ""), entry | {"out": fields(wrapped(x[:3])), "functions": set()}
+
+
+def intervals(x):
+    """A regression with skewed residuals, with its quantiles and draws, and a rule for each output."""
+    model = network("regression")
+    parts = [(part, model(part).detach() + torch.empty(200, 2).exponential_()) for part in torch.randn(3, 200, 4)]
+    wrapped = cl.wrap(model, task="regression").fit(parts[0], validation=parts[1])
+    rule = cl.ConformalRule(by="output", bounds=(-5, None)).fit(wrapped(parts[2][0]), parts[2][1])
+    out = wrapped(3 * x[:3])
+    return model, saved(wrapped), out, out.quantile([0.1, 0.9]), rule, saved(rule), rule(out)
+
+
+def detection():
+    images = torch.rand(2, 60, 1, 8, 8) * torch.rand(2, 60, 1, 1, 1)
+    boxes = torch.tensor([[1.0, 1, 7, 7]]) + 0.3 * torch.randn(2, 60, 1, 4)
+    objects = [[{"boxes": box, "labels": [0]} for box in part] for part in boxes]
+    wrapped = cl.wrap(OneBox(), task="detection").fit(validation=(images[0], objects[0]))
+    rules = [rule.fit(wrapped(images[1]), objects[1]) for rule in (cl.RiskRule(0.3), cl.ConformalRule(0.8))]
+    found = wrapped(new := images[1, :3].clone())
+    return wrapped, saved(wrapped), new, found, [(rule, saved(rule), rule(found)) for rule in rules]
+
+
+def replies():
+    content = [{"token": token, "logprob": -0.5} for token in ('{"a":', "1", "}")]
+    gen = cl.Generation.from_logprobs({"choices": [{"logprobs": {"content": content}, "finish_reason": "length"}]})
+    return gen, gen.text(), gen.fields()
+
+
 def others(x):
     y = targets("classification", x)
     wrapped = cl.LaplaceWrapper(network("classification")).fit(torch.randn_like(x))
@@ -155,7 +203,7 @@ def text():
     gen = cl.generate(model, torch.randint(1, 9, (60, 3)), max_new_tokens=3, n_samples=1)
     correct = gen.uncertainty < gen.uncertainty.median()
     fitted = cl.Confidence().fit(gen, correct), cl.AbstentionRule(0.3).fit(gen, correct)
-    return gen, [(own, saved(own), own(gen)) for own in fitted]
+    return gen, [(thing, saved(thing), thing(gen)) for thing in fitted]
 
 
 if __name__ == "__main__":
@@ -165,7 +213,10 @@ if __name__ == "__main__":
     contents = {
         "torch": str(torch.__version__),
         "x": x[:3].clone(),
-        "wrappers": dict([*wrappers(x), *staged(x)]),
+        "wrappers": dict([*wrappers(x), *staged(x), *special(x)]),
+        "intervals": intervals(x),
+        "detection": detection(),
+        "replies": replies(),
         "text": text(),
         "heads": heads(x),
     } | others(x)

@@ -194,3 +194,11 @@ def one_epoch(member, loader):
         optimiser.zero_grad()
         F.cross_entropy(member(x), y).backward()
         optimiser.step()
+
+
+class OneBox(nn.Module):
+    """A detector that the saved releases name, so it must stay here as it is."""
+
+    def forward(self, images):
+        box, label = images.new_tensor([[1.0, 1, 7, 7]]), images.new_zeros(1, dtype=torch.long)
+        return [{"boxes": box, "scores": image.mean()[None], "labels": label} for image in images]

@@ -21,7 +21,7 @@ from .._runtime.files import checksum, on_host
 from .._runtime.state import STORED_CLASSES, STORED_NAMES, fields_of
 from .fit import Fit
 
-FORMAT = 7
+FORMAT = 8
 
 Header = dict[str, Any]
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._errors import DataError, WrongTypeError
 
-FORMAT = 8  # the version of the files that `save` writes
+FORMAT = 9  # the version of the files that `save` writes
 METADATA_KEY = "capsa_like"
 FilePath = str | os.PathLike[str]
 

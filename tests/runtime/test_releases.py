@@ -32,7 +32,8 @@ def release(request):
 
 
 def assert_gives(out, fields):
-    assert_close({name: getattr(out, name) for name in (*FIELDS, *out.extras)}, fields, rtol=1e-3, atol=1e-6)
+    given = {name: getattr(out, name) for name in (*FIELDS, *out.extras)}
+    assert_close(given, fields, rtol=1e-3, atol=1e-6, equal_nan=out.task == "embedding")
 
 
 def loaded(contents, folder, *model, **functions):
@@ -69,23 +70,41 @@ def test_results_rules_and_the_rest(release, tmp_path):
     for rule, file, expected in release["rules"]:
         assert rule(out).equal(expected) and loaded(file, tmp_path)(out).equal(expected)
     for monitor, file, *expected in release.get("monitors", []):
-        for own in (copy.deepcopy(monitor), loaded(file, tmp_path)):
-            assert [own.update(out), own.evidence_] == pytest.approx(expected)
+        for opened in (copy.deepcopy(monitor), loaded(file, tmp_path)):
+            assert [opened.update(out), opened.evidence_] == pytest.approx(expected)
     gen, fitted = release.get("text", (None, []))
-    for own, file, expected in fitted:
-        assert_close([own(gen[:]), loaded(file, tmp_path)(gen)], [expected] * 2)
+    for opened, file, expected in fitted:
+        assert_close([opened(gen[:]), loaded(file, tmp_path)(gen)], [expected] * 2)
     for pickled, file, state, model, picks, expected in filter(None, [release.get("heads")]):
         (from_file := loaded(file, tmp_path, model, output_fn=picks)).load_state_dict(state)
-        for own in (pickled, from_file, loaded(file, tmp_path, model, output_fn=picks)):
-            for name, result in own(release["x"]).items():
+        for opened in (pickled, from_file, loaded(file, tmp_path, model, output_fn=picks)):
+            for name, result in opened(release["x"]).items():
                 assert_gives(result, expected[name])
     datamodel, file, expected = release["datamodel"]
-    assert_close([own(torch.eye(3)) for own in (datamodel, loaded(file, tmp_path))], [expected] * 2)
+    assert_close([opened(torch.eye(3)) for opened in (datamodel, loaded(file, tmp_path))], [expected] * 2)
     assert dict(release["report"][0]) == release["report"][1]
     assert_close(release["as_model"][0](release["x"]).log_softmax(1), release["as_model"][1].log_softmax(1))
     with pytest.warns(cl.CapsaWarning, match="on its own"):
         assert_close(release["layer of as_model"][0](release["x"]), release["layer of as_model"][1])
     assert isinstance(release["error"][0], cl.CapsaError) and str(release["error"][0]) == release["error"][1]
+
+
+def test_intervals_detections_and_replies(release, tmp_path):
+    if "intervals" not in release:
+        pytest.skip("this release had none")
+    model, file, out, quantiles, rule, rule_file, interval = release["intervals"]
+    for result in (out, loaded(file, tmp_path, model)(3 * release["x"])):
+        assert_close(result.quantile([0.1, 0.9]), quantiles, rtol=1e-3, atol=1e-4)
+        assert_close([rule(result), loaded(rule_file, tmp_path)(result)], [interval] * 2, rtol=1e-3, atol=1e-4)
+    pickled, file, images, found, rules = release["detection"]
+    for wrapped in (pickled, loaded(file, tmp_path, pickled.model)):
+        again = wrapped(images)
+        for name in ("boxes", "prediction", "box_std", "novelty"):
+            assert_close(getattr(again, name), getattr(found, name), rtol=1e-3, atol=1e-4)
+        for rule, rule_file, expected in rules:
+            assert_close([rule(again), loaded(rule_file, tmp_path)(found)], [expected] * 2, rtol=1e-3, atol=1e-4)
+    gen, text, fields = release["replies"]
+    assert gen.text() == text and gen.fields() == [pytest.approx(row) for row in fields] and gen.truncated.all()
 
 
 def test_an_older_fit_is_not_taken_for_one_under_a_new_option(release):
