@@ -212,8 +212,11 @@ class _SharedTensors(TorchFunctionMode):
 
 def _option_ids(lm: LanguageModel, options: Any) -> Tensor:
     """Check that the options are answers of which at most one can be given, and pad them with −100."""
-    if isinstance(options, str) or (isinstance(options, Sequence) and any(isinstance(row, str) for row in options)):
-        raise WrongTypeError("options must be token ids, not text. Pass tokenizer(options, add_special_tokens=False).")
+    is_text = isinstance(options, Sequence) and any(isinstance(row, str) for row in options)
+    if is_text or callable(options):
+        raise WrongTypeError(
+            "options must be token ids, not text or a tokenizer. Pass tokenizer(texts, add_special_tokens=False)."
+        )
     if isinstance(options, Mapping) and "input_ids" not in options:
         raise WrongTypeError("options must be lists of token ids or a tokenizer's output, but it has no input_ids.")
     try:

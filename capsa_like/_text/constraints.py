@@ -25,7 +25,9 @@ TokenSet = bytes  # one bit for each token of the vocabulary
 Allowed = list[list[TokenSet]]  # for each token of each answer
 
 _RULED_OUT = -1e8  # a logit below this stands for −inf, as −1e9 and the lowest float often do
-_STAND_IN = -1e5  # has probability 0 like −inf, but a constraint can still lower it
+_STAND_IN = -1e3  # has probability 0 like −inf, but a mask of −1e4 still lowers it by more than a temperature does
+_UNDERFLOW = 104  # a logit this far below the highest has probability 0 in float32
+_MAX_SCALE = 5  # a processor may widen the gaps between logits by this factor, as a temperature does, and mask nothing
 _FORCING_PROCESSORS = ("ForcedBOSTokenLogitsProcessor", "ForcedEOSTokenLogitsProcessor")
 
 
@@ -52,7 +54,7 @@ def _is_constraint(processor: Processor) -> bool:
 def _transformers_class(processor: Processor) -> str | None:
     """Name the class of transformers whose code this processor runs, if any."""
     call = type(processor).__call__
-    if getattr(call, "__module__", "").startswith("transformers."):
+    if str(getattr(call, "__module__", None)).startswith("transformers."):
         return call.__qualname__.split(".")[0]
     return None
 
@@ -98,10 +100,13 @@ class ConstraintWatcher:
         return logits
 
     def _call_processor(self, processor: Processor, input_ids: Tensor, logits: Tensor) -> Tensor:
-        """See which logits it sets to −inf. Those that top-k or the like has removed are made finite for the call."""
+        """See which logits it lowers to probability 0. Those that top-k or the like removed are finite for the call."""
         removed = self.allowed & (logits < _RULED_OUT)
-        processed = processor(input_ids, logits.masked_fill(removed, _STAND_IN))
-        self.allowed = processed > _RULED_OUT
+        finite = logits.masked_fill(removed, _STAND_IN)
+        gap = (finite.amax(1, keepdim=True) - finite).masked_fill(~self.allowed, 0)  # an earlier mask earns no margin
+        processed = processor(input_ids, finite)
+        lowest_allowed = processed.amax(1, keepdim=True) - _UNDERFLOW - _MAX_SCALE * gap
+        self.allowed = processed >= lowest_allowed.clamp(min=_RULED_OUT)
         still_removed = removed & (processed < _STAND_IN / 100)  # it may have scaled them
         return torch.where(still_removed, logits, processed)
 

@@ -60,7 +60,7 @@ class Generation:
         prompt_length: how many columns of `sequences` come before the answers.
         pad_token_id: what fills `sequences` when batches are joined.
         output: all that `model.generate` returned, under `return_dict_in_generate=True`.
-        truncated: `True` for each answer that was cut off by the limit of tokens, `(rows,)`. From `score_text`, it
+        truncated: `True` for each answer that was cut off by a limit or a filter, `(rows,)`. From `score_text`, it
             marks those without an end token. It is `None` where that is unknown.
         allowed_log_prob: as `log_prob`, but among the tokens that a constraint allowed. `None` without constraints.
         source: the model and the number of alternatives of a server's replies. It is empty for a local model.

@@ -230,7 +230,8 @@ class Recorder:
         if scores is None or scores.constrained is None or not scores.constrained.log_prob.isfinite().all():
             raise OptionError(
                 "An answer breaks its constraint, so it has no score among the allowed tokens. Either the constraint "
-                "allows fewer answers than num_return_sequences, or the other options left it no token at some step."
+                "allows fewer answers than num_return_sequences, or the other options left it no token at some step. "
+                "forced_eos_token_id does that at the limit of tokens: raise max_new_tokens, or set it to None."
             )
         return scores
 

@@ -21,10 +21,11 @@ _UNLISTED = -9999.0  # OpenAI's log probability for a token that is not among th
 _MAX_UNLISTED = 1 / 21  # so its probability is at most this
 _ROUNDING = 1e-6  # of a sum of probabilities in float32
 _MIN_LOG_PROB = -87.0  # stands for a probability that underflowed to 0 in the server's float32
+_CUT_SHORT = ("length", "max_output_tokens", "content_filter")  # reasons for which a reply ends
 _ESCAPED_BYTE = re.compile(rb"\\x([0-9a-f]{2})")
 _HOW_TO_ASK = (
     "Ask for them with logprobs=True and top_logprobs=5 in a chat, with include=['message.output_text.logprobs'] and "
-    "top_logprobs=5 in Responses, or with logprobs=5 in completions. A refusal or a tool call has none: leave it out."
+    "top_logprobs=5 in Responses, or with logprobs=5 in completions."
 )
 
 
@@ -43,12 +44,13 @@ class Answer:
 def read_answers(replies: Any, n_alternatives: int | None) -> tuple[list[Answer], str]:
     """Read every choice of every reply, and describe their source. Saved files hold that text, so it is fixed."""
     is_many = isinstance(replies, Iterable) and not isinstance(replies, Mapping | str) and not _is_reply(replies)
+    is_many &= not hasattr(replies, "model_dump")  # any of the client's objects iterates over its fields
     answers = []
     for number, reply in enumerate(replies if is_many else [replies]):
         if not _is_reply(reply):
             raise WrongTypeError(
                 f"Reply {number} is a {type(reply).__name__} with no choices and no output. Pass whole replies, as the "
-                "client's objects or as dicts, and not errors or the events of a stream."
+                "client's objects or as dicts, and not their choices, errors or the events of a stream."
             )
         try:
             model = str(_get(reply, "model") or "a server")
@@ -66,9 +68,9 @@ def read_answers(replies: Any, n_alternatives: int | None) -> tuple[list[Answer]
         )
     if rows := [row for row, answer in enumerate(answers) if math.isnan(sum(answer.log_prob))]:
         warn(
-            f"In {len(rows)} answers, first in row {rows[0]}, a character took several tokens, and the server gave "
-            "only the last one's probability, as llama.cpp does. Those answers' scores are NaN, and so is a field "
-            "with such a character."
+            f"The scores of {len(rows)} answers are NaN, first in row {rows[0]}. If its text is empty, the reply was "
+            "cut off before its answer began. If not, a character took several tokens, and the server gave only the "
+            "last one's probability, as llama.cpp does. A field with such a character is NaN too."
         )
     return answers, sources[0]
 
@@ -83,13 +85,13 @@ def _is_reply(value: Any) -> bool:
 
 
 def _choices(reply: Any) -> Iterator[tuple[list[Any], str | None, bool | None]]:
-    """Yield each answer's tokens in the form of a chat's, its text, and whether it hit the limit of tokens."""
+    """Yield each answer's tokens in the form of a chat's, its text if that is given, and whether it was cut short."""
     if _get(reply, "choices") is None:
         contents = (part for item in _get(reply, "output") for part in _get(item, "content") or [])
         parts = [part for part in contents if _get(part, "type") == "output_text" and _get(part, "text")]
         lists = [_get(part, "logprobs") for part in parts]
         tokens = [token for tokens in lists for token in tokens] if all(lists) else []
-        is_cut = _get(_get(reply, "incomplete_details"), "reason") == "max_output_tokens"
+        is_cut = _get(_get(reply, "incomplete_details"), "reason") in _CUT_SHORT
         yield tokens, "".join(_get(part, "text") for part in parts), is_cut
         return
     if not _get(reply, "choices"):
@@ -99,7 +101,9 @@ def _choices(reply: Any) -> Iterator[tuple[list[Any], str | None, bool | None]]:
         if _get(choice, "delta") is not None or (text is not None and reason is None):
             raise DataError("it is a chunk of a stream. Pass the whole reply, as from stream=False.")
         tokens = _get(logprobs, "content") or _completion_tokens(logprobs)
-        yield tokens, text or _get(_get(choice, "message"), "content"), None if reason is None else reason == "length"
+        if (message := _get(choice, "message")) is not None:
+            text = _get(message, "content") or ""
+        yield tokens, text, None if reason is None else reason in _CUT_SHORT
 
 
 def _completion_tokens(logprobs: Any) -> list[dict[str, Any]]:
@@ -115,6 +119,9 @@ def _completion_tokens(logprobs: Any) -> list[dict[str, Any]]:
 
 
 def _read_answer(model: str, limit: int | None, tokens: list[Any], text: str | None, truncated: bool | None) -> Answer:
+    if not tokens and text == "":
+        cause = "it was cut off before its answer began" if truncated else "it is empty, a refusal or a tool call"
+        raise DataError(f"{cause}, so it has no tokens to score. Leave it out.")
     if not tokens:
         raise DataError(f"it has no log-probabilities. {_HOW_TO_ASK}")
     tops = [_get(token, "top_logprobs") or [] for token in tokens]
@@ -137,6 +144,8 @@ def _read_answer(model: str, limit: int | None, tokens: list[Any], text: str | N
         texts.append((decoder.decode(data, is_last), bool(decoder.getstate()[0])))
         log_probs.append(log_prob)
         entropies.append(entropy)
+    if truncated and text == "":  # it was cut off in its reasoning, so there is no answer to trust
+        log_probs = entropies = [math.nan] * len(tokens)
     n_alternatives = most_listed if limit is None else limit
     return Answer(model, n_alternatives, _within_message(texts, text), log_probs, entropies, truncated)
 
@@ -170,7 +179,7 @@ def _token_scores(log_prob: float, top: list[Any], limit: int | None) -> tuple[f
 def _within_message(texts: list[TokenText], message: str | None) -> list[TokenText]:
     """Blank the text that the server kept out of its message, such as an end token or the model's reasoning."""
     spelled = "".join(text for text, _ in texts)
-    if not message or message == spelled:
+    if message is None or message == spelled:
         return texts
     if message not in spelled:
         warn("A reply's tokens do not spell its message. Its scores, text and fields are those of the listed tokens.")

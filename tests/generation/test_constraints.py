@@ -90,6 +90,28 @@ def test_the_text_and_the_calls_are_the_models_and_the_scores_are_among_the_allo
     assert_as_a_plain_loop(model, inputs, gen)
 
 
+@pytest.mark.parametrize(("low", "decoding"), [(-1e8, "beams"), (-1e4, "penalised"), (-300, "greedy")])
+def test_a_small_mask_is_a_constraint_and_a_temperature_is_none(low, decoding):
+    model = language_model("gpt2")
+    inputs, options = prompts(model), DECODINGS[decoding] | {"max_new_tokens": 6}
+
+    def sharpen(input_ids, scores):
+        return scores * 4 - 500
+
+    assert_as_a_plain_loop(
+        model, inputs, generate(model, **inputs, **options, logits_processor=[Grammar(low), sharpen])
+    )
+    gen = generate(model, **inputs, **options, logits_processor=[sharpen])
+    assert_close(gen.allowed_log_prob, gen.log_prob, **CLOSE)
+
+
+def test_a_processor_needs_no_module(monkeypatch):
+    monkeypatch.setattr(Grammar.__call__, "__module__", None)  # as after `exec`
+    model = language_model("gpt2")
+    inputs = prompts(model)
+    assert_as_a_plain_loop(model, inputs, generate(model, **inputs, max_new_tokens=2, logits_processor=[Grammar()]))
+
+
 def test_the_warpers_of_transformers_are_no_constraint():
     model = language_model("gpt2")
     inputs, options = prompts(model), {"max_new_tokens": 4}

@@ -31,6 +31,8 @@ def token(text, p, top=()):
 
 def chat(tokens, text=None, reason="stop", model="m"):
     choice = {"index": 0, "finish_reason": reason, "message": {"role": "assistant", "content": text}}
+    if text is None:
+        del choice["message"]
     return HEADER | {
         "object": "chat.completion",
         "model": model,
@@ -95,7 +97,7 @@ def test_the_replies_of_llama_cpp():
 def test_a_character_whose_first_tokens_llama_cpp_left_out_has_no_probability():
     split = LLAMA_CPP["split"]
     assert len(split["choices"][0]["logprobs"]["content"]) < split["usage"]["completion_tokens"]
-    with pytest.warns(CapsaWarning, match="first in row 1, a character took several tokens"):
+    with pytest.warns(CapsaWarning, match="first in row 1.* a character took several tokens"):
         gen = read([LLAMA_CPP["chat"], split])
     assert gen.text()[1] == '{"a": "é🦜", "b": "鬱"}'
     assert gen.uncertainty.isnan().tolist() == [False, True]
@@ -125,6 +127,25 @@ def test_tokens_outside_the_message_are_scored_but_are_not_text():
     assert [text for text, _ in gen.highlight().pieces[0]] == ["[", "1", "]"]
 
 
+@pytest.mark.parametrize("content", ["", None])
+def test_a_reply_that_is_cut_off_in_its_reasoning_has_no_answer(content):
+    reply = chat([token(text, 0.99) for text in ("<think>", "```json\n", "[1]", "\n```")], "", "length")
+    reply["choices"][0]["message"]["content"] = content
+    with pytest.warns(CapsaWarning, match="row 0.* cut off"):
+        gen = read([ChatCompletion.model_validate(reply), chat([token("[1]", 0.9)], "[1]")])
+    assert gen.text() == ["", "[1]"] and gen.fields() == [None, {"0": pytest.approx(0.9)}]
+    chance = torch.linspace(0.5, 0.95, 100)
+    judged, correct = read([chat([token("a", p)]) for p in chance.tolist()]), chance > 0.6
+    for score in ({}, {"score": Confidence().fit(judged[::2], correct[::2])}):
+        assert AbstentionRule(0.3, **score).fit(judged[1::2], correct[1::2])(gen).tolist() == [False, True]
+
+
+def test_a_filtered_reply_is_truncated():
+    tokens = [token("a", 0.5)]
+    filtered = response(("a", tokens)) | {"incomplete_details": {"reason": "content_filter"}}
+    assert read([chat(tokens, "a", "content_filter"), filtered]).truncated.tolist() == [True, True]
+
+
 def test_tokens_that_do_not_spell_the_message_get_a_warning():
     with pytest.warns(CapsaWarning, match="do not spell"):
         assert read(chat([token("a", 0.5)], "a and more")).text() == ["a"]
@@ -149,6 +170,9 @@ def test_text_stays_text():
         (chat([{"logprob": -1.0}]), "cannot be read"),
         ({"error": {"message": "busy"}}, "no choices"),
         ("text", "is a str"),
+        ([chat([token("a", 0.5)]), chat([], "", "length")], "Reply 1 .* cut off before its answer"),
+        (chat(None, "", "tool_calls"), "a tool call"),
+        (ChatCompletion.model_validate(LLAMA_CPP["chat"]).choices[0], "is a Choice .* not their choices"),
         ([], "no replies"),
         ([chat([token("a", 0.5)]), chat([token("a", 0.5)], model="n")], "from m .* from n"),
         ([chat([token("a", 0.5)]), chat([token("a", 0.5, [0.5])])], "top_logprobs=0.*top_logprobs=1"),
