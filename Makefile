@@ -46,7 +46,7 @@ install-check: .venv/dev.ready
 	@touch $@
 
 peers: .venv/backpack.installed
-	$(PIP) scipy torchmetrics structlog opt_einsum
+	$(PIP) scipy torchmetrics pycocotools gguf structlog opt_einsum
 	$(PIP) --no-deps laplace-torch==0.5.1 curvlinops-for-pytorch==3.0.1 baal==2.1.0 pytorch-ood==0.4.0 mapie==1.6.0 torchcp==1.2.1 asdfghjkl==0.1a5 einconv linear_operator
 
 .PRECIOUS: .venv/%.ready
