@@ -7,6 +7,7 @@ two classes.
 Shapes: N rows, C classes, and K columns of a `LogitSample`.
 """
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,7 @@ from .logit_scaling import Form, LogitSample, Scaling, fit_parameters, log_mean_
 _PRIOR_ROWS = 4  # of the source mix, which EM adds to the data along with one for each class
 _MAX_ITERATIONS, _TOLERANCE = 2000, 1e-7
 _MAX_NOVELTY = 7.0  # about one in-distribution row in 1,000 is above it
+_UNUSUAL_NOVELTY, _TOLERATED_EXCESS = 3.0, 3.0  # a few hundred validation rows give that tail only roughly
 _MAX_BIAS_STD = 1.5
 _RULED_OUT = -1e4  # the shift of a class whose share is 0
 
@@ -101,7 +103,20 @@ def estimate_shares(out: UncertaintyOutput, source: Tensor) -> Tensor:
         shares, previous = counts / counts.sum(), shares
         if (shares - previous).abs().max() < _TOLERANCE:
             break
+    if out.novelty is not None:
+        _require_only_label_shift(out.novelty[is_usable], float((shares / source).max()))
     return shares
+
+
+def _require_only_label_shift(novelty: Tensor, max_ratio: float) -> None:
+    """Refuse rows that are unusual too often. Label shift makes no event more than max(q / s) times as likely."""
+    n_unusual = int((novelty > _UNUSUAL_NOVELTY).sum())
+    limit = _TOLERATED_EXCESS * max_ratio * math.exp(-_UNUSUAL_NOVELTY) * len(novelty)
+    if n_unusual > limit + 3 * math.sqrt(limit):
+        raise DataError(
+            f"{n_unusual / len(novelty):.0%} of the rows of data have a novelty above {_UNUSUAL_NOVELTY:g}, which "
+            "another class mix does not explain, so the inputs have changed too. Check them, or pass class_shares."
+        )
 
 
 def checked_shares(given: Any, n_classes: int) -> Tensor:

@@ -254,6 +254,8 @@ class Wrapper(MoveAwareModule):
         """
         if (data is None) == (class_shares is None):
             raise OptionError("adapt takes either unlabelled rows as data, or class_shares. Pass one of them.")
+        if isinstance(data, UncertaintyOutput):
+            raise WrongTypeError("adapt takes the rows themselves, and not their result.")
         estimator = self._estimator
         fit = estimator.current_fit() or estimator.required_fit()
         source = class_shift.required_source_shares(fit)
@@ -467,7 +469,8 @@ def _with_hint(call: Callable[[Inputs], T], inputs: Inputs) -> T:
     try:
         return call(inputs)
     except Exception as error:
-        if not isinstance(error, CapsaError) and (not inputs.tensors or "measure" in inputs.kwargs):
+        has_dict = any(isinstance(argument, Mapping) for argument in inputs.args)
+        if not isinstance(error, CapsaError) and (not inputs.tensors or has_dict or "measure" in inputs.kwargs):
             error.add_note(
                 "A call passes its arguments to the model as they are, so give it tensors. wrapped.predict(data) also "
                 "takes arrays, frames, a dict of arguments, and measure=."

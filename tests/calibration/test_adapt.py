@@ -137,6 +137,8 @@ def test_nan_and_out_of_distribution_rows_are_left_out(wrapped):
     assert_close(
         wrapped.adapt(torch.cat([X[:300], foreign, missing])).class_shares_, wrapped.adapt(X[:300]).class_shares_
     )
+    with pytest.raises(ValueError, match="inputs have changed too"):
+        wrapped.adapt(rows(SOURCE, 1000, 3)[0] * torch.tensor([1, 1, 1, 2, 2]))  # noise that the model ignores
     for data, message in ((foreign, "out of distribution"), (missing, "NaN"), (X[:0], "no rows|empty")):
         with pytest.raises(ValueError, match=message):
             wrapped.adapt(data)
