@@ -11,6 +11,7 @@ import json
 import random
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import torch
 from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForObjectDetection
@@ -43,7 +44,7 @@ n_test = len(lines) // 4
 test_images, test_targets = zip(*map(read, lines[:n_test]), strict=True)
 images, targets = zip(*map(read, lines[n_test:]), strict=True)
 
-wrapped = capsa_like.wrap(model).fit(validation=(images, targets))
+wrapped = capsa_like.wrap(model, task="detection").fit(validation=(images, targets))
 print(wrapped.summary())
 
 validation = wrapped.predict(images)  # a detector's rules may be fitted on the same images
@@ -55,6 +56,6 @@ metrics = capsa_like.evaluate(out, test_targets)
 print(f"Boxes above 0.5: confidence {metrics['confidence']:.2f}, precision {metrics['precision']:.2f}.")
 
 keep, margins = risk(out), edges(out)
-ax = capsa_like.plot_boxes(out, test_images, row=0, keep=keep, margins=margins, names=model.config.id2label)
-ax.figure.savefig("boxes.png", dpi=150, bbox_inches="tight")
+capsa_like.plot_boxes(out, test_images, row=0, keep=keep, margins=margins, names=model.config.id2label)
+plt.savefig("boxes.png", dpi=150, bbox_inches="tight")
 print(f"The rule keeps {keep.sum():,} of {len(keep):,} boxes. boxes.png shows those of one image.")

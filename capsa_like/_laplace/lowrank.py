@@ -36,15 +36,15 @@ class LowRankFactor(Factor):
 
     def times(self, diagonal: Tensor, vectors: Tensor) -> Tensor:
         assert self.basis.prior_scale is not None
-        return self.basis.prior_scale * self._apply(diagonal, vectors.flatten(1)).view(vectors.shape)
+        return self.basis.prior_scale * self._multiply(diagonal, vectors.flatten(1)).view(vectors.shape)
 
     def output_covariance(self, jacobian: Jacobian, size: int) -> Tensor:
         """Square J Σ^½. Subtracting from the prior's covariance instead would lose a small variance to rounding."""
         gradients = jacobian.in_basis(self.basis).dense()[:, 0, :, :, 0]  # (B, outputs, N)
-        root = self._apply(self.variances.sqrt(), gradients).unflatten(1, (-1, size))
+        root = self._multiply(self.variances.sqrt(), gradients).unflatten(1, (-1, size))
         return root @ root.mT
 
-    def _apply(self, diagonal: Tensor, vectors: Tensor) -> Tensor:
+    def _multiply(self, diagonal: Tensor, vectors: Tensor) -> Tensor:
         """Multiply vectors (..., N) by the matrix with the eigenvalues `diagonal`, in the order of `variances`."""
         q, diagonal = self.directions, diagonal.flatten()
         coordinates = vectors @ q.T
