@@ -54,9 +54,7 @@ def match_targets(
     if cause := _likeliest_mistake(best, objects, mistakes | dict(_other_mistakes(best, objects, len(sizes)))):
         raise DataError(f"{cause}: read that way, they fit the detections far better. {needed}")
     lower, upper = objects.corners.chunk(2, 1)
-    is_impossible = ((upper < lower) | (lower > frames[:, :2]) | (upper < 0)).any(1) | ~(upper - lower).isfinite().all(
-        1
-    )
+    is_impossible = ((upper < lower) | (lower > frames[:, :2]) | (upper < 0) | ~(upper - lower).isfinite()).any(1)
     if relative:
         is_impossible |= (given.corners > 2).any(1)
     elif (given.corners <= 1).all():
