@@ -24,7 +24,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]  # from the ids so far and a step
 TokenSet = bytes  # one bit for each token of the vocabulary
 Allowed = list[list[TokenSet]]  # for each token of each answer
 
-_RULED_OUT = -1e8  # a logit below this stands for −inf, as −1e9 and the lowest float often do
+_RULED_OUT = -1e8  # a logit below this stands for −inf, whatever the other logits are
 _STAND_IN = -1e3  # has probability 0 like −inf, but a mask of −1e4 still lowers it by more than a temperature does
 _UNDERFLOW = 104  # a logit this far below the highest has probability 0 in float32
 _MAX_SCALE = 5  # a processor may widen the gaps between logits by this factor, as a temperature does, and mask nothing
