@@ -5,7 +5,8 @@ is drawn at random, the total becomes v¹⁻ʷ (v + s)ʷ. The weight w rises fro
 costs a precise model little on the few in-distribution rows that look novel. Shapes: C outputs at each position.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from .._kernel.output import UncertaintyOutput, with_fields
 from .._runtime.state import stored
 
 _START, _END = 3.0, 12.0  # the novelties between which w rises
-EXTRAPOLATION_NOTE = f"Extrapolation: above a novelty of {_START:g}, epistemic grows towards the targets' own variance."
+_TAIL_CHANCE = 0.01  # at which the training rows' novelty is compared with what it should be
+EXTRAPOLATION_NOTE = "Extrapolation: on novel rows, epistemic grows towards the targets' own variance."
 
 
 @stored("target moments")
@@ -29,6 +31,13 @@ class TargetMoments:
 
     mean: Tensor
     variance: Tensor
+    start: float = _START
+    """The novelty from which w rises."""
+
+    def starting_above(self, training_novelty: Tensor) -> "TargetMoments":
+        """Start later by as much as the training rows are too novel, as they are if the held-out rows were few."""
+        highest = float(training_novelty.nan_to_num(0).float().quantile(1 - _TAIL_CHANCE))
+        return replace(self, start=_START + max(0, highest + math.log(_TAIL_CHANCE)))
 
 
 class TargetSums:
@@ -63,7 +72,8 @@ def with_extrapolation(
     out: UncertaintyOutput, novelty: Tensor, targets: TargetMoments, layout: Layout
 ) -> UncertaintyOutput:
     """Add the component "extrapolation" to a result, from its rows' `novelty` (rows,). NaN counts as most novel."""
-    weight = ((novelty - _START) / (_END - _START)).nan_to_num(1).clamp(0, 1).view(-1, *[1] * (out.total.ndim - 1))
+    weight = ((novelty - targets.start) / (_END - _START)).nan_to_num(1).clamp(0, 1)
+    weight = weight.view(-1, *[1] * (out.total.ndim - 1))
     offset = layout.flatten(out.prediction) - targets.mean.to(out.total)
     error = layout.restore(offset.square() + targets.variance.to(out.total))
     limits = torch.finfo(out.total.dtype)

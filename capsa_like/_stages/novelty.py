@@ -339,7 +339,10 @@ class _NoveltyLearner(Learner):
         reference = Reference.fit(rows.summaries, rows.ids)
         scores = _cross_fitted_scores(rows) if cross_fits else reference.scores(scored.summaries)
         scale = Scale.fit(scores, reference.signals(scored.summaries, fit.sites or []))
-        return NoveltyState(reference, scale, len(scores), self._sets.held_out is not None, self._targets.moments())
+        if (targets := self._targets.moments()) is not None and not cross_fits:
+            spaced = torch.arange(0, len(rows.ids), -(-len(rows.ids) // _ENOUGH_CROSS_FITTED), device="cpu")
+            targets = targets.starting_above(scale.novelty(reference.scores(rows.summaries[spaced])))
+        return NoveltyState(reference, scale, len(scores), self._sets.held_out is not None, targets)
 
 
 def _cross_fitted_scores(rows: _SampledRows) -> Tensor:

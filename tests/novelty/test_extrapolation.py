@@ -105,3 +105,14 @@ def test_it_needs_calibration_novelty_and_a_predicted_mean():
         fitted(cl.wrap(model, loss=cl.QuantileLoss([0.1, 0.9])), x, y.mean(1))(x),
     ]
     assert all(list(out.components) == ["posterior"] for out in outputs)
+
+
+def test_rows_like_the_training_rows_get_none_where_the_held_out_rows_span_too_little():
+    model, options, x, y = problem("regression")
+    narrow = 0.3 * torch.randn(100, 3)
+    wrapped = cl.wrap(model, **options).fit(
+        x, y, validation=(narrow, model(narrow).detach() + 0.1 * torch.randn(100, 2))
+    )
+    out = wrapped(torch.randn(500, 3))
+    assert (out.novelty > 3).float().mean() > 0.3
+    assert (out.components["extrapolation"] > 0).float().mean() < 0.1
