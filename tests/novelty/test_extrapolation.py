@@ -43,7 +43,8 @@ def test_the_total_follows_the_formula(kind):
     out, axes = wrapped(ray()), (0, 2) if kind == "forecast" else (0,)
     error = y.var(axes, correction=0, keepdim=True) + (out.prediction - y.mean(axes, keepdim=True)).square()
     before = out.aleatoric + out.components["posterior"]
-    weights = [min(1, max(0, (novelty - 3) / 9)) for novelty in out.novelty.tolist()]
+    start = 3 + max(0, float(wrapped(x[:200]).novelty.quantile(0.99) - torch.tensor(100.0).log()))
+    weights = [min(1, max(0, (novelty - start) / 9)) for novelty in out.novelty.tolist()]
     assert weights[0] == 0 and weights[-1] == 1 and any(0 < weight < 1 for weight in weights)
     for row, weight in enumerate(weights):
         assert_close(out.total[row], before[row] * (1 + error[row] / before[row]) ** weight, rtol=1e-4, atol=0)
