@@ -42,12 +42,11 @@ class ResultView:
     """What the user passed, and what a `score` function gets."""
     on_device: UncertaintyOutput
     out: UncertaintyOutput
-    """The same in float64 on the CPU."""
+    """The same in float64 on the CPU. A mask that the user passed takes the place of the result's."""
     layout: Layout
     bare: BareFormat | None
     """`None` unless `raw` is a model's bare outputs."""
-    mask: Any = None
-    """The user's mask, which takes the place of the result's."""
+    has_user_mask: bool = False
     optimism: float = 1.0
     """How many times higher new rows would score than these. It is above 1 only if the wrapper was fitted on them."""
 
@@ -55,7 +54,10 @@ class ResultView:
     def of(cls, raw: Any, bare: BareFormat | None, mask: Any = None) -> Self:
         on_device = raw if bare is None else _result_from_logits(raw, *bare)
         out = on_host(on_device)
-        return cls(raw, on_device, out, layout_of(out), bare, mask)
+        if mask is not None:
+            valid_mask(out, mask)  # refuses a mask of the wrong shape or values
+            out = with_fields(out, mask=to_tensor(mask, "The values of mask").to("cpu", torch.bool))
+        return cls(raw, on_device, out, layout_of(out), bare, has_user_mask=mask is not None)
 
     @classmethod
     def infer(cls, raw: Any, targets: Any, mask: Any, *, binary: bool) -> Self:
@@ -76,7 +78,7 @@ class ResultView:
     @property
     def valid(self) -> Tensor:
         """A mask that is shaped as `total`, and is `False` at padding."""
-        return valid_mask(self.out, self.mask)
+        return valid_mask(self.out)
 
     def kind(self, *, masked: bool) -> str:
         """Describe what a threshold's meaning depends on. The numbers of tokens or pixels may vary.
@@ -101,11 +103,11 @@ class ResultView:
     def row_scores(self, score: str | Callable[[Any], Any]) -> Tensor:
         """Return each row's mean score over its valid tokens or outputs, (rows,). It is NaN where the result is."""
         if isinstance(score, str):
-            return row_scores(self.out, score, self.mask)
+            return row_scores(self.out, score)
         values = self.values(score)
         values = values.flatten() if values.numel() == len(self) else row_means(self.like_total(values), self.valid)
         field = "novelty" if self.likelihood.is_embedding else "epistemic"
-        return values.where(~row_scores(self.out, field, self.mask).isnan(), torch.nan)
+        return values.where(~row_scores(self.out, field).isnan(), torch.nan)
 
     def like_total(self, values: Tensor) -> Tensor:
         """Broadcast one value for each row to the shape of `total`, unless the values have that shape."""

@@ -21,7 +21,7 @@ from .._core.structured import StructuredResult
 from .._data.batches import is_array
 from .._data.checks import optimism_of
 from .._errors import DataError, NotFittedError, OptionError, WrongTypeError
-from .._kernel.output import UncertaintyOutput, require_same_fit, with_fields
+from .._kernel.output import UncertaintyOutput, require_same_fit, with_fields, with_row_axis
 from .._runtime import files, registry
 from .._text.generation import is_generation
 from .._tools.canvas import Decision, Mark
@@ -61,7 +61,7 @@ class Signature:
     def of(cls, view: ResultView) -> "Signature":
         out = view.out
         origin = [out.method, sorted(out.components)]
-        return cls(view.kind(masked=view.mask is not None), origin, view.bare, out.measure, out.fit_id)
+        return cls(view.kind(masked=view.has_user_mask), origin, view.bare, out.measure, out.fit_id)
 
 
 class Calibrated(Generic[State]):
@@ -139,12 +139,16 @@ class Calibrated(Generic[State]):
             raise WrongTypeError(f"{self!r} was fitted on {fitted_on}, but is called with a {type(out).__name__}.")
         else:
             view = ResultView.of(out, signature.bare, mask)
-            if signature.origin is None:  # from before 0.6, whose thresholds were found with any padding counted
+            if signature.origin is None and mask is None:  # before 0.6, a result's padding counted in the threshold
                 view = replace(view, out=with_fields(view.out, mask=None))
         kind = view.kind(masked=mask is not None)
-        # A result that has a mask of its own suits a fit with a mask or without.
-        if signature.kind != kind and (view.out.mask is None or signature.kind != view.kind(masked=mask is None)):
-            raise DataError(f"{self!r} was fitted for {signature.kind}, but is called with {kind}.")
+        # A result that carries its mask suits a fit with a mask or without.
+        carries_mask = view.out.mask is not None and view.on_device.mask is not None
+        if signature.kind != kind and not (carries_mask and signature.kind == view.kind(masked=mask is None)):
+            message = f"{self!r} was fitted for {signature.kind}, but is called with {kind}."
+            if with_row_axis(view.on_device) is not view.on_device:
+                message = "out is one row without its row axis. Index it with a slice, as in out[:1]."
+            raise DataError(message)
         if not isinstance(view, TextView):
             self._require_same_wrapper(signature, view.out)
         require_same_fit(repr(self), signature.fit_id, view.out.fit_id)

@@ -138,6 +138,7 @@ def test_masked_padding_changes_no_decision(score):
     assert torch.equal(novelty.fit(padded, mask=mask.long())(padded, mask=mask), flag)
     with pytest.raises(CapsaError, match="fitted for.*a mask, but is called with.*no mask"):
         novelty(padded)
+    assert torch.equal(abstention.fit(padded, labels * mask, mask=mask)(padded, mask=mask), answer)  # padded with 0
     assert torch.equal(abstention.fit(masked := replace(padded, mask=mask), labels)(masked), answer)
 
 
@@ -159,7 +160,8 @@ def test_mistakes():
         "more than tolerance": lambda: AbstentionRule(0.1).fit(real, values),
         "tolerance is for regression": lambda: AbstentionRule(0.1, tolerance=1).fit(out, y),
         "fitted for task='classification'": lambda: NoveltyRule().fit(out)(real),
-        "2 axes.*called with.*1 axes": lambda: NoveltyRule().fit(real)(real[0]),
+        "2 axes.*called with.*1 axes": lambda: NoveltyRule().fit(real)(population("regression")[0]),
+        r"out\[:1\]": lambda: NoveltyRule().fit(real)(real[0]),
         "row axis": lambda: NoveltyRule().fit(decompose(torch.randn(2, 30, 3), task="multilabel")[0]),
         "'epistemic', 'total'": lambda: NoveltyRule(score="entropy").fit(out),
     }.items():
