@@ -3,7 +3,7 @@
 With a nonconformity score s, the prediction set is C(x) = {y : s(x, y) ≤ t}. If the calibration rows and a new one are
 exchangeable:
 
-- `ConformalRule(coverage=1 − α)` has P(y ∈ C(x)) ≥ 1 − α. By class, each category has a threshold of its own, and
+- `ConformalRule(coverage=1 − α)` has P(y ∈ C(x)) ≥ 1 − α. By class, each category has a separate threshold, and
   P(y ∈ C(x) | y = k) ≥ 1 − α. By output, each output has one, and P(yₖ ∈ Cₖ(x)) ≥ 1 − α.
 - `RiskRule(max_missed=α)` has E[the share of a row's positives that are not in C(x)] ≤ α.
 
@@ -22,11 +22,9 @@ from .._core.labelled import Labelled, has_real_targets, is_categorical, log_pro
 from .._core.structured import StructuredResult
 from .._errors import DataError, OptionError, check_choice, check_flag, check_fraction
 from .._kernel.distributions import UNKNOWN_SHAPE
-from .intervals import Bounds, Interval, check_bounds
-from .nonconformity import RowIndex, TargetScores, label_scores
-from .result_view import ResultView, Score, check_score, group_indices
+from .nonconformity import Bounds, Interval, RowIndex, TargetScores, check_bounds, label_scores
+from .result_view import ResultView, Score, StructuredView, check_score, group_indices
 from .rule import GroupFit, Rule, RuleState
-from .structured import decide_structured, fit_structured
 from .thresholds import Threshold, complement, effective_size, min_rows_conformal, track_quantile, weighted_mean
 
 
@@ -105,8 +103,8 @@ class ConformalRule(Rule):
             ignore_index: a target that is left out. `None` takes the wrapper's.
         """
         if isinstance(out, StructuredResult):
-            unused = {"by": self.by, "score": self.score, "bounds": self.bounds, "ignore_index": ignore_index}
-            fit_structured(self, out, targets, complement(self.coverage), weights, groups, **unused)
+            _refuse_options(out, by=self.by, score=self.score, bounds=self.bounds, ignore_index=ignore_index)
+            _fit_structured(self, out, targets, complement(self.coverage), weights, groups, joint=self.joint)
             return self
         view = self._calibration_view(out, targets)
         labelled = Labelled.of(view.out, targets, ignore_index=ignore_index)
@@ -129,7 +127,7 @@ class ConformalRule(Rule):
             if by_category:
                 thresholds, n_pooled = self._by_category(view, scored, row_weights, overall, math.prod(shape), where)
             elif math.isinf(overall.value):
-                _require_coverable(counted, row_weights, alpha, labelled.is_regression, where)
+                _require_coverable(counted, row_weights, alpha, where, regression=labelled.is_regression)
             cutoffs = row_weights.new_tensor([threshold.value + threshold.margin for threshold in thresholds])
             below = scored.scores <= (cutoffs[scored.categories] if by_category else cutoffs)
             note = self._note(view, scored, (below | always_covered[index]) & scored.in_scope, row_weights)
@@ -155,12 +153,12 @@ class ConformalRule(Rule):
             labels the mask has one more axis, for 0 and for 1. It is empty at padding, and full for NaN. For
             `Detections`, `(inner, outer)`: two boxes for each, between which the edges of its object lie.
         """
-        if isinstance(out, StructuredResult):
-            return decide_structured(self, out, groups)
         state = self._fitted()
         view = self._view(state.signature, out)
         threshold, margin = state.per_row(groups, len(view))
         cutoff = threshold + margin
+        if isinstance(out, StructuredResult):
+            return out._decide(self._decision, cutoff[:, 0].expand(len(view)))
         if has_real_targets(view.out):
             return self._intervals(state, view, cutoff, margin)
         scores, log_p = label_scores(view, self.score)
@@ -247,8 +245,8 @@ class ConformalRule(Rule):
                 raise OptionError(f'by="class" is for labels, but out has task={out.task!r}. Use groups.')
             if self.by != "output":
                 return []
-            has_one_target = view.likelihood.interval(out, self.coverage)[0].shape != layout.shape  # for all quantiles
-            return list((layout.positions if has_one_target else layout.shape)[1:]) or [1]
+            are_quantiles = view.likelihood.interval(out, self.coverage)[0].shape != layout.shape  # of one target
+            return list((layout.positions if are_quantiles else layout.shape)[1:]) or [1]
         if self.by == "output" or self.bounds is not None:
             option = "bounds" if self.bounds is not None else 'by="output"'
             raise OptionError(f"{option} is for real targets, but out has task={out.task!r}. Leave it out.")
@@ -304,7 +302,8 @@ class ConformalRule(Rule):
         rare = [category for category, threshold in enumerate(thresholds) if threshold is None]
         for output, threshold in enumerate(thresholds):
             if self.by == "output" and threshold and math.isinf(threshold.value):
-                _require_coverable(scored.select(indices[output]), weights, alpha, True, f" of output {output}{where}")
+                of_output = scored.select(indices[output])
+                _require_coverable(of_output, weights, alpha, f" of output {output}{where}", regression=True)
         pooled = overall
         if rare:
             if self.by is not None:
@@ -387,8 +386,8 @@ class RiskRule(Rule):
             ignore_index: a target that is left out. `None` takes the wrapper's.
         """
         if isinstance(out, StructuredResult):
-            unused = {"score": self.score, "ignore_index": ignore_index}
-            fit_structured(self, out, targets, self.max_missed, weights, groups, **unused)
+            _refuse_options(out, score=self.score, ignore_index=ignore_index)
+            _fit_structured(self, out, targets, self.max_missed, weights, groups, joint=False)
             return self
         view = self._calibration_view(out, targets, binary=True)
         if has_real_targets(view.out) or (is_categorical(view.out) and view.layout.n_outputs != 2):
@@ -428,13 +427,14 @@ class RiskRule(Rule):
         Returns:
             A boolean mask that is shaped as `total`. It is empty at padding, and full for NaN.
         """
-        if isinstance(out, StructuredResult):
-            return decide_structured(self, out, groups)
         state = self._fitted()
         view = self._view(state.signature, out)
         threshold, margin = state.per_row(groups, len(view))
+        cutoff = threshold + margin
+        if isinstance(out, StructuredResult):
+            return out._decide(self._decision, cutoff[:, 0].expand(len(view)))
         scores = view.layout.restore_like(self._scores(view), view.out.total)
-        cutoff = (threshold + margin).view(-1, *[1] * (scores.ndim - 1))
+        cutoff = cutoff.view(-1, *[1] * (scores.ndim - 1))
         return (~(scores > cutoff) & view.valid).to(view.device)
 
     def _guarantee(self, state: RuleState) -> str:
@@ -462,7 +462,7 @@ def _require_same_categories(state: RuleState, scores: Tensor) -> None:
         raise DataError(f"The rule was fitted for {shape[0]} labels, but is called with {scores.shape[1]}.")
 
 
-def _require_coverable(scored: TargetScores, weights: Tensor, alpha: float, regression: bool, where: str) -> None:
+def _require_coverable(scored: TargetScores, weights: Tensor, alpha: float, where: str, *, regression: bool) -> None:
     """Refuse an infinite threshold, unless it is for labels and the set of all classes reaches the coverage."""
     target_weights, n = scored.target_weights(weights), effective_size(scored.row_weights(weights))
     outside = weighted_mean(~scored.in_scope, target_weights)
@@ -477,3 +477,36 @@ def _require_coverable(scored: TargetScores, weights: Tensor, alpha: float, regr
             "a prediction with a variance of 0, so no multiple of the standard deviation covers enough of them. Give "
             "the result a noise: variance= in decompose, or noise_std in a wrapper."
         )
+
+
+def _refuse_options(out: StructuredResult, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise OptionError(f"{name} does not apply to {type(out).__name__}. Leave it out.")
+
+
+def _fit_structured(
+    rule: Rule, out: StructuredResult, targets: Any, alpha: float, weights: Any, groups: Any, *, joint: bool
+) -> None:
+    """Fit a rule on a result that scores its targets itself, as a detector's does, to miss a share α of a row's."""
+    view, name = StructuredView.of_structured(out), out._target_name(rule._decision)
+    target_rows, scores = out._target_scores(rule._decision, targets)
+    by_row = RowIndex(TargetScores(target_rows, target_rows * 0, scores, torch.ones_like(scores)), len(view))
+
+    def fit_group(rows: Tensor, row_weights: Tensor, where: str) -> GroupFit:
+        scored = by_row.lookup(rows)[0]
+        if joint:
+            scored = scored.row_maxima(len(rows))
+        counted = scored.row_weights(row_weights)
+        rule._require_rows(counted, min_rows_conformal(alpha), f" with {name}{where}")
+        threshold, shares = scored.threshold(row_weights, alpha), scored.target_weights(row_weights)
+        if math.isinf(threshold.value):
+            missed, n = weighted_mean(scored.scores.isinf(), shares), effective_size(counted)
+            raise DataError(
+                f"The model never proposes {missed:.1%} of a row's {name}{where}, so no threshold reaches {rule!r}. "
+                f"The best share these rows can guarantee is {math.ceil(1000 * (missed * n + 1) / (n + 1)) / 1000}."
+            )
+        missed = weighted_mean(scored.scores > threshold.value + threshold.margin, shares)
+        return [threshold], f"it misses {missed:.1%} of the {name} of {counted.count_nonzero():,} rows."
+
+    rule._calibrate(view, groups, weights, fit_group)

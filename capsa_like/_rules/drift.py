@@ -160,8 +160,10 @@ class DriftMonitor(Calibrated[_State]):
         view = self._calibration_view(out, mask=mask)
         if len(view) < _MIN_ROWS:
             raise DataError(f"{self!r} needs at least {_MIN_ROWS} held-out rows, but there are {len(view)}.")
-        names = _default_scores(view) if self.score is None else [_CUSTOM]
-        axis = _find_output_axis(view) if self.score is None else None
+        if self.score is None:
+            names, axis = _default_scores(view), _find_output_axis(view)
+        else:
+            names, axis = [_CUSTOM], None
         scores = np.stack([require_finite(self._score(view, name)).numpy() for name in names], 1)
         jitter = _JITTER * scores.std(0) + _ROUNDING * np.abs(scores).mean(0) + 1e-30
         ties = [tie_intervals(column, width) for column, width in zip(scores.T, jitter, strict=True)]
@@ -393,12 +395,12 @@ def _default_scores(view: ResultView) -> list[str]:
     if isinstance(view, TextView):
         return [UNCERTAINTY, "length"]
     out = view.out
-    has = {
+    is_available = {
         "novelty": out.novelty is not None,
         "total": out.total.isfinite().any(),
         "epistemic": out.epistemic.nansum() > 0,
     }
-    return [*(name for name in has if has[name]), _PREDICTION]
+    return [*(name for name in is_available if is_available[name]), _PREDICTION]
 
 
 def _has_one_class(view: ResultView) -> bool:

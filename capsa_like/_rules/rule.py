@@ -117,12 +117,14 @@ class Calibrated(Generic[State]):
         """
         candidates = [("validation data", optimism_of(out))]
         for rows in overlapping_sets(out):
-            unusable = rows.optimism is None or (rows.is_reference and self._detects_ood)
-            candidates.append((rows.name, math.inf if unusable else rows.optimism or 1.0))
+            if rows.optimism is None or (rows.is_reference and self._detects_ood):
+                candidates.append((rows.name, math.inf))
+            else:
+                candidates.append((rows.name, rows.optimism or 1.0))
         name, optimism = max(candidates, key=lambda pair: pair[1])
         if math.isinf(optimism):
             raise DataError(
-                f"The wrapper learnt from these very rows, as its {name}. They look safer than new rows will, so "
+                f"The wrapper learnt from these very rows, as its {name}. Their scores are optimistic, so "
                 f"{type(self).__name__} would break its guarantee. Fit it on separate calibration data. The wrapper's "
                 "validation data will do if the wrapper had training data too."
             )
@@ -347,7 +349,7 @@ class Rule(Calibrated[RuleState], abstract=True):
             weighted = f", which count as {size:.1f} of the heaviest" if size < n_rows else ""
             raise DataError(
                 f"{self!r} needs at least {needed:,} held-out rows{where} for its guarantee, but there "
-                f"{'is' if n_rows == 1 else 'are'} {n_rows:,}{weighted}. Pass more rows, or ask for less."
+                f"{'is' if n_rows == 1 else 'are'} {n_rows:,}{weighted}. Pass more rows, or weaken the guarantee."
             )
 
     def _to_stored(self, state: RuleState) -> dict[str, Any]:
