@@ -28,9 +28,8 @@ from .._likelihoods.likelihood import IGNORED, is_out_of_scope
 from .._model.inputs import pad_to_shape
 from .._runtime import registry
 from .._runtime.files import text_digest
-from .json_fields import field_probabilities
 from .replies import read_answers
-from .token_text import TokenText, decode_tokens
+from .token_text import TokenText, decode_tokens, field_probabilities
 
 Pieces = list[tuple[str, float]]  # an answer's text in pieces, each with a shade from 0 to 1
 
