@@ -8,7 +8,6 @@ an ordinary last layer on h. For options of one token, that layer is the part of
 import copy
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -21,14 +20,12 @@ from .._errors import DataError, ModelError, OptionError, WrongTypeError
 from .._kernel.decomposition import statistics_dtype
 from .._likelihoods.likelihood import IGNORED
 from .._model.functional_copy import full_tensors, functional_copy
-from .._model.trials import checked_indices
 from .._runtime import budgets
 from .._runtime.budgets import chunks
-from .._runtime.torch_private import intercept, stop_intercepting
 from .._wrappers.base import Wrapper
 from .generate import clean_answers, token_ids, tokens_before_answers
 from .generation import unpadded
-from .language_model import LanguageModel, require_tokenised
+from .language_model import LanguageModel, checked_length, intercepted, require_no_empty_prompt, require_tokenised
 from .scoring import AnswerBatch, one_pass_matches_steps
 
 
@@ -99,17 +96,17 @@ class OptionClassifier(nn.Module):
         ids = input_ids.masked_fill(~mask, 0)
         in_training = {type(module) for module in self.model.modules() if module.training}
         model = functional_copy(self.model, train_mode=in_training, substitute=lambda name, tensor: tensor)
-        has_tails = self.options.shape[1] > 1
+        is_multi_token = self.options.shape[1] > 1
         inputs, columns = self._inputs(ids, mask, ids[:, :0])
-        log_p, states, output = self._run(model, inputs, columns, use_cache=has_tails and self._uses_cache)
+        log_p, states, output = self._run(model, inputs, columns, use_cache=is_multi_token and self._uses_cache)
         options = self.options.to(log_p.device)
         log_prob = log_p[:, 0, options[:, 0]]
-        if has_tails:
+        if is_multi_token:
             longer = (options[:, 1] != IGNORED).nonzero()[:, 0]
             cost = len(ids) * (ids.shape[1] * states.shape[2] + options.shape[1] * log_p.shape[2])
             for chunk in chunks(len(longer), cost=cost, budget=budgets.LARGE_CHUNK, device=ids.device):
-                tails = self._tails(model, ids, mask, output, options[longer[chunk]])
-                log_prob = log_prob.index_add(1, longer[chunk], tails)
+                rest = self._continuation_log_prob(model, ids, mask, output, options[longer[chunk]])
+                log_prob = log_prob.index_add(1, longer[chunk], rest)
         device, dtype = log_prob.device, log_prob.dtype
         features = states[:, 0].to(device, dtype)
         with torch.autocast(device.type, enabled=False):
@@ -133,8 +130,7 @@ class OptionClassifier(nn.Module):
         if mask.shape != ids.shape:
             raise DataError(f"attention_mask has shape {tuple(mask.shape)}, and input_ids {tuple(ids.shape)}.")
         mask = mask != 0
-        if rows := mask.any(1).logical_not().nonzero()[:, 0].tolist():
-            raise DataError(f"The prompt of row {rows[0]} is empty: it is all padding.")
+        require_no_empty_prompt(mask)
         if len(invalid := ids[mask & ((ids < 0) | (ids >= self._n_tokens))]):
             raise DataError(f"The token {int(invalid[0])} of input_ids is not among the model's {self._n_tokens:,}.")
         return mask
@@ -156,7 +152,9 @@ class OptionClassifier(nn.Module):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         return inputs, columns - mask.flip(1).argmax(1, keepdim=True)
 
-    def _tails(self, model: nn.Module, ids: Tensor, mask: Tensor, prompt_output: Any, options: Tensor) -> Tensor:
+    def _continuation_log_prob(
+        self, model: nn.Module, ids: Tensor, mask: Tensor, prompt_output: Any, options: Tensor
+    ) -> Tensor:
         """Return the log-probability of the options' tokens after their first, (rows, options)."""
         rows = torch.arange(len(ids), device=ids.device).repeat_interleave(len(options))
         tokens = options.repeat(len(ids), 1)
@@ -186,18 +184,8 @@ class OptionClassifier(nn.Module):
             return call(calls[-1])
 
         length = inputs["attention_mask"].shape[1]
-        is_long = length > self._max_positions  # only learned position embeddings fail then
-        intercept(head, at_columns)
-        try:
-            with checked_indices() if is_long else nullcontext():
-                output = model(**inputs, use_cache=use_cache, return_dict=True)
-        except IndexError as error:
-            if not is_long:
-                raise
-            limit = self._max_positions
-            raise DataError(f"A prompt with an option has {length:,} tokens, and the model takes {limit:,}.") from error
-        finally:
-            stop_intercepting(head)
+        with intercepted(head, at_columns), checked_length(length, self._max_positions, "A prompt with an option"):
+            output = model(**inputs, use_cache=use_cache, return_dict=True)
         if len(calls) != 1 or output.logits.shape[:-1] != columns.shape:
             raise ModelError(f"The logits of a {type(model).__name__} do not come from one call of {self._head_name}.")
         return output.logits.to(statistics_dtype(output.logits.dtype)).log_softmax(-1), calls[0], output

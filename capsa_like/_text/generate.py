@@ -35,6 +35,7 @@ from .language_model import (
     prompt_count,
     prompt_mask,
     require_tokenised,
+    unpadding_index,
 )
 from .recorder import Recorder, TokenScores
 from .samples import Sampler, Similarity
@@ -372,8 +373,7 @@ def clean_answers(lm: LanguageModel, ids: Tensor, *, from_tokenizer: bool) -> Te
         mask &= ~(is_bos & is_bos.any(1).all() & (mask.sum(1, keepdim=True) > 1))
     if rows := mask.any(1).logical_not().nonzero()[:, 0].tolist():
         raise DataError(f"The answer of row {rows[0]} has no token. An empty answer is the model's end token alone.")
-    columns = mask.int().argsort(dim=1, descending=True, stable=True)[:, : int(mask.sum(1).max())]
-    return ids.masked_fill(~mask, IGNORED).gather(1, columns)
+    return ids.masked_fill(~mask, IGNORED).gather(1, unpadding_index(mask))
 
 
 def _refuse_repeated_prompts(lm: LanguageModel, answers: Tensor, raw_ids: Tensor, inputs: dict[str, Any]) -> None:

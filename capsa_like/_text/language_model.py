@@ -19,7 +19,7 @@ from .._errors import DataError, ModelError, WrongTypeError
 from .._model.functional_copy import unwrapped_tree
 from .._model.inputs import Inputs, unwrap_peft
 from .._model.parameters import input_placement
-from .._model.trials import try_or_none
+from .._model.trials import checked_indices, try_or_none
 from .._runtime.torch_private import intercept, stop_intercepting
 
 TEXT_INPUTS = ("input_ids", "inputs_embeds")
@@ -147,21 +147,53 @@ def _run_head(trunk_name: str, output_class: type, is_causal: bool, model: Any, 
     if not is_causal:
         outputs = importlib.import_module("transformers.modeling_outputs")
         inputs = {"decoder_input_ids": token, "encoder_outputs": outputs.BaseModelOutput(states[:, :1])}
-    trunk = model.get_submodule(trunk_name)
-    intercept(trunk, lambda *args, **kwargs: output_class(last_hidden_state=states))
-    try:
+    with intercepted(model.get_submodule(trunk_name), lambda *args, **kwargs: output_class(last_hidden_state=states)):
         return model(**inputs, use_cache=False, return_dict=True)
+
+
+@contextmanager
+def intercepted(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, make a call of the module run `around(call, *args, **kwargs)`."""
+    intercept(module, around)
+    try:
+        yield
     finally:
-        stop_intercepting(trunk)
+        stop_intercepting(module)
+
+
+@contextmanager
+def checked_length(length: int, max_positions: float, what: str) -> Iterator[None]:
+    """Name the cause if a pass over more tokens than the context fails. Only learned position embeddings do."""
+    if length <= max_positions:
+        yield
+        return
+    try:
+        with checked_indices():
+            yield
+    except IndexError as error:
+        raise DataError(f"{what} has {length:,} tokens, and the model takes {max_positions:,}.") from error
+
+
+def unpadding_index(mask: Tensor, *, left: bool = False) -> Tensor:
+    """Return the columns that gather each row's real tokens in order, with the least padding on the right or left."""
+    columns, width = mask.int().argsort(dim=1, descending=not left, stable=True), int(mask.sum(1).max())
+    return columns[:, -width:] if left else columns[:, :width]
 
 
 def require_tokenised(name: str, value: Any) -> None:
+    if value is None:
+        return
     expected = f"{name} must be a tensor with a row of tokens for each prompt"
     advice = 'Pass **tokenizer(prompts, padding=True, return_tensors="pt").'
-    if value is not None and not isinstance(value, Tensor):
+    if not isinstance(value, Tensor):
         raise WrongTypeError(f"{expected}, but it is a {type(value).__name__}. {advice}")
-    if value is not None and (value.ndim < 2 or not value.numel()):
+    if value.ndim < 2 or not value.numel():
         raise DataError(f"{expected}, but it has shape {tuple(value.shape)}. {advice}")
+
+
+def require_no_empty_prompt(mask: Tensor) -> None:
+    if rows := mask.any(1).logical_not().nonzero()[:, 0].tolist():
+        raise DataError(f"The prompt of row {rows[0]} is empty: it is all padding. Leave it out, or give it a token.")
 
 
 def check_prompts(model: LanguageModel, arguments: Mapping[str, Any], *, for_generation: bool) -> None:
@@ -171,8 +203,7 @@ def check_prompts(model: LanguageModel, arguments: Mapping[str, Any], *, for_gen
     mask = prompt_mask(model, arguments)
     if mask is None:
         return
-    if rows := mask.any(1).logical_not().nonzero()[:, 0].tolist():
-        raise DataError(f"The prompt of row {rows[0]} is empty: it is all padding. Leave it out, or give it a token.")
+    require_no_empty_prompt(mask)
     if not model.is_causal:
         return
     ends_in_padding, ids = ~mask[:, -1], arguments.get("input_ids")

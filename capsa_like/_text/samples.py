@@ -8,8 +8,8 @@ processors and stopping criteria, which may keep a state.
 
 import copy
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,9 +21,9 @@ from .._likelihoods.likelihood import IGNORED
 from .._model.functional_copy import Snapshot
 from .._model.inputs import Inputs
 from .._runtime.randomness import generator
-from .._runtime.torch_private import intercept, stop_intercepting
+from .._runtime.torch_private import stop_intercepting
 from .generation import unpadded
-from .language_model import LanguageModel
+from .language_model import LanguageModel, intercepted
 from .recorder import Recorder, TokenScores
 
 Similarity = Callable[[list[list[int]], list[list[int]]], Any]
@@ -114,14 +114,9 @@ class _PrefillCache:
         self._output: Any = None
         self._is_replayable = True
 
-    @contextmanager
-    def shared(self) -> Iterator[None]:
+    def shared(self) -> AbstractContextManager[None]:
         """Serve the first call of one run of `generate` from the cache, or fill the cache from it."""
-        intercept(self._module, self._first_call)
-        try:
-            yield
-        finally:
-            stop_intercepting(self._module)
+        return intercepted(self._module, self._first_call)
 
     def _first_call(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         stop_intercepting(self._module)

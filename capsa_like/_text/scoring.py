@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._errors import DataError, ModelError
+from .._errors import ModelError
 from .._kernel.decomposition import at_chosen_tokens, log_softmax_and_entropy, statistics_dtype
 from .._kernel.layout import concatenate_stream, in_chunks
 from .._kernel.output import UncertaintyOutput, map_fields, with_fields
@@ -25,13 +25,22 @@ from .._likelihoods.classification import Categorical
 from .._likelihoods.likelihood import IGNORED
 from .._model.inputs import Inputs
 from .._model.run import nearly_equal, rounding_tolerance
-from .._model.trials import checked_indices, try_or_none
+from .._model.trials import try_or_none
 from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import generator
 from .._wrappers.estimator import Estimator
 from .constraints import Allowed, TokenSet, as_mask, at_positions, restricted, sets_of_rows
-from .language_model import PER_TOKEN_INPUTS, TEXT_INPUTS, LanguageModel, as_inputs, has_separable_rows, prompt_mask
+from .language_model import (
+    PER_TOKEN_INPUTS,
+    TEXT_INPUTS,
+    LanguageModel,
+    as_inputs,
+    checked_length,
+    has_separable_rows,
+    prompt_mask,
+    unpadding_index,
+)
 from .recorder import Recorder, TokenScores
 
 _TRIAL_TOKENS = 4
@@ -95,7 +104,7 @@ class AnswerBatch:
         mask = prompt_mask(self.model, kwargs)
         assert mask is not None
         rows = torch.arange(len(mask), device=mask.device)[:, None]
-        columns = mask.int().argsort(dim=1, stable=True)[:, -int(mask.sum(1).max()) :]
+        columns = unpadding_index(mask, left=True)
         for name in kwargs.keys() & PER_TOKEN_INPUTS:
             kwargs[name] = kwargs[name].expand(len(mask), *kwargs[name].shape[1:])[rows, columns]
         return kwargs | {"attention_mask": mask[rows, columns].long()}
@@ -107,8 +116,9 @@ class AnswerBatch:
         """
         kwargs, answer_mask = dict(self.prompts.kwargs, use_cache=False), self.answers != IGNORED
         fed_tokens = self.answers.masked_fill(~answer_mask, self.model.pad_id)[:, :-1]  # the last is only predicted
-        build = self._causal_inputs if self.model.is_causal else self._encoder_decoder_inputs
-        return build(kwargs, fed_tokens, answer_mask)
+        if self.model.is_causal:
+            return self._causal_inputs(kwargs, fed_tokens, answer_mask)
+        return self._encoder_decoder_inputs(kwargs, fed_tokens, answer_mask)
 
     def _encoder_decoder_inputs(
         self, kwargs: dict[str, Any], fed_tokens: Tensor, answer_mask: Tensor
@@ -133,7 +143,7 @@ class AnswerBatch:
         assert in_prompt is not None
         mask = torch.cat([in_prompt, answer_mask[:, 1:]], 1)
         rows = torch.arange(len(mask), device=mask.device)[:, None]
-        columns = mask.int().argsort(dim=1, descending=True, stable=True)[:, : int(mask.sum(1).max())]
+        columns = unpadding_index(mask)
         last_column = in_prompt.cumsum(1).argmax(1, keepdim=True)
         for name in kwargs.keys() & PER_TOKEN_INPUTS:
             values = kwargs[name].expand(len(mask), *kwargs[name].shape[1:])
@@ -181,7 +191,13 @@ def _score_in_one_pass(batch: AnswerBatch, allowed: Sequence[TokenSet] = ()) -> 
     inputs, positions = batch.forward_inputs()
     fits = positions.shape[1] <= model.max_positions
     split = try_or_none("run its head alone", lambda: _run_trunk(model, inputs, positions), valid_inputs=fits)
-    states, logits = split or (None, _select(_all_logits(model, inputs, positions.shape[1]), positions))
+    states: Tensor | None = None
+    if split is not None:
+        states, logits = split
+    else:
+        with checked_length(positions.shape[1], model.max_positions, "A prompt with its answer"):
+            logits = model.module(**inputs).logits
+        logits = _select(logits, positions)
     log_prob, entropy = logits.new_empty(2, len(tokens), dtype=statistics_dtype(logits.dtype)).unbind()
     for chunk in chunks(len(tokens), cost=logits.shape[1], budget=budgets.VOCABULARY_CHUNK, device=logits.device):
         chunk_logits = logits[chunk] if states is None else model.head_logits(states[chunk])
@@ -207,18 +223,6 @@ def _run_trunk(model: LanguageModel, inputs: dict[str, Tensor], positions: Tenso
     states, last_state = calls[0]
     logits = model.head_logits(last_state)
     return (states, logits) if nearly_equal(expected, logits, rounding_tolerance(model.module)) else None
-
-
-def _all_logits(model: LanguageModel, inputs: dict[str, Tensor], length: int) -> Tensor:
-    if length <= model.max_positions:
-        return model.module(**inputs).logits
-    try:
-        with checked_indices():
-            return model.module(**inputs).logits
-    except IndexError as error:
-        raise DataError(
-            f"A prompt with its answer has {length:,} tokens, and the model takes {model.max_positions:,}."
-        ) from error
 
 
 def _select(values: Tensor, positions: Tensor) -> Tensor:
