@@ -1,4 +1,4 @@
-"""Reading the replies of an OpenAI-style server: each token's text, log probability and entropy.
+"""Reading the replies of an OpenAI-style server: each token's text, its log probability and its alternatives.
 
 | reply | its tokens |
 |---|---|
@@ -37,7 +37,8 @@ class Answer:
     n_alternatives: int
     texts: list[TokenText]
     log_prob: list[float]
-    entropy: list[float]
+    outcomes: list[list[float]]
+    """The probabilities of the listed tokens, and last that of all others together."""
     truncated: bool | None
 
 
@@ -127,7 +128,7 @@ def _read_answer(model: str, limit: int | None, tokens: list[Any], text: str | N
     tops = [_get(token, "top_logprobs") or [] for token in tokens]
     most_listed = max(map(len, tops))
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    texts, log_probs, entropies = [], [], []
+    texts, log_probs, outcomes = [], [], []
     for position, (token, top) in enumerate(zip(tokens, tops, strict=True)):
         log_prob, data = _get(token, "logprob"), _bytes_of(token)
         if log_prob is None or not log_prob < 1e-3:
@@ -137,17 +138,17 @@ def _read_answer(model: str, limit: int | None, tokens: list[Any], text: str | N
                 f"token {position} has a logprob of 0 and no alternatives, which is how a server reports a drafted "
                 "token that it has not scored. Turn off speculative decoding."
             )
-        log_prob, entropy = _token_scores(log_prob, top, limit)
+        log_prob, probabilities = _read_probabilities(log_prob, top, limit)
         if top and data and _continues_character(_get(top[0], "bytes")) and not _continues_character(data):
-            log_prob = entropy = math.nan  # the bytes are of a whole character, but the numbers of its last token
+            log_prob = math.nan  # the bytes are of a whole character, but the numbers of its last token
         is_last = position == len(tokens) - 1
         texts.append((decoder.decode(data, is_last), bool(decoder.getstate()[0])))
         log_probs.append(log_prob)
-        entropies.append(entropy)
+        outcomes.append(probabilities)
     if truncated and text == "":  # it was cut off in its reasoning, so there is no answer to trust
-        log_probs = entropies = [math.nan] * len(tokens)
+        log_probs = [math.nan] * len(tokens)
     n_alternatives = most_listed if limit is None else limit
-    return Answer(model, n_alternatives, _within_message(texts, text), log_probs, entropies, truncated)
+    return Answer(model, n_alternatives, _within_message(texts, text), log_probs, outcomes, truncated)
 
 
 def _bytes_of(token: Any) -> bytes:
@@ -163,8 +164,8 @@ def _continues_character(data: Any) -> bool:
     return bool(data) and 0x80 <= data[0] < 0xC0
 
 
-def _token_scores(log_prob: float, top: list[Any], limit: int | None) -> tuple[float, float]:
-    """Return a token's log probability, and the entropy with all unlisted tokens as one outcome: a lower bound."""
+def _read_probabilities(log_prob: float, top: list[Any], limit: int | None) -> tuple[float, list[float]]:
+    """Return a token's log probability, and the probabilities at its position, with all unlisted tokens as one."""
     values = (_get(alternative, "logprob") for alternative in top)
     listed = sorted((value for value in values if value is not None and value > _UNLISTED), reverse=True)[:limit]
     outcomes = [math.exp(min(value, 0)) for value in listed]
@@ -172,8 +173,7 @@ def _token_scores(log_prob: float, top: list[Any], limit: int | None) -> tuple[f
         log_prob = math.log(min(_MAX_UNLISTED, max(1 - sum(outcomes), _ROUNDING), *outcomes))
     elif not listed or log_prob < listed[-1]:
         outcomes.append(math.exp(min(log_prob, 0)))
-    outcomes.append(1 - sum(outcomes))
-    return min(max(log_prob, _MIN_LOG_PROB), 0), -sum(p * math.log(p) for p in outcomes if p > 0)
+    return min(max(log_prob, _MIN_LOG_PROB), 0), [*outcomes, max(1 - sum(outcomes), 0)]
 
 
 def _within_message(texts: list[TokenText], message: str | None) -> list[TokenText]:
@@ -182,8 +182,10 @@ def _within_message(texts: list[TokenText], message: str | None) -> list[TokenTe
     if message is None or message == spelled:
         return texts
     if message not in spelled:
-        warn("A reply's tokens do not spell its message. Its scores, text and fields are those of the listed tokens.")
-        return texts
+        raise DataError(
+            "its tokens do not spell its message, so their scores would be those of another text. Leave it out, and "
+            "check that nothing edits the message or drops tokens."
+        )
     start = 0 if spelled.startswith(message) else spelled.rindex(message)  # counted from the current token
     trimmed = []
     for text, is_partial in texts:

@@ -146,11 +146,6 @@ def test_a_filtered_reply_is_truncated():
     assert read([chat(tokens, "a", "content_filter"), filtered]).truncated.tolist() == [True, True]
 
 
-def test_tokens_that_do_not_spell_the_message_get_a_warning():
-    with pytest.warns(CapsaWarning, match="do not spell"):
-        assert read(chat([token("a", 0.5)], "a and more")).text() == ["a"]
-
-
 def test_text_stays_text():
     shown = read(chat([token("<script>\x1b[2J", 0.5)])).highlight()
     assert "<script>" not in shown.html and "\x1b[2J" not in repr(shown)
@@ -166,6 +161,7 @@ def test_text_stays_text():
         (completion("a", ["a"], [-1.0], None, reason=None), "stream"),
         ([ChatCompletionChunk.model_validate(chunk) for chunk in LLAMA_CPP["stream"]], "stream"),
         (chat([token("a", 0.5, [0.5]), token("b", 1.0)]), "speculative"),
+        (chat([token("a", 0.5)], "a and more"), "Reply 0 .* do not spell"),
         (chat([token("a", 2.0)]), "has the logprob 0.69"),
         (chat([{"logprob": -1.0}]), "cannot be read"),
         ({"error": {"message": "busy"}}, "no choices"),
