@@ -120,7 +120,7 @@ class Mark(NamedTuple):
     def require_score(self, plot: str, scores: Collection[str]) -> None:
         if self.score not in scores:
             raise OptionError(
-                f"The threshold of this {self.rule} is on {self.score or 'a score of its own'}, but {plot} shows "
+                f"The threshold of this {self.rule} is on {self.score or 'a score without a name'}, but {plot} shows "
                 f"{' and '.join(scores)}. {_PLOT_ADVICE[self.decision]}"
             )
 

@@ -405,6 +405,8 @@ class Report(Mapping[str, dict[str, float]]):
             ax: the axes to draw on. `None` makes new ones.
         """
         check_choice("metric", metric, self._metrics)
+        if untimed := [name for name, row in self.items() if "seconds_per_row" not in row]:
+            raise DataError(f"The plot's x axis is seconds_per_row, which {untimed[0]!r} lacks. Add it to that row.")
         ax = axes_or_new(ax)
         handles = {}
         colours: list[str] = []

@@ -75,7 +75,8 @@ def explain(
             f"explain shows the signals behind novelty, and this {estimator.name} has none. Use capsa_like.wrap or "
             "NoveltyWrapper."
         )
-    fit, parts = estimator.required_fit(), list[Tensor]()
+    fit = estimator.required_fit()
+    parts = []
     with torch.no_grad():
         batches = estimator.read_unlabelled(data, "data", batch_size, collate_fn)
         arguments = tensors_by_name(estimator.method.models[0], batches.preview()[0].inputs)
@@ -83,9 +84,8 @@ def explain(
         names = _unique(_signal_names(fit, arguments, frames))
         for batch in batches:
             with estimator.call_context(batch.inputs) as fit:
-                parts += [
-                    _surprisals(layers, fit).cpu() for layers in PlainPass.of(estimator.method, fit)(batch.inputs)
-                ]
+                for layers in PlainPass.of(estimator.method, fit)(batch.inputs):
+                    parts.append(_surprisals(layers, fit).cpu())
     estimator.current_fit()  # a call on an accelerator learns of an unrecorded change one call late
     return dict(zip(names, torch.cat(parts).T.contiguous(), strict=True))
 
@@ -149,8 +149,12 @@ def _take_frame_names(frames: list[Any], argument: Tensor, training_columns: lis
 
 def _unique(names: list[str]) -> list[str]:
     """Add a number to each name that has come before, without taking one that comes later."""
-    given, result = set(names), dict[str, None]()
+    given = set(names)
+    labels: dict[str, None] = {}  # an ordered set
     for name in names:
-        numbered = (label for number in itertools.count(2) if (label := f"{name} ({number})") not in given)
-        result[next(label for label in itertools.chain([name], numbered) if label not in result)] = None
-    return list(result)
+        label, number = name, 1
+        while label in labels or (number > 1 and label in given):
+            number += 1
+            label = f"{name} ({number})"
+        labels[label] = None
+    return list(labels)

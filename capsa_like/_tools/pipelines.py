@@ -8,7 +8,7 @@ import copy
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from .._errors import ModelError, OptionError, check_choice, import_extra
 from .._kernel.decomposition import Family
@@ -22,7 +22,13 @@ PipelineTask = Literal[
 Record = dict[str, Any]
 
 _ACTIVATIONS = {Family.CATEGORICAL: "softmax", Family.BERNOULLI: "sigmoid", Family.MOMENTS: "none"}
-_CLASS_PREFIXES = dict(zip(get_args(PipelineTask), ["Text", "Text", "Token", "Token", "Image"], strict=True))
+_CLASS_PREFIXES = {
+    "text-classification": "Text",
+    "sentiment-analysis": "Text",
+    "token-classification": "Token",
+    "ner": "Token",
+    "image-classification": "Image",
+}
 _RESULT_KEY = "uncertainty"
 
 

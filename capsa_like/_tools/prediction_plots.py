@@ -1,5 +1,6 @@
 """Plots of uncertainty over the inputs: bands along one variable, and a map over an image."""
 
+from datetime import date
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
@@ -59,10 +60,10 @@ def plot_bands(
     Gaussian, and says how unsure the prediction itself is.
 
     Args:
-        x: one number for each row of `out`, in any order. With `row`, one for each step.
+        x: one number or date for each row of `out`, in any order. With `row`, one for each step.
         out: a wrapper's result for a regression.
         targets: those rows' targets. They are drawn, and the legend has the share that is inside the outer band.
-        train: the training points to draw, as `(x, targets)`, with one number of `x` for each.
+        train: the training points to draw, as `(x, targets)`, with one value of `x` for each.
         level: the chance that each interval stands for.
         output: which of a row's outputs to draw, if it has several. With `row`, which of a step's.
         ax: the axes to draw on. `None` makes new ones.
@@ -100,7 +101,7 @@ def plot_bands(
     if len(x) != n_points:
         points = "rows (for the steps of a forecast, pass row)" if row is None else "steps"
         raise DataError(f"x needs one number for each of {n_points} {points}, but has {len(x)}.")
-    output, order = _check_index("output", output, n_outputs), x.argsort()
+    output, order = _check_index("output", output, n_outputs), torch.from_numpy(x.argsort())
     tail = (1 - check_fraction("level", level)) / 2
     if mark := mark_of(rule, out):
         mark.require_decision("plot_bands", "sets")
@@ -123,7 +124,9 @@ def plot_bands(
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise WrongTypeError(f"{name} must be a pair, (x, targets), but it is a {type(pair).__name__}.")
         at = _check_coordinates(pair[0], f"{name}[0]")
-        return at.numpy(), target_column(pair[1], len(at), f"The targets of {name}").numpy()
+        if _are_dates(at) != _are_dates(x):
+            raise DataError(f"x and {name}[0] share an axis, so both must be dates, or both numbers.")
+        return at, target_column(pair[1], len(at), f"The targets of {name}").numpy()
 
     observed = None
     if targets is not None:
@@ -141,7 +144,8 @@ def plot_bands(
 
     has_quantiles = likelihood.has_distribution and result.residual_shape != UNKNOWN_SHAPE
     outer = result.quantile([tail, 1 - tail]).unbind(-1) if has_quantiles else gaussian_band(result.total)
-    x, (lower, upper), inner = x[order].numpy(), map(curve, outer), map(curve, gaussian_band(result.epistemic))
+    lower, upper = map(curve, outer)
+    x, inner = x[order.numpy()], map(curve, gaussian_band(result.epistemic))
 
     ax = axes_or_new(ax)
     colour = free_colour(ax, result.method)
@@ -159,14 +163,26 @@ def plot_bands(
     if mark and rule is not None:
         for bound, label in zip(rule(out), (mark.rule, None), strict=True):
             ax.plot(x, curve(bound), color=colour, linestyle="-.", linewidth=1.2, label=label)
+    if _are_dates(x):  # whose default labels overlap
+        formatter = import_extra("matplotlib.dates", "eval").ConciseDateFormatter
+        ax.xaxis.set_major_formatter(formatter(ax.xaxis.get_major_locator(), tz=ax.xaxis.get_units()))
     return label_axes(ax, "x" if row is None else "step", "target")
 
 
-def _check_coordinates(x: Any, name: str) -> Tensor:
-    x = to_tensor(x, f"The values of {name}").to("cpu", torch.float64)
-    if not x.ndim or not x.numel() or x.numel() != len(x):
-        raise DataError(f"{name} needs one number for each row or step, but has shape {tuple(x.shape)}.")
+def _check_coordinates(x: Any, name: str) -> np.ndarray:
+    """Return one number or date for each point."""
+    x = np.asarray(x) if _are_dates(x) else to_tensor(x, f"The values of {name}").to("cpu", torch.float64).numpy()
+    if not x.ndim or not x.size or x.size != len(x):
+        raise DataError(f"{name} needs one number for each row or step, but has shape {x.shape}.")
     return x.flatten()
+
+
+def _are_dates(values: Any) -> bool:
+    """Whether these are the dates or times of Python, NumPy or a data frame."""
+    try:
+        return isinstance(np.asarray(values).flat[0], date | np.datetime64)
+    except (TypeError, ValueError, RuntimeError, IndexError):  # such as a tensor that NumPy cannot view
+        return False
 
 
 def _check_index(name: str, value: int | None, count: int) -> int:
@@ -223,7 +239,9 @@ def plot_map(
     References:
         Kendall and Gal (2017), What Uncertainties Do We Need in Bayesian Deep Learning for Computer Vision?
     """
-    out = with_row_axis(out) if isinstance(out, UncertaintyOutput) else on_host(out)  # which refuses any other type
+    if not isinstance(out, UncertaintyOutput):
+        on_host(out)  # raises, and says what to pass
+    out = with_row_axis(out)
     if out.total.ndim not in ((3,) if is_categorical(out) else (3, 4)) or not out.total.numel():
         raise DataError(
             f"A map needs a value for each pixel, (rows, H, W), but out.total has shape {tuple(out.total.shape)}. "

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._core.labelled import Labelled, on_host, require_finite_scores, require_means, row_scores
 from .._errors import DataError, OptionError, WrongTypeError, check_integer
 from .._kernel.output import UncertaintyOutput
+from .._likelihoods.likelihood import likelihood_of
 from .canvas import (
     OOD_COLOUR,
     TOP_PROBABILITY,
@@ -195,7 +196,8 @@ def plot_histograms(
     Args:
         out: a wrapper's result on in-distribution rows.
         unfamiliar: the same wrapper's result on out-of-distribution rows. `None` draws `out` alone.
-        score: a field such as "total" or "novelty", or a component. `None` takes the rule's, or else "epistemic".
+        score: a field such as "total" or "novelty", or a component. `None` takes the rule's, or else "epistemic",
+            or "novelty" for embeddings.
         ax: the axes to draw on. `None` makes new ones.
         rule: a fitted `NoveltyRule` or `AbstentionRule` whose threshold is on that score. The threshold is drawn.
 
@@ -213,14 +215,14 @@ def plot_histograms(
         Hendrycks and Gimpel (2017), A Baseline for Detecting Misclassified and Out-of-Distribution Examples in Neural
         Networks.
     """
-    results, mark = _check_results(out, unfamiliar), mark_of(rule, out)
+    default = "novelty" if likelihood_of(on_host(out)).is_embedding else "epistemic"
+    mark = mark_of(rule, out)
     if score is None:
-        score = mark.score if mark and mark.score and mark.score != TOP_PROBABILITY else "epistemic"
-    for name, result in results.items():
-        require_finite_scores(result, name, score)
+        score = mark.score if mark and mark.score and mark.score != TOP_PROBABILITY else default
+    results = _check_results(out, unfamiliar, score)
     if mark:
         mark.require_score("plot_histograms", [score])
-    scores = [row_scores(result, score) for result in results.values()]
+    scores = [row_scores(result, score) for result in results]
     pooled = torch.cat(scores)
     positive = pooled[pooled > 0]
     # The lowest hundredth can span hundreds of decades, so it is drawn in the first bin.
@@ -272,7 +274,7 @@ def plot_decomposition(
         Depeweg, Hernández-Lobato, Doshi-Velez and Udluft (2018), Decomposition of Uncertainty in Bayesian Deep Learning
         for Efficient and Risk-sensitive Learning.
     """
-    results = _check_results(out, unfamiliar).values()
+    results = _check_results(out, unfamiliar, "total")
     if mark := mark_of(rule, out):
         mark.require_score("plot_decomposition", _DECOMPOSITION_AXES)
     aleatoric = [row_scores(result, "aleatoric") for result in results]
@@ -331,13 +333,11 @@ def plot_explanation(
     return label_axes(ax, f"−log tail chance, {subject}", "")
 
 
-def _check_results(out: UncertaintyOutput, unfamiliar: UncertaintyOutput | None) -> dict[str, UncertaintyOutput]:
-    """Return the in-distribution result and any OOD one on the CPU, keyed by the name of their argument."""
-    results = {"out": on_host(out)}
-    require_finite_scores(results["out"])
-    if unfamiliar is not None:
-        results["unfamiliar"] = check_ood_result(unfamiliar, out)
-    return results
+def _check_results(out: UncertaintyOutput, unfamiliar: UncertaintyOutput | None, score: str) -> list[UncertaintyOutput]:
+    """Return the in-distribution result and any OOD one on the CPU, if this score is finite in all their rows."""
+    result = on_host(out)
+    require_finite_scores(result, "out", score)
+    return [result] if unfamiliar is None else [result, check_ood_result(unfamiliar, out, score)]
 
 
 def _group_styles(ax: "Axes", out: UncertaintyOutput, scores: list[Tensor], auroc_name: str) -> list[dict[str, Any]]:
@@ -345,5 +345,5 @@ def _group_styles(ax: "Axes", out: UncertaintyOutput, scores: list[Tensor], auro
     colour = free_colour(ax, out.method)
     if len(scores) == 1:
         return [{"color": colour}]
-    ood_label = f"unfamiliar: {auroc_name} {auroc(*scores):.3f}"
-    return [{"color": colour, "label": "familiar"}, {"color": OOD_COLOUR, "label": ood_label}]
+    ood_label = f"out-of-distribution: {auroc_name} {auroc(*scores):.3f}"
+    return [{"color": colour, "label": "in-distribution"}, {"color": OOD_COLOUR, "label": ood_label}]

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from matplotlib.colors import to_hex
@@ -157,10 +158,29 @@ def test_histograms_and_the_scatter_show_every_row_and_the_auroc():
         roc_auc_score([0] * 300 + [1] * 300, array(torch.cat(pair)))
         for pair in ((out.total, other.total), (out.epistemic, other.epistemic))
     )
-    assert legend(cl.plot_histograms(out, other, score="total")) == ["familiar", f"unfamiliar: AUROC {total:.3f}"]
+    ax = cl.plot_histograms(out, other, score="total")
+    assert legend(ax) == ["in-distribution", f"out-of-distribution: AUROC {total:.3f}"]
     ax = cl.plot_decomposition(out, other)
-    assert legend(ax) == ["familiar", f"unfamiliar: AUROC of epistemic {epistemic:.3f}"]
+    assert legend(ax) == ["in-distribution", f"out-of-distribution: AUROC of epistemic {epistemic:.3f}"]
     assert np.array_equal(ax.collections[0].get_offsets(), array(torch.stack([out.aleatoric, out.epistemic], 1)))
+
+
+def test_histograms_show_the_novelty_of_embeddings():
+    wrapped = cl.NoveltyWrapper(nn.Linear(3, 4), task="embedding").fit(torch.randn(200, 3))
+    out, other = wrapped(torch.randn(50, 3)), wrapped(2 * torch.randn(50, 3))
+    expected = roc_auc_score([0] * 50 + [1] * 50, array(torch.cat([out.novelty, other.novelty])))
+    for options in ({}, {"score": "novelty"}):
+        assert legend(cl.plot_histograms(out, other, **options))[1].endswith(f"AUROC {expected:.3f}")
+
+
+def test_bands_take_dates():
+    (out, y), days = regressed(20, 1), pd.date_range("2024-03-01", periods=20)[::-1]
+    for x in (days, days.to_numpy(), pd.Series(days.tz_localize("Asia/Tokyo")), list(days.date)):
+        line = cl.plot_bands(x, out, y, history=(x, y)).lines[0]
+        assert list(line.get_xdata()) == sorted(x)
+        assert np.array_equal(line.get_ydata(), array(out.prediction[:, 0].flip(0)))
+    with pytest.raises(CapsaError, match="both must be dates"):
+        cl.plot_bands(days, out, history=(range(20), y))
 
 
 def test_bands_are_the_intervals_of_total_and_epistemic_with_the_points_and_a_rule():

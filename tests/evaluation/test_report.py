@@ -117,6 +117,7 @@ def test_mistakes():
         (lambda: compare(one, (x, y), metrics={"nll": lambda out, y: 1}), "already"),
         (lambda: compare(one, (x, y), metrics={"mine": lambda out, y: out.total}), "one number"),
         (lambda: compare(one, (x, y)).to_latex(["nl"]), "'nll'"),
+        (lambda: Report({"mine": {"nll": 1.0}}).plot(), "seconds_per_row, which 'mine' lacks"),
     ]:
         with pytest.raises(CapsaError, match=message):
             call()
