@@ -89,7 +89,8 @@ def shaped_like(y: Any, prediction: Tensor) -> Tensor:
     except (TypeError, ValueError) as error:
         raise DataError(f"y must hold numbers, but this {type(y).__name__} does not.") from error
     values, shape = values.to(prediction), prediction.shape
-    if values.squeeze().shape == prediction.squeeze().shape:
+    is_shared_by_rows = values.ndim >= len(shape) > 0 and len(values) != shape[0]  # such as a grid, (1, values)
+    if values.squeeze().shape == prediction.squeeze().shape and not is_shared_by_rows:
         return values.reshape(shape)
     broadcasts = all(size in (1, full) for size, full in zip(values.shape, shape, strict=False))
     if broadcasts and values.ndim in (0, len(shape), len(shape) + 1):

@@ -137,7 +137,7 @@ class UncertaintyOutput:
         return "variance" if self.measure == "variance" else getattr(likelihood, "unit", "values")
 
     def span(self, start: Any, end: Any, *, score: Literal["nll", "total", "aleatoric", "epistemic"] = "nll") -> Tensor:
-        """One number a row for the tokens `start:end`. Higher is less to be trusted.
+        """The uncertainty of the tokens `start:end`, as one number for each row. Higher is less certain.
 
         Args:
             start: the position of the first token, or one for each row. A result of one row takes any number.
@@ -194,9 +194,8 @@ class UncertaintyOutput:
             args: those of `Tensor.to`, such as a device or a dtype.
             kwargs: its keyword arguments.
         """
-        moved = map_fields(lambda tensor: tensor.to(*args, **kwargs), self)
-        extras = {name: values.to(*args, **kwargs) for name, values in self.extras.items()}
-        return with_fields(moved, mask=None if self.mask is None else self.mask.to(moved.total.device), extras=extras)
+        moved = map_values(lambda tensor: tensor.to(*args, **kwargs), self)
+        return with_fields(moved, mask=None if self.mask is None else self.mask.to(moved.total.device))
 
     def cpu(self) -> "UncertaintyOutput":
         """The result on the CPU."""
@@ -204,14 +203,12 @@ class UncertaintyOutput:
 
     def detach(self) -> "UncertaintyOutput":
         """The result without its gradients."""
-        extras = {name: values.detach() for name, values in self.extras.items()}
-        return with_fields(map_fields(Tensor.detach, self), extras=extras)
+        return map_values(Tensor.detach, self)
 
     def numpy(self) -> UncertaintyArrays:
         """The same fields as NumPy arrays, from any device."""
-        arrays = tree_map_only(
-            Tensor, to_numpy, {name: getattr(self, name) for name in (*_MAPPED_FIELDS, "novelty", "mask")}
-        )
+        tensors = {name: getattr(self, name) for name in (*_MAPPED_FIELDS, "novelty", "mask")}
+        arrays = tree_map_only(Tensor, to_numpy, tensors)
         measure = "variance" if self.unit == "variance" else self.measure
         return UncertaintyArrays(**arrays, task=self.task, method=self.method, measure=measure)
 
@@ -263,6 +260,9 @@ class UncertaintyOutput:
             raise WrongTypeError(f"An UncertaintyOutput is indexed by row. Read a field as in out.{rows}.")
         if isinstance(rows, tuple) and len(rows) != 1:
             raise WrongTypeError(f"Only rows can be indexed, but the index has {len(rows)} axes. {_NOT_A_TENSOR}")
+        if hasattr(rows, "iloc"):  # a pandas series, which torch would read by its labels
+            require_same_order("The result and the series that selects its rows", self.index, rows.index)
+            rows = rows.to_numpy(copy=True)
         selected = map_fields(lambda tensor: tensor[rows], self)
         lost_axes = self.total.ndim - selected.total.ndim
         by_mask = getattr(rows, "ndim", 0) > 0  # a mask over tokens removes an axis too, but leaves rows
@@ -349,6 +349,12 @@ def map_fields(function: Callable[..., Tensor], *outputs: UncertaintyOutput) -> 
     return mapped
 
 
+def map_values(function: Callable[[Tensor], Tensor], out: UncertaintyOutput) -> UncertaintyOutput:
+    """Apply `function` to every tensor of a result but its mask."""
+    extras = {name: function(values) for name, values in out.extras.items()}
+    return with_fields(map_fields(function, out), extras=extras)
+
+
 def concatenate(outputs: Sequence[UncertaintyOutput]) -> UncertaintyOutput:
     """Join outputs along their rows."""
     if len(outputs) == 1:
@@ -416,8 +422,8 @@ def to_trainer_dict(out: UncertaintyOutput) -> dict[str, Any]:
 
 
 def _optional_children(out: UncertaintyOutput) -> list[str]:
-    present = {"mask": out.mask is not None, "extras": bool(out.extras)}
-    return [name for name in present if present[name]]
+    names = [] if out.mask is None else ["mask"]
+    return [*names, "extras"] if out.extras else names
 
 
 def _child_names(out: UncertaintyOutput) -> list[str]:

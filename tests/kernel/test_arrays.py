@@ -1,15 +1,17 @@
 """A result as arrays, as JSON, as a frame and in a file."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hugging_face import bert, encoding
 from problems import FIELDS, assert_same, problem
 from transformers import BertForTokenClassification
 
-from capsa_like import LaplaceWrapper, cat, decompose, wrap
+from capsa_like import CapsaError, LaplaceWrapper, cat, decompose, wrap
 
 
 @pytest.fixture
@@ -42,6 +44,14 @@ def test_a_call_that_was_meant_for_predict_says_so(out):
             call()
     with pytest.raises(TypeError, match="one row"):
         len(out[0])
+
+
+def test_a_pandas_mask_selects_rows_in_the_results_order():
+    mask = pd.Series([True, False, False, True], index=[13, 11, 10, 12])
+    out = replace(decompose(torch.arange(4.0)[None], task="regression"), index=mask.index)
+    assert out[mask].prediction.tolist() == [0, 3] and out[mask].index.tolist() == [13, 12]
+    with pytest.raises(CapsaError, match="different orders"):
+        out[mask.sort_index()]
 
 
 def test_what_json_lacks_is_none():

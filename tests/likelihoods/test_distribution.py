@@ -133,6 +133,14 @@ def test_a_frame_gets_quantiles_under_its_index():
     assert frame.loc["b", "quantile_0.95_1"] == out.quantile(0.95)[1, 1].item()
 
 
+@pytest.mark.parametrize("shape", [(3,), (3, 1)])
+def test_a_grid_with_as_many_values_as_rows_is_shared_by_all_rows(shape):
+    means, grid = torch.tensor([0.0, 1.0, 2.0]), torch.tensor([-1.0, 0.5, 3.0])
+    out = cl.decompose(means.view(1, *shape), task="regression", variance=1.0)
+    expected = stats.norm.cdf(grid[None] - means[:, None]).reshape(*shape, 3)
+    assert out.cdf(grid.view(*[1] * len(shape), 3)).numpy() == pytest.approx(expected, abs=1e-6)
+
+
 def test_y_lines_up_with_the_rows_and_nan_stays_nan():
     means = torch.tensor([0.0, 1.0, torch.nan])
     for shape in ((3,), (3, 1)):
