@@ -88,9 +88,7 @@ class EigenCovariance:
             weighted = p * p * variances
             return torch.addcmul(weighted.sum(1, keepdim=True) - weighted, variances, (1 - p).square())
         covariance, exact = self.to_float64(), p.double()
-        exact = exact / exact.sum(1, keepdim=True)
-        cross = covariance.times(exact)
-        return (covariance.variances().sub(cross, alpha=2) + (exact * cross).sum(1, keepdim=True)).to(p.dtype)
+        return variances_against(covariance, covariance.variances(), exact / exact.sum(1, keepdim=True)).to(p.dtype)
 
     def root(self) -> Tensor:
         if self.basis is None:
@@ -143,6 +141,12 @@ class DenseCovariance:
 
     def to_float64(self) -> Covariance:
         return DenseCovariance(self.factor.double())
+
+
+def variances_against(covariance: Covariance, diagonal: Tensor, weights: Tensor) -> Tensor:
+    """Return Var(zₖ − w·z) = Vₖₖ − 2 (V w)ₖ + wᵀ V w, (P, C), given diag V and the weights w, both (P, C)."""
+    cross = covariance.times(weights)
+    return diagonal.sub(cross, alpha=2).add_((weights * cross).sum(1, keepdim=True))
 
 
 def safe_sqrt(variance: Tensor) -> Tensor:

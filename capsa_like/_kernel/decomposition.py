@@ -370,6 +370,6 @@ def at_chosen_tokens(out: UncertaintyOutput, tokens: Tensor) -> UncertaintyOutpu
 
 
 def pad_tokens(out: UncertaintyOutput, mask: Tensor) -> UncertaintyOutput:
-    """Scatter a flat result into the real tokens of `mask` (rows, tokens). Padding has probability 1, and else 0."""
+    """Scatter a flat result into the real tokens of `mask` (rows, tokens). Padding gets 0, and probability 1."""
     padded = map_fields(lambda field: field.new_zeros(mask.shape).masked_scatter(mask, field), out)
     return with_fields(padded, prediction=padded.prediction.masked_fill(~mask, 1), mask=mask)

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from .._runtime import budgets
 from .._runtime.torch_private import can_branch_cheaply
-from .covariance import Covariance, safe_sqrt
+from .covariance import Covariance, safe_sqrt, variances_against
 from .decomposition import LOG_ZERO, Family, categorical_output, class_first_output, from_draws, kl_terms
 from .layout import in_chunks
 from .output import UncertaintyOutput, map_fields
@@ -118,10 +118,6 @@ def _one_against_rest(mean: Tensor, covariance: Covariance) -> tuple[Tensor, Ten
     diagonal, top = covariance.variances(), mean.argmax(1, keepdim=True)
     logits = mean.to(diagonal.dtype).clamp(min=LOG_ZERO)
 
-    def variance_against(mixture: Tensor) -> Tensor:  # Var(zₖ − mixture·z)
-        cross = covariance.times(mixture)
-        return diagonal.sub(cross, alpha=2).add_((mixture * cross).sum(1, keepdim=True))
-
     # Dividing by 1 − pₖ is safe for all but the top class, which gets the others' softmax directly.
     others = logits.scatter(1, top, -math.inf)
     log_shares = others.log_softmax(1)
@@ -130,8 +126,8 @@ def _one_against_rest(mean: Tensor, covariance: Covariance) -> tuple[Tensor, Ten
     p = shares * torch.sigmoid(-top_odds)
     rest = 1 - p
     odds = (log_shares + F.logsigmoid(-top_odds)).sub_(rest.log()).scatter_(1, top, top_odds)
-    variance = variance_against(p.scatter(1, top, top_odds.sigmoid())) / (rest * rest)
-    variance = variance.scatter_(1, top, variance_against(shares).gather(1, top))
+    variance = variances_against(covariance, diagonal, p.scatter(1, top, top_odds.sigmoid())) / (rest * rest)
+    variance = variance.scatter_(1, top, variances_against(covariance, diagonal, shares).gather(1, top))
     return odds.to(mean.dtype), variance.to(mean.dtype), top
 
 
@@ -150,7 +146,7 @@ def _integrate_common_classes(odds: Tensor, variance: Tensor, top: Tensor) -> _M
     rows, classes = (log_error > _RARE_LOG_ERROR).scatter_(1, top, True).nonzero(as_tuple=True)
     slots = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows.contiguous(), rows.contiguous())
 
-    def pack(values: Tensor, padding: float) -> Tensor:  # to (the most common classes in any position, P)
+    def pack(values: Tensor, padding: float) -> Tensor:  # to (K, P), for the most common classes K that a position has
         return values.new_full((int(slots.max()) + 1, len(odds)), padding).index_put_((slots, rows), values)
 
     log_mean = odds.add(variance, alpha=0.5).index_put_((rows, classes), odds.new_tensor(LOG_ZERO))

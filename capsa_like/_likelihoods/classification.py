@@ -20,7 +20,7 @@ from .criteria import LossSpec, criterion
 from .likelihood import IGNORED, Likelihood
 from .loss import Loss, RankOneHessian
 
-MIN_ROWS_TO_DETECT = 32  # from which probabilities can be told from logits by their values
+MIN_ROWS_TO_DETECT = 32  # with fewer rows, probabilities cannot be told from logits by their values
 
 
 class Labels(Likelihood, abstract=True):
@@ -119,11 +119,11 @@ class Categorical(Labels):
 
     def check_fit(self, outputs: Tensor, targets: Tensor, variance: Tensor | None, *, guessed: bool, raw: bool) -> None:
         super().check_fit(outputs, targets, variance, guessed=guessed, raw=raw)
-        seen, classes = int((targets > 0).any(0).sum()), targets.shape[1]
-        few = len(targets) > 10 * classes and seen < classes / 2
-        if few and _brier(self.mean(outputs), targets) > _brier(targets.nanmean(0), targets):
+        n_used, classes = int((targets > 0).any(0).sum()), targets.shape[1]
+        most_are_unused = len(targets) > 10 * classes and n_used < classes / 2
+        if most_are_unused and _brier(self.mean(outputs), targets) > _brier(targets.nanmean(0), targets):
             warn(
-                f"The model has {classes} outputs, the labels use {seen}, and it predicts them worse than a "
+                f"The model has {classes} outputs, the labels use {n_used}, and it predicts them worse than a "
                 "constant. If these outputs are not its logits, pick those with output_fn."
             )
 
@@ -159,14 +159,14 @@ class Categorical(Labels):
     def layout_of(self, out: UncertaintyOutput) -> Layout:
         """Find the axis that `total` lacks. If several are as long, take the one along which the result sums to 1."""
         layouts = [Layout(tuple(out.prediction.shape), -axis) for axis in range(1, out.prediction.ndim)]
-        fitting = [layout for layout in layouts if layout.positions == out.total.shape]
-        if not fitting:
+        candidates = [layout for layout in layouts if layout.positions == out.total.shape]
+        if not candidates:
             raise DataError(
                 "This result has only the chosen tokens' probabilities, as gen.tokens does. Pass the whole of gen."
             )
-        if len(fitting) == 1:
-            return fitting[0]
-        return min(fitting, key=lambda layout: float((out.prediction.sum(layout.axis) - 1).abs().nansum()))
+        if len(candidates) == 1:
+            return candidates[0]
+        return min(candidates, key=lambda layout: float((out.prediction.sum(layout.axis) - 1).abs().nansum()))
 
     def span(self, out: UncertaintyOutput, start: Any, end: Any, score: str) -> Tensor:
         if out.total.ndim != 2:
@@ -302,7 +302,7 @@ class WeightedCrossEntropy(Loss):
 
 
 class WeightedBinaryCrossEntropy(Loss):
-    """−weight (pos_weight · y log σ(z) + (1 − y) log σ(−z))"""
+    """The loss −weight (pos_weight · y log σ(z) + (1 − y) log σ(−z))."""
 
     scale_is_arbitrary = True
 

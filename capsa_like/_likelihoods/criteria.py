@@ -24,7 +24,7 @@ from .._runtime.torch_private import tree_map_only
 from .likelihood import Likelihood, likelihood_named
 from .loss import DenseHessian, Loss, OutputHessian, RankOneHessian, derivative, orthogonal_to
 
-_PROBED_CLASSES = 4  # whose second derivative `_trace_ratio` takes exactly
+_PROBED_CLASSES = 4  # `_trace_ratio` takes the exact second derivative of this many classes
 _COUPLING_ADVICE = (
     "A loss that joins positions, as Dice does, cannot be honoured: pass only its other terms, or train members with "
     "train_fn."
@@ -167,14 +167,9 @@ class FunctionLoss(Loss):
         self._categorical = likelihood.family is Family.CATEGORICAL
         self._independence_checked = False
 
-    def value(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> Tensor:
-        return self._sum(self._terms(outputs, targets), noise)
-
     def value_and_gradient(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():
-            terms = self._terms(leaf := outputs.detach().requires_grad_(), targets)
-            gradient = derivative(terms, leaf)
-        return self._sum(terms.detach(), noise), _checked_finite(gradient) / noise
+        value, gradient = super().value_and_gradient(outputs, targets, noise)
+        return value, _checked_finite(gradient)
 
     def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> OutputHessian:
         with torch.enable_grad():
@@ -235,7 +230,7 @@ def _root_among_contrasts(gradient: Tensor, outputs: Tensor) -> Tensor:
     eye = torch.eye(classes - 1, dtype=outputs.dtype, device=outputs.device)
     contrasts = orthogonal_to(outputs.new_full((classes,), classes**-0.5), eye)
     hessians = _checked_finite(torch.stack([derivative(gradient * u, outputs) @ contrasts.T for u in contrasts], 1))
-    root, failed = torch.linalg.cholesky_ex(hessians)  # which is far cheaper, and serves nearly every position
+    root, failed = torch.linalg.cholesky_ex(hessians)  # far cheaper than `eigh`, and it rarely fails
     values, vectors = torch.linalg.eigh(hessians[failed != 0])
     root[failed != 0] = vectors * values.clamp(min=0).sqrt()[:, None]
     return contrasts.T @ root

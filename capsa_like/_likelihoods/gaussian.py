@@ -237,13 +237,13 @@ def _log_link(z: Tensor, y: Tensor) -> str | None:
     if y.min() < 0:
         return None
     share = 0.75 if y.equal(y.round()) else 0.5  # a rate near 1 is no further from its log than from its counts
-    name = "exp" if F.mse_loss(z.exp(), y) <= F.mse_loss(z.expm1(), y) else "expm1"
-    if not _fits_better(getattr(z, name)(), z, y, share):
+    inverse = torch.exp if F.mse_loss(z.exp(), y) <= F.mse_loss(z.expm1(), y) else torch.expm1
+    if not _fits_better(inverse(z), z, y, share):
         return None
     return (
         "The outputs fit the targets as their logarithms, such as the log rates of Poisson counts. "
-        f'For those pass task="count". Otherwise pass output_fn=torch.{name}, or the targets\' logarithms if the model '
-        "was trained on those."
+        f'For those pass task="count". Otherwise pass output_fn=torch.{inverse.__name__}, or the targets\' logarithms '
+        "if the model was trained on those."
     )
 
 

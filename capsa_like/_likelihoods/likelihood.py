@@ -214,14 +214,14 @@ class Likelihood(Loss):
         return self
 
     def has_class_axis(self) -> bool:
+        """Whether one axis may list a position's outputs. If not, every element is a position."""
         return True
 
     def check_outputs(self, outputs: Tensor, *, from_logits: bool, activated: bool) -> None:
         """Raise if the model's outputs cannot be this task's. `activated` says that a softmax or sigmoid made them."""
         if not from_logits:
             raise OptionError(f"from_logits=False is for probabilities, but the task is {self.name!r}. Leave it out.")
-        mean = self.moments_under(outputs.double(), outputs if self.fits_noise or self.predicts_noise else None)[0]
-        linked = self.link(mean)
+        linked = self.link(self.mean(outputs.double()))
         if (torch.isfinite(linked) & ~torch.isclose(linked, outputs.double(), rtol=1e-3, atol=1e-3)).any():
             raise OptionError(f"{type(self).__name__}.link must give the outputs back from the mean of its moments.")
 
@@ -263,7 +263,7 @@ class Likelihood(Loss):
         return targets.nanmean(0), targets.nanmedian(0).values
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
-        """Score a flat result by its moments, (P, C), for want of a `distribution`. The first is a proper score."""
+        """Return named scores of a flat result, each (P, C). The first is a proper score: here the Gaussian NLL."""
         squared = (targets - out.prediction).square()
         nll = (squared / out.total + (2 * math.pi * out.total).log()) / 2
         return {"nll": nll, "coverage_95": (squared <= NormalDist().inv_cdf(0.975) ** 2 * out.total).to(nll.dtype)}

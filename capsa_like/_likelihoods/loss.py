@@ -1,8 +1,8 @@
 """What a model was trained to minimise, ℓ, with its gradient and its Hessian Λ = ∂²ℓ/∂z² in the model's outputs z.
 
 Λ is the middle of the generalised Gauss-Newton matrix Σ Jᵀ Λ J. Outputs are (..., P, C) and targets (P, C), for P
-positions with C outputs each. An output whose target is NaN adds nothing. `noise` broadcasts against the outputs and
-divides the loss: it is a regression's noise variance, and otherwise 1.
+positions with C outputs each. An output whose target is NaN adds nothing to ℓ or its gradient, but the caller must mask
+it in Λ. `noise` broadcasts against the outputs and divides the loss: it is a regression's noise variance, or else 1.
 """
 
 from dataclasses import dataclass
@@ -34,14 +34,14 @@ class Loss:
 
     def value(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> Tensor:
         """Return the loss of each position, (..., P)."""
-        return (self._terms(outputs, targets) / noise).sum(-1)
+        return self._sum(self._terms(outputs, targets), noise)
 
     def value_and_gradient(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss of each position, (..., P), and its gradient in the outputs, (..., P, C)."""
         with torch.enable_grad():
             terms = self._terms(leaf := outputs.detach().requires_grad_(), targets)
             gradient = derivative(terms, leaf)
-        return (terms.detach() / noise).sum(-1), gradient / noise
+        return self._sum(terms.detach(), noise), gradient / noise
 
     def hessian(self, outputs: Tensor, targets: Tensor, noise: Tensor) -> "OutputHessian":
         """Return Λ for outputs (P, C), with negative second derivatives set to 0."""
@@ -56,6 +56,9 @@ class Loss:
 
     def require_suited(self, layout: Layout) -> None:
         """Raise if the loss cannot apply to outputs of this shape."""
+
+    def _sum(self, terms: Tensor, noise: Tensor) -> Tensor:
+        return (terms / noise).sum(-1)
 
     def _terms(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Return `loss`, with 0 where the target is missing."""

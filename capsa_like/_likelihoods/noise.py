@@ -25,10 +25,10 @@ from .likelihood import Likelihood
 from .loss import Loss, OutputHessian, RankOneHessian
 
 _MAX_ITERATIONS = 200
-_MIN_NOISE_SHARE = 1e-4  # of the mean squared residual
-_MIN_NOISE_SHARE_OF_DRAWS = 0.25  # the same in `fit_noise`
-_MIN_CURVED_SHARE = 0.25  # of the targets. If fewer have ℓ″ > 0, those few would decide the whole Hessian
-_MIN_SPREAD_SHARE = 0.1  # of the median residual scale, since quantiles can cross
+_MIN_NOISE_SHARE = 1e-4  # σ² is at least this share of the mean squared residual
+_MIN_NOISE_SHARE_OF_DRAWS = 0.25  # the same floor where `epistemic` comes from draws, in `fit_noise`
+_MIN_CURVED_SHARE = 0.25  # if a smaller share of the targets have ℓ″ > 0, the loss counts as having a kink
+_MIN_SPREAD_SHARE = 0.1  # quantiles can cross, so a residual scale is at least this share of the median
 _WINDOW_FACTOR = 8.0  # the window holds a share 8 (τ(1 − τ))^⅔ n^−⅓ of the residuals, of which a share τ is negative
 # The curvature of c·ℓ is capped at the likelihood's times (1 + this × the share of missed targets). The cap must exceed
 # the likelihood's, as a focal loss shrinks its logits, which then hold about four times the information.
@@ -77,7 +77,7 @@ def fit_extra_variance(squared: Tensor, total: Tensor) -> Tensor:
 
 
 def max_chance_ratio(count: int) -> float:
-    """Return how high the mean of `count` squared standard normals can be by chance, or without mattering."""
+    """Return how high the mean of `count` squared standard normals can be by chance. An excess of 20% always passes."""
     return 1 + max(2.5 * (2 / count) ** 0.5, 0.2)
 
 
@@ -111,7 +111,7 @@ class Tuning:
     density: list[float] | None  # for a loss with a kink, each output's surrogate ℓ″ at a residual scale of 1
     min_spread: float  # a floor under the likelihood's `residual_scale`
     local: bool  # whether c is divided by each position's residual scale: for a posterior, but not for a bootstrap
-    refits: bool  # a refit can minimise the loss. If not, it takes one Newton step
+    refits: bool  # whether L-BFGS can minimise the loss. If not, a refit takes one Newton step
 
 
 class TunedLoss(Loss):

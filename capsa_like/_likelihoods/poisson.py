@@ -14,6 +14,8 @@ _MAX_RELATIVE_VARIANCE = 10.0  # about where the 95% quantile of a gamma variabl
 
 
 class Poisson(Likelihood):
+    """A count whose mean and variance are both the rate eᶻ."""
+
     name = "count"
     min_target = 0.0
     has_distribution = True
