@@ -30,17 +30,17 @@ def test_every_public_name_has_its_source(module, name):
 def test_only_the_likelihoods_compare_with_a_tasks_name():
     names = set(registry.built_in("likelihood"))
     assert {"classification", "count", "quantile"} <= names
-    found = [
+    comparisons = [
         (path, node.lineno)
         for path, node in nodes(ast.Compare | ast.MatchValue | ast.Dict)
         if path.parts[0] != "_likelihoods"
         and any(isinstance(leaf, ast.Constant) and leaf.value in names for leaf in ast.walk(node))
     ]
-    assert found == []
+    assert comparisons == []
 
 
 def test_one_module_calls_the_kernel():
-    splits = {"from_draws", "from_gaussian", "of_moments", "pool"}
+    splits = {"from_draws", "from_draws_with_measure", "from_gaussian", "from_second_order", "pool_draws"}
     callers = {path for path, node in nodes(ast.Call) if getattr(node.func, "id", None) in splits}
     assert {path.as_posix() for path in callers if path.parts[0] != "_kernel"} == {"_core/predictive.py"}
 

@@ -44,7 +44,7 @@ class Fit(Generic[State]):
     parts: tuple["Fit", ...] = ()
     """The fits of the methods that this one is built on, such as one for each member of a nest."""
     stage_states: tuple[Any, ...] = ()
-    """What the stages have learnt. Each has a class of its own."""
+    """What the stages have learnt. Each state is looked up by its class."""
     feature_source: FeatureSource | None = None
     second_order: bool = False
     """Whether a call splits Gaussian logits by the second-order formula, in place of draws."""
@@ -69,10 +69,7 @@ class Fit(Generic[State]):
 
     def stage_state(self, kind: type[StageState]) -> StageState | None:
         """Return the state of this class, if a stage has learnt one."""
-        for state in self.stage_states:
-            if isinstance(state, kind):
-                return state
-        return None
+        return next((state for state in self.stage_states if isinstance(state, kind)), None)
 
     def with_stage_state(self, state: Any) -> "Fit[State]":
         """Return the fit with a stage's state added, in place of any other of its class."""
@@ -89,22 +86,16 @@ class Fit(Generic[State]):
         """Return the fit on a device. It is the same object if it is there already."""
         if self._devices <= {device}:
             return self
-        moved = map_tensors(lambda tensor: tensor.to(device), self._computed_with)
-        return replace(self, **moved)
+        return replace(self, **map_tensors(lambda tensor: tensor.to(device), self._device_fields))
 
     @property
-    def _computed_with(self) -> dict[str, Any]:
+    def _device_fields(self) -> dict[str, Any]:
         """The fields that a call computes with, which must be on the model's device."""
-        return {
-            "noise": self.noise,
-            "state": self.state,
-            "parts": self.parts,
-            "stage_states": self.stage_states,
-        }
+        return {name: getattr(self, name) for name in ("noise", "state", "parts", "stage_states")}
 
     @cached_property
     def _devices(self) -> set[torch.device]:
-        return {tensor.device for tensor in tensors_in(self._computed_with)}
+        return {tensor.device for tensor in tensors_in(self._device_fields)}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from .._errors import DataError, OptionError, WrongTypeError, check_choice, chec
 from .._kernel.arrays import index_of, require_same_order
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
-from .._kernel.output import UncertaintyOutput, map_fields, with_fields
+from .._kernel.output import UncertaintyOutput, map_values, with_fields
 from .._likelihoods.classification import Multilabel
 from .._likelihoods.criteria import LossSpec
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope, likelihood_of
@@ -84,7 +84,7 @@ class Labelled:
         return labelled
 
     def _require_shifted_labels(self) -> None:
-        """Refuse a language model's labels as its own loss takes them, which are one place behind its predictions."""
+        """Refuse a language model's labels that are not shifted, so that each is one place behind its prediction."""
         rows = len(self.out)
         labels, has_target = self.targets.argmax(1).view(rows, -1, 1), self.has_target.view(rows, -1)
         pairs = has_target[:, :-1] & has_target[:, 1:]
@@ -192,12 +192,12 @@ def on_host(out: Any, name: str = "out") -> UncertaintyOutput:
     if out.total.ndim < (2 if isinstance(likelihood_of(out), Multilabel) else 1):
         raise DataError(f"{name} is one row without its row axis. Index it with a slice, as in out[:1].")
 
-    def move(values: Tensor) -> Tensor:
-        return (values.detach() if values.requires_grad else values).to("cpu", torch.float64)
-
-    extras = {key: move(values) for key, values in out.extras.items()}
     mask = None if out.mask is None else out.mask.cpu()
-    return with_fields(map_fields(move, out), mask=mask, extras=extras, index=None)
+    return with_fields(map_values(_to_host, out), mask=mask, index=None)
+
+
+def _to_host(values: Tensor) -> Tensor:
+    return (values.detach() if values.requires_grad else values).to("cpu", torch.float64)
 
 
 def layout_of(out: UncertaintyOutput) -> Layout:

@@ -33,9 +33,9 @@ _MASKED_LOGIT = 1e30  # a logit of at least this size belongs to a masked class
 class RowSketch:
     """A Bloom filter of a sample of a data set's rows."""
 
-    steps: list[float]  # what each column is rounded to
+    steps: list[float]  # each column is rounded to a multiple of its step
     n_buckets: int
-    buckets: list[int]  # those in use
+    buckets: list[int]  # the buckets that a sampled row hashes to
     sampled_share: float  # the share of the data set that was sampled
     repeat_chance: float  # an upper estimate of the chance that a new row equals a sketched one, as in discrete data
 

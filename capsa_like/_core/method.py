@@ -62,7 +62,7 @@ class Needs:
     passes: int = 1
 
     def __or__(self, other: "Needs") -> "Needs":
-        return Needs(*map(max, vars(self).values(), vars(other).values()))
+        return Needs(**{name: max(need, getattr(other, name)) for name, need in vars(self).items()})
 
     def require(self, wrapper_name: str, data: Data, validation: Data | None) -> None:
         """Refuse data that falls short of these needs."""
@@ -85,11 +85,9 @@ class Method:
 
     needs = Needs()
     assumes_noise = False
-    """Whether what `fit` finds depends on the regression noise."""
+    """Whether its posterior depends on the regression noise, so that it is fitted again if that is corrected."""
     has_members = False
-    """Whether its draws are models in their own right, as against variations around the user's."""
-    needs_noise = True
-    """Whether a regression's `fit` must estimate the noise."""
+    """Whether its draws are separately trained models, rather than perturbations of the user's."""
 
     def __init__(self, model: nn.Module, options: Mapping[str, Any]):
         """`options` has the wrapper's checked options, with its nest's "loss_spec", "copies" and "exports_vmap"."""
@@ -110,11 +108,11 @@ class Method:
         raise NotImplementedError
 
     def fit_few_rows(self, fit: Fit, data: Data, n_targets: int) -> Fit | None:
-        """Return a regression's fit whose `epistemic` does not rest on the residuals, if the method has one."""
+        """Return a fit for a regression that has memorised its `n_targets` targets, or `None` to keep `fit`."""
         return None
 
     def last_layer(self, fit: Fit) -> LastLayerSpec | None:
-        """Return the last layer that the method varies, if it varies no other."""
+        """Return the last layer if the method varies no other. A call then runs the model just once."""
         return None
 
     def prior_precision(self, fit: Fit) -> Tensor:
@@ -134,23 +132,19 @@ class Method:
         return concatenate(list(group_results(self.predictive(inputs, fit), fit.task, fit.required_noise())))
 
     def exposes_features(self, fit: Fit) -> bool:
-        """Whether its groups of rows come with the features that stages read, so that those need no pass."""
+        """Whether a call runs the model once and yields its `layer_outputs`, so that stages need no extra pass."""
         return False
 
     def allows_second_order(self, fit: Fit) -> bool:
-        """Whether a call gives Gaussian logits that a formula may split. Such a method also `exposes_features`."""
+        """Whether the second-order formula may split its Gaussian logits. Such a method also `exposes_features`."""
         return False
 
     def is_second_order(self, fit: Fit) -> bool:
         """Whether a call does use that formula."""
-        return False
+        return fit.second_order and self.allows_second_order(fit)
 
     def require_exportable(self, fit: Fit) -> None:
         """Raise if a call cannot be traced."""
-
-    def passes_once(self, fit: Fit) -> bool:
-        """Whether a call runs the model just once, so that an argument may keep state."""
-        return False
 
     def needs_fit(self) -> bool:
         """Whether a call is impossible before `fit`."""
@@ -173,19 +167,19 @@ class Method:
     def device(self) -> torch.device:
         return placement(self.models[0])[0]
 
-    def infer_task(self, seen: InspectedBatches) -> Task:
+    def infer_task(self, batches: InspectedBatches) -> Task:
         """Infer the task from the first batches. A method that refits need not have outputs that match the targets."""
-        task = infer_task(self.models[0], seen, self.loss_spec, self.options["class_dim"])
+        task = infer_task(self.models[0], batches, self.loss_spec, self.options["class_dim"])
         return replace(task, is_guessed=False) if self.refits and task.likelihood.in_target_units else task
 
     @property
     def refits(self) -> bool:
-        """Whether its draws are fitted to the targets, so that it does not matter how well the model's outputs are."""
+        """Whether its draws are fitted to the targets, so that the model's outputs need not match them."""
         return False
 
     @property
     def trains(self) -> bool:
-        """Whether it takes the training data, so that held-out rows cannot stand in."""
+        """Whether it needs the training data, so that `fit` refuses held-out rows alone."""
         return self.refits
 
     def stated_noise(self, task: Task) -> Tensor | None:
@@ -212,35 +206,31 @@ def check_data(method: Method, task: Task, data: Data) -> Residuals:
 
 
 def estimate_noise(method: Method, fit: Fit, data: Data) -> tuple[Fit, Residuals]:
-    """Return the fit with the regression noise that suits this data, and the residuals of the pass that found it."""
+    """Return the fit with the regression noise estimated on this data, and the residuals of that pass."""
     squared, epistemic, residuals = residuals_and_epistemic(method, fit, data)
     return replace(fit, noise=fit_noise(squared, epistemic)), residuals
 
 
 def residuals_and_epistemic(method: Method, fit: Fit, data: Data) -> tuple[Tensor, Tensor, Residuals]:
     """Return the method's squared residuals and its `epistemic`, both (P, C), and the pass's `Residuals`."""
-    task, noiseless = fit.task, torch.zeros((), device=method.device)
-    predictions, targets, epistemic = [], [], []
+    task, noiseless, parts = fit.task, torch.zeros((), device=method.device), []
     bare_model, checks = functional_copy(method.models[0]), OutputChecks(task, data)
     data.split_for(method.models[0], method.runner)
     for batch in data:
         reading = task.read(method.runner(bare_model, batch.inputs))
         out = concatenate([flat_result(group, task, noiseless)[1] for group in method.predictive(batch.inputs, fit)])
         require_finite("model's outputs", batch, out.prediction)
-        batch_targets, keep = checks.add(batch, reading, out.prediction)
-        targets.append(batch_targets[keep])
-        predictions.append(out.prediction[keep])
-        epistemic.append(out.epistemic[keep])
+        targets, keep = checks.add(batch, reading, out.prediction)
+        parts.append(torch.stack([out.prediction[keep], targets[keep], out.epistemic[keep]]))
     residuals = checks.finish()
-    local = [list(map(torch.cat, (predictions, targets, epistemic)))] if targets else []
-    prediction, target, variance = map(torch.cat, zip(*data.ranks.gather_lists("the residuals", local), strict=True))
+    prediction, target, variance = torch.cat(data.ranks.gather_lists("the residuals", parts), 1)
     return squared_residuals(prediction, target), variance, residuals
 
 
 def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> Task:
     """Return the task with its loss scaled and smoothed, for a method that takes the loss's curvature.
 
-    Under a prior that is given in numbers, a smooth loss counts as it is written.
+    If `prior_precision` is a number, a smooth loss is not scaled. `local` is that of `Tuning`.
     """
     rescale, loss = not isinstance(method.options["prior_precision"], float | dict), task.loss
     if task.tuning is not None or (loss.smooth and not (rescale and loss.scale_is_arbitrary)):
@@ -250,14 +240,12 @@ def with_tuned_loss(method: Method, task: Task, data: Data, *, local: bool) -> T
             f"Finding the scale of this loss takes a pass of its own, but the {data.name} can be read only once. "
             "Pass a DataLoader, a Dataset or a list of batches."
         )
-    sample, bare_model, checks = (
-        StridedSample(budgets.LOSS_SAMPLE),
-        functional_copy(method.model),
-        OutputChecks(task, data),
-    )
+    bare_model, checks = functional_copy(method.model), OutputChecks(task, data)
+    sample = StridedSample(budgets.LOSS_SAMPLE)
     data.split_for(method.model, method.runner)
     for batch in data:
-        targets, keep = checks.add(batch, reading := task.read(method.runner(bare_model, batch.inputs)))
+        reading = task.read(method.runner(bare_model, batch.inputs))
+        targets, keep = checks.add(batch, reading)
         sampled = sample.choose(keep)
         sample.add(torch.stack([reading.outputs[sampled], targets[sampled]], 1))
     checks.finish()

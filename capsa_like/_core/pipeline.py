@@ -15,6 +15,7 @@ from .._model.early_layers import LayerOutputs
 from .._model.inputs import Inputs
 from .._runtime.torch_private import has_values
 from .fit import Fit
+from .labelled import flatten_rows
 from .method import Method
 from .predictive import Chunk, Draws, Mixture, RowGroup, group_results, predictive_chunks
 from .stage import PlainPass, Readings, Stage, concatenate_readings
@@ -34,7 +35,9 @@ class Pipeline:
 
     def passes_once(self, fit: Fit) -> bool:
         """Whether a call runs the model just once, so that an argument such as a cache may keep state."""
-        return self.method.passes_once(fit) and (self.method.exposes_features(fit) or not self._reading_stages(fit))
+        if self.method.exposes_features(fit):
+            return True
+        return self.method.last_layer(fit) is not None and not self._reading_stages(fit)
 
     def decompose(self, inputs: Inputs, fit: Fit, measure: Measure = "entropy") -> UncertaintyOutput:
         """Return the prediction and its uncertainty for one batch."""
@@ -43,7 +46,7 @@ class Pipeline:
         return self._decompose(self.method.predictive(inputs, fit), inputs, fit, measure)
 
     def decompose_with_logsumexp(self, inputs: Inputs, fit: Fit) -> tuple[UncertaintyOutput, Tensor | None]:
-        """Also return the logsumexp of the model's own logits, (P,), if the method runs the model as it is."""
+        """Also return the logsumexp of the bare model's logits, (P,), if the method computes them anyway."""
         parts: list[Tensor] = []
 
         def recorded(groups: Iterable[RowGroup | Mixture]) -> Iterator[RowGroup | Mixture]:
@@ -51,7 +54,7 @@ class Pipeline:
                 if isinstance(group, RowGroup) and group.model_outputs is not None:
                     parts.append(group.model_outputs.logsumexp(-1))
                 elif isinstance(group, Mixture) and group.starts_with_the_model:
-                    members = (others if index else recorded(others) for index, others in enumerate(group.members))
+                    members = (recorded(member) if index == 0 else member for index, member in enumerate(group.members))
                     group = replace(group, members=members)
                 yield group
 
@@ -61,10 +64,9 @@ class Pipeline:
     def by_position(self, inputs: Inputs, fit: Fit) -> UncertaintyOutput:
         """Return the result without the stages that judge whole rows, for a call on some of a row's tokens."""
         stages = tuple(stage for stage in self.stages if not stage.reads(fit))
-        fit = replace(
-            without_input_sketch(fit), feature_source=fit.feature_source and replace(fit.feature_source, sites=None)
-        )
-        return Pipeline(self.method, stages).decompose(inputs, fit)
+        if fit.feature_source is not None:
+            fit = replace(fit, feature_source=replace(fit.feature_source, sites=None))
+        return Pipeline(self.method, stages).decompose(inputs, without_input_sketch(fit))
 
     def chunks(self, inputs: Inputs, fit: Fit) -> Iterator[tuple[Chunk, float]]:
         """Yield each chunk as the kernel would get it, with its share of the batch. The method `exposes_features`."""
@@ -122,12 +124,10 @@ class Pipeline:
         return readings
 
     def _read_in_extra_pass(self, inputs: Inputs, fit: Fit) -> Readings:
-        """Run the model as it is, for stages that read it around a method that makes no such pass."""
+        """Run the bare model once more, for stages that read its features where the method does not expose them."""
         if not self._reading_stages(fit):
             return {}
-        return concatenate_readings(
-            self._read(layer_outputs, fit) for layer_outputs in PlainPass.of(self.method, fit)(inputs)
-        )
+        return concatenate_readings(self._read(layers, fit) for layers in PlainPass.of(self.method, fit)(inputs))
 
     def _transform(self, readings: Readings, fit: Fit, chunk: Chunk, start: int) -> Chunk:
         for stage in self.stages:
@@ -135,20 +135,13 @@ class Pipeline:
         return chunk
 
     def _with_sketch_readings(self, out: UncertaintyOutput, inputs: Inputs, sketch: InputSketch) -> UncertaintyOutput:
-        """Add the extras by which a rule recognises validation rows. Only `fit` reads them, so a trace has none."""
+        """Add the extras by which a rule recognises the validation rows of a format 5 fit. A trace gets none."""
         if not has_values(out.total) or out.total.shape[:1] != (inputs.rows,):
             return out
         device = sketch.table.device
-        ids = (
-            row_ids(self.method.models[0], inputs, device)
-            if len(out)
-            else torch.zeros(0, dtype=torch.long, device=device)
-        )
-        is_nan = out.logits.isnan()
-        is_nan = is_nan.flatten(1).any(1) if is_nan.ndim > 1 else is_nan
-        extras = {
-            name: values.to(out.total.dtype).masked_fill(is_nan, torch.nan) for name, values in sketch.read(ids).items()
-        }
+        ids = row_ids(self.method.models[0], inputs, device) if len(out) else torch.zeros(0, device=device).long()
+        is_nan = flatten_rows(out.logits.isnan()).any(1)
+        extras = {key: value.to(out.total).masked_fill(is_nan, torch.nan) for key, value in sketch.read(ids).items()}
         return with_fields(out, extras=out.extras | extras)
 
 

@@ -1,6 +1,6 @@
 """A method's distribution over the model's outputs, and the functions that take it to the kernel.
 
-A predictive is `Draws` or `GaussianOutputs`, over flat outputs (P, C). `ByPositions` and `ByDraws` hand those out a
+A predictive is `Draws` or `GaussianOutputs`, over flat outputs (P, C). `ByPositions` and `ByDraws` yield those a
 chunk at a time, so that memory stays bounded. A `RowGroup` adds the layout of the rows, and a `Mixture` joins the
 members of a nest. Each is read once, in order.
 """
@@ -57,7 +57,7 @@ class GaussianOutputs:
     """Standard draws (S, Z) with which to average labels. `None` integrates."""
     variance: Tensor | None = None
     cost: int = 0
-    """The values that those draws hold for one position, if they should not all be made at once."""
+    """How many values those draws take for one position, so that they are made in chunks. 0 makes all at once."""
     second_order: bool = False
     """Whether labels are averaged by the second-order formula, which `fit` has found to be accurate."""
 
@@ -84,7 +84,7 @@ class ByDraws:
     """A predictive whose draws come a few at a time."""
 
     parts: Iterable[Draws]
-    """They are for the same positions, and have one source."""
+    """Successive draws for the same positions, from one source."""
 
 
 Predictive = Chunk | ByPositions | ByDraws
@@ -104,7 +104,7 @@ class RowGroup:
 
 @dataclass(frozen=True)
 class Mixture:
-    """A grid of members, each with a predictive of its own for all rows."""
+    """A grid of members, each with a predictive for all the rows."""
 
     members: Iterable[Iterable["RowGroup | Mixture"]]
     levels: dict[str, int]
@@ -143,23 +143,26 @@ def split_uncertainty(
     noise: Tensor | None = None,
     transform: Transform | None = None,
     start: int = 0,
+    measure: Measure = "entropy",
     *,
     class_first: bool = False,
 ) -> UncertaintyOutput:
     """Return the flat result of a predictive.
 
     `noise` is a regression's fitted variance. `transform` is applied to each chunk first, and `start` is the index of
-    the first position in the whole call. `class_first` is that of `in_chunks`.
+    the first position in the whole call. `measure` must come from `checked_measure`, and all measures take the same
+    draws. `class_first` is that of `in_chunks`.
     """
     if isinstance(predictive, ByPositions):
-        return in_chunks(
-            lambda part: split_uncertainty(predictive.at(part), likelihood, noise, transform, start + part.start),
-            predictive.positions,
-            cost=predictive.cost,
-            budget=predictive.budget,
-            device=predictive.device,
-            class_first=class_first,
-        )
+
+        def split(part: slice) -> UncertaintyOutput:
+            return split_uncertainty(predictive.at(part), likelihood, noise, transform, start + part.start, measure)
+
+        cost, budget, device = predictive.cost, predictive.budget, predictive.device
+        return in_chunks(split, predictive.positions, cost=cost, budget=budget, device=device, class_first=class_first)
+    if measure != "entropy":
+        draws = _all_draws(predictive, transform, start)
+        return likelihood.with_task(from_draws_with_measure(draws.outputs, draws.sources, likelihood.family, measure))
     if isinstance(predictive, ByDraws):
         out, count = None, 0
         for part in predictive.parts:
@@ -234,27 +237,7 @@ def checked_measure(measure: Measure, likelihood: Likelihood) -> Measure:
 
 def split_with_measure(draws: Draws, likelihood: Likelihood, measure: Measure) -> UncertaintyOutput:
     """Return the flat result of draws, under a measure that `checked_measure` has passed."""
-    if measure == "entropy":
-        return split_uncertainty(draws, likelihood)
-    return likelihood.with_task(from_draws_with_measure(draws.outputs, draws.sources, likelihood.family, measure))
-
-
-def _measured_group(
-    group: RowGroup | Mixture, task: Task, transform: Transform | None, start: int, measure: Measure
-) -> tuple[Layout, UncertaintyOutput]:
-    """Return a group's flat result under another measure, from the same draws as the entropy would take."""
-    if isinstance(group, RowGroup) and isinstance(predictive := group.predictive, ByPositions):
-
-        def measure_at(part: slice) -> UncertaintyOutput:
-            return split_with_measure(
-                _all_draws(predictive.at(part), transform, start + part.start), task.likelihood, measure
-            )
-
-        return group.layout, in_chunks(
-            measure_at, predictive.positions, cost=predictive.cost, budget=predictive.budget, device=predictive.device
-        )
-    layout, draws = _joined_draws([group], task, transform, start)
-    return layout, split_with_measure(draws, task.likelihood, measure)
+    return split_uncertainty(draws, likelihood, measure=measure)
 
 
 def _all_draws(predictive: Predictive, transform: Transform | None, start: int) -> Draws:
@@ -282,9 +265,8 @@ def _joined_draws(
         if isinstance(group, RowGroup):
             layout, draws = group.layout, _all_draws(group.predictive, transform, start)
         else:
-            member_layouts, members = zip(
-                *(_joined_draws(m, task, transform, start) for m in group.members), strict=True
-            )
+            by_member = [_joined_draws(member, task, transform, start) for member in group.members]
+            member_layouts, members = zip(*by_member, strict=True)
             stacked = torch.stack([member.outputs for member in members]).unflatten(0, list(group.levels.values()))
             layout, draws = member_layouts[0], Draws(stacked, [*group.levels, *members[0].sources])
         layouts.append(layout)
@@ -295,18 +277,26 @@ def _joined_draws(
 
 
 def flat_result(
-    group: RowGroup | Mixture, task: Task, noise: Tensor | None, transform: Transform | None = None, start: int = 0
+    group: RowGroup | Mixture,
+    task: Task,
+    noise: Tensor | None,
+    transform: Transform | None = None,
+    start: int = 0,
+    measure: Measure = "entropy",
 ) -> tuple[Layout, UncertaintyOutput]:
     """Return a group's layout and its result in flat shapes."""
+    likelihood = task.likelihood
     if isinstance(group, RowGroup):
         class_first = group.layout.is_class_first
-        out = split_uncertainty(group.predictive, task.likelihood, noise, transform, start, class_first=class_first)
+        out = split_uncertainty(group.predictive, likelihood, noise, transform, start, measure, class_first=class_first)
         return group.layout, out
+    if measure != "entropy":  # only the entropy's split can be combined from the members' results
+        layout, draws = _joined_draws([group], task, transform, start)
+        return layout, split_uncertainty(draws, likelihood, measure=measure)
     by_member = [concatenate_stream(group_results(member, task, noise, transform, start)) for member in group.members]
     layout = task.layout(by_member[0].prediction.shape)
-    return layout, task.likelihood.with_task(
-        combine_members(list(map(layout.flatten_output, by_member)), group.levels, task.family)
-    )
+    out = combine_members([layout.flatten_output(member) for member in by_member], group.levels, task.family)
+    return layout, likelihood.with_task(out)
 
 
 def group_results(
@@ -319,9 +309,6 @@ def group_results(
 ) -> Iterator[UncertaintyOutput]:
     """Yield the result of each group of rows, in the model's own shape."""
     for group in groups:
-        if measure == "entropy":
-            layout, out = flat_result(group, task, noise, transform, start)
-        else:
-            layout, out = _measured_group(group, task, transform, start, measure)
+        layout, out = flat_result(group, task, noise, transform, start, measure)
         start += math.prod(layout.positions)
         yield layout.restore_output(out)

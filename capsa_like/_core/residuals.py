@@ -23,7 +23,7 @@ from .._runtime.state import stored
 _FEWEST_RESIDUALS = 20
 _TAIL_RESIDUALS = 3  # a quantile with fewer beyond it is extrapolated
 _LEAST_GAUSSIAN_WEIGHT = 1e-3  # so that the quantiles rise even where residuals are tied
-_MAX_SHAPES = 256  # in a row. Past this each channel has one, or else all share one
+_MAX_SHAPES = 256  # a row with more values gets a shape for each channel, and more channels than this share one
 _MAX_CORRELATED, _MAX_FACTORS = 2048, 64
 
 

@@ -7,6 +7,7 @@ call, the pipeline runs each stage's `read`, `transform` and `finish`, in that o
 Outputs are flat, (P, C): a row has one position, or one for each of its tokens or pixels.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,8 +32,8 @@ from .fit import FeatureSource, Fit, FitResult
 from .method import NOTHING_NEEDED, Method, Needs, check_data, estimate_noise
 from .predictive import ByPositions, Chunk, Draws, RowGroup
 
-_MIN_LOG_PROB = -50  # of outputs that serve as features
-_N_TOP_CLASSES = 8  # that serve as features where the number of classes varies
+# Without a last layer, log-probabilities serve as features: clamped, and only the top few if their number varies.
+_MIN_LOG_PROB, _N_TOP_CLASSES = -50, 8
 
 Readings = dict[str, Tensor]
 """What the stages read of a pass, by stage. Each tensor has the positions, or the rows, on axis 0."""
@@ -61,7 +62,7 @@ class Stage:
     needs = Needs()
 
     def reserves_held_out(self, task: Task) -> bool:
-        """Whether the method must do without the held-out rows."""
+        """Whether this stage keeps the held-out rows for itself, so that the method is not tuned on them."""
         return False
 
     def learner(self, method: Method, inner: Sequence["Stage"], fit: Fit, sets: Sets) -> "Learner | None":
@@ -135,12 +136,12 @@ def fit_learners(learners: Sequence[Learner], method: Method, fit: Fit, sets: Se
     """Show the data to the learners, in one pass over each data set, and return the fit with their states."""
     plain = PlainPass.of(method, fit)
     reads_features = any(learner.reads_features for learner in learners)
-    if reads_features and fit.feature_source is None:  # or else stages that were fitted before have settled it
+    if reads_features and fit.feature_source is None:  # otherwise an inner wrapper has searched already
         plain = replace(plain, layer=_find_last_layer(plain, method, fit, sets.first))
     if any(learner.reads_early_layers for learner in learners):
-        # An encoder without weights is given stored embeddings, whose coordinates are not a table's columns.
-        is_stored = fit.task.likelihood.is_embedding and next(plain.model.parameters(), None) is None
-        sites = [] if is_stored else find_sites(plain.model, plain.runner, sets.first.preview()[0].inputs)
+        # An encoder without weights is given precomputed embeddings, whose coordinates are not a table's columns.
+        is_precomputed = fit.task.likelihood.is_embedding and next(plain.model.parameters(), None) is None
+        sites = [] if is_precomputed else find_sites(plain.model, plain.runner, sets.first.preview()[0].inputs)
         plain = replace(plain, sites=sites)
 
     if sets.held_out is not None:
@@ -165,7 +166,7 @@ def fit_learners(learners: Sequence[Learner], method: Method, fit: Fit, sets: Se
 
 
 def _find_last_layer(plain: "PlainPass", method: Method, fit: Fit, data: Data) -> LastLayer | None:
-    """Return the method's own last layer if the stages share its pass, or else search the model for one."""
+    """Return the method's last layer if the stages share its pass, or else search the model for one."""
     if method.exposes_features(fit) and (spec := method.last_layer(fit)) is not None:
         return LastLayer.from_spec(plain.model, plain.runner, plain.task, spec)
     require_repeatable(plain.model, plain.runner, data.preview()[0].inputs)
@@ -195,7 +196,7 @@ def _observe(
             if not batch.self_labelled:
                 agreement.add(layers.outputs[keep], targets[keep])
             n_rows = layers.layout.shape[0]
-            output_ids = ids.repeat_interleave(-(-n_rows // len(ids)))[:n_rows].to(keep.device)
+            output_ids = ids.repeat_interleave(math.ceil(n_rows / len(ids)))[:n_rows].to(keep.device)
             observed = ObservedBatch(batch, layers, targets, keep.nonzero()[:, 0], output_ids, plain.sites or [])
             for learner in learners:
                 learner.observe(observed, held_out=held_out)
@@ -257,7 +258,7 @@ class PlainPass:
         features = flat.outputs
         if self.task.likelihood.couples_outputs:
             features = features.log_softmax(1).clamp(min=_MIN_LOG_PROB)
-        if self.task.likelihood.classes_vary:  # only their order tells anything
+        if self.task.likelihood.classes_vary:  # the classes are tokens, so an index has no meaning across rows
             features = F.pad(features, (0, _N_TOP_CLASSES), value=_MIN_LOG_PROB).topk(_N_TOP_CLASSES).values
         yield LayerOutputs(flat.layout, flat.outputs, flat.variance, features, early)
 
@@ -270,7 +271,6 @@ class Bare(Method):
     """The method of a wrapper that has only stages. Its one draw is the model's output, so `epistemic` is 0."""
 
     needs = NOTHING_NEEDED
-    needs_noise = False
 
     def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult:
         """Estimate a regression's noise, which is NaN if there are no targets."""
@@ -291,9 +291,6 @@ class Bare(Method):
         return torch.cat([layers.layout.restore(layers.outputs) for layers in PlainPass.of(self, fit)(inputs)])[None]
 
     def exposes_features(self, fit: Fit) -> bool:
-        return True
-
-    def passes_once(self, fit: Fit) -> bool:
         return True
 
 
