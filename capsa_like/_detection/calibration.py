@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._errors import DataError
 from .._runtime.state import stored
+from .._stages.cross_validation import minimise
 from .matching import edge_scales
 
 _MIN_MATCHES = 10
@@ -38,7 +39,7 @@ class BoxCalibration:
             )
         n_false = len(logits) - n_matched
         y = torch.full_like(logits, 1 / (n_false + 2)).masked_fill(is_matched, (n_matched + 1) / (n_matched + 2))
-        log_gain, shift = _minimise(
+        log_gain, shift = _map_estimate(
             lambda log_a, b: F.binary_cross_entropy_with_logits(log_a.exp() * logits + b, y, reduction="sum")
         )
         p = (log_gain.exp() * logits[is_matched] + shift).sigmoid()
@@ -50,7 +51,7 @@ class BoxCalibration:
             log_std = c * (p - p.mean()) + d + pooled
             return (log_std + squares / (2 * log_std).exp() / 2).sum()
 
-        slope, offset = _minimise(edges_nll)
+        slope, offset = _map_estimate(edges_nll)
         return cls(float(log_gain.exp()), float(shift), float(slope), float(offset + pooled - slope * p.mean()))
 
     def logits(self, raw: Tensor) -> Tensor:
@@ -61,16 +62,7 @@ class BoxCalibration:
         return edge_scales(corners) * (self.error_slope * logits.sigmoid() + self.log_error).exp()[:, None]
 
 
-def _minimise(nll: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def _map_estimate(nll: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Return the most probable values of two parameters. The first has a standard normal prior, and the second none."""
-    parameters = torch.zeros(2, dtype=torch.float64, device="cpu", requires_grad=True)
-    optimiser = torch.optim.LBFGS([parameters], max_iter=100, line_search_fn="strong_wolfe")
-
-    def objective() -> Tensor:
-        optimiser.zero_grad()
-        loss = nll(*parameters) + parameters[0].square() / 2
-        loss.backward()
-        return loss
-
-    optimiser.step(objective)
-    return parameters.detach()
+    start = torch.zeros(2, dtype=torch.float64, device="cpu")
+    return minimise(lambda parameters: nll(*parameters) + parameters[0].square() / 2, start)

@@ -6,6 +6,7 @@ of its inputs. A candidate's margins are by how much it must beat the simpler on
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,6 +69,21 @@ class CalibrationState:
     """The classes' shares that the calibrated probabilities stand for, if each row has one class."""
     target_shares: Tensor | None = None
     """The shares that `adapt` has moved them to."""
+
+
+def minimise(objective: Callable[[Tensor], Tensor], start: Tensor, tolerance: float = 1e-9) -> Tensor:
+    """Return the parameters that minimise `objective`, by L-BFGS from `start`."""
+    parameters = start.clone().requires_grad_()
+    optimiser = torch.optim.LBFGS([parameters], max_iter=60, tolerance_change=tolerance, line_search_fn="strong_wolfe")
+
+    def closure() -> Tensor:
+        optimiser.zero_grad()
+        value = objective(parameters)
+        value.backward()
+        return value.detach()
+
+    optimiser.step(closure)
+    return parameters.detach()
 
 
 def best_candidate(candidates: dict[str, Candidate], ids: Tensor, classes: Tensor | None = None) -> str:

@@ -10,6 +10,7 @@ Shapes: N positions, S draws, and K columns. The columns are the model's outputs
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from .._model.inputs import Inputs, pad_to_shape
 from .._runtime import budgets
 from .._runtime.budgets import chunks
 from .._runtime.randomness import generator
+from .cross_validation import minimise
 from .features import Rows
 
 MAX_DRAWS = 32
@@ -161,14 +163,14 @@ def evidence_form(categorical: bool, gain: Tensor, spreads: Tensor, *, has_membe
 def cross_fit(form: Form, sample: LogitSample, folds: list[Tensor], log_gain: float = 0) -> CrossFit:
     """Fit a form to all rows, starting from `log_gain`, and then to the rows outside each fold."""
     best = fit_parameters(form, sample, log_gain)
-    by_fold = (_minimise(form, sample[~fold], best, tolerance=1e-5) for fold in folds)
+    by_fold = (minimise(partial(_objective, form, sample[~fold]), best, tolerance=1e-5) for fold in folds)
     return CrossFit(form.scaling(best), [form.scaling(parameters) for parameters in by_fold])
 
 
 def fit_parameters(form: Form, sample: LogitSample, log_gain: float) -> Tensor:
     """Return the MAP parameters. The search starts with the first at `log_gain`, and the others at 0."""
     start = F.pad(sample.draws.new_full((1,), log_gain), (0, form.n_parameters - 1))
-    return _minimise(form, sample, start, tolerance=1e-9)
+    return minimise(partial(_objective, form, sample), start)
 
 
 def rough_log_gain(sample: LogitSample) -> float:
@@ -182,19 +184,10 @@ def rough_log_gain(sample: LogitSample) -> float:
     return min(_START_LOG_GAINS, key=objective)
 
 
-def _minimise(form: Form, sample: LogitSample, start: Tensor, tolerance: float) -> Tensor:
-    parameters = start.clone().requires_grad_()
-    optimiser = torch.optim.LBFGS([parameters], max_iter=60, tolerance_change=tolerance, line_search_fn="strong_wolfe")
-
-    def objective() -> Tensor:
-        optimiser.zero_grad()
-        scaling = form.scaling(parameters.clamp(-_MAX_PARAMETER, _MAX_PARAMETER))
-        value = (nll(sample, scaling).sum() + _negative_log_prior(parameters)) / max(1, len(sample.draws))
-        value.backward()
-        return value.detach()
-
-    optimiser.step(objective)
-    return parameters.detach()
+def _objective(form: Form, sample: LogitSample, parameters: Tensor) -> Tensor:
+    """Return the negative log posterior of a form's parameters, divided by the number of positions."""
+    scaling = form.scaling(parameters.clamp(-_MAX_PARAMETER, _MAX_PARAMETER))
+    return (nll(sample, scaling).sum() + _negative_log_prior(parameters)) / max(1, len(sample.draws))
 
 
 def _negative_log_prior(parameters: Tensor) -> Tensor:

@@ -310,18 +310,12 @@ def _count_nll(rows: _ScoredRows, gain: Tensor | float, quadratic: Tensor | floa
 def _fit_dispersion(rows: _ScoredRows) -> tuple[Tensor, Tensor]:
     """Return each output's gain and quadratic term, at the MAP under a wide prior on their logs."""
     mean_rate = rows.noise.mean(0).clamp(min=1e-30)
-    logs = mean_rate.new_zeros(2, len(mean_rate)).requires_grad_()
-    optimiser = torch.optim.LBFGS([logs], max_iter=60, tolerance_change=1e-7, line_search_fn="strong_wolfe")
 
     def terms(logs: Tensor) -> tuple[Tensor, Tensor]:
         linear, quadratic = logs.clamp(-20, 20).exp()
         return 1 + linear, quadratic / mean_rate
 
-    def objective() -> Tensor:
-        optimiser.zero_grad()
-        value = (_count_nll(rows, *terms(logs)).sum() + (logs / 4).square().sum() / 2) / len(rows.noise)
-        value.backward()
-        return value.detach()
+    def objective(logs: Tensor) -> Tensor:
+        return (_count_nll(rows, *terms(logs)).sum() + (logs / 4).square().sum() / 2) / len(rows.noise)
 
-    optimiser.step(objective)
-    return terms(logs.detach())
+    return terms(cv.minimise(objective, mean_rate.new_zeros(2, len(mean_rate)), tolerance=1e-7))
