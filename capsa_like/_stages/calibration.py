@@ -1,9 +1,8 @@
 """Calibration as a stage: which methods each kind of target has, and how a call applies the chosen one.
 
-A classifier's logits are corrected before the kernel splits them (`label_calibration.py`), and after `adapt` they are
-shifted too (`class_shift.py`). A regression's `aleatoric` is scaled afterwards (`noise_calibration.py`), and where
-there is novelty its `epistemic` grows with that (`extrapolation.py`). `Family.MOMENTS` is any regression. The kernel is
-what splits a predictive into `aleatoric` and `epistemic`.
+A classifier's logits are corrected before the uncertainty is split (`label_calibration.py`), and after `adapt` they
+are shifted too (`class_shift.py`). A regression's `aleatoric` is scaled after the split (`noise_calibration.py`), and
+its `epistemic` grows with any novelty (`extrapolation.py`). `Family.MOMENTS` is any regression.
 """
 
 import itertools
@@ -21,7 +20,7 @@ from .._data.data import Data
 from .._data.sources import Indexed
 from .._errors import OptionError
 from .._kernel.decomposition import Family
-from .._kernel.output import UncertaintyOutput, with_fields
+from .._kernel.output import UncertaintyOutput
 from .._likelihoods.poisson import Poisson
 from .._model.early_layers import LayerOutputs
 from .._model.task import Task
@@ -31,6 +30,7 @@ from .cross_validation import CalibrationState
 from .extrapolation import with_extrapolation
 from .features import sketch_features
 from .label_calibration import LabelCalibrator, Softener
+from .noise import with_aleatoric
 from .noise_calibration import NoiseCalibrator
 from .novelty import NOVELTY, NoveltyState
 
@@ -106,8 +106,7 @@ class Calibration(Stage):
         layout, novelty = fit.task.layout(out.prediction.shape), readings.get(NOVELTY)
         if (correction := _correction(fit, out.total.dtype)) is not None:
             aleatoric = correction.apply(layout.flatten(out.aleatoric), readings.get(_CALIBRATION), novelty)
-            aleatoric = layout.restore(aleatoric).contiguous()
-            out = with_fields(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
+            out = with_aleatoric(out, layout.restore(aleatoric).contiguous())
         state = fit.stage_state(NoveltyState)
         if novelty is None or state is None or state.targets is None:
             return out

@@ -22,14 +22,23 @@ from .._errors import DataError, NotFittedError, OptionError, WrongTypeError
 from .._kernel.decomposition import Family
 from .._kernel.output import UncertaintyOutput
 from .cross_validation import CalibrationState
-from .logit_scaling import Form, LogitSample, Scaling, fit_parameters, log_mean_prediction, scaled_draws, sum_by_class
+from .logit_scaling import (
+    RULED_OUT,
+    Form,
+    LogitSample,
+    Scaling,
+    fit_parameters,
+    log_mean_prediction,
+    scaled_draws,
+    sum_by_class,
+    with_mean_as_draw,
+)
 
 _PRIOR_ROWS = 4  # of the source mix, which EM adds to the data along with one for each class
 _MAX_ITERATIONS, _TOLERANCE = 2000, 1e-7
 _MAX_NOVELTY = 7.0  # about one in-distribution row in 1,000 is above it
 _UNUSUAL_NOVELTY, _TOLERATED_EXCESS = 3.0, 3.0  # a few hundred validation rows give that tail only roughly
 _MAX_BIAS_STD = 1.5
-_RULED_OUT = -1e4  # the shift of a class whose share is 0
 
 
 def source_shares(sample: LogitSample, scaling: Scaling, n_classes: int) -> Tensor | None:
@@ -43,7 +52,7 @@ def source_shares(sample: LogitSample, scaling: Scaling, n_classes: int) -> Tens
         return None
 
     def by_class(values: Tensor) -> Tensor:
-        return F.pad(sums := sum_by_class(values, sample), (0, n_classes - len(sums)))
+        return sum_by_class(values, sample, n_classes)
 
     counts, p = by_class(sample.targets), (sample.draws[:, 0] + sample.log_counts).exp()
     if (counts > 0).sum() < 2:
@@ -70,8 +79,7 @@ def _mean_prediction(sample: LogitSample, scaling: Scaling) -> LogitSample:
         targets, columns = torch.cat([1 - targets, targets], 1), F.pad(sample.columns + 1, (1, 0))
         sample = LogitSample(True, sample.ids, draws, columns, torch.zeros_like(targets), targets)
         scaling = Scaling(draws.new_ones(1), draws.new_zeros(1))
-    mean = (log_mean_prediction(sample, scaling) - sample.log_counts).clamp(min=_RULED_OUT)
-    return replace(sample, draws=mean[:, None], absent=0)[sample.targets.sum(1) > 0]
+    return replace(with_mean_as_draw(sample, scaling), absent=0)[sample.targets.sum(1) > 0]
 
 
 def estimate_shares(out: UncertaintyOutput, source: Tensor) -> Tensor:
@@ -169,7 +177,7 @@ def with_target_shares(fit: Fit, shares: Tensor | None) -> Fit:
 
 def shift_logits(chunk: Chunk, source: Tensor, target: Tensor) -> Chunk:
     """Add log(target / source) to each draw of the logits, or to their mean."""
-    shift = (target / source).log().clamp(min=_RULED_OUT)
+    shift = (target / source).log().clamp(min=RULED_OUT)
     if chunk.outputs.shape[-1] == 1:
         shift = shift[1:] - shift[:1]
     return replace(chunk, outputs=chunk.outputs + shift)

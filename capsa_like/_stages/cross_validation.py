@@ -149,14 +149,11 @@ def design_effect(values: Tensor, ids: Tensor, classes: Tensor | None = None) ->
     It is the variance of their sums over ids, or over runs of neighbours, against what independent rows would give.
     """
 
-    def sums(terms: Tensor, groups: Tensor) -> Tensor:
-        return terms.new_zeros(int(groups.max()) + 1).index_add_(0, groups, terms)
-
     def inflation(centred: Tensor, groups: Tensor) -> Tensor:
-        return sums(centred, groups).square().sum() / centred.square().sum()
+        return groups.bincount(centred).square().sum() / centred.square().sum()
 
     strata = torch.zeros_like(ids) if classes is None else classes.unique(return_inverse=True)[1]
-    within_classes = values - (sums(values, strata) / strata.bincount())[strata]  # or sorted classes would be runs
+    within_classes = values - (strata.bincount(values) / strata.bincount())[strata]  # or classes would be runs
     by_id = inflation(values - values.mean(), ids.unique(return_inverse=True)[1])
     by_run = inflation(within_classes, _cut_into_runs(ids, classes, _N_RUNS))
     return float(torch.stack([by_id, by_run]).nan_to_num(1).max().clamp(min=1))

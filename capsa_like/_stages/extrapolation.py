@@ -13,11 +13,11 @@ from torch import Tensor
 
 from .._core.fit import Fit
 from .._core.stage import ObservedBatch, Sets
-from .._kernel.covariance import safe_sqrt
 from .._kernel.decomposition import Family
 from .._kernel.layout import Layout
-from .._kernel.output import UncertaintyOutput, with_fields
+from .._kernel.output import UncertaintyOutput
 from .._runtime.state import stored
+from .noise import with_component
 
 _START, _END = 3.0, 12.0  # the novelties between which w rises
 _TAIL_CHANCE = 0.01  # at which the training rows' novelty is compared with what it should be
@@ -61,9 +61,8 @@ class TargetSums:
         """Return the moments over all ranks, or `None` if the task has no extrapolation variance."""
         if not self._applies:
             return None
-        count, total, squares = sum(
-            self._ranks.gather("the targets' moments", self._sums), torch.zeros_like(self._sums)
-        )
+        by_rank = self._ranks.gather("the targets' moments", self._sums)
+        count, total, squares = sum(by_rank, torch.zeros_like(self._sums))
         mean, mean_square = total / count.clamp(min=1), squares / count.clamp(min=1)
         return TargetMoments(mean.to(self._dtype), (mean_square - mean.square()).clamp(min=0).to(self._dtype))
 
@@ -79,11 +78,4 @@ def with_extrapolation(
     limits = torch.finfo(out.total.dtype)
     variance = out.total.clamp(limits.tiny, limits.max)
     component = (variance ** (1 - weight) * (variance + error) ** weight - variance).clamp(min=0) * (weight > 0)
-    epistemic = out.epistemic + component
-    return with_fields(
-        out,
-        components=out.components | {"extrapolation": component},
-        epistemic=epistemic,
-        total=out.aleatoric + epistemic,
-        prediction_std=safe_sqrt(epistemic),
-    )
+    return with_component(out, "extrapolation", component)

@@ -91,6 +91,12 @@ def sketch_features(features: Tensor, max_width: int = budgets.MAX_FEATURES) -> 
     return F.pad(features * signs, (0, -width % max_width)).unflatten(1, (-1, max_width)).sum(1)
 
 
+def impute(x: Tensor) -> Tensor:
+    """Replace each value that is not finite by the mean of its column."""
+    finite = x.isfinite()
+    return x.where(finite, x.where(finite, 0).sum(0) / finite.sum(0).clamp(min=1))
+
+
 def first_with_each_id(ids: Tensor) -> Tensor:
     """Return the index of the first row with each id, by rising id."""
     inverse, order = ids.unique(return_inverse=True)[1], torch.arange(len(ids), device=ids.device)

@@ -8,7 +8,7 @@ Without held-out rows, `Softener` may still lower the gain. `logit_scaling.py` f
 is the summed NLL by which it must beat the simpler ones, so a negative one lets it lose a little. Its optimism is how
 many times larger its scores are on new rows than on those that fitted it. A rule is a decision by a score's threshold.
 
-Shapes: N sampled positions, P positions of a call, C outputs, K kept columns of those, and D features.
+Shapes: N sampled positions, P positions of a call, C outputs, K columns of a `LogitSample`, and D features.
 """
 
 import math
@@ -60,6 +60,7 @@ from .logit_scaling import (
     sample_logits,
     sum_by_class,
     temperature_form,
+    with_mean_as_draw,
     wrong_labels_form,
 )
 
@@ -139,8 +140,9 @@ class EvidenceBank:
         metric = whitening(within, _COSINE_SHRINKAGE).to(unit)
         points = F.normalize((unit - unit_mean) @ metric)[labels.argsort(stable=True)]
         centres = [cluster_centres(of_class, len(unit)) for of_class in points.split(counts.tolist())]
-        owners = torch.repeat_interleave(labels.new_tensor(list(map(len, centres))))
-        return cls(classes, feature_mean, unit_mean, weights, biases, metric, torch.cat(centres), owners, logit_gain)
+        centre_classes = torch.repeat_interleave(labels.new_tensor(list(map(len, centres))))
+        stacked = torch.cat(centres)
+        return cls(classes, feature_mean, unit_mean, weights, biases, metric, stacked, centre_classes, logit_gain)
 
     def evidence(self, features: Tensor, logits: Tensor) -> Tensor:
         """Return the model's own log probabilities and the two kinds of evidence, (P, C, 3).
@@ -256,9 +258,9 @@ class LabelCalibrator(Learner):
             "temperature": _candidate(sample, folds, base),
         }
         if self._has_fixed_classes and (class_mix := self._class_mix(rows, training, sample, folds, base.scaling)):
-            candidates["class_mix"] = class_mix[0]
+            candidates["class_mix"], with_biases = class_mix
             if cv.best_candidate(candidates, rows.ids, strata) == "class_mix":
-                base = class_mix[1]
+                base = with_biases
         if self.reads_features and (neighbours := self._neighbours(rows, training, sample, folds, base)):
             candidates["neighbours"] = neighbours
         elif self._requested == "neighbours":
@@ -364,9 +366,8 @@ class Softener(Learner):
             "none": Candidate(None, nll(sample, fixed.scaling(fit_parameters(fixed, sample, log_gain=0)))),
             "temperature": Candidate(correction, nll(sample, softened), margin_nats=_OVERCONFIDENT_NATS),
         }
-        return cv.calibration_state(
-            candidates, cv.best_candidate(candidates, rows.ids), rows.draws.dtype, held_out=False
-        )
+        method = cv.best_candidate(candidates, rows.ids)
+        return cv.calibration_state(candidates, method, rows.draws.dtype, held_out=False)
 
 
 def _n_columns(fit: Fit) -> int:
@@ -430,9 +431,6 @@ def _fit_class_biases(
     row gets the bias of the rarest class that has one, so the two keep their odds.
     """
 
-    def count_classes(rows: LogitSample) -> Tensor:
-        return F.pad(counts := sum_by_class(rows.targets, rows), (0, n_classes - len(counts)))
-
     def log_shares(counts: Tensor) -> Tensor:
         return _centred_logs(counts) if shifted_from is None else _centred_logs(counts) - _centred_logs(shifted_from)
 
@@ -442,17 +440,16 @@ def _fit_class_biases(
         rarest = biases[total == total[total > 0].min()].mean()
         return Scaling(temperature.gain * scaling.gain, biases.where(total > 0, rarest))
 
-    total = count_classes(sample)
-    shares_by_fold = [log_shares(count_classes(sample[~fold])) for fold in folds]
+    total = sum_by_class(sample.targets, sample, n_classes)
+    outside_folds = (sample[~fold] for fold in folds)
+    shares_by_fold = [log_shares(sum_by_class(rows.targets, rows, n_classes)) for rows in outside_folds]
     evidence = sample.targets.new_zeros(*sample.targets.shape, 1)
     for fold, shares in zip(folds, shares_by_fold, strict=True):
         evidence[fold] = shares[sample.columns[fold], None]
-    mean = (log_mean_prediction(sample, temperature) - sample.log_counts).clamp(min=-1e4)
-    averaged = replace(sample, draws=mean[:, None], evidence=evidence)
+    averaged = replace(with_mean_as_draw(sample, temperature), evidence=evidence)
     for std in _BIAS_STDS:
-        scaling, by_fold = cross_fit(
-            class_mix_form(n_classes, std, known_shift=shifted_from is not None), averaged, folds
-        )
+        form = class_mix_form(n_classes, std, known_shift=shifted_from is not None)
+        scaling, by_fold = cross_fit(form, averaged, folds)
         yield CrossFit(for_draws(scaling, log_shares(total)), list(map(for_draws, by_fold, shares_by_fold)))
 
 

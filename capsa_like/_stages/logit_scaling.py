@@ -33,6 +33,7 @@ from .features import Rows
 
 MAX_DRAWS = 32
 MAX_COLUMNS = 32
+RULED_OUT = -1e4  # the log probability of a class that cannot occur
 _LOWEST_LOGIT = -1e30  # stands for −∞
 _MASKED_MARGINS = 1e3  # a logit that is this many usual margins below the highest is that of a masked class
 _MAX_EXPECTED_IF_ABSENT = 2.0  # expected rows of a class, past which its absence is not put down to chance
@@ -226,6 +227,12 @@ def log_mean_prediction(sample: LogitSample, scaling: Scaling) -> Tensor:
     return _log_mean(scaled_draws(sample, scaling).log_softmax(2))
 
 
+def with_mean_as_draw(sample: LogitSample, scaling: Scaling) -> LogitSample:
+    """Return the sample with the log of its calibrated mean probabilities as the one draw."""
+    mean = (log_mean_prediction(sample, scaling) - sample.log_counts).clamp(min=RULED_OUT)
+    return replace(sample, draws=mean[:, None])
+
+
 def scaled_draws(sample: LogitSample, scaling: Scaling) -> Tensor:
     """Return the calibrated logits, (N, S, K). A column has the weight of all the classes that it stands for."""
     shift = scaling.shift[sample.columns] if len(scaling.shift) > 1 else scaling.shift
@@ -241,10 +248,9 @@ def _log_mean(log_p: Tensor) -> Tensor:
     return log_p.logsumexp(1) - math.log(log_p.shape[1])
 
 
-def sum_by_class(values: Tensor, sample: LogitSample) -> Tensor:
-    """Sum `values` (N, K) for each class, up to the last that the sample's columns name."""
-    columns = sample.columns.flatten()
-    return values.new_zeros(int(columns.max()) + 1).index_add_(0, columns, values.flatten())
+def sum_by_class(values: Tensor, sample: LogitSample, n_classes: int = 0) -> Tensor:
+    """Sum `values` (N, K) for each class, up to `n_classes` or to the last that the sample's columns name."""
+    return sample.columns.flatten().bincount(values.flatten(), minlength=n_classes)
 
 
 def sample_logits(method: Method | None, fit: Fit, observed: ObservedBatch, positions: Tensor) -> LogitSample:
@@ -284,7 +290,7 @@ def _choose_columns(logits: Tensor, targets: Tensor, categorical: bool) -> tuple
 
 def _draws_at(method: Method, fit: Fit, inputs: Inputs, positions: Tensor, columns: Tensor) -> Tensor:
     """Return draws (N, S, K) of a method's predictive. Its chunks may repeat positions, so draws are sorted last."""
-    values, owners = [], []
+    values, indices = [], []
     normals: dict[int, Tensor] = {}
     for chunk, start in predictive_chunks(method.predictive(inputs, fit)):
         n_positions, n_outputs = chunk.outputs.shape[-2:]
@@ -300,8 +306,9 @@ def _draws_at(method: Method, fit: Fit, inputs: Inputs, positions: Tensor, colum
                     normals[width] = matched_normal(MAX_DRAWS, width, generator(method.seed, "link")).to(chunk.outputs)
                 draws = chunk.covariance.at(at).draw(chunk.outputs[at], normals[width])
             values.append(draws.gather(2, columns[index].expand(len(draws), -1, -1)).flatten(0, 1))
-            owners.append(index.repeat(len(draws)))
-    draws = rearrange(torch.cat(values)[torch.cat(owners).argsort(stable=True)], "(n s) k -> n s k", n=len(positions))
+            indices.append(index.repeat(len(draws)))
+    by_position = torch.cat(values)[torch.cat(indices).argsort(stable=True)]
+    draws = rearrange(by_position, "(n s) k -> n s k", n=len(positions))
     return draws[:, :: math.ceil(draws.shape[1] / MAX_DRAWS)]
 
 

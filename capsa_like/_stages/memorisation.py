@@ -33,6 +33,7 @@ from .._model.trials import rows_are_independent
 from .._runtime import budgets
 from .._runtime.files import digest
 from .._runtime.randomness import generator
+from .features import impute
 
 _RIDGES = torch.logspace(-7, 1, 17, dtype=torch.float64, device="cpu")  # of the mean eigenvalue
 _LENGTH_SCALES = (0.5, 1.0, 2.0, 4.0, 8.0)  # of the median distance between rows
@@ -267,7 +268,7 @@ def _weighted_loo_errors(
     """
     if (between := interpolated_inputs(rows)) is None:
         return None
-    x, module = _impute(torch.cat([row.tensors[0] for row in rows])), functional_copy(model)
+    x, module = impute(torch.cat([row.tensors[0] for row in rows])), functional_copy(model)
 
     def outputs_at(inputs: Tensor) -> Tensor:
         outputs = task.read(runner(module, rows[0].map(lambda _: inputs))).outputs
@@ -296,7 +297,7 @@ def interpolated_inputs(rows: list[Inputs]) -> Tensor | None:
     """Return inputs between the rows and as spread as they are. `None` unless the rows are one tensor of a table."""
     if not _is_tabular(rows) or len(rows[0].tensors) > 1 or len({row.stacking_key for row in rows}) > 1:
         return None
-    x = _impute(torch.cat([row.tensors[0] for row in rows]))
+    x = impute(torch.cat([row.tensors[0] for row in rows]))
     order = torch.randperm(len(x), generator=generator(0, "mixtures"), device="cpu")
     return (x.mean(0) + (x + x[order] - 2 * x.mean(0)) / 2**0.5).clamp(x.amin(0), x.amax(0))
 
@@ -309,13 +310,7 @@ def _is_tabular(rows: list[Inputs]) -> bool:
 def _as_table(rows: list[Inputs]) -> Tensor:
     """Return each row's inputs side by side, (N, D), with zeros where it is shorter than others."""
     flat = [torch.cat([t.to_dense().flatten().to("cpu", torch.float64) for t in row.tensors]) for row in rows]
-    return _impute(nn.utils.rnn.pad_sequence(flat, batch_first=True))
-
-
-def _impute(x: Tensor) -> Tensor:
-    """Replace each value that is not finite by the mean of its column."""
-    finite = x.isfinite()
-    return x.where(finite, x.where(finite, 0).sum(0) / finite.sum(0).clamp(min=1))
+    return impute(nn.utils.rnn.pad_sequence(flat, batch_first=True))
 
 
 def _standardise(x: Tensor) -> Tensor:

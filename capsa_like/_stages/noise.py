@@ -22,7 +22,7 @@ from .._data.checks import RowSample
 from .._data.data import Data, Role
 from .._errors import DataError, ModelError, TooLargeError
 from .._kernel.covariance import safe_sqrt
-from .._kernel.output import UncertaintyOutput
+from .._kernel.output import UncertaintyOutput, with_fields
 from .._likelihoods.noise import fit_extra_variance
 from .._runtime.state import stored
 from .memorisation import UnknownNoiseError, can_memorise, error_on_new_rows, interpolated_inputs, predict_training_rows
@@ -57,10 +57,7 @@ class NoiseCorrection(Stage):
         if (misfit := fit.stage_state(Misfit)) is not None:
             layout = fit.task.layout(out.prediction.shape)
             variance = 0 * layout.flatten(out.epistemic) + misfit.variance.to(out.epistemic)  # NaN stays NaN
-            component = layout.restore(variance).contiguous()
-            epistemic, components = out.epistemic + component, out.components | {"misfit": component}
-            out = replace(out, components=components, epistemic=epistemic, prediction_std=safe_sqrt(epistemic))
-            out = replace(out, total=out.aleatoric + epistemic)
+            out = with_component(out, "misfit", layout.restore(variance).contiguous())
         if (state := fit.stage_state(NoiseFactor)) is None:
             return out
         factor = state.factor.to(out.aleatoric)
@@ -71,13 +68,25 @@ class NoiseCorrection(Stage):
             aleatoric = out.aleatoric * factor
         else:  # rows of another shape than in training keep the common level
             return out
-        return replace(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
+        return with_aleatoric(out, aleatoric)
 
     def summary(self, fit: Fit) -> str | None:
         if (note := few_rows_note(fit)) is not None or (misfit := fit.stage_state(Misfit)) is None:
             return note
         sizes = ", ".join(f"{std:.3g}" for std in misfit.variance.sqrt().tolist())
         return f"Misfit: the model errs by more than noise_std, so epistemic includes a standard deviation of {sizes}."
+
+
+def with_aleatoric(out: UncertaintyOutput, aleatoric: Tensor) -> UncertaintyOutput:
+    """Return a regression's result with another noise variance."""
+    return with_fields(out, aleatoric=aleatoric, total=aleatoric + out.epistemic)
+
+
+def with_component(out: UncertaintyOutput, name: str, variance: Tensor) -> UncertaintyOutput:
+    """Return a regression's result with one more component of `epistemic`."""
+    epistemic, components = out.epistemic + variance, out.components | {name: variance}
+    total, std = out.aleatoric + epistemic, safe_sqrt(epistemic)
+    return with_fields(out, components=components, epistemic=epistemic, total=total, prediction_std=std)
 
 
 def few_rows_note(fit: Fit) -> str | None:

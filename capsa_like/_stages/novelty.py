@@ -33,6 +33,7 @@ from .features import (
     cluster_centres,
     covariance,
     first_with_each_id,
+    impute,
     ledoit_wolf,
     sketch_features,
     whitening,
@@ -88,8 +89,7 @@ class Gaussian:
     @classmethod
     def fit(cls, summaries: Tensor) -> "Gaussian":
         floors = _MIN_DEVIATION * summaries[:, 1:].nanmean(0).nan_to_num() + 1e-12
-        values = cls._coordinates(summaries, floors).nan_to_num(torch.nan, torch.nan, torch.nan)
-        values = values.where(~values.isnan(), values.nanmean(0).nan_to_num())  # missing values that the model fills in
+        values = impute(cls._coordinates(summaries, floors))  # the model may fill in missing values itself
         mean, std = values.mean(0), values.std(0)
         std = std.clamp(min=_MIN_SPREAD * float(std.median()) or _MIN_SPREAD * float(std.max()) or 1.0)
         standard = (values - mean) / std
