@@ -9,6 +9,7 @@ Shapes: N rows, C classes, and K columns of a `LogitSample`.
 
 import math
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -39,24 +40,23 @@ _MAX_ITERATIONS, _TOLERANCE = 2000, 1e-7
 _MAX_NOVELTY = 7.0  # about one in-distribution row in 1,000 is above it
 _UNUSUAL_NOVELTY, _TOLERATED_EXCESS = 3.0, 3.0  # a few hundred validation rows give that tail only roughly
 _MAX_BIAS_STD = 1.5
+_SIGNIFICANCE = 0.05  # of the test for a class that the held-out rows lack, over all classes
 
 
 def source_shares(sample: LogitSample, scaling: Scaling, n_classes: int) -> Tensor | None:
-    """Return the shares (C,) that calibrated probabilities stand for, or `None` if the rows have only one class.
+    """Return the shares (C,) that calibrated probabilities stand for, or `None` if the rows cannot tell them.
 
     That is their mean on the held-out rows, unless they suit another mix than those rows have, as under class weights.
     So biases b that take them to the rows' mix are fitted first, and then s ∝ mean probability · exp(−b).
     """
-    sample = _mean_prediction(sample, scaling)
-    if not len(sample.targets):
+    unmasked, sample = _mean_prediction(replace(sample, absent=0), scaling), _mean_prediction(sample, scaling)
+    if not len(sample.targets) or _lacks_a_class(unmasked, n_classes):
         return None
 
     def by_class(values: Tensor) -> Tensor:
         return sum_by_class(values, sample, n_classes)
 
     counts, p = by_class(sample.targets), (sample.draws[:, 0] + sample.log_counts).exp()
-    if (counts > 0).sum() < 2:
-        return None
     # The variance of the biases' prior, by moments: a count's error has the variance v + v² σ².
     errors, variances = counts - by_class(p), by_class(p * (1 - p))
     excess, scale = ((values / (variances + 1)).sum() for values in (errors.square() - variances, variances.square()))
@@ -65,11 +65,23 @@ def source_shares(sample: LogitSample, scaling: Scaling, n_classes: int) -> Tens
         form = Form(1 + n_classes, lambda parameters: Scaling(parameters.new_ones(1), std * parameters[1:]))
         biases = form.scaling(fit_parameters(form, sample, log_gain=0)).shift
     rows = by_class(log_mean_prediction(sample, Scaling(biases.new_ones(1), biases)).exp()) * (-biases).exp()
-    rows = rows.where(counts > 0, rows[counts > 0].min())  # a class without a row is taken to be like the rarest
+    rows = rows.where(counts > 0, rows[counts > 0].min())  # chance explains why a class has no row, or only a few
     # Shrink towards equal shares by the part of Pearson's χ² that chance explains (James-Stein).
     shares = rows / rows.sum()
     chi_square = len(p) * n_classes * (shares - 1 / n_classes).square().sum()
     return shares.lerp(torch.full_like(shares, 1 / n_classes), ((n_classes - 1) / chi_square).clamp(max=1))
+
+
+def _lacks_a_class(sample: LogitSample, n_classes: int) -> bool:
+    """Whether a class has no row, and chance does not explain that. Then its share could be anything.
+
+    It would be given the rarest class's share. So its absence must be plausible both with that class's number of rows
+    and with the number that the model predicts. A class that should have m rows has none with a chance of exp(−m).
+    """
+    counts = sum_by_class(sample.targets, sample, n_classes)
+    predicted = sum_by_class((sample.draws[:, 0] + sample.log_counts).exp(), sample, n_classes)
+    expected = predicted.maximum(counts[counts > 0].min())[counts == 0]
+    return bool((n_classes * (-expected).exp() < _SIGNIFICANCE).any())
 
 
 def _mean_prediction(sample: LogitSample, scaling: Scaling) -> LogitSample:
@@ -127,6 +139,16 @@ def _require_only_label_shift(novelty: Tensor, max_ratio: float) -> None:
         )
 
 
+def require_rows(data: Any, n_classes: int) -> None:
+    """Refuse, as the `data` of `adapt`, a result, or one number for each class."""
+    if isinstance(data, UncertaintyOutput):
+        raise WrongTypeError("adapt takes the rows themselves, and not their result.")
+    values = list(data.values()) if isinstance(data, dict) else data
+    is_list_of_numbers = isinstance(values, list | tuple) and all(isinstance(value, Real) for value in values)
+    if (is_list_of_numbers or getattr(values, "ndim", None) == 1) and len(values) == n_classes:
+        raise OptionError("data has one number for each class. To give their shares, call adapt(class_shares=...).")
+
+
 def checked_shares(given: Any, n_classes: int) -> Tensor:
     """Return the user's shares or counts as shares (C,). A dict or a series is read by its keys, not in its order."""
     classes = f"one value for each of the {n_classes} classes, 0 to {n_classes - 1}"
@@ -159,9 +181,8 @@ def required_source_shares(fit: Fit) -> Tensor:
         )
     if state.source_shares is None:
         raise OptionError(
-            "adapt needs the class mix that fit records, and this fit has none. It has none for tokens or pixels, "
-            "if the validation rows had only one class, or if an earlier release made it. In the last two cases, fit "
-            "again."
+            "adapt needs the class mix that fit records, and this fit has none. If the validation rows lack a class, "
+            "fit again with rows of every class. There is also none for tokens or pixels, or from an earlier release."
         )
     return state.source_shares
 

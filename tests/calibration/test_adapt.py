@@ -94,10 +94,26 @@ def test_a_binary_label():
     assert_close(wrapped.adapt(class_shares=target)(x).logits, wrapped(x).logits + log_odds, atol=1e-4, rtol=0)
 
 
-def test_a_class_that_validation_lacks_is_not_inflated():
-    validation = rows(torch.tensor([0.5, 0.5, 0]), 500, 1)
-    wrapped = cl.CalibrationWrapper(bayes(torch.ones(3)), method="temperature").fit(validation=validation)
-    assert_close(wrapped.class_shares_, torch.ones(3) / 3, atol=0.05, rtol=0)
+@pytest.mark.parametrize(
+    ("trained", "held_out"), [([1, 1, 8], [1, 1, 0]), ([1, 1, 1e-6], [1, 1, 0]), ([1, 50, 50], [1, 50, 0])]
+)
+def test_a_class_that_validation_lacks_is_refused(trained, held_out):
+    """The rows look the same whether the class is common or very rare, so its share cannot be known."""
+    validation = rows(torch.tensor(held_out).float(), 100, 1)
+    wrapped = cl.CalibrationWrapper(bayes(torch.tensor(trained))).fit(validation=validation)
+    assert wrapped.class_shares_ is None
+    with pytest.raises(cl.OptionError, match="lack a class"):
+        wrapped.adapt(X)
+
+
+def test_a_class_that_is_absent_by_chance_keeps_its_share():
+    torch.manual_seed(0)
+    layer, y = nn.Linear(40, 40).requires_grad_(False), torch.randint(40, (100,))
+    layer.load_state_dict({"weight": 3 * torch.eye(40), "bias": torch.zeros(40)})  # the exact classifier
+    x = layer.weight[y] + torch.randn(100, 40)
+    wrapped = cl.CalibrationWrapper(layer, method="temperature").fit(validation=(x, y))
+    assert len(y.unique()) < 40
+    assert_close(wrapped.class_shares_, torch.ones(40) / 40, atol=0, rtol=0.2)
 
 
 def test_shifts_do_not_pile_up(wrapped):
@@ -133,13 +149,11 @@ def test_few_rows_stay_near_the_source_mix(wrapped):
 
 
 def test_nan_and_out_of_distribution_rows_are_left_out(wrapped):
-    foreign, missing = X[:100] + 30 * MEANS[0], torch.full((9, 5), torch.nan)
-    assert_close(
-        wrapped.adapt(torch.cat([X[:300], foreign, missing])).class_shares_, wrapped.adapt(X[:300]).class_shares_
-    )
+    ood, missing = X[:100] + 30 * MEANS[0], torch.full((9, 5), torch.nan)
+    assert_close(wrapped.adapt(torch.cat([X[:300], ood, missing])).class_shares_, wrapped.adapt(X[:300]).class_shares_)
     with pytest.raises(ValueError, match="inputs have changed too"):
         wrapped.adapt(rows(SOURCE, 1000, 3)[0] * torch.tensor([1, 1, 1, 2, 2]))  # noise that the model ignores
-    for data, message in ((foreign, "out of distribution"), (missing, "NaN"), (X[:0], "no rows|empty")):
+    for data, message in ((ood, "out of distribution"), (missing, "NaN"), (X[:0], "no rows|empty")):
         with pytest.raises(ValueError, match=message):
             wrapped.adapt(data)
 
@@ -180,7 +194,7 @@ def test_bad_class_shares_are_refused(bare, shares):
         ({"task": "regression"}, X[:60], X[:60, :3], "'regression'"),
         ({"task": "multilabel"}, X[:60], (X[:60, :3] > 0).float(), "'multilabel'"),
         ({"class_dim": -1}, X[:120].view(30, 4, 5), Y[:120].view(30, 4), "tokens or pixels"),
-        ({}, X[Y == 2][:25], Y[Y == 2][:25], "only one class"),
+        ({}, X[Y == 2][:25], Y[Y == 2][:25], "lack a class"),
     ],
 )
 def test_other_tasks_are_refused(options, x, y, message):
