@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._data.data import Data
 from .._errors import DataError
+from .._model.task import Task
 from .._runtime.randomness import generator
 from .._runtime.state import map_tensors, stored
 from .features import bisect_into_clusters, first_with_each_id, sketch_features
@@ -110,14 +111,15 @@ def calibration_state(
     return CalibrationState(method, correction, nll, len(chosen.losses), chosen.optimism, held_out)
 
 
-def require_enough_rows(wrapper: str, ids: Tensor, data: Data, *, by_position: bool = False) -> None:
+def require_enough_rows(wrapper: str, ids: Tensor, data: Data, task: Task, *, by_position: bool = False) -> None:
     """Refuse too small a sample. With `by_position`, a row counts once for each of its labelled positions."""
     n_distinct, needed = len(ids.unique()), _N_FOLDS if by_position else 2 * _N_FOLDS
     if len(ids) < MIN_HELD_OUT or n_distinct < needed:
+        alternative = "" if task.likelihood.is_embedding else ", or use LaplaceWrapper alone"
         raise DataError(
             f"{wrapper} needs at least {MIN_HELD_OUT} {'labelled predictions' if by_position else 'rows'} in the "
             f"{data.name}, from {needed} or more different rows, and does well from a few hundred. There are "
-            f"{len(ids)}, from {n_distinct}. Pass more rows as validation, or use LaplaceWrapper alone."
+            f"{len(ids)}, from {n_distinct}. Pass more rows{alternative}."
         )
 
 

@@ -242,7 +242,7 @@ class LabelCalibrator(Learner):
 
     def state(self, fit: Fit) -> CalibrationState | None:
         rows = self._sample.rows()
-        cv.require_enough_rows("CalibrationWrapper", rows.ids, self._held_out, by_position=True)
+        cv.require_enough_rows("CalibrationWrapper", rows.ids, self._held_out, fit.task, by_position=True)
         if self.reads_features:
             rows = rows[cv.distinct_rows(rows.features, rows.ids, rows.labels)]
         training = None if self._training_sample is None else self._training_sample.rows()

@@ -162,7 +162,7 @@ class NoiseCalibrator(Learner):
     def state(self, fit: Fit) -> CalibrationState | None:
         rows, held_out = self._sample.rows(), self._held_out is not None
         if self._held_out is not None:
-            cv.require_enough_rows("CalibrationWrapper", rows.ids, self._held_out, by_position=True)
+            cv.require_enough_rows("CalibrationWrapper", rows.ids, self._held_out, fit.task, by_position=True)
         elif len(rows.ids.unique()) < cv.MIN_HELD_OUT:
             return None
         if self.reads_features and self._one_position_per_row:

@@ -328,7 +328,7 @@ class _NoveltyLearner(Learner):
         if any(rows.summaries.table is None for rows in samples):
             samples = [replace(rows, summaries=replace(rows.summaries, table=None)) for rows in samples]
         rows, scored, cross_fits = samples[0], samples[-1], len(samples) == 1
-        require_enough_rows("NoveltyWrapper", scored.ids, self._sets.held_out or self._sets.first)
+        require_enough_rows("NoveltyWrapper", scored.ids, self._sets.held_out or self._sets.first, fit.task)
         rows = replace(rows, ids=near_copy_ids(rows.summaries.features, rows.ids, rows.classes))
         needed = MIN_CLUSTER_SIZE + 2 if cross_fits else MIN_CLUSTER_SIZE  # so that a cluster is outside each fold
         if (count := len(rows.ids.unique())) < needed:

@@ -139,3 +139,8 @@ def test_an_output_that_is_no_embedding_is_refused():
         fitted(nn.Conv1d(2, 4, 1), torch.randn(40, 2, 5))
     with pytest.raises(cl.CapsaError, match="it has a head"):
         fitted(bert(transformers.BertForSequenceClassification), encoding(40))
+
+
+def test_too_few_rows_are_refused_without_pointing_to_laplace():
+    with pytest.raises(cl.DataError, match=r"at least 20 rows.*Pass more rows\.$"):
+        cl.wrap(nn.Identity(), task="embedding").fit(torch.randn(10, 4))

@@ -88,11 +88,11 @@ SEEING = {
 
 
 @pytest.mark.parametrize("name", SEEING)
-def test_damaged_pictures_are_flagged_and_rounding_is_not(name, device):
+def test_corrupted_pictures_are_flagged_and_rounding_is_not(name, device):
     wrapped, x = cl.wrap(SEEING[name]()).fit(pictures(400), validation=pictures(400)), pictures(200)
     rule = cl.NoveltyRule(0.05).fit(wrapped(pictures(400)))
-    for damaged in (255 * x, x / 5, blurred(x), torch.rand_like(x)):
-        assert rule(wrapped(damaged)).float().mean() > 0.95
+    for corrupted in (255 * x, x / 5, blurred(x), torch.rand_like(x)):
+        assert rule(wrapped(corrupted)).float().mean() > 0.95
     with torch.autocast(device.type, torch.bfloat16):
         assert rule(wrapped(x)).float().mean() < 0.12
 
