@@ -8,6 +8,7 @@ import torch
 from .._data.batches import to_tensor
 from .._errors import DataError, OptionError, WrongTypeError, check_integer
 from .._tools.canvas import axes_or_new, escape_label
+from .matching import inner_and_outer
 from .result import Detections
 
 if TYPE_CHECKING:
@@ -48,8 +49,8 @@ def plot_boxes(
 
         images = torch.rand(60, 1, 8, 8)
         targets = [{"boxes": torch.tensor([[1.0, 1, 7, 7]]) + torch.randn(4), "labels": [0]} for _ in images]
-        found = capsa_like.wrap(Bright(), task="detection").fit(validation=(images, targets))(images)
-        capsa_like.plot_boxes(found, images, row=0, names=["square"])
+        out = capsa_like.wrap(Bright(), task="detection").fit(validation=(images, targets))(images)
+        capsa_like.plot_boxes(out, images, row=0, names=["square"])
         ```
     """
     if not isinstance(found, Detections):
@@ -59,13 +60,10 @@ def plot_boxes(
         raise OptionError(f"found has {len(found)} images. Choose one with row=, from 0 to {len(found) - 1}.")
     found, index = found.cpu(), index % len(found)
     keep = found.prediction > 0.5 if keep is None else to_tensor(keep, "The values of keep").cpu()
-    outwards = 2 * found.box_std * found.boxes.new_tensor([-1, -1, 1, 1])
-    margins = (found.boxes - outwards, found.boxes + outwards) if margins is None else margins
-    if (
-        keep.dtype != torch.bool
-        or keep.shape != found.image.shape
-        or [len(part) for part in margins] != [len(keep)] * 2
-    ):
+    if margins is None:
+        margins = inner_and_outer(found.boxes, 2 * found.box_std)
+    is_mask = keep.dtype == torch.bool and keep.shape == found.image.shape
+    if not is_mask or [len(part) for part in margins] != [len(keep), len(keep)]:
         raise DataError(f"keep and margins must be what the rules give for all {len(found.image):,} boxes of found.")
 
     ax, (height, width) = axes_or_new(ax), found.sizes[index].tolist()
@@ -76,9 +74,8 @@ def plot_boxes(
         inner, outer = (_outline(part[box].tolist()) for part in margins)
         ax.fill(*zip(*outer, *inner[::-1], strict=True), color=colour, alpha=0.15, linewidth=0)
         ax.plot(*zip(*_outline(found.boxes[box].tolist()), strict=True), color=colour, linewidth=1.5)
-        text = (
-            f"{escape_label(label if names is None else names[label])}: {found.prediction[box].clamp(0.01, 0.99):.0%}"
-        )
+        name = escape_label(label if names is None else names[label])
+        text = f"{name}: {found.prediction[box].clamp(0.01, 0.99):.0%}"
         backing = {"facecolor": colour, "linewidth": 0, "pad": 1}
         left, top = found.boxes[box, :2].clamp(min=0).tolist()
         ax.text(left, top, text, color="white", size=8, va="bottom" if top > height / 20 else "top", bbox=backing)

@@ -16,7 +16,7 @@ from .._kernel.output import UncertaintyOutput
 from .._runtime import registry
 from .._tools.metrics import expected_calibration_error
 from .._tools.results import cat
-from .matching import Boxes, edge_scales
+from .matching import Boxes, boxes_in, edge_scales, inner_and_outer
 from .targets import match_targets
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ class Detections(StructuredResult):
 
         images = torch.rand(60, 1, 8, 8)
         targets = [{"boxes": torch.tensor([[1.0, 1, 7, 7]]) + torch.randn(4), "labels": [0]} for _ in images]
-        found = capsa_like.wrap(Bright(), task="detection").fit(validation=(images, targets))(images[:3])
-        print(found.boxes[found.prediction > 0.5], found.novelty)
+        out = capsa_like.wrap(Bright(), task="detection").fit(validation=(images, targets))(images[:3])
+        print(out.boxes[out.prediction > 0.5], out.novelty)
         ```
     """
 
@@ -138,13 +138,10 @@ class Detections(StructuredResult):
     def __getitem__(self, images: Any) -> "Detections":
         if isinstance(images, Tensor) and images.dtype == torch.bool and images.shape != (len(self),):
             raise DataError(
-                f"Indexing picks among the {len(self)} images. To pick boxes, index a field: found.boxes[keep]."
+                f"Indexing picks among the {len(self)} images. To pick boxes, index a field: out.boxes[keep]."
             )
         rows = torch.arange(len(self), device=self.image.device)[images].reshape(-1).contiguous()
-        starts = torch.searchsorted(self.image, rows)
-        counts = torch.searchsorted(self.image, rows, right=True) - starts
-        image = torch.repeat_interleave(counts)
-        index = torch.arange(len(image), device=image.device) + (starts - counts.cumsum(0) + counts)[image]
+        image, index = boxes_in(self.image, rows)
         by_box = {name: getattr(self, name)[index] for name in _BY_BOX}
         return replace(self, image=image, sizes=self.sizes[rows], _by_row=self._by_row[rows], **by_box)
 
@@ -197,16 +194,14 @@ class Detections(StructuredResult):
             scores[matches[is_matched]] = -F.logsigmoid(host.logits[is_matched])
             return objects.image, scores
         boxes = host.boxes[is_matched]
-        return host.image[is_matched], ((objects.corners[matches[is_matched]] - boxes).abs() / edge_scales(boxes)).amax(
-            1
-        )
+        errors = (objects.corners[matches[is_matched]] - boxes).abs() / edge_scales(boxes)
+        return host.image[is_matched], errors.amax(1)
 
     def _decide(self, decision: str, cutoffs: Tensor) -> Any:
         cutoffs = cutoffs[self.image.cpu()]
         if decision == "positives":
             return ~(-F.logsigmoid(self.logits.to(cutoffs)) > cutoffs).to(self.image.device)
-        outwards = cutoffs[:, None].to(self.boxes) * edge_scales(self.boxes) * self.boxes.new_tensor([-1, -1, 1, 1])
-        return self.boxes - outwards, self.boxes + outwards
+        return inner_and_outer(self.boxes, cutoffs[:, None].to(self.boxes) * edge_scales(self.boxes))
 
     def _target_name(self, decision: str) -> str:
         return "objects" if decision == "positives" else "matched objects"

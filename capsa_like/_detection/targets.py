@@ -56,9 +56,9 @@ def match_targets(
     lower, upper = objects.corners.chunk(2, 1)
     is_impossible = ((upper < lower) | (lower > frames[:, :2]) | (upper < 0) | ~(upper - lower).isfinite()).any(1)
     if relative:
-        is_impossible |= (given.corners > 2).any(1)
+        is_impossible |= (given.corners > 2).any(1)  # they are in pixels
     elif (given.corners <= 1).all():
-        is_impossible |= (frames > 1).all(1)
+        is_impossible |= (frames > 1).all(1)  # they are relative
     if is_impossible.any():
         image, box = int(given.image[is_impossible][0]), given.corners[is_impossible][0].tolist()
         raise DataError(
