@@ -111,6 +111,15 @@ class Detector:
         return _ranked(corners, labels, best - others)
 
 
+def flatten(images: list[Tensor], proposals: list[Proposals], device: torch.device) -> tuple[Tensor, ...]:
+    """Return each image's size and number of boxes, and then the corners, labels and logits of all the boxes."""
+    sizes = torch.tensor([image.shape[1:] for image in images], dtype=torch.long, device=device).view(-1, 2)
+    counts = sizes.new_tensor([len(boxes.logits) for boxes in proposals])
+    empty = Proposals(sizes.new_zeros(0, 4).float(), sizes.new_zeros(0), sizes.new_zeros(0).float())
+    by_box = (torch.cat([part.to(device) for part in field]) for field in zip(empty, *proposals, strict=True))
+    return sizes, counts, *by_box
+
+
 def _batch_of(inputs: Inputs) -> Any:
     others = (value for name, value in inputs.kwargs.items() if name != "labels")
     return next(iter(inputs.args), inputs.kwargs.get("pixel_values", next(others, None)))

@@ -1,12 +1,9 @@
 """`DetectionWrapper`: calibrated boxes, and the novelty of each image, for one pass of a detector."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.serialization import deserialize, pack, serialize, unpack
@@ -15,42 +12,21 @@ from .._data.data import progress_bar
 from .._errors import DataError, ModelError, NotFittedError, OptionError, WrongTypeError, check_fraction
 from .._kernel.output import with_fields
 from .._likelihoods.criteria import LossSpec
-from .._model.fingerprint import ModelRecord, checksums_of, model_identity, state_by_name, weights_among
+from .._model.fingerprint import model_identity
 from .._model.inputs import Inputs
 from .._model.parameters import input_placement
-from .._model.run import OutputFn, nearly_equal, rounding_tolerance, suspend_autocast
-from .._model.trials import try_or_none
+from .._model.run import OutputFn, suspend_autocast
 from .._model.watch import Watch
 from .._runtime import files, registry
 from .._runtime.randomness import seeded_globals
-from .._runtime.state import stored
 from .._runtime.torch_private import MoveAwareModule, outside_compile
 from .._tools.results import cat
 from .._wrappers.staged import NoveltyWrapper
 from .._wrappers.stored import require_same_model
-from .calibration import BoxCalibration
-from .data import place, read_batches
-from .detector import Detector, Proposals
-from .matching import Boxes
-from .novelty import novelty_table, novelty_wrapper
+from .data import read_batches
+from .detector import Detector, flatten
+from .fit import DetectionFit, ScoreProbe, fit_detector, novelty_table, novelty_wrapper
 from .result import Detections
-from .targets import match_targets
-
-_MIN_IMAGES = 20
-
-
-@stored("detection fit")
-@dataclass(frozen=True)
-class DetectionFit:
-    calibration: BoxCalibration
-    novelty: Tensor
-    """The state of the `NoveltyWrapper`, as its `state_dict` holds it."""
-    iou: float
-    heeds_mask: bool
-    n_channels: int
-    model_record: ModelRecord
-    summary: str
-    id: str = ""
 
 
 @registry.pickled
@@ -120,59 +96,10 @@ class DetectionWrapper(MoveAwareModule):
         device = input_placement(self.model)[0]
         with torch.inference_mode(False), torch.no_grad(), seeded_globals(0, device), suspend_autocast(device):
             batches = read_batches(validation, self.model, self._batch_fn, batch_size, collate_fn)
-            fit, probe = self._fit_to(progress_bar(batches, progress, desc="validation data", unit="batch"))
+            batches = progress_bar(batches, progress, desc="validation data", unit="batch")
+            fit, probe = fit_detector(self._detector, batches, self._iou)
         self._adopt(replace(fit, id=files.checksum(*serialize(fit))[:16]), verified=True, probe=probe)  # type: ignore[arg-type]
         return self
-
-    def _fit_to(self, batches: Iterable[tuple[Inputs, Any]]) -> tuple[DetectionFit, "_Probe"]:
-        detector, probe, heeds_mask, n_channels = self._detector, None, False, 0
-        parts, table, targets = list[tuple[Tensor, ...]](), list[Tensor](), list[Any]()
-        for inputs, batch_targets in batches:
-            if not isinstance(batch_targets, list | tuple):
-                raise DataError(
-                    "A detector's validation data needs a list with a dict of targets for each image, in batches such "
-                    'as (images, targets) or a dict with "labels". A DataLoader needs a collate_fn for that.'
-                )
-            if probe is None:
-                heeds_mask = detector.heeds_mask(inputs)
-            images, proposals = detector(inputs, heeds_mask)
-            if probe is None and images:
-                probe = _Probe(detector, inputs.map(lambda tensor: tensor.to("cpu", copy=True)), _scores(proposals))
-                n_channels = len(images[0])
-            if len(batch_targets) != len(images):
-                raise DataError(
-                    f"A batch of the validation data has {len(batch_targets)} targets for {len(images)} images."
-                )
-            parts.append(_flatten(images, proposals, torch.device("cpu")))
-            table += novelty_table(images, proposals, n_channels)
-            targets += batch_targets
-        if probe is None or len(targets) < _MIN_IMAGES:
-            raise DataError(f"A detector needs at least {_MIN_IMAGES} validation images, but there are {len(targets)}.")
-
-        sizes, counts, corners, labels, logits = map(torch.cat, zip(*parts, strict=True))
-        boxes, logits = Boxes(torch.repeat_interleave(counts), corners.double(), labels), logits.double()
-        relative = detector.is_hugging_face
-        objects, matches = match_targets(boxes, logits.sigmoid(), sizes, targets, relative=relative, iou=self._iou)
-        is_matched = matches >= 0
-        calibration = BoxCalibration.fit(logits, boxes.corners, is_matched, objects.corners[matches[is_matched]])
-        before, after = (
-            (z.sigmoid() - is_matched.double()).square().mean() for z in (logits, calibration.logits(logits))
-        )
-        counts, hits = objects.counts(len(sizes)), boxes.image[is_matched].bincount(minlength=len(sizes))
-        summary = (
-            f"Task: detection. Of {len(logits):,} boxes in {len(targets):,} held-out images, {is_matched.sum():,} "
-            f"match an object at an IoU of {self._iou:g}. On average, {1 - (hits / counts).nanmean():.1%} of an "
-            "image's objects are never proposed.\n"
-            f"Calibration: the log odds of a score are multiplied by {calibration.gain:.3g} and shifted by "
-            f"{calibration.shift:+.3g}, which takes those boxes' Brier score from {before:.3g} to {after:.3g}.\n"
-            "Novelty: an image is judged by its colours, contrast and sharpness, and by the number, scores and sizes "
-            "of its boxes. 1 in-distribution image in 20 is above 3."
-        )
-        novelty = novelty_wrapper().fit(validation=torch.stack(table), progress=False)
-        weights = weights_among(state_by_name(self.model))
-        record = ModelRecord(list(weights), list(map(checksums_of, weights.values())))
-        state = novelty.get_extra_state()
-        return DetectionFit(calibration, state, self._iou, heeds_mask, n_channels, record, summary), probe
 
     def forward(self, *args: Any, **kwargs: Any) -> Detections:
         """The calibrated boxes of one batch. Call it as `wrapped(...)`.
@@ -192,7 +119,7 @@ class DetectionWrapper(MoveAwareModule):
         with torch.no_grad(), suspend_autocast(device):
             fit, novelty = self._current_fit()
             images, proposals = self._detector(inputs, fit.heeds_mask)
-            sizes, counts, corners, labels, raw = _flatten(images, proposals, device)
+            sizes, counts, corners, labels, raw = flatten(images, proposals, device)
             by_row = novelty(novelty_table(images, proposals, fit.n_channels))
             logits = fit.calibration.logits(raw)
             return Detections(
@@ -223,7 +150,7 @@ class DetectionWrapper(MoveAwareModule):
         return cat(parts)
 
     def summary(self) -> str:
-        """Describe what `fit` found and chose."""
+        """Describe how well the boxes match the objects, and what `fit` learnt."""
         return self._current_fit()[0].summary
 
     def save(self, path: files.FilePath) -> None:
@@ -253,7 +180,7 @@ class DetectionWrapper(MoveAwareModule):
             raise NotFittedError("The detector has changed since it was fitted. Undo that, or call .fit again.")
         return fit, novelty
 
-    def _adopt(self, fit: DetectionFit, *, verified: bool, probe: "_Probe | None" = None) -> None:
+    def _adopt(self, fit: DetectionFit, *, verified: bool, probe: ScoreProbe | None = None) -> None:
         if fit.iou != self._iou:
             raise OptionError(f"The saved fit is for iou={fit.iou}, but this wrapper has iou={self._iou}.")
         novelty = novelty_wrapper()
@@ -305,38 +232,3 @@ def _read_fit(header: dict[str, Any], tensors: dict[str, Tensor]) -> DetectionFi
     if not isinstance(fit, DetectionFit):
         raise ModelError("The saved fit is not that of a detector.")
     return fit
-
-
-@dataclass(frozen=True)
-class _Probe:
-    """The scores of one validation batch, which tell whether a changed setting or hook matters. It is not saved."""
-
-    detector: Detector
-    inputs: Inputs
-    scores: Tensor
-
-    def verdict(self) -> bool | None:
-        model = self.detector.model
-        inputs = self.inputs.map(partial(place, *input_placement(model)))
-        scores = try_or_none("run on the images of a probe", lambda: _scores(self.detector(inputs, True)[1]))
-        return None if scores is None else nearly_equal(self.scores, scores, rounding_tolerance(model))
-
-    def depends_on(self, tensors: list[Tensor]) -> bool:
-        return True
-
-
-def _scores(proposals: list[Proposals]) -> Tensor:
-    """Return the scores of all the boxes, and a 1 that sets the scale of a comparison."""
-    return F.pad(torch.cat([boxes.logits for boxes in proposals]).sigmoid().cpu().float(), (0, 1), value=1)
-
-
-def _flatten(images: list[Tensor], proposals: list[Proposals], device: torch.device) -> tuple[Tensor, ...]:
-    """Return each image's size and number of boxes, and then the corners, labels and logits of all the boxes."""
-    sizes = torch.tensor([image.shape[1:] for image in images], dtype=torch.long, device=device).view(-1, 2)
-    counts = sizes.new_tensor([len(boxes.logits) for boxes in proposals])
-    none = Proposals(sizes.new_zeros(0, 4).float(), sizes.new_zeros(0), sizes.new_zeros(0).float())
-    return (
-        sizes,
-        counts,
-        *(torch.cat([part.to(device) for part in field]) for field in zip(none, *proposals, strict=True)),
-    )
