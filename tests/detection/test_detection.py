@@ -22,7 +22,7 @@ def wrapped():
 
 
 @pytest.fixture(scope="module")
-def found(wrapped):
+def detections(wrapped):
     return wrapped.predict(IMAGES, batch_size=100)
 
 
@@ -41,13 +41,15 @@ def iou(a, b):
     return overlap / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - overlap)
 
 
-def plain_matches(found, targets, keep=None):
-    matches = [-1] * len(found.image)
+def plain_matches(detections, targets, keep=None):
+    matches = [-1] * len(detections.image)
     for row, target in enumerate(targets):
         free = dict(enumerate(zip(target["boxes"].tolist(), target["labels"].tolist(), strict=True)))
-        boxes = ((found.image == row) & (True if keep is None else keep)).nonzero()[:, 0].tolist()
-        for box in sorted(boxes, key=lambda box: -found.scores[box]):
-            overlaps = [(iou(found.boxes[box].tolist(), b), k) for k, (b, c) in free.items() if c == found.labels[box]]
+        boxes = ((detections.image == row) & (True if keep is None else keep)).nonzero()[:, 0].tolist()
+        for box in sorted(boxes, key=lambda box: -detections.scores[box]):
+            overlaps = [
+                (iou(detections.boxes[box].tolist(), b), k) for k, (b, c) in free.items() if c == detections.labels[box]
+            ]
             if overlaps and max(overlaps)[0] >= 0.5:
                 matches[box] = max(overlaps)[1]
                 del free[matches[box]]
@@ -67,35 +69,35 @@ def test_matching_in_a_crowd_is_that_of_a_plain_loop(wrapped):
     assert plain_matches(crowd, targets, keep).equal(matches.where(keep, -1))
 
 
-def test_calibration_recovers_the_true_chances_and_errors(found):
-    truth = ((found.scores.logit() - 1) / 2).sigmoid()
-    assert (found.prediction - truth).abs().mean() < 0.025
-    assert found.prediction[found.scores.argsort()].diff().min() >= 0
-    torch.testing.assert_close(found.total, torch.distributions.Bernoulli(found.prediction).entropy())
-    relative = found.box_std / (found.boxes[:, 2:] - found.boxes[:, :2]).repeat(1, 2)
+def test_calibration_recovers_the_true_chances_and_errors(detections):
+    truth = ((detections.scores.logit() - 1) / 2).sigmoid()
+    assert (detections.prediction - truth).abs().mean() < 0.025
+    assert detections.prediction[detections.scores.argsort()].diff().min() >= 0
+    torch.testing.assert_close(detections.total, torch.distributions.Bernoulli(detections.prediction).entropy())
+    relative = detections.box_std / (detections.boxes[:, 2:] - detections.boxes[:, :2]).repeat(1, 2)
     assert relative.mean() == pytest.approx(0.04, rel=0.1)
 
 
-def test_metrics_and_novelty(wrapped, found):
-    y, p = (plain_matches(found, TARGETS) >= 0).float(), found.prediction
+def test_metrics_and_novelty(wrapped, detections):
+    y, p = (plain_matches(detections, TARGETS) >= 0).float(), detections.prediction
     dimmed = wrapped([image * torch.tensor([1, 0.8])[:, None, None] for image in IMAGES[:50]])
-    metrics, n_objects = cl.evaluate(found, TARGETS, dimmed), sum(len(target["labels"]) for target in TARGETS)
+    metrics, n_objects = cl.evaluate(detections, TARGETS, dimmed), sum(len(target["labels"]) for target in TARGETS)
     assert metrics["brier"] == pytest.approx(float((p - y).square().mean()))
     assert metrics["precision"] == pytest.approx(float(y[p > 0.5].mean()))
     assert metrics["recall"] == pytest.approx(float(y[p > 0.5].sum()) / n_objects)
     assert metrics["ece"] < 0.05 and metrics["auroc_novelty"] > 0.95
-    assert 0.02 < (found.novelty > 3).float().mean() < 0.09
-    assert cl.NoveltyRule().fit(found)(dimmed).float().mean() > 0.9
+    assert 0.02 < (detections.novelty > 3).float().mean() < 0.09
+    assert cl.NoveltyRule().fit(detections)(dimmed).float().mean() > 0.9
 
 
-def missed_shares(found, targets, keep):
-    hits = found.image[plain_matches(found, targets, keep) >= 0].bincount(minlength=len(targets))
+def missed_shares(detections, targets, keep):
+    hits = detections.image[plain_matches(detections, targets, keep) >= 0].bincount(minlength=len(targets))
     counts = torch.tensor([len(target["labels"]) for target in targets])
     return (1 - hits / counts)[counts > 0]
 
 
-def test_the_risk_rule_takes_the_highest_safe_threshold_and_counts_objects_never_proposed(found):
-    part, targets = found[:200], TARGETS[:200]
+def test_the_risk_rule_takes_the_highest_safe_threshold_and_counts_objects_never_proposed(detections):
+    part, targets = detections[:200], TARGETS[:200]
     keep = cl.RiskRule(0.3).fit(part, targets)(part)
     one_fewer = keep & (part.prediction > part.prediction[keep].min())
     shares = [missed_shares(part, targets, mask) for mask in (keep, one_fewer, None)]
@@ -106,8 +108,8 @@ def test_the_risk_rule_takes_the_highest_safe_threshold_and_counts_objects_never
     assert cl.RiskRule(math.ceil(1000 * best) / 1000).fit(part, targets)(part).any()
 
 
-def test_conformal_boxes_hold_the_edges(found):
-    rule, new = cl.ConformalRule(0.9).fit(found[:300], TARGETS[:300]), found[300:]
+def test_conformal_boxes_hold_the_edges(detections):
+    rule, new = cl.ConformalRule(0.9).fit(detections[:300], TARGETS[:300]), detections[300:]
     inner, outer = rule(new)
     matches = new.match(TARGETS[300:])
     boxes = (matches >= 0).nonzero()[:, 0]
@@ -119,11 +121,11 @@ def test_conformal_boxes_hold_the_edges(found):
 
 
 @pytest.mark.parametrize("rule", [cl.RiskRule(0.4), cl.ConformalRule(joint=True)])
-def test_rules_take_groups_save_and_refuse_other_results(rule, found, tmp_path):
-    groups = torch.arange(len(found)) % 2
-    rule.fit(found, TARGETS, groups=groups).save(tmp_path / "rule")
-    alone = copy.deepcopy(rule).fit(found[1::2], TARGETS[1::2])
-    torch.testing.assert_close(cl.load(tmp_path / "rule")(found[:9], groups=1), alone(found[:9]))
+def test_rules_take_groups_save_and_refuse_other_results(rule, detections, tmp_path):
+    groups = torch.arange(len(detections)) % 2
+    rule.fit(detections, TARGETS, groups=groups).save(tmp_path / "rule")
+    alone = copy.deepcopy(rule).fit(detections[1::2], TARGETS[1::2])
+    torch.testing.assert_close(cl.load(tmp_path / "rule")(detections[:9], groups=1), alone(detections[:9]))
     assert "objects of" in rule.summary()
     for other, message in [(small()(IMAGES[:2]), "another fit"), (cl.decompose(torch.randn(2, 3, 4)), "Detections")]:
         with pytest.raises(cl.CapsaError, match=message):
@@ -154,11 +156,11 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("cause", MISTAKES)
-def test_wrong_targets_are_refused_with_the_cause(cause, found):
+def test_wrong_targets_are_refused_with_the_cause(cause, detections):
     for use in (
         lambda targets: cl.wrap(Scripted(), task="detection").fit(validation=(IMAGES[:60], targets)),
-        lambda targets: cl.evaluate(found[:60], targets),
-        lambda targets: cl.RiskRule(0.5).fit(found[:60], targets),
+        lambda targets: cl.evaluate(detections[:60], targets),
+        lambda targets: cl.RiskRule(0.5).fit(detections[:60], targets),
     ):
         with pytest.raises(cl.CapsaError, match=re.escape(cause)):
             use(MISTAKES[cause])
@@ -171,12 +173,12 @@ def test_every_form_of_data_gives_the_same_result():
         assert_same(cl.wrap(Scripted(), task="detection").fit(validation=data).predict(data), reference(IMAGES[:40]))
 
 
-def test_results_index_join_and_convert(wrapped, found):
-    assert_same(cl.cat([found[:3], wrapped([]), wrapped(IMAGES[3:9])]), found[:9])
-    assert_same(found[[7, 2]], wrapped([IMAGES[7], IMAGES[2]]))
-    assert_same(pickle.loads(pickle.dumps(found)), found)
-    assert json.loads(json.dumps(found.to_dict()))["labels"] == found.labels.tolist()
-    assert found.to_frame()["x2"].tolist() == found.boxes[:, 2].tolist()
+def test_results_index_join_and_convert(wrapped, detections):
+    assert_same(cl.cat([detections[:3], wrapped([]), wrapped(IMAGES[3:9])]), detections[:9])
+    assert_same(detections[[7, 2]], wrapped([IMAGES[7], IMAGES[2]]))
+    assert_same(pickle.loads(pickle.dumps(detections)), detections)
+    assert json.loads(json.dumps(detections.to_dict()))["labels"] == detections.labels.tolist()
+    assert detections.to_frame()["x2"].tolist() == detections.boxes[:, 2].tolist()
     empty = wrapped(torch.zeros(1, 2, 30, 30))
     assert empty.boxes.shape == (0, 4) and empty.total.shape == (0,) and empty.novelty > 3
     assert cl.evaluate(empty, [{"boxes": [[1, 1, 5, 5]], "labels": [3]}])["recall"] == 0
@@ -242,21 +244,23 @@ def test_hugging_face_detectors_with_padding(kind):
     targets = [{"boxes": b, "class_labels": c[:2], "size": [32, 48]} for b, c in zip(relative, labels, strict=True)]
 
     wrapped = cl.wrap(model).fit(validation=[batch | {"labels": targets}])
-    found = wrapped(**batch)
-    assert model.training and found.sizes[:, 1].equal(widths)
-    torch.testing.assert_close((found.scores, found.labels), (scores.flatten(), labels.flatten()))
-    torch.testing.assert_close(found.boxes, corners.flatten(0, 1), atol=1e-3, rtol=0)
-    assert found.match(targets).view(24, 6).equal(torch.tensor([0, 1, -1, -1, -1, -1]).expand(24, 6))
-    assert_same(wrapped([pixels[1], pixels[0, :, :, :32]])[0], found[1])
+    detections = wrapped(**batch)
+    assert model.training and detections.sizes[:, 1].equal(widths)
+    torch.testing.assert_close((detections.scores, detections.labels), (scores.flatten(), labels.flatten()))
+    torch.testing.assert_close(detections.boxes, corners.flatten(0, 1), atol=1e-3, rtol=0)
+    assert detections.match(targets).view(24, 6).equal(torch.tensor([0, 1, -1, -1, -1, -1]).expand(24, 6))
+    assert_same(wrapped([pixels[1], pixels[0, :, :, :32]])[0], detections[1])
     for boxes, cause in [(corners / torch.tensor([48, 32, 48, 32]), "like corners"), (in_pixels, "height. in pixels")]:
         with pytest.raises(cl.CapsaError, match=cause):
-            found.match([target | {"boxes": wrong[:2]} for target, wrong in zip(targets, boxes, strict=True)])
+            detections.match([target | {"boxes": wrong[:2]} for target, wrong in zip(targets, boxes, strict=True)])
 
 
-def test_the_plot_draws_the_kept_boxes_and_escapes_names(found):
+def test_the_plot_draws_the_kept_boxes_and_escapes_names(detections):
     from matplotlib.figure import Figure
 
-    keep, row = found.prediction > 0.3, int(found.image.bincount().argmax())
-    ax = cl.plot_boxes(found, IMAGES, row=row, keep=keep, names=["$a^$"] * 9, ax=Figure().subplots())
+    keep, row = detections.prediction > 0.3, int(detections.image.bincount().argmax())
+    ax = cl.plot_boxes(detections, IMAGES, row=row, keep=keep, names=["$a^$"] * 9, ax=Figure().subplots())
     ax.figure.draw_without_rendering()
-    assert [line.get_xdata()[0] for line in ax.lines][::-1] == found.boxes[keep & (found.image == row), 0].tolist()
+    assert [line.get_xdata()[0] for line in ax.lines][::-1] == detections.boxes[
+        keep & (detections.image == row), 0
+    ].tolist()
