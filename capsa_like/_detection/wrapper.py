@@ -96,8 +96,8 @@ class DetectionWrapper(MoveAwareModule):
         device = input_placement(self.model)[0]
         with torch.inference_mode(False), torch.no_grad(), seeded_globals(0, device), suspend_autocast(device):
             batches = read_batches(validation, self.model, self._batch_fn, batch_size, collate_fn)
-            batches = progress_bar(batches, progress, desc="validation data", unit="batch")
-            fit, probe = fit_detector(self._detector, batches, self._iou)
+            with_bar = progress_bar(batches, progress, desc="validation data", unit="batch")
+            fit, probe = fit_detector(self._detector, with_bar, self._iou)
         self._adopt(replace(fit, id=files.checksum(*serialize(fit))[:16]), verified=True, probe=probe)  # type: ignore[arg-type]
         return self
 

@@ -46,7 +46,7 @@ class _Staged(Wrapper):
             lines.append(
                 f"Epistemic: from {' and '.join(sources)}." if sources else "Epistemic: 0, as the model is bare."
             )
-        if estimator.method.is_second_order(fit):
+        if fit.second_order and estimator.method.allows_second_order(fit):
             lines.append(SECOND_ORDER_NOTE)
         novelty = fit.stage_state(NoveltyState)
         if novelty is not None and novelty.targets is not None and _CALIBRATION in estimator.nest.levels:
