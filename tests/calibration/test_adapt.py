@@ -102,7 +102,7 @@ def test_a_class_that_validation_lacks_is_refused(trained, held_out):
     validation = rows(torch.tensor(held_out).float(), 100, 1)
     wrapped = cl.CalibrationWrapper(bayes(torch.tensor(trained))).fit(validation=validation)
     assert wrapped.class_shares_ is None
-    with pytest.raises(cl.OptionError, match="lack a class"):
+    with pytest.raises(cl.CapsaError, match="lack a class"):
         wrapped.adapt(X)
 
 

@@ -142,5 +142,5 @@ def test_an_output_that_is_no_embedding_is_refused():
 
 
 def test_too_few_rows_are_refused_without_pointing_to_laplace():
-    with pytest.raises(cl.DataError, match=r"at least 20 rows.*Pass more rows\.$"):
+    with pytest.raises(cl.CapsaError, match=r"at least 20 rows.*Pass more rows\.$"):
         cl.wrap(nn.Identity(), task="embedding").fit(torch.randn(10, 4))
