@@ -8,7 +8,7 @@ masked or missing.
 import copy
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from .._kernel.arrays import to_array
 from .._kernel.decomposition import statistics_dtype
 from .._likelihoods.likelihood import is_out_of_scope
 from .._model.functional_copy import functional_copy
-from .._model.inputs import HuggingFaceConventions, Inputs, unwrap_peft
+from .._model.inputs import HuggingFaceConventions, Inputs, positional_names, unwrap_peft
 from .._model.operations import tensor_leaves
 from .._model.parameters import input_placement, placement
 from .._model.run import DETECTOR_ADVICE, has_boxes
@@ -47,6 +47,8 @@ class Batch:
     """What messages call it, such as "batch 2 of the training data"."""
     self_labelled: bool = False
     """Whether it has no targets, and the model's predictions are to stand for them."""
+    argument_names: tuple[str, ...] = ()
+    """The model's `positional_names`, by which a mask is recognised."""
 
     def select(self, index: slice | list[int]) -> "Batch":
         """Return some rows. Targets with another number of rows stay whole, so that their check refuses them."""
@@ -55,7 +57,7 @@ class Batch:
             targets = targets if len(targets) == rows else targets.squeeze()
             targets = targets[index] if targets.shape[:1] == (rows,) else self.targets
         examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
-        return Batch(self.inputs.select(index), targets, examples, self.name, self.self_labelled)
+        return replace(self, inputs=self.inputs.select(index), targets=targets, examples=examples)
 
     def in_scope(self) -> "Batch | None":
         """Drop the rows whose target is `OUT_OF_SCOPE`. Return `None` if that leaves none."""
@@ -151,6 +153,7 @@ class BatchReader:
         self._target_device = placement(model)[0]
         model = unwrap(model)
         self._conventions = HuggingFaceConventions(model, labelled=labelled)
+        self._argument_names = positional_names(model)
         scripted = isinstance(model, torch.jit.ScriptModule)
         self._signature = inspect.signature((lambda *args, **kwargs: None) if scripted else model.forward)
         parameters = self._signature.parameters.values()
@@ -187,7 +190,7 @@ class BatchReader:
         target = self.frames.array(target, name) if is_frame(target) else target
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._target_device)
         inputs, targets = self._conventions.apply(inputs, targets, self._device, name)
-        return Batch(inputs, targets, examples, name)
+        return Batch(inputs, targets, examples, name, argument_names=self._argument_names)
 
     def _head_target(self, target: Any, name: str) -> Any:
         """Pick this reader's target from a dict by head, if the model has several heads."""
@@ -426,6 +429,4 @@ def to_tensor(value: Any, what: str) -> Tensor:
             array = array.astype(np.float64)
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     except (TypeError, ValueError) as error:
-        raise DataError(
-            f"{what} are not an array of numbers. Encode them as numbers. A wrapper can also take {_BATCH_FN_ADVICE}"
-        ) from error
+        raise DataError(f"{what} are not an array of numbers. Encode them as numbers.") from error

@@ -35,7 +35,8 @@ def flat_targets(task: Task, batch: Batch, reading: FlatOutputs, real: Tensor | 
     given = None if batch.self_labelled else batch.required_targets()
     require_finite("model's outputs", batch, outputs if is_finite(outputs) else likelihood.must_be_finite(outputs))
     require_finite("model's outputs", batch, reading.variance)
-    if real is None and (tokens := token_mask_from_arguments(batch.inputs.kwargs, layout)) is not None:
+    arguments = batch.inputs.by_name(batch.argument_names)
+    if real is None and (tokens := token_mask_from_arguments(arguments, layout)) is not None:
         real = expand_mask(tokens.to(outputs.device), layout.positions)
     if given is None:  # the model's predictions stand for the targets
         mask = outputs.new_ones(len(outputs), dtype=torch.bool) if real is None else real.flatten()

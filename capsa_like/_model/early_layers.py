@@ -7,7 +7,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from .._errors import ModelError
 from .._kernel.layout import Layout
 from .._runtime import budgets
 from .._runtime.state import stored
-from .._runtime.torch_private import innermost_mode, intercept
+from .._runtime.torch_private import innermost_mode, intercept, unwrap
 from .functional_copy import gather_shards
 from .inputs import Inputs, expand_mask, first_to_last, input_token_mask, output_token_mask, tensors_by_name
 from .parameters import placement
@@ -90,6 +90,14 @@ class LayerOutputs:
     """`None` if the fit has no sites."""
 
 
+@runtime_checkable
+class MovesPadding(Protocol):
+    """A model that moves each row's padding before its first layer, so that its layers have another mask."""
+
+    def move_padding(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Return `values`, (rows, tokens), in the order in which the layers get the tokens."""
+
+
 class _HasLayout(Protocol):
     @property
     def layout(self) -> Layout: ...
@@ -155,7 +163,9 @@ class _LayerMode(TorchFunctionMode):
     def __init__(self, model: nn.Module, inputs: Inputs):
         super().__init__()
         self.token_mask = input_token_mask(model, inputs)
-        """Which of the input's tokens are not padding, (rows, tokens), if that is known."""
+        """Which of the layers' tokens are not padding, (rows, tokens), if that is known."""
+        if self.token_mask is not None and isinstance(model := unwrap(model), MovesPadding):
+            self.token_mask = model.move_padding(self.token_mask, self.token_mask)
         self._counts: dict[tuple[str, int, int], int] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

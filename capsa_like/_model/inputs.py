@@ -73,6 +73,11 @@ class Inputs:
         last = (self.rows or 1) - 1
         return [0, 0, min(1, last), last]
 
+    def by_name(self, names: Sequence[str]) -> dict[str, Any]:
+        """Return all arguments by name, given the model's `positional_names`. Any beyond those get their number."""
+        numbers = map(str, range(len(names), len(self.args)))
+        return dict(zip((*names, *numbers), self.args, strict=False)) | self.kwargs
+
     def run(self, module: Callable[..., Any]) -> Any:
         if self.shortcut is not None:
             return self.shortcut(module, *self.args, **self.kwargs)
@@ -102,13 +107,19 @@ class Inputs:
                 )
 
 
+def positional_names(model: nn.Module) -> tuple[str, ...]:
+    """Return the names of `forward`'s positional parameters. A peft model that has none passes its arguments on."""
+    model = unwrap(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        return ()
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    base = unwrap_peft(model)
+    return names if names or base is model else positional_names(base)
+
+
 def tensors_by_name(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
     """Return a call's tensors, under names that are the same whether they were passed by position or by keyword."""
-    base, names = unwrap_peft(unwrap(model)), list[str]()
-    if inputs.args and not isinstance(base, torch.jit.ScriptModule):
-        parameters = inspect.signature(base.forward).parameters.values()
-        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    names += map(str, range(len(names), len(inputs.args)))
 
     def leaves(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         if isinstance(value, Tensor):
@@ -117,7 +128,7 @@ def tensors_by_name(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
                 yield from leaves(f"{name}[{key!r}]", item)
 
-    arguments = dict(zip(names, inputs.args, strict=False)) | inputs.kwargs
+    arguments = inputs.by_name(positional_names(model) if inputs.args else ())
     return dict(leaf for name, value in arguments.items() for leaf in leaves(name, value))
 
 
@@ -125,7 +136,15 @@ def tensors_by_name(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
 
 
 def unwrap_peft(model: Any) -> Any:
+    """Return the model inside a peft model, and inside whatever `unwrap` removes."""
+    model = unwrap(model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def hugging_face_config(model: nn.Module) -> Any:
+    """Return a Hugging Face model's config, or `None` for any other model."""
+    config = vars(unwrap_peft(model)).get("config")
+    return config if hasattr(config, "model_type") else None
 
 
 def is_causal(model: nn.Module) -> bool:
@@ -142,6 +161,7 @@ class HuggingFaceConventions:
 
     def __init__(self, model: nn.Module, *, labelled: bool):
         self._config: Any = getattr(model, "config", None)
+        self._names = positional_names(model)
         # An encoder-decoder makes its decoder's inputs from the labels, which are not passed on to it.
         self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
         is_seq2seq = getattr(self._config, "is_encoder_decoder", False) and getattr(model, "lm_head", None)
@@ -157,9 +177,9 @@ class HuggingFaceConventions:
         self, inputs: Inputs, targets: Tensor | None, device: torch.device, name: str
     ) -> tuple[Inputs, Tensor | None]:
         """Return the batch with its decoder's inputs and position ids. Messages call it `name`."""
-        kwargs, mask = dict(inputs.kwargs), inputs.kwargs.get("attention_mask")
+        kwargs, arguments = dict(inputs.kwargs), inputs.by_name(self._names)
         if self._shift and targets is not None:
-            if not {"decoder_input_ids", "decoder_inputs_embeds"} & kwargs.keys():
+            if not {"decoder_input_ids", "decoder_inputs_embeds"} & arguments.keys():
                 kwargs["decoder_input_ids"] = self._shift(targets.to(device))
             targets = _ignore_label_padding(self._config, targets)
         if self._shift and "input_ids" in kwargs and not any(key.startswith("decoder_") for key in kwargs):
@@ -167,8 +187,9 @@ class HuggingFaceConventions:
                 f"An encoder-decoder needs the answers too, and {name} has none. Pass labels, as "
                 "tokenizer(prompts, text_target=answers) gives them."
             )
-        if self._sets_positions and isinstance(mask, Tensor) and mask.ndim == 2 and not mask[:, 0].all():
-            kwargs.setdefault("position_ids", (mask.long().cumsum(1) - 1).clamp(min=0))
+        mask: Any = arguments.get("attention_mask")
+        if self._sets_positions and "position_ids" not in arguments and _is_matrix(mask) and not mask[:, 0].all():
+            kwargs["position_ids"] = (mask.long().cumsum(1) - 1).clamp(min=0)
         return Inputs(inputs.args, kwargs), targets
 
 
@@ -190,18 +211,14 @@ def _shift_right(config: Any, labels: Tensor) -> Tensor:
 
 def input_token_mask(model: nn.Module, inputs: Inputs) -> Tensor | None:
     """Return the mask of a call's input, if an argument has one of the usual names."""
-    model = unwrap(model)
-    arguments = _named_arguments(model, inputs)
-    mask = next((_as_mask(name, arguments[name]) for name in _INPUT_MASKS if _is_matrix(arguments.get(name))), None)
-    move_padding = getattr(model, "move_padding", None)  # which `as_classifier` does before its first layer
-    return mask if mask is None or move_padding is None else move_padding(mask, mask)
+    arguments = _possible_masks(model, inputs)
+    return next((_as_mask(name, arguments[name]) for name in _INPUT_MASKS if _is_matrix(arguments.get(name))), None)
 
 
 def output_token_mask(model: nn.Module, inputs: Inputs, layout: Layout) -> Tensor | None:
     """Return the mask of a call's output, if that has a prediction for each token of a mask among the arguments."""
-    model = unwrap(model)
-    has_decoder = getattr(vars(model).get("config"), "is_encoder_decoder", False)
-    return token_mask_from_arguments(_named_arguments(model, inputs), layout, has_decoder=has_decoder)
+    has_decoder = getattr(vars(unwrap_peft(model)).get("config"), "is_encoder_decoder", False)
+    return token_mask_from_arguments(_possible_masks(model, inputs), layout, has_decoder=has_decoder)
 
 
 def token_mask_from_arguments(
@@ -227,17 +244,15 @@ def _as_mask(name: str, argument: Tensor) -> Tensor:
     return argument != 0
 
 
-def _named_arguments(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
-    """Return the arguments that could be masks by name. A lone positional argument cannot be one."""
-    if len(inputs.args) < 2 or isinstance(model, torch.jit.ScriptModule):
-        return inputs.kwargs
-    return dict(zip(inspect.signature(model.forward).parameters, inputs.args, strict=False)) | inputs.kwargs
+def _possible_masks(model: nn.Module, inputs: Inputs) -> Mapping[str, Any]:
+    """Return the arguments by name. A lone positional one cannot be a mask, which saves reading the signature."""
+    return inputs.kwargs if len(inputs.args) < 2 else inputs.by_name(positional_names(model))
 
 
 def padding_id(model: nn.Module) -> int | None:
     """Return the embeddings' `padding_idx`, if they agree. A Hugging Face model goes by its mask alone."""
     ids = {module.padding_idx for module in model.modules() if isinstance(module, nn.Embedding)} - {None}
-    return ids.pop() if len(ids) == 1 and not hasattr(vars(unwrap(model)).get("config"), "model_type") else None
+    return ids.pop() if len(ids) == 1 and hugging_face_config(model) is None else None
 
 
 def first_to_last(marked: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from .._errors import ModelError
 from .._kernel.layout import Layout
-from .._runtime.torch_private import unwrap
-from .inputs import Inputs, output_token_mask
+from .inputs import Inputs, hugging_face_config, output_token_mask
 
 
 def pick_embedding(result: Any, *, pooler_has_weights: bool) -> Any:
@@ -39,7 +38,7 @@ def pooled(output: Tensor, model: nn.Module, inputs: Inputs) -> Tensor:
         output = output.flatten(1)
     # A Hugging Face model puts its tokens on axis 1, and without a mask it takes all of them for real.
     has_mask = any(tensor.ndim == 2 and not tensor.is_floating_point() for tensor in inputs.tensors[1:])
-    if output.ndim == 3 and hasattr(vars(unwrap(model)).get("config"), "model_type") and not has_mask:
+    if output.ndim == 3 and hugging_face_config(model) is not None and not has_mask:
         return output.mean(1)
     if output.ndim != 2 or output.shape[1] < 2:
         raise ModelError(

@@ -25,7 +25,7 @@ from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.poisson import Poisson
 from .._runtime.torch_private import has_values, tree_map_only, was_written
 from .functional_copy import CopyCache
-from .inputs import Inputs
+from .inputs import Inputs, input_token_mask
 from .operations import RNN_FUNCTIONS, is_packed, tensor_leaves
 from .parameters import placement
 from .pooling import pick_embedding, pooled
@@ -160,7 +160,7 @@ class Runner:
             result = inputs.run(module)
             output, second, likelihood = self._unpack(result)
             if is_span := self.output_fn is None and _has_span(result):
-                output = _mask_span_padding(output, inputs)
+                output = _mask_span_padding(output, input_token_mask(self.model, inputs))
             is_loss = output.ndim == 0 and inputs.kwargs.get("labels") is not None
             if output.shape[:1] != (1,) and inputs.rows == 1 and not is_loss:  # the model squeezed its batch of one
                 output = output[None]
@@ -229,11 +229,10 @@ def _has_span(result: Any) -> bool:
     return isinstance(result, Mapping) and "start_logits" in result and "end_logits" in result
 
 
-def _mask_span_padding(logits: Tensor, inputs: Inputs) -> Tensor:
+def _mask_span_padding(logits: Tensor, mask: Tensor | None) -> Tensor:
     """Rule out answers that start or end in the padding, so that a row gets what it would alone."""
-    mask = inputs.kwargs.get("attention_mask", inputs.args[1] if len(inputs.args) > 1 else None)
-    if isinstance(mask, Tensor) and mask.shape == logits[:, 0].shape:
-        return logits.masked_fill(mask[:, None] == 0, -torch.inf)
+    if mask is not None and mask.shape == logits[:, 0].shape:
+        return logits.masked_fill(~mask[:, None], -torch.inf)
     return logits
 
 

@@ -186,7 +186,7 @@ class Task:
 
 
 def is_hugging_face_detector(model: nn.Module) -> bool:
-    return any(cls.__name__.endswith("ForObjectDetection") for cls in type(unwrap_peft(unwrap(model))).__mro__)
+    return any(cls.__name__.endswith("ForObjectDetection") for cls in type(unwrap_peft(model)).__mro__)
 
 
 def infer_task(
