@@ -303,7 +303,7 @@ class _LayerLister(_LayerMode):
         self.layers: dict[_LayerKey, _LayerShapes] = {}
         self.token_widths: set[int] = set()
         self.field_widths: set[int] = set()
-        """Where each column has a range of ids to itself, as in a table whose categories share one embedding."""
+        """The widths at which each column has a separate range of ids, as when a table's fields share an embedding."""
         self._weights: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -376,10 +376,14 @@ def _sequence_lengths(site: Site, shapes: _LayerShapes) -> set[int]:
 
 
 def _argument_sites(model: nn.Module, inputs: Inputs, lengths: set[int], has_positions: bool) -> list[Site]:
-    """`lengths` are those of sequences. If a model's layers have positions, a very wide argument is a sequence too."""
-    sites, widest = [], budgets.EARLY_CHANNELS if has_positions else budgets.TABLE_COLUMNS
+    """Return a site for each argument that is a table, a series or a colour image.
+
+    An axis whose size is among `lengths` is a sequence. If the layers have positions, a very wide argument is one too.
+    """
+    sites = []
+    widest = budgets.EARLY_CHANNELS if has_positions else budgets.TABLE_COLUMNS
     for name, tensor in tensors_by_name(model, inputs).items():
-        if tensor.shape[:1] != (inputs.rows,) or tensor.layout != torch.strided or tensor.is_complex():
+        if not inputs.has_rows(tensor) or tensor.layout != torch.strided or tensor.is_complex():
             continue
         if tensor.ndim == 1 or (tensor.ndim == 2 and 0 < tensor.shape[1] <= widest and tensor.shape[1] not in lengths):
             sites.append(Site(name, tensor[0].numel(), 0, 0, COLUMNS))
@@ -395,7 +399,7 @@ def _argument_sites(model: nn.Module, inputs: Inputs, lengths: set[int], has_pos
 
 
 def _layer_sites(layers: dict[Site, _LayerShapes], argument: torch.Size, *, has_table: bool) -> list[Site]:
-    """Choose up to five. With `has_table`, the joint distance of the columns stands for a first layer on them."""
+    """Choose up to five layers to read. With `has_table`, the table's columns are read in place of a first layer."""
     if not layers:
         return []
     with_positions = [site for site, shapes in layers.items() if len(shapes.output) > 2]
@@ -443,7 +447,7 @@ class _Sequences:
     length: int
 
     def includes(self, tensor: Tensor) -> bool:
-        return tensor.ndim in (2, 3) and len(tensor) == self.inputs.rows and tensor.shape[self.axis] == self.length
+        return tensor.ndim in (2, 3) and self.inputs.has_rows(tensor) and tensor.shape[self.axis] == self.length
 
     def padding_trials(self, length: int) -> Iterator[tuple[str, bool, Inputs, Inputs]]:
         """Yield each filling's name, whether it is on the left, a few rows cut to `length`, and those rows padded.
@@ -471,7 +475,7 @@ class _Sequences:
 
     def _cut_and_pad(self, order: list[int], length: int, filling: str | None, left: bool) -> Inputs:
         def change(tensor: Tensor) -> Tensor:
-            if tensor.shape[:1] != (self.inputs.rows,):
+            if not self.inputs.has_rows(tensor):
                 return tensor
             rows = tensor[order[:_PADDING_TRIAL_ROWS]]
             if not self.includes(tensor):  # integers may be lengths, or positions in the sequence
@@ -481,7 +485,7 @@ class _Sequences:
                 return short
             pad = tensor[order[-1:]].narrow(self.axis, 0 if left else self.length - 1, 1)
             if filling != "edge":
-                pad = torch.full_like(pad, filling == "ones" and not pad.is_floating_point())
+                pad = torch.full_like(pad, 1 if filling == "ones" and not pad.is_floating_point() else 0)
             pad = pad.repeat_interleave(len(rows), 0).repeat_interleave(self.length - length, self.axis)
             return torch.cat([pad, short] if left else [short, pad], self.axis)
 

@@ -207,7 +207,8 @@ def layer_difference(saved: Identity, given: Identity) -> str | None:
 
 def describe_layer(layer: nn.Module) -> str:
     """Return the layer's class name, followed by its rate if it is a dropout."""
-    return type(layer).__name__ + (str(rate) if isinstance(rate := vars(layer).get("p"), float) else "")
+    name, rate = type(layer).__name__, vars(layer).get("p")
+    return f"{name}{rate}" if isinstance(rate, float) else name
 
 
 def layers_digest(model: nn.Module, *, with_floats: bool = False) -> str:
@@ -307,12 +308,12 @@ def _checksum(tensor: Tensor, dtype: torch.dtype) -> int:
 
 def fingerprint(model: nn.Module) -> Tensor:
     """Return a few values of each weight, as one float64 vector on the CPU."""
-    return _as_vector(_sample(tensor, _SAMPLE_SIZE) for tensor in _readable_floats(state_tensors(model)))
+    return _as_vector(_sample_weights(model))
 
 
 def matches_fingerprint(model: nn.Module, recorded: Tensor) -> bool:
     """Return whether the model has this fingerprint. It may have been cast since, or to lower precision and back."""
-    samples = [_sample(tensor, _SAMPLE_SIZE) for tensor in _readable_floats(state_tensors(model))]
+    samples = _sample_weights(model)
     if sum(map(len, samples)) != len(recorded):
         return False
     pairs = list(zip(recorded.split([len(sample) for sample in samples]), samples, strict=True))
@@ -320,6 +321,10 @@ def matches_fingerprint(model: nn.Module, recorded: Tensor) -> bool:
         _as_vector(samples).equal(_as_vector(part.to(through).to(sample.dtype) for part, sample in pairs))
         for through in (torch.float64, torch.bfloat16, torch.float16)
     )
+
+
+def _sample_weights(model: nn.Module) -> list[Tensor]:
+    return [_sample(tensor, _SAMPLE_SIZE) for tensor in _readable_floats(state_tensors(model))]
 
 
 def _as_vector(samples: Iterable[Tensor]) -> Tensor:
@@ -400,7 +405,8 @@ def weights_id(model: nn.Module, *, wait: bool = False, adapter: str | None = No
     tensors, adapter_settings = _tensors_in_use(model, adapter)
     if any(tensor.is_meta or is_sharded(tensor) for tensor in tensors):
         return ""
-    if not (tensors := list(filter(_can_be_sampled, tensors))):
+    tensors = list(filter(_can_be_sampled, tensors))
+    if not tensors:
         return ""
     stamps = [adapter_settings, *((id(tensor), tensor.data_ptr(), version(tensor)) for tensor in tensors)]
     cached = _CACHED_IDS.get(model)

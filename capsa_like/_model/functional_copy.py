@@ -32,7 +32,6 @@ from .._runtime.torch_private import (
     is_transforming,
     keep_rnn_weights_flat,
     local_shard,
-    named_state_tensors,
     outside_modes,
     parameter_registry,
     state_tensors,
@@ -89,12 +88,11 @@ def functional_copy(
     for state in copier.custom_states:
         for name in unshare_hooks(state):
             value = state[name]
-            if (
-                isinstance(value, Tensor)
-                and id(value) not in copier.copies
-                and (isolated or _is_small_attribute(value))
-            ):
-                copier.copies[id(value)] = value.detach().clone() if isolated else substitute_attribute(name, value)
+            if isinstance(value, Tensor) and id(value) not in copier.copies:
+                if isolated:
+                    copier.copies[id(value)] = value.detach().clone()
+                elif _is_small_attribute(value):
+                    copier.copies[id(value)] = substitute_attribute(name, value)
             is_plain = type(value) in PLAIN_TYPES or (type(value) is tuple and PLAIN_TYPES.issuperset(map(type, value)))
             if not is_plain:
                 state[name] = _repoint(value, copier.copies)
@@ -189,12 +187,7 @@ class _TreeCopier:
             tensors = state[registry] = state[registry].copy()
             for name, tensor in tensors.items():
                 if id(tensor) not in copies:
-                    usable = _outside_inference(tensor) if self._keeps_graph and tensor.is_inference() else tensor
-                    stand_in = (
-                        _frozen_placeholder(tensor) if tensor.is_meta else self._substitute(prefix + name, usable)
-                    )
-                    is_rescaled = state.get("max_norm") is not None and not stand_in.requires_grad  # by an embedding
-                    copies[id(tensor)] = stand_in.clone() if is_rescaled else stand_in
+                    copies[id(tensor)] = self._stand_in(prefix + name, tensor, state)
                 tensors[name] = copies[id(tensor)]
         if is_simple:
             return clone
@@ -205,6 +198,18 @@ class _TreeCopier:
         for name, child in children.items():
             children[name] = self.copy(child, f"{prefix}{name}.")
         return clone
+
+    def _stand_in(self, name: str, tensor: Tensor, state: dict[str, Any]) -> Tensor:
+        """Return the copy's tensor for one of the model's. `state` is the `__dict__` of the module that holds it."""
+        if tensor.is_meta:
+            stand_in = _frozen_placeholder(tensor)
+        elif self._keeps_graph and tensor.is_inference():
+            stand_in = self._substitute(name, _outside_inference(tensor))
+        else:
+            stand_in = self._substitute(name, tensor)
+        if state.get("max_norm") is not None and not stand_in.requires_grad:
+            return stand_in.clone()  # such an embedding rescales its weight in place
+        return stand_in
 
 
 def _class_of_copy(module: Any, *, may_share: bool) -> Any:
@@ -287,7 +292,7 @@ def _repoint_function(function: FunctionType, copies: dict[int, Any], depth: int
 
 
 class CopyCache:
-    """Functional copies of one wrapper's models. Each is lent to one call at a time, which finds it as if new."""
+    """Functional copies of one wrapper's models. Each is lent to one call at a time, and reset afterwards."""
 
     def __init__(self, models: Sequence[nn.Module]):
         self._idle: dict[int, dict[frozenset[type], list[CachedCopy]]] = {id(model): {} for model in models}
@@ -457,6 +462,7 @@ def gather_shards(tensor: Any) -> Tensor:
 
 
 def require_full_weights(model: nn.Module, what: str) -> None:
+    """Refuse an offloaded or sharded model. `what` names the work that needs its weights."""
     for tensor in state_tensors(model):
         if tensor.is_meta or is_sharded(tensor):
             raise ModelError(
@@ -467,7 +473,8 @@ def require_full_weights(model: nn.Module, what: str) -> None:
 
 def full_tensors(tree: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Yield the state's tensors in full, one at a time. This writes to `tree`, which must be a functional copy."""
-    for name, tensor in named_state_tensors(tree):
+    in_state = set(map(id, state_tensors(tree)))
+    for name, tensor in [(name, tensor) for name, tensor in named_tensors(tree) if id(tensor) in in_state]:
         if tensor.is_meta:
             path, _, key = name.rpartition(".")
             with importlib.import_module("accelerate.utils").align_module_device(owner := tree.get_submodule(path)):

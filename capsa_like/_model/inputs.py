@@ -51,11 +51,10 @@ class Inputs:
     @cached_property
     def signature(self) -> tuple[Any, ...]:
         """A key for what a dry run may depend on: everything but the values and the number of rows."""
-        rows = self.rows
 
         def describe(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                has_rows = leaf.shape[:1] == (rows,)
+                has_rows = self.has_rows(leaf)
                 return has_rows, leaf.shape[1:] if has_rows else leaf.shape, leaf.dtype, leaf.device
             return leaf if isinstance(leaf, int | str) else type(leaf)
 
@@ -69,9 +68,13 @@ class Inputs:
 
     @property
     def trial_rows(self) -> list[int]:
-        """Rows that would interact if any do. A row and its copy share every group and neighbourhood."""
+        """Rows for testing whether the model mixes rows. One is repeated, since a model may mix only similar rows."""
         last = (self.rows or 1) - 1
         return [0, 0, min(1, last), last]
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        """Return whether axis 0 of the tensor is as long as the batch."""
+        return tensor.shape[:1] == (self.rows,)
 
     def by_name(self, names: Sequence[str]) -> dict[str, Any]:
         """Return all arguments by name, given the model's `positional_names`. Any beyond those get their number."""
@@ -94,12 +97,12 @@ class Inputs:
 
     def select(self, index: slice | list[int]) -> "Inputs":
         """Return these rows. A tensor without rows stays whole."""
-        rows = self.rows
-        return self.map(lambda tensor: tensor[index] if tensor.shape[:1] == (rows,) else tensor)
+        return self.map(lambda tensor: tensor[index] if self.has_rows(tensor) else tensor)
 
     def require_no_cache(self) -> None:
         """Refuse a key-value cache. Models and releases differ in what they call it, so its class counts too."""
-        for name, value in (*self.kwargs.items(), *(("An argument", value) for value in self.args)):
+        unnamed = [("An argument", value) for value in self.args]
+        for name, value in [*self.kwargs.items(), *unnamed]:
             if type(value).__name__.endswith("Cache") or (name == "past_key_values" and value is not None):
                 raise DataError(
                     f"{name} holds the state of one pass through the model, and this call makes several. "
@@ -323,6 +326,7 @@ def pad_to_shape(tensor: Tensor, shape: Sequence[int], value: float, *, left: bo
 
 
 def pads_left(mask: Tensor | None) -> bool:
+    """Return whether a token mask has padding at the start of some row, and at the end of none."""
     return mask is not None and mask.ndim == 2 and bool(mask[:, -1].all() and not mask[:, 0].all())
 
 

@@ -67,8 +67,9 @@ class DropoutMode(TorchFunctionMode):
 
     def _drop(self, x: Tensor, p: float, name: str = "dropout") -> Tensor:
         mask_ndim = x.ndim
-        if name.startswith("feature") or name.endswith("d"):  # whole channels, after a batch axis if there is one
-            mask_ndim = 2 if x.ndim == {"dropout1d": 3, "dropout3d": 5}.get(name, x.ndim) else 1
+        if name.startswith("feature") or name.endswith("d"):  # these drop whole channels
+            batched_ndim = {"dropout1d": 3, "dropout3d": 5}.get(name)  # the others always have a batch axis
+            mask_ndim = 2 if batched_ndim in (None, x.ndim) else 1
         mask = self._mask_fn(x, (*x.shape[:mask_ndim], *[1] * (x.ndim - mask_ndim)), p) if p > 0 else None
         if mask is None:
             return x
@@ -352,6 +353,7 @@ def leaf_ids(*tensors: Tensor) -> set[int]:
 
 
 def graph_leaves(tensor: Tensor) -> list[Tensor]:
+    """Return the autograd leaves that the tensor depends on."""
     if tensor.grad_fn is None:
         return [tensor] if tensor.requires_grad else []
     return [node.variable for node in graph_nodes(tensor) if not node.next_functions and hasattr(node, "variable")]

@@ -19,16 +19,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .._errors import ModelError
+from .._kernel.layout import Layout
 from .._likelihoods.classification import Bernoulli, Categorical
 from .._likelihoods.gaussian import Heteroscedastic
 from .._likelihoods.likelihood import Likelihood
 from .._likelihoods.poisson import Poisson
-from .._runtime.torch_private import has_values, tree_map_only, was_written
+from .._runtime.torch_private import has_values, tree_map_only, version
 from .functional_copy import CopyCache
-from .inputs import Inputs, input_token_mask
+from .inputs import Inputs, hugging_face_config, input_token_mask, output_token_mask
 from .operations import RNN_FUNCTIONS, is_packed, tensor_leaves
 from .parameters import placement
-from .pooling import pick_embedding, pooled
 from .trunk import current_shared_pass
 
 _FINAL_ACTIVATIONS = {
@@ -48,10 +48,12 @@ _REARRANGING_OPS = {
     *("__getitem__", "contiguous", "clone", "float", "double"),
 }
 _SCALING_OPS = {"mul", "rmul", "imul", "div", "truediv", "itruediv"}
-_FEATURE_KEEPING_OPS = (
-    _REARRANGING_OPS | _SCALING_OPS | {"getitem", "detach", "to", "type_as", "dropout", "masked_fill"}
-)
-_FEATURE_KEEPING_OPS |= {"gather", "mean", "sum", "max", "amax", "cat", "stack", "add", "iadd"}
+_FEATURE_KEEPING_OPS = {
+    *_REARRANGING_OPS,
+    *_SCALING_OPS,
+    *("getitem", "detach", "to", "type_as", "dropout", "masked_fill"),
+    *("gather", "mean", "sum", "max", "amax", "cat", "stack", "add", "iadd"),
+}
 _LINEAR_OPS = {"linear", "matmul", "addmm", "mm"}
 _AUTOCAST_OPS = _LINEAR_OPS | {"bmm", "baddbmm", "einsum", "prelu"}
 _AUTOCAST_OPS |= {f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)}
@@ -83,7 +85,7 @@ class Ending:
     """What the last operations of a pass say about the output."""
 
     hidden_state: str | None = None
-    """What made the output, if that is no head. It is `None` for a head, and where the operations do not tell."""
+    """The kind of layer that made the output, such as "a normalisation". It is `None` for a head, or if unknown."""
     layer_shape: tuple[int, ...] = ()
     """The shape of the result of the last linear layer or convolution that ran."""
     layer_axis: int = -1
@@ -107,7 +109,7 @@ class ModelOutput:
     likelihood: Likelihood | None = None
     """The task that the output stands for, if it is a distribution."""
     ending: Ending = Ending()
-    """Known only after a pass with `watch`."""
+    """How the pass ended, which is known only if it ran with `watch`."""
     second_is_shared: bool = False
     """Whether `second` is known to be the same for all rows, where its shape alone would not tell."""
 
@@ -143,7 +145,7 @@ class Runner:
         """Run several modules on the same inputs, which are cloned again only after one has written to them."""
         clones = None
         for module in modules:
-            if clones is None or any(map(was_written, clones.tensors)):
+            if clones is None or any(version(tensor) > 0 for tensor in clones.tensors):
                 with torch.inference_mode(False):  # inference tensors do not count writes
                     clones = inputs.map(Tensor.clone)
             yield self._run(module, clones, watch)
@@ -166,7 +168,7 @@ class Runner:
                 output = output[None]
                 second = None if second is None else second[None]
             if self.embeds:
-                output = pooled(output, self.model, inputs)
+                output = _pool_tokens(output, self.model, inputs)
         if output.ndim == 0:
             raise ModelError("The model returned a scalar, such as a loss. Pass output_fn to pick its predictions.")
         activation = None if logit_watch is None else logit_watch.activations.get(output)
@@ -187,12 +189,12 @@ class Runner:
         if self.output_fn is not None:
             result = self.output_fn(result)
         if self.embeds:
-            result = pick_embedding(result, pooler_has_weights=self._pooler_has_weights)
+            result = _pick_embedding(result, pooler_has_weights=self._pooler_has_weights)
         if isinstance(result, D.Distribution):
             return _read_distribution(result)
         if _has_span(result):
             return torch.stack([result["start_logits"], result["end_logits"]], 1), None, None
-        output = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+        output = _named_logits(result, default=result)
         second = None
         if isinstance(output, tuple | list) and output:
             second = output[1] if len(output) == 2 and isinstance(output[1], Tensor) else None
@@ -221,8 +223,9 @@ class Runner:
 
 def has_boxes(value: Any) -> bool:
     """Whether this is a detector's output or its targets."""
-    first = value[0] if isinstance(value, tuple | list) and value else value
-    return isinstance(first, Mapping) and ("pred_boxes" in first or (first is not value and "boxes" in first))
+    if isinstance(value, tuple | list) and value:  # one dict for each image
+        return isinstance(value[0], Mapping) and ("boxes" in value[0] or "pred_boxes" in value[0])
+    return isinstance(value, Mapping) and "pred_boxes" in value
 
 
 def _has_span(result: Any) -> bool:
@@ -236,8 +239,8 @@ def _mask_span_padding(logits: Tensor, mask: Tensor | None) -> Tensor:
     return logits
 
 
-def _named_logits(result: Any) -> Any:
-    return result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
+def _named_logits(result: Any, default: Any = None) -> Any:
+    return result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", default)
 
 
 def _read_distribution(distribution: D.Distribution) -> tuple[Tensor, Tensor | None, Likelihood]:
@@ -272,6 +275,48 @@ def with_parameters(distribution: D.Distribution, values: list[Tensor]) -> D.Dis
         f"as_model() cannot return a {type(distribution).__name__}, as a result holds no covariance between outputs. "
         "Call the wrapper itself."
     )
+
+
+# The embedding of a model with no head
+
+
+def _pick_embedding(result: Any, *, pooler_has_weights: bool) -> Any:
+    """Return a Hugging Face output's projection, or else its pooled output, or else its last hidden state.
+
+    A pooler with weights is passed over, since many checkpoints lack them or never trained them.
+    """
+    if not isinstance(result, Mapping):
+        return result
+    names = [name for name in result if str(name).endswith(("_embeds", "_embedding"))]
+    if not names and "logits" in result:
+        raise ModelError(
+            'The model returned logits, so it has a head, and task="embedding" is for a model without one. Leave task '
+            "out, wrap its base_model, or pass output_fn to pick the embedding."
+        )
+    if len(names) > 1:
+        raise ModelError(f"The model returned several embeddings, {names}. Pass output_fn to pick one.")
+    names += ["last_hidden_state"] if pooler_has_weights else ["pooler_output", "last_hidden_state"]
+    return next((result[name] for name in names if result.get(name) is not None), result)
+
+
+def _pool_tokens(output: Tensor, model: nn.Module, inputs: Inputs) -> Tensor:
+    """Average an output over its real tokens. Refuse one whose positions or padding are unknown."""
+    if output.ndim == 3 and (mask := output_token_mask(model, inputs, Layout(tuple(output.shape), -1))) is not None:
+        mask = mask[..., None].to(output.device)
+        return output.where(mask, 0).sum(1) / mask.sum(1).clamp(min=1)
+    if output.ndim > 1 and all(size == 1 for size in output.shape[2:]):
+        output = output.flatten(1)
+    # A Hugging Face model puts its tokens on axis 1, and without a mask it takes all of them for real.
+    has_mask = any(tensor.ndim == 2 and not tensor.is_floating_point() for tensor in inputs.tensors[1:])
+    if output.ndim == 3 and hugging_face_config(model) is not None and not has_mask:
+        return output.mean(1)
+    if output.ndim != 2 or output.shape[1] < 2:
+        raise ModelError(
+            f'task="embedding" needs a vector for each row, but the model returned shape {tuple(output.shape)}. Tokens '
+            "on axis 1 are averaged if an argument named attention_mask or src_key_padding_mask marks each of them. "
+            "Otherwise pool with output_fn, such as output_fn=lambda out: out[:, 0]."
+        )
+    return output
 
 
 # Modes around a pass
@@ -394,6 +439,7 @@ def is_autocast_suspended() -> bool:
 
 
 def resume_autocast() -> AbstractContextManager[Any]:
+    """Return a context in which the caller's suspended autocast, if any, is on again."""
     suspended = _suspended_autocast.get()
     return nullcontext() if suspended is None else torch.autocast(*suspended, cache_enabled=False)
 

@@ -72,7 +72,7 @@ class Task:
     is_guessed: bool = False
     """Whether the task was inferred from the values of the first targets, so later ones can overturn it."""
     loss_spec: LossSpec = LossSpec()
-    """What the wrapper's options say. It may hold the user's function, so it is never stored or sent."""
+    """What the wrapper's options say of the loss. It may hold the user's function, so it is never stored or sent."""
     tuning: Tuning | None = None
     """The scale of the loss, and its curvature at a kink, if `fit` has estimated those."""
     whole_rows: bool = False

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._errors import WARNING_FILTERS, CapsaError
+from .._errors import WARNING_FILTERS
 from .._runtime import budgets
 from .._runtime.budgets import chunks, is_out_of_memory
 from .._runtime.torch_private import TorchDispatchMode, has_values, is_symbolic
@@ -122,12 +122,12 @@ def output_comparator(model: nn.Module) -> Callable[[Tensor, Tensor], bool]:
 
 def batched_flags(inputs: Inputs) -> list[bool]:
     """Return, for each of the tensors, whether it has the rows on axis 0."""
-    return [tensor.shape[:1] == (inputs.rows,) for tensor in inputs.tensors]
+    return list(map(inputs.has_rows, inputs.tensors))
 
 
 def input_size(inputs: Inputs) -> int:
     """Return the number of values in the rows, to which the cost of a batch is taken to be proportional."""
-    return max(1, sum(tensor.numel() for tensor in inputs.tensors if tensor.shape[:1] == (inputs.rows,)))
+    return max(1, sum(tensor.numel() for tensor in inputs.tensors if inputs.has_rows(tensor)))
 
 
 def row_groups(inputs: Inputs, cost: float) -> list[slice]:
@@ -162,7 +162,10 @@ class RowSplitter:
 
     def groups(self, inputs: Inputs) -> list[slice]:
         """Return the groups of rows, or an empty list if the rows stay together."""
-        if self.estimate_outputs(inputs) <= budgets.ROW_GROUP or len(groups := row_groups(inputs, self.cost)) < 2:
+        if self.estimate_outputs(inputs) <= budgets.ROW_GROUP:
+            return []
+        groups = row_groups(inputs, self.cost)
+        if len(groups) < 2:
             return []
         key = tuple(batched_flags(inputs))
         if key not in self._independent:
@@ -197,12 +200,7 @@ def works_under_vmap(trial: Callable[[], bool]) -> bool:
     """Return whether a trial under `vmap` passes, with no operation that falls back to a loop."""
     with WARNING_FILTERS, warnings.catch_warnings():
         warnings.filterwarnings("error", "There is a performance drop")
-        try:
-            return trial()
-        except (RuntimeError, UserWarning, TypeError, ValueError, IndexError, CapsaError) as error:
-            if is_out_of_memory(error):
-                raise
-            return False  # a fault that is not vmap's comes up again in the loop
+        return bool(try_or_none("run under vmap", trial, valid_inputs=True))
 
 
 def read_vmapped(read: Callable[..., FlatOutputs], *batched: Any, randomness: str = "error") -> FlatOutputs:

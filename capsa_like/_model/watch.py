@@ -67,7 +67,7 @@ class Probe(Protocol):
 
 
 class _QuickCheck(NamedTuple):
-    """What tells that nothing at all has happened to the model. It keeps the model's tensors alive."""
+    """The state that step 1 compares the model with. It keeps the model's tensors alive."""
 
     state: "_ModelState"
     versioned: list[Tensor]

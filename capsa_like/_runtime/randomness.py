@@ -107,7 +107,7 @@ class Reservoir(Generic[T]):
         min_units: int = 0,
         join: Callable[[Sequence[T]], T] | None = None,
     ):
-        self._take, self._join, self._fewest = take, join, min_units
+        self._take, self._join, self._min_units = take, join, min_units
         self.limits = np.array(limits, dtype=float)
         self.seen = 0
         self._parts: list[Part[T]] = []
@@ -158,7 +158,7 @@ class Reservoir(Generic[T]):
         keys = np.concatenate([*(part.keys for part in parts), *new_keys])
         sizes = np.concatenate([*(part.sizes for part in parts), *new_sizes])
         order = np.argsort(keys, kind="stable")
-        n_fitting = max(self._fewest, int((sizes[order].cumsum(0) <= self.limits).all(1).sum()))
+        n_fitting = max(self._min_units, int((sizes[order].cumsum(0) <= self.limits).all(1).sum()))
         if n_fitting < len(keys):
             self._threshold = min(self._threshold, keys[order[n_fitting]])
         while parts:
@@ -175,7 +175,7 @@ class StridedSample:
     """Every k-th position of a stream. k doubles whenever they exceed both `values` elements and `min_rows`."""
 
     def __init__(self, values: int, *, min_rows: int = 1):
-        self._max_values, self._fewest = values, min_rows
+        self._max_values, self._min_rows = values, min_rows
         self.parts: list[Tensor] = []
         self.seen = 0
         self._stride = 1
@@ -191,7 +191,7 @@ class StridedSample:
     def add(self, rows: Tensor) -> None:
         self.parts.append(rows)
         self._n_rows += len(rows)
-        while self._n_rows > max(self._fewest, self._max_values // math.prod(rows.shape[1:])):
+        while self._n_rows > max(self._min_rows, self._max_values // math.prod(rows.shape[1:])):
             self.parts = [torch.cat(self.parts)[::2]]
             self._stride *= 2
             self._n_rows = len(self.parts[0])

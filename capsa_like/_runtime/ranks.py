@@ -6,6 +6,7 @@ rank that fails meets the others at whichever step they wait in, and all of them
 
 import io
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -73,7 +74,7 @@ class Ranks:
 
     def map_sharded(self, step: str, items: Sequence[T], work: Callable[[Sequence[T]], Iterable[U]]) -> list[U]:
         """Give each rank a run of the items to `work` on, and return the results for all items."""
-        start, stop = (-(-len(items) * rank // self.size) for rank in (self.rank, self.rank + 1))
+        start, stop = (math.ceil(len(items) * rank / self.size) for rank in (self.rank, self.rank + 1))
         return self.gather_lists(step, work(items[start:stop]) if start < stop else [])
 
     def _exchange(self, step: str, value: Any, local_error: BaseException | None) -> list[Any]:

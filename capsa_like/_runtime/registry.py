@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from .._errors import CapsaError, DataError, WrongTypeError
 from . import files
 
-_CLASSES: dict[tuple[str, str], dict[str | None, Any]] = defaultdict(dict)
-_READERS: dict[str, Callable[..., Any]] = {}
-_BLANK: list[Callable[..., Any]] = []
-_KEYS: dict[type, dict[str, str]] = {}
+_CLASSES: dict[tuple[str, str], dict[str | None, Any]] = defaultdict(dict)  # by (kind, name), then by `home_of`
+_READERS: dict[str, Callable[..., Any]] = {}  # by a key that a file's contents hold
+_BLANK: list[Callable[..., Any]] = []  # `extend.blank`, once it is defined: importing it here would be a cycle
+_KEYS: dict[type, dict[str, str]] = {}  # for each dataclass, the field that each saved key stands for
 
 T = TypeVar("T")
 Reader = TypeVar("Reader", bound=Callable[..., Any])
@@ -97,11 +97,10 @@ def pickled(cls: type[T]) -> type[T]:
     """Make the pickles of a class name `capsa_like.extend.blank` and the class's name, but not its module."""
 
     def reduced(instance: Any) -> tuple[Any, ...]:
-        state = (
-            {"args": instance.args, **vars(instance)}
-            if isinstance(instance, BaseException)
-            else instance.__getstate__()
-        )
+        if isinstance(instance, BaseException):
+            state = {"args": instance.args, **vars(instance)}
+        else:
+            state = instance.__getstate__()
         return _BLANK[0], (cls.__name__,), state
 
     register("class", cls.__name__, cls)

@@ -54,8 +54,9 @@ def unwrap(module: nn.Module) -> nn.Module:
     """Return the module inside `torch.compile`, `DataParallel` and `DistributedDataParallel`."""
     if isinstance(module, _PARALLEL_WRAPPERS):
         return unwrap(module.module)
-    inner = module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401 (a trace's has no get)
-    return module if inner is None else unwrap(inner)
+    if "_orig_mod" in module._modules:
+        return unwrap(module.get_submodule("_orig_mod"))
+    return module
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -102,7 +103,7 @@ def hook_count(module: nn.Module) -> int:
 
 
 def drop_hooks(module: nn.Module) -> None:
-    vars(module).update(zip(_HOOK_REGISTRIES, iter(OrderedDict, None), strict=False))
+    vars(module).update({name: OrderedDict() for name in _HOOK_REGISTRIES})
 
 
 def drop_hooks_of(module: nn.Module, package: str) -> None:
@@ -155,25 +156,14 @@ def state_tensors(module: nn.Module) -> list[Tensor]:
 
 
 def registered_tensors(module: nn.Module, registry: str) -> Iterator[Tensor | None]:
-    """Yield what the whole tree holds in one of `TENSOR_REGISTRIES`. The first comes far sooner than `parameters`'s."""
+    """Yield what the whole tree holds in one of `TENSOR_REGISTRIES`. It starts far faster than `parameters()`."""
     yield from getattr(module, registry).values()
     for child in module._modules.values():
         if child is not None:
             yield from registered_tensors(child, registry)
 
 
-def named_state_tensors(root: nn.Module) -> list[tuple[str, Tensor]]:
-    """Return `state_tensors` with their names, each tensor once."""
-    ids = set(map(id, state_tensors(root)))
-    return [(name, t) for name, t in (*root.named_parameters(), *root.named_buffers()) if id(t) in ids]
-
-
 # Tensors
-
-
-def was_written(tensor: Tensor) -> bool:
-    """Whether a tensor has been changed in place since it was made."""
-    return tensor._version > 0
 
 
 def version(tensor: Tensor) -> int:
