@@ -36,7 +36,7 @@ class CapsaError(Exception):
 
 
 class CapsaWarning(UserWarning):
-    """The result was computed as asked, but there is a reason to doubt that it is what you want.
+    """The result was computed as asked, but it may not be what you want.
 
     Example:
         ```python

@@ -54,8 +54,9 @@ class Batch:
         """Return some rows. Targets with another number of rows stay whole, so that their check refuses them."""
         rows, targets = self.inputs.rows, self.targets
         if targets is not None and targets.ndim:
-            targets = targets if len(targets) == rows else targets.squeeze()
-            targets = targets[index] if targets.shape[:1] == (rows,) else self.targets
+            by_row = targets if len(targets) == rows else targets.squeeze()
+            if self.inputs.has_rows(by_row):
+                targets = by_row[index]
         examples = self.examples[index] if self.examples is not None and len(self.examples) == rows else None
         return replace(self, inputs=self.inputs.select(index), targets=targets, examples=examples)
 
@@ -63,7 +64,7 @@ class Batch:
         """Drop the rows whose target is `OUT_OF_SCOPE`. Return `None` if that leaves none."""
         if self.targets is None or not (outside := is_out_of_scope(self.targets)).any():
             return self
-        if outside.shape[:1] != (self.inputs.rows,):
+        if not self.inputs.has_rows(outside):
             return self
         rows = (~outside.reshape(len(outside), -1).any(1)).nonzero()[:, 0].tolist()
         return self.select(rows) if rows else None
@@ -143,7 +144,7 @@ class BatchReader:
         self._model, self.batch_fn, self.collate_fn = model, batch_fn, collate_fn
         self.labelled, self.n_items, self._drops_targets = labelled, n_items, drops_targets
         self.expects_targets = labelled and not drops_targets
-        """Whether a doubtful last item is a target. Where targets are dropped, a mask would be lost unnoticed."""
+        """Whether an ambiguous last item is a target. Where targets are dropped, a mask would be lost unnoticed."""
         self.frames = FrameColumns(columns)
         self.other_batch_fns: list[tuple[str, BatchFn]] = []
         """The name and the `batch_fn` of other wrappers that get these batches. None may read one differently."""
@@ -183,7 +184,8 @@ class BatchReader:
     def _read(self, raw: Any, examples: Tensor | None, name: str, batch_fn: BatchFn | None) -> Batch:
         args, kwargs, target = self._split(raw, name) if batch_fn is None else _checked_split(batch_fn(raw))
         inputs = Inputs(self._convert(tuple(args), name), self._convert(dict(kwargs), name))
-        inputs = self._as_floats(inputs) if self.frames.saw_integer_frame else inputs
+        if self.frames.saw_integer_frame:
+            inputs = self._as_floats(inputs)
         if has_boxes(target) and not self._drops_targets:
             raise DataError(f"The targets of {name} are boxes. {DETECTOR_ADVICE}")
         target = None if self._drops_targets else self._head_target(target, name)
@@ -213,18 +215,18 @@ class BatchReader:
     def _as_floats(self, inputs: Inputs) -> Inputs:
         """Cast integer inputs to floats unless the model takes them. pandas stores whole numbers as integers."""
         if self._takes_integers is None:
-            trial = inputs.map(Tensor.clone)
             try:
-                self._takes_integers = functional_copy(self._model)(*trial.args, **trial.kwargs) is not None
+                inputs.map(Tensor.clone).run(functional_copy(self._model))
+                self._takes_integers = True
             except RuntimeError:
                 self._takes_integers = False
         return inputs if self._takes_integers else inputs.map(lambda tensor: tensor.to(self._dtype))
 
     @property
     def keys(self) -> set[str]:
-        """The keys of a dict batch that name an argument or a target. A PEFT model passes its arguments on."""
-        core = unwrap_peft(model := unwrap(self._model))
-        passed_on = inspect.signature(core.forward).parameters if core is not model else ()
+        """The keys of a dict batch that name an argument or a target. A peft model passes its arguments on."""
+        base = unwrap_peft(self._model)
+        passed_on = () if base is unwrap(self._model) else inspect.signature(base.forward).parameters
         return {*self._signature.parameters, *passed_on, *_TARGET_KEYS, *self.heads}
 
     def collate_columns(self, function: CollateFn | None) -> "Collate":

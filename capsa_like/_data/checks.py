@@ -252,8 +252,8 @@ def require_unseen(held_out: Tensor, training: Tensor) -> None:
     standard_error = (expected * (1 - expected) / len(held_out)) ** 0.5
     if overlap > expected + _TOLERATED_OVERLAP + 3 * standard_error:
         raise DataError(
-            f"{overlap:.0%} of the validation rows are in the training data too. A model is surer of its training rows "
-            "than of new ones, so they would give wrong numbers. Pass rows that it was not trained on."
+            f"{overlap:.0%} of the validation rows are in the training data too. A model is more accurate on those "
+            "than on new rows, so the calibration would be optimistic. Pass rows that it was not trained on."
         )
 
 

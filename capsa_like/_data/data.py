@@ -4,6 +4,7 @@
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
@@ -129,7 +130,7 @@ class Data:
                 raise DataError(f"There are targets in {batch.name}, but none in the first. Pass all of them, or none.")
             batch = replace(batch, self_labelled=True)
         row_tensors = (tensor for tensor in (batch.targets, batch.examples) if tensor is not None)
-        if self._splitter is None or any(tensor.shape[:1] != (batch.inputs.rows,) for tensor in row_tensors):
+        if self._splitter is None or not all(map(batch.inputs.has_rows, row_tensors)):
             return [batch]
         return [batch.select(rows) for rows in self._splitter.groups(batch.inputs)] or [batch]
 
@@ -189,7 +190,8 @@ class Data:
         A stream's examples are numbered by their place. That takes a pass, and later passes must keep its order.
         """
         if isinstance(self.source, Indexed):
-            return self.source.mask() | (every_epoch and self.source.varies)
+            mask = self.source.mask()
+            return torch.ones_like(mask) if every_epoch and self.source.varies else mask
         if self._places is None:
             self.require_repeatable()
             self._resume, places, count = None, {}, 0
@@ -214,7 +216,7 @@ class Data:
 
     def sample(self, count: int) -> Iterator[Batch]:
         """Return about `count` rows, spread evenly over data that has been read. A generator has only its first."""
-        source, stride = self.source, max(1, -(-(self.size or self.rows_read) // count))
+        source, stride = self.source, max(1, math.ceil((self.size or self.rows_read) / count))
         if isinstance(source, Indexed) and source.batch_size:
             indices = sorted(set(itertools.chain(*source.groups)))
             batches = self._usable(self.read_groups(grouped(indices[::stride], source.batch_size)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .._likelihoods.likelihood import IGNORED
 from .._model.functional_copy import functional_copy
 from .._model.inputs import Inputs
 from .._model.run import ModelOutput, Runner, nearly_equal
-from .._model.trials import input_size, try_or_none
+from .._model.trials import input_size, plain_output, try_or_none
 from .._runtime import budgets
 from .._runtime.randomness import generator
 from .._runtime.torch_private import state_tensors, unwrap
@@ -31,7 +32,7 @@ InspectedBatches = list[tuple[ModelOutput, Tensor | None]]
 def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_spec: LossSpec) -> InspectedBatches:
     """Run the models on the first batches, and return their outputs beside the targets, from which the task follows.
 
-    Sorted data can mislead: a regression may open with a thousand zeros. Where the first targets leave such a doubt,
+    Sorted data can mislead: a regression may open with a thousand zeros. Where the first targets are ambiguous,
     the first later batch that breaks their pattern is included. Finding it does not run the model.
     """
     first_batches = data.preview()
@@ -39,7 +40,7 @@ def inspect_model(models: Sequence[nn.Module], runner: Runner, data: Data, loss_
     for batch in first_batches:
         if not _has_enough_class_indices(samples[:: len(models)]):
             samples += _run_on_batch(models, runner, batch)
-    if loss_spec.likelihood is None and data.is_repeatable and (pattern := _doubtful_pattern(samples)) is not None:
+    if loss_spec.likelihood is None and data.is_repeatable and (pattern := _ambiguous_pattern(samples)) is not None:
         other = next((batch for batch in data if not pattern.matches(batch.required_targets())), None)
         other = next(filter(None, data.ranks.gather("the task", other)), None)
         if other is not None:
@@ -60,7 +61,7 @@ class _TargetPattern:
         return bool(is_known.all()) and set(self.one_hot_axes) <= set(_one_hot_axes(targets))
 
 
-def _doubtful_pattern(samples: InspectedBatches) -> _TargetPattern | None:
+def _ambiguous_pattern(samples: InspectedBatches) -> _TargetPattern | None:
     """Return the pattern of the first targets, or `None` if they settle the task.
 
     They do if they are class indices, take three values, or are independent labels that the outputs match as logits.
@@ -144,13 +145,12 @@ def _second_ignores_rows(model: nn.Module, runner: Runner, inputs: Inputs) -> bo
 def _shifts_labels(model: nn.Module, inputs: Inputs) -> bool | None:
     """Whether a Hugging Face model's loss scores each position against the next label, or `None` if unclear.
 
-    Its class does not tell, so its loss is compared with both readings. An auxiliary loss cancels in the
+    Its class does not tell, so its loss is compared with both alignments. An auxiliary loss cancels in the
     difference between two sets of random labels.
     """
 
     def run(**labels: Tensor) -> Any:
-        copied = inputs.map(Tensor.clone)
-        return functional_copy(model)(*copied.args, **copied.kwargs, **labels)
+        return inputs.map(Tensor.clone).run(partial(functional_copy(model), **labels))
 
     def losses() -> tuple[Tensor, Tensor, Tensor]:
         log_p = run().logits.float().log_softmax(-1)
@@ -195,7 +195,7 @@ def require_repeatable(model: nn.Module, runner: Runner, inputs: Inputs) -> None
     """Refuse a model whose outputs are random in eval mode."""
 
     def repeats(rows: Inputs) -> bool:
-        return nearly_equal(runner(functional_copy(model), rows).output, runner(functional_copy(model), rows).output)
+        return nearly_equal(plain_output(model, runner, rows), plain_output(model, runner, rows))
 
     count = max(2, min(_REPEATED_ROWS, budgets.REPEATED_INPUTS * (inputs.rows or 1) // input_size(inputs)))
     is_repeatable = try_or_none("run on some of its rows", lambda: repeats(inputs.select(slice(0, count))))

@@ -71,10 +71,13 @@ def _one_per_position(task: Task, targets: Tensor, layout: Layout, dtype: torch.
     """Flatten targets such as class labels to (P,), with NaN for a missing one. A language model's are shifted."""
     targets = _mask_ignored(task, targets.to(dtype), layout, use_ignore_index=True)
     padding = None if real is None else ~real.reshape(targets.numel(), -1)[:, 0].view(targets.shape)
-    targets = targets if padding is None else targets.masked_fill(padding, math.nan)
-    if task.next_token:
-        targets = F.pad(targets[..., 1:], (0, 1), value=math.nan)
-        targets = targets if padding is None else targets.masked_fill(padding, math.nan)
+
+    def without_padding(values: Tensor) -> Tensor:
+        return values if padding is None else values.masked_fill(padding, math.nan)
+
+    targets = without_padding(targets)
+    if task.next_token:  # a prediction counts only if both its token and the next are real
+        targets = without_padding(F.pad(targets[..., 1:], (0, 1), value=math.nan))
     return targets.flatten()
 
 
@@ -138,7 +141,7 @@ class MissingValues:
         """Return one row for each column that is NaN or infinite for the first time."""
         rows = set()
         for number, tensor in enumerate(inputs.tensors):
-            if not tensor.is_floating_point() or tensor.shape[:1] != (inputs.rows,) or is_finite(tensor):
+            if not tensor.is_floating_point() or not inputs.has_rows(tensor) or is_finite(tensor):
                 continue
             values = tensor.to_dense().reshape(len(tensor), -1, tensor.shape[-1] if tensor.ndim > 1 else 1)
             for kind, mask in (("nan", values.isnan().any(1).cpu()), ("inf", values.isinf().any(1).cpu())):

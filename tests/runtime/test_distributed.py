@@ -205,8 +205,8 @@ def results(tmp_path_factory):
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     subprocess.run([sys.executable, __file__, folder], env=env, check=True)
-    each = [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(RANKS)]
-    return {name: [by_name[name] for by_name in each] for name in SCENARIOS}
+    by_rank = [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(RANKS)]
+    return {name: [by_name[name] for by_name in by_rank] for name in SCENARIOS}
 
 
 pytestmark = pytest.mark.slow

@@ -96,13 +96,13 @@ def test_intervals_detections_and_replies(release, tmp_path):
     for result in (out, loaded(file, tmp_path, model)(3 * release["x"])):
         assert_close(result.quantile([0.1, 0.9]), quantiles, rtol=1e-3, atol=1e-4)
         assert_close([rule(result), loaded(rule_file, tmp_path)(result)], [interval] * 2, rtol=1e-3, atol=1e-4)
-    pickled, file, images, found, rules = release["detection"]
+    pickled, file, images, detections, rules = release["detection"]
     for wrapped in (pickled, loaded(file, tmp_path, pickled.model)):
         again = wrapped(images)
         for name in ("boxes", "prediction", "box_std", "novelty"):
-            assert_close(getattr(again, name), getattr(found, name), rtol=1e-3, atol=1e-4)
+            assert_close(getattr(again, name), getattr(detections, name), rtol=1e-3, atol=1e-4)
         for rule, rule_file, expected in rules:
-            assert_close([rule(again), loaded(rule_file, tmp_path)(found)], [expected] * 2, rtol=1e-3, atol=1e-4)
+            assert_close([rule(again), loaded(rule_file, tmp_path)(detections)], [expected] * 2, rtol=1e-3, atol=1e-4)
     gen, text, fields = release["replies"]
     assert gen.text() == text and gen.fields() == [pytest.approx(row) for row in fields] and gen.truncated.all()
 
