@@ -231,7 +231,7 @@ class NetworkPredictor:
     def by_rows(self, inputs: Inputs) -> Iterator[tuple[slice | None, FlatOutputs, Predictive]]:
         """Yield each group's rows, or `None` for all of them, with the model's outputs and the predictive."""
         task, posterior = self.traced.task, self.posterior_for(inputs)
-        if self._normal(posterior.factors[0].variances) is not None and self.goes_forwards(inputs):
+        if self.link.name == "mc" and self.goes_forwards(inputs):
             for rows, reading, moves in self._moves(inputs):
                 yield rows, reading, _antithetic_draws(reading, moves)
             return
@@ -273,12 +273,12 @@ class NetworkPredictor:
             covariance: Covariance = DenseCovariance(_needed_directions(task, outputs)[0].T @ _cholesky(along))
         else:
             covariance = EigenCovariance(None, safe_sqrt(along.view_as(outputs)), outputs.new_ones(()))
-        if (normal := self._normal(outputs)) is not None:
-            normal = normal[:, : task.likelihood.rank(outputs.shape[1])]
+        n_outputs, normal = outputs.shape[1], None  # if the outputs are tokens, their number can differ from the fit's
+        if task.family is not Family.MOMENTS:
+            normal = self.link.normal(max(n_outputs, task.n_outputs), outputs)
+        if normal is not None:
+            normal = normal[:, : task.likelihood.rank(n_outputs)]
         return GaussianOutputs(outputs, covariance, normal, reading.variance)
-
-    def _normal(self, like: Tensor) -> Tensor | None:
-        return self.link.normal(min(self.traced.task.n_outputs, budgets.BACKWARD_CLASSES), like)
 
     def _moves(self, inputs: Inputs) -> Iterator[tuple[slice | None, FlatOutputs, Tensor]]:
         """Yield J (θ − θ̂) for each group of rows, (S, P, C). The draws of θ do not depend on the inputs."""

@@ -114,6 +114,14 @@ def test_summary_lists_each_group_with_its_structure_and_memory():
     assert "head.weight" in LaplaceWrapper(model).fit(x, y).summary().splitlines()[1]
 
 
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+def test_a_call_may_score_more_tokens_than_fit_saw(task):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1), nn.Flatten())
+    x, longer = torch.randn(20, 4, 3), torch.randn(3, 7, 3)
+    drawn, integrated = (laplace(model, "full", 30.0, task=task, link=link).fit(x)(longer) for link in ("mc", "probit"))
+    assert_close(drawn.epistemic, integrated.epistemic, rtol=0.05, atol=0)
+
+
 def tagger(kind):
     def forward(net, ids):
         h = net.embed(ids) + net.positions(torch.arange(ids.shape[1]))
