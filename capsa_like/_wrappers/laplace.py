@@ -168,7 +168,8 @@ def _checked_prior(prior: Any, layers: Any) -> float | str | dict[str, float] | 
 class _Line(NamedTuple):
     """One line of `summary`."""
 
-    name: str
+    names: list[str]
+    label: str
     structure: str
     n_parameters: int
     n_bytes: int
@@ -193,32 +194,34 @@ def _last_layer_line(state: LastLayerState, layer: LastLayer) -> _Line:
     precisions = state.prior_precision.unique().tolist()
     n_bytes = sum(tensor.nbytes for tensor in tensors_in([state.posterior, state.prior_precision]))
     precision = precisions[0] if len(precisions) == 1 else None
-    return _Line(", ".join(layer.names()), structure, state.posterior.size, n_bytes, precision)
+    names = layer.names()
+    return _Line(names, ", ".join(names), structure, state.posterior.size, n_bytes, precision)
 
 
 def _block_lines(state: NetworkState, sizes: dict[str, int]) -> Iterator[_Line]:
     factors = state.posterior.factors
     for index, (block, precision) in enumerate(zip(state.blocks, state.prior_precision.tolist(), strict=True)):
-        name, structure = block.parameter, CURVATURES[state.curvature].describe(block)
+        label, structure = block.parameter, CURVATURES[state.curvature].describe(block)
         if block.slices[0][1] != slice(0, sizes[block.parameter]):
-            name += f" from element {block.start}"
+            label += f" from element {block.start}"
         if block.bias is not None:
-            name += f", {block.bias}"
+            label += f", {block.bias}"
         if block.parameter in state.unreached:
             structure += "; no gradient in fit"
         factor = factors[0 if factors[0].joint else index]
         n_bytes = sum(tensor.nbytes for tensor in tensors_in(factor)) * block.size // factor.variances.numel()
-        yield _Line(name, structure, block.size, n_bytes, precision)
+        yield _Line(block.names, label, structure, block.size, n_bytes, precision)
 
 
 def _table(lines: list[_Line], sizes: dict[str, int]) -> str:
     """Format the lines with their totals, and with what is held fixed. `sizes` covers all the model's parameters."""
     cells = [("parameters", "structure", "count", "memory", "prior precision")]
-    for name, structure, count, n_bytes, precision in lines:
-        cells.append((name, structure, f"{count:,}", _memory(n_bytes), "" if precision is None else f"{precision:.3g}"))
+    for line in lines:
+        precision = "" if line.precision is None else f"{line.precision:.3g}"
+        cells.append((line.label, line.structure, f"{line.n_parameters:,}", _memory(line.n_bytes), precision))
     n_uncertain = sum(line.n_parameters for line in lines)
     cells.append(("all of these", "", f"{n_uncertain:,}", _memory(sum(line.n_bytes for line in lines)), ""))
-    uncertain = {word.strip(",") for line in lines for word in line.name.replace("+", " ").split()}
+    uncertain = {name for line in lines for name in line.names}
     if fixed := [name for name in sizes if name not in uncertain]:
         others = f" and {len(fixed) - 2} more" if len(fixed) > 2 else ""
         count = sum(sizes[name] for name in fixed)

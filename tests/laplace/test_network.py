@@ -112,6 +112,9 @@ def test_summary_lists_each_group_with_its_structure_and_memory():
     assert [line[:3] for line in lines[2:4]] == [[f"body.1.{name}", "diagonal", "12"] for name in ("weight", "bias")]
     assert lines[-1][3] == str(sum(parameter.numel() for parameter in model.parameters()))
     assert "head.weight" in LaplaceWrapper(model).fit(x, y).summary().splitlines()[1]
+    spaced = nn.Sequential()
+    spaced.add_module("my model", model)
+    assert "held fixed" not in laplace(spaced).fit(x, y).summary()
 
 
 @pytest.mark.parametrize("task", ["classification", "multilabel"])
