@@ -12,7 +12,7 @@ Shapes: the layer takes D features to Z pre-activations at Q positions. The mode
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -75,6 +75,10 @@ class Linearised:
             return field[:1].expand(outputs.shape[0], *field.shape[1:]) if is_expanded else field[index]
 
         return self.map(take)
+
+    def chunks(self, cost: int, budget: int = budgets.LARGE_CHUNK) -> Iterator["Linearised"]:
+        """Yield runs of positions within the `budget`, at `cost` values for each position."""
+        return (self[part] for part in budgets.chunks(len(self), cost=cost, budget=budget, device=self.outputs.device))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Linearised":
         fields: Any = [None if field is None else function(field) for field in vars(self).values()]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .._errors import ModelError, NoFastRule
+from .._errors import ModelError
 from .._model.functional_copy import LazyWeights, gather_shards
 from .._model.inputs import Inputs
 from .._model.operations import ConvWindow, WeightTracker, differentiable_copy, gradient_probe, leaf_ids, tensor_leaves
@@ -74,14 +74,6 @@ class LastLayerOps:
     """The number of values in the model's output."""
     feature_values: int
     """The number of values in the heads' features, where that can be many more than the model itself holds. Else 0."""
-
-    def require_linear(self) -> None:
-        if self.nonlinear_parameters:
-            raise NoFastRule(
-                f"The model ends in an operation on {self.nonlinear_parameters[0]!r}, which is not a linear layer, "
-                "a product with a matrix or a plain convolution.",
-                self.parameters,
-            )
 
 
 class _LinearMap(NamedTuple):

@@ -152,7 +152,11 @@ class LastLayer:
         require_repeatable(model, runner, inputs)
         layer = cls(model, runner, task, ops.heads, ops.parameters, PostHeadSearch(PostHead([], None), learning=True))
         try:
-            ops.require_linear()
+            if ops.nonlinear_parameters:
+                raise NoFastRule(
+                    f"The model ends in an operation on {ops.nonlinear_parameters[0]!r}, which is not a linear layer, "
+                    "a product with a matrix or a plain convolution."
+                )
             return layer._try_on_preview(data, inputs, ops.feature_values / _FEATURES_PER_OUTPUT)
         except NoFastRule as error:
             layer._require_independent_rows(inputs)
@@ -165,7 +169,7 @@ class LastLayer:
         return layer._try_on_preview(data, inputs, _dense_jacobian_size(model, ops, inputs, dense_gib))
 
     def _try_on_preview(self, data: Data, inputs: Inputs, values: float) -> tuple["LastLayer", LastLayerWeights]:
-        """Capture the preview. `values` is the size of a capture of `inputs`, or 0 if that needs no grouping."""
+        """Capture the preview. `values` is the size of a capture of `inputs`, or 0 if rows need no grouping."""
         layer = self
         if values and rows_are_independent(self.model, self.runner, inputs):
             layer = replace(self, grouping=RowGrouping(values / input_size(inputs), batched_flags(inputs)))
@@ -263,7 +267,7 @@ class LastLayer:
         return self._capture_heads(inputs, exact)
 
     def _capture_directly(self, copy: CachedCopy, inputs: Inputs) -> Capture | None:
-        """Capture a model whose output is one `nn.Linear`'s very result. If it is not, never try this copy again."""
+        """Capture a model that returns one `nn.Linear`'s result unchanged. If it does not, never try this copy again."""
         head = self.heads[0]
         if head not in copy.cache:
             copy.cache[head] = _plain_linear(copy.module, head), repeated_blocks(copy.module)
@@ -305,10 +309,9 @@ class LastLayer:
     def _capture_heads(self, inputs: Inputs, exact: bool) -> Capture:
         """Capture any linear heads. The graph starts at them, unless the inputs want a gradient."""
         heads, task, keeps_graph = self.heads, self.task, inputs.wants_gradient
-        history = max(
-            head.n_occurrences - head.occurrence for head in heads
-        )  # uses count from the end, as their number may vary
-        calls: dict[str, deque[tuple[Any, ...]]] = defaultdict(lambda: deque(maxlen=history))
+        # A weight's uses are counted from the end, since their number may vary between calls.
+        from_end = {head: head.n_occurrences - head.occurrence for head in heads}
+        calls: dict[str, deque[tuple[Any, ...]]] = defaultdict(lambda: deque(maxlen=max(from_end.values())))
 
         def record(call: LinearCall) -> Tensor:
             result, features = call.run(call.input), call.features()
@@ -323,9 +326,9 @@ class LastLayer:
         with torch.inference_mode(False), torch.enable_grad(), borrowed as copy:
             with LinearOps(copy.module, record, {head.key for head in heads}):
                 returned = self.runner(copy.module, inputs if keeps_graph else inputs.map(Tensor.detach))
-            if any(len(calls[head.key]) < head.n_occurrences - head.occurrence for head in heads):
+            if any(len(calls[head.key]) < from_end[head] for head in heads):
                 raise _not_from_layer(heads)
-            recorded = [calls[head.key][head.occurrence - head.n_occurrences] for head in heads]
+            recorded = [calls[head.key][-from_end[head]] for head in heads]
             used, head_features, probes, results, nodes = zip(*recorded, strict=True)
             biases = [
                 call.bias if head.added_bias is None else dict(named_tensors(copy.module))[head.added_bias].flatten()
@@ -488,12 +491,14 @@ def _dense_jacobian_size(model: nn.Module, ops: LastLayerOps, inputs: Inputs, li
 
 
 def gibibytes(float64_values: int) -> float:
+    """Return the memory that so many float64 values take."""
     return float64_values * torch.float64.itemsize / 2**30
 
 
 def _not_from_layer(heads: list[Head]) -> ModelError:
-    layer = "the last layer that was fitted"
-    layer = f"{layer} ({heads[0].key})" if heads else f"the whole of {layer}"
+    layer = (
+        f"the last layer that was fitted ({heads[0].key})" if heads else "the whole of the last layer that was fitted"
+    )
     return ModelError(
         f"This call's output does not come from {layer}. Call the model as fit did, or fit one wrapper for each of "
         "its heads."

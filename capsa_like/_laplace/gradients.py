@@ -207,8 +207,8 @@ def criterion_of_heads(
         return Trial(part.outputs, part.targets, part.outputs.new_ones(len(part), dtype=torch.bool), out)
 
     rows = rows[:: max(1, len(rows) // budgets.GUARDED_POSITIONS)]
-    parts = chunks(len(rows), cost=rows.cost(len(changes)), device=changes.device)
-    return guard_criterion((trial(rows[part].map(Tensor.double)) for part in parts), n_positions, likelihood)
+    parts = rows.chunks(rows.cost(len(changes)), budgets.CHUNK)
+    return guard_criterion((trial(part.map(Tensor.double)) for part in parts), n_positions, likelihood)
 
 
 def _loss_gradients(task: Task, outputs: Tensor, targets: Tensor, noise: Tensor | None) -> Tensor:

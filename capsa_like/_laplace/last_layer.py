@@ -22,7 +22,6 @@ from .._likelihoods.gaussian import log_likelihood
 from .._likelihoods.noise import mse_per_output, squared_residuals
 from .._model.task import Task
 from .._runtime import budgets
-from .._runtime.budgets import chunks
 from .._runtime.ranks import Ranks
 from .._runtime.state import map_tensors, stored
 from .curvatures import CURVATURES, EKFAC, KFAC, Curvature, Full
@@ -325,5 +324,4 @@ def _add_rows(
 
 
 def _float64_chunks(rows: Linearised) -> Iterator[Linearised]:
-    for part in chunks(len(rows), cost=rows.width, budget=budgets.LARGE_CHUNK, device=rows.outputs.device):
-        yield rows[part].map(Tensor.double)
+    return (part.map(Tensor.double) for part in rows.chunks(rows.width))

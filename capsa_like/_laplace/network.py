@@ -7,7 +7,7 @@ positions in all through the model, and each backward pass pulls back one cotang
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -491,4 +491,4 @@ def _concatenate(batches: list[Batch]) -> Batch:
         return torch.cat(leaves) if isinstance(leaves[0], Tensor) and len(leaves) > 1 else leaves[0]
 
     args, kwargs, targets = tree_map(join, *((part.inputs.args, part.inputs.kwargs, part.targets) for part in batches))
-    return Batch(Inputs(args, kwargs), targets, None, batches[0].name, batches[0].self_labelled)
+    return replace(batches[0], inputs=Inputs(args, kwargs), targets=targets, examples=None)

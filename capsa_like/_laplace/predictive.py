@@ -154,7 +154,7 @@ class LastLayerTrials:
         for start in range(0, len(self._rows), size):
             group = self._rows[start : start + size]
             normal = matched_normal(_TRIAL_DRAWS, self._width, source).to(group.outputs) if self._draws_logits else None
-            for rows in _covariance_chunks(group):
+            for rows in group.chunks(group.cost(1)):
                 assert rows.targets is not None
                 covariance = _output_covariance(posterior, rows)
                 gaussian = GaussianOutputs(rows.outputs, covariance, normal, rows.variance, rows.cost(_TRIAL_DRAWS))
@@ -162,18 +162,13 @@ class LastLayerTrials:
                 yield Trial(rows.outputs, rows.targets, labelled, split_uncertainty(gaussian, self._likelihood, noise))
 
     def residuals(self, posterior: Posterior, noise: Tensor) -> tuple[Tensor, Tensor]:
-        epistemic = [_output_covariance(posterior, rows).variances() for rows in _covariance_chunks(self._rows)]
-        return self._squared, noise + torch.cat(epistemic)
+        parts = self._rows.chunks(self._rows.cost(1))
+        return self._squared, noise + torch.cat([_output_covariance(posterior, rows).variances() for rows in parts])
 
     @functools.cached_property
     def _squared(self) -> Tensor:
         assert self._rows.targets is not None
         return squared_residuals(self._rows.outputs, self._rows.targets)
-
-
-def _covariance_chunks(rows: Linearised) -> Iterator[Linearised]:
-    for part in chunks(len(rows), cost=rows.cost(1), budget=budgets.LARGE_CHUNK, device=rows.outputs.device):
-        yield rows[part]
 
 
 def _output_covariance(posterior: Posterior, rows: Linearised) -> Covariance:
