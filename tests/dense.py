@@ -16,9 +16,8 @@ def jacobian(model, names, x, class_dim=-1):
 
     values = tuple(parameters[name].detach() for name in names)
     trained_outputs = outputs(*values).detach()
-    tall = trained_outputs.numel() > 4 * sum(
-        value.numel() for value in values
-    )  # a pass for each weight is then quicker
+    # For a tall Jacobian, a pass for each weight is quicker.
+    tall = trained_outputs.numel() > 4 * sum(value.numel() for value in values)
     options = {"strategy": "forward-mode", "vectorize": True} if tall else {}
     parts = torch.autograd.functional.jacobian(outputs, values, **options)
     return trained_outputs, torch.cat([part.flatten(2) for part in parts], -1)

@@ -216,8 +216,8 @@ class LastLayer:
             captured = self.capture(batch.inputs)
         except NoFastRule as error:
             raise ModelError(f"The last layer acts differently on {batch.name} than on the first. {error}") from None
-        reading = FlatOutputs(captured.layout, captured.rows.outputs, captured.rows.variance)
-        targets, mask = checks.add(batch, reading) if checks else flat_targets(self.task, batch, reading)
+        flat = FlatOutputs(captured.layout, captured.rows.outputs, captured.rows.variance)
+        targets, mask = checks.add(batch, flat) if checks else flat_targets(self.task, batch, flat)
         n_rows = captured.layout.shape[0] if batch.examples is None else len(batch.examples)
         return replace(captured.rows, targets=targets)[mask], mask.view(n_rows, -1) if mask.any() else mask
 
@@ -298,11 +298,11 @@ class LastLayer:
                 stop_intercepting(block)
         is_output = result is not None and returned.is_from(result, self.task.logits(returned))
         if is_output and version(result) == result_version and layer.weight is weight:
-            reading = self.task.read(returned)
-            outputs, features = reading.outputs, features if features.ndim == 2 else by_position(features, -1)
+            flat = self.task.read(returned)
+            outputs, features = flat.outputs, features if features.ndim == 2 else by_position(features, -1)
             if features.shape[0] == outputs.shape[0]:
-                rows = Linearised(outputs, features.to(outputs), identity_post_head(outputs), reading.variance)
-                return Capture(reading.layout, rows, [(weight, bias)])
+                rows = Linearised(outputs, features.to(outputs), identity_post_head(outputs), flat.variance)
+                return Capture(flat.layout, rows, [(weight, bias)])
         copy.cache[head] = None, []
         return None
 
@@ -334,8 +334,8 @@ class LastLayer:
                 call.bias if head.added_bias is None else dict(named_tensors(copy.module))[head.added_bias].flatten()
                 for head, call in zip(heads, used, strict=True)
             ]
-            reading = task.read(returned)
-            outputs, n_rows = reading.outputs, reading.layout.shape[0]
+            flat = task.read(returned)
+            outputs, n_rows = flat.outputs, flat.layout.shape[0]
             features = self._shared_features(head_features, biases, n_rows).to(outputs)
 
             def vjp(cotangent: Tensor) -> Tensor:
@@ -359,9 +359,9 @@ class LastLayer:
                 forms = PostHeadForms(vjp, outputs, features, width, results[0].dtype, n_rows, keeps_graph, free_shift)
                 check_rows = functools.partial(self._require_independent_rows, inputs)
                 features, post_head = self.post_head.linearise(forms, exact=exact, check_rows=check_rows)
-        rows = Linearised(outputs, features, post_head, reading.variance)
+        rows = Linearised(outputs, features, post_head, flat.variance)
         parameters = [(call.weight, bias) for call, bias in zip(used, biases, strict=True)]
-        return Capture(reading.layout, rows if keeps_graph else rows.map(Tensor.detach), parameters)
+        return Capture(flat.layout, rows if keeps_graph else rows.map(Tensor.detach), parameters)
 
     def _shared_features(self, by_head: tuple[Tensor, ...], biases: list[Tensor | None], n_rows: int) -> Tensor:
         """Return the features that all heads read. Where they differ, `fit` raises, and a call gives the row NaN."""
@@ -387,8 +387,8 @@ class LastLayer:
         with torch.inference_mode(False), torch.enable_grad():
             module, leaves = differentiable_copy(self.model, lambda name, _: name in self.parameters)
             with RecurrentBackward():
-                reading = self.task.read(self.runner(module, inputs if keeps_graph else inputs.map(Tensor.detach)))
-            outputs, weights = reading.outputs, [leaves[name] for name in self.parameters]
+                flat = self.task.read(self.runner(module, inputs if keeps_graph else inputs.map(Tensor.detach)))
+            outputs, weights = flat.outputs, [leaves[name] for name in self.parameters]
             n_weights = sum(map(Tensor.numel, weights))
             cost = outputs.numel() + sum(map(Tensor.numel, inputs.tensors))
             jacobian = None
@@ -397,9 +397,9 @@ class LastLayer:
             if jacobian is None:
                 jacobian = _jacobian_by_rows(outputs.flatten(), weights, cost, keeps_graph)
         ones = outputs.new_ones(len(outputs), 1)
-        rows = Linearised(outputs, ones, jacobian.view(*outputs.shape, n_weights), reading.variance)
+        rows = Linearised(outputs, ones, jacobian.view(*outputs.shape, n_weights), flat.variance)
         column = torch.cat([weight.detach().flatten() for weight in weights])[:, None].to(outputs.device)
-        return Capture(reading.layout, rows if keeps_graph else rows.map(Tensor.detach), [(column, None)])
+        return Capture(flat.layout, rows if keeps_graph else rows.map(Tensor.detach), [(column, None)])
 
     def _require_independent_rows(self, inputs: Inputs) -> None:
         if rows_are_independent(self.model, self.runner, inputs) is False:
@@ -419,8 +419,10 @@ class PositionSample:
 
     def add(self, rows: Linearised) -> None:
         if not self.reservoir.seen:
-            fewest = max(min(_MIN_SAMPLED_POSITIONS, budgets.WIDE_RESERVOIR // rows.width), _MIN_SAMPLED_POSITIONS // 4)
-            self.reservoir.limits[0] = max(fewest, budgets.RESERVOIR // rows.width)
+            minimum = max(
+                min(_MIN_SAMPLED_POSITIONS, budgets.WIDE_RESERVOIR // rows.width), _MIN_SAMPLED_POSITIONS // 4
+            )
+            self.reservoir.limits[0] = max(minimum, budgets.RESERVOIR // rows.width)
         self.reservoir.add(rows, self._rng.random(len(rows)))
 
     def rows(self) -> Linearised:

@@ -98,7 +98,7 @@ class ExampleAxis:
     """Whether the examples are the inner part of a merged axis."""
 
     def split(self, examples: int, tensor: Tensor, leading: int = 0) -> Tensor:
-        """Give the examples a first axis of their own. `leading` counts extra axes in front of the usual ones."""
+        """Move the examples to a separate first axis. `leading` counts extra axes in front of the usual ones."""
         axis = self.axis + leading
         if self.interleaved:
             return tensor.unflatten(axis, (-1, examples)).movedim(axis + 1, 0)
@@ -140,11 +140,11 @@ class Trace:
                     returned = network.runner(module, inputs if keeps_graph else inputs.map(Tensor.detach))
                 if not recorder.saw_autograd:
                     break
-            reading = network.task.read(returned)
-        self._outputs = reading.outputs
-        self.flat_outputs = reading if keeps_graph else detached(reading)
+            flat = network.task.read(returned)
+        self._outputs = flat.outputs
+        self.flat_outputs = flat if keeps_graph else detached(flat)
         self.reorders_examples = recorder.saw_reordering
-        reached = leaf_ids(reading.outputs)
+        reached = leaf_ids(flat.outputs)
         self.sites = [site for site in recorder.sites if id(site.probe) in reached]
         self.uncovered = [name for name, leaf in self.leaves.items() if id(leaf) in reached]
         """The parameters with a use that no rule covers."""
@@ -371,9 +371,10 @@ class _Recorder(UnfusedOps):
         return (tensor if self.twice else tensor.detach()).clone()
 
 
-def detached(reading: FlatOutputs) -> FlatOutputs:
-    variance = None if reading.variance is None else reading.variance.detach()
-    return replace(reading, outputs=reading.outputs.detach(), variance=variance)
+def detached(flat: FlatOutputs) -> FlatOutputs:
+    """Return the outputs and the variance without their graph."""
+    variance = None if flat.variance is None else flat.variance.detach()
+    return replace(flat, outputs=flat.outputs.detach(), variance=variance)
 
 
 def _reorders(name: str, args: Any) -> bool:

@@ -31,7 +31,7 @@ from .trace import ExampleAxis, Network, Site, Trace, UnfusedOps, detached
 
 @dataclass(frozen=True)
 class TracePlan:
-    """What a dry run found for one form of input."""
+    """How to trace inputs of one form, as a dry run has shown."""
 
     separable: bool
     """Whether rows are independent, and on axis 0 of the inputs and of the output."""
@@ -177,8 +177,8 @@ class Tangents:
             module, leaves = network.differentiable()
             with UnfusedOps(twice=True):
                 returned = network.runner(module, inputs if self._keeps_graph else inputs.map(Tensor.detach))
-            reading = network.task.read(returned)
-            outputs, reached = reading.outputs, leaf_ids(reading.outputs)
+            flat = network.task.read(returned)
+            outputs, reached = flat.outputs, leaf_ids(flat.outputs)
             leaves = {name: leaf for name, leaf in leaves.items() if id(leaf) in reached}
 
             def vjp(values: Tensor, cotangent: Tensor | None, create_graph: bool) -> dict[str, Tensor]:
@@ -192,11 +192,11 @@ class Tangents:
                 self._vjps = vjp(outputs, self._cotangent, True)
             elif rows := [vjp(value, None, self._keeps_graph) for value in outputs.flatten()]:
                 self._jacobians = {name: torch.stack([row[name].flatten() for row in rows]) for name in leaves}
-        self.reading = reading if self._keeps_graph else detached(reading)
+        self.flat_outputs = flat if self._keeps_graph else detached(flat)
 
     def jvp(self, changes: Mapping[str, Tensor]) -> Tensor:
         """Return J Δθ, (S, P, C), for S changes that are given as (S, elements) for each parameter."""
-        outputs = self.reading.outputs
+        outputs = self.flat_outputs.outputs
         moves = outputs.new_zeros(len(next(iter(changes.values()))), *outputs.shape)
         for name, jacobian in self._jacobians.items():
             moves = moves + (changes[name] @ jacobian.T.to(outputs)).view_as(moves)

@@ -26,7 +26,7 @@ from .posterior import GGN, Eigen, JointGGN, Standardisation, eigh
 CURVATURES: dict[str, type["Curvature"]] = {}
 
 _PATCH_THINNING = 8  # a sampled Fisher keeps one in so many of an example's positions for KFAC's A
-_FEWEST_THINNED = 128  # so that an example keeps 16 positions
+_MIN_THINNED_POSITIONS = 128  # so that an example keeps 16 positions
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -135,7 +135,7 @@ class Diagonal(Curvature):
         self.total *= standardisation.scale.square()
 
     def eigen(self, scale: Tensor | None) -> Eigen:
-        """`scale` may differ from the basis's by a factor for each diagonal block of U, as regression noise does."""
+        """Rescale the diagonal. That is exact if `scale` is the basis's times a factor for each diagonal block of U."""
         basis, values = self.basis, self.total
         if scale is not None:
             gain = (scale if basis.prior_scale is None else scale / basis.prior_scale).square()
@@ -219,13 +219,14 @@ class KFAC(Curvature):
         return gamma.clamp(min=0)[:, :, None] * alpha.clamp(min=0)[:, None]
 
     def _g(self, scale: Tensor | None) -> Tensor:
+        """Return G for the weights divided by `scale`."""
         if scale is None:
             return self.total
         return self.total * (scale * scale.mT if self.total.ndim == 3 else scale[..., 0].square())
 
     @cached_property
     def _eigen_of_a(self) -> tuple[Tensor, Tensor | None]:
-        """A does not depend on the scale, so a search for the regression noise diagonalises it once."""
+        """A's eigenvalues and eigenvectors. They do not depend on the scale, so a search for the noise reuses them."""
         return self._diagonalise(self._feature_products / self._count.clamp(min=1))
 
     def _diagonalise(self, factor: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -274,9 +275,9 @@ class EKFAC(KFAC):
 
     def extrapolate(self, corrected: Diagonal, on_sample: KFAC) -> None:
         """Extend a second pass over a sample to all the data, assuming that KFAC errs there as it does `on_sample`."""
-        whole, part = self.diagonal_in(corrected.basis), on_sample.diagonal_in(corrected.basis)
-        is_sampled = part > 1e-9 * whole
-        corrected.total.div_(part).masked_fill_(~is_sampled, 1).mul_(whole)
+        data_kfac, sample_kfac = self.diagonal_in(corrected.basis), on_sample.diagonal_in(corrected.basis)
+        is_sampled = sample_kfac > 1e-9 * data_kfac
+        corrected.total.div_(sample_kfac).masked_fill_(~is_sampled, 1).mul_(data_kfac)
 
 
 class Full(Curvature):
@@ -352,16 +353,16 @@ def _add_outer_products(total: Tensor, vectors: Tensor, scale: Tensor | None = N
 
 
 def _thin_patches(features: Tensor, active: Tensor, sampled: list[int]) -> tuple[Tensor, Tensor]:
-    """Return some active positions of features (B, G, T, D), each with the root of the number that it stands for.
+    """Subsample the active positions of features (B, G, T, D), and return them with the roots of their weights.
 
-    Neighbouring patches overlap, so an eighth says nearly all. A wide layer keeps more, since A needs many for each
+    Neighbouring patches overlap, so an eighth of them is enough. A wide layer keeps more, since A needs many for each
     feature. Steps of the golden ratio spread them evenly over an example, and from one example to the next.
     """
-    fewest = max(features.shape[3], _FEWEST_THINNED)
-    if features.shape[2] * _PATCH_THINNING <= fewest or not any(sampled):
+    minimum = max(features.shape[3], _MIN_THINNED_POSITIONS)
+    if features.shape[2] * _PATCH_THINNING <= minimum or not any(sampled):
         return features, active
     numbers, counts = torch.tensor(sampled, device=active.device)[:, None], active.sum(1, keepdim=True).double()
-    shares = torch.where(numbers > 0, (counts.clamp(min=fewest) / _PATCH_THINNING / counts).clamp(max=1), 1)
+    shares = torch.where(numbers > 0, (counts.clamp(min=minimum) / _PATCH_THINNING / counts).clamp(max=1), 1)
     steps = numbers * counts + active.cumsum(1)
     rows, places = (active & ((steps * _GOLDEN_RATIO).frac() < shares)).nonzero(as_tuple=True)
     return features[rows, :, places][:, :, None], shares[rows].rsqrt()

@@ -38,7 +38,7 @@ from .predictive import TracedBlocks, single_cotangents
 from .prior import Trial, guard_criterion
 
 Piece = tuple[Tensor, Iterable[Jacobian | None]]
-"""The example that each of B × K gradients of the loss belongs to, (B, K) on the CPU, and each factor's gradients."""
+"""B × K gradients of the loss: the index of each one's example, (B, K) on the CPU, and a Jacobian for each factor."""
 
 
 @dataclass(frozen=True)
@@ -138,31 +138,31 @@ class NetworkGradients(Gradients):
         """
         task, tracer = self.traced.task, self.traced.tracer
         for rows, trace in tracer.traces(batch.inputs, 1):  # sized for one backward pass
-            part, reading = batch if rows is None else batch.select(rows), trace.flat_outputs
-            targets, labelled = flat_targets(task, part, reading)
+            part, flat = batch if rows is None else batch.select(rows), trace.flat_outputs
+            targets, labelled = flat_targets(task, part, flat)
             if self.sample is not None:
-                self.sample.add(part, reading, by_row=rows is not None and tracer.plan(batch.inputs).by_row)
-            noise = self.noise if reading.variance is None else reading.variance
-            slopes = (labelled[:, None] * _loss_gradients(task, reading.outputs, targets, noise)).to(reading.outputs)
-            owners = part.example_of_each_position(len(labelled)).view(trace.examples, -1)
-            if (owners == owners[:, :1]).all():
-                yield owners[:, :1], self.traced.jacobians(trace, slopes[None])
+                self.sample.add(part, flat, by_row=rows is not None and tracer.plan(batch.inputs).by_row)
+            noise = self.noise if flat.variance is None else flat.variance
+            slopes = (labelled[:, None] * _loss_gradients(task, flat.outputs, targets, noise)).to(flat.outputs)
+            example_ids = part.example_of_each_position(len(labelled)).view(trace.examples, -1)
+            if (example_ids == example_ids[:, :1]).all():
+                yield example_ids[:, :1], self.traced.jacobians(trace, slopes[None])
                 continue
-            examples = owners.unique()
+            examples = example_ids.unique()
             for chunk in chunks(len(examples), cost=trace.width, budget=budgets.TRACE):
-                cotangents = (examples[chunk, None] == owners.flatten()).to(slopes)[..., None] * slopes
+                cotangents = (examples[chunk, None] == example_ids.flatten()).to(slopes)[..., None] * slopes
                 yield examples[chunk].expand(trace.examples, -1), self.traced.jacobians(trace, cotangents)
 
     def of_outputs(self, inputs: Inputs) -> list[Tensor]:
         task, parts = self.traced.task, []
         for _, trace in self.traced.tracer.traces(inputs, task.n_outputs):
             outputs = trace.flat_outputs.outputs
-            along = _sensitivities(task, outputs, trace.flat_outputs.layout.shape[0]).to(outputs)
-            along = along.unflatten(0, (trace.examples, -1))  # (B, positions each, R, C)
-            positions, rank = along.shape[1:3]
+            directions = _sensitivities(task, outputs, trace.flat_outputs.layout.shape[0]).to(outputs)
+            directions = directions.unflatten(0, (trace.examples, -1))  # (B, positions each, R, C)
+            positions, rank = directions.shape[1:3]
             vectors = self.posterior.zeros(len(outputs) * rank)
             for chunk in chunks(positions * rank, cost=trace.width, budget=budgets.TRACE):
-                jacobians = self.traced.jacobians(trace, single_cotangents(along, chunk))
+                jacobians = self.traced.jacobians(trace, single_cotangents(directions, chunk))
                 for vector, jacobian in zip(vectors, jacobians, strict=True):
                     if jacobian is not None:
                         vector.unflatten(0, (trace.examples, -1))[:, chunk] = jacobian.dense().transpose(1, 2)
@@ -179,18 +179,18 @@ class NetworkGradients(Gradients):
 
         def trial(batch: Batch) -> Trial:
             """Return the members' prediction for a batch, beside the model's outputs and the targets."""
-            reading, (draws,) = network.read(functional_copy(network.model), batch.inputs), members.read(batch.inputs)
-            out = split_uncertainty(Draws(draws.outputs, ["bootstrap"], reading.variance), task.likelihood, self.noise)
-            return Trial(reading.outputs, *flat_targets(task, batch, reading), out)
+            flat, (draws,) = network.read(functional_copy(network.model), batch.inputs), members.read(batch.inputs)
+            out = split_uncertainty(Draws(draws.outputs, ["bootstrap"], flat.variance), task.likelihood, self.noise)
+            return Trial(flat.outputs, *flat_targets(task, batch, flat), out)
 
         return guard_criterion(map(trial, self.sample.sample()), self.sample.count, task.likelihood)
 
     def members(self, steps: list[Tensor]) -> list[dict[str, Tensor]]:
         """Return the parameters θ̂ + step, for each of the steps."""
-        trained, moved = parameters_of(self.traced.tracer.network.model), {}
+        trained, parameters = parameters_of(self.traced.tracer.network.model), {}
         for name, step in self.traced.by_parameter(steps).items():
-            moved[name] = step.view(-1, *trained[name].shape).add_(trained[name].to(step.device))
-        return [{name: stacked[member] for name, stacked in moved.items()} for member in range(len(steps[0]))]
+            parameters[name] = step.view(-1, *trained[name].shape).add_(trained[name].to(step.device))
+        return [{name: stacked[member] for name, stacked in parameters.items()} for member in range(len(steps[0]))]
 
 
 def criterion_of_heads(

@@ -30,7 +30,7 @@ from .predictive import LastLayerTrials
 from .prior import LAST_LAYER_MARGIN, Collected, Search, Solution, solve
 
 _SEARCH = Search(grid_step=0.2, noise_tolerance=1e-5, noise_only_rescales=False, margin=LAST_LAYER_MARGIN)
-_BOOTSTRAP_WIDENING = 20  # more would gain little, and refits converge slowly under a wide prior
+_BOOTSTRAP_WIDENING = 20  # a larger factor would gain little, and refits converge slowly under a wide prior
 
 
 @stored("last-layer laplace")
@@ -52,8 +52,8 @@ class LastLayerCollector:
 
     def _default_curvature(self) -> str:
         """Return the most exact structure that is cheap."""
-        matrix, one_a_row = self.weights.matrix, self.weights.one_position_per_row
-        if matrix.numel() <= (budgets.DENSE_PARAMETERS if one_a_row else budgets.DENSE_PARAMETERS_ON_TOKENS):
+        matrix, one_per_row = self.weights.matrix, self.weights.one_position_per_row
+        if matrix.numel() <= (budgets.DENSE_PARAMETERS if one_per_row else budgets.DENSE_PARAMETERS_ON_TOKENS):
             return "full"
         return "ekfac" if len(matrix) <= budgets.DENSE_HEAD_FACTOR // 8 else "kfac"
 
@@ -81,8 +81,8 @@ class LastLayerCollector:
 
         collected = sums.finish(prior, None if sample is None else sample.rows(), held_out)
         if self.curvature.passes > 1:
-            again = None if extrapolates else (rows for rows, _, _ in layer.labelled_rows(data, None))
-            collected = collected.with_corrected_eigenvalues(again, data.ranks)
+            all_rows = None if extrapolates else (rows for rows, _, _ in layer.labelled_rows(data, None))
+            collected = collected.with_corrected_eigenvalues(all_rows, data.ranks)
         return replace(collected, training_residuals=training_residuals, validation_residuals=validation_residuals)
 
 
@@ -225,17 +225,17 @@ class _CollectedLastLayer(Collected):
         """Return δ. It is 0 if that was asked for, though the posterior has a tiny one in its place."""
         return self.prior[0] if isinstance(self.prior, list) else solution.deltas[0]
 
-    def with_corrected_eigenvalues(self, again: Iterable[Linearised] | None, ranks: Ranks) -> "_CollectedLastLayer":
+    def with_corrected_eigenvalues(self, all_rows: Iterable[Linearised] | None, ranks: Ranks) -> "_CollectedLastLayer":
         """Make EKFAC's second pass, which sums the diagonal of H in the eigenbasis that KFAC's first pass has found.
 
-        It reads all the rows `again`. Without those it reads the training sample, and multiplies KFAC's eigenvalues for
+        It reads `all_rows`. Without those it reads the training sample, and multiplies KFAC's eigenvalues for
         all the data by the ratio of the true ones to KFAC's on that sample.
         """
         ekfac = self.curvature
         assert isinstance(ekfac, EKFAC)
         corrected = ranks.from_rank_zero("the basis", ekfac.second_pass(ekfac, self._row_scale(self.noise)))
-        if again is not None:
-            for rows in again:
+        if all_rows is not None:
+            for rows in all_rows:
                 _add_rows([corrected], rows, self.task, self.sums.noise, self.standardisation)
             ranks.all_reduce("the eigenvalues", corrected.totals())
         else:

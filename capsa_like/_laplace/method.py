@@ -33,8 +33,8 @@ from .posterior import LaplaceState, Posterior
 from .predictive import LastLayerPredictor, Link, NetworkPredictor, TracedBlocks
 from .prior import log_marginal_likelihood, solve
 
-_MOST_REPEATED_PASSES = 3
-_DRAWS_LIKE_THE_FORMULA = 100  # more can be more exact than the second-order formula
+_MAX_REPEATED_PASSES = 3
+_MAX_DRAWS_FOR_FORMULA = 100  # a user who asks for more draws wants more accuracy than the second-order formula has
 
 Collector = LastLayerCollector | NetworkCollector
 Predictor = LastLayerPredictor | NetworkPredictor
@@ -49,7 +49,7 @@ class Laplace(Method):
         super().__init__(model, options)
         self.needs = Needs(targets=False, passes=CURVATURES[options["curvature"]].passes if options["curvature"] else 1)
         self._link = Link(options["link"] or "mc", options["n_samples"], options["n_samples"], self.seed)
-        self._may_skip_draws = options["link"] is None and options["n_samples"] <= _DRAWS_LIKE_THE_FORMULA
+        self._may_skip_draws = options["link"] is None and options["n_samples"] <= _MAX_DRAWS_FOR_FORMULA
         self._latest: tuple[LaplaceState, Predictor] | None = None
 
     def fit(self, task: Task, data: Data, validation: Data | None, noise: Tensor | None) -> FitResult[LaplaceState]:
@@ -61,10 +61,10 @@ class Laplace(Method):
 
         collected = collector.collect(data, validation, noise)
         solution = solve(collected)
-        for _ in range(_MOST_REPEATED_PASSES):  # with several regression outputs, H can depend on the solved noise
-            if (again := collected.collected_again(solution.noise)) is None:
+        for _ in range(_MAX_REPEATED_PASSES):  # with several regression outputs, H can depend on the solved noise
+            if (recollected := collected.recollect(solution.noise)) is None:
                 break
-            collected, solution = again, solve(again)
+            collected, solution = recollected, solve(recollected)
 
         log_evidence = log_marginal_likelihood(collected, solution) if data.has_targets else None
         noise = solution.noise if task.likelihood.fits_noise else None
@@ -72,7 +72,7 @@ class Laplace(Method):
         return FitResult(fit, collected.training_residuals, collected.validation_residuals)
 
     def fit_few_rows(self, fit: Fit, data: Data, n_targets: int) -> Fit | None:
-        """Take the exact posterior over all layers, if the options leave that open and the targets fit the rank.
+        """Fit the exact posterior over all layers, unless an option forbids it or the targets outnumber the rank.
 
         It is a Gaussian process with the model's tangent kernel, so away from the rows it returns to its prior.
         """
@@ -89,7 +89,7 @@ class Laplace(Method):
         return Laplace(self.model, options).fit(fit.task, data, None, fit.noise).fit
 
     def _collector(self, task: Task, data: Data) -> Collector:
-        """Return the closed form for a linear last layer, and autodiff for all else. Either chooses the curvature."""
+        """Return the closed-form collector for a linear last layer, and otherwise the one that uses autodiff."""
         model, runner, options, layers = self.model, self.runner, self.options, self.options["layers"]
         if layers != "last":
             names = select_parameters(model, [""] if layers == "all" else layers)
@@ -107,15 +107,17 @@ class Laplace(Method):
         limit, needed = self.options["max_memory_gib"], collector.peak_bytes(collector.curvature)
         what = f"curvature={collector.curvature.name!r} {collector.description}"
 
-        def ways_within(n_bytes: float) -> list[str]:
-            ways = [f"curvature={other.name!r}" for other in (KFAC, Diagonal) if collector.peak_bytes(other) <= n_bytes]
-            return [*ways, "fewer layers"] if isinstance(collector, NetworkCollector) else ways
+        def remedies_within(n_bytes: float) -> list[str]:
+            remedies = [
+                f"curvature={other.name!r}" for other in (KFAC, Diagonal) if collector.peak_bytes(other) <= n_bytes
+            ]
+            return [*remedies, "fewer layers"] if isinstance(collector, NetworkCollector) else remedies
 
         if needed > limit * 2**30:
-            ways = " or ".join([*ways_within(limit * 2**30), "a larger max_memory_gib"])
-            raise TooLargeError(f"{what} needs {needed / 2**30:,.2f} GiB, and the limit is {limit:g}. Pass {ways}.")
-        ways = " or ".join(ways_within(needed - 1))
-        require_free(needed, self.device, what, f"Pass {ways}." if ways else "Use DropoutWrapper.")
+            remedies = " or ".join([*remedies_within(limit * 2**30), "a larger max_memory_gib"])
+            raise TooLargeError(f"{what} needs {needed / 2**30:,.2f} GiB, and the limit is {limit:g}. Pass {remedies}.")
+        remedies = " or ".join(remedies_within(needed - 1))
+        require_free(needed, self.device, what, f"Pass {remedies}." if remedies else "Use DropoutWrapper.")
 
     def predictor(self, fit: Fit[LaplaceState]) -> Predictor:
         """Return the fit's predictor. The latest is cached, with the plans that its tracer has made."""
@@ -137,7 +139,7 @@ class Laplace(Method):
         predictor = self.predictor(fit)
         if isinstance(predictor, NetworkPredictor):
             return predictor.predictive(inputs)
-        return predictor.predictive(inputs, fit.sites, second_order=self.is_second_order(fit))
+        return predictor.predictive(inputs, fit.sites, second_order=fit.second_order and self._may_skip_draws)
 
     def sample(self, inputs: Inputs, fit: Fit[LaplaceState]) -> Tensor:
         return self.predictor(fit).sample(inputs)
@@ -148,7 +150,7 @@ class Laplace(Method):
         if isinstance(predictor, NetworkPredictor):
             return NetworkGradients(predictor.posterior_for(data.preview()[0].inputs), fit.noise, predictor.traced)
         posterior = predictor.posterior.to(torch.float64)
-        if not fit.state.prior_precision.any():  # the pseudo-inverse: what has no curvature has no gradient either
+        if not fit.state.prior_precision.any():  # δ = 0 takes the pseudo-inverse, which drops flat directions
             variances = posterior.factors[0].variances
             variances = variances * (variances < 1e11 * variances.min())
             posterior = Posterior([replace(posterior.factors[0], variances=variances)])

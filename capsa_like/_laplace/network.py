@@ -45,9 +45,9 @@ from .predictive import NetworkTrials, TracedBlocks
 from .prior import Collected, Prior, Search, Solution
 
 PROBES = 10  # the random cotangents of an example that has many outputs
-_CLASSIFIER_GUESS = 30.0  # times the evidence's δ, which is about where the guard stops
+_CLASSIFIER_GUESS = 30.0  # the guard starts at this multiple of the evidence's δ, which is about where it ends
 _NOISE_DRIFT = 0.01  # the change in the ratios between the outputs' noises that calls for another pass
-_FEWEST_SAMPLED_EXAMPLES = 16
+_MIN_SAMPLED_EXAMPLES = 16
 _TRIAL_BATCH = 256
 
 
@@ -106,9 +106,9 @@ class NetworkCollector:
             noise = (held_out or self._pass_without_gradients(data)).mse
         if noise is None:
             noise = self.like.new_ones(self.task.n_outputs, dtype=torch.float64)
-        return self.collect_under(noise, data, held_out, prior, estimates_noise)
+        return self.collect_with_noise(noise, data, held_out, prior, estimates_noise)
 
-    def collect_under(
+    def collect_with_noise(
         self, noise: Tensor, data: Data, held_out: "PassStatistics | None", prior: Prior, estimates_noise: bool
     ) -> Collected:
         """Sum and diagonalise H under this noise."""
@@ -137,7 +137,9 @@ class NetworkCollector:
             validation_residuals=NO_RESIDUALS if held_out is None else held_out.residuals,
             collector=self,
             data=data,
-            summed=curvature.decomposition(eigens, scales, [block.size for block in self.blocks], self.like.dtype),
+            ggn_as_summed=curvature.decomposition(
+                eigens, scales, [block.size for block in self.blocks], self.like.dtype
+            ),
             summed_noise=noise,
             training=training,
             held_out=held_out,
@@ -155,30 +157,31 @@ class NetworkCollector:
         for batch in data:
             by_row = tracer.plan(batch.inputs).by_row
             for rows, trace in tracer.traces(batch.inputs, probes.expected(), gated=bool(kronecker)):
-                part, reading = batch if rows is None else batch.select(rows), trace.flat_outputs
+                part, flat = batch if rows is None else batch.select(rows), trace.flat_outputs
                 if statistics is None:
-                    targets, labelled = flat_targets(task, part, reading)
+                    targets, labelled = flat_targets(task, part, flat)
                 else:
-                    targets, labelled = statistics.add(part, reading, by_row=by_row and rows is not None)
+                    targets, labelled = statistics.add(part, flat, by_row=by_row and rows is not None)
                 if not labelled.any():
                     continue
                 reached |= trace.reached()
                 if kronecker:
                     _add_inputs(kronecker, trace, labelled, probes.sampled(labelled.view(trace.examples, -1)))
-                variance = noise.to(reading.outputs) if reading.variance is None else reading.variance
-                hessian = task.loss.hessian(reading.outputs, targets, variance)
+                variance = noise.to(flat.outputs) if flat.variance is None else flat.variance
+                hessian = task.loss.hessian(flat.outputs, targets, variance)
                 present = labelled[:, None] & ~targets.isnan()
                 add_natively = partial(_add_jacobians, probes, trace, present, hessian)
                 if self._backpack is None:
                     add_natively(sums)
                 else:
-                    self._backpack.add(sums, part.inputs, reading.layout, present, hessian, add_natively)
+                    self._backpack.add(sums, part.inputs, flat.layout, present, hessian, add_natively)
         if statistics is not None:
             statistics.finish()
         self.curvature.merge(sums, data.ranks)
         return set(data.ranks.gather_lists("the parameters", reached))
 
     def _pass_without_gradients(self, data: Data) -> "PassStatistics":
+        """Run the model over the data for its statistics alone."""
         tracer, statistics = self.traced.tracer, self._new_statistics(data)
         data.split_for(self.model, self.runner)
         for batch in data:
@@ -188,6 +191,7 @@ class NetworkCollector:
         return statistics
 
     def _new_statistics(self, data: Data) -> "PassStatistics":
+        """Return empty statistics, whose sample is smaller for many outputs and larger for validation data."""
         positions = min(max(budgets.SAMPLED_OUTPUTS // self.task.rank, 256), 1024)
         if data.role is not Role.TRAINING:
             positions *= 4
@@ -329,8 +333,8 @@ class _Probes:
         has_label = labelled.any(1).cpu()
         return ((self._n_examples + has_label.cumsum(0) - budgets.EXACT_EXAMPLES).clamp(min=0) * has_label).tolist()
 
-    def cotangents(self, outputs: Tensor, hessian: OutputHessian, labelled: Tensor, most: int) -> Iterator[Tensor]:
-        """Yield (K, P, C), with K at most `most`. `labelled` marks the positions with a target, (B, P / B)."""
+    def cotangents(self, outputs: Tensor, hessian: OutputHessian, labelled: Tensor, limit: int) -> Iterator[Tensor]:
+        """Yield (K, P, C), with K at most `limit`. `labelled` marks the positions with a target, (B, P / B)."""
         rank, device = self._task.likelihood.rank(outputs.shape[-1]), labelled.device
         counts, is_sampled = labelled.sum(1).cpu(), torch.tensor(self.sampled(labelled), device="cpu") > 0
         self._n_examples += int(counts.count_nonzero())
@@ -342,14 +346,14 @@ class _Probes:
         slots = (labelled.cumsum(1) - 1)[..., None] * rank + torch.arange(rank, device=device)
         slots = slots.masked_fill(~labelled[..., None] | (n_probes > 0).to(device)[:, None, None], -1)
         scale = n_probes.clamp(min=1).to(outputs).rsqrt()[:, None, None]
-        for part in chunks(total, cost=1, budget=most):
+        for part in chunks(total, cost=1, budget=limit):
             numbers = torch.arange(part.start, part.stop, device=device)
-            white = (slots == numbers[:, None, None, None]).to(outputs.dtype)
-            white[: len(signs[part])] += signs[part].to(outputs) * scale
-            yield hessian.root_times(white.flatten(1, 2))
+            whitened = (slots == numbers[:, None, None, None]).to(outputs.dtype)
+            whitened[: len(signs[part])] += signs[part].to(outputs) * scale
+            yield hessian.root_times(whitened.flatten(1, 2))
 
     def _signs(self, n_probes: Tensor, labelled: Tensor, rank: int) -> Tensor:
-        """Draw ±1 example by example, with 0 where there is no probe or label: (most probes, B, P / B, rank)."""
+        """Draw ±1 example by example, with 0 where there is no probe or label: (probes, B, P / B, rank)."""
         has_probe = torch.arange(int(n_probes.max()), device="cpu") < n_probes[:, None]
         wanted = has_probe[:, :, None] & labelled.cpu()[:, None]
         signs = torch.zeros(*wanted.shape, rank, dtype=torch.int8, device="cpu")
@@ -368,7 +372,7 @@ class _CollectedNetwork(Collected):
 
     collector: NetworkCollector
     data: Data
-    summed: GGN
+    ggn_as_summed: GGN
     summed_noise: Tensor
     """The noise under which H was summed."""
     training: "PassStatistics"
@@ -376,7 +380,7 @@ class _CollectedNetwork(Collected):
     reached: set[str]
 
     def ggn(self, noise: Tensor) -> GGN:
-        return self.summed.scaled(math.exp(float((self.summed_noise / noise).log().mean())))
+        return self.ggn_as_summed.scaled(math.exp(float((self.summed_noise / noise).log().mean())))
 
     def log_likelihood(self, noise: Tensor) -> float:
         return self.training.log_likelihood(noise)
@@ -386,12 +390,12 @@ class _CollectedNetwork(Collected):
         assert statistics is not None
         return NetworkTrials(self.collector.traced, statistics.sample())
 
-    def collected_again(self, noise: Tensor) -> Collected | None:
+    def recollect(self, noise: Tensor) -> Collected | None:
         noise = self.data.ranks.from_rank_zero("the noise", noise)
         drift = (noise / self.summed_noise).log()
         if float(drift.max() - drift.min()) < _NOISE_DRIFT:
             return None
-        return self.collector.collect_under(noise, self.data, self.held_out, self.prior, self.estimates_noise)
+        return self.collector.collect_with_noise(noise, self.data, self.held_out, self.prior, self.estimates_noise)
 
     def state(self, solution: Solution, log_evidence: float | None) -> NetworkState:
         collector = self.collector
@@ -408,6 +412,8 @@ class _CollectedNetwork(Collected):
 
 
 class _Examples(NamedTuple):
+    """A batch as the reservoir holds it."""
+
     batch: Batch
     by_row: bool
     """Whether each row is an example. If not, the whole batch is one."""
@@ -417,31 +423,31 @@ class _Examples(NamedTuple):
 
 
 class PassStatistics:
-    """What a pass over labelled data finds besides the curvature: its loss, its residuals and a sample of examples."""
+    """The results of a pass over labelled data besides the curvature: the loss, residuals and a sample of examples."""
 
     def __init__(self, task: Task, data: Data, seed: int, positions: int):
         """The sample holds about `positions` labelled positions."""
         self._task, self._checks, self._ranks = task, OutputChecks(task, data), data.ranks
         self._source = numpy_stream(seed, "sample", data.start)
         limits: list[float] = [positions, budgets.SAMPLED_INPUTS]
-        self._reservoir: Reservoir[_Examples] = Reservoir(_Examples.take, limits, min_units=_FEWEST_SAMPLED_EXAMPLES)
+        self._reservoir: Reservoir[_Examples] = Reservoir(_Examples.take, limits, min_units=_MIN_SAMPLED_EXAMPLES)
         self._n_targets: Any = 0  # for each output
         self._loss: Any = 0.0  # in regression, each output's Σ residual²
         self.count = 0  # of labelled positions
         self.residuals = NO_RESIDUALS
 
-    def add(self, batch: Batch, reading: FlatOutputs, *, by_row: bool) -> tuple[Tensor, Tensor]:
+    def add(self, batch: Batch, flat: FlatOutputs, *, by_row: bool) -> tuple[Tensor, Tensor]:
         """Check and count a batch, and return its `flat_targets`. `by_row` says that its rows can stand alone."""
-        all_targets, labelled = self._checks.add(batch, reading)
-        outputs, targets, likelihood = reading.outputs[labelled], all_targets[labelled], self._task.likelihood
+        all_targets, labelled = self._checks.add(batch, flat)
+        outputs, targets, likelihood = flat.outputs[labelled], all_targets[labelled], self._task.likelihood
         self.count += len(outputs)
         self._n_targets = self._n_targets + (~(targets[:, :1] if likelihood.classes_vary else targets).isnan()).sum(0)
         if likelihood.fits_noise:
             self._loss = self._loss + squared_residuals(outputs, targets).nansum(0)
         elif len(outputs):
-            noise = outputs.new_ones(()) if reading.variance is None else reading.variance[labelled]
+            noise = outputs.new_ones(()) if flat.variance is None else flat.variance[labelled]
             self._loss = self._loss + self._task.loss.value(outputs, targets, noise).double().sum()
-        counts = labelled.view(reading.layout.shape[0] if by_row else 1, -1).sum(1).cpu().numpy()
+        counts = labelled.view(flat.layout.shape[0] if by_row else 1, -1).sum(1).cpu().numpy()
         if len(rows := np.flatnonzero(counts)):
             input_values = sum(tensor.numel() for tensor in batch.inputs.tensors) // len(counts)
             sizes = np.stack([counts[rows], np.full(len(rows), input_values)], 1)

@@ -242,7 +242,8 @@ class GGN:
         self._spectrum = Spectrum.join(self._spectra)
 
     def scaled(self, scale: float) -> Self:
-        scaled = copy.copy(self)  # which shares the spectra
+        """Return a copy with another `scale`, which shares the spectra."""
+        scaled = copy.copy(self)
         scaled.scale = scale
         return scaled
 
@@ -279,7 +280,7 @@ class GGN:
 
 
 class JointGGN(GGN):
-    """One dense H over all blocks. Unless they share a δ, each prior needs an eigendecomposition of its own."""
+    """One dense H over all blocks. Unless they share a δ, each prior needs a new eigendecomposition."""
 
     def posterior(self, deltas: Sequence[float]) -> Posterior:
         if len(set(deltas)) == 1:

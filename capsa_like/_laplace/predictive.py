@@ -46,7 +46,7 @@ from .prior import Trial, trial_residuals
 _FORMULA_VALUES = 6  # about how many the second-order formula holds at once for each logit
 _TRIAL_DRAWS = 32
 _ROWS_SHARING_DRAWS = 128
-_FEWEST_TRIAL_ROWS = 64
+_MIN_TRIAL_ROWS = 64
 
 
 @dataclass
@@ -144,9 +144,9 @@ class LastLayerTrials:
         self._draws_logits = likelihood.family is not Family.MOMENTS
         if self._draws_logits:
             per_row = _TRIAL_DRAWS * n_preactivations
-            when_wide = min(2 * _ROWS_SHARING_DRAWS, budgets.WIDE_PRIOR_TRIAL // per_row)
+            min_rows = max(_MIN_TRIAL_ROWS, min(2 * _ROWS_SHARING_DRAWS, budgets.WIDE_PRIOR_TRIAL // per_row))
             order = torch.randperm(len(rows), generator=generator(0, "thinning"), device="cpu")
-            rows = rows[order[: max(budgets.PRIOR_TRIAL // per_row, when_wide, _FEWEST_TRIAL_ROWS)]]
+            rows = rows[order[: max(budgets.PRIOR_TRIAL // per_row, min_rows)]]
         self._rows = rows.map(Tensor.double)
 
     def __call__(self, posterior: Posterior, noise: Tensor) -> Iterator[Trial]:
@@ -220,15 +220,15 @@ class NetworkPredictor:
 
     def predictive(self, inputs: Inputs) -> Iterator[RowGroup]:
         """Yield the predictive for each group of rows."""
-        for _, reading, predictive in self.by_rows(inputs):
-            yield RowGroup(reading.layout, predictive, model_outputs=reading.outputs)
+        for _, flat, predictive in self.by_rows(inputs):
+            yield RowGroup(flat.layout, predictive, model_outputs=flat.outputs)
 
     def by_rows(self, inputs: Inputs) -> Iterator[tuple[slice | None, FlatOutputs, Predictive]]:
         """Yield each group's rows, or `None` for all of them, with the model's outputs and the predictive."""
         task, posterior = self.traced.task, self.posterior_for(inputs)
-        if self.link.name == "mc" and self.goes_forwards(inputs):
-            for rows, reading, moves in self._moves(inputs):
-                yield rows, reading, _antithetic_draws(reading, moves)
+        if self.link.name == "mc" and self.uses_forward_route(inputs):
+            for rows, flat, changes in self._output_changes(inputs):
+                yield rows, flat, _antithetic_draws(flat, changes)
             return
         for rows, trace in self.traced.tracer.traces(inputs, task.rank):
             along = self._covariance_along(posterior, trace, *_needed_directions(task, trace.flat_outputs.outputs))
@@ -236,7 +236,7 @@ class NetworkPredictor:
 
     def sample(self, inputs: Inputs) -> Tensor:
         """Return the linearised outputs under draws of the weights."""
-        groups = [reading.layout.restore(reading.outputs + moves) for _, reading, moves in self._moves(inputs)]
+        groups = [flat.layout.restore(flat.outputs + changes) for _, flat, changes in self._output_changes(inputs)]
         return torch.cat(groups, 1)
 
     def covariance(self, inputs: Inputs) -> Tensor:
@@ -254,16 +254,16 @@ class NetworkPredictor:
         """Return the posterior in the type of the model's outputs for these inputs."""
         return self.posterior.to(self.traced.tracer.plan(inputs).dtype)
 
-    def goes_forwards(self, inputs: Inputs) -> bool:
+    def uses_forward_route(self, inputs: Inputs) -> bool:
         """Return whether a row has so many outputs that "mc" draws weights."""
         task, positions = self.traced.task, self.traced.tracer.plan(inputs).positions
         if task.family is Family.MOMENTS:
             return positions * task.n_outputs > budgets.BACKWARD_OUTPUTS
         return positions > 1 or task.n_outputs > budgets.BACKWARD_CLASSES
 
-    def gaussian(self, reading: FlatOutputs, along: Tensor) -> GaussianOutputs:
+    def gaussian(self, flat: FlatOutputs, along: Tensor) -> GaussianOutputs:
         """Return the Gaussian around the outputs, from their covariances along `_needed_directions`."""
-        task, outputs = self.traced.task, reading.outputs
+        task, outputs = self.traced.task, flat.outputs
         if task.family is Family.CATEGORICAL:
             covariance: Covariance = DenseCovariance(_needed_directions(task, outputs)[0].T @ _cholesky(along))
         else:
@@ -273,9 +273,9 @@ class NetworkPredictor:
             normal = self.link.normal(max(n_outputs, task.n_outputs), outputs)
         if normal is not None:
             normal = normal[:, : task.likelihood.rank(n_outputs)]
-        return GaussianOutputs(outputs, covariance, normal, reading.variance)
+        return GaussianOutputs(outputs, covariance, normal, flat.variance)
 
-    def _moves(self, inputs: Inputs) -> Iterator[tuple[slice | None, FlatOutputs, Tensor]]:
+    def _output_changes(self, inputs: Inputs) -> Iterator[tuple[slice | None, FlatOutputs, Tensor]]:
         """Yield J (θ − θ̂) for each group of rows, (S, P, C). The draws of θ do not depend on the inputs."""
         traced, posterior, count = self.traced, self.posterior_for(inputs), self.link.n_weight_draws
         plan = traced.tracer.plan(inputs)
@@ -286,22 +286,22 @@ class NetworkPredictor:
                 f"{self.max_memory_gib:g}. Pass a smaller n_samples, layers='last', or a larger max_memory_gib."
             )
         for rows, tangents in traced.tracer.tangents(inputs, count):
-            require_draws(count, tangents.reading.outputs)
-            source = generator(self.link.seed, "weights", device=tangents.reading.outputs.device)
-            moves = [
+            require_draws(count, tangents.flat_outputs.outputs)
+            source = generator(self.link.seed, "weights", device=tangents.flat_outputs.outputs.device)
+            changes = [
                 tangents.jvp(traced.by_parameter(posterior.sample(part.stop - part.start, source)))
                 for part in chunks(count, cost=posterior.size, budget=budgets.NETWORK_DRAWS)
             ]
-            yield rows, tangents.reading, torch.cat(moves)
+            yield rows, tangents.flat_outputs, torch.cat(changes)
 
     def _covariance_along(self, posterior: Posterior, trace: Trace, directions: Tensor, size: int) -> Tensor:
         """Return J Σ Jᵀ along the directions (R, C) at each position, in runs of `size`: (P·R / size, size, size)."""
         outputs = trace.flat_outputs.outputs
         if not (positions := len(outputs) // trace.examples):
             return outputs.new_zeros(0, size, size)
-        parts, everywhere = [], directions.expand(trace.examples, positions, -1, -1)
+        parts, by_position = [], directions.expand(trace.examples, positions, -1, -1)
         for runs in chunks(positions * len(directions) // size, cost=size * trace.width, budget=budgets.TRACE):
-            cotangents = single_cotangents(everywhere, slice(runs.start * size, runs.stop * size))
+            cotangents = single_cotangents(by_position, slice(runs.start * size, runs.stop * size))
             total = outputs.new_zeros(trace.examples, runs.stop - runs.start, size, size)
             for factor, jacobian in zip(posterior.factors, self.traced.jacobians(trace, cotangents), strict=True):
                 if jacobian is not None:
@@ -312,7 +312,7 @@ class NetworkPredictor:
 
 class _CachedRows(NamedTuple):
     rows: slice | None
-    reading: FlatOutputs
+    flat: FlatOutputs
     jacobians: list[Jacobian | None]
     """Each factor's Jacobian, in its eigenbasis."""
 
@@ -337,10 +337,10 @@ class NetworkTrials:
                 self._cache[index] = self._jacobians(predictor, batch.inputs)
             cached = self._cache[index]
             groups = predictor.by_rows(batch.inputs) if cached is None else self._reweighted(predictor, cached)
-            for rows, reading, predictive in groups:
-                targets, labelled = flat_targets(self._task, batch if rows is None else batch.select(rows), reading)
+            for rows, flat, predictive in groups:
+                targets, labelled = flat_targets(self._task, batch if rows is None else batch.select(rows), flat)
                 yield Trial(
-                    reading.outputs, targets, labelled, split_uncertainty(predictive, self._task.likelihood, noise)
+                    flat.outputs, targets, labelled, split_uncertainty(predictive, self._task.likelihood, noise)
                 )
 
     def residuals(self, posterior: Posterior, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -349,7 +349,7 @@ class NetworkTrials:
     def _jacobians(self, predictor: NetworkPredictor, inputs: Inputs) -> list[_CachedRows] | None:
         """Return a batch's Jacobians, or `None` if they cannot be cached."""
         traced, plan = self._traced, self._traced.tracer.plan(inputs)
-        if predictor.goes_forwards(inputs) or plan.positions > 1 or plan.axes is None or traced.joint:
+        if predictor.uses_forward_route(inputs) or plan.positions > 1 or plan.axes is None or traced.joint:
             return None
         needed = (inputs.rows or 1) * self._task.n_outputs * (plan.width + plan.reused)
         if not plan.by_row or needed > self._room:
@@ -360,7 +360,8 @@ class NetworkTrials:
             outputs = trace.flat_outputs.outputs
             if len(outputs) != trace.examples:
                 return None
-            cotangents = _needed_directions(self._task, outputs)[0][:, None].repeat(1, len(outputs), 1)
+            directions, _ = _needed_directions(self._task, outputs)
+            cotangents = directions[:, None].repeat(1, len(outputs), 1)
             pairs = zip(traced.jacobians(trace, cotangents), predictor.posterior.factors, strict=True)
             rotated = [None if jacobian is None else jacobian.in_basis(factor.basis) for jacobian, factor in pairs]
             cached.append(_CachedRows(rows, trace.flat_outputs, rotated))
@@ -369,13 +370,13 @@ class NetworkTrials:
     def _reweighted(
         self, predictor: NetworkPredictor, cached: list[_CachedRows]
     ) -> Iterator[tuple[slice | None, FlatOutputs, Predictive]]:
-        for rows, reading, jacobians in cached:
-            directions, size = _needed_directions(self._task, reading.outputs)
-            along = reading.outputs.new_zeros(len(reading.outputs), len(directions) // size, size, size)
+        for rows, flat, jacobians in cached:
+            directions, size = _needed_directions(self._task, flat.outputs)
+            along = flat.outputs.new_zeros(len(flat.outputs), len(directions) // size, size, size)
             for jacobian, factor in zip(jacobians, predictor.posterior.factors, strict=True):
                 if jacobian is not None:
                     along += jacobian.output_covariance(BlockBasis(), factor.variances, size)
-            yield rows, reading, predictor.gaussian(reading, along.flatten(0, 1))
+            yield rows, flat, predictor.gaussian(flat, along.flatten(0, 1))
 
 
 def _needed_directions(task: Task, outputs: Tensor) -> tuple[Tensor, int]:
@@ -420,15 +421,15 @@ def _cholesky(matrices: Tensor) -> Tensor:
     return root.masked_fill(info[:, None, None] != 0, torch.nan).to(matrices.dtype)
 
 
-def _antithetic_draws(reading: FlatOutputs, moves: Tensor) -> ByPositions:
-    """Use each move together with its negative, so that the draws' mean is exact."""
-    outputs, variance = reading.outputs, reading.variance
+def _antithetic_draws(flat: FlatOutputs, changes: Tensor) -> ByPositions:
+    """Use each change together with its negative, so that the draws' mean is exact."""
+    outputs, variance = flat.outputs, flat.variance
 
     def at(part: slice) -> Draws:
-        draws = outputs[part] + torch.cat([moves[:, part], -moves[:, part]])
+        draws = outputs[part] + torch.cat([changes[:, part], -changes[:, part]])
         return Draws(draws, ["posterior"], None if variance is None else variance[part])
 
-    return ByPositions(at, len(outputs), 2 * len(moves) * outputs.shape[1], device=outputs.device)
+    return ByPositions(at, len(outputs), 2 * len(changes) * outputs.shape[1], device=outputs.device)
 
 
 def _require_room_for_covariances(positions: int, n_outputs: int, like: Tensor, limit: float) -> None:

@@ -29,7 +29,7 @@ from .posterior import GGN, LaplaceState, Posterior
 
 LAST_LAYER_MARGIN = 2.0  # chosen on seven classifiers and the demo
 _TOLERATED_LOSS = 0.01  # the share of the model's expected loss that averaging over draws may add
-_MOST_TRIALS = 30
+_MAX_TRIALS = 30
 
 Prior = list[float] | str | None
 """A δ for each block, "evidence", "evidence_per_layer", or `None` for the automatic prior."""
@@ -68,14 +68,14 @@ class Search:
     first_guess: float = 1.0
     """Where the guard starts looking, as a multiple of the evidence's δ."""
     margin: float = 1.0
-    """See `with_margin`."""
+    """The largest safety factor on a δ that the guard has raised. See `with_margin`."""
     widening: float = 1.0
     """The factor by which δ may stay below what the guard asks, for a caller that shrinks its draws itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collected:
-    """What a collector's passes over the data have found. It is all that `solve` knows of the model."""
+    """The results of a collector's passes over the data, which are all that `solve` knows of the model."""
 
     task: Task
     prior: Prior
@@ -103,7 +103,7 @@ class Collected:
         """Return trials on a sample of the validation data, or of the training data."""
         raise NotImplementedError
 
-    def collected_again(self, noise: Tensor) -> "Collected | None":
+    def recollect(self, noise: Tensor) -> "Collected | None":
         """Repeat the passes under this noise, or return `None` if `ggn` is accurate for it already."""
         return None
 
@@ -145,7 +145,7 @@ def solve(collected: Collected) -> Solution:
         start = _solution_at(collected, precisions, collected.noise)
     else:
         start = _solve_noise(collected, precisions)
-    delta = tune_prior(collected, start)
+    delta = _automatic_precision(collected, start)
     if delta == start.deltas[0] and not collected.search.noise_only_rescales:
         return start
     if not collected.estimates_noise:
@@ -173,7 +173,7 @@ def _solve_noise(collected: Collected, precisions: Callable[[GGN], list[float]])
     trials, mse = collected.trials(held_out=collected.has_validation), collected.noise
 
     def misfit(noise: Tensor) -> Tensor:
-        """`mse` gives the residuals' size, and the sample only how the predictive variance varies with them."""
+        """Return the mean of r² / (σ² + J Σ Jᵀ) on the sample, rescaled to the residuals of all rows, `mse`."""
         nonlocal solution
         if noise is not solution.noise:
             solution = _solution_at(collected, precisions, noise)
@@ -186,7 +186,7 @@ def _solve_noise(collected: Collected, precisions: Callable[[GGN], list[float]])
     return solution  # the last one tried is within the tolerance, and saves an eigendecomposition
 
 
-def tune_prior(collected: Collected, start: Solution) -> float:
+def _automatic_precision(collected: Collected, start: Solution) -> float:
     """Return the automatic δ, from the solution that maximises the evidence."""
     search, likelihood = collected.search, collected.task.likelihood
     delta = evidence = start.deltas[0]
@@ -228,16 +228,19 @@ def guard_criterion(trials: Iterable[Trial], n_positions: int, likelihood: Likel
         sums = sums + torch.stack([part[labelled].double().sum(0) for part in parts])
         n_sampled += int(labelled.sum())
     epistemic, aleatoric, added_loss, expected_loss = sums
-    one_nat = n_sampled / n_positions  # the sample's share of it
+    one_nat = n_sampled / n_positions  # the sample's share of one nat for the whole data set
     spread = (epistemic / (aleatoric + one_nat)).square()
     return float(spread.maximum(added_loss / (_TOLERATED_LOSS * expected_loss + one_nat / 10)).max())
 
 
 def least_passing(criterion: Callable[[float], float], floor: float, guess: float) -> float:
-    """Return the least δ ≥ `floor` whose criterion is at most 1. Its log y is nearly linear in x = log δ."""
+    """Return the least δ ≥ `floor` whose criterion is at most 1.
+
+    The search interpolates, since y = log(criterion) is nearly linear in x = log δ.
+    """
     tried: list[tuple[float, float]] = []
     x = math.log(max(floor, guess))
-    for _ in range(_MOST_TRIALS):
+    for _ in range(_MAX_TRIALS):
         value = criterion(math.exp(x))
         y = math.log(max(value, 1e-30) if value < 1e30 else 1e30)  # an overflow or a NaN fails
         tried.append((x, y))
@@ -245,7 +248,7 @@ def least_passing(criterion: Callable[[float], float], floor: float, guess: floa
             return floor
         failing = max((point for point in tried if point[1] > 0), default=None)
         passing = min((point for point in tried if point[1] <= 0), default=None)
-        if failing is None or passing is None:  # it falls as 1/δ² at most, so this step overshoots if anything
+        if failing is None or passing is None:  # no bracket yet, so take a step that tends to overshoot
             x = max(math.log(floor), x + math.copysign(min(max(abs(y), 0.3), 5), y))
             continue
         x = failing[0] + (passing[0] - failing[0]) * failing[1] / (failing[1] - passing[1])
@@ -271,7 +274,7 @@ def _descend(loss: Callable[[float], float], start: float, grid_step: float) -> 
     """
     best, lowest = start, loss(start)
     for factor in (10**grid_step, 10**-grid_step):
-        for _ in range(_MOST_TRIALS):
+        for _ in range(_MAX_TRIALS):
             value = loss(best * factor) + math.log10(best * factor / start) ** 2 / 2
             if not value < lowest:
                 break
@@ -294,7 +297,7 @@ def _validation_loss(collected: Collected, trials: Iterable[Trial]) -> float:
     loss = 0.0
     for outputs, targets, labelled, out in trials:
         if likelihood.family is Family.MOMENTS:
-            losses = next(iter(likelihood.scores(out, targets).values()))
+            losses, *_ = likelihood.scores(out, targets).values()  # the first is the main one, such as the NLL
         else:
             losses = collected.task.loss.value(out.logits, targets, outputs.new_ones(()))
         loss += float(losses[labelled].nansum())

@@ -119,10 +119,10 @@ class LaplaceWrapper(Wrapper):
         """The Laplace estimate of the training data's log marginal likelihood, under the prior that `fit` used."""
         fit = self._estimator.required_fit()
         if fit.parts:
-            raise OptionError("Each member has an evidence of its own, and the whole has none. Wrap one model.")
+            raise OptionError("The evidence is defined for one model, and this wrapper has members. Wrap one model.")
         if not fit.task.loss_is_nll:
             raise OptionError(
-                "This loss is no negative log likelihood, so there is no evidence. Leave loss out for it."
+                "This loss is not a negative log likelihood, so there is no evidence. Fit without loss to get it."
             )
         if fit.state.log_evidence is None:
             raise NotFittedError("This fit has no log evidence. Call .fit again, with targets.")
@@ -133,7 +133,7 @@ class LaplaceWrapper(Wrapper):
         fit, method = self._estimator.required_fit(), self._estimator.method
         if not isinstance(method, Nested):
             table = _summary(method, fit)
-            return f"{table}\n{SECOND_ORDER_NOTE}" if method.is_second_order(fit) else table
+            return f"{table}\n{SECOND_ORDER_NOTE}" if fit.second_order and method.allows_second_order(fit) else table
         tables = map(_summary, method.methods(fit), fit.parts)
         return "\n\n".join(f"member {member}\n{table}" for member, table in zip(method.grid, tables, strict=True))
 

@@ -165,7 +165,7 @@ def test_padding_and_batches_do_not_change_a_fit(kind, curvature, sampled, monke
         monkeypatch.setattr("capsa_like._runtime.budgets.EXACT_GGN", 0)
         monkeypatch.setattr("capsa_like._laplace.network.PROBES", 4)
         monkeypatch.setattr("capsa_like._runtime.budgets.EXACT_EXAMPLES", 7)
-        monkeypatch.setattr("capsa_like._laplace.curvatures._FEWEST_THINNED", 8)
+        monkeypatch.setattr("capsa_like._laplace.curvatures._MIN_THINNED_POSITIONS", 8)
     model, (ids, labels) = tagger(kind), sentences()
     plain = laplace(model, curvature, n_samples=4).fit(ids, labels)
     padded = laplace(model, curvature, n_samples=4).fit(
@@ -198,7 +198,7 @@ def test_sampled_outputs_give_the_exact_curvature_on_average(curvature, monkeypa
 def test_a_sampled_fisher_on_thinned_patches_is_close_to_the_exact_one(curvature, confidence):
     model = nn.Sequential(nn.Conv2d(2, 4, 3, groups=2), nn.ReLU(), nn.MaxPool2d(4), nn.Flatten(), nn.Linear(16, 4))
     model[4].weight.data *= confidence
-    x = torch.randn(1500, 2, 10, 10) * torch.linspace(0.2, 2, 10)  # each column of pixels has a size of its own
+    x = torch.randn(1500, 2, 10, 10) * torch.linspace(0.2, 2, 10)  # each column of pixels has a different size
     exact, sampled = (laplace(model, curvature, fisher=fisher).fit(x) for fisher in ("exact", "sampled"))
     assert_close(sampled(x[:20]).epistemic, exact(x[:20]).epistemic, rtol=0.15, atol=0)
     assert_close(sampled(x[:20]).epistemic.mean(), exact(x[:20]).epistemic.mean(), rtol=0.05, atol=0)
