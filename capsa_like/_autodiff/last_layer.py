@@ -267,7 +267,7 @@ class LastLayer:
         return self._capture_heads(inputs, exact)
 
     def _capture_directly(self, copy: CachedCopy, inputs: Inputs) -> Capture | None:
-        """Capture a model that returns one `nn.Linear`'s result unchanged. If it does not, never try this copy again."""
+        """Capture a model that returns one `nn.Linear`'s result unchanged. Otherwise never try this copy again."""
         head = self.heads[0]
         if head not in copy.cache:
             copy.cache[head] = _plain_linear(copy.module, head), repeated_blocks(copy.module)
