@@ -162,18 +162,12 @@ class Laplace(Method):
     def last_layer(self, fit: Fit[LaplaceState]) -> LastLayerSpec | None:
         return fit.state.layer if isinstance(fit.state, LastLayerState) else None
 
-    def passes_once(self, fit: Fit[LaplaceState]) -> bool:
-        return isinstance(fit.state, LastLayerState)
-
     def exposes_features(self, fit: Fit[LaplaceState]) -> bool:
         return isinstance(fit.state, LastLayerState)
 
     def allows_second_order(self, fit: Fit[LaplaceState]) -> bool:
         has_labels = fit.task.family is not Family.MOMENTS
         return self._may_skip_draws and has_labels and isinstance(fit.state, LastLayerState)
-
-    def is_second_order(self, fit: Fit) -> bool:
-        return fit.second_order and self._may_skip_draws
 
     def require_exportable(self, fit: Fit[LaplaceState]) -> None:
         if isinstance(fit.state, NetworkState):
