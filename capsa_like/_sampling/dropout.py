@@ -248,7 +248,7 @@ def plan_dropout(model: nn.Module, runner: Runner, inputs: Inputs, p: float | No
 
     plan = _with_custom_modules(model, runner, plan, trial_inputs, classes)
     run = _DryRun(model, runner, plan, trial_inputs)
-    if not run.mask_shapes:
+    if not run.mask_shapes or not _dropout_reaches_output(model, runner, plan, trial_inputs, run.output):
         plan = _with_added_dropout(model, runner, plan, trial_inputs, p)
         run = _DryRun(model, runner, plan, trial_inputs)
 
@@ -274,7 +274,7 @@ class _DryRun(TorchFunctionMode):
         self.side_effects = 0  # writes to the model's tensors, and random operations other than dropout
         module = functional_copy(model, train_mode=plan.train_classes)
         self._model_storages = {storage_of(tensor) for _, tensor in named_tensors(module) if _is_dense(tensor)}
-        with self, plan.running(module, inputs, keep or self._record, in_place=False):
+        with self, plan.running(module, inputs, keep or self._record, in_place=keep is not None):
             self.output = runner(module, inputs).output
 
     def _record(self, x: Tensor, shape: tuple[int, ...], p: float) -> None:
@@ -338,14 +338,32 @@ def _with_custom_modules(
     )
 
 
+def _dropout_reaches_output(
+    model: nn.Module, runner: Runner, plan: DropoutPlan, inputs: Inputs, intact: Tensor
+) -> bool:
+    """Return whether any dropout comes before the output, and not only in another head. `intact` is that output.
+
+    Masks of 1 scale the activations, which nearly always shows. Masks of NaN show even in a warm-up batch of zeros.
+    """
+
+    def changes_output(value: float) -> bool:
+        def keep(x: Tensor, shape: tuple[int, ...], p: float) -> Tensor:
+            return x.new_full(shape, value)
+
+        run = try_or_none(f"run with masks of {value}", lambda: _DryRun(model, runner, plan, inputs, keep))
+        return run is None or not torch.equal(run.output, intact)
+
+    return changes_output(1) or changes_output(math.nan)
+
+
 def _with_added_dropout(
     model: nn.Module, runner: Runner, plan: DropoutPlan, inputs: Inputs, p: float | None
 ) -> DropoutPlan:
-    """Add a dropout of rate `p` before the last layer of a model that has none."""
+    """Add a dropout of rate `p` before the last layer, for an output that no dropout reaches."""
     if p is None:
         raise ModelError(
-            "The model runs no dropout with a rate above 0. Pass p=0.1 to add some before its last layer, "
-            "or use LaplaceWrapper."
+            "The model runs no dropout with a rate above 0 before this output. Pass p=0.1 to add some before its last "
+            "layer, or use LaplaceWrapper."
         )
     last_ops = find_last_layer(model, runner, inputs)
     if not last_ops.heads and not last_ops.others:

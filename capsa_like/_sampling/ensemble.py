@@ -66,9 +66,10 @@ class ListedEnsemble(MultiPassMethod):
         return list(self.model)
 
     def infer_task(self, seen: InspectedBatches) -> Task:
-        first, *others = results = [returned for returned, _ in seen[: len(self.models)]]
+        results = [returned for returned, _ in seen[: len(self.models)]]
         _require_one_shape(results)
-        if first.output.any() and any(torch.equal(first.output, other.output) for other in others):
+        outputs = [result.output for result in results if result.output.any()]  # any members may give 0 for zeros
+        if any(torch.equal(*pair) for pair in itertools.combinations(outputs, 2)):
             raise ModelError(
                 "Two members give the same outputs, so `epistemic` would be too small. List each model once, and load "
                 "each one's weights into a module of its own."

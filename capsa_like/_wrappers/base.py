@@ -17,7 +17,6 @@ from .._deployment.migrations import read_fit
 from .._deployment.stand_in import stand_in
 from .._errors import (
     CapsaError,
-    DataError,
     MissingAttributeError,
     ModelError,
     OptionError,
@@ -34,7 +33,7 @@ from .._sampling.ensemble import InnerFits
 from .._stages import class_shift
 from .._stages.cross_validation import CalibrationState
 from . import stored
-from .estimator import Estimator
+from .estimator import Estimator, checked_rows
 from .heads import MultiHead, by_head
 from .nest import DEFAULTS, SEEDS, Level, MissingFunction, Nest, SharedOptions, given_options, require_saved_options
 
@@ -456,12 +455,7 @@ def call_on(wrapped: Wrapper, batch: Batch, measure: Measure = "entropy") -> Unc
         out = wrapped.forward(*inputs.args, **inputs.kwargs)  # which a subclass may override
     else:
         out = wrapped._estimator.decompose(inputs, measure)
-    if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
-        raise DataError(
-            f"The model returned {len(out)} rows for the {len(batch.examples)} of {batch.name}, so its rows are "
-            "not on axis 0. Call the wrapper directly, or pass a list of batches."
-        )
-    return out
+    return checked_rows(out, batch)
 
 
 def _with_hint(call: Callable[[Inputs], T], inputs: Inputs) -> T:

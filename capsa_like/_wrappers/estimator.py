@@ -21,7 +21,7 @@ from .._core.pipeline import Pipeline, without_input_sketch
 from .._core.predictive import checked_measure
 from .._core.serialization import deserialize, serialize, with_id
 from .._core.stage import Sets
-from .._data.batches import BatchReader, CollateFn, HeadName
+from .._data.batches import Batch, BatchReader, CollateFn, HeadName
 from .._data.data import Data, Role
 from .._data.inspection import require_batch, require_built
 from .._data.shards import Shard
@@ -335,3 +335,13 @@ class Estimator:
 
     def _outermost_fit(self) -> Fit | None:
         return next((estimator.fit for estimator in (self, *self._inner) if estimator.fit is not None), None)
+
+
+def checked_rows(out: UncertaintyOutput, batch: Batch) -> UncertaintyOutput:
+    """Return a batch's result, or raise if the batch was cut from its data along an axis that is not the rows'."""
+    if batch.examples is not None and batch.inputs.rows == len(batch.examples) and len(out) % len(batch.examples):
+        raise DataError(
+            f"The model returned {len(out)} rows for the {len(batch.examples)} of {batch.name}, so its rows are "
+            "not on axis 0. Call the wrapper directly, or pass a list of batches."
+        )
+    return out

@@ -18,7 +18,7 @@ from .._runtime import files, registry
 from .._runtime.budgets import with_cache_entry
 from .._runtime.torch_private import outside_compile
 from . import stored
-from .estimator import Estimator
+from .estimator import Estimator, checked_rows
 
 _BY_HEAD = ("output_fn", "loss", "task", "class_dim", "from_logits", "noise_std", "variance", "ignore_index")
 Results = dict[str, UncertaintyOutput]
@@ -171,14 +171,15 @@ class MultiHead(nn.Module):
             collate_fn: makes a batch from a list of a dataset's rows, such as texts of different lengths.
             measure: "entropy", "variance" or "pairwise_kl", for every head.
         """
+        parts: dict[str, list[UncertaintyOutput]] = {name: [] for name in self._names}
         with torch.no_grad():
             batches = self._first.read_unlabelled(data, "data", batch_size, collate_fn)
-            parts = [
-                {name: out.cpu() for name, out in self._results(batch.inputs, measure).items()} for batch in batches
-            ]
+            for batch in batches:
+                for name, out in self._results(batch.inputs, measure).items():
+                    parts[name].append(checked_rows(out, batch).cpu())
         for estimator in self._estimators.values():
-            estimator.current_fit()
-        return {name: with_index(join_ragged([part[name] for part in parts]), batches.indexes) for name in self._names}
+            estimator.current_fit()  # a call on an accelerator learns of an unrecorded change one call late
+        return {name: with_index(join_ragged(outputs), batches.indexes) for name, outputs in parts.items()}
 
     def save(self, path: files.FilePath) -> None:
         """Write one file for `capsa_like.load(path, model, output_fn={...})`.

@@ -223,8 +223,8 @@ class DropoutWrapper(Wrapper):
     Args:
         model: a trained module, which is never changed, or a wrapper that has trained members.
         n_samples: the number of draws.
-        p: for a model without dropout, the rate of one that is added before its last layer. A model that has some keeps
-            its own, with a warning.
+        p: for a model or a head without dropout, the rate of one that is added before its last layer. If it has
+            dropout already, `p` is ignored with a warning.
         options: those of every [`Wrapper`][capsa_like.Wrapper], such as `task`, `loss`, `output_fn` and `seed`.
 
     Example:

@@ -145,8 +145,9 @@ def test_a_member_that_diverges_is_named():
 
 def test_members_that_are_one_model_are_refused():
     model, x, _ = problem()
-    with pytest.raises(CapsaError, match="same outputs"):
-        EnsembleWrapper([model, copy.deepcopy(model)])(x)
+    for others in ([], [type(model)(3).eval()]):
+        with pytest.raises(CapsaError, match="same outputs"):
+            EnsembleWrapper([*others, model, copy.deepcopy(model)])(x)
 
 
 def test_mistakes():

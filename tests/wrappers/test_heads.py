@@ -7,7 +7,7 @@ import pickle
 import pandas
 import pytest
 import torch
-from problems import assert_same
+from problems import Then, assert_same
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -63,11 +63,19 @@ def fitted(make=wrap, model=Net):
 
 
 @pytest.mark.parametrize(
-    "make", [wrap, LaplaceWrapper, BootstrapWrapper, DropoutWrapper, functools.partial(LaplaceWrapper, layers="all")]
+    "make",
+    [
+        wrap,
+        LaplaceWrapper,
+        BootstrapWrapper,
+        functools.partial(DropoutWrapper, p=0.1),
+        functools.partial(LaplaceWrapper, layers="all"),
+    ],
 )
+@pytest.mark.filterwarnings("ignore:p=0.1 is not used")  # by the head that has dropout
 def test_each_head_is_as_if_wrapped_alone(make):
     model, x, y = problem()
-    held_out = x[80:], {name: own[80:] for name, own in y.items()}
+    held_out = x[80:], {name: targets[80:] for name, targets in y.items()}
     wrapped = make(model, output_fn=PICKS, loss=LOSSES).fit(x[:80], {n: y[n][:80] for n in y}, validation=held_out)
     for name in PICKS:
         alone = make(model, output_fn=PICKS[name], loss=LOSSES[name])
@@ -115,7 +123,7 @@ def test_forms_of_data_give_one_fit():
     wrapped, model, x, y = fitted(LaplaceWrapper)
     expected = wrapped(x)
     rows = [(x[row], {name: y[name][row] for name in y}) for row in range(120)]
-    frame = pandas.DataFrame({name: own.flatten().cpu() for name, own in y.items()})
+    frame = pandas.DataFrame({name: targets.flatten().cpu() for name, targets in y.items()})
     for data in (
         (x, y),
         (x, frame),
@@ -125,9 +133,9 @@ def test_forms_of_data_give_one_fit():
         DataLoader(rows, 50),
         [(x, y)],
     ):
-        found = wrapped.fit(data).predict(data)
+        results = wrapped.fit(data).predict(data)
         for name in y:
-            assert_same(found[name], expected[name].cpu())
+            assert_same(results[name], expected[name].cpu())
 
 
 def test_it_is_saved_copied_and_nested(tmp_path):
@@ -173,3 +181,22 @@ def test_a_head_is_compared_on_its_own_targets_alone():
     twins.fit(x[..., 0], labels := {"most": y["kind"], "least": 2 - y["kind"]})
     with pytest.raises(CapsaError, match="once for each head"):
         compare({name: twins[name] for name in twins}, (x[..., 0], labels))
+
+
+def test_a_head_that_no_dropout_reaches_is_refused_or_gets_one():
+    model, x, _ = problem()
+    options = {"output_fn": size, "task": "regression", "noise_std": 1}
+    with pytest.raises(CapsaError, match="no dropout.*before this output"):
+        DropoutWrapper(model, **options)(x)
+    features = []
+    hook = model.size.register_forward_pre_hook(lambda _, args: features.append(args[0]))
+    model(x)
+    hook.remove()
+    variance = (2 * model.size.weight * features[0]).square().sum(1, keepdim=True)  # times p / (1 − p), which is 1
+    assert_close(DropoutWrapper(model, p=0.5, n_samples=2000, **options)(x).epistemic, variance, rtol=0.15, atol=0)
+
+
+def test_predict_does_not_cut_a_sequence_into_batches():
+    model = Then(nn.Sequential(nn.Dropout(), nn.RNN(2, 3)), lambda out: {"kind": out[0][-1], "size": out[1][0]})
+    with pytest.raises(CapsaError, match="not on axis 0"):
+        DropoutWrapper(model, output_fn=PICKS, task="classification").predict(torch.randn(200, 6, 2))
