@@ -32,7 +32,7 @@ from .._runtime.files import by_folder
 from .._sampling.custom import CustomState
 from .._sampling.ensemble import TrainedState
 from .._sampling.influence import BootstrapState, ChangedHeads
-from .._sampling.members import MemberTensors
+from .._sampling.multi_pass import MemberTensors
 from .._stages import novelty
 from .._stages.cross_validation import CalibrationState
 from .._stages.label_calibration import EvidenceBank, LogitCorrection

@@ -30,7 +30,7 @@ from .._model.trials import plain_output
 from .._runtime import budgets
 from .._runtime.randomness import derive_seed, generator, seeded_globals
 from .._runtime.state import stored
-from .members import MultiPassMethod
+from .multi_pass import MultiPassMethod
 
 STATE: ContextVar[dict[str, Tensor]] = ContextVar("state")
 """What `SamplingWrapper.state` returns while `draws` runs. The members of a nest share one wrapper, but not this."""

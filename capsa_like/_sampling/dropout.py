@@ -35,7 +35,7 @@ from .._runtime import budgets
 from .._runtime.budgets import chunks, with_cache_entry
 from .._runtime.randomness import generator
 from .._runtime.torch_private import NormWithStatistics, is_symbolic, storage_of, untraced
-from .members import MultiPassMethod
+from .multi_pass import MultiPassMethod
 
 _MAX_DRAWS_IN_BLOCK = 128
 # Modules in which train mode turns on dropout and nothing else.

@@ -1,7 +1,7 @@
 """Ensembles: a list of the user's models, members that `fit` trains, and a post-hoc method on each member of either.
 
 Trained members form a grid with up to two levels: a bootstrap's resamplings, and then an ensemble's seeds. A post-hoc
-method on each member is a nest. A trunk is the modules that members share, and a recipe is how members are trained.
+method on each member is a nest. A trunk is the modules that members share.
 
 Shapes: M members, P positions (rows, tokens or pixels), and C outputs.
 """
@@ -10,7 +10,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -32,15 +31,13 @@ from .._model.trials import reusable_modules
 from .._model.trunk import Trunk, common_modules
 from .._runtime.budgets import require_free
 from .._runtime.randomness import derive_seed
-from .._runtime.ranks import Ranks
 from .._runtime.state import stored
 from .._runtime.torch_private import has_values, is_symbolic
 from .._stages.noise import correct_for_memorisation, with_mean_corrections
-from .checkpoints import Checkpoints, saved_recipe
-from .members import MemberMethod, MemberTensors, MultiPassMethod, lacks_noise, with_estimated_noise
+from .multi_pass import MemberMethod, MemberTensors, MultiPassMethod, lacks_noise, with_estimated_noise
 from .train_fn import resample
-from .training import ERROR_MEASURES, is_clearly_worse, measure_errors, train_members, tune_recipe, with_more_epochs
-from .training_job import DEFAULT_EPOCHS, DEFAULT_LR, Job, Member, MemberState, member_grid, require_trainable
+from .training import train_grid
+from .training_job import DEFAULT_EPOCHS, DEFAULT_LR, Job, Member, member_grid, require_trainable
 
 MethodFactory = Callable[[nn.Module, Mapping[str, Any]], Method]
 """Builds a post-hoc method from a model and the options."""
@@ -156,89 +153,35 @@ class TrainedEnsemble(MemberMethod):
 
         whole = data.from_all_ranks()
         job = self.job(task, whole)
-        tensors = self._train_until_good(job, validation and validation.from_all_ranks(), data.ranks)
+        tensors = train_grid(job, self.levels, validation and validation.from_all_ranks(), data.ranks)
         examples = None if job.weights is None else job.examples.to(self.device)
         fit = Fit(task, noise=noise, state=TrainedState(self.member_tensors(tensors, task, whole), self.seed, examples))
-        self._check_members_differ(fit, whole)
+        self._require_members_differ(fit, job)
         return FitResult(fit, *residuals)
 
     def job(self, task: Task, data: Data) -> Job:
         """Return the training job that the options describe."""
         require_full_weights(self.model, "Training members")
-        recipe = {name: self.options[name] for name in ("init", "train_fn", "weights", "seed", "loss")}
-        recipe |= {"epochs": self.options["epochs"] or DEFAULT_EPOCHS, "lr": self.options["lr"] or DEFAULT_LR}
-        return Job(self.model, self.runner, task, data, **recipe)
-
-    @property
-    def _is_automatic(self) -> bool:
-        """Whether the epochs and the learning rate are left for `fit` to choose."""
-        return not (self.options["train_fn"] or self.options["epochs"] or self.options["lr"])
-
-    def _train_until_good(self, job: Job, validation: Data | None, ranks: Ranks) -> list[MemberState]:
-        """Train by the user's recipe, the checkpoints' one, or a tuned one, which gets more epochs if it underfits."""
-        folder, saved = self.options["checkpoint_dir"], None
-        if self._is_automatic:
-            if folder is not None:
-                saved = ranks.from_rank_zero("the saved recipe", saved_recipe(folder))
-            job = replace(job, **saved) if saved else tune_recipe(job, validation)
-            epochs, lr, decay = ranks.from_rank_zero("the recipe", (job.epochs, job.lr, job.decay))
-            job = replace(job, epochs=epochs, lr=lr, decay=decay)
-        while True:
-            checkpoints = None if folder is None else Checkpoints(folder, job, list(self.levels))
-            members = ranks.map_sharded("the members", self.grid, partial(train_members, job, checkpoints=checkpoints))
-            problem = ranks.from_rank_zero("the members' fit", self._describe_underfit(members, job, validation))
-            if problem is None:
-                return members
-            if job.steps is None:  # the recipe was not tuned
-                advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or leave both automatic."
-                warn(f"{problem} {advice}")
-                return members
-            if checkpoints and not saved:  # this fit wrote them, and they would bar any other recipe
-                checkpoints.discard(self.grid)
-                ranks.gather("the folder", None)  # a barrier
-            if saved or (longer_job := with_more_epochs(job)) is None:
-                advice = " Use another checkpoint_dir for that." if saved else ""
-                raise ModelError(
-                    f"{problem} The built-in trainer went as far as {job.epochs} epochs at lr={job.lr:g}. Pass the "
-                    f"loss that the model was trained with, a train_fn with its schedule, or epochs and lr.{advice}"
-                )
-            job = longer_job
-
-    def _describe_underfit(self, members: list[MemberState], job: Job, validation: Data | None) -> str | None:
-        """Say how the members, or one of them, are clearly worse than the model, if they are.
-
-        Measure 0 of `ERROR_MEASURES` is the mean error. The others count only under a tuned recipe.
-        """
-        is_tuned = job.steps is not None
-        data = job.data if is_tuned or validation is None else validation
-        weights = job.stacked_weights(self.grid) if data is job.data else None
-        errors = measure_errors(job, members, data, weights=weights)
-        by_measure, by_member = errors.members.mean(0), errors.members[:, 0]
-        median_of_others = by_member.sort().values[:-1].median()
-        subject, measure = "The members are clearly worse than the model", 0
-        if is_clearly_worse(by_member.max(), 2 * errors.model[0].maximum(median_of_others)):
-            subject = f"Member {self.grid[int(by_member.argmax())]} is clearly worse than the model and the others"
-            error = by_member.max()
-        elif is_tuned and errors.falls_short.any():
-            measure = int(errors.falls_short.int().argmax())
-            error = by_measure[measure]
-        elif not is_tuned and is_clearly_worse(by_measure[0], errors.model[0]):
-            error = by_measure[0]
-        else:
-            return None
-        return (
-            f"{subject}: on the {data.name} the {ERROR_MEASURES[measure]} squared error is {error:.3g} of a "
-            f"constant's, and the model's is {errors.model[measure]:.3g}."
+        options = self.options
+        return Job(
+            self.model,
+            self.runner,
+            task,
+            data,
+            epochs=options["epochs"] or DEFAULT_EPOCHS,
+            lr=options["lr"] or DEFAULT_LR,
+            is_automatic=not (options["train_fn"] or options["epochs"] or options["lr"]),
+            **{name: options[name] for name in ("init", "train_fn", "weights", "seed", "loss", "checkpoint_dir")},
         )
 
-    def _check_members_differ(self, fit: Fit, data: Data) -> None:
-        """Raise or warn if the first two members, which differ on the last level only, give the same outputs."""
+    def _require_members_differ(self, fit: Fit, job: Job) -> None:
+        """Raise if the first two members, which differ on the last level only, give the same outputs."""
         member_runner = self.member_runner(fit)
-        (pair,) = replace(member_runner, members=member_runner.members[:2]).read(data.preview()[0].inputs)
+        (pair,) = replace(member_runner, members=member_runner.members[:2]).read(job.data.preview()[0].inputs)
         if not nearly_equal(*pair.outputs):
             return
         problem = f"Member {self.grid[0]} and member {self.grid[1]} came out the same, so `epistemic` is too small."
-        if self._is_automatic:
+        if job.is_automatic:
             raise ModelError(
                 f"{problem} Seeds play no part in this model's training. Use LaplaceWrapper or the bootstrap."
             )

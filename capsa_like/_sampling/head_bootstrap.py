@@ -45,13 +45,13 @@ from .influence import BootstrapState, ChangedHeads, PostHocBootstrap, draws_of_
 
 MAX_STEPS = 3000
 _HISTORY = 12  # the steps that L-BFGS remembers
-_SOLVER_COPIES = 2 * _HISTORY + 10  # of a member's weights, that L-BFGS holds
-_TOLERANCE = 1e-5  # on the gradient's norm
-_FINAL_TOLERANCE = 1e-2  # the same, once the steps have run out
-_ROUGH_TOLERANCE = 1e-2  # on the gradient's root mean square, where only the members' spread matters
+_SOLVER_COPIES = 2 * _HISTORY + 10  # L-BFGS holds this many copies of a member's weights
+_TOLERANCE = 1e-5  # the search stops when the gradient's norm is below this
+_FINAL_TOLERANCE = 1e-2  # a norm below this is accepted once the steps have run out
+_ROUGH_TOLERANCE = 1e-2  # the limit on the gradient's root mean square, where only the members' spread matters
 _STEPS_SAVED_BY_FULL_GGN = 50
-_MANY_CLASSES = 32  # from which the curvature between classes matters less than how it differs from class to class
-_STACKED_ROWS = budgets.CpuChunk(384)  # of the members' weights in one product. A CPU is slow on tall, thin products
+_MANY_CLASSES = 32  # from here on, the curvature's differences from class to class matter more than their coupling
+_STACKED_ROWS = budgets.CpuChunk(384)  # rows of weights in one product, as a CPU is slow on tall, thin ones
 
 
 @dataclass(frozen=True)
@@ -330,8 +330,8 @@ class RefitProblem:
         points, gradient_norms = batched_lbfgs(objective, std.new_zeros(len(members), len(std)), tolerance, steps)
         if not delta and not self.task.likelihood.in_target_units:
             # With no prior, a loss that does not rise when the step is doubled has its minimum at infinity.
-            everyone = torch.arange(len(members), device=points.device)
-            if (objective(2 * points, everyone)[0] <= objective(points, everyone)[0]).any():
+            all_members = torch.arange(len(members), device=points.device)
+            if (objective(2 * points, all_members)[0] <= objective(points, all_members)[0]).any():
                 raise DataError(
                     "With prior_precision=0 the best head is infinite, because the features separate the classes. "
                     "Leave prior_precision automatic, or pass a positive one."

@@ -38,9 +38,9 @@ from .._model.task import Task
 from .._runtime.budgets import require_draws, require_free
 from .._runtime.randomness import dataset_weights, generator
 from .._runtime.state import stored
-from .members import MemberMethod, MemberTensors, with_estimated_noise
+from .multi_pass import MemberMethod, MemberTensors, with_estimated_noise
 
-_GUARDED_MEMBERS = 8  # whose steps `_with_guarded_prior` tries
+_GUARDED_MEMBERS = 8  # `_with_guarded_prior` tries the steps of this many members
 _RUINOUS_CRITERION = 50  # the guard's criterion at which the steps about double the model's loss
 
 

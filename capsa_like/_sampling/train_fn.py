@@ -109,7 +109,7 @@ def _member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Call
     """Build a loader with the batch size, the collation and the workers of the user's."""
     source, epochs = data.source, _Epochs(data, weights, generator(seed, "order"), on_epoch)
     if not isinstance(source, Indexed):
-        stream = _SizedStream(epochs.batches, len(source)) if isinstance(source, Sequence) else _Stream(epochs)
+        stream = _SizedStream(epochs.batches, len(source)) if isinstance(source, Sequence) else _Stream(epochs.batches)
         loader = MemberLoader(stream, batch_size=None, collate_fn=lambda batch: batch)
     elif source.batch_size is None:  # the user has a batch sampler
         sampler = _Repeatable(epochs.shuffled_groups, len(source.groups))
@@ -117,9 +117,8 @@ def _member_loader(data: Data, weights: Tensor | None, seed: int, on_epoch: Call
     else:
         loading = source.loading
         if isinstance(source.dataset, Columns):
-            loading = {
-                "collate_fn": lambda rows: data.reader.to_model_device(default_collate(rows), f"the {data.name}")
-            }
+            to_device = data.reader.to_model_device
+            loading = {"collate_fn": lambda rows: to_device(default_collate(rows), f"the {data.name}")}
         sampler, size = _Repeatable(epochs.indices, sum(map(len, source.groups))), source.batch_size
         loader = MemberLoader(source.dataset, size, sampler=sampler, drop_last=source.drop_last, **loading)
     loader.epochs, loader.generator = epochs, worker_seeds(derive_seed(seed, "workers"))
@@ -171,7 +170,7 @@ class _Epochs:
     def _hand_out(self, rows: list[int]) -> list[int]:
         """Count a batch's rows. If the weights leave it one and the model needs two, drop or double it at random."""
         if len(rows) < self.min_batch_size and self.weights is not None:
-            rows = rows * 2 * int(torch.randint(2, (), generator=self._order, device="cpu"))
+            rows = 2 * rows if torch.randint(2, (), generator=self._order, device="cpu") else []
         self.n_read += len(rows)
         return rows
 
@@ -212,15 +211,17 @@ class _Repeatable:
 
 
 class _Stream(IterableDataset[Any]):
-    def __init__(self, epochs: _Epochs):
-        self._epochs = epochs
+    """A data set of batches, of unknown length."""
+
+    def __init__(self, epoch: Callable[[], Iterator[Any]]):
+        self._epoch = epoch
 
     def __iter__(self) -> Iterator[Any]:
-        return self._epochs.batches()
+        return self._epoch()
 
 
 class _SizedStream(_Repeatable, IterableDataset[Any]):
-    pass
+    """A data set of a known number of batches."""
 
 
 def _select_rows(raw: Any, rows: list[int], count: int) -> Any:

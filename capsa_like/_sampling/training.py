@@ -1,8 +1,10 @@
-"""Train a grid of members, measure how well they fit, and tune the built-in trainer's learning rate and epochs.
+"""Train a grid of members by a recipe (learning rate, epochs and weight decay), and check that they fit the data.
 
-The tuner trains trial members. Those of a trained model train under its implied weight decay until they fit as well as
-it does. Those of an untrained model train until they stop improving on held-out examples.
+`train_grid` is the entry. It takes the user's recipe, or tunes one on trial members. Those of a trained model train
+under its implied weight decay until they fit as well as it does. Those of an untrained model train until they stop
+improving on held-out examples.
 
+`training_job.py` says what to train. `trainer.py` or `train_fn.py` trains each member, and `checkpoints.py` saves it.
 A stack is several small members that train together under `vmap`.
 
 Shapes: M members, P positions (rows, tokens or pixels), and K errors at each position.
@@ -19,6 +21,7 @@ from torch import Tensor
 from .._data.data import Data
 from .._data.sources import Indexed
 from .._data.targets import flat_targets
+from .._errors import ModelError, warn
 from .._kernel.decomposition import Family
 from .._likelihoods.likelihood import Likelihood
 from .._model.functional_copy import alias, functional_copy, with_tensors
@@ -26,17 +29,18 @@ from .._model.run import RecurrentBackward
 from .._model.trials import is_worth_vmap
 from .._runtime import budgets
 from .._runtime.randomness import StridedSample, derive_seed, generator
-from .checkpoints import Checkpoints
+from .._runtime.ranks import Ranks
+from .checkpoints import Checkpoints, saved_recipe
 from .train_fn import train_with_function
 from .trainer import StackTrainer, has_dropout, train_alone, values_per_step
-from .training_job import DEFAULT_EPOCHS, DEFAULT_LR, Diverged, Job, Member, MemberState
+from .training_job import DEFAULT_EPOCHS, DEFAULT_LR, Diverged, Job, Member, MemberState, member_grid
 
-ERROR_MEASURES = ("mean", "median", "class-balanced")
+_ERROR_MEASURES = ("mean", "median", "class-balanced")
 
 _RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
-_RATE_TRIAL_STEPS = 200  # of the trials that choose the rate, unless one epoch has more
-_PATIENCE_STEPS = 1000  # below these, a trial that gains nothing may only be too short
-_MAX_STEPS = 2**13  # unless `_MAX_EPOCHS` have more
+_RATE_TRIAL_STEPS = 200  # the length of the trials that choose the rate, unless one epoch is longer
+_PATIENCE_STEPS = 1000  # with fewer steps, a trial that gains nothing may only be too short
+_MAX_STEPS = 2**13  # the longest training is this or `_MAX_EPOCHS`, whichever is longer
 _MAX_EPOCHS = 160
 _GOOD_ENOUGH = 1.1  # the trial members' error over the model's. Lower scores are raised to it, and the search stops
 _SMALL_TRIAL_MEMBERS = 2  # so that one lucky start does not decide
@@ -49,10 +53,43 @@ TrialScore = Callable[[int, int], float]
 """The objective after so many epochs, at this index into `_RATES`."""
 
 
-def train_members(job: Job, members: Sequence[Member], checkpoints: Checkpoints | None) -> list[MemberState]:
+def train_grid(job: Job, levels: dict[str, int], validation: Data | None, ranks: Ranks) -> list[MemberState]:
+    """Train by the user's recipe, the checkpoints' one, or a tuned one, which gets more epochs if it underfits.
+
+    `levels` has the number of members along each source. The ranks share out the members.
+    """
+    grid, folder, saved = member_grid(list(levels.values()), job.seed), job.checkpoint_dir, None
+    if job.is_automatic:
+        if folder is not None:
+            saved = ranks.from_rank_zero("the saved recipe", saved_recipe(folder))
+        job = replace(job, **saved) if saved else _tune_recipe(job, validation)
+        epochs, lr, decay = ranks.from_rank_zero("the recipe", (job.epochs, job.lr, job.decay))
+        job = replace(job, epochs=epochs, lr=lr, decay=decay)
+    while True:
+        checkpoints = None if folder is None else Checkpoints(folder, job, list(levels))
+        states = ranks.map_sharded("the members", grid, functools.partial(_train_members, job, checkpoints=checkpoints))
+        problem = ranks.from_rank_zero("the members' fit", _describe_underfit(job, grid, states, validation))
+        if problem is None:
+            return states
+        if job.steps is None:  # the recipe was not tuned
+            advice = "Check train_fn." if job.train_fn else "Raise epochs, change lr, or leave both automatic."
+            warn(f"{problem} {advice}")
+            return states
+        if checkpoints and not saved:  # this fit wrote them, and they would bar any other recipe
+            checkpoints.discard(grid)
+            ranks.gather("the folder", None)  # a barrier
+        if saved or 4 * job.epochs > _max_epochs(job):
+            advice = " Use another checkpoint_dir for that." if saved else ""
+            raise ModelError(
+                f"{problem} The built-in trainer went as far as {job.epochs} epochs at lr={job.lr:g}. Pass the "
+                f"loss that the model was trained with, a train_fn with its schedule, or epochs and lr.{advice}"
+            )
+        job = replace(job, epochs=4 * job.epochs)  # the trials may have had lucky starts
+
+
+def _train_members(job: Job, members: Sequence[Member], checkpoints: Checkpoints | None) -> list[MemberState]:
     """Load the members that are saved, and train and save the others."""
-    states = {}
-    pending = set(members)
+    states, pending = {}, set(members)
     if checkpoints:
         states = {member: state for member in members if (state := checkpoints.load(member))}
         missing = {str(member) for member in members if member not in states}
@@ -94,9 +131,39 @@ def _require_finite(job: Job, member: Member, state: MemberState) -> None:
         raise Diverged(f"Member {member} diverged in training: its outputs are not finite. Lower the learning rate.")
 
 
+# How well the members fit
+
+
+def _describe_underfit(job: Job, grid: list[Member], states: list[MemberState], validation: Data | None) -> str | None:
+    """Say how the members, or one of them, are clearly worse than the model, if they are.
+
+    Measure 0 of `_ERROR_MEASURES` is the mean error. The others count only under a tuned recipe.
+    """
+    is_tuned = job.steps is not None
+    data = job.data if is_tuned or validation is None else validation
+    errors = _measure_errors(job, states, data, weights=job.stacked_weights(grid) if data is job.data else None)
+    by_measure, by_member = errors.members.mean(0), errors.members[:, 0]
+    median_of_others = by_member.sort().values[:-1].median()
+    subject, measure = "The members are clearly worse than the model", 0
+    if _is_clearly_worse(by_member.max(), 2 * errors.model[0].maximum(median_of_others)):
+        subject = f"Member {grid[int(by_member.argmax())]} is clearly worse than the model and the others"
+        error = by_member.max()
+    elif is_tuned and errors.falls_short.any():
+        measure = int(errors.falls_short.int().argmax())
+        error = by_measure[measure]
+    elif not is_tuned and _is_clearly_worse(by_measure[0], errors.model[0]):
+        error = by_measure[0]
+    else:
+        return None
+    return (
+        f"{subject}: on the {data.name} the {_ERROR_MEASURES[measure]} squared error is {error:.3g} of a "
+        f"constant's, and the model's is {errors.model[measure]:.3g}."
+    )
+
+
 @dataclass(frozen=True)
 class Errors:
-    """The errors of the model and its members by each of `ERROR_MEASURES`. A constant prediction has 1."""
+    """The errors of the model and its members by each of `_ERROR_MEASURES`. A constant prediction has 1."""
 
     model: Tensor
     """(3,)"""
@@ -122,17 +189,17 @@ class Errors:
         """For each measure, whether the members of a trained model are clearly worse than it, (3,)."""
         mean, slack = self.members.mean(0), 0.002 if self.regression else 0.02
         worse = (mean > 2 * self.model) & (mean - self.model > slack)
-        worse[0] |= is_clearly_worse(mean[0], self.model[0])  # the mean error
+        worse[0] |= _is_clearly_worse(mean[0], self.model[0])  # the mean error
         worse[2] |= (mean[2] > 1.5 * self.model[2]) & (mean[2] - self.model[2] > 0.1)  # the class-balanced error
         return worse & self.is_trained
 
 
-def is_clearly_worse(error: Tensor, reference: Tensor) -> bool:
+def _is_clearly_worse(error: Tensor, reference: Tensor) -> bool:
     """Compare two mean errors, in units of a constant prediction's. An error of NaN is worse."""
     return not error - reference <= (0.02 if error > 1.5 * reference else 0.1)
 
 
-def measure_errors(
+def _measure_errors(
     job: Job, members: Sequence[MemberState], data: Data, *, weights: Tensor | None = None, only: Tensor | None = None
 ) -> Errors:
     """Measure the model and its members on a sample of the data's positions.
@@ -148,7 +215,7 @@ def measure_errors(
         if only is not None:
             keep = keep & only[batch.example_of_each_position(len(keep))].to(keep.device)
         chosen = sample.choose(keep)
-        outputs = torch.stack([of_module.outputs[chosen] for of_module in flat])
+        outputs = torch.stack([reading.outputs[chosen] for reading in flat])
         columns = _targets_and_errors(task.likelihood, outputs, targets[chosen])
         batch_weights = torch.ones_like(columns[2:])
         if weights is not None:
@@ -173,7 +240,7 @@ def _targets_and_errors(likelihood: Likelihood, outputs: Tensor, targets: Tensor
 
 
 def _error_measures(likelihood: Likelihood, targets: Tensor, errors: Tensor, weights: Tensor) -> Tensor:
-    """Return `ERROR_MEASURES` (modules, 3), from targets (P, K), and errors and weights (modules, P, K).
+    """Return `_ERROR_MEASURES` (modules, 3), from targets (P, K), and errors and weights (modules, P, K).
 
     The first module is the model. A member's excess over the model's error counts by its weight for that example.
     """
@@ -195,16 +262,19 @@ def _error_measures(likelihood: Likelihood, targets: Tensor, errors: Tensor, wei
     return factor * torch.stack([weighted.nanmean((1, 2)) / gini, medians.nanmean(1) / uniform, balanced / uniform], 1)
 
 
-def tune_recipe(job: Job, validation: Data | None) -> Job:
+# Tuning the recipe
+
+
+def _tune_recipe(job: Job, validation: Data | None) -> Job:
     """Return the job with the learning rate, epochs and weight decay that did best in trials."""
     source = job.data.source
     steps = len(source.groups) if isinstance(source, Indexed) else sum(1 for _ in job.data.stream(generator=None))
     job = replace(job, steps=steps)
-    if not measure_errors(job, [], job.data).is_trained:
+    if not _measure_errors(job, [], job.data).is_trained:
         return _tune_untrained(job, validation)
 
     def shortfall(members: list[MemberState]) -> float:
-        return max(measure_errors(job, members, job.data).shortfall, _GOOD_ENOUGH)
+        return max(_measure_errors(job, members, job.data).shortfall, _GOOD_ENOUGH)
 
     results = []
     for decay in dict.fromkeys([_implied_decay(job), 0.0]):
@@ -212,11 +282,6 @@ def tune_recipe(job: Job, validation: Data | None) -> Job:
         if results[-1][0] < 1.5:  # the members come close enough to the model, so no other decay is tried
             break
     return min(results, key=lambda result: result[0])[1]
-
-
-def with_more_epochs(job: Job) -> Job | None:
-    """Quadruple the epochs, since the trials may have had lucky starts. Return `None` at the limit."""
-    return replace(job, epochs=4 * job.epochs) if 4 * job.epochs <= _max_epochs(job) else None
 
 
 def _max_epochs(job: Job) -> int:
@@ -255,7 +320,7 @@ def _tune_untrained(job: Job, validation: Data | None) -> Job:
         held_out = torch.zeros_like(job.examples).index_fill_(0, indices[order[::_HOLD_OUT_EVERY]], True)
 
     def error(members: list[MemberState]) -> float:
-        return measure_errors(job, members, validation or job.data, only=held_out).score
+        return _measure_errors(job, members, validation or job.data, only=held_out).score
 
     tune_epochs = held_out is not None or validation is not None
     return _search(job, error, held_out=held_out, patient=False, tune_epochs=tune_epochs)[1]
@@ -276,7 +341,7 @@ def _search(
     def score(epochs: int, rate: int) -> float:
         trial = replace(job, weights=None, held_out=held_out, epochs=epochs, lr=_RATES[rate])
         try:
-            return objective(train_members(trial, members, checkpoints=None))
+            return objective(_train_members(trial, members, checkpoints=None))
         except Diverged:
             return math.inf
 

@@ -34,7 +34,7 @@ MemberState = dict[str, Tensor]
 
 DEFAULT_EPOCHS, DEFAULT_LR = 10, 1e-3
 """Each applies where the user gives only the other."""
-_WARM_UP_SHARE = 0.05  # of the steps
+_WARM_UP_SHARE = 0.05  # the rate rises over this share of the steps
 
 
 class Diverged(ModelError):
@@ -75,8 +75,11 @@ class Job:
     seed: int
     loss: Any
     """The wrapper's `loss` option, which checkpoints record."""
+    checkpoint_dir: str | None
+    is_automatic: bool
+    """Whether the epochs and the learning rate are left for `fit` to choose."""
     steps: int | None = None
-    """The steps in an epoch, in a tuned recipe, whose rate follows a schedule. `None` in the user's: it stays `lr`."""
+    """The steps in an epoch, for a tuned recipe's schedule. It is `None` if the rate stays at `lr`."""
     decay: float = 0.0
     """Adam's weight decay."""
     held_out: Tensor | None = None

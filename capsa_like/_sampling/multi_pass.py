@@ -53,7 +53,7 @@ class MultiPassMethod(Method):
         fit = Fit(task, noise=noise, state=self._learn_state(task, data))
         next(self._draws(data.preview()[0].inputs, fit))  # a model that cannot be drawn from fails here, not later
         result = FitResult(fit)
-        finds_noise = lacks_noise(fit)  # in a pass that also checks the validation data, or else the training data
+        finds_noise = lacks_noise(fit)  # its pass also checks the validation data, or else the training data
         if data.has_targets and (validation is not None or not finds_noise):
             result = replace(result, training=check_data(self, task, data))
         if finds_noise:
