@@ -57,12 +57,8 @@ def _cholesky(matrices: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return torch.stack(columns, -1), matrices.new_zeros(matrices.shape[:-2], dtype=torch.int32)
 
 
-_CHECKED_ROW_COUNTS = [
-    1,
-    2,
-    3,
-    *(2**power + 1 for power in range(2, 11)),
-]  # at which a trace's assumptions are looked at
+_CHECKED_ROW_COUNTS = [1, 2, 3, *(2**power + 1 for power in range(2, 11))]
+"""The numbers of rows at which a trace's assumptions are checked."""
 
 
 def export(
@@ -91,10 +87,11 @@ def export(
     except CapsaError:
         raise
     except Exception as error:  # the tracer reports what it cannot follow in many ways
+        cause = str(error).strip().partition("\n")[0][:200]
         raise ModelError(
-            f"This call cannot be exported for any number of rows ({type(error).__name__}: "
-            f"{str(error).strip().partition(chr(10))[0][:200]}). The model must not branch on values, fix the number "
-            "of rows with len() or a loop, or leave torch. Use save and load to deploy it as it is."
+            f"This call cannot be exported for any number of rows ({type(error).__name__}: {cause}). The model must "
+            "not branch on values, fix the number of rows with len() or a loop, or leave torch. Use save and load to "
+            "deploy it as it is."
         ) from error
     if wrong:
         raise ModelError(
@@ -110,17 +107,17 @@ def _contiguous(tensor: Tensor) -> Tensor:
 
 
 def _program(
-    result: Callable[[Inputs], UncertaintyOutput], example: Inputs
+    decompose: Callable[[Inputs], UncertaintyOutput], example: Inputs
 ) -> tuple["torch.export.ExportedProgram", list[int]]:
     """Return the program, and the numbers of rows at which its trace might have taken another path."""
     other_sizes = {size for tensor in example.tensors for size in tensor.shape[1:]}
     inputs = _with_rows(example, next(rows for rows in itertools.count(5) if rows not in other_sizes)).map(_contiguous)
-    structure = tree_flatten(result(inputs))[1]  # this makes the plans and the draws that calls reuse
+    structure = tree_flatten(decompose(inputs))[1]  # this makes the plans and the draws that calls reuse
 
     def call(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
         with UnfusedOps(twice=True):  # fused kernels belong to one device, and ONNX lacks them
-            return tree_leaves(result(inputs.map(lambda _: _contiguous(next(remaining)))))
+            return tree_leaves(decompose(inputs.map(lambda _: _contiguous(next(remaining)))))
 
     graph, branching_sizes = trace_by_rows(
         call, inputs.tensors, batched_flags(inputs), _portable_forms(), _CHECKED_ROW_COUNTS
@@ -128,9 +125,8 @@ def _program(
     shapes: Any = torch.export.ShapesCollection()
     for tensor in itertools.compress(inputs.tensors, batched_flags(inputs)):
         shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
-    return torch.export.export(
-        _Program(graph, structure, inputs), inputs.args, inputs.kwargs, dynamic_shapes=shapes
-    ), branching_sizes
+    program = torch.export.export(_Program(graph, structure, inputs), inputs.args, inputs.kwargs, dynamic_shapes=shapes)
+    return program, branching_sizes
 
 
 class _Program(nn.Module):
@@ -191,7 +187,8 @@ class _Form:
     fields: list[tuple[torch.Size, torch.dtype, torch.device]]
     has_rows: bool
     """Whether the result has as many rows as the inputs."""
-    one_a_row: bool
+    one_per_row: bool
+    """Whether each row has one prediction, so that no size of the result depends on the inputs' other axes."""
 
 
 class CompiledCall:
@@ -233,9 +230,10 @@ def fits_in_graph(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def _register_form(key: str, names: tuple[str, ...], *tensors: Tensor) -> tuple[int, Any, Any]:
     """Run a call once for each graph. Return its form's index, its tensors' paths, and the result's other fields."""
     owner = _by_key[key]
-    leaves = list((by_path := _tensors_of(out := owner.run(names, list(tensors)))).values())
-    has_rows = all(leaf.shape[:1] == tensors[0].shape[:1] for leaf in leaves)
-    fields = [(leaf.shape, leaf.dtype, leaf.device) for leaf in leaves]
+    out = owner.run(names, list(tensors))
+    by_path = _tensors_of(out)
+    has_rows = all(leaf.shape[:1] == tensors[0].shape[:1] for leaf in by_path.values())
+    fields = [(leaf.shape, leaf.dtype, leaf.device) for leaf in by_path.values()]
     owner.forms.append(_Form(names, fields, has_rows, out.total.ndim == 1))
     settings = tuple((name, value) for name, value in vars(out).items() if isinstance(value, str | int))
     return len(owner.forms) - 1, tuple(by_path), settings
@@ -264,8 +262,10 @@ def _call(key: str, number: int, tensors: list[Tensor]) -> list[Tensor]:
 def _shapes(key: str, number: int, tensors: list[Tensor]) -> list[Tensor]:
     """Give the compiler the operation's shapes. The rows stay symbolic, as does all else with one prediction a row."""
     form = _by_key[key].forms[number]
-    for tensor in () if form.one_a_row and form.has_rows else tensors:
-        list(map(int, tensor.shape[form.has_rows :]))  # which guards on them
+    if not (form.one_per_row and form.has_rows):
+        for tensor in tensors:
+            for size in tensor.shape[1:] if form.has_rows else tensor.shape:
+                int(size)  # this makes the compiler guard on the size
     return [
         torch.empty((tensors[0].shape[0], *shape[1:]) if form.has_rows else shape, dtype=dtype, device=device)
         for shape, dtype, device in form.fields

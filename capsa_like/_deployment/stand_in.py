@@ -86,11 +86,9 @@ def stand_in(
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         result, out = outside_compile(call)(Inputs(args, kwargs))
-        return (
-            outside_compile(_with_uncertainty)(result, runner.pick_output(result)[0], out)
-            if with_uncertainty
-            else result
-        )
+        if with_uncertainty:
+            return outside_compile(_with_uncertainty)(result, runner.pick_output(result)[0], out)
+        return result
 
     drop_hooks(module)  # they run inside the wrapper
     move_together(module, wrapped)
@@ -151,16 +149,13 @@ class _Call:
         with torch.no_grad():
             copied = inputs.map(Tensor.clone)
             result = functional_copy(self._model)(*copied.args, **copied.kwargs)
-        values = self._values(
-            out, inputs, logsumexp, None if inputs.wants_gradient else self._runner.pick_output(result)[0]
-        )
+        model_output = None if inputs.wants_gradient else self._runner.pick_output(result)[0]
+        values = self._values(out, inputs, logsumexp, model_output)
         slots = self._slots(result, len(values))
         if isinstance(result, Distribution) and self._runner.output_fn is None:
             shaped = [value.reshape(slot.shape).to(slot.dtype) for value, slot in zip(values, slots, strict=True)]
             return with_parameters(result, shaped), out
-        if len(slots) == 2 and (
-            slots[1].numel() != slots[0].numel() or 0 in slots[1].stride() or self._is_state(slots[1])
-        ):
+        if len(slots) == 2 and self._is_shared_variance(*slots):
             result = _with_variance(result, slots[1], torch.empty_like(slots[0]))
             slots = self._slots(result, len(values))
         for slot, value in zip(slots, values, strict=True):
@@ -194,9 +189,11 @@ class _Call:
                 model_output = self._runner(functional_copy(self._model), inputs).output
         return [out.logits + model_output.reshape_as(out.logits).to(out.logits.dtype).logsumexp(axis, keepdim=True)]
 
-    def _is_state(self, tensor: Tensor) -> bool:
-        """Whether writing to this tensor would change the model."""
-        return storage_of(tensor) in map(storage_of, (*self._model.parameters(), *self._model.buffers()))
+    def _is_shared_variance(self, mean: Tensor, variance: Tensor) -> bool:
+        """Whether a variance cannot be written to: several means share its values, or the model holds it."""
+        if variance.numel() != mean.numel() or 0 in variance.stride():
+            return True
+        return storage_of(variance) in map(storage_of, (*self._model.parameters(), *self._model.buffers()))
 
     def _slots(self, result: Any, count: int) -> list[Tensor]:
         """Return the tensors in the model's output that the wrapper's values replace."""
@@ -219,12 +216,10 @@ def _rebuilder(result: Any, slots: list[Tensor]) -> Callable[[list[Tensor]], Any
     leaves, structure = tree_flatten(result)
     if list(map(id, leaves)) != list(map(id, slots)):
         return None
-    kinds = [(slot.shape[1:], slot.ndim, slot.dtype) for slot in slots]
+    forms = [((-1, *slot.shape[1:]) if slot.ndim else (), slot.dtype) for slot in slots]
 
     def rebuild(values: list[Tensor]) -> Any:
-        pairs = zip(values, kinds, strict=True)
-        return tree_unflatten(
-            [value.reshape((-1, *rest)[:ndim]).to(dtype) for value, (rest, ndim, dtype) in pairs], structure
-        )
+        pairs = zip(values, forms, strict=True)
+        return tree_unflatten([value.reshape(shape).to(dtype) for value, (shape, dtype) in pairs], structure)
 
     return rebuild

@@ -110,12 +110,11 @@ class Wrapper(MoveAwareModule):
         given = given_options(level.options, training or {}, shared)
         self._arguments = level.options | given
         """What the constructor takes to build this wrapper again."""
-        listed = level.slot == SEEDS and type(model) is nn.ModuleList
-        inner = Nest.of_members(list(map(_nest_of, model))) if listed else _nest_of(model)  # type: ignore[call-overload]
-        nest = inner.within(level, given)
-        inner_fits = InnerFits(
-            functools.partial(_trained_inside, model, nest), functools.partial(_fitted_members, model)
-        )
+        if level.slot == SEEDS and type(model) is nn.ModuleList:
+            nest = Nest.of_members(list(map(_nest_of, model))).within(level, given)
+        else:
+            nest = _nest_of(model).within(level, given)
+        inner_fits = InnerFits(lambda: _trained_inside(model, nest), lambda: _fitted_members(model))
         inner_estimators = [module._estimator for module in model.modules() if isinstance(module, Wrapper)]
         self._estimator: Estimator = Estimator(
             self._stored_class().__name__, model, nest, level, inner_fits, inner_estimators
@@ -264,7 +263,8 @@ class Wrapper(MoveAwareModule):
             unadapted = self._with_fit(class_shift.with_target_shares(fit, None))
             out = unadapted.predict(data, batch_size=batch_size, collate_fn=collate_fn)
             shares = class_shift.estimate_shares(out, source)
-        fit = replace(class_shift.with_target_shares(fit, shares), learnt_rows="")  # a sketch of the old results
+        fit = class_shift.with_target_shares(fit, shares)
+        fit = replace(fit, learnt_rows="")  # it sketches the unadapted results, so it would match no row
         return self._with_fit(with_id(fit, estimator.options_of_fit() | {"head": estimator.head}))
 
     def _with_fit(self, fit: Fit) -> Self:
@@ -386,7 +386,7 @@ class Wrapper(MoveAwareModule):
     @classmethod
     def _stored_class(cls) -> Any:
         """Return the library's class that this one derives from. A subclass is saved and rebuilt as that."""
-        return next(kind for kind in cls.__mro__ if registry.home_of(kind) is None)
+        return next(base for base in cls.__mro__ if registry.home_of(base) is None)
 
     def _stored_form(self) -> stored.Node:
         """Return this wrapper and all inside it, as `save` describes them."""
@@ -440,12 +440,8 @@ def estimator_of(wrapped: Any) -> Estimator:
 
 def arguments_of(wrapped: Wrapper) -> dict[str, Any]:
     """Return the constructor's arguments of every wrapper in a nest."""
-    return {
-        name: value
-        for inner in wrapped.modules()
-        if isinstance(inner, Wrapper)
-        for name, value in inner._arguments.items()
-    }
+    wrappers = [module for module in wrapped.modules() if isinstance(module, Wrapper)]
+    return {name: value for wrapper in wrappers for name, value in wrapper._arguments.items()}
 
 
 def call_on(wrapped: Wrapper, batch: Batch, measure: Measure = "entropy") -> UncertaintyOutput:
@@ -500,7 +496,9 @@ def _trained_inside(model: nn.Module, nest: Nest) -> Fit | None:
 
 def _fitted_members(model: nn.Module) -> list[Fit] | None:
     """Return the fits of a list of wrappers, if all are fitted."""
+    if type(model) is not nn.ModuleList:
+        return None
     fits = [member._estimator.current_fit() if isinstance(member, Wrapper) else None for member in model.children()]
-    if type(model) is not nn.ModuleList or not all(fits):
+    if not all(fits):
         return None
     return [replace(fit, second_order=False) for fit in fits if fit]  # as when the ensemble is wrapped as a whole

@@ -29,20 +29,20 @@ from .._deployment.export import CompiledCall, export
 from .._errors import DataError, NotFittedError, OptionError
 from .._kernel.decomposition import Family
 from .._kernel.output import Measure, UncertaintyOutput, with_fields
-from .._model import watch
-from .._model.fingerprint import weights_id
+from .._model.fingerprint import ModelRecord, weights_id
 from .._model.functional_copy import CopyCache, is_sharded
 from .._model.inputs import Inputs, with_padding_mask
 from .._model.run import suspend_autocast
 from .._model.task import Task
+from .._model.watch import Watch
 from .._runtime.budgets import require_draws
 from .._runtime.files import digest, text_digest
 from .._runtime.randomness import derive_seed, generator, seeded_globals
 from .._runtime.ranks import Ranks
 from .._sampling.ensemble import NO_INNER_FITS, InnerFits, Nested
 from .fitting import InnerFit, fit_pipeline, fit_residuals, sketch_learnt_rows
-from .nest import Level, Nest, options_of_fit, require_same_on_ranks
-from .probe import Probe, first_batches, outputs_digest, record_model, sampled_batches, saved_probe, watch_model
+from .nest import Level, Nest, require_same_on_ranks
+from .probe import Probe, first_batches, record_model, sampled_batches, saved_probe
 
 
 class Estimator:
@@ -63,9 +63,9 @@ class Estimator:
         """Which head this is, if the model has several. Their targets then come together."""
         self.compiled_call = CompiledCall(self.decompose)
         self._seconds: float | None = None
-        self._watch: watch.Watch | None = None
+        self._watch: Watch | None = None
         self._probe: Probe | None = None
-        self._cached_id: tuple[Any, str] | None = None  # the id of calls without a fit, after what it was made from
+        self._cached_id: tuple[Any, str] | None = None  # `_implicit_id`'s last parts, and its result
 
     # Fitting
 
@@ -92,7 +92,8 @@ class Estimator:
             fit = replace(fit, residuals=fit_residuals(self.pipeline, call, fit, sets, inner))
             fit = replace(fit, learnt_rows=sketch_learnt_rows(self.pipeline, call, fit, sets, inner))
             fit, probe = record_model(self._model, self.pipeline, fit, probe_batches or sampled_batches(sets.first))
-            fit = with_id(fit, self.options_of_fit() | {"head": self.head, "outputs": outputs_digest(probe)})
+            outputs = None if probe is None else digest(probe.record.outputs)
+            fit = with_id(fit, self.options_of_fit() | {"head": self.head, "outputs": outputs})
             if ranks.size > 1:
                 fit = deserialize(*ranks.from_rank_zero("the result", serialize(fit)), self.nest.loss_spec)
         self._copies.clear()
@@ -138,7 +139,7 @@ class Estimator:
             estimator = weakref.proxy(self)  # a cycle would keep the model alive
             probe = probe or self.saved_probe(fit)
             probe = probe and replace(probe, current_fit=lambda: estimator.required_fit())
-            watcher = watch_model(self._model, fit, probe, verified=verified)
+            watcher = Watch(self._model, fit.model_record or ModelRecord(), probe, verified=verified)
         self.fit, self._watch, self._probe, self._seconds = fit, watcher, probe, None
         self.compiled_call = CompiledCall(self.decompose)  # a compiled graph holds the fit's id, so it is traced again
 
@@ -152,7 +153,7 @@ class Estimator:
 
     def options_of_fit(self) -> dict[str, Any]:
         """Return the options that a fit depends on, as they are saved with it."""
-        return options_of_fit(self.name, self.level, self.nest)
+        return self.nest.options_of_fit(self.name, self.level)
 
     @property
     def fit_seconds(self) -> float | None:
@@ -273,11 +274,13 @@ class Estimator:
 
     def _implicit_id(self) -> str:
         """Return an id from the options, the weights and the inner fits. It is empty if the weights have none."""
-        parts = [weights_id(self.nest.model), *(inner.fit.id for inner in self._inner if inner.fit is not None)]
+        if not (weights := weights_id(self.nest.model)):
+            return ""
+        parts = [weights, *(inner.fit.id for inner in self._inner if inner.fit is not None)]
         cached = self._cached_id
         if cached is None or cached[0] != parts:
             options = json.dumps(self.options_of_fit() | {"head": self.head}, sort_keys=True)
-            cached = self._cached_id = parts, text_digest([options, *parts])[:16] if parts[0] else ""
+            cached = self._cached_id = parts, text_digest([options, *parts])[:16]
         return cached[1]
 
     def _require_unchanged(self, *, wait: bool) -> None:

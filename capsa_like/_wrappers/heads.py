@@ -63,10 +63,7 @@ class MultiHead(nn.Module):
 
     def __init__(self, wrappers: Mapping[str, nn.Module]):
         super().__init__()
-        estimators = (
-            [vars(estimator).get("_estimator") for estimator in wrappers.values()] if _has_names(wrappers) else [None]
-        )
-        if not all(isinstance(estimator, Estimator) for estimator in estimators):
+        if not _has_names(wrappers) or not all(map(_is_wrapper, wrappers.values())):
             raise WrongTypeError("MultiHead takes a dict of one or more wrappers, with strings for its keys.")
         self.wrappers, self._names = nn.ModuleList(wrappers.values()), tuple(wrappers)
         self._trunks: dict[Any, tuple[list[Any], list[str]]] = {}
@@ -114,7 +111,7 @@ class MultiHead(nn.Module):
         progress: bool | None = None,
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> Self:
-        """Fits each head in turn, as `Wrapper.fit` does. If one fails, all stay as they were.
+        """Fit each head in turn, as `Wrapper.fit` does. If one fails, all stay as they were.
 
         Args:
             data: as for one head, but it must be possible to read it again. A batch holds its targets as a dict by
@@ -129,17 +126,10 @@ class MultiHead(nn.Module):
         if isinstance(data, Iterator) or isinstance(validation, Iterator):
             raise DataError("Each head reads the data, but it can be read only once. Pass a DataLoader or a list.")
         before = [(estimator, estimator.fit) for estimator in self._estimators.values()]
+        batching = {"batch_size": batch_size, "collate_fn": collate_fn, "progress": progress}
         for name in self._names:
             try:
-                self[name].fit(
-                    data,
-                    targets,
-                    validation=validation,
-                    batch_size=batch_size,
-                    collate_fn=collate_fn,
-                    progress=progress,
-                    group=group,
-                )
+                self[name].fit(data, targets, validation=validation, group=group, **batching)
             except BaseException as error:
                 for estimator, fit in before:
                     estimator.adopt(fit)
@@ -221,7 +211,9 @@ class MultiHead(nn.Module):
                 "do without a side effect", lambda: _decompose_heads(sharing, inputs, names, "entropy")
             )
             agrees = shared and all(nearly_equal(out.logits, shared[name].logits) for name, out in separate.items())
-            cached = fits, names if agrees and not assigns_attributes(model, self._first.method.runner, inputs) else []
+            if not agrees or assigns_attributes(model, self._first.method.runner, inputs):
+                names = []
+            cached = fits, names
             self._trunks = with_cache_entry(self._trunks, key, cached)
         return cached[1]
 
@@ -256,6 +248,11 @@ def _head_parameters(estimator: Estimator) -> list[str]:
     return [] if last_layer is None else last_layer.parameters
 
 
+def _is_wrapper(value: Any) -> bool:
+    """Whether this is a `Wrapper`. That class imports this file, so it is known here by its estimator."""
+    return isinstance(getattr(value, "_estimator", None), Estimator)
+
+
 def _has_names(given: Any) -> bool:
     """Whether this is a dict with one or more keys, all of them strings."""
     return isinstance(given, Mapping) and bool(given) and all(isinstance(name, str) for name in given)
@@ -263,13 +260,14 @@ def _has_names(given: Any) -> bool:
 
 def by_head(make: Callable[..., nn.Module], model: Any, options: dict[str, Any]) -> MultiHead:
     """Build a `MultiHead` by calling `make(model, **options)` for each head."""
-    if not isinstance(model, MultiHead) and not _has_names(options["output_fn"]):
+    if isinstance(model, MultiHead):
+        inner = {name: model[name] for name in model}
+    elif _has_names(options["output_fn"]):
+        inner = dict.fromkeys(options["output_fn"], model)
+    else:
         raise OptionError("output_fn must be a function, or a dict of one or more functions by the names of the heads.")
-    names = list(model if isinstance(model, MultiHead) else options["output_fn"])
-    head_options = options_by_head(names, {name: value for name, value in options.items() if name != "model"})
-    return MultiHead(
-        {name: make(model[name] if isinstance(model, MultiHead) else model, **head_options[name]) for name in names}
-    )
+    head_options = options_by_head(list(inner), {name: value for name, value in options.items() if name != "model"})
+    return MultiHead({name: make(inner[name], **head_options[name]) for name in inner})
 
 
 def options_by_head(names: Sequence[str], options: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -10,7 +10,7 @@ from .._model.run import OutputFn
 from .._runtime import registry
 from .._runtime.files import FilePath, by_folder
 from . import stored
-from .base import Wrapper, estimator_of
+from .base import Wrapper
 from .heads import MultiHead, options_by_head
 
 T = TypeVar("T")
@@ -41,13 +41,13 @@ def load(path: FilePath, model: Any = None, *, kind: type | None = None, **calla
         capsa_like.NoveltyRule().fit(wrapped(x_new[:500])).save("rule.safetensors")
 
         served = capsa_like.load("wrapper.safetensors", model)
-        unfamiliar = capsa_like.load("rule.safetensors", kind=capsa_like.NoveltyRule)(served(x_new[500:]))
+        is_novel = capsa_like.load("rule.safetensors", kind=capsa_like.NoveltyRule)(served(x_new[500:]))
         ```
     """
-    found = registry.open_file(path, model, callables)
-    if kind is not None and not isinstance(found, kind):
-        raise WrongTypeError(f"{path} holds a {type(found).__name__}, but kind={kind.__name__}.")
-    return found
+    loaded = registry.open_file(path, model, callables)
+    if kind is not None and not isinstance(loaded, kind):
+        raise WrongTypeError(f"{path} holds a {type(loaded).__name__}, but kind={kind.__name__}.")
+    return loaded
 
 
 @registry.reader("wrapper")
@@ -55,11 +55,10 @@ def _load_wrapper(
     contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]
 ) -> Wrapper:
     """Open a file that holds one wrapper, or one nest."""
-    if any(
-        isinstance(member, Wrapper) for member in (model if isinstance(model, Sequence | nn.ModuleList) else [model])
-    ):
+    models = model if isinstance(model, Sequence | nn.ModuleList) else [model]
+    if any(isinstance(member, Wrapper) for member in models):
         raise WrongTypeError("load builds the wrappers itself. Pass the model that the innermost one was given.")
-    return stored.rebuild(contents, tensors, model, functions, estimator_of)
+    return stored.rebuild(contents, tensors, model, functions)
 
 
 @registry.reader("heads")
@@ -67,11 +66,8 @@ def _load_heads(
     contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]
 ) -> MultiHead:
     """Open a file that holds a wrapper for each head."""
-    folders, names = by_folder(tensors), list(contents["heads"])
-    head_functions = options_by_head(names, functions)
-    return MultiHead(
-        {
-            name: _load_wrapper(contents["heads"][name], folders[str(index)], model, head_functions[name])
-            for index, name in enumerate(names)
-        }
-    )
+    folders, head_functions = by_folder(tensors), options_by_head(list(contents["heads"]), functions)
+    heads = {}
+    for index, (name, head) in enumerate(contents["heads"].items()):
+        heads[name] = _load_wrapper(head, folders[str(index)], model, head_functions[name])
+    return MultiHead(heads)

@@ -38,6 +38,7 @@ from .._runtime import registry
 from .._runtime.files import digest
 from .._runtime.ranks import Ranks
 from .._runtime.torch_private import tree_leaves
+from .._sampling.custom import first_difference
 from .._sampling.ensemble import InnerFits, ListedEnsemble, MethodFactory, Nested, TrainedEnsemble
 from .._stages.noise import NoiseCorrection
 from .._stages.novelty import Novelty
@@ -125,11 +126,6 @@ def _merged_options(first: dict[str, Any], second: dict[str, Any]) -> dict[str, 
     return first | second
 
 
-def require_consistent(given: dict[str, Any]) -> None:
-    if "train_fn" in given and (unused := [name for name in ("epochs", "lr") if name in given]):
-        raise OptionError(f"{unused[0]} is for the built-in trainer, which train_fn replaces. Set it inside train_fn.")
-
-
 def checked_layers(layers: Any) -> str | list[str]:
     if isinstance(layers, str) and layers in ("last", "all"):
         return layers
@@ -172,11 +168,6 @@ class Level:
     """The options that its fit does not depend on."""
     resamples: bool = False
 
-    @property
-    def setting(self) -> dict[str, Any]:
-        """The wrapper's name and options, in a form that can be compared."""
-        return {"wrapper": self.name} | {name: _comparable(name, value) for name, value in self.options.items()}
-
 
 @dataclass(frozen=True)
 class Nest:
@@ -202,9 +193,7 @@ class Nest:
                     f"Member {number} holds {others[0]}, but a list's members are trained already, and stand for the "
                     "seeds. List the models themselves, or wrap one model in each wrapper in turn."
                 )
-            if [level.setting for level in member.levels.values()] != [
-                level.setting for level in first.levels.values()
-            ]:
+            if member._post_hoc_setting != first._post_hoc_setting:
                 raise OptionError(
                     f"The members must be wrapped alike, but member 0 {_describe_wrapping(first, member)} and "
                     f"member {number} {_describe_wrapping(member, first)}. Wrap the whole ensemble once."
@@ -212,6 +201,13 @@ class Nest:
             given = _merged_options(given, member.shared_options)
         methods = tuple(level.method for member in members for level in member.levels.values() if level.method)
         return cls(nn.ModuleList(member.model for member in members), first.levels, given, True, methods)
+
+    @property
+    def _post_hoc_setting(self) -> dict[str, Any]:
+        """The post-hoc wrapper's name and options, in a form that can be compared. It is empty if there is none."""
+        if (level := self.levels.get(POST_HOC)) is None:
+            return {}
+        return {"wrapper": level.name} | {name: _comparable(name, value) for name, value in level.options.items()}
 
     def within(self, level: Level, given: dict[str, Any]) -> "Nest":
         """Return the nest with one more wrapper around it, or refuse a combination that has no meaning."""
@@ -230,7 +226,11 @@ class Nest:
                 "already. Use LaplaceWrapper or DropoutWrapper there."
             )
         nest = Nest(self.model, levels, _merged_options(self.shared_options, given), self.is_list, self.member_methods)
-        require_consistent(nest.shared_options)
+        for name in ("epochs", "lr"):
+            if name in nest.shared_options and "train_fn" in nest.shared_options:
+                raise OptionError(
+                    f"{name} is for the built-in trainer, which train_fn replaces. Set it inside train_fn."
+                )
         for other in levels.values():
             if not isinstance(other.stage, Novelty):
                 nest.require_targets(other.name)
@@ -249,21 +249,19 @@ class Nest:
     @cached_property
     def name(self) -> str:
         """The wrappers' names in a fixed order. Results with the same name have `epistemic` on one scale."""
-
-        def name(level: Level) -> str:
+        names = []
+        for level in self.levels.values():
             layers = level.options.get("layers", "last")
-            if layers == "last":
-                return level.name
-            return f"{level.name} on {'all' if layers == 'all' else 'some'} layers"
-
-        return " with ".join(sorted(map(name, self.levels.values())))
+            scope = "all" if layers == "all" else "some"
+            names.append(level.name if layers == "last" else f"{level.name} on {scope} layers")
+        return " with ".join(sorted(names))
 
     @property
     def trained_levels(self) -> dict[str, int]:
         """The number of members along each source that `fit` trains."""
-        counts = {slot: self.levels[slot].options["n_members"] for slot in (RESAMPLING, SEEDS) if slot in self.levels}
         if self.is_list:
             return {}
+        counts = {slot: self.levels[slot].options["n_members"] for slot in (RESAMPLING, SEEDS) if slot in self.levels}
         return {"bootstrap": counts[RESAMPLING]} if list(counts) == [RESAMPLING] else counts
 
     @property
@@ -273,39 +271,31 @@ class Nest:
 
     def same_method(self, other: "Nest") -> bool:
         """Whether two nests, one inside the other, differ only in their stages and in how batches are read."""
-        ours, others = (
-            (
-                [slot for slot, level in nest.levels.items() if level.stage is None],
-                nest.shared_options.keys() - {"batch_fn"},
-            )
-            for nest in (self, other)
-        )
-        return ours == others
+
+        def method_of(nest: Nest) -> tuple[list[str], set[str]]:
+            slots = [slot for slot, level in nest.levels.items() if level.stage is None]
+            return slots, nest.shared_options.keys() - {"batch_fn"}
+
+        return method_of(self) == method_of(other)
 
     def pipeline(self, inner_fits: InnerFits, copies: CopyCache, *, exports_vmap: bool = True) -> Pipeline:
         """Build the method and the stages. `copies` is the cache of the models' functional copies."""
+        running = {"loss_spec": self.loss_spec, "copies": copies, "exports_vmap": exports_vmap}
+        method = self._method(DEFAULTS | self.shared_options | running, inner_fits)
         stages = (level.stage for level in self.levels.values() if level.stage is not None)
-        return Pipeline(
-            self._method(inner_fits, {"copies": copies, "exports_vmap": exports_vmap}), (NoiseCorrection(), *stages)
-        )
+        return Pipeline(method, (NoiseCorrection(), *stages))
 
-    def _method(self, inner_fits: InnerFits, running: dict[str, Any]) -> Method:
-        shared, post_hoc = (
-            DEFAULTS | self.shared_options | running | {"loss_spec": self.loss_spec},
-            self.levels.get(POST_HOC),
-        )
+    def _method(self, shared: dict[str, Any], inner_fits: InnerFits) -> Method:
         members: ListedEnsemble | TrainedEnsemble | None = ListedEnsemble(self.model, shared) if self.is_list else None
         if self.trained_levels:
             weights = self.levels[RESAMPLING].options["weights"] if RESAMPLING in self.levels else None
             members = TrainedEnsemble(self.model, shared | {"weights": weights}, self.trained_levels)
+        post_hoc = self.levels.get(POST_HOC)
         if post_hoc is None or post_hoc.method is None:
             return members or Bare(self.model, shared)
-        make, options = post_hoc.method, shared | post_hoc.options
-        return (
-            make(self.model, options)
-            if members is None
-            else Nested(members, self.member_methods or [make], options, inner_fits)
-        )
+        if members is None:
+            return post_hoc.method(self.model, shared | post_hoc.options)
+        return Nested(members, self.member_methods or [post_hoc.method], shared | post_hoc.options, inner_fits)
 
     def options_of(self, level: Level) -> dict[str, Any]:
         """Return the options of one level's wrapper, with those that it inherits and that its loss implies."""
@@ -313,15 +303,31 @@ class Nest:
         shared, trains = DEFAULTS | self.shared_options | implied, level.slot in (RESAMPLING, SEEDS)
         return level.options | {name: value for name, value in shared.items() if trains or name not in TRAINING}
 
+    def options_of_fit(self, wrapper: str, level: Level) -> dict[str, Any]:
+        """Return the options that a fit depends on: those of its wrapper, whose level this is, and of every level."""
+        options = {"wrapper": wrapper} | self._binding_options(level)
+        if len(self.levels) > 1:
+            options["levels"] = sorted(other.name for other in self.levels.values())
+            for slot, other in self.levels.items():
+                options |= {
+                    f"{name} (of the {slot} level)": value for name, value in self._binding_options(other).items()
+                }
+        return options
+
+    def _binding_options(self, level: Level) -> dict[str, Any]:
+        """Return the options that one level's fit depends on. Saved fits hold their names, so none may change."""
+        options, free = self.options_of(level) | {"variance": self.loss_spec.variance}, (*_FREE, *level.free_options)
+        return {name: _comparable(name, value) for name, value in options.items() if name not in free}
+
 
 def _describe_wrapping(nest: Nest, other: Nest) -> str:
     """Say how one member's wrapping differs from another's, for a message."""
-    level, other_level = nest.levels.get(POST_HOC), other.levels.get(POST_HOC)
-    if level is None:
+    setting, other_setting = nest._post_hoc_setting, other._post_hoc_setting
+    if not setting:
         return "is bare"
-    if other_level is None or other_level.name != level.name:
-        return f"is in {level.name}"
-    return next(f"has {name}={value!r}" for name, value in level.setting.items() if other_level.setting[name] != value)
+    if setting["wrapper"] != other_setting.get("wrapper"):
+        return f"is in {setting['wrapper']}"
+    return next(f"has {name}={value!r}" for name, value in setting.items() if other_setting[name] != value)
 
 
 _FREE = ("output_fn", "batch_fn", "train_fn", "checkpoint_dir", "max_memory_gib")
@@ -338,27 +344,6 @@ _ADDED = {
     "ignore_index": None,
 }
 """What the release that saved a fit without one of these options did."""
-
-
-def options_of_fit(wrapper: str, level: Level, nest: Nest) -> dict[str, Any]:
-    """Return the options that a fit depends on: those of its wrapper, and of each level in its nest."""
-    outer = {"wrapper": wrapper} | _binding_options(level, nest)
-    if len(nest.levels) == 1:
-        return outer
-    inside = {
-        f"{name} (of the {slot} level)": value
-        for slot, other in nest.levels.items()
-        for name, value in _binding_options(other, nest).items()
-    }
-    return outer | {"levels": sorted(other.name for other in nest.levels.values())} | inside
-
-
-def _binding_options(level: Level, nest: Nest) -> dict[str, Any]:
-    """Return the options that bind one level's fit. Saved fits hold their names, so none may change."""
-    options = nest.options_of(level) | {"variance": nest.loss_spec.variance}
-    return {
-        name: _comparable(name, value) for name, value in options.items() if name not in (*_FREE, *level.free_options)
-    }
 
 
 def require_saved_options(saved: dict[str, Any], current: dict[str, Any]) -> None:
@@ -379,7 +364,7 @@ def require_same_on_ranks(ranks: Ranks, options: dict[str, Any], model: nn.Modul
         return
     (first, weights), *others = ranks.gather("the start", (options, model_identity(model)))
     for rank, (rank_options, rank_weights) in enumerate(others, 1):
-        if name := next((name for name in first | rank_options if first.get(name) != rank_options.get(name)), None):
+        if name := first_difference(first, rank_options):
             raise RankError(
                 f"Rank 0 has {name}={first.get(name)!r}, and rank {rank} has {rank_options.get(name)!r}. Pass one."
             )

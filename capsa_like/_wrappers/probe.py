@@ -45,22 +45,20 @@ from .._model.operations import DropoutMode
 from .._model.parameters import input_placement
 from .._model.run import is_autocast_suspended, nearly_equal, resume_autocast, rounding_tolerance, suspend_autocast
 from .._model.trials import batched_flags, input_size, try_or_none
-from .._model.watch import Watch
-from .._runtime.files import digest
 from .._runtime.torch_private import tree_map_only
 from .._stages.class_shift import with_target_shares
 
-_MIN_ROWS, _MAX_ROWS = 2, 16  # of a probe
-_INPUT_VALUES = 1024  # that a probe's rows hold, within those limits
-_OUTPUT_VALUES = 256  # that are kept of each output
-_OUTPUT_COLUMNS = 4096  # the most that are kept
+_MIN_ROWS, _MAX_ROWS = 2, 16  # the size of a probe
+_INPUT_VALUES = 1024  # a probe has as many rows as hold this many values, within those limits
+_OUTPUT_VALUES = 256  # a probe records about this many values of each output
+_OUTPUT_COLUMNS = 4096  # and at most this many columns
 _MASKED_LOGIT = -5e3  # a logit below this stands for −∞, and its value follows the dtype
 _HALF_PRECISION_TOLERANCE = 0.1
 _FULL_PRECISION_TOLERANCE = 0.005  # TF32's rounding, which also covers a cast to float32
-_QUANTILE_ROWS = 32  # that the bounds of synthetic rows are taken from
+_QUANTILE_ROWS = 32  # the bounds of synthetic rows are taken from this many real ones
 _MIN_DISTINCT_ROWS = 8  # the quantiles of fewer would come close to a real row
-_QUANTILE_COLUMNS = 1024  # the most that have bounds of their own. Past this, axes are pooled
-_QUANTILE_SAMPLES = 256  # of a column
+_QUANTILE_COLUMNS = 1024  # past this many columns, axes are pooled and share their bounds
+_QUANTILE_SAMPLES = 256  # a column's quantiles are taken from about this many values
 
 T = TypeVar("T")
 Recipe = tuple[tuple[Any, ...], dict[str, Any]]
@@ -81,22 +79,12 @@ def record_model(model: nn.Module, pipeline: Pipeline, fit: Fit, batches: list[I
     return replace(fit, model_record=record), real
 
 
-def outputs_digest(probe: "Probe | None") -> str | None:
-    """Return a digest of the model's outputs on the probe's rows, for the fit's id."""
-    return None if probe is None else digest(probe.record.outputs)
-
-
 def saved_probe(model: nn.Module, pipeline: Pipeline, fit: Fit) -> "Probe | None":
     """Return the probe of synthetic rows that a fit holds, if it can be run."""
     record = _record_of(fit).probe
     if record is None or record.recipe is None or not _can_be_probed(model):
         return None
     return Probe(pipeline, lambda: fit, partial(_synthetic_inputs, record.recipe), record)
-
-
-def watch_model(model: nn.Module, fit: Fit, probe: "Probe | None", *, verified: bool) -> Watch:
-    """Start watching the model for changes. With `verified`, it is known to be the fit's model now."""
-    return Watch(model, _record_of(fit), probe, verified=verified)
 
 
 def without_checksums(fit: Fit) -> Fit:
@@ -369,9 +357,8 @@ def _synthetic_inputs(recipe: Recipe) -> Inputs:
     def draw(tensor_range: TensorRange) -> Tensor:
         shape, bounds = tensor_range.shape, tensor_range.bounds
         low, high = bounds.double()
-        uniform = torch.from_numpy((bits.random_raw(math.prod(shape)) >> 11) / 2.0**53).view(
-            shape
-        )  # the top 53 of 64 bits
+        mantissas = bits.random_raw(math.prod(shape)) >> 11  # the top 53 of 64 bits
+        uniform = torch.from_numpy(mantissas / 2.0**53).view(shape)
         if bounds.is_floating_point():
             return (low + uniform * (high - low)).float()
         if len(shape) > 2:  # one draw for all of a token's integers keeps their order, as the corners of a box need

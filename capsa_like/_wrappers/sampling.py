@@ -74,7 +74,7 @@ class SamplingWrapper(Wrapper):
             self._arguments |= given_options({}, {}, shared)
 
     def draws(self, model: nn.Module, generator: torch.Generator, *args: Any, **kwargs: Any) -> Iterable[Any]:
-        """Yields two or more outputs, each as the model returns it for all rows of these inputs.
+        """Yield two or more outputs, each as the model returns it for all rows of these inputs.
 
         Args:
             model: a copy of the user's module in eval mode, for this call alone. It may be written to.
@@ -88,7 +88,7 @@ class SamplingWrapper(Wrapper):
     def learn(
         self, model: nn.Module, generator: torch.Generator, data: Iterable[TrainingBatch]
     ) -> Mapping[str, Tensor]:
-        """Returns tensors by name, which the fit keeps and `draws` finds in `self.state`.
+        """Return tensors by name, which the fit keeps and `draws` finds in `self.state`.
 
         Args:
             model: a copy of the user's module in eval mode, to train as you like.

@@ -1,6 +1,6 @@
 """What `save` writes and `load` reads: a nest of wrappers as JSON and tensors, without the user's weights or code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,12 +41,10 @@ def describe(root: Node) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
     def described(node: Any, must_be_current: bool) -> Any:
         """Describe a node. With `must_be_current`, no outer wrapper has a fit, so a stale one here is an error."""
+        if isinstance(node, list):
+            return [described(member, must_be_current) for member in node]
         if not isinstance(node, Node):
-            return (
-                [described(member, must_be_current) for member in node]
-                if isinstance(node, list)
-                else model_identity(node)
-            )
+            return model_identity(node)
         try:
             fit = node.estimator.current_fit()
         except NotFittedError:
@@ -92,13 +90,7 @@ def _as_json(name: str, value: Any) -> Any:
     return plain(serialise_loss(value) if name == "loss" else value)
 
 
-def rebuild(
-    contents: dict[str, Any],
-    tensors: dict[str, Tensor],
-    model: Any,
-    functions: dict[str, Any],
-    estimator_of: Callable[[Any], Estimator],
-) -> Any:
+def rebuild(contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, functions: dict[str, Any]) -> Any:
     """Build the wrappers that a file describes around the user's model, and give them their fits.
 
     `functions` are those that the user passed to `load`. One that only `fit` uses may be left out. One that the file
@@ -119,22 +111,23 @@ def rebuild(
     def build(node: Any, given: Any, what: str) -> Any:
         if isinstance(node, list):
             if not isinstance(given, Sequence | nn.ModuleList) or len(given) != len(node):
-                got = f"{len(given)} of them" if isinstance(given, Sequence | nn.ModuleList) else _kind(given)
+                got = f"{len(given)} of them" if isinstance(given, Sequence | nn.ModuleList) else _type_name(given)
                 raise ModelError(f"The wrapper was saved with a list of {len(node)} models, but load got {got}.")
             return [build(saved, given[number], f"model {number} of the list") for number, saved in enumerate(node)]
         if "wrapper" not in node:
             other_layers.extend(_layer_differences(node, given, what))
             return given
         kind, inner = registry.lookup("wrapper", node["wrapper"], node.get("module")), build(node["model"], given, what)
-        options = {
-            name: deserialise_loss(value) if name == "loss" else value for name, value in node["options"].items()
-        }
+        options = dict(node["options"])
+        if "loss" in options:
+            options["loss"] = deserialise_loss(options["loss"])
         options |= {name: tensors[key] for name, key in node.get("option_tensors", {}).items()}
         options |= {name: function(name) for name in node["functions"]}
         if node is contents and "batch_fn" in functions and "batch_fn" not in used:
             options["batch_fn"] = function("batch_fn")
-        estimator = estimator_of(wrapped := kind(inner, **options))
+        wrapped = kind(inner, **options)
         if "fit" in node:
+            estimator = wrapped._estimator
             saved = {name: tensors[key] for name, key in node["tensors"].items()}
             fit = read_fit(node["fit"], saved, estimator.options_of_fit(), estimator.nest.loss_spec)
             fitted.append((estimator, with_checksums(fit, wrapped.model)))
@@ -184,7 +177,9 @@ def require_same_model(saved: Any, model: Any) -> None:
 def _layer_differences(saved: Any, model: Any, what: str) -> list[str]:
     """Refuse a model with other weights than the saved ones. Return how its layers differ, if they do."""
     if not isinstance(model, nn.Module):
-        raise WrongTypeError(f"A wrapper's file holds no weights, so load needs its model, but got {_kind(model)}.")
+        raise WrongTypeError(
+            f"A wrapper's file holds no weights, so load needs its model, but got {_type_name(model)}."
+        )
     given = model_identity(model)
     if cause := weight_difference(saved, given):
         raise _another_model(f"{what}: {cause}")
@@ -198,5 +193,5 @@ def _another_model(cause: str) -> ModelError:
     )
 
 
-def _kind(value: Any) -> str:
+def _type_name(value: Any) -> str:
     return "none" if value is None else f"a {type(value).__name__}"
