@@ -36,7 +36,7 @@ class SWAG(SamplingWrapper):
                 batch.loss(model).backward()
                 optimiser.step()
             visited.append({name: p.detach().clone() for name, p in weights.items()})
-        return {name: torch.stack([own[name] for own in visited]) for name in weights}
+        return {name: torch.stack([snapshot[name] for snapshot in visited]) for name in weights}
 
     def draws(self, model, generator, *args, **kwargs):
         def normal(*shape):

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from capsa_like import CapsaError, CapsaWarning, DropoutWrapper, LaplaceWrapper
 
 
-def with_offset(out, own, axis=-1):
-    return out.logits + own.logsumexp(axis, keepdim=True)
+def with_offset(out, logits, axis=-1):
+    return out.logits + logits.logsumexp(axis, keepdim=True)
 
 
 @pytest.mark.parametrize(
@@ -76,9 +76,9 @@ def test_each_pixel_keeps_its_offset_and_its_gradient(kind):
     x = torch.randn(20, 2, 3, 3)
     stand_in = kind(model, class_dim=1).fit(x, model(x).argmax(1)).as_model()
     for rows in (x.clone().requires_grad_(), x[:2].clone().requires_grad_()):
-        found, expected = (module(rows).logsumexp(1) for module in (stand_in, model))
-        assert_close(found, expected)
-        assert_close(*(torch.autograd.grad(energy.sum(), rows) for energy in (found, expected)))
+        actual, expected = (module(rows).logsumexp(1) for module in (stand_in, model))
+        assert_close(actual, expected)
+        assert_close(*(torch.autograd.grad(energy.sum(), rows) for energy in (actual, expected)))
 
 
 @pytest.mark.parametrize("kind", ["laplace", "network", "bootstrap", "influence", "listed"])
