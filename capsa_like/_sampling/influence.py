@@ -94,9 +94,6 @@ class PostHocBootstrap(MemberMethod):
         layer = self.last_layer(fit)
         return layer is not None and bool(layer.heads)
 
-    def passes_once(self, fit: Fit) -> bool:
-        return self.last_layer(fit) is not None
-
     def require_exportable(self, fit: Fit) -> None:
         layer = self.last_layer(fit)
         if layer is not None and not layer.heads:

@@ -252,14 +252,13 @@ class Wrapper(MoveAwareModule):
         """
         if (data is None) == (class_shares is None):
             raise OptionError("adapt takes either unlabelled rows as data, or class_shares. Pass one of them.")
-        if isinstance(data, UncertaintyOutput):
-            raise WrongTypeError("adapt takes the rows themselves, and not their result.")
         estimator = self._estimator
         fit = estimator.current_fit() or estimator.required_fit()
         source = class_shift.required_source_shares(fit)
         if data is None:
             shares = class_shift.checked_shares(class_shares, len(source))
         else:
+            class_shift.require_rows(data, len(source))
             unadapted = self._with_fit(class_shift.with_target_shares(fit, None))
             out = unadapted.predict(data, batch_size=batch_size, collate_fn=collate_fn)
             shares = class_shift.estimate_shares(out, source)
