@@ -163,6 +163,12 @@ def test_forms_of_class_shares(bare, shares):
     assert_close(bare.adapt(class_shares=shares).class_shares_, TARGET)
 
 
+@pytest.mark.parametrize("shares", [[0.8, 0.1, 0.1], TARGET, {0: 8, 1: 1, 2: 1}, pd.Series([8, 1, 1])])
+def test_shares_in_place_of_data_are_refused(bare, shares):
+    with pytest.raises(cl.CapsaError, match=r"adapt\(class_shares="):
+        bare.adapt(shares)
+
+
 def test_a_share_of_zero_rules_a_class_out(wrapped):
     out = wrapped.adapt(class_shares=[1, 1, 0])(X)
     assert (out.prediction[:, 2] == 0).all() and out.epistemic.isfinite().all()
