@@ -42,7 +42,7 @@ class QuantileLoss(nn.Module):
 
     def __init__(self, levels: Sequence[float] | Tensor):
         super().__init__()
-        values = np.ravel(getattr(levels, "tolist", lambda: levels)()).tolist()
+        values = np.ravel(levels.tolist() if isinstance(levels, Tensor) else levels).tolist()
         self.levels = [check_fraction("A quantile's level", level) for level in values]
         if not self.levels or len(set(self.levels)) < len(self.levels):
             raise OptionError(f"levels must name each output's quantile once, but it is {levels!r}.")
