@@ -257,7 +257,9 @@ def test_a_model_that_misses_no_target_is_no_surer_under_a_function():
 
 
 @pytest.mark.parametrize("name", [*CRITERIA, "focal"])
-def test_the_built_in_trainer_takes_adams_steps_on_the_criterion(name):
+def test_the_built_in_trainer_takes_adams_steps_on_the_criterion(name, monkeypatch):
+    # Full batches from one start make the members equal, which is what lets a plain loop reproduce them.
+    monkeypatch.setattr("capsa_like._sampling.ensemble.TrainedEnsemble._require_members_differ", lambda *_: None)
     _, x, y, criterion, unreduced, options = case("weighted" if name == "focal" else name)
     if name == "focal":
         criterion, unreduced, options = focal, focal, {"task": "classification"}
