@@ -259,14 +259,10 @@ def field_of(out: UncertaintyOutput, name: str) -> Tensor:
     return others[name]
 
 
-def row_scores(out: UncertaintyOutput, score: str, mask: Any = None) -> Tensor:
+def row_scores(out: UncertaintyOutput, score: str) -> Tensor:
     """Average the named score over each row's outputs, without the padding, to (rows,)."""
     values = field_of(out, score)
-    if values.ndim > 1:
-        return row_means(values, valid_mask(out, mask))
-    if mask is not None:
-        valid_mask(out, mask)  # a wrong mask is refused even where it is not needed
-    return values
+    return row_means(values, valid_mask(out)) if values.ndim > 1 else values
 
 
 def row_means(values: Tensor, mask: Tensor) -> Tensor:

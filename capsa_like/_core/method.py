@@ -139,10 +139,6 @@ class Method:
         """Whether the second-order formula may split its Gaussian logits. Such a method also `exposes_features`."""
         return False
 
-    def is_second_order(self, fit: Fit) -> bool:
-        """Whether a call does use that formula."""
-        return fit.second_order and self.allows_second_order(fit)
-
     def require_exportable(self, fit: Fit) -> None:
         """Raise if a call cannot be traced."""
 
