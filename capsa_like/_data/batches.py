@@ -350,6 +350,8 @@ class FrameColumns:
         """Return a frame's values, with the columns of the training frame that shares the most names with it."""
         array, names = to_array(frame), list(map(str, frame.columns))
         self.saw_integer_frame |= array.dtype.kind in "iub"
+        if array.dtype.kind in "iu" and array.itemsize < 4:  # as pandas stores category codes. No embedding takes them
+            array = array.astype(np.int64)
         if names in self.training_columns:
             return array
         wanted = max(self.training_columns, key=lambda columns: len(set(columns) & set(names)), default=[])
@@ -368,6 +370,12 @@ class FrameColumns:
                 f"but has {names.count(missing[0])}. Name the columns as they were in fit."
             )
         return array[:, [names.index(name) for name in wanted]]
+
+    def require_not_one_row(self, series: Any, what: str) -> None:
+        """Refuse a pandas series that is one row of a frame, since its values would pass for rows."""
+        for columns in filter(_are_names, self.training_columns):
+            if len(series) == len(columns) and set(map(str, series.index)) == set(columns):
+                raise DataError(f"A series in {what} is one row of a frame. Keep it a frame, as in frame.iloc[[0]].")
 
 
 def _are_names(columns: list[str]) -> bool:
@@ -431,4 +439,4 @@ def to_tensor(value: Any, what: str) -> Tensor:
             array = array.astype(np.float64)
         return torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array)
     except (TypeError, ValueError) as error:
-        raise DataError(f"{what} are not an array of numbers. Encode them as numbers.") from error
+        raise DataError(f"{what} are not an array of numbers ({error}). Encode them as numbers.") from error

@@ -152,6 +152,8 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
     advice = "Pass a DataLoader, a Dataset, an iterable of batches, or tensors or arrays."
     if isinstance(data, Mapping) and "input_ids" in data:
         advice += f" {_TOKENISE_ADVICE}"
+    elif isinstance(data, Mapping):
+        advice = "Each value of a dict must be an array with all the rows. For one record, pass pd.DataFrame([record])."
     raise WrongTypeError(f"The {name} is a {type(data).__name__}. {advice}")
 
 
@@ -228,6 +230,8 @@ def _from_columns(data: Any, reader: BatchReader, name: str, batch_size: int) ->
             return {key: column(item) for key, item in value.items()}
         if is_frame(value):
             return reader.frames.array(value, f"the {name}")
+        if hasattr(value, "iloc"):
+            reader.frames.require_not_one_row(value, f"the {name}")
         return value if isinstance(value, Tensor) else to_array(value)
 
     indexes = [leaf.index for leaf in tree_leaves(data) if hasattr(leaf, "iloc")]

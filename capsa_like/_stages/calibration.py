@@ -119,7 +119,7 @@ class Calibration(Stage):
                 "given noise_std."
             )
         method, nll = state.method, state.nll
-        choice = "none, as nothing helped" if method == "none" else f"{method} ({METHODS[method]})"
+        choice = "none, as nothing clearly helped" if method == "none" else f"{method} ({METHODS[method]})"
         if not state.held_out:
             return (
                 f"Calibration: {choice}, since the model is overconfident on {state.n_positions:,} predictions for its "
@@ -128,10 +128,12 @@ class Calibration(Stage):
         others = [f"{value:.4g} with {name}" for name, value in nll.items() if name not in ("none", method)]
         against = ", against " + " and ".join(others) if others else ""
         change = "is" if method == "none" else f"goes from {nll['none']:.4g} to"
+        passed_over = self._method == "auto" and nll[method] > min(nll.values())
+        reason = " The lowest did not win by enough to rule out chance." if passed_over else ""
         adapted = "" if state.target_shares is None else " It was then adapted to the mix in class_shares_."
         return (
             f"Calibration: {choice}. By cross-validation on {state.n_positions:,} held-out predictions, the NLL "
-            f"{change} {nll[method]:.4g}{against}.{adapted}"
+            f"{change} {nll[method]:.4g}{against}.{reason}{adapted}"
         )
 
 

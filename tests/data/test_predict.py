@@ -72,6 +72,37 @@ class Sum(nn.Linear):
         return super().forward(first + second)
 
 
+class NumbersAndCategories(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(3, 2), nn.Linear(4, 3)
+
+    def forward(self, numbers, categories):
+        return self.head(torch.cat([numbers, self.embedding(categories[:, 0])], 1))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+def test_small_integer_codes_reach_an_embedding(dtype):
+    numbers, ids = torch.randn(60, 2), torch.randint(3, (60, 1))
+    frames = pd.DataFrame(numbers.tolist(), columns=["a", "b"]), pd.DataFrame(ids.tolist(), columns=["c"], dtype=dtype)
+    model = NumbersAndCategories()
+    expected = LaplaceWrapper(model).fit((numbers, ids, ids[:, 0]))(numbers, ids)
+    assert_same(LaplaceWrapper(model).fit((*frames, ids[:, 0])).predict(frames), expected)
+
+
+def test_a_table_in_the_wrong_form_is_refused_with_its_cause():
+    model, x, y = problem()
+    frame = pd.DataFrame(x.tolist(), columns=list("abcd"))
+    wrapped = LaplaceWrapper(model).fit(frame, y)
+    for data, cause in [
+        (frame.iloc[0], "one row of a frame"),
+        (frame.iloc[0].to_dict(), "For one record"),
+        (frame.assign(b="north"), "north"),
+    ]:
+        with pytest.raises(capsa_like.CapsaError, match=cause):
+            wrapped.predict(data)
+
+
 class Augmented(Dataset):
     def __init__(self, x):
         self.x = x[:24].cpu()
