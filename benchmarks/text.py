@@ -19,8 +19,8 @@ from text_problems import OTHERS, TASKS, batches
 
 import capsa_like
 from capsa_like import AbstentionRule, Confidence
-from capsa_like._text.generation import prediction_rejection_ratio as prr
 from capsa_like._text.generation import uncertainty_of
+from capsa_like._tools.metrics import prediction_rejection_ratio as prr
 
 JUDGED, SPLITS, RESAMPLES = 200, 100, 1000
 

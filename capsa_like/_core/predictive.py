@@ -235,11 +235,6 @@ def checked_measure(measure: Measure, likelihood: Likelihood) -> Measure:
     return "entropy" if likelihood.family is Family.MOMENTS else measure
 
 
-def split_with_measure(draws: Draws, likelihood: Likelihood, measure: Measure) -> UncertaintyOutput:
-    """Return the flat result of draws, under a measure that `checked_measure` has passed."""
-    return split_uncertainty(draws, likelihood, measure=measure)
-
-
 def _all_draws(predictive: Predictive, transform: Transform | None, start: int) -> Draws:
     """Return all of a predictive's draws at once."""
     if isinstance(predictive, ByPositions):

@@ -388,18 +388,3 @@ def require_no_nan(scores: Tensor) -> Tensor:
     if rows := scores.reshape(len(scores), -1).isnan().any(1).nonzero()[:, 0].tolist():
         raise DataError(f"The scores are NaN in {len(rows)} answers, first in row {rows[0]}. Leave them out.")
     return scores
-
-
-def prediction_rejection_ratio(uncertainty: Tensor, quality: Tensor) -> float:
-    """Return the PRR: 1 for the best order of rejection and 0 for a random one (Malinin and Gales, 2021).
-
-    Its area is the mean quality of the accepted answers, averaged over rejecting none up to half of them.
-    """
-
-    def gain(score: Tensor) -> Tensor:
-        _, tie, counts = score.unique(return_inverse=True, return_counts=True)
-        ranked = (tie.bincount(quality) / counts).repeat_interleave(counts)  # tied answers share their mean
-        accepted = ranked.cumsum(0) / torch.ones_like(ranked).cumsum(0)
-        return accepted[-max(2, len(accepted) // 2) :].mean() - quality.mean()
-
-    return float(gain(uncertainty) / gain(-quality))

@@ -24,7 +24,6 @@ from .._text.generation import (
     is_binary,
     is_generation,
     join_generations,
-    prediction_rejection_ratio,
     quality_of,
     require_no_nan,
     require_varied,
@@ -321,6 +320,21 @@ def _text_metrics(gen: Generation, targets: Any) -> dict[str, float]:
     if is_binary(quality):
         metrics["auroc"] = auroc(scores["prr"][quality == 1], scores["prr"][quality == 0])
     return metrics | {name: prediction_rejection_ratio(values, quality) for name, values in scores.items()}
+
+
+def prediction_rejection_ratio(uncertainty: Tensor, quality: Tensor) -> float:
+    """Return the PRR: 1 for the best order of rejection and 0 for a random one (Malinin and Gales, 2021).
+
+    Its area is the mean quality of the accepted answers, averaged over rejecting none up to half of them.
+    """
+
+    def gain(score: Tensor) -> Tensor:
+        _, tie, counts = score.unique(return_inverse=True, return_counts=True)
+        ranked = (tie.bincount(quality) / counts).repeat_interleave(counts)  # tied answers share their mean
+        accepted = ranked.cumsum(0) / torch.ones_like(ranked).cumsum(0)
+        return accepted[-max(2, len(accepted) // 2) :].mean() - quality.mean()
+
+    return float(gain(uncertainty) / gain(-quality))
 
 
 def ood_metrics(score: str, in_distribution: Tensor, ood: Tensor) -> dict[str, float]:

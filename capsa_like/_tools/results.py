@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._core.predictive import Draws, checked_measure, split_with_measure
+from .._core.predictive import Draws, checked_measure, split_uncertainty
 from .._core.structured import StructuredResult
 from .._errors import DataError, OptionError, WrongTypeError, check_integer
 from .._kernel.decomposition import Family, statistics_dtype
@@ -84,7 +84,7 @@ def decompose(
     draws = draws.to(statistics_dtype(draws.dtype))
     noise = _check_variance(variance, draws, likelihood)
     flat = Draws(layout.flatten(draws), sources, None if noise is None else layout.flatten(noise))
-    out = split_with_measure(flat, likelihood, checked_measure(measure, likelihood))
+    out = split_uncertainty(flat, likelihood, measure=checked_measure(measure, likelihood))
     return likelihood.with_layout(layout.restore_output(out), layout)
 
 
