@@ -21,7 +21,7 @@ from .._core.predictive import Mixture
 from .._core.serialization import deserialize, serialize
 from .._data.data import Data
 from .._data.inspection import InspectedBatches
-from .._errors import DataError, ModelError, warn
+from .._errors import DataError, ModelError
 from .._model.functional_copy import require_full_weights, standalone_copy
 from .._model.inputs import Inputs
 from .._model.parameters import placement
@@ -175,17 +175,18 @@ class TrainedEnsemble(MemberMethod):
         )
 
     def _require_members_differ(self, fit: Fit, job: Job) -> None:
-        """Raise if the first two members, which differ on the last level only, give the same outputs."""
+        """Raise if the first two members, which differ on the last level only, agree on all of the training data."""
         member_runner = self.member_runner(fit)
-        (pair,) = replace(member_runner, members=member_runner.members[:2]).read(job.data.preview()[0].inputs)
-        if not nearly_equal(*pair.outputs):
-            return
-        problem = f"Member {self.grid[0]} and member {self.grid[1]} came out the same, so `epistemic` is too small."
-        if job.is_automatic:
+        pair = replace(member_runner, members=member_runner.members[:2])
+        batches = itertools.chain(job.data.preview()[:1], job.data)  # the first nearly always settles it
+        if all(nearly_equal(*draws.outputs) for batch in batches for draws in pair.read(batch.inputs)):
+            advice = " Check that train_fn sets no seed of its own." if job.train_fn else ""
+            if job.init == "trained":
+                advice += ' Try init="fresh".'
             raise ModelError(
-                f"{problem} Seeds play no part in this model's training. Use LaplaceWrapper or the bootstrap."
+                f"Member {self.grid[0]} and member {self.grid[1]} came out the same, so `epistemic` would be too "
+                f"small.{advice} If seeds play no part in this model's training, use LaplaceWrapper or the bootstrap."
             )
-        warn(f"{problem} Their training has no randomness that matters, or train_fn sets a seed of its own.")
 
 
 @dataclass(frozen=True)

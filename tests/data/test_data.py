@@ -390,13 +390,12 @@ def test_predict_does_not_cut_a_sequence_into_batches():
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
-@pytest.mark.filterwarnings("ignore:.*came out the same")
 def test_padding_does_not_change_a_regression_on_tokens(kind, wrap, outputs):
     model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Dropout1d(1e-9), nn.Linear(6, outputs)).eval()
     x = torch.randn(20, 4, 3)
     y = model(x).detach() + torch.randn(20, 4, outputs)
     padded = nn.functional.pad(x, (0, 0, 0, 3)), nn.functional.pad(y, (0, 0, 0, 3), value=-100)
-    assert_same(wrap(model, class_dim=-1).fit(*padded)(x), wrap(model, class_dim=-1).fit(x, y)(x))
+    assert_same(*(wrap(model, class_dim=-1).fit(*data, batch_size=8)(x) for data in (padded, (x, y))))
 
 
 def test_targets_beside_a_loader_are_refused_with_a_collate_fn_too():

@@ -56,7 +56,7 @@ def test_first_calls_from_many_threads_while_the_bare_model_is_in_use(kind, tmp_
 def test_the_models_cache_of_computed_weights_is_not_shared(kind):
     _, x, y = problem()
     model = nn.Sequential(parametrizations.weight_norm(nn.Linear(4, 5)), parametrizations.weight_norm(nn.Linear(5, 3)))
-    wrapped = quietly(WRAPPERS[kind](model).fit, x, y)
+    wrapped = quietly(WRAPPERS[kind](model).fit, x, y, batch_size=50)
     expected = wrapped(x)
     with parametrize.cached():
         model(x)

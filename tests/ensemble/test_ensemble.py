@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, default_collate
 
 from capsa_like import CapsaError, CapsaWarning, EnsembleWrapper, NotFittedError
+from capsa_like._sampling.ensemble import TrainedEnsemble
 
 
 def test_a_list_matches_a_plain_loop():
@@ -31,11 +32,14 @@ def test_heteroscedastic_members_average_their_variances():
 
 
 @pytest.mark.parametrize(("classes", "loss"), [(True, F.cross_entropy), (False, F.mse_loss)])
-@pytest.mark.filterwarnings("ignore:.*came out the same")
-def test_the_trainer_is_adam_on_the_likelihood(classes, loss):
+def test_the_trainer_is_adam_on_the_likelihood(classes, loss, monkeypatch):
     model, x = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 3)), torch.randn(30, 4)
     y = torch.randint(3, (30,)) if classes else torch.randn(30, 3)
-    draws = EnsembleWrapper(model, n_members=2, init="trained", epochs=7, lr=0.01).fit(x, y).sample(x)
+    wrapped = EnsembleWrapper(model, n_members=2, init="trained", epochs=7, lr=0.01)
+    with pytest.raises(CapsaError, match='came out the same.*init="fresh"'):  # a full batch leaves no randomness
+        wrapped.fit(x, y)
+    monkeypatch.setattr(TrainedEnsemble, "_require_members_differ", lambda *_: None)
+    draws = wrapped.fit(x, y).sample(x)
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(7):
         optimiser.zero_grad()

@@ -11,6 +11,7 @@ from zoo_reference import clone, dropout_draws, labels, positions, relative_erro
 from zoo_runner import on_every_case, on_every_third_case
 
 from capsa_like import CapsaError, CapsaWarning, DropoutWrapper, EnsembleWrapper
+from capsa_like._sampling.ensemble import TrainedEnsemble
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def trained(case, batches, **options):
     """Two members. One epoch on twelve rows leaves them worse than the model, and `fit` may say so."""
     wrapped = EnsembleWrapper(case.model, n_members=2, epochs=1, **options, **case.options)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(clearly worse|came out the same)", CapsaWarning)
+        warnings.filterwarnings("ignore", ".*clearly worse", CapsaWarning)
         return wrapped.fit(batches)
 
 
@@ -75,7 +76,8 @@ def test_fresh_members_differ_and_keep_frozen_parameters(name, case):
 
 
 @pytest.mark.parametrize("name", ZOO)
-def test_a_member_takes_the_step_that_plain_adam_takes(name):
+def test_a_member_takes_the_step_that_plain_adam_takes(name, monkeypatch):
+    monkeypatch.setattr(TrainedEnsemble, "_require_members_differ", lambda *_: None)  # this training has no randomness
     case = ZOO[name]()
     if name == "frozen":
         case.model.requires_grad_(True)

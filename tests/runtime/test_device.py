@@ -193,7 +193,7 @@ def test_nor_does_one_with_calibration_and_novelty(method, n_rows):
         ("retrained", "tied_head"),
         ("influence", "segmentation"),
         ("influence in all", "bare_parameters"),
-        ("nested", "residual"),
+        ("nested", "dropout"),
     ],
 )
 def test_a_repeated_call_waits_no_more_than_the_model_does(kind, name):

@@ -28,7 +28,7 @@ from capsa_like import BootstrapWrapper, CapsaError, CapsaWarning, EnsembleWrapp
 from capsa_like._data.sources import random_round
 from capsa_like._runtime import budgets
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse", "ignore:.*came out the same")
+pytestmark = pytest.mark.filterwarnings("ignore:.*clearly worse")
 
 
 def retrained(model, **options):
@@ -268,7 +268,7 @@ def test_a_train_fn_that_may_spoil_the_result_is_reported():
         member.load_state_dict(model.state_dict())
         one_epoch(member, [(x, y)])
 
-    with pytest.warns(CapsaWarning, match="Member 0 and member 1 came out the same"):
+    with pytest.raises(CapsaError, match="Member 0 and member 1 came out the same.*no seed of its own"):
         EnsembleWrapper(model, train_fn=seeded).fit(x, y)
     with pytest.warns(CapsaWarning, match="under half an epoch"):
         retrained(model, train_fn=lambda m, loader: (next(iter(loader)), one_epoch(m, [(x, y)]))).fit(
