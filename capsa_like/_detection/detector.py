@@ -21,6 +21,7 @@ from .._model.task import is_hugging_face_detector
 from .._model.trials import try_or_none
 from .._runtime.torch_private import unwrap
 from .matching import from_centres
+from .settings import Settings, settings_of
 
 _SCORE_EPSILON = 1e-9  # scores of 0 and 1 get finite log odds
 
@@ -80,6 +81,16 @@ class Detector:
 
         width = image.shape[2]
         return not try_or_none("take a pixel mask", lambda: nearly_equal(boxes(width), boxes((width + 1) // 2)))
+
+    def settings(self, inputs: Inputs) -> Settings:
+        """Return the model's settings, without what a pass on these inputs writes to, such as a counter."""
+        if self.is_hugging_face:  # it has no post-processing, and its attributes change between releases
+            return {}
+        before = settings_of(self.model)
+        with self.copies.borrow(self.model, keeps_graph=False) as copy, resume_autocast():
+            inputs.map(Tensor.clone).run(copy.module)
+            after = settings_of(copy.module)
+        return {name: value for name, value in before.items() if after.get(name) == value}
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.copies.borrow(self.model, keeps_graph=False) as copy, resume_autocast():

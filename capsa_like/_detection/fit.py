@@ -153,6 +153,8 @@ def fit_detector(
         targets += batch_targets
     if probe is None or len(targets) < _MIN_IMAGES:
         raise DataError(f"A detector needs at least {_MIN_IMAGES} validation images, but there are {len(targets)}.")
+    if invalid := [index for index, row in enumerate(table) if not row.isfinite().all()]:
+        raise DataError(f"Validation image {invalid[0]}, or the detector's output for it, has NaN or infinite values.")
 
     sizes, counts, corners, labels, logits = map(torch.cat, zip(*parts, strict=True))
     boxes, logits = Boxes(torch.repeat_interleave(counts), corners.double(), labels), logits.double()
@@ -191,7 +193,7 @@ def novelty_table(images: list[Tensor], proposals: list[Proposals], n_channels: 
 
 
 def _describe(image: Tensor, boxes: Proposals) -> Tensor:
-    """Return an image's row of the table."""
+    """Return an image's row of the table. It is NaN if any pixel is not finite."""
     lines = image[:, :: max(1, image.shape[1] // _TEXTURE_LINES)].float()
     steps = lines.diff(dim=2)
     spreads = [*lines.std((1, 2)), *(part.square().mean().sqrt() for part in (steps, steps.diff(dim=2)))]
@@ -200,4 +202,5 @@ def _describe(image: Tensor, boxes: Proposals) -> Tensor:
     mass = scores.sum() + _FLOOR
     sizes = [mass, scores @ areas / mass, scores @ (1 - scores) / mass]
     top_scores = F.pad(scores, (0, 2))[:2]
-    return torch.cat([lines.mean((1, 2)), (torch.stack([*spreads, *sizes]) + _FLOOR).log(), top_scores.logit(_FLOOR)])
+    row = torch.cat([lines.mean((1, 2)), (torch.stack([*spreads, *sizes]) + _FLOOR).log(), top_scores.logit(_FLOOR)])
+    return row.where(torch.stack(image.aminmax()).isfinite().all(), torch.nan)

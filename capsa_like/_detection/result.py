@@ -82,7 +82,7 @@ class Detections(StructuredResult):
 
     @property
     def novelty(self) -> Tensor:
-        """For each image, −log of the chance that an in-distribution image looks as unusual."""
+        """For each image, −log of the chance that an in-distribution image looks as unusual. A NaN pixel gives ∞."""
         return self._by_row.novelty
 
     def match(self, targets: Any) -> Tensor:

@@ -25,7 +25,10 @@ _TO_CORNERS = {
 _MIN_GAIN, _MIN_Z = 1.25, 2.0  # by which another reading must win: a ratio of mean IoUs, and standard errors
 _COINCIDENT = 0.5  # the IoU from which two boxes count as evidence for a reading
 _MIN_PAIRS = 2  # of boxes, to take two numbers for the same class
-_MIN_EXPECTED, _MIN_MATCHED_SHARE = 10, 0.1  # of the matches that the scores predict
+_MIN_EXPECTED = 10  # matches that the scores must predict, to judge the targets by them
+_MIN_MATCHED_SHARE = 0.1  # of those, which the targets must give beyond chance
+_AMPLE_SHARE = 2 / 3  # from which they need not beat chance, as where objects are always in the same places
+_MIN_IMAGES = 10  # to estimate chance from
 
 
 def match_targets(
@@ -53,6 +56,8 @@ def match_targets(
     mistakes = {f"The targets' boxes look like {name}": boxes for name, boxes in readings.items()}
     if cause := _likeliest_mistake(best, objects, mistakes | dict(_other_mistakes(best, objects, len(sizes)))):
         raise DataError(f"{cause}: read that way, they fit the detections far better. {needed}")
+    matches = match(detections, objects, iou)
+    _require_agreement(detections, scores, objects, matches, len(sizes), iou, needed)
     lower, upper = objects.corners.chunk(2, 1)
     is_impossible = ((upper < lower) | (lower > frames[:, :2]) | (upper < 0) | ~(upper - lower).isfinite()).any(1)
     if relative:
@@ -65,15 +70,30 @@ def match_targets(
             f"The box ({', '.join(f'{value:.4g}' for value in box)}) of image {image} cannot be an object in its "
             f"{sizes[image, 1]} × {sizes[image, 0]} pixels. {needed}"
         )
-
-    matches = match(detections, objects, iou)
-    expected = float(detections.image.bincount(scores, len(sizes)).minimum(objects.counts(len(sizes))).sum())
-    if expected >= _MIN_EXPECTED and (matches >= 0).sum() < _MIN_MATCHED_SHARE * expected:
-        raise DataError(
-            f"{(matches >= 0).sum()} boxes match an object, where their scores predict {expected:.0f}. Are the targets "
-            f"in the order of the images, and resized with them? If so, the detector fails on these images. {needed}"
-        )
     return objects, matches
+
+
+def _require_agreement(
+    detections: Boxes, scores: Tensor, objects: Boxes, matches: Tensor, n_images: int, iou: float, needed: str
+) -> None:
+    """Refuse targets that match far fewer boxes than the scores predict, and hardly more than other images' targets do.
+
+    A box counts by its score p, so that the many unlikely ones add little, and the scores predict Σ p².
+    """
+    hits, expected = float(scores[matches >= 0].sum()), min(float(scores.square().sum()), len(objects.image))
+    if expected < _MIN_EXPECTED or hits >= _AMPLE_SHARE * expected:
+        return
+    by_chance = 0.0
+    if n_images >= _MIN_IMAGES:
+        image, order = ((objects.image + n_images // 2) % n_images).sort(stable=True)
+        misplaced = Boxes(image, objects.corners[order], objects.labels[order])
+        by_chance = float(scores[match(detections, misplaced, iou) >= 0].sum())
+    if hits - by_chance < _MIN_MATCHED_SHARE * expected:
+        raise DataError(
+            f"The targets match the boxes hardly better than chance, with {hits / expected:.0%} of the matches that "
+            "the scores predict. Are they in the order of the images, and resized with them? predict undoes a loader's "
+            f"shuffling, so take them from loader.dataset. If they are, the detector fails on these images. {needed}"
+        )
 
 
 def _read(targets: Any, sizes: Tensor, relative: bool) -> tuple[Boxes, Tensor]:

@@ -1,6 +1,7 @@
 """`DetectionWrapper`: calibrated boxes, and the novelty of each image, for one pass of a detector."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -23,10 +24,11 @@ from .._runtime.torch_private import MoveAwareModule, outside_compile
 from .._tools.results import cat
 from .._wrappers.staged import NoveltyWrapper
 from .._wrappers.stored import require_same_model
-from .data import read_batches
+from .data import place, read_batches
 from .detector import Detector, flatten
 from .fit import DetectionFit, ScoreProbe, fit_detector, novelty_table, novelty_wrapper
 from .result import Detections
+from .settings import Settings, changed_setting
 
 
 @registry.pickled
@@ -69,6 +71,7 @@ class DetectionWrapper(MoveAwareModule):
         self.model, self._iou, self._batch_fn = model, check_fraction("iou", iou), batch_fn
         self._detector = Detector(model, output_fn)
         self._state: tuple[DetectionFit, NoveltyWrapper, Watch] | None = None
+        self._settings: Settings = {}
 
     def fit(
         self,
@@ -93,12 +96,14 @@ class DetectionWrapper(MoveAwareModule):
         """
         if data or validation is None:
             raise DataError("A detector is calibrated on held-out images alone. Call fit(validation=loader).")
-        device = input_placement(self.model)[0]
+        device, dtype = input_placement(self.model)
         with torch.inference_mode(False), torch.no_grad(), seeded_globals(0, device), suspend_autocast(device):
             batches = read_batches(validation, self.model, self._batch_fn, batch_size, collate_fn)
             with_bar = progress_bar(batches, progress, desc="validation data", unit="batch")
             fit, probe = fit_detector(self._detector, with_bar, self._iou)
-        self._adopt(replace(fit, id=files.checksum(*serialize(fit))[:16]), verified=True, probe=probe)  # type: ignore[arg-type]
+            settings = self._detector.settings(probe.inputs.map(partial(place, device, dtype)))
+        fit = replace(fit, id=files.checksum(*serialize(fit))[:16])  # type: ignore[arg-type]
+        self._adopt(fit, settings, verified=True, probe=probe)
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Detections:
@@ -120,7 +125,9 @@ class DetectionWrapper(MoveAwareModule):
             fit, novelty = self._current_fit()
             images, proposals = self._detector(inputs, fit.heeds_mask)
             sizes, counts, corners, labels, raw = flatten(images, proposals, device)
-            by_row = novelty(novelty_table(images, proposals, fit.n_channels))
+            table = novelty_table(images, proposals, fit.n_channels)
+            by_row = novelty(table)
+            extras = by_row.extras | {"novelty": by_row.novelty.where(table.isfinite().all(1), torch.inf)}
             logits = fit.calibration.logits(raw)
             return Detections(
                 image=torch.repeat_interleave(counts),
@@ -132,7 +139,7 @@ class DetectionWrapper(MoveAwareModule):
                 sizes=sizes,
                 iou=fit.iou,
                 _relative_targets=self._detector.is_hugging_face,
-                _by_row=with_fields(by_row, method="DetectionWrapper", fit_id=fit.id).to(device),
+                _by_row=with_fields(by_row, extras=extras, method="DetectionWrapper", fit_id=fit.id).to(device),
             )
 
     def predict(self, data: Any, *, batch_size: int = 8, collate_fn: CollateFn | None = None) -> Detections:
@@ -159,7 +166,7 @@ class DetectionWrapper(MoveAwareModule):
         Args:
             path: the file to write. An interrupted save leaves an earlier file as it was.
         """
-        header, tensors = serialize(self._current_fit()[0])  # type: ignore[arg-type]
+        header, tensors = self._serialize(self._current_fit()[0])
         contents = {"model": model_identity(self.model), "has_output_fn": self._detector.output_fn is not None}
         files.save(path, {"detector": header, **contents}, tensors)
 
@@ -176,16 +183,25 @@ class DetectionWrapper(MoveAwareModule):
         if self._state is None:
             raise NotFittedError("This DetectionWrapper is not fitted. Call .fit(validation=loader) first.")
         fit, novelty, watch = self._state
+        if cause := changed_setting(self._settings, self.model):
+            raise NotFittedError(
+                f"The detector has changed since it was fitted: {cause}. Undo that, or call .fit again."
+            )
         if not watch.is_unchanged(wait=True):
             raise NotFittedError("The detector has changed since it was fitted. Undo that, or call .fit again.")
         return fit, novelty
 
-    def _adopt(self, fit: DetectionFit, *, verified: bool, probe: ScoreProbe | None = None) -> None:
+    def _serialize(self, fit: DetectionFit) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        header, tensors = serialize(fit)  # type: ignore[arg-type]
+        return header | {"settings": self._settings}, tensors
+
+    def _adopt(self, fit: DetectionFit, settings: Settings, *, verified: bool, probe: ScoreProbe | None = None) -> None:
         if fit.iou != self._iou:
             raise OptionError(f"The saved fit is for iou={fit.iou}, but this wrapper has iou={self._iou}.")
         novelty = novelty_wrapper()
         novelty.set_extra_state(fit.novelty)
         self._state = fit, novelty, Watch(self.model, fit.model_record, probe, verified=verified)
+        self._settings = settings
 
     def _before_moving(self) -> None:
         self._detector.copies.clear()
@@ -195,11 +211,11 @@ class DetectionWrapper(MoveAwareModule):
     def get_extra_state(self) -> Tensor:
         if self._state is None:
             return torch.zeros(0, dtype=torch.uint8, device="cpu")
-        return pack(*serialize(self._state[0]))  # type: ignore[arg-type]
+        return pack(*self._serialize(self._state[0]))
 
     def set_extra_state(self, state: Tensor) -> None:
         if state.numel():
-            self._adopt(_read_fit(*unpack(state)), verified=False)
+            self._adopt(*_read_fit(*unpack(state)), verified=False)
         else:
             self._state = None
 
@@ -221,14 +237,16 @@ def _load(contents: dict[str, Any], tensors: dict[str, Tensor], model: Any, func
     if contents["has_output_fn"] != (functions.get("output_fn") is not None):
         how = "with" if contents["has_output_fn"] else "without"
         raise OptionError(f"The wrapper was saved {how} an output_fn, so it must be loaded {how} one.")
-    fit = _read_fit(contents["detector"], tensors)
+    fit, settings = _read_fit(contents["detector"], tensors)
+    if cause := changed_setting(settings, model):
+        raise ModelError(f"The wrapper was saved with another detector: {cause}. Restore that value, or fit again.")
     wrapped = DetectionWrapper(model, iou=fit.iou, **functions)
-    wrapped._adopt(fit, verified=True)
+    wrapped._adopt(fit, settings, verified=True)
     return wrapped
 
 
-def _read_fit(header: dict[str, Any], tensors: dict[str, Tensor]) -> DetectionFit:
+def _read_fit(header: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[DetectionFit, Settings]:
     fit: Any = deserialize(header, tensors, LossSpec())
     if not isinstance(fit, DetectionFit):
         raise ModelError("The saved fit is not that of a detector.")
-    return fit
+    return fit, header.get("settings", {})  # 0.14.0 saved none

@@ -229,6 +229,11 @@ class ConformalRule(Rule):
         return self
 
     def _guarantee(self, state: RuleState) -> str:
+        if state.signature.kind == "Detections":
+            edges = "all four edges between the inner and the outer box"
+            if self.joint:
+                return f"all of an image's matched objects have {edges}, with a chance of at least {self.coverage:.4g}."
+            return f"at least {self.coverage:.4g} of an image's matched objects have {edges}, on average."
         what = "all of a row's targets are" if self.joint else "a target is"
         scope = ", on average over all rows"
         if state.category_shape:
@@ -409,9 +414,11 @@ class RiskRule(Rule):
                 weighted_mean(part.scores > threshold.value + threshold.margin, part.target_weights(row_weights))
                 for part in (positives, negatives)
             )
-            note = f"it misses {missed:.1%} of the positives of {with_positives.count_nonzero():,} rows"
+            note = (
+                f"it misses {missed:.1%} of a row's positives, on average over {with_positives.count_nonzero():,} rows"
+            )
             if len(negatives.rows):
-                note += f", and marks {1 - specificity:.1%} of the negatives"
+                note += f", and marks {1 - specificity:.1%} of a row's negatives"
             return [threshold], f"{note}."
 
         self._calibrate(view, groups, weights, fit_group)
@@ -438,6 +445,8 @@ class RiskRule(Rule):
         return (~(scores > cutoff) & view.valid).to(view.device)
 
     def _guarantee(self, state: RuleState) -> str:
+        if state.signature.kind == "Detections":
+            return f"the boxes that it keeps miss at most {self.max_missed:.4g} of an image's objects, on average."
         return f"a mask misses at most {self.max_missed:.4g} of a row's positives, on average."
 
     def _scores(self, view: ResultView) -> Tensor:
@@ -503,10 +512,15 @@ def _fit_structured(
         if math.isinf(threshold.value):
             missed, n = weighted_mean(scored.scores.isinf(), shares), effective_size(counted)
             raise DataError(
-                f"The model never proposes {missed:.1%} of a row's {name}{where}, so no threshold reaches {rule!r}. "
+                f"The model never proposes {missed:.1%} of an image's {name}{where}, so no threshold reaches {rule!r}. "
                 f"The best share these rows can guarantee is {math.ceil(1000 * (missed * n + 1) / (n + 1)) / 1000}."
             )
-        missed = weighted_mean(scored.scores > threshold.value + threshold.margin, shares)
-        return [threshold], f"it misses {missed:.1%} of the {name} of {counted.count_nonzero():,} rows."
+        is_missed, images = scored.scores > threshold.value + threshold.margin, f"{counted.count_nonzero():,} images"
+        missed = weighted_mean(is_missed, shares)
+        if joint:
+            return [threshold], f"it misses one or more of the {name} in {missed:.1%} of {images}."
+        pooled = weighted_mean(is_missed, row_weights[scored.rows])
+        note = f"it misses {missed:.1%} of an image's {name}, on average over {images}"
+        return [threshold], f"{note}, and {pooled:.1%} of all the {name} in them."
 
     rule._calibrate(view, groups, weights, fit_group)

@@ -108,25 +108,27 @@ class Calibrated(Generic[State]):
             view.likelihood.require_targets(type(self).__name__)
         only_novelty = view.out.novelty is not None and view.out.total.isnan().all()  # a regression with no noise
         require_finite_scores(view.out, score="novelty" if only_novelty else "total")
-        return replace(view, optimism=self._optimism(view.out))
+        return replace(view, optimism=self._optimism(view))
 
-    def _optimism(self, out: UncertaintyOutput) -> float:
+    def _optimism(self, view: ResultView) -> float:
         """Return how many times larger the errors on new rows are than on these: 1 unless the wrapper learnt from them.
 
         Raise if it did, and no such ratio can correct for that.
         """
-        candidates = [("validation data", optimism_of(out))]
-        for rows in overlapping_sets(out):
+        candidates = [("validation data", optimism_of(view.out))]
+        for rows in overlapping_sets(view.out):
             if rows.optimism is None or (rows.is_reference and self._detects_ood):
                 candidates.append((rows.name, math.inf))
             else:
                 candidates.append((rows.name, rows.optimism or 1.0))
         name, optimism = max(candidates, key=lambda pair: pair[1])
         if math.isinf(optimism):
+            advice = "Fit it on separate calibration data."
+            if not isinstance(view, StructuredView):  # a detector takes no training data
+                advice += " The wrapper's validation data will do if the wrapper had training data too."
             raise DataError(
                 f"The wrapper learnt from these very rows, as its {name}. Their scores are optimistic, so "
-                f"{type(self).__name__} would break its guarantee. Fit it on separate calibration data. The wrapper's "
-                "validation data will do if the wrapper had training data too."
+                f"{type(self).__name__} would break its guarantee. {advice}"
             )
         return optimism
 

@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,11 +99,15 @@ def missed_shares(detections, targets, keep):
 
 def test_the_risk_rule_takes_the_highest_safe_threshold_and_counts_objects_never_proposed(detections):
     part, targets = detections[:200], TARGETS[:200]
-    keep = cl.RiskRule(0.3).fit(part, targets)(part)
+    rule = cl.RiskRule(0.3).fit(part, targets)
+    keep = rule(part)
     one_fewer = keep & (part.prediction > part.prediction[keep].min())
     shares = [missed_shares(part, targets, mask) for mask in (keep, one_fewer, None)]
     safe, unsafe, best = ((float(share.sum()) + 1) / (len(share) + 1) for share in shares)
     assert safe <= 0.3 < unsafe
+    pooled = 1 - (part.match(targets)[keep] >= 0).sum() / sum(len(target["labels"]) for target in targets)
+    assert f"{shares[0].mean():.1%} of an image's objects, on average over {len(shares[0])} images" in rule.summary()
+    assert f"{pooled:.1%} of all the objects" in rule.summary()
     with pytest.raises(cl.CapsaError, match=f"never proposes.*{math.ceil(1000 * best) / 1000}"):
         cl.RiskRule(0.05).fit(part, targets)
     assert cl.RiskRule(math.ceil(1000 * best) / 1000).fit(part, targets)(part).any()
@@ -126,7 +131,7 @@ def test_rules_take_groups_save_and_refuse_other_results(rule, detections, tmp_p
     rule.fit(detections, TARGETS, groups=groups).save(tmp_path / "rule")
     alone = copy.deepcopy(rule).fit(detections[1::2], TARGETS[1::2])
     torch.testing.assert_close(cl.load(tmp_path / "rule")(detections[:9], groups=1), alone(detections[:9]))
-    assert "objects of" in rule.summary()
+    assert "an image's" in rule.summary() and not re.search("mask|positives|target", rule.summary())
     for other, message in [(small()(IMAGES[:2]), "another fit"), (cl.decompose(torch.randn(2, 3, 4)), "Detections")]:
         with pytest.raises(cl.CapsaError, match=message):
             alone(other)
@@ -164,6 +169,71 @@ def test_wrong_targets_are_refused_with_the_cause(cause, detections):
     ):
         with pytest.raises(cl.CapsaError, match=re.escape(cause)):
             use(MISTAKES[cause])
+
+
+def test_shuffled_targets_are_refused_where_many_match_by_chance_and_fixed_scenes_are_not():
+    torch.manual_seed(0)
+    cells = torch.tensor([[10.0, 10, 20, 20]]) + 12 * torch.arange(4)[:, None]
+    images, scores = torch.rand(150, 2, 70, 70), torch.where(torch.rand(150, 4) < 0.4, 0.95, 0.02)
+    images[:, 0, :8, :6] = 0
+    images[:, 0, :4, :4], images[:, 0, :4, 4] = cells / 100, scores
+    targets = [{"boxes": cells[row], "labels": [0] * int(row.sum())} for row in torch.rand(150, 4) < scores]
+    rows = list(zip(images, targets, strict=True))
+    loader = DataLoader(rows, 50, shuffle=True, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+    out = cl.wrap(Scripted(), task="detection").fit(validation=loader).predict(loader)
+    assert cl.evaluate(out, [target for _, target in loader.dataset])["precision"] == pytest.approx(0.95, abs=0.03)
+    shuffled = [target for _, batch in loader for target in batch]
+    for use in (cl.evaluate, cl.RiskRule(0.2).fit, cl.ConformalRule().fit):
+        with pytest.raises(cl.CapsaError, match=r"order of the images.*loader\.dataset"):
+            use(out, shuffled)
+    row = int((scores > 0.5).sum(1).argmax())
+    assert cl.evaluate(out[[row] * 30], [{"boxes": cells, "labels": [0] * 4}] * 30)["precision"] == 1
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_an_image_with_one_invalid_pixel_is_novel(value, wrapped, detections):
+    image = torch.rand(2, 200, 70)
+    image[0, :8, :6], image[1, 100, 9] = 0, value  # in a line that the measures of texture skip
+    out = wrapped([image, IMAGES[1]])
+    assert out.novelty.tolist() == pytest.approx([math.inf, float(detections.novelty[1])], abs=1e-4)
+    assert cl.NoveltyRule().fit(detections)(out)[0]
+    with pytest.raises(cl.CapsaError, match="image 30, .* NaN or infinite"):
+        cl.wrap(Scripted(), task="detection").fit(validation=([*IMAGES[:30], image], TARGETS[:31]))
+
+
+def test_the_monitor_does_not_advise_training_data(wrapped):
+    with pytest.raises(cl.CapsaError, match=r"separate calibration data\.$"):
+        cl.DriftMonitor().fit(wrapped(VALIDATION[0][:100]))
+
+
+def test_other_post_processing_is_refused_but_a_counter_is_not(tmp_path):
+    class Counting(Scripted):
+        def __init__(self, min_score=0, max_boxes=100):
+            super().__init__()
+            self.min_score, self.config, self.calls = min_score, {"nms": SimpleNamespace(max_boxes=max_boxes)}, 0
+
+        def forward(self, images):
+            self.calls += 1
+            return super().forward(images)
+
+    wrapped = cl.wrap(Counting(), task="detection").fit(validation=(IMAGES[:40], TARGETS[:40]))
+    wrapped.model(IMAGES[:1])
+    wrapped.save(tmp_path / "fit")
+    loaded = cl.load(tmp_path / "fit", Counting(min_score=0.0))
+    assert_same(loaded(IMAGES[:3]), wrapped(IMAGES[:3]))
+    for options, cause in [
+        ({"min_score": 0.5}, "min_score=0.5, not 0"),
+        ({"max_boxes": 9}, "nms.max_boxes=9, not 100"),
+    ]:
+        with pytest.raises(cl.CapsaError, match=cause):
+            cl.load(tmp_path / "fit", Counting(**options))
+        restored = cl.wrap(Counting(**options), task="detection")
+        restored.load_state_dict(wrapped.state_dict())
+        with pytest.raises(cl.NotFittedError, match=cause):
+            restored(IMAGES[:1])
+    loaded.model.min_score = 0.5
+    with pytest.raises(cl.NotFittedError, match="min_score"):
+        loaded(IMAGES[:1])
 
 
 def test_every_form_of_data_gives_the_same_result():
