@@ -186,13 +186,17 @@ class BatchReader:
         inputs = Inputs(self._convert(tuple(args), name), self._convert(dict(kwargs), name))
         if self.frames.saw_integer_frame:
             inputs = self._as_floats(inputs)
-        if has_boxes(target) and not self._drops_targets:
-            raise DataError(f"The targets of {name} are boxes. {DETECTOR_ADVICE}")
+        self.require_no_boxes(target, name)
         target = None if self._drops_targets else self._head_target(target, name)
         target = self.frames.array(target, name) if is_frame(target) else target
         targets = None if target is None else to_tensor(target, f"The targets of {name}").to(self._target_device)
         inputs, targets = self._conventions.apply(inputs, targets, self._device, name)
         return Batch(inputs, targets, examples, name, argument_names=self._argument_names)
+
+    def require_no_boxes(self, targets: Any, name: str) -> None:
+        """Refuse a detector's targets, unless targets are dropped."""
+        if has_boxes(targets) and not self._drops_targets:
+            raise DataError(f"The targets of {name} are boxes. {DETECTOR_ADVICE}")
 
     def _head_target(self, target: Any, name: str) -> Any:
         """Pick this reader's target from a dict by head, if the model has several heads."""
@@ -241,6 +245,7 @@ class BatchReader:
             return self._split_mapping(raw, name)
         if not isinstance(raw, tuple | list) or not raw:
             raise DataError(f"Cannot read {name}, which is a {type(raw).__name__}. Pass {_BATCH_FN_ADVICE}")
+        self.require_no_boxes(raw[-1], name)  # before a list of images is taken for several inputs
         items, target = (raw[:-1], raw[-1]) if self._ends_in_target(raw, name) else (raw, None)
         if self.labelled:
             self.n_items = len(items)

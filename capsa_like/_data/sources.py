@@ -118,6 +118,8 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
     """Work out the form of the user's data. `name` is what messages call it."""
     if isinstance(data, Indexed):
         return data
+    is_pair = isinstance(data, tuple) and len(data) == 2
+    reader.require_no_boxes(data[1] if is_pair else targets, f"the {name}")
     if reader.heads:
         targets = _by_head(targets, reader)
         if isinstance(data, tuple) and len(data) > 1:

@@ -201,6 +201,14 @@ def test_an_image_with_one_invalid_pixel_is_novel(value, wrapped, detections):
         cl.wrap(Scripted(), task="detection").fit(validation=([*IMAGES[:30], image], TARGETS[:31]))
 
 
+def test_a_forgotten_task_is_named():
+    pair = IMAGES[:40], TARGETS[:40]
+    loader = DataLoader(list(zip(*pair, strict=True)), 8, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+    for data in (pair, loader):
+        with pytest.raises(cl.CapsaError, match='task="detection"'):
+            cl.wrap(Scripted()).fit(validation=data)
+
+
 def test_the_monitor_does_not_advise_training_data(wrapped):
     with pytest.raises(cl.CapsaError, match=r"separate calibration data\.$"):
         cl.DriftMonitor().fit(wrapped(VALIDATION[0][:100]))
