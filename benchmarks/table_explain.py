@@ -9,7 +9,7 @@ from table_problems import TABLES, numeric_columns, read_table, split_table
 import capsa_like
 
 N_SPLITS = 3
-CORRUPTIONS = {  # of a column in its own units, given its standard deviation
+CORRUPTIONS = {  # of a column in its original units, given its standard deviation
     "times 10": lambda column, std: 10 * column,
     "shifted by 4 deviations": lambda column, std: column + 4 * std,
     "code -999": lambda column, std: torch.full_like(column, -999),

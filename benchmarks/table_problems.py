@@ -64,7 +64,7 @@ def split_table(data, cache: Path, name, seed, cut=None):
 
 @torch.enable_grad()
 def trained_members(x, y, seed, cache: Path):
-    """Train the networks side by side, each on batches of its own, unless `cache` already holds them."""
+    """Train the networks side by side, each on different batches, unless `cache` already holds them."""
     torch.manual_seed(seed)
     sizes = list(itertools.pairwise([x.shape[1], 64, 64, y.shape[1]]))
     layers = [[nn.Linear(*size) for size in sizes] for _ in range(N_MEMBERS)]

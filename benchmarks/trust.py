@@ -29,51 +29,67 @@ def labels(batches):
     return torch.cat([y for _, y in batches])
 
 
-def auroc(familiar, unfamiliar):
-    return roc_auc_score([0] * len(familiar) + [1] * len(unfamiliar), torch.cat([familiar, unfamiliar]).double())
+def auroc(in_scores, ood_scores):
+    return roc_auc_score([0] * len(in_scores) + [1] * len(ood_scores), torch.cat([in_scores, ood_scores]).double())
 
 
 def features_of(problem, sets):
-    found, seen = {}, []
-    hook = problem.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    """The inputs of the model's last layer, for each set."""
+    features, inputs = {}, []
+    hook = problem.head.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     for name, batches in sets.items():
         for x, _ in batches:
             problem.model(*x)
-        found[name] = torch.cat(seen)
-        seen.clear()
+        features[name] = torch.cat(inputs)
+        inputs.clear()
     hook.remove()
-    return found
+    return features
+
+
+def evaluation_sets(problem):
+    return {"test": problem.test, "near": problem.near, **problem.far, **problem.accidents}
+
+
+def evaluate_logits(logits, y):
+    return cl.evaluate(cl.decompose(logits.expand(2, -1, -1)), y)
+
+
+def share_above(scores, threshold):
+    return float((scores > threshold).double().mean())
+
+
+def detection_figures(problem, scores):
+    """From each detector's scores by set: its AUROCs, and the share of corrupted rows flagged at 5% false alarms."""
+    figures = {"auroc": {}, "flagged": {}}
+    for name, by_set in scores.items():
+        test = by_set["test"]
+        figures["auroc"][name] = {key: auroc(test, by_set[key]) for key in ("near", *problem.far)}
+        figures["flagged"][name] = {key: share_above(by_set[key], test.quantile(0.95)) for key in problem.accidents}
+    return figures
 
 
 def measured(problem, cache):
     """The peers and plain Laplace run on the head's features, which gives what the whole model would."""
-    sets = {"test": problem.test, "near": problem.near, **problem.far, **problem.accidents}
-    known = {"train": problem.train, "held out": problem.held_out}
-    features = cached(cache, lambda: features_of(problem, sets | known))
+    sets = evaluation_sets(problem)
+    fitting_sets = {"train": problem.train, "held out": problem.held_out}
+    features = cached(cache, lambda: features_of(problem, sets | fitting_sets))
     head, y, test = problem.head, labels(problem.train), labels(problem.test)
     wrapped = cl.wrap(problem.model).fit(loader(problem.train), validation=loader(problem.held_out))
     outs = {name: wrapped.predict(loader(batches)) for name, batches in sets.items()}
     laplace = cl.LaplaceWrapper(head).fit(features["train"], y)
-    cooled = head(features["test"]) / temperature(head(features["held out"]), labels(problem.held_out))
+    scaled = head(features["test"]) / temperature(head(features["held out"]), labels(problem.held_out))
     results = {"wrap": outs["test"], "Laplace": laplace(features["test"])}
-    base = cl.evaluate(cl.decompose(cooled.expand(2, -1, -1)), test)
-    found = {"accuracy": base["accuracy"], "method": wrapped.method_}
+    baseline = evaluate_logits(scaled, test)
+    figures = {"accuracy": baseline["accuracy"], "method": wrapped.method_}
     for name, out in results.items():
-        found |= {f"{key}, {name}": cl.evaluate(out, test)[key] / base[key] for key in ("nll", "aurc")}
-    scorers = detectors(head, features["train"], y) | {"Laplace's epistemic": lambda own: laplace(own).epistemic}
+        figures |= {f"{key}, {name}": cl.evaluate(out, test)[key] / baseline[key] for key in ("nll", "aurc")}
+    scorers = detectors(head, features["train"], y) | {"Laplace's epistemic": lambda rows: laplace(rows).epistemic}
     scores = {name: {key: scorer(features[key]) for key in sets} for name, scorer in scorers.items()}
     scores |= {f"wrap's {name}": {key: getattr(outs[key], name) for key in sets} for name in ("epistemic", "novelty")}
-    found["above 3"] = float((outs["test"].novelty > 3).double().mean())
-    alone = cl.wrap(problem.model).fit(loader(problem.train)).predict(loader(problem.test))
-    found["above 3, no validation"] = float((alone.novelty > 3).double().mean())
-    found["auroc"] = {
-        name: {key: auroc(own["test"], own[key]) for key in ("near", *problem.far)} for name, own in scores.items()
-    }
-    found["flagged"] = {
-        name: {key: float((own[key] > own["test"].quantile(0.95)).double().mean()) for key in problem.accidents}
-        for name, own in scores.items()
-    }
-    return found
+    figures["above 3"] = share_above(outs["test"].novelty, 3)
+    no_validation = cl.wrap(problem.model).fit(loader(problem.train)).predict(loader(problem.test))
+    figures["above 3, no validation"] = share_above(no_validation.novelty, 3)
+    return figures | detection_figures(problem, scores)
 
 
 def averaged(runs):
@@ -84,28 +100,29 @@ def averaged(runs):
 
 @torch.no_grad()
 def classifiers(data, cache, out):
-    found = {}
+    results = {}
     for number, (name, (make, seeds)) in enumerate(PROBLEMS.items()):
         runs = [measured(make(data, cache, seed), cache / f"trust_sets_{number}_{seed}.pt") for seed in range(seeds)]
-        found[name] = averaged(runs)
+        results[name] = averaged(runs)
     ratios = [f"{key}, {name}" for key in ("nll", "aurc") for name in ("Laplace", "wrap")]
     rows = [
-        {"model": name, "accuracy": f"{own['accuracy']:.3f}", "method": own["method"]}
-        | {key: f"{own[key]:.3f}" for key in (*ratios, "above 3", "above 3, no validation")}
-        | {f"near, {key}": f"{own['auroc'][key]['near']:.3f}" for key in own["auroc"] if "'s" in key}
-        for name, own in found.items()
+        {"model": name, "accuracy": f"{figures['accuracy']:.3f}", "method": figures["method"]}
+        | {key: f"{figures[key]:.3f}" for key in (*ratios, "above 3", "above 3, no validation")}
+        | {f"near, {key}": f"{figures['auroc'][key]['near']:.3f}" for key in figures["auroc"] if "'s" in key}
+        for name, figures in results.items()
     ]
-    overall = {key: f"{geometric_mean(own[key] for own in found.values()):.3f}" for key in ratios}
+    overall = {key: f"{geometric_mean(figures[key] for figures in results.values()):.3f}" for key in ratios}
     print_table([*rows, dict.fromkeys(rows[0], "") | {"model": "geometric mean"} | overall])
-    print_table([detector_row(name, found.values()) for name in next(iter(found.values()))["auroc"]])
-    return found
+    print_table([detector_row(name, results.values()) for name in next(iter(results.values()))["auroc"]])
+    return results
 
 
 def detector_row(name, models):
-    near = [own["auroc"][name]["near"] for own in models]
-    far = [value for own in models for key, value in own["auroc"][name].items() if key != "near"]
+    """A detector's mean AUROCs over the models, and the least share of each corruption that it flags."""
+    near = [figures["auroc"][name]["near"] for figures in models]
+    far = [value for figures in models for key, value in figures["auroc"][name].items() if key != "near"]
     flagged = defaultdict(list)
-    for key, share in (pair for own in models for pair in own["flagged"][name].items()):
+    for key, share in (pair for figures in models for pair in figures["flagged"][name].items()):
         flagged[key].append(share)
     aurocs = {"near": mean(near), "far": mean(far), "worst far": min(far), "mean": (mean(near) + mean(far)) / 2}
     worst = {key: f"{min(shares):.0%}" for key, shares in flagged.items()}
@@ -122,7 +139,7 @@ def uneven(seed, rows):
 
 @torch.no_grad()
 def noise(data, cache, out):
-    found = {"uneven": [], "uci": defaultdict(list)}
+    results = {"uneven": [], "uci": defaultdict(list)}
     for seed in range(3):
         x, y, std = uneven(seed, 13000)
         train, held_out, (x, y, std) = (
@@ -132,32 +149,34 @@ def noise(data, cache, out):
         )
         recipe = {"seed": seed, "epochs": 40, "lr": 3e-3, "cache": cache / f"uneven_{seed}.pt"}
         model = trained(lambda: mlp(5, 64, 64, 1), Shuffled(train, 64), F.mse_loss, **recipe)
-        own = {}
+        figures = {}
         for name, make in {"Laplace": cl.LaplaceWrapper, "wrap": cl.wrap}.items():
             result = make(model).fit(*train, validation=held_out)(x)
             quarters = ((y - result.prediction).abs() <= 1.645 * result.total.sqrt())[std.argsort()].view(4, -1)
             quietest, *_, noisiest = quarters.double().mean(1).tolist()
-            own[name] = {"quietest": quietest, "noisiest": noisiest, "nll": cl.evaluate(result, y)["nll"]}
-        found["uneven"].append(own)
+            figures[name] = {"quietest": quietest, "noisiest": noisiest, "nll": cl.evaluate(result, y)["nll"]}
+        results["uneven"].append(figures)
         for name, regime, model, train, (x, y) in regressors(data, cache, seed):
             half = min(1000, len(x) // 2)
             fits = (make(model).fit(*train, validation=(x[:half], y[:half])) for make in (cl.LaplaceWrapper, cl.wrap))
-            before, after = (cl.evaluate(own(x[half:]), y[half:])["nll"] for own in fits)
-            found["uci"][name].append({"regime": regime, "change": after - before})
-    each = averaged(found["uneven"]).items()
-    print_table([{"wrapper": name} | {key: f"{value:.3f}" for key, value in own.items()} for name, own in each])
+            before, after = (cl.evaluate(fit(x[half:]), y[half:])["nll"] for fit in fits)
+            results["uci"][name].append({"regime": regime, "change": after - before})
+    means = averaged(results["uneven"]).items()
+    print_table([{"wrapper": name} | {key: f"{value:.3f}" for key, value in row.items()} for name, row in means])
     rows = []
-    for name, runs in found["uci"].items():
-        regimes = {run["regime"]: [own["change"] for own in runs if own["regime"] == run["regime"]] for run in runs}
-        rows.append({"NLL, wrap − Laplace": name} | {regime: f"{mean(own):+.3f}" for regime, own in regimes.items()})
+    for name, runs in results["uci"].items():
+        changes = defaultdict(list)
+        for run in runs:
+            changes[run["regime"]].append(run["change"])
+        rows.append({"NLL, wrap − Laplace": name} | {key: f"{mean(values):+.3f}" for key, values in changes.items()})
     print_table(rows)
-    return found
+    return results
 
 
 @torch.no_grad()
 def speed(data, cache, out):
     """Calibration is made to use neighbours, which cost the most."""
-    found = []
+    results = []
     for name, (model, x, _), rows in (
         ("ResNet-18", resnet(18, 224, 400, CPU), 16),
         ("MiniLM", bert("MiniLM", 3000, CPU), 32),
@@ -167,15 +186,17 @@ def speed(data, cache, out):
         staged.fit(x[:cut], y[:cut], validation=(x[cut:], y[cut:]), batch_size=32)
         calls = {"bare": model, "Laplace": cl.LaplaceWrapper(model).fit(x[:64], y[:64]), "wrap": staged}
         times = race({key: functools.partial(call, x[:rows]) for key, call in calls.items()}, CPU, duration=30)
-        found.append({"model": name, "rows": rows} | {key: f"{times[key]['ratio']:.2f}" for key in ("Laplace", "wrap")})
-    print_table(found)
-    return found
+        results.append(
+            {"model": name, "rows": rows} | {key: f"{times[key]['ratio']:.2f}" for key in ("Laplace", "wrap")}
+        )
+    print_table(results)
+    return results
 
 
 @torch.no_grad()
 def size(data, cache, out):
     """On a linear head, so that all of the time is the library's."""
-    found = []
+    results = []
     for rows, width, classes in ((15_000, 384, 150), (150_000, 384, 150), (50_000, 2048, 1000)):
         torch.manual_seed(0)
         head, y = torch.nn.Linear(width, classes), torch.randint(classes, (rows + 3000,))
@@ -190,9 +211,9 @@ def size(data, cache, out):
             call = race({name: functools.partial(wrapped, x[:128])}, CPU, duration=1)[name]["seconds"]
             state = wrapped.get_extra_state().numel() / 2**20
             row[name] = f"{seconds:.0f} s, {peak:.0f} MiB; {state:.1f} MiB; {1000 * call:.0f} ms"
-        found.append(row)
-    print_table(found)
-    return found
+        results.append(row)
+    print_table(results)
+    return results
 
 
 if __name__ == "__main__":

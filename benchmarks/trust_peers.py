@@ -1,4 +1,4 @@
-"""Temperature scaling and pytorch-ood's detectors, on a model's own features and logits."""
+"""Temperature scaling and pytorch-ood's detectors, on a model's features and logits."""
 
 import importlib
 import importlib.util
@@ -10,8 +10,8 @@ from scipy.optimize import minimize_scalar
 
 
 def temperature(logits, labels):
-    found = minimize_scalar(lambda t: float(F.cross_entropy(logits / t, labels)), bounds=(0.05, 20), method="bounded")
-    return found.x
+    best = minimize_scalar(lambda t: float(F.cross_entropy(logits / t, labels)), bounds=(0.05, 20), method="bounded")
+    return best.x
 
 
 @torch.enable_grad()
@@ -33,8 +33,8 @@ def temperature_and_biases(logits, labels):
     return calibrated
 
 
-def _detectors():
-    """Without the package's own `__init__`, which imports torchvision for its data sets."""
+def pytorch_ood():
+    """The module of detectors, imported without the package's `__init__`, which needs torchvision."""
     if "pytorch_ood" not in sys.modules:
         sys.modules["pytorch_ood"] = importlib.util.module_from_spec(importlib.util.find_spec("pytorch_ood"))
     return importlib.import_module("pytorch_ood.detector")
@@ -42,7 +42,7 @@ def _detectors():
 
 def detectors(head, features, labels):
     """Functions from features to scores, by name. ViM keeps half the dimensions, and the others have their defaults."""
-    ood = _detectors()
+    ood = pytorch_ood()
     fitted = {
         "Mahalanobis": ood.Mahalanobis(None),
         "relative Mahalanobis": ood.RMD(None),
@@ -51,6 +51,12 @@ def detectors(head, features, labels):
         "fDBD": ood.fDBD(torch.nn.Identity(), head),
     }
     return {
-        "max softmax": lambda own: ood.MaxSoftmax(None).predict_logits(head(own)),
-        "energy": lambda own: ood.EnergyBased(None).predict_logits(head(own)),
+        "max softmax": lambda rows: ood.MaxSoftmax(None).predict_logits(head(rows)),
+        "energy": lambda rows: ood.EnergyBased(None).predict_logits(head(rows)),
     } | {name: detector.fit_features(features, labels).predict_features for name, detector in fitted.items()}
+
+
+def multi_layer_mahalanobis(blocks, labels):
+    """A function from a list of each block's features to scores. All blocks have the same weight."""
+    detector = pytorch_ood().MultiMahalanobis([torch.nn.Identity()] * len(blocks))
+    return detector.fit_structured(blocks, labels).predict_structured

@@ -1,4 +1,4 @@
-"""Whole classifiers, from pixels or tokens to logits, with held-out rows and rows that should look unfamiliar."""
+"""Whole classifiers, from pixels or tokens to logits, with held-out rows and out-of-distribution (OOD) rows."""
 
 import csv
 import functools
@@ -16,7 +16,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 class Problem(NamedTuple):
-    """Each set is a list of batches: (the model's arguments, labels). Unfamiliar rows have the label 0."""
+    """Each set is a list of batches: (the model's arguments, labels). OOD rows have the label 0."""
 
     model: nn.Module
     head: nn.Linear
@@ -43,7 +43,7 @@ def of_images(model, head, train, held_out, test, near, far):
     x = test[0][:300]
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
     accidents = {"× 255": 255 * x, "dimmed": x / 5, "blurred": blurred(x), "noise": noise}
-    far, accidents = ({name: batches(own) for name, own in sets.items()} for sets in (far, accidents))
+    far, accidents = ({name: batches(rows) for name, rows in sets.items()} for sets in (far, accidents))
     return Problem(model, head, batches(*train), batches(*held_out), batches(*test), batches(near), far, accidents)
 
 
@@ -118,11 +118,11 @@ def on_pretrained(name, pixels, data, cache, seed):
 
 
 class Sentences(nn.Module):
-    """MiniLM's mean token, and a head on it."""
+    """A text encoder's mean token, and a head on it."""
 
-    def __init__(self, head, *, unit):
+    def __init__(self, head, *, unit, name=MINILM):
         super().__init__()
-        self.trunk, self.head, self.unit = AutoModel.from_pretrained(MINILM), head, unit
+        self.trunk, self.head, self.unit = AutoModel.from_pretrained(name), head, unit
 
     def forward(self, input_ids, attention_mask):
         tokens = self.trunk(input_ids, attention_mask).last_hidden_state
@@ -135,18 +135,21 @@ def table(path):
         return list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE))[1:]
 
 
+def text_batches(tokenizer, rows, size=100):
+    """Batches of (text, label) rows, sorted by length so that they need little padding."""
+    rows = sorted(rows, key=lambda row: len(tokenizer.tokenize(row[0])))
+    groups = [rows[start : start + size] for start in range(0, len(rows), size)]
+    tokens = [tokenizer([text for text, _ in group], padding=True, return_tensors="pt") for group in groups]
+    labels = [torch.tensor([label for _, label in group]) for group in groups]
+    return [((batch["input_ids"], batch["attention_mask"]), y) for batch, y in zip(tokens, labels, strict=True)]
+
+
 def clinc_sets(data, size=100):
     """The rows that are out of scope are near. Captions and news are far, cut to a request's usual length."""
     tokenizer = AutoTokenizer.from_pretrained(MINILM)
     train, dev, test = (table(data / f"clinc150_{name}.tsv") for name in ("train", "dev", "test"))
     intents = sorted({intent for _, intent in train} - {"oos"})
-
-    def batched(rows):
-        rows = sorted(rows, key=lambda row: len(tokenizer.tokenize(row[0])))
-        groups = [rows[start : start + size] for start in range(0, len(rows), size)]
-        tokens = [tokenizer([text for text, _ in group], padding=True, return_tensors="pt") for group in groups]
-        labels = [torch.tensor([label for _, label in group]) for group in groups]
-        return [((own["input_ids"], own["attention_mask"]), y) for own, y in zip(tokens, labels, strict=True)]
+    batched = functools.partial(text_batches, tokenizer, size=size)
 
     def known(rows):
         return batched([(text, intents.index(intent)) for text, intent in rows if intent != "oos"])
