@@ -27,6 +27,7 @@ plugins:
 nav:
   - Getting started: index.md
   - Guides:
+      - guides/pretrained.md
       - guides/classify.md
       - guides/regress.md
       - guides/tables.md

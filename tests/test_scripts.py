@@ -18,6 +18,7 @@ import pytest
 import torch
 import transformers
 from hugging_face import require_download
+from PIL import Image
 from torch.utils._pytree import tree_leaves
 
 matplotlib.use("agg")
@@ -73,12 +74,40 @@ def test_answer_or_abstain(run):
     assert correct[scope["answered"]].mean() > max(0.8, correct.mean())
 
 
-def test_hugging_face(run, tmp_path):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "film", "of"]
+def test_pretrained_text(run, tmp_path):
+    """The model is untrained, but a text's words give its label away, so calibration can make it accurate."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijkl"]
     transformers.BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
-    config = transformers.DistilBertConfig(vocab_size=len(words), dim=8, n_layers=1, n_heads=2, hidden_dim=8)
+    sizes = {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 8, "initializer_range": 0.2}
+    config = transformers.DistilBertConfig(vocab_size=len(words), id2label={0: "BAD", 1: "GOOD"}, **sizes)
+    torch.manual_seed(0)
     transformers.DistilBertForSequenceClassification(config).save_pretrained(tmp_path)
-    assert (run("examples/hugging_face.py", "--model", str(tmp_path))["out"].epistemic > 0).all()
+    source, kinds = random.Random(0), [("abcdef", "good"), ("ghijkl", "bad")]
+    lines = [f"{' '.join(source.choices(letters, k=12))},{label}" for letters, label in kinds * 150]
+    (tmp_path / "rows.csv").write_text("\n".join(["text,label", *lines]))
+
+    scope = run("examples/pretrained_text.py", "rows.csv", "--model", str(tmp_path))
+    correct = scope["out"].prediction.argmax(1) == scope["labels"]
+    assert scope["answered"].float().mean() > 0.5 and correct[scope["answered"]].float().mean() > 0.9
+    assert (tmp_path / "results" / "pretrained_text.png").stat().st_size > 5000
+
+
+def test_pretrained_images(run, tmp_path):
+    """The folders name two of the model's three classes, and a white image is unlike either."""
+    labels = {0: "green", 1: "red, crimson", 2: "blue"}
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], id2label=labels)
+    torch.manual_seed(0)
+    transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size=8).save_pretrained(tmp_path)
+    for name, colour in ("red", [150, 0, 0]), ("blue", [0, 0, 150]):
+        (folder := tmp_path / "photos" / name).mkdir(parents=True)
+        for number, pixels in enumerate(torch.randint(100, (45, 8, 8, 3)) + torch.tensor(colour)):
+            Image.fromarray(pixels.byte().cpu().numpy()).save(folder / f"{number}.png")
+    Image.new("RGB", (8, 8), "white").save(tmp_path / "white.png")
+
+    scope = run("examples/pretrained_images.py", "photos", "--model", str(tmp_path), "--show", "white.png")
+    assert scope["class_ids"] == [2, 1] and scope["coverage"] > 0.8 and scope["ood_rule"](scope["result"]).all()
+    assert (tmp_path / "results" / "pretrained_images.png").stat().st_size > 2000
 
 
 def test_distributed_fit(tmp_path):
