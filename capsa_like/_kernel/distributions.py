@@ -10,14 +10,18 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 from torch.special import ndtr
 
 from .._errors import DataError
 
 KNOTS = [step / 3 for step in range(-9, 10)]  # saved shapes depend on these normal scores
 UNKNOWN_SHAPE = "unknown"
-_MAX_FRACTION_TERMS = 10_000
+_MAX_COUNT = 1e150  # its square is finite
+_EXACT_TERMS = 8
+_NODES, _WEIGHTS = (leggauss(16)[0] / 2 + 0.5).tolist(), (leggauss(16)[1] / 2).tolist()  # Gauss-Legendre, on [0, 1]
 
 
 def shape_to_json(values: Tensor) -> str:
@@ -110,79 +114,117 @@ def _integral_of_squared_cdf(z: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class NegativeBinomial:
-    """Poisson counts whose rate is a gamma variable with this shape k and scale s. It computes in float64."""
+class LogNormalCounts:
+    """Negative binomial counts with the shape k, whose mean is the log-normal rate exp(μ + σ Z), for Z ~ N(0, 1).
 
-    shape: Tensor
-    scale: Tensor
+    A large k gives Poisson counts of that rate. It computes in float64.
+    """
+
+    mu: Tensor
+    sigma: Tensor
+    k: Tensor
 
     @classmethod
-    def of(cls, mean: Tensor, excess: Tensor) -> Self:
-        """Match a variance of `mean + excess`. Without an excess, it is Poisson's distribution up to rounding."""
+    def of(cls, mean: Tensor, variance: Tensor, excess: Tensor) -> Self:
+        """Match the rate's mean and variance. At a rate of `mean`, a count has the variance `mean + excess`."""
         mean = mean.double().clamp(min=1e-100)
-        shape = (mean.square() / excess.clamp(min=0)).clamp(min=1e-8).minimum(1e8 + 1e3 * mean)
-        return cls(shape, mean / shape)
+        log_variance = (variance / mean.square()).clamp(min=1e-24).log1p()
+        mu = mean.log() - log_variance / 2
+        poisson_k = (1e8 + 1e3 * mu.exp()).clamp(max=1e12)  # a larger k would lose more to rounding than it gains
+        return cls(mu, log_variance.sqrt(), (mean.square() / excess.clamp(min=0)).clamp(min=1e-8).minimum(poisson_k))
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.mu + self.sigma.square() / 2).exp()
 
     def quantile(self, z: Tensor) -> Tensor:
-        """Find the least count whose `cdf` reaches Φ(z), by bisection between Cantelli's bounds."""
-        level, mean = ndtr(z.double()), self.shape * self.scale
-        std, odds = (mean * (1 + self.scale)).sqrt(), (level / ndtr(-z.double())).sqrt()
-        low, high = (mean - std / odds).floor().clamp(min=0), (mean + std * odds).ceil().clamp(max=2.0**52)
-        shape, scale = self.shape.expand_as(low), self.scale.expand_as(low)
-        while (searching := low < high).any():
-            middle = ((low + high) / 2).floor()
+        """Find the least count whose `cdf` reaches Φ(z), by geometric bisection between Cantelli's bounds."""
+        level, mean, variance = ndtr(z.double()), self.mean, self.sigma.square()
+        std = mean * (1 / mean + variance.expm1() + variance.exp() / self.k).sqrt()
+        odds = (level / ndtr(-z.double())).sqrt()
+        low, high = (mean - std / odds).floor().clamp(min=0), (mean + std * odds).ceil().clamp(max=_MAX_COUNT)
+        while (searching := low * (1 + 1e-12) < high).any():
+            middle = (((low + 1) * (high + 1)).sqrt() - 1).floor().clamp(low, high - 1)
             below = torch.zeros_like(searching)
-            part = NegativeBinomial(shape[searching], scale[searching])
-            below[searching] = part.cdf(middle[searching]) < level.expand_as(low)[searching]
+            below[searching] = self._smooth_cdf(middle, searching) < level.expand_as(low)[searching]
             low, high = torch.where(below, middle + 1, low), torch.where(searching & ~below, middle, high)
         return low
 
     def cdf(self, y: Tensor) -> Tensor:
-        counts = y.double().floor().clamp(-1, 2.0**52)
-        return _incomplete_beta(self.shape, counts.clamp(min=0) + 1, self.scale) * (counts >= 0)
+        counts = y.double().floor()
+        return self._smooth_cdf(counts.clamp(0, _MAX_COUNT)) * (counts >= 0)
 
     def nll(self, y: Tensor) -> Tensor:
-        return negative_binomial_nll(y.double(), self.shape, self.scale)
+        """Integrate over Z around the integrand's one mode, so that even a far outlier keeps its relative accuracy."""
+        y, log_scale = y.double(), self.mu - self.k.log()
+        position = torch.zeros_like(y + log_scale)
+        for step in range(40):  # bisection on the slope, in asinh Z
+            share = (log_scale + self.sigma * position.sinh()).sigmoid()
+            slope = self.sigma * (y - (y + self.k) * share) - position.sinh()
+            position = position + slope.sign() * 2.0 ** (4 - step)
+        width = (1 + self.sigma.square() * (y + self.k) * share * (1 - share)).rsqrt()
+        log_sum = torch.full_like(width, -math.inf)
+        for t in (step / 12 for step in range(-60, 61)):  # the trapezoid rule, with Z = mode + width · sinh t
+            z = position.sinh() + width * math.sinh(t)
+            log_density = _log_logit_beta(log_scale + self.sigma * z, y, self.k) - z.square() / 2
+            log_sum = log_sum.logaddexp(log_density + math.log(math.cosh(t) / 12))
+        return -(_log_binomial(y, self.k) + log_sum + (width / math.sqrt(2 * math.pi)).log())
 
     def crps(self, y: Tensor) -> Tensor:
-        """Return E|X − y| − ½ E|X − X′|.
+        """Return E|X − y| − ½ E|X − X′|, which is y (2 F(y) − 1) − 2 E[X; X ≤ y] + Σₜ (1 − F(t))²."""
+        size_biased = LogNormalCounts(self.mu + self.sigma.square() + (1 / self.k).log1p(), self.sigma, self.k + 1)
+        total = y * (2 * self.cdf(y) - 1) - 2 * self.mean * size_biased.cdf(y - 1)
+        # The sum's first terms are exact. The rest is an integral in log t, with Euler and Maclaurin's correction.
+        terms = [(1 - self.cdf(self.mu.new_tensor(t))).square() for t in range(_EXACT_TERMS + 1)]
+        start = _EXACT_TERMS - 0.5
+        low, high = (self.quantile(z).clamp(min=start) for z in (self.mu.new_tensor(-4.5), 5 + self.sigma / 2))
+        total = total + sum(terms[:-1]) + (terms[-1] - terms[-2]) / 24 + low - start
+        log_range, in_use = (high / low).log(), high > low
+        for node, weight in zip(_NODES, _WEIGHTS, strict=True):
+            t, survival = low * (node * log_range).exp(), torch.zeros_like(low)
+            survival[in_use] = 1 - self._smooth_cdf(t, in_use)
+            total = total + weight * log_range * t * survival.square()
+        return total
 
-        By the characteristic function φ, the last mean is ∫ (1 − |φ(t)|²) / (π u²) du over u = tan(t / 2) > 0. The
-        trapezoid rule in log u takes that integral.
-        """
-        size_biased = NegativeBinomial(self.shape + 1, self.scale)
-        error = y * (2 * self.cdf(y) - 1) + self.shape * self.scale * (1 - 2 * size_biased.cdf(y - 1))
-        width, spread = 4 * self.scale * (1 + self.scale), torch.zeros_like(self.scale)
-        for u in (math.exp(step / 3) for step in range(-90, 50)):
-            spread -= (-self.shape * (width * (u**2 / (1 + u**2))).log1p()).expm1() / (3 * math.pi * u)
-        return error - spread / 2
+    def _smooth_cdf(self, counts: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Return `cdf` where `mask` holds, continued smoothly between the whole numbers. Chunks bound the memory."""
+        fields = torch.stack(torch.broadcast_tensors(counts + 1, self.k, self.mu - self.k.log(), self.sigma), -1)
+        if mask is not None:
+            fields = fields[mask]
+        chunks = fields.view(-1, 4).split(2**10 if fields.is_cpu else 2**16)
+        return torch.cat([_logit_beta_exceeds_normal(*chunk.T) for chunk in chunks]).view(fields.shape[:-1])
 
 
-Distribution = ShapedNormal | NegativeBinomial
+Distribution = ShapedNormal | LogNormalCounts
 
 
 def negative_binomial_nll(counts: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
     """Return −log p of Poisson counts whose rate is a gamma variable with this shape and scale."""
-    log_binomial = (counts + shape).lgamma() - shape.lgamma() - (counts + 1).lgamma()
-    return (shape + counts) * scale.log1p() - torch.xlogy(counts, scale) - log_binomial
+    return (shape + counts) * scale.log1p() - torch.xlogy(counts, scale) - _log_binomial(counts, shape)
 
 
-def _incomplete_beta(a: Tensor, b: Tensor, odds: Tensor) -> Tensor:
-    """Return Iₓ(a, b) at x = 1 / (1 + odds), which torch lacks, by its continued fraction and Lentz's method.
+def _log_binomial(counts: Tensor, shape: Tensor) -> Tensor:
+    return (counts + shape).lgamma() - shape.lgamma() - (counts + 1).lgamma()
 
-    The fraction converges fast below the beta distribution's mean. Above it, Iₓ(a, b) = 1 − I₁₋ₓ(b, a).
+
+def _log_logit_beta(w: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Return the log density of the logit of a Beta(a, b) variable, up to a constant."""
+    return a * logsigmoid(w) + b * logsigmoid(-w)
+
+
+def _logit_beta_exceeds_normal(a: Tensor, b: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """Return P(W > V) = E Φ((W − mean) / std), for W the logit of Beta(a, b) and V ~ N(mean, std²). All are (N,).
+
+    A negative binomial count with the shape b is below a if W exceeds log(rate / b). Either W or V can be far the
+    narrower, so the Gauss-Legendre panels end where either does. They are in t, with W = centre + width · sinh t.
     """
-    log_front = (a + b).lgamma() - a.lgamma() - b.lgamma() + b * odds.log() - (a + b) * odds.log1p()
-    flipped = (a + 1) * odds < b + 1
-    a, b, x = torch.where(flipped, b, a), torch.where(flipped, a, b), torch.where(flipped, odds, 1) / (1 + odds)
-    c, d = torch.ones_like(x), 1 / (1 - (a + b) * x / (a + 1))
-    fraction = d
-    for m in range(1, _MAX_FRACTION_TERMS):
-        before, middle = fraction, a + 2 * m
-        for term in (m * (b - m) * x / (middle * (middle - 1)), -(a + m) * (a + b + m) * x / (middle * (middle + 1))):
-            c, d = 1 + term / c, 1 / (1 + term * d)
-            fraction = fraction * c * d
-        if not ((fraction / before - 1).abs() > 1e-7).any():
-            break
-    tail = (log_front.exp() * fraction / a).clamp(0, 1)
-    return torch.where(flipped, 1 - tail, tail)
+    centre, width = (a / (b + 1)).log(), (1 / a + 1 / (b + 1)).sqrt()
+    low, high, offset = -7 * width - 20 / a, 7 * width + 20 / b, mean - centre
+    ends = torch.stack([low, torch.zeros_like(low), high, offset - 6 * std, offset + 6 * std]).clamp(low, high)
+    ends = (ends / width).asinh().sort(0).values[:, None]
+    lengths = ends.diff(dim=0)
+    growth = (ends[:-1] + lengths * a.new_tensor(_NODES)[:, None]).exp()  # eᵗ, (panels, nodes, N)
+    w = centre + width / 2 * (growth - 1 / growth)
+    density = (_log_logit_beta(w, a, b) - _log_logit_beta(centre, a, b)).clamp(min=-200).exp()
+    mass = density * (growth + 1 / growth) * lengths * a.new_tensor(_WEIGHTS)[:, None]
+    return (mass * ((mean - w) / (math.sqrt(2) * std)).erfc()).sum((0, 1)) / (2 * mass.sum((0, 1)))

@@ -5,12 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._errors import DataError, ModelError
-from .._kernel.distributions import NegativeBinomial
+from .._kernel.distributions import LogNormalCounts
 from .._kernel.output import UncertaintyOutput
 from .criteria import LossSpec, criterion
 from .likelihood import Likelihood
-
-_MAX_RELATIVE_VARIANCE = 10.0  # about where the 95% quantile of a gamma variable with a mean of 1 is highest
 
 
 class Poisson(Likelihood):
@@ -58,13 +56,15 @@ class Poisson(Likelihood):
                 "Pass loss=nn.PoissonNLLLoss(log_input=False)."
             )
 
-    def distribution(self, out: UncertaintyOutput) -> NegativeBinomial:
-        """Take the rate as a gamma variable, whose variance gives `total`, up to a limit on `epistemic`.
-
-        Past that limit a gamma variable gathers at 0, so that more uncertainty would give narrower intervals.
-        """
-        epistemic = out.epistemic.minimum(_MAX_RELATIVE_VARIANCE * out.prediction.square())
-        return NegativeBinomial.of(out.prediction, epistemic + (out.aleatoric - out.prediction).clamp(min=0))
+    def distribution(self, out: UncertaintyOutput) -> LogNormalCounts:
+        """Take the rate as log-normal, with the mean `prediction` and the variance `epistemic`."""
+        if overflowed := int(out.epistemic.isinf().sum()):
+            raise DataError(
+                f"For {overflowed:,} of the counts the rate is so uncertain that epistemic overflows "
+                f"{out.epistemic.dtype}, so their distribution is unknown. Leave out the rows whose epistemic is "
+                "infinite, or wrap the model in float64."
+            )
+        return LogNormalCounts.of(out.prediction, out.epistemic, out.aleatoric - out.prediction)
 
     def scores(self, out: UncertaintyOutput, targets: Tensor) -> dict[str, Tensor]:
         return {"nll": self.distribution(out).nll(targets)}

@@ -5,6 +5,7 @@ import pickle
 from statistics import NormalDist
 
 import pytest
+import scipy.special
 import scipy.stats
 import sklearn.metrics
 import torch
@@ -107,13 +108,15 @@ def test_a_gaussian_log_mean_gives_log_normal_moments(name, layers):
     assert_close((out.prediction, out.epistemic, out.aleatoric), (mean.mean, mean.variance, noise), rtol=1e-3, atol=0)
 
 
-def test_the_nll_of_counts_is_a_negative_binomials():
+def test_the_nll_of_counts_averages_poissons_over_the_posterior():
     model, x, y, _ = problem_with_loss("count")
-    out = cl.LaplaceWrapper(model, task="count").fit(x, y)(x).to("cpu", torch.float64)
-    k = out.prediction.square() / out.epistemic
-    expected = -scipy.stats.nbinom.logpmf(y.cpu(), k, k / (k + out.prediction)).mean()
-    assert cl.evaluate(out, y)["nll"] == pytest.approx(expected)
-    bare = cl.compare({"wrapped": cl.LaplaceWrapper(model, task="count").fit(x, y)}, (x, y))["bare model"]
+    wrapped = cl.LaplaceWrapper(model, task="count").fit(x, y)
+    z, weights = scipy.special.roots_hermitenorm(40)
+    std = wrapped.covariance(x).diagonal(dim1=1, dim2=2).sqrt()
+    rates = (model(x).detach()[..., None] + std[..., None] * torch.tensor(z)).exp()
+    chances = scipy.stats.poisson.pmf(y[..., None].cpu(), rates.cpu()) @ weights / weights.sum()
+    assert cl.evaluate(wrapped(x), y)["nll"] == pytest.approx(-torch.tensor(chances).log().mean().item(), 1e-5)
+    bare = cl.compare({"wrapped": wrapped}, (x, y))["bare model"]
     assert bare["nll"] == pytest.approx(-torch.distributions.Poisson(model(x).exp()).log_prob(y).mean().item(), 1e-4)
 
 

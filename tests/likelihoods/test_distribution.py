@@ -34,10 +34,10 @@ def fitted(kind=cl.wrap, seed=0):
     return kind(model).fit(skewed(model, 200), validation=skewed(model, 1000)), *skewed(model, 3000)
 
 
-def counts(mean, variance):
+def counts(mean, variance, epistemic=0.0):
     out = cl.decompose(torch.tensor(mean, dtype=torch.float64).log()[None], task="count")
-    total = torch.tensor(variance, dtype=torch.float64)
-    return replace(out, total=total, epistemic=total - out.aleatoric)
+    aleatoric = torch.tensor(variance, dtype=torch.float64)
+    return replace(out, total=aleatoric + epistemic, aleatoric=aleatoric, epistemic=out.epistemic + epistemic)
 
 
 def test_without_validation_the_distribution_is_gaussian():
@@ -158,7 +158,7 @@ def test_y_lines_up_with_the_rows_and_nan_stays_nan():
 
 
 @pytest.mark.parametrize(("mean", "variance"), [(0.02, 0.02), (3, 3), (3, 20), (400, 400), (50, 9000), (1e5, 1e8)])
-def test_counts_agree_with_scipy(mean, variance):
+def test_counts_of_a_known_rate_agree_with_scipy(mean, variance):
     out = counts([mean, float("nan")], [variance, float("nan")])
     known = stats.poisson(mean) if variance == mean else stats.nbinom(mean**2 / (variance - mean), mean / variance)
     assert out.quantile(LEVELS)[0].tolist() == known.ppf(LEVELS).tolist()
@@ -168,6 +168,47 @@ def test_counts_agree_with_scipy(mean, variance):
     grid, target = np.arange(known.ppf(1 - 1e-10) + 1), known.ppf(0.8)
     crps = np.square(known.cdf(grid) - (grid >= target)).sum()
     assert cl.evaluate(out[:1], [target])["crps"] == pytest.approx(crps, rel=1e-3)
+
+
+@pytest.mark.parametrize("k", [np.inf, 2])
+@pytest.mark.parametrize(("median", "v"), [(0.05, 1), (10, 0.01), (10, 2.4), (10, 30), (10, 60), (1e4, 1e-5), (1e4, 1)])
+def test_counts_of_a_log_normal_rate_agree_with_a_dense_integral(median, v, k):
+    mean, levels = median * np.exp(v / 2), np.array([0.05, 0.5, 0.7])
+    out = counts([mean], [mean + mean**2 / k], mean**2 * np.expm1(v))
+    z, step = np.linspace(-7, 7, 10_001, retstep=True)
+    rate, weights = median * np.exp(v**0.5 * z)[:, None], stats.norm.pdf(z) * step
+    given_rate = stats.poisson(rate) if k == np.inf else stats.nbinom(k, k / (k + rate))
+    y = out.quantile(levels)[0].cpu().numpy()
+    below, up_to = weights @ given_rate.cdf(y - 1), weights @ given_rate.cdf(y)
+    assert (below < levels + 1e-4).all() and (levels - 1e-4 < up_to).all()
+    assert out.cdf(y[None])[0].tolist() == pytest.approx(up_to, abs=1e-4)
+    assert cl.evaluate(out, y[2:])["nll"] == pytest.approx(-np.log(up_to[2] - below[2]), abs=1e-3)
+
+
+@pytest.mark.parametrize(("median", "v"), [(0.5, 1), (10, 2.4), (1e4, 1e-3), (10, 30)])
+def test_the_crps_and_the_interval_of_a_log_normal_rate_agree_with_draws(median, v):
+    z = stats.norm.ppf((np.arange(200_000) + 0.5) / 200_000)
+    draws = np.sort(np.random.default_rng(0).poisson(median * np.exp(v**0.5 * z)))
+    mean, target, share = median * np.exp(v / 2), draws[150_000], np.arange(1, len(draws)) / len(draws)
+    out = counts([mean], [mean], mean**2 * np.expm1(v))
+    crps = np.square(share - (draws[:-1] >= target)) @ np.diff(draws)
+    assert cl.evaluate(out, [target])["crps"] == pytest.approx(crps, rel=0.02)
+    assert out.quantile([0.05, 0.95])[0].tolist() == pytest.approx(np.quantile(draws, [0.05, 0.95]), rel=0.01)
+
+
+def test_counts_whose_epistemic_overflows_are_refused():
+    with pytest.raises(cl.CapsaError, match="epistemic overflows"):
+        counts([1e14], [1e14], 1e54).to(torch.float32).quantile(0.5)
+
+
+def test_conformal_intervals_of_counts_are_a_multiple_of_the_standard_deviation():
+    """Saved thresholds are in this unit, whatever the distribution of `quantile`."""
+    model, x = nn.Linear(3, 1), torch.randn(59, 3)
+    y = torch.poisson(model(x).detach().exp())
+    out = cl.LaplaceWrapper(model, task="count").fit(x[:40], y[:40], validation=(x[40:], y[40:]))(x + 1)[:19]
+    multiple = ((y[:19] - out.prediction).abs() / out.total.sqrt()).flatten().sort().values[17]
+    upper = cl.ConformalRule(0.9).fit(out, y[:19])(out)[1]
+    assert_close(upper, out.prediction + multiple * out.total.sqrt(), rtol=1e-3, atol=0)
 
 
 def test_other_tasks_refuse():
