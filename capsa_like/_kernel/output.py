@@ -152,8 +152,8 @@ class UncertaintyOutput:
         """The target's quantiles, shaped `(*prediction.shape, levels)`. A single number as `levels` adds no axis.
 
         A regression's distribution has the shape of the validation residuals, in units of `total.sqrt()`, so it can be
-        skewed. Without labelled validation data it is Gaussian. Counts get a negative binomial with the variance
-        `total`, and whole numbers as quantiles. Other tasks refuse.
+        skewed. Without labelled validation data it is Gaussian. Counts get a log-normal rate with the variance
+        `epistemic`, and whole numbers as quantiles. Other tasks refuse.
 
         Args:
             levels: one or more chances, each above 0 and below 1.

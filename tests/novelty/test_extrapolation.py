@@ -89,7 +89,7 @@ def test_the_interval_of_a_count_never_collapses_far_from_the_data():
         model.weight[:, 0] = 0
     out = fitted(cl.wrap(model, **options), x, torch.poisson(model(x).detach().exp()))(20 * ray())
     assert "extrapolation" not in out.components and (out.epistemic > 10 * out.prediction.square()).any()
-    assert (out.quantile(0.95) > out.prediction).all()
+    assert (out.quantile(0.95) > model(20 * ray()).exp()).all()
 
 
 def test_predictions_do_not_stand_for_targets_where_held_out_rows_have_some():
