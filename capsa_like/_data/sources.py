@@ -118,7 +118,7 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
     """Work out the form of the user's data. `name` is what messages call it."""
     if isinstance(data, Indexed):
         return data
-    is_pair = isinstance(data, tuple) and len(data) == 2
+    is_pair = isinstance(data, tuple) and len(data) == 2 and targets is None
     reader.require_no_boxes(data[1] if is_pair else targets, f"the {name}")
     if reader.heads:
         targets = _by_head(targets, reader)
@@ -134,6 +134,8 @@ def source_of(data: Any, targets: Any, reader: BatchReader, name: str, batch_siz
         raise DataError(f"The {name} is text. {_TOKENISE_ADVICE}")
     if isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], tuple) and is_array(data[1]):
         data = (*data[0], data[1])
+    if is_pair and isinstance(data[0], Mapping) and isinstance(data[1], list) and _is_numbers(data[1]):
+        data, targets = data  # as from a tokenizer, with a list of labels
     if _are_columns(data, reader):
         if targets is not None:
             column = targets if is_array(targets) or isinstance(targets, Mapping) else np.asarray(targets)

@@ -111,7 +111,7 @@ def infer_from_targets(outputs: Tensor, targets: Tensor, second: Tensor | None, 
         check_second_output((outputs - targets).square().where(present, torch.nan), second, as_variance=False)
     outputs, targets = outputs[present], targets[present]
     values = targets.unique().tolist()
-    if values in ([-1, 1], [1, 2], [0, 255]):
+    if len(values) == 2 and len(targets) > 2:
         raise DataError(
             f"The targets take only the values {values[0]:g} and {values[1]:g}, so the task is ambiguous. "
             f'Recode them as 0 and 1 for task="{labels.name}", or pass task="regression".'

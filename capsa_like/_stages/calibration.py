@@ -119,6 +119,8 @@ class Calibration(Stage):
                 "given noise_std."
             )
         method, nll = state.method, state.nll
+        if not any(nll.values()):
+            return "Calibration: none, since the labelled rows gave it nothing to learn, as when all have one class."
         choice = "none, as nothing clearly helped" if method == "none" else f"{method} ({METHODS[method]})"
         if not state.held_out:
             return (

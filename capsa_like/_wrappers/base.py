@@ -461,8 +461,8 @@ def _with_hint(call: Callable[[Inputs], T], inputs: Inputs) -> T:
         has_dict = any(isinstance(argument, Mapping) for argument in inputs.args)
         if not isinstance(error, CapsaError) and (not inputs.tensors or has_dict or "measure" in inputs.kwargs):
             error.add_note(
-                "A call passes its arguments to the model as they are, so give it tensors. wrapped.predict(data) also "
-                "takes arrays, frames, a dict of arguments, and measure=."
+                "A call passes its arguments to the model as they are, so give it tensors, and unpack a dict with **. "
+                "wrapped.predict(data) also takes arrays, frames, a dict of arguments, and measure=."
             )
         raise
 

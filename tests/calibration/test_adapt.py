@@ -216,3 +216,8 @@ def test_it_needs_a_calibrated_fit():
         wrapped.adapt(X)
     with pytest.raises(cl.NotFittedError, match="validation="):
         wrapped.fit(rows(SOURCE, 100, 0)).adapt(X)
+
+
+def test_the_summary_claims_no_nll_for_rows_of_one_class():
+    wrapped = cl.CalibrationWrapper(nn.Linear(4, 1), task="binary").fit(validation=(torch.randn(50, 4), torch.ones(50)))
+    assert "nothing to learn" in wrapped.summary() and "NLL" not in wrapped.summary()

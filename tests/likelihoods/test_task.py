@@ -76,3 +76,9 @@ def test_a_stray_label_does_not_turn_labels_into_a_regression(kind, outputs, lab
     y[row] = label
     with pytest.raises(CapsaError, match=f"{label}.* ambiguous"):
         WRAPPERS[kind](linear([2.0] * outputs)).fit(X, y)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 3), (2, 4), (-5.0, 0.5)])
+def test_two_values_are_not_taken_for_a_regression(low, high):
+    with pytest.raises(CapsaError, match=f"only the values {low:g} and {high:g}"):
+        WRAPPERS["laplace"](linear([2.0])).fit(X, torch.where(X > 0, high, low))

@@ -33,6 +33,12 @@ def test_labels_under_a_positional_mask_are_left_out_of_a_fit():
     assert_same(LaplaceWrapper(model).fit((ids, mask, labels))(ids, mask), expected)
 
 
+def test_a_tokenizers_batch_takes_a_list_of_labels():
+    model, inputs, labels = bert(transformers.BertForSequenceClassification), encoding(), torch.randint(3, (20,))
+    fits = [LaplaceWrapper(model).fit(validation=(inputs, y)) for y in (labels, labels.tolist())]
+    assert_same(*(wrapped(**inputs) for wrapped in fits))
+
+
 def test_a_span_is_ruled_out_by_the_mask_and_not_by_the_second_argument():
     ids, token_types, mask = (
         torch.randint(20, (2, 4)),
