@@ -1,4 +1,4 @@
-"""Laplace over all layers: the quality of its default prior on four kinds of model."""
+"""Measure the quality of all-layer Laplace's default prior on four kinds of model."""
 
 from functools import partial
 from statistics import mean
@@ -25,7 +25,7 @@ def mlp():
 
 
 class Transformer(nn.Module):
-    """Two layers over 16 patches of 7×7 pixels."""
+    """A vision transformer with two layers over 16 patches of 7×7 pixels."""
 
     def __init__(self, width=48):
         super().__init__()
@@ -45,7 +45,7 @@ RECIPE = {"epochs": 10, "lr": 1e-3, "weight_decay": 1e-4}
 def classifiers(data, cache, out):
     x, y = load(data / "mnist_train.npz", 8000)
     train, validation = (x[:6000], y[:6000]), (x[6000:], y[6000:])
-    (x, y), (strange, _) = load(data / "mnist_test.npz"), load(data / "fashion_test.npz")
+    (x, y), (ood, _) = load(data / "mnist_test.npz"), load(data / "fashion_test.npz")
     loader, rows = DataLoader(TensorDataset(*train), batch_size=32, shuffle=True), []
     for name, build in MODELS.items():
         models = [
@@ -61,7 +61,7 @@ def classifiers(data, cache, out):
                 ratio = F.cross_entropy(known.logits, y) / F.cross_entropy(model(x), y)
             return {
                 "NLL ÷ bare": float(ratio),
-                "AUROC of epistemic": auroc(known.epistemic, wrapped.predict(strange).epistemic),
+                "AUROC of epistemic": auroc(known.epistemic, wrapped.predict(ood).epistemic),
                 "epistemic ÷ ensemble's": float(known.epistemic.mean() / ensemble),
             }
 
@@ -73,9 +73,9 @@ def classifiers(data, cache, out):
 
 
 def fisher(data, cache, out):
-    """How far the sampled curvature moves a row's `epistemic` from the exact one's, under one prior."""
+    """Measure how far a row's `epistemic` under the sampled Fisher is from that under the exact one."""
     x, y = load(data / "mnist_train.npz", 6000)
-    test, strange = load(data / "mnist_test.npz", 500)[0], load(data / "fashion_test.npz", 500)[0]
+    test, ood = load(data / "mnist_test.npz", 500)[0], load(data / "fashion_test.npz", 500)[0]
     loader, rows = DataLoader(TensorDataset(x, y), batch_size=32, shuffle=True), []
     for name, build in MODELS.items():
         model = trained(build, loader, F.cross_entropy, seed=0, cache=cache / f"{name}_0.pt", **RECIPE)
@@ -83,9 +83,11 @@ def fisher(data, cache, out):
             fitted = partial(LaplaceWrapper, model, layers="all", curvature=curvature)
             sampled = fitted().fit(x[:2048], y[:2048])
             exact = fitted(fisher="exact", prior_precision=float(sampled.prior_precision_[0])).fit(x[:2048], y[:2048])
-            own, theirs = (wrapped.predict(torch.cat([test, strange])).epistemic for wrapped in (sampled, exact))
-            errors = (own / theirs - 1).abs().quantile(torch.tensor([0.5, 0.99])).tolist()
-            areas = " · ".join(f"{auroc(*values.chunk(2)):.3f}" for values in (own, theirs))
+            from_sampled, from_exact = (
+                wrapped.predict(torch.cat([test, ood])).epistemic for wrapped in (sampled, exact)
+            )
+            errors = (from_sampled / from_exact - 1).abs().quantile(torch.tensor([0.5, 0.99])).tolist()
+            areas = " · ".join(f"{auroc(*values.chunk(2)):.3f}" for values in (from_sampled, from_exact))
             rows.append(
                 {"model": name, "curvature": curvature, "AUROC, sampled · exact": areas}
                 | {"median error": f"{errors[0]:.1%}", "99th percentile": f"{errors[1]:.1%}"}
@@ -99,7 +101,7 @@ def spread(values):
 
 
 def regressions(data, cache, out):
-    """Every prior gets the same noise rule, so the bare model's variance comes from the same residuals."""
+    """Compare the priors on UCI sets. The bare model's variance comes from the same residuals as the wrappers'."""
     rows = []
     for name in regression.SETS:
         table = torch.from_numpy(np.loadtxt(data / "uci" / f"{name}.csv", delimiter=",", dtype=np.float32))

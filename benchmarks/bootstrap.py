@@ -1,4 +1,4 @@
-"""The bootstraps against an ensemble, stacked training against a loop, and attribution on flipped labels."""
+"""Compare the bootstraps with an ensemble and stacked training with a loop, and test attribution on flipped labels."""
 
 import time
 from statistics import mean, median
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from capsa_like import BootstrapWrapper, EnsembleWrapper, attribute, top_attributions
 
 RECIPE = {"epochs": 10, "lr": 1e-3, "weight_decay": 1e-4}
-MLPS = {(16, 32, 32, 4): 32, (16, 64, 64, 4): 32, (64, 64, 64, 10): 128, (784, 64, 10): 32}  # and their batch sizes
+MLPS = {(16, 32, 32, 4): 32, (16, 64, 64, 4): 32, (64, 64, 64, 10): 128, (784, 64, 10): 32}  # widths: batch size
 METHODS = {
     "head (the default)": {},
     "head, multinomial weights": {"weights": "multinomial"},
@@ -29,7 +29,7 @@ def cell(values, form):
 
 def methods(data, cache, out):
     loader = DataLoader(TensorDataset(*load(data / "mnist_train.npz", 6000)), batch_size=32, shuffle=True)
-    (x, y), (strange, _) = load(data / "mnist_test.npz"), load(data / "fashion_test.npz")
+    (x, y), (ood, _) = load(data / "mnist_test.npz"), load(data / "fashion_test.npz")
     models = [
         trained(lenet, loader, F.cross_entropy, seed=s, **RECIPE, cache=cache / f"lenet_{s}.pt") for s in range(5)
     ]
@@ -42,7 +42,7 @@ def methods(data, cache, out):
             seconds, known = time.perf_counter() - start, wrapped.predict(x)
             with torch.no_grad():
                 nll = float(F.cross_entropy(known.logits, y) / F.cross_entropy(model(x), y))
-            scores = {"nll": nll, "auroc": auroc(known.epistemic, wrapped.predict(strange).epistemic), "fit": seconds}
+            scores = {"nll": nll, "auroc": auroc(known.epistemic, wrapped.predict(ood).epistemic), "fit": seconds}
             results.setdefault(name, []).append(scores | {"passes": passes(wrapped, model, x[:128], 15)})
     ensemble = results["ensemble of 5"][0]["fit"]
     print_table(
@@ -59,9 +59,9 @@ def methods(data, cache, out):
         ]
     )
     listed = EnsembleWrapper(models)
-    alike = auroc(listed.predict(x).epistemic, listed.predict(strange).epistemic)
-    print(f"Five models trained by the model's own recipe, as an ensemble: AUROC {alike:.3f}\n")
-    return results | {"ensemble by the model's recipe": alike}
+    ensemble_auroc = auroc(listed.predict(x).epistemic, listed.predict(ood).epistemic)
+    print(f"Five models trained by the model's own recipe, as an ensemble: AUROC {ensemble_auroc:.3f}\n")
+    return results | {"ensemble by the model's recipe": ensemble_auroc}
 
 
 def mlp(widths):
@@ -70,7 +70,7 @@ def mlp(widths):
 
 
 def plain_loop(widths, x, y, batch_size, members, epochs):
-    """With no `DataLoader` and no checks, so that it is as fast as a loop can be."""
+    """Train the members one by one, with no `DataLoader` and no checks, as fast as a loop can."""
     for _ in range(members):
         model = mlp(widths)
         optimiser = torch.optim.Adam(model.parameters(), 1e-3, fused=True)
@@ -100,7 +100,7 @@ def stacking(data, cache, out, members=20, epochs=10, rows=2000):
             runs[name]()
             times[name].append(time.perf_counter() - start)
         stacked = median(times.pop("stacked"))
-        ratios = {name: f"{median(own):.1f} s, {median(own) / stacked:.1f}×" for name, own in times.items()}
+        ratios = {name: f"{median(seconds):.1f} s, {median(seconds) / stacked:.1f}×" for name, seconds in times.items()}
         table.append({"MLP": "-".join(map(str, widths)), "batch": batch_size, "stacked": f"{stacked:.2f} s", **ratios})
     print_table(table)
     return table
@@ -124,13 +124,13 @@ def flipped(data, cache, out):
         for name, (scores, tops) in rankings.items():
             overall = scores.mean(0)
             tops = overall.topk(10).indices if tops is None else tops
-            found = {
+            metrics = {
                 "of each row's top 10": wrong[tops].float().mean(),
                 "of the total score": overall[wrong].sum() / overall.sum(),
                 "of the top 300 overall": wrong[overall.topk(int(wrong.sum())).indices].float().mean(),
                 "AUROC": auroc(overall[~wrong], overall[wrong]),
             }
-            results.setdefault(name, []).append({key: float(value) for key, value in found.items()})
+            results.setdefault(name, []).append({key: float(value) for key, value in metrics.items()})
     print("The share that is flipped. By chance it is 0.05.\n")
     print_table(
         [

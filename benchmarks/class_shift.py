@@ -1,4 +1,4 @@
-"""`adapt` under label shift: the errors of six classifiers before and after, as the classes' shares change.
+"""Measure the errors of six classifiers under label shift, before and after `adapt`.
 
 `wrap` goes around each model's last layer, on the features that trust.py caches. So novelty reads no early layer.
 """
@@ -15,15 +15,15 @@ from trust_problems import PROBLEMS
 
 import capsa_like as cl
 
-N_MIXES, N_ROWS, FEW_ROWS, N_FOREIGN = 10, 1000, 50, 250
+N_MIXES, N_ROWS, FEW_ROWS, N_OOD = 10, 1000, 50, 250
 
 
 def measured(problem, cache):
-    """Return error rates, each a mean over mixes. `adapt` sees rows of one half of the test set, and the other scores.
+    """Return error rates, each a mean over class mixes. `adapt` sees one half of the test set, and the other is scored.
 
     The scored rows are weighted to the mix, and the adapted ones are drawn from it with replacement.
     """
-    sets = {"test": problem.test, "near": problem.near, **problem.far, **problem.accidents}
+    sets = {"test": problem.test, "near": problem.near, **problem.far, **problem.corrupted}
     features = cached(
         cache, lambda: features_of(problem, sets | {"train": problem.train, "held out": problem.held_out})
     )
@@ -32,7 +32,7 @@ def measured(problem, cache):
     )
     random, x, y = np.random.default_rng(0), features["test"], labels(problem.test)
     pool, scored = torch.from_numpy(random.permutation(len(y))).chunk(2)
-    foreign = features[next(iter(problem.far))][:N_FOREIGN]
+    ood = features[next(iter(problem.far))][:N_OOD]
 
     def weights(rows, shares):
         values = shares[y[rows]] / y[rows].bincount()[y[rows]]
@@ -53,7 +53,7 @@ def measured(problem, cache):
             "adapted": adapted(rows),
             "true shares": mistakes(wrapped.adapt(class_shares=shares)),
             f"{FEW_ROWS} rows": adapted(rows[:FEW_ROWS]),
-            "a fifth foreign": adapted(torch.cat([rows, foreign])),
+            "a fifth foreign": adapted(torch.cat([rows, ood])),
         }
         for name, wrong in after.items():
             errors[name].append(float(wrong @ weights(scored, shares)))

@@ -1,4 +1,4 @@
-"""Seven trained classifiers, each with its training rows, test rows and unfamiliar rows."""
+"""Build seven trained classifiers, each with training, test and out-of-distribution (OOD) rows."""
 
 import csv
 import functools
@@ -18,23 +18,23 @@ class Problem(NamedTuple):
     model: nn.Module
     train: tuple[torch.Tensor, torch.Tensor]
     test: tuple[torch.Tensor, torch.Tensor]
-    unfamiliar: torch.Tensor
+    ood: torch.Tensor
 
 
 class Shuffled:
-    """Batches of tensors, without a DataLoader's cost for each row."""
+    """An iterable of shuffled batches, without a DataLoader's cost for each row."""
 
     def __init__(self, rows, size):
         self.rows, self.size = rows, size
 
     def __iter__(self):
         x, y = self.rows
-        return ((x[some], y[some]) for some in torch.randperm(len(y)).split(self.size))
+        return ((x[indices], y[indices]) for indices in torch.randperm(len(y)).split(self.size))
 
 
-def problem(build, train, test, unfamiliar, cache, batch=64, **recipe):
+def problem(build, train, test, ood, cache, batch=64, **recipe):
     model = trained(build, Shuffled(train, batch), F.cross_entropy, seed=0, cache=cache, **recipe)
-    return Problem(model, train, test, unfamiliar)
+    return Problem(model, train, test, ood)
 
 
 def mlp(*widths):
@@ -50,7 +50,7 @@ def cnn():
 
 
 def holding_out(train, test, classes):
-    """The rows of the first classes, and the test inputs of the others."""
+    """Return the training and test rows of the first `classes` classes, and the test inputs of the other classes."""
     return *((x[y < classes], y[y < classes]) for x, y in (train, test)), test[0][test[1] >= classes]
 
 
@@ -72,7 +72,7 @@ def cifar(data, part, rows=None):
 
 
 def dino_features(data):
-    """At 84 pixels."""
+    """Return DINOv2's features of CIFAR-10 at 84 pixels, as training, test and OOD rows."""
     trunk = AutoModel.from_pretrained("facebook/dinov2-small").eval()
 
     def features(x):
@@ -80,14 +80,12 @@ def dino_features(data):
         return trunk(pixel_values=images).pooler_output
 
     parts = holding_out(cifar(data, "train", 4000), cifar(data, "test"), 6)
-    train, test, unfamiliar = (
-        torch.cat(list(map(features, x.split(100)))) for x in (parts[0][0], parts[1][0], parts[2])
-    )
-    return (train, parts[0][1]), (test, parts[1][1]), unfamiliar
+    train, test, ood = (torch.cat(list(map(features, x.split(100)))) for x in (parts[0][0], parts[1][0], parts[2]))
+    return (train, parts[0][1]), (test, parts[1][1]), ood
 
 
 def clinc_features(data):
-    """MiniLM's sentence embeddings, of unit length. The rows that are out of scope are the unfamiliar ones."""
+    """Return MiniLM's unit-length embeddings of CLINC150. Its out-of-scope rows are the OOD set."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer, trunk = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
 
@@ -114,7 +112,7 @@ def digits():
 
 
 def classifiers(data, cache):
-    """(name, problem), one at a time. Models and features are kept in `cache`."""
+    """Yield (name, problem) for each classifier. Models and features are cached in `cache`."""
     clinc = functools.partial(cached, cache / "clinc.pt", lambda: clinc_features(data))
     recipes = {
         "MLP, digits": (lambda: mlp(64, 64, 8), digits, {"epochs": 60, "lr": 3e-3, "weight_decay": 1e-4}),

@@ -1,6 +1,6 @@
-"""Which models and forms of data each library handles, judged by value against brute-force references.
+"""Check which models and forms of data each library handles, by value against brute-force references.
 
-Checks, the same for every library. Logits are compared up to a shift that they all share.
+The checks are the same for every library. Logits are compared up to a shift that they all share.
   exact    The diagonal or the full curvature must give the dense covariance of the outputs on new rows.
   KFAC     An approximation has no one right value, so it must meet conditions that every correct one meets. Under
            a huge prior δ, δ · covariance is J Jᵀ: no parameter is left out. The covariance is the same for other
@@ -9,7 +9,7 @@ Checks, the same for every library. Logits are compared up to a shift that they 
   dropout  On the models that have dropout, each output's mean and variance over 4,000 draws must be within five
            standard errors of train mode with BatchNorm and stochastic depth off. A small omission passes.
 
-Verdicts.
+There are four verdicts.
   right           It passes the check.
   clear refusal   It fails with a message from a `raise` or an `assert` in the library or one of its back ends. Or
                   it fails in any way after their own code has issued a warning, or torch has warned of
@@ -19,7 +19,7 @@ Verdicts.
 
 A peer's cell is the best verdict, in that order, over the settings in peers.py. Peers get an adapter that gives them
 one input and one output tensor, and labels that are already shifted. Ours gets the model as it is, and in the exact
-columns must pass with both curvatures. No model is edited, and the data of a form row is handed over as it is.
+columns must pass with both curvatures. No model is edited, and the data of a form row is passed as it is.
 BackPACK reads no data itself, so those rows do not apply to it.
 """
 
@@ -83,7 +83,7 @@ def references(build, layers):
 
 
 def fault(row, layers, structure, run):
-    """What is wrong with the values that `run` gives, or `None`."""
+    """Describe what is wrong with the values that `run` gives, or return `None` if they are right."""
     if structure == "dropout":
         gap = standard_errors_apart(run(row.build(), DRAWS), dropout_draws(row.build(), 5 * DRAWS))
         return None if gap < 5 else f"{gap:.0f} standard errors from train mode"
@@ -115,18 +115,18 @@ def fault(row, layers, structure, run):
 
 
 def judge(check, packages):
-    """(verdict, reason) for `check()`, which returns a fault or `None`."""
-    own_warnings = []
+    """Return (verdict, reason) for `check()`, which returns a fault or `None`."""
+    library_warnings = []
 
-    def is_own(frame):
+    def in_library(frame):
         return frame.f_globals.get("__name__", "").split(".")[0] in packages
 
     def note(message, category, *_):
         issuer = next(f for f, _ in traceback.walk_stack(sys._getframe(1)) if f.f_globals["__name__"] != "warnings")
-        by_name = "warn" in issuer.f_code.co_names  # and not a warning from torch's C++ under one of its lines
-        own = is_own(issuer) and by_name and not issubclass(category, DeprecationWarning | FutureWarning)
-        if own or "incorrect results" in str(message):
-            own_warnings.append(str(message))
+        by_name = "warn" in issuer.f_code.co_names  # This excludes warnings from torch's C++.
+        from_library = in_library(issuer) and by_name and not issubclass(category, DeprecationWarning | FutureWarning)
+        if from_library or "incorrect results" in str(message):
+            library_warnings.append(str(message))
 
     with warnings.catch_warnings(action="always"), contextlib.redirect_stdout(io.StringIO()):
         warnings.showwarning = note
@@ -138,15 +138,15 @@ def judge(check, packages):
             while last.tb_next:
                 last = last.tb_next
             raised = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-            verdict = REFUSAL if raised and is_own(last.tb_frame) and str(error) else OBSCURE
+            verdict = REFUSAL if raised and in_library(last.tb_frame) and str(error) else OBSCURE
             reason = f"{type(error).__name__}: {error}"[:300]
-    if verdict in (OBSCURE, WRONG) and own_warnings:
-        return REFUSAL, f"{reason}, after the warning: {own_warnings[0][:200]}"
+    if verdict in (OBSCURE, WRONG) and library_warnings:
+        return REFUSAL, f"{reason}, after the warning: {library_warnings[0][:200]}"
     return verdict, reason
 
 
 def cell(row, column):
-    """The verdict and each attempt behind it, or `None` where the row does not apply."""
+    """Return a cell's verdict and each attempt behind it, or `None` where the row does not apply."""
     library, layers, check = column
     if (row.form and library == "BackPACK") or (check == "dropout" and (row.form or not row.build().dropout)):
         return None
@@ -168,7 +168,7 @@ def title(column):
 
 
 def counts(cells, columns):
-    """For each column: its verdicts, and the rows where no setting is right and some setting is silently wrong."""
+    """Count each column's verdicts, and the rows where no setting is right and some setting is silently wrong."""
     table = []
     for name in map(title, columns):
         if judged := [row[name] for row in cells if row[name]]:
@@ -189,7 +189,7 @@ def main():
     try:
         versions = {name: importlib.metadata.version(LIBRARIES[name][0]) for name in arguments.only if name != "ours"}
     except importlib.metadata.PackageNotFoundError as error:
-        parser.error(f"{error.name} is not installed. docs/benchmarks.md has the commands; or pass --only ours.")
+        parser.error(f"{error.name} is not installed. docs/benchmarks/ has the commands; or pass --only ours.")
     versions["torch"] = torch.__version__
     print(", ".join(f"{name} {version}" for name, version in versions.items()), end="\n\n", flush=True)
     columns = [column for column in COLUMNS if column[0] in arguments.only]

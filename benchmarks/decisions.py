@@ -1,4 +1,4 @@
-"""The rules and the drift monitor, beside MAPIE and TorchCP: their promises, their sizes, and their time."""
+"""Compare the guarantees, set sizes and time of the rules and the drift monitor with MAPIE's and TorchCP's."""
 
 import functools
 import warnings
@@ -23,25 +23,25 @@ IMAGES, TEXT = ("LeNet, MNIST", "CNN, CIFAR-10"), ("MiniLM head, CLINC150", "Min
 
 
 def results(name, data, cache):
-    """For each set of rows: the result of `wrap`, and the bare logits. `wrap` has the held-out rows as validation."""
+    """Return the result of `wrap`, the bare logits and the labels for each set. `wrap` validates on held-out rows."""
 
     def computed():
         problem = PROBLEMS[name][0](data, cache, 0)
         wrapped = cl.wrap(problem.model).fit(loader(problem.train), validation=loader(problem.held_out))
-        sets = {"held out": problem.held_out, "test": problem.test, "near": problem.near, **problem.accidents}
+        sets = {"held out": problem.held_out, "test": problem.test, "near": problem.near, **problem.corrupted}
         if name in TEXT:
             texts = [text for text, intent in table(data / "clinc150_dev.tsv") if intent == "oos"]
             tokens = AutoTokenizer.from_pretrained(MINILM)(texts, padding=True, return_tensors="pt")
             sets["held-out near"] = [((tokens["input_ids"], tokens["attention_mask"]), torch.zeros(len(texts)))]
         return {
-            key: (wrapped.predict(loader(own)), torch.cat([problem.model(*x) for x, _ in own]), labels(own))
-            for key, own in sets.items()
+            key: (wrapped.predict(loader(batches)), torch.cat([problem.model(*x) for x, _ in batches]), labels(batches))
+            for key, batches in sets.items()
         }
 
     return cached(cache / f"decisions_{list(PROBLEMS).index(name)}.pt", computed)
 
 
-def with_strangers(known, unknown):
+def with_out_of_scope(known, unknown):
     y = torch.cat([known[2], torch.full((len(unknown[2]),), cl.OUT_OF_SCOPE)])
     return {"wrap": concatenate([known[0], unknown[0]]), "softmax": torch.cat([known[1], unknown[1]])}, y
 
@@ -56,30 +56,31 @@ def percent(values):
 
 @torch.no_grad()
 def abstention(data, cache, out):
-    warnings.simplefilter("ignore", cl.CapsaWarning)  # of rules that answer nothing
+    warnings.simplefilter("ignore", cl.CapsaWarning)  # Some rules warn that they answer nothing.
     splits, shifted = [], []
     for name in TEXT:
         sets = results(name, data, cache)
         (outs, y), (devs, known) = (
-            with_strangers(sets[a], sets[b]) for a, b in (("test", "near"), ("held out", "held-out near"))
+            with_out_of_scope(sets[a], sets[b]) for a, b in (("test", "near"), ("held out", "held-out near"))
         )
-        later, now = ((own == cl.OUT_OF_SCOPE).double().mean() for own in (y, known))
+        later, now = ((targets == cl.OUT_OF_SCOPE).double().mean() for targets in (y, known))
         weights = torch.where(known == cl.OUT_OF_SCOPE, later / now, (1 - later) / (1 - now))
-        for kind, own in outs.items():
+        for kind, output in outs.items():
             torch.manual_seed(0)
-            wrong, halves = wrong_in(own, y), [torch.randperm(len(y)).chunk(2) for _ in range(100)]
-            rules = [cl.AbstentionRule(0.05).fit(own[fit], y[fit]) for fit, _ in halves]
-            answers = [(rule(own[test]), wrong[test]) for rule, (_, test) in zip(rules, halves, strict=True)]
+            wrong, halves = wrong_in(output, y), [torch.randperm(len(y)).chunk(2) for _ in range(100)]
+            rules = [cl.AbstentionRule(0.05).fit(output[fit], y[fit]) for fit, _ in halves]
+            answers = [(rule(output[test]), wrong[test]) for rule, (_, test) in zip(rules, halves, strict=True)]
             errs = [errors[answer].double().mean().nan_to_num() for answer, errors in answers]
             row = {"answers": percent(answer.double().mean() for answer, _ in answers), "errs": percent(errs)}
             exact = (
-                cl.AbstentionRule(0.05).fit(own[at], y[at])(own) for at in torch.randint(len(y), (100, len(y) // 2))
+                cl.AbstentionRule(0.05).fit(output[at], y[at])(output)
+                for at in torch.randint(len(y), (100, len(y) // 2))
             )
             row["promises broken"] = sum(int(wrong[answer].double().mean() > 0.05) for answer in exact)
             splits.append({"model": name, "on": kind} | row | {"splits over 5%": sum(int(e > 0.05) for e in errs)})
-            row = {"model": name, "on": kind, "best threshold answers": f"{best_share(own, wrong):.1%}"}
-            for label, given in {"plain": None, "weights": weights}.items():
-                answer = cl.AbstentionRule(0.05).fit(devs[kind], known, weights=given)(own)
+            row = {"model": name, "on": kind, "best threshold answers": f"{best_share(output, wrong):.1%}"}
+            for label, row_weights in {"plain": None, "weights": weights}.items():
+                answer = cl.AbstentionRule(0.05).fit(devs[kind], known, weights=row_weights)(output)
                 row[f"{label}: answers; errs"] = f"{answer.double().mean():.1%}; {wrong[answer].double().mean():.1%}"
             shifted.append(row)
     print_table(splits)
@@ -88,18 +89,20 @@ def abstention(data, cache, out):
 
 
 def best_share(out, wrong):
-    """With hindsight, to within half a percent."""
+    """Return the largest share that any threshold answers with at most 5% errors, to within half a percent."""
     answers = (cl.AbstentionRule(answer_share=step / 200).fit(out)(out) for step in range(1, 200))
-    return max((float(own.double().mean()) for own in answers if wrong[own].double().mean() <= 0.05), default=0)
+    return max(
+        (float(answered.double().mean()) for answered in answers if wrong[answered].double().mean() <= 0.05), default=0
+    )
 
 
-def held(sets, y):
+def covers(sets, y):
     return sets.gather(1, y[:, None])[:, 0].double()
 
 
 @torch.no_grad()
 def sets(data, cache, out):
-    found = []
+    summary = []
     for name in (*IMAGES, *TEXT):
         torch.manual_seed(0)
         wrapped, logits, y = results(name, data, cache)["test"]
@@ -113,18 +116,20 @@ def sets(data, cache, out):
                 gap,
                 *(abs(threshold + torch.tensor(-bare.threshold_).expm1().item()) for threshold, _ in peers.values()),
             )
-            each = {key: own for key, (_, own) in peers.items()} | {"ours, bare": bare(logits[test])}
+            by_method = {key: peer_sets for key, (_, peer_sets) in peers.items()} | {"ours, bare": bare(logits[test])}
             for key, empty in (("wrap, allow_empty", True), ("wrap", False)):
-                each[key] = cl.ConformalRule(allow_empty=empty).fit(wrapped[fit], y[fit])(wrapped[test])
-            for key, own in each.items():
-                runs[key].append(torch.stack([own.double().sum(1).mean(), held(own, y[test]).mean()]))
-        cells = {key: "{:.3f}; {:.3f}".format(*torch.stack(own).mean(0)) for key, own in runs.items()}
-        found.append({"size; coverage": name} | cells | {"thresholds differ by": f"{gap:.0e}"})
-    print_table(found)
+                by_method[key] = cl.ConformalRule(allow_empty=empty).fit(wrapped[fit], y[fit])(wrapped[test])
+            for key, predicted_sets in by_method.items():
+                runs[key].append(
+                    torch.stack([predicted_sets.double().sum(1).mean(), covers(predicted_sets, y[test]).mean()])
+                )
+        cells = {key: "{:.3f}; {:.3f}".format(*torch.stack(values).mean(0)) for key, values in runs.items()}
+        summary.append({"size; coverage": name} | cells | {"thresholds differ by": f"{gap:.0e}"})
+    print_table(summary)
     model, (x, y) = regressor(cache), uneven(1, 1000)[:2]
     ours = cl.ConformalRule().fit(model(x), y).threshold_
     print(f"Half the width of a regression's interval: {ours:.6f}, and MAPIE's {mapie_interval(model(x), y):.6f}\n")
-    return found
+    return summary
 
 
 def regressor(cache):
@@ -133,7 +138,7 @@ def regressor(cache):
 
 
 def faint_digits(data, start, stop):
-    """A digit under heavy noise, in a frame of three times its area. Its strokes are the foreground."""
+    """Return noisy digits in frames of three times their area, with their strokes as the foreground mask."""
     images = F.pad(load(data / "mnist_train.npz", stop)[0][start:], [10] * 4)
     noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(start))
     return images + noise, (images > 0.5).float()
@@ -146,10 +151,10 @@ def rare(data, cache, out):
     chances, runs = torch.where(y == 3, 0.02 / (y == 3).sum(), 0.98 / (y != 3).sum()), []
     for fit, test in (torch.randperm(len(y)).chunk(2) for _ in range(100)):
         fit, test = fit[chances[fit].multinomial(2000, replacement=True)], test[y[test] == 3]
-        each = [cl.ConformalRule(by=by).fit(wrapped[fit], y[fit])(wrapped[test]) for by in (None, "class")]
-        each.append(torchcp_sets(logits[fit], y[fit], logits[test], by_class=True)[1])
-        runs.append(torch.stack([own[:, 3].double().mean() for own in each]))
-    found = dict(zip(("2% class", "by class", "TorchCP by class"), torch.stack(runs).mean(0).tolist(), strict=True))
+        by_rule = [cl.ConformalRule(by=by).fit(wrapped[fit], y[fit])(wrapped[test]) for by in (None, "class")]
+        by_rule.append(torchcp_sets(logits[fit], y[fit], logits[test], by_class=True)[1])
+        runs.append(torch.stack([predicted_sets[:, 3].double().mean() for predicted_sets in by_rule]))
+    metrics = dict(zip(("2% class", "by class", "TorchCP by class"), torch.stack(runs).mean(0).tolist(), strict=True))
 
     def segmenter():
         return nn.Sequential(
@@ -162,41 +167,45 @@ def rare(data, cache, out):
     masks, runs = cl.wrap(model).fit(*train, validation=held_out).predict(x), []
     for order in (torch.randperm(len(y)) for _ in range(10)):
         fit, test = order[:200], order[200:]
-        each = [cl.ConformalRule(by=by).fit(masks[fit], y[fit])(masks[test])[..., 1] for by in ("overall", None)]
+        by_rule = [cl.ConformalRule(by=by).fit(masks[fit], y[fit])(masks[test])[..., 1] for by in ("overall", None)]
         marked = cl.RiskRule(0.1).fit(masks[fit], y[fit])(masks[test])
         missed = ((y[test] * ~marked).sum((1, 2, 3)) / y[test].sum((1, 2, 3))).mean()
-        runs.append(torch.stack([*(own[y[test] == 1].float().mean() for own in each), missed, y.mean()]))
+        runs.append(
+            torch.stack(
+                [*(predicted_sets[y[test] == 1].float().mean() for predicted_sets in by_rule), missed, y.mean()]
+            )
+        )
     names = "foreground, overall", "foreground, default", "RiskRule misses", "share of foreground"
-    found |= dict(zip(names, torch.stack(runs).mean(0).tolist(), strict=True))
-    print_table([{name: f"{value:.3f}" for name, value in found.items()}])
-    return found
+    metrics |= dict(zip(names, torch.stack(runs).mean(0).tolist(), strict=True))
+    print_table([{name: f"{value:.3f}" for name, value in metrics.items()}])
+    return metrics
 
 
 @torch.no_grad()
 def updates(data, cache, out):
-    """The noise triples after 1,000 of 5,000 rows, which come one at a time."""
+    """Measure coverage with and without `update` on 5,000 rows that come singly. The noise triples after 1,000."""
     wrapped = cl.wrap(regressor(cache)).fit(*uneven(0, 4000)[:2], validation=uneven(1, 1000)[:2])
     (x, y), (stream, targets, std) = uneven(2, 500)[:2], uneven(3, 5000)
     targets[1000:] += 8**0.5 * std[1000:, None] * torch.randn(4000, 1, generator=torch.Generator().manual_seed(0))
-    result, found = wrapped(stream), []
+    result, summary = wrapped(stream), []
     for updated in (False, True):
         rule, hits = cl.ConformalRule(0.9).fit(wrapped(x), y), []
         for row in range(len(stream)):
-            lower, upper = rule(own := result[row : row + 1])
+            lower, upper = rule(row_result := result[row : row + 1])
             hits.append(bool(lower <= targets[row] <= upper))
             if updated:
-                rule.update(own, targets[row : row + 1])
-        found.append({"update": updated, "coverage": f"{mean(hits):.3f}", "last 3,000": f"{mean(hits[2000:]):.3f}"})
-    print_table(found)
-    return found
+                rule.update(row_result, targets[row : row + 1])
+        summary.append({"update": updated, "coverage": f"{mean(hits):.3f}", "last 3,000": f"{mean(hits[2000:]):.3f}"})
+    print_table(summary)
+    return summary
 
 
 @torch.no_grad()
 def reuse(data, cache, out):
-    """200 held-out rows serve both `wrap` and the rules."""
+    """Measure the rules' guarantees when the same 200 held-out rows serve both `wrap` and the rules."""
     warnings.simplefilter("ignore", cl.CapsaWarning)
     torch.manual_seed(0)
-    slopes, found = 0.7 * torch.randn(20, 5), []
+    slopes, summary = 0.7 * torch.randn(20, 5), []
 
     def classes(seed, rows):
         x = torch.randn(rows, 20, generator=(source := torch.Generator().manual_seed(seed)))
@@ -217,17 +226,17 @@ def reuse(data, cache, out):
             later = wrapped(new)
             wrong = ((later.prediction - truth).abs() > tolerance)[:, 0] if tolerance else wrong_in(later, truth)
             for key, (x, y) in held_out.items():
-                own = cl.ConformalRule(allow_empty=True).fit(known := wrapped(x), y)(later)
-                inside = (own[0] <= truth) & (truth <= own[1]) if tolerance else held(own, truth)
+                region = cl.ConformalRule(allow_empty=True).fit(known := wrapped(x), y)(later)
+                inside = (region[0] <= truth) & (truth <= region[1]) if tolerance else covers(region, truth)
                 answer = cl.AbstentionRule(0.2, tolerance=tolerance).fit(known, y)(later)
                 rates = inside, cl.NoveltyRule().fit(known)(later), wrong[answer].double().mean() > 0.2
                 runs[key].append([float(rate.double().mean()) for rate in rates])
-        found.append(
+        summary.append(
             {"model": name}
-            | {key: "{:.3f}; {:.3f}; {:.2f}".format(*torch.tensor(own).mean(0)) for key, own in runs.items()}
+            | {key: "{:.3f}; {:.3f}; {:.2f}".format(*torch.tensor(values).mean(0)) for key, values in runs.items()}
         )
-    print_table(found)
-    return found
+    print_table(summary)
+    return summary
 
 
 def drawn(out, rows):
@@ -236,32 +245,32 @@ def drawn(out, rows):
 
 @torch.no_grad()
 def drift(data, cache, out):
-    """Rows are drawn with replacement, so that held-out rows and unchanged streams have one distribution."""
-    found = []
+    """Measure false alarms and delays. Rows are resampled, so held-out rows and unchanged streams match."""
+    summary = []
     for name in (*IMAGES, *TEXT):
         torch.manual_seed(0)
-        outs = {key: own[0] for key, own in results(name, data, cache).items()}
-        familiar, row = outs["test"], {"model": name}
-        monitors = (cl.DriftMonitor(0.01, seed=seed).fit(drawn(familiar, 1000)) for seed in range(500))
+        outs = {key: outputs[0] for key, outputs in results(name, data, cache).items()}
+        in_distribution, row = outs["test"], {"model": name}
+        monitors = (cl.DriftMonitor(0.01, seed=seed).fit(drawn(in_distribution, 1000)) for seed in range(500))
         if name in IMAGES:
-            row["false alarms in 500"] = sum(monitor.update(drawn(familiar, 20000)) for monitor in monitors)
-        mixed = concatenate([drawn(familiar, 4000), drawn(outs["near"], 2000)])
+            row["false alarms in 500"] = sum(monitor.update(drawn(in_distribution, 20000)) for monitor in monitors)
+        mixed = concatenate([drawn(in_distribution, 4000), drawn(outs["near"], 2000)])
         changes = {key: outs[key] for key in ("dimmed", "blurred", "× 255") if key in outs} | {"a third new": mixed}
         for key, changed in changes.items():
             delays = []
             for seed in range(41):
-                monitor = cl.DriftMonitor(0.01, seed=seed).fit(drawn(familiar, 1000))
-                alarmed = not monitor.update(drawn(familiar, 2000)) and monitor.update(drawn(changed, 5000))
+                monitor = cl.DriftMonitor(0.01, seed=seed).fit(drawn(in_distribution, 1000))
+                alarmed = not monitor.update(drawn(in_distribution, 2000)) and monitor.update(drawn(changed, 5000))
                 delays.append(monitor.alarmed_at_ - 1999 if alarmed else float("inf"))
             row[key] = median(delays)
-        found.append(dict.fromkeys(found[0] if found else (), "") | row)
-        cl.plot_drift(monitor).figure.savefig(out / f"drift_{len(found)}.png")
-    print_table(found)
-    return found
+        summary.append(dict.fromkeys(summary[0] if summary else (), "") | row)
+        cl.plot_drift(monitor).figure.savefig(out / f"drift_{len(summary)}.png")
+    print_table(summary)
+    return summary
 
 
 def windows(rows):
-    """24 past and 12 future steps of a stationary AR(1) series with a coefficient of 0.9, one row a step."""
+    """Return windows of 24 past and 12 future steps of a stationary AR(1) series with a coefficient of 0.9."""
     values = [0.0]
     for shock in torch.randn(rows + 135).tolist():
         values.append(0.9 * values[-1] + 0.436 * shock)
@@ -271,12 +280,12 @@ def windows(rows):
 
 @torch.no_grad()
 def series(data, cache, out):
-    """100 monitors on streams of 20,000 overlapping windows, each with a new held-out series.
+    """Run 100 monitors on streams of 20,000 overlapping windows, each with a new held-out series.
 
     To save time, ten monitors share a stream. Their seeds differ, so thinning keeps other rows of it for each.
     """
     torch.manual_seed(0)
-    past, validation, found = windows(2000), windows(300), []
+    past, validation, summary = windows(2000), windows(300), []
     recipe = {"seed": 0, "epochs": 10, "lr": 3e-3, "cache": cache / "decisions_forecaster.pt"}
     model = trained(lambda: mlp(24, 32, 12), Shuffled(past, 64), F.mse_loss, **recipe)
     wrapped = cl.wrap(model).fit(*past, validation=validation)
@@ -292,22 +301,22 @@ def series(data, cache, out):
             alarms[rows] += monitor.update(stream)
             delays[rows].append(monitor.alarmed_at_ + 1 if monitor.reset().update(shifted) else float("inf"))
     for rows, count in alarms.items():
-        found.append(
+        summary.append(
             {"held-out rows": rows, "false alarms in 100": count, "rows to find a shift": median(delays[rows])}
         )
-    print_table(found)
-    return found
+    print_table(summary)
+    return summary
 
 
 def class_mix(data, cache, out):
-    """Median rows until an alarm, when class 0 of evenly common classes changes after 1,000 unchanged rows."""
+    """Measure the median rows until an alarm, when the shares of the classes change after 1,000 unchanged rows."""
 
     def logits(rows, shares):
         y = shares.multinomial(rows, replacement=True)
         return 8 * F.one_hot(y, len(shares)) + torch.randn(rows, len(shares))
 
     torch.manual_seed(0)
-    found = []
+    summary = []
     for classes, held_out in ((2, 1000), (10, 1000), (100, 10000), (1000, 2000)):
         even, first = torch.ones(classes), torch.arange(classes) == 0
         changes = {
@@ -325,9 +334,9 @@ def class_mix(data, cache, out):
                 alarmed = alarmed and any(monitor.update(logits(2000, after)) for _ in range(5))
                 delays.append(monitor.alarmed_at_ - 999 if alarmed else float("inf"))
             row[name] = median(delays)
-        found.append(row)
-    print_table(found)
-    return found
+        summary.append(row)
+    print_table(summary)
+    return summary
 
 
 @torch.no_grad()
@@ -340,15 +349,15 @@ def speed(data, cache, out):
     calls |= {type(rule).__name__: functools.partial(rule.fit(known, y), wrapped(x)) for rule in rules}
     monitor, rows = cl.DriftMonitor(1e-9).fit(known), [drawn(known, 1) for _ in range(100_000)]
     calls["DriftMonitor"] = lambda: monitor.update(rows.pop())
-    found = race(calls, CPU, duration=5)
+    timings = race(calls, CPU, duration=5)
     assert monitor.alarmed_at_ is None, "after an alarm, an update does less"
     print_table(
         [
-            {"one row": name, "µs": f"{1e6 * own['seconds']:.0f}", "÷ wrap": f"{own['ratio']:.2f}"}
-            for name, own in found.items()
+            {"one row": name, "µs": f"{1e6 * timing['seconds']:.0f}", "÷ wrap": f"{timing['ratio']:.2f}"}
+            for name, timing in timings.items()
         ]
     )
-    return found
+    return timings
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""MAPIE's and TorchCP's split conformal prediction at 90%, on outputs that are already computed."""
+"""Run MAPIE's and TorchCP's split conformal prediction at 90%, on outputs that are already computed."""
 
 import importlib
 import importlib.util
@@ -12,7 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
 
 class Probabilities(ClassifierMixin, BaseEstimator):
-    """Its input is its output."""
+    """A scikit-learn classifier that returns its inputs as the class probabilities."""
 
     def fit(self, x, y=None):
         self.classes_, self.n_features_in_ = np.arange(x.shape[1]), x.shape[1]
@@ -35,22 +35,22 @@ class Predictions(RegressorMixin, BaseEstimator):
 
 
 def mapie_sets(logits, labels, new):
-    """The threshold on 1 − p, and the sets of the new rows."""
-    known, new = (own.double().softmax(1).numpy() for own in (logits, new))
+    """Return MAPIE's threshold on 1 − p, and its prediction sets for the new rows."""
+    known, new = (rows.double().softmax(1).numpy() for rows in (logits, new))
     rule = SplitConformalClassifier(Probabilities().fit(known), 0.9, "lac").conformalize(known, labels.numpy())
     sets = rule.predict_set(new)[1][..., 0]
     return float(rule._mapie_classifier.quantiles_[0]), torch.from_numpy(sets)
 
 
 def mapie_interval(predictions, targets):
-    """Half its width."""
+    """Return half the width of MAPIE's interval."""
     known = predictions.double().numpy()
     rule = SplitConformalRegressor(Predictions().fit(known), 0.9).conformalize(known, targets[:, 0].double().numpy())
     return float(np.diff(rule.predict_interval(known[:1])[1][0, :, 0])[0] / 2)
 
 
 def _torchcp(module):
-    """Without the packages' own `__init__`, which import the dependencies of graphs and trainers."""
+    """Import a TorchCP module without the packages' `__init__`, which need the dependencies of graphs and trainers."""
     for name in ("torchcp", "torchcp.classification"):
         if name not in sys.modules:
             sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))

@@ -1,4 +1,4 @@
-"""What wrapping does with default options and no validation data: to the loss, to `epistemic`, and to intervals."""
+"""Measure the loss, `epistemic` and the intervals of wrappers with default options and no validation data."""
 
 import functools
 import time
@@ -22,27 +22,32 @@ WRAPPERS = {
 
 
 def table(results, cell):
-    """`results` maps each case to its numbers by wrapper."""
-    print_table([{"case": case} | {name: cell(own) for name, own in row.items()} for case, row in results.items()])
+    """Print a table of `results`, which maps each case to its numbers by wrapper."""
+    print_table(
+        [{"case": case} | {name: cell(values) for name, values in row.items()} for case, row in results.items()]
+    )
 
 
 @torch.no_grad()
 def run_classifiers(data, cache, out):
     results = {}
-    for name, (model, train, (x, y), unfamiliar) in classifiers(data, cache):
-        own = F.cross_entropy(model(x), y).item()
-        entropies = (torch.distributions.Categorical(logits=model(rows)).entropy() for rows in (x, unfamiliar))
-        print(f"{name}: NLL {own:.3f}, and its entropy has AUROC {auroc(*entropies):.3f}", flush=True)
+    for name, (model, train, (x, y), ood) in classifiers(data, cache):
+        bare_nll = F.cross_entropy(model(x), y).item()
+        entropies = (torch.distributions.Categorical(logits=model(rows)).entropy() for rows in (x, ood))
+        print(f"{name}: NLL {bare_nll:.3f}, and its entropy has AUROC {auroc(*entropies):.3f}", flush=True)
         for rows in (len(train[1]), 200):
             row = results[f"{name}, {rows:,} rows"] = {}
             for method, wrapper in WRAPPERS.items():
                 start = time.perf_counter()
                 wrapped = wrapper(model).fit(train[0][:rows], train[1][:rows])
-                seconds, known, unknown = time.perf_counter() - start, wrapped.predict(x), wrapped.predict(unfamiliar)
-                row[method] = F.cross_entropy(known.logits, y).item() / own, auroc(known.epistemic, unknown.epistemic)
+                seconds, known, unknown = time.perf_counter() - start, wrapped.predict(x), wrapped.predict(ood)
+                row[method] = (
+                    F.cross_entropy(known.logits, y).item() / bare_nll,
+                    auroc(known.epistemic, unknown.epistemic),
+                )
                 row[method] += (seconds,)
     print("\nNLL ÷ the model's · AUROC of epistemic · seconds to fit\n")
-    table(results, lambda own: "{:.3f} · {:.3f} · {:.1f}".format(*own))
+    table(results, lambda values: "{:.3f} · {:.3f} · {:.1f}".format(*values))
     for method in WRAPPERS:
         ratios, aurocs, _ = zip(*(row[method] for row in results.values()), strict=True)
         print(
@@ -56,9 +61,9 @@ def run_posteriors(data, cache, out):
     for name in MODELS:
         for rows in (200, 1000, 5000):
             model, train, new, exact = exact_problem(name, rows)
-            found = {method: wrapper(model).fit(*train)(new).epistemic for method, wrapper in WRAPPERS.items()}
+            epistemics = {method: wrapper(model).fit(*train)(new).epistemic for method, wrapper in WRAPPERS.items()}
             results[f"{name}, {rows:,} rows"] = {
-                method: (own.mean() / exact.mean()).item() for method, own in found.items()
+                method: (epistemic.mean() / exact.mean()).item() for method, epistemic in epistemics.items()
             }
     print("Mean epistemic on new rows ÷ the exact posterior's\n")
     table(results, "{:.2f}".format)
@@ -74,10 +79,10 @@ def run_intervals(data, cache, out):
                 covered = ((result.prediction - y).abs() <= 1.96 * result.total.sqrt()).float().mean().item()
                 results.setdefault(f"{name}, {regime}", {}).setdefault(method, []).append(covered)
     print("Coverage of the 95% interval on new rows, for two splits\n")
-    table(results, lambda own: "{:.2f}, {:.2f}".format(*own))
+    table(results, lambda coverages: "{:.2f}, {:.2f}".format(*coverages))
     for method in WRAPPERS:
-        each = [covered for row in results.values() for covered in row[method]]
-        print(f"{method}: least {min(each):.3f}, mean {mean(each):.3f}")
+        coverages = [covered for row in results.values() for covered in row[method]]
+        print(f"{method}: least {min(coverages):.3f}, mean {mean(coverages):.3f}")
     return results
 
 

@@ -1,4 +1,4 @@
-"""Calibration and guarantees of detectors' boxes. Every box is judged by pycocotools' matching."""
+"""Measure the calibration and guarantees of detectors' boxes. Every box is judged by pycocotools' matching."""
 
 import contextlib
 import io
@@ -21,7 +21,7 @@ N_RULE_SPLITS = 200  # the guarantee is of a mean, which 30 splits of 128 images
 
 
 def coco_of(rows):
-    """A COCO data set from each image's corners, labels and scores."""
+    """Build a COCO data set from each image's corners, labels and scores."""
     annotations = []
     for image, (corners, labels, scores) in enumerate(rows):
         for index, (x1, y1, x2, y2) in enumerate(corners.tolist()):
@@ -39,7 +39,7 @@ def coco_of(rows):
 
 
 def coco_matches(detections, objects):
-    """For each image, the index of the object that each box matches at an IoU of 0.5, or −1."""
+    """Return, for each image, the index of the object that each box matches at an IoU of 0.5, or −1."""
     with contextlib.redirect_stdout(io.StringIO()):
         truth = coco_of([(corners, labels, labels * 0) for corners, labels in objects])
         boxes = coco_of([(row.boxes, row.labels, row.scores.double()) for row in detections])
@@ -65,13 +65,13 @@ def calibration_errors(p, is_matched):
 
 
 def share_missed(keep, matches, objects):
-    """The mean, over the images with objects, of the share of them that no kept box matches."""
+    """Return the share of an image's objects that no kept box matches, as a mean over the images with objects."""
     rows = zip(keep.split(list(map(len, matches))), matches, objects, strict=True)
     return mean(1 - (match[mask] >= 0).sum().item() / len(labels) for mask, match, (_, labels) in rows if len(labels))
 
 
 def edges_inside(inner, outer, matches, objects):
-    """For each image with matched objects, whether each of them has all four edges between the two boxes."""
+    """Yield, for each image with matched objects, whether each has all four edges between the two boxes."""
     counts = list(map(len, matches))
     for first, second, match, (corners, _) in zip(
         inner.split(counts), outer.split(counts), matches, objects, strict=True
@@ -107,7 +107,7 @@ def measure_split(model, columns, seed, settings):
 
 
 def missed_in_split(out, columns, seed, setting):
-    """`RiskRule` alone. The boxes that it keeps depend only on their ranking, so one wrapper serves for every split."""
+    """Return the share that `RiskRule` misses in one split. It uses only ranks, so all splits share a wrapper."""
     fitting, test = halves(len(out), seed)
     targets, matches, objects = columns
     keep = capsa_like.RiskRule(max_missed=setting).fit(out[fitting], [targets[row] for row in fitting])(out[test])
@@ -115,7 +115,7 @@ def missed_in_split(out, columns, seed, setting):
 
 
 def measure(model, images, targets, objects, n_splits, settings):
-    """`objects` are each image's corners in pixels and labels, and `settings` are those of `RiskRule`."""
+    """Average over splits, for each `max_missed` in `settings`. `objects` has each image's pixel corners and labels."""
     out = capsa_like.wrap(model, task="detection").fit(validation=(images, targets)).predict(images)
     matches = coco_matches(out, objects)
     n_different = (out.match(targets) != torch.cat(matches)).sum().item()

@@ -1,4 +1,4 @@
-"""Two detectors with labelled images: DETR on COCO, and a small CenterNet on scenes of MNIST digits."""
+"""Build two detectors with labelled images: DETR on COCO, and a small CenterNet on scenes of MNIST digits."""
 
 import json
 import re
@@ -29,7 +29,7 @@ STRIDE = 4
 
 
 def load_detr():
-    """DETR, with its timm backbone's weights in the same ResNet-50 from transformers, which needs no torchvision."""
+    """Load DETR, with its timm backbone's weights in transformers' ResNet-50, which needs no torchvision."""
     settings, _ = transformers.DetrConfig.get_config_dict(DETR)
     backbone = transformers.ResNetConfig(out_features=["stage4"])
     model = transformers.DetrForObjectDetection(transformers.DetrConfig(**settings, backbone_config=backbone))
@@ -47,7 +47,7 @@ def detr_processor():
 
 
 def read_coco(data, label2id):
-    """DETR's inputs, and their targets in its format: `class_labels`, and `boxes` as relative centres and sizes."""
+    """Return DETR's inputs and targets, which have `class_labels`, and `boxes` as relative centres and sizes."""
     processor, images, targets = detr_processor(), [], []
     for row in map(json.loads, (data / "coco" / "boxes.jsonl").read_text().splitlines()):
         image = Image.open(data / "coco" / row["image"]).convert("RGB")
@@ -59,7 +59,7 @@ def read_coco(data, label2id):
 
 
 class ReplayForObjectDetection(nn.Module):
-    """Returns a Hugging Face detector's cached outputs for one of `images`, which it knows by the sum of its pixels."""
+    """A stand-in for a Hugging Face detector that looks up an image's cached outputs by the sum of its pixels."""
 
     def __init__(self, model, images, path):
         super().__init__()
@@ -78,7 +78,7 @@ class ReplayForObjectDetection(nn.Module):
 
 
 def digit_scenes(path, n, seed):
-    """Noisy images of 48 to 80 pixels a side with 0 to 5 digits each, and their targets in torchvision's format."""
+    """Return noisy images of 48 to 80 pixels a side with 0 to 5 digits each, and targets in torchvision's format."""
     arrays, random = np.load(path), np.random.default_rng(seed)
     digits, classes = torch.tensor(arrays["x"]).reshape(-1, 1, 1, 28, 28) / 255, torch.tensor(arrays["y"]).long()
     images, targets = [], []
@@ -104,7 +104,7 @@ def padded(images):
 
 
 def centernet_layers():
-    """Maps (B, 1, H, W) to (B, 14, H / 4, W / 4): a logit for each digit, and the log distance to each edge."""
+    """Build layers from (B, 1, H, W) to (B, 14, H / 4, W / 4): the digits' logits, and log distances to the edges."""
     layers = []
     for inputs, outputs, stride, dilation in [(1, 16, 2, 1), (16, 32, 2, 1), (32, 48, 1, 1), (48, 48, 1, 2)]:
         layers += [nn.Conv2d(inputs, outputs, 3, stride, dilation, dilation), nn.BatchNorm2d(outputs), nn.ReLU()]
@@ -114,7 +114,7 @@ def centernet_layers():
 
 
 def centernet_loss(maps, targets):
-    """The focal loss of Zhou et al. (2019) on heat maps of the centres, and an L1 loss on the edges seen from them."""
+    """Return the focal loss of Zhou et al. (2019) on heat maps of the centres, plus an L1 loss on the edges."""
     image = torch.cat([torch.full_like(target["labels"], row) for row, target in enumerate(targets)])
     labels, boxes = (torch.cat([target[key] for target in targets]) for key in ("labels", "boxes"))
     low, high = (boxes / STRIDE).chunk(2, 1)
@@ -131,7 +131,7 @@ def centernet_loss(maps, targets):
 
 
 class CenterNet(nn.Module):
-    """Takes a list of images, and returns the `boxes`, `scores` and `labels` of each, as torchvision's detectors do."""
+    """A detector that returns `boxes`, `scores` and `labels` for each image in a list, as torchvision's do."""
 
     def __init__(self, layers):
         super().__init__()

@@ -1,4 +1,4 @@
-"""`task="embedding"` beside kNN on the same embeddings: the AUROC for classes that `fit` has not seen."""
+"""Compare `task="embedding"` with kNN on the same embeddings, by the AUROC for classes that `fit` has not seen."""
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,7 @@ def auroc(scores):
 
 
 def measured(name, model, sets, *, validation):
-    """kNN's score is the cosine distance to the k-th nearest training row. "embedding alone" has no early layers."""
+    """Return the AUROCs of novelty, with and without early layers, and of the cosine distance to the k-th neighbour."""
     wrapped = cl.wrap(model, task="embedding").fit(sets["train"], validation=sets["held out"] if validation else None)
     outs = {key: wrapped.predict(sets[key]) for key in ("test", "near")}
     train, alone = wrapped.predict(sets["train"]).prediction, wrapped
@@ -54,7 +54,7 @@ def requests(data, size=100):
 
 @torch.no_grad()
 def stored_embeddings(data, cache, out):
-    """All rows, embedded beforehand. It reads the features that trust.py has cached, if there are any."""
+    """Measure on all rows, embedded beforehand. Features that trust.py has cached are reused."""
 
     def embed_images():
         model = Pretrained(DINO, PIXELS)
@@ -75,7 +75,7 @@ def stored_embeddings(data, cache, out):
 
 @torch.no_grad()
 def whole_encoders(data, cache, out):
-    """The Hugging Face models on a part of the rows, so that their early layers count too."""
+    """Measure the whole Hugging Face models on a part of the rows, so that their early layers count too."""
     pixels = {
         key: (F.interpolate(x[:count], PIXELS, mode="bilinear") - 0.45) / 0.226
         for (key, x), count in zip(images(data).items(), (300, 100, 150, 150), strict=True)

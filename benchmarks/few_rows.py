@@ -1,4 +1,4 @@
-"""How many labelled rows a downloaded classifier needs, and how to split them between `validation` and a rule.
+"""Measure how many labelled rows a downloaded classifier needs, and how to split them between `validation` and a rule.
 
 The data folder needs NLTK's corpus product_reviews_1 (Hu and Liu, 2004). The model's last layer is wrapped on cached
 features, so novelty reads no early layer here.
@@ -22,7 +22,7 @@ SIZES, REPEATS = (25, 50, 100, 200, 400), 5
 
 
 def product_reviews(data):
-    """The sentences whose opinions, written as in `battery[+2]##sentence`, all have one sign. 1 is positive."""
+    """Return the sentences whose opinions, written as in `battery[+2]##sentence`, all have one sign. 1 is positive."""
     rows = {}
     for path in sorted((data / "product_reviews_1").glob("*.txt")):
         for line in path.read_text("latin-1").splitlines():
@@ -53,7 +53,7 @@ def texts(data, cache):
 
 
 def measure(head, x, y):
-    """Means over random splits, on the rows that are left after 400 for `validation` and 400 for a rule."""
+    """Return means over random splits, on the rows that are left after 400 for `validation` and 400 for a rule."""
     quality, answered = defaultdict(lambda: defaultdict(list)), defaultdict(lambda: defaultdict(list))
 
     def record(size, probabilities, labels):

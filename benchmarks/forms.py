@@ -1,4 +1,4 @@
-"""The rows of the compatibility benchmark: every model of the zoo, and a plain MLP under each form of data."""
+"""Define the rows of the compatibility benchmark: every model of the zoo, and an MLP under each form of data."""
 
 import sys
 from collections.abc import Callable
@@ -16,24 +16,24 @@ from zoo_models import Net  # noqa: E402
 
 
 def loader(make, rows, size=7, shuffle=False):
-    """A `DataLoader` whose batches are `make(indices)`."""
+    """Return a `DataLoader` whose batches are `make(indices)`."""
     return DataLoader(range(rows), size, shuffle=shuffle, collate_fn=make)
 
 
 @dataclass(frozen=True)
 class Row:
     build: Callable
-    """Gives a new `Case` with the training data in its plain form."""
+    """A function that returns a new `Case` with the training data in its plain form."""
     form: Callable | None = None
-    """From that case to the case and the data that a library is handed."""
+    """A function from the plain case to the case and the data that a library receives."""
     size: int = 7
 
     def problem(self):
-        """(case, data). `None` as the data lets each library batch the case's rows in its own way."""
+        """Return (case, data). `None` as the data lets each library batch the case's rows in its own way."""
         return self.form(self.build()) if self.form else (self.build(), None)
 
     def equivalents(self):
-        """Rows that hold the same information, so they must give the same posterior."""
+        """Return the rows that hold the same information as this one, and so must give the same posterior."""
         if self.form:
             return {"the plain form": replace(self, form=None)}
         same = {"other batch sizes": replace(self, size=4)}
@@ -62,7 +62,7 @@ def _targets(convert):
 
 
 def _enclosed(forward, inputs=lambda x: ((x,), {}), make=lambda x, y: (x, y)):
-    """The model inside `forward(net, ...)`, which takes `inputs(x)`."""
+    """Return a form that calls the model inside `forward(net, ...)`, which takes `inputs(x)`."""
 
     def form(case):
         model, data = Net(forward, inner=case.model).eval(), _batches(make)(case)[1]

@@ -1,4 +1,4 @@
-"""`wrap` and the rules beside their peers, on models and data that took no part in choosing the library's constants."""
+"""Compare `wrap` and the rules with their peers, on models and data that took no part in choosing our constants."""
 
 import re
 import warnings
@@ -29,7 +29,7 @@ NOVELTY, N_RULES = "wrap's novelty", 200
 
 
 def pooled(output, mask):
-    """A block's mean over its pixels, or over the tokens that are not padding."""
+    """Average a block's output over its pixels, or over the tokens that are not padding."""
     if output.dim() == 4:
         return output.mean((2, 3))
     if output.dim() == 2:
@@ -39,7 +39,7 @@ def pooled(output, mask):
 
 
 def layer_features(problem, pattern, batches):
-    """The last layer's inputs, and the pooled outputs of each block whose name matches the pattern."""
+    """Return the last layer's inputs, and the pooled outputs of each block whose name matches the pattern."""
     blocks = [module for name, module in problem.model.named_modules() if re.fullmatch(pattern, name)]
     outputs, last, by_batch = [], [], []
     hooks = [block.register_forward_hook(lambda _, inputs, output: outputs.append(output)) for block in blocks]
@@ -53,14 +53,14 @@ def layer_features(problem, pattern, batches):
 
 
 def guarantees(out, y, max_error):
-    """Conformal sets on random halves of the test rows, and abstention with all the test rows as the population."""
+    """Measure conformal sets on random halves of the test rows, and abstention with all of them as the population."""
     torch.manual_seed(0)
     wrong, runs = out.prediction.argmax(1) != y, []
     for _ in range(N_RULES):
         calibration, test = torch.randperm(len(y)).chunk(2)
         sets = cl.ConformalRule(0.9).fit(out[calibration], y[calibration])(out[test])
         drawn = torch.randint(len(y), (500,))
-        with warnings.catch_warnings(action="ignore", category=cl.CapsaWarning):  # of rules that answer nothing
+        with warnings.catch_warnings(action="ignore", category=cl.CapsaWarning):  # A rule may answer nothing.
             answered = cl.AbstentionRule(max_error).fit(out[drawn], y[drawn])(out)
         run = {
             "coverage": sets.gather(1, y[test, None]),
@@ -73,7 +73,7 @@ def guarantees(out, y, max_error):
 
 
 def measured(problem, pattern):
-    """Without training rows, `wrap` and the detectors are fitted on the held-out rows."""
+    """Measure one problem. Without training rows, `wrap` and the detectors are fitted on the held-out rows."""
     sets, head, y = evaluation_sets(problem), problem.head, labels(problem.test)
     train = [loader(problem.train)] if problem.train else []
     wrapped = cl.wrap(problem.model).fit(*train, validation=loader(problem.held_out))
@@ -117,7 +117,7 @@ def print_calibration(results):
 
 
 def detection_tables(results):
-    """For each measure, problem and detector: the mean over the problem's OOD sets or corruptions."""
+    """Return the mean over a problem's OOD sets or corruptions, for each measure, problem and detector."""
     tables = defaultdict(lambda: defaultdict(dict))
     for problem, row in results.items():
         for detector, aurocs in row["auroc"].items():
@@ -141,7 +141,7 @@ def print_detection(results):
 
 
 def plot_detection(results, path):
-    """Each detector on each problem. The peer with the best mean of near and far AUROC is marked."""
+    """Plot each detector on each problem, and mark the peer with the best mean of near and far AUROC."""
     tables, problems = detection_tables(results), list(results)
     peers = [name for name in results[problems[0]]["auroc"] if name != NOVELTY]
     best = max(peers, key=lambda name: float(detector_row(name, results.values())["mean"]))

@@ -1,4 +1,4 @@
-"""Models and data that took no part in choosing the library's constants."""
+"""Build models and data that took no part in choosing the library's constants."""
 
 import collections
 import functools
@@ -43,7 +43,7 @@ def shuffled(rows, seed):
 
 
 def fashion_sets(data, n_train):
-    """The first six classes of Fashion-MNIST. The other four are near OOD."""
+    """Return sets of the first six classes of Fashion-MNIST. The other four are near OOD."""
     images = load(data / "fashion_test.npz")
     known, _, near = holding_out(images, images, 6)
     grey = F.interpolate(cifar(data, "test", N_OOD)[0].mean(1, keepdim=True), 28, mode="bilinear")
@@ -69,7 +69,7 @@ def vit_on_fashion(data, cache, seed):
 
 
 class ResNet(Pretrained):
-    """ResNet-18's features of grey or colour images."""
+    """A ResNet-18 that returns the features of grey or colour images."""
 
     def __init__(self):
         super().__init__(RESNET, CROP_PIXELS)
@@ -89,7 +89,7 @@ def resnet_on_fashion(data, cache, seed):
 
 
 def coco_crops(data, photos):
-    """The objects in these photos, as square images. Those outside the groups have the label `len(COCO_GROUPS)`."""
+    """Crop the photos' objects to square images. Those outside the groups have the label `len(COCO_GROUPS)`."""
     group_of = {name: label for label, names in enumerate(COCO_GROUPS) for name in names.split(",")}
     crops, labels = [], []
     for photo in photos:
@@ -104,9 +104,9 @@ def clipped(box, image):
 
 
 def resnet_on_coco(data, cache, seed):
-    """The photos are split, so no two sets share one."""
+    """Build a classifier of COCO objects. The split is by photo, so no two sets share one."""
     photos = shuffled([json.loads(line) for line in (data / "coco" / "boxes.jsonl").read_text().splitlines()], seed)
-    train, held_out, test = (coco_crops(data, some) for some in (photos[:52], photos[52:84], photos[84:]))
+    train, held_out, test = (coco_crops(data, subset) for subset in (photos[:52], photos[52:84], photos[84:]))
     train, test, near = holding_out(train, test, len(COCO_GROUPS))
     held_out = holding_out(held_out, held_out, len(COCO_GROUPS))[0]
     far = {"MNIST": "mnist_test.npz", "Fashion-MNIST": "fashion_test.npz"}
@@ -116,7 +116,7 @@ def resnet_on_coco(data, cache, seed):
 
 
 def far_texts(data):
-    """Requests to an assistant, and captions of photos."""
+    """Return far OOD texts: requests to an assistant, and captions of photos."""
     texts = {
         "CLINC150": [row[0] for row in table(data / "clinc150_test.tsv")],
         "SNLI": [row[1] for row in table(data / "snli_dev.tsv")],
@@ -125,7 +125,7 @@ def far_texts(data):
 
 
 def reuters_headlines(data):
-    """The topic of each distinct headline, for the articles that have one topic."""
+    """Return the topic of each distinct headline, for the articles that have one topic."""
     folder, topics = data / "reuters", {}
     for file, *names in map(str.split, (folder / "cats.txt").read_text().splitlines()):
         if len(names) == 1:
@@ -135,7 +135,7 @@ def reuters_headlines(data):
 
 
 def e5_on_reuters(data, cache, seed):
-    """The eight commonest topics, in their natural shares. The other topics are near OOD."""
+    """Build a classifier of the eight commonest topics, in their natural shares. The other topics are near OOD."""
     rows = shuffled(list(reuters_headlines(data).items()), seed)
     topics = [topic for topic, _ in collections.Counter(topic for _, topic in rows).most_common(8)]
     known = [(text, topics.index(topic)) for text, topic in rows if topic in topics]
@@ -145,14 +145,14 @@ def e5_on_reuters(data, cache, seed):
     def batched(rows):
         return text_batches(tokenizer, [(f"query: {text}", label) for text, label in rows])  # as e5's card asks
 
-    sets = [batched(some) for some in (known[:1500], known[1500:2000], known[2000:3000], near)]
+    sets = [batched(subset) for subset in (known[:1500], known[1500:2000], known[2000:3000], near)]
     model = Sentences(nn.Identity(), unit=True, name=E5).eval().requires_grad_(False)
     model.head = linear_head(model, sets[0], cache, f"e5_{seed}", seed, epochs=300, lr=1e-2)
     return Problem(model, model.head, *sets, {name: batched(rows) for name, rows in far_texts(data).items()}, {})
 
 
 def review_sentences(data):
-    """The signs of the opinions in each distinct sentence of at most 25 words."""
+    """Return the signs of the opinions in each distinct sentence of at most 25 words."""
     signs = {}
     for path in sorted(data.glob("product_reviews_[12]/*.txt")):
         if path.stem.lower() == "readme":
@@ -165,7 +165,7 @@ def review_sentences(data):
 
 
 def distilbert_on_reviews(data, cache, seed):
-    """The classifier is used as it is, with no training rows. Sentences that hold no opinion are near OOD."""
+    """Load a sentiment classifier, which has no training rows. Sentences that hold no opinion are near OOD."""
     rows = shuffled(list(review_sentences(data).items()), seed)
     known = [(text, int("+" in signs)) for text, signs in rows if len(signs) == 1]
     near = [(text, 0) for text, signs in rows if not signs][:N_OOD]
@@ -181,9 +181,9 @@ def r_table(data, name):
 
 
 def mlp_on_leaves(data, cache, seed):
-    """The numeric measurements of leaves. Of the 32 species, the last eight by name are near OOD."""
+    """Train an MLP on measurements of leaves. Of the 32 species, the last eight by name are near OOD."""
     frame = r_table(data, "modeldata/leaf_id_flavia").sample(frac=1, random_state=seed)
-    numbers = frame.select_dtypes("number").drop(columns="outlying_contour")  # which is constant
+    numbers = frame.select_dtypes("number").drop(columns="outlying_contour")  # That column is constant.
     x = torch.tensor(numbers.to_numpy("float32"))
     y = torch.tensor(pd.factorize(frame["species"], sort=True)[0])
     reference = x[y < 24][:600]

@@ -1,4 +1,4 @@
-"""LeNet-5 on 6,000 MNIST images, with Fashion-MNIST as the unfamiliar set."""
+"""Measure the wrappers on LeNet-5 with 6,000 MNIST images, and Fashion-MNIST as the out-of-distribution set."""
 
 import time
 from statistics import mean, median
@@ -37,7 +37,7 @@ def load(path, rows=None):
 
 @torch.no_grad()
 def passes(wrapped, model, x, repeats=200):
-    """The median ratio of a call's time to that of the bare pass which follows it."""
+    """Return the median ratio of a call's time to that of the bare pass which follows it."""
     ratios = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -52,23 +52,23 @@ def scores(logits, y):
     return {"accuracy": (logits.argmax(1) == y).float().mean().item(), "nll": F.cross_entropy(logits, y).item()}
 
 
-def auroc(familiar, unfamiliar):
-    return roc_auc_score([0] * len(familiar) + [1] * len(unfamiliar), torch.cat([familiar, unfamiliar]))
+def auroc(in_scores, ood_scores):
+    return roc_auc_score([0] * len(in_scores) + [1] * len(ood_scores), torch.cat([in_scores, ood_scores]))
 
 
 def measure(data, cache, seed):
     loader = DataLoader(TensorDataset(*load(data / "mnist_train.npz", 6000)), batch_size=32, shuffle=True)
-    (x, y), (strange, _) = load(data / "mnist_test.npz"), load(data / "fashion_test.npz")
+    (x, y), (ood, _) = load(data / "mnist_test.npz"), load(data / "fashion_test.npz")
     recipe = {"seed": seed, "epochs": 10, "lr": 1e-3, "weight_decay": 1e-4}
     model = trained(lenet, loader, F.cross_entropy, **recipe, cache=cache / f"lenet_{seed}.pt")
     with torch.no_grad():
-        entropies = [torch.distributions.Categorical(logits=model(rows)).entropy() for rows in (x, strange)]
+        entropies = [torch.distributions.Categorical(logits=model(rows)).entropy() for rows in (x, ood)]
         results = {"bare model": scores(model(x), y) | {"auroc_total": auroc(*entropies)}}
     for name, wrapper in WRAPPERS.items():
         start = time.perf_counter()
         wrapped = wrapper(model, seed=seed).fit(loader)
         seconds = time.perf_counter() - start
-        known, unknown = wrapped.predict(x), wrapped.predict(strange)
+        known, unknown = wrapped.predict(x), wrapped.predict(ood)
         results[name] = scores(known.logits, y) | {
             "auroc_epistemic": auroc(known.epistemic, unknown.epistemic),
             "auroc_total": auroc(known.total, unknown.total),

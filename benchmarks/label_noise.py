@@ -1,4 +1,4 @@
-"""Which simple ranking finds wrong labels best, for classifiers that were trained on a pretrained model's features."""
+"""Compare simple rankings at finding wrong labels, for classifiers trained on a pretrained model's features."""
 
 import functools
 
@@ -21,7 +21,7 @@ def image_features(name, pixels, data, cache):
 
 
 def text_features(data, cache):
-    """The rows of the first 30 intents. Attribution takes minutes on all 150."""
+    """Return the features and labels of the first 30 intents. Attribution takes minutes on all 150."""
     train, trunk = clinc_sets(data)[0], Sentences(nn.Identity(), unit=True).eval()
     features = cached(cache / "trust_minilm_features.pt", lambda: torch.cat([trunk(*inputs) for inputs, _ in train]))
     labels = torch.cat([y for _, y in train])
@@ -40,7 +40,7 @@ def train_classifier(x, y, *, widths, epochs, lr):
 
 
 def wrong_labels(x, y, kind):
-    """For each row, a random other class, or the other class whose mean is nearest."""
+    """Return a wrong label for each row: a random other class, or the other class whose mean is nearest."""
     classes = int(y.max()) + 1
     if kind == "random":
         return (y + torch.randint(1, classes, y.shape)) % classes
@@ -49,7 +49,7 @@ def wrong_labels(x, y, kind):
 
 
 def suspicion(x, y, validation, train):
-    """Each recipe's score for every row. A wrong label should score high."""
+    """Return each method's score for every row. A wrong label should score high."""
     model, rows = train(x, y), torch.arange(len(y))
     out_of_fold = torch.empty(len(y))
     for fold in range(FOLDS):
@@ -65,7 +65,7 @@ def suspicion(x, y, validation, train):
 
 
 def precisions(features, labels, kind, train):
-    """The share of wrong labels among as many top rows as there are wrong labels. Validation labels are noisy too."""
+    """Return each ranking's precision at k, the number of wrong labels. The validation labels are noisy too."""
     torch.manual_seed(0)
     rows = torch.randperm(len(labels))[:ROWS]
     x, y = features[rows], labels[rows]

@@ -1,4 +1,4 @@
-"""Under each loss: the variance that the wrappers claim, over that of models retrained on new data."""
+"""Compare the wrappers' variance under each loss with that of models retrained on new data."""
 
 import warnings
 from collections import defaultdict
@@ -59,14 +59,16 @@ def ratios(body, width, targets, outputs, options):
     fits = [trained(body, width, outputs, targets, options["loss"]) for _ in range(RETRAININGS)]
     truth, claimed = torch.stack([model(new).detach() for model, _, _ in fits]).var(0), defaultdict(list)
     for name, wrapper in {"Laplace": LaplaceWrapper, "bootstrap": BootstrapWrapper}.items():
-        for label, own in {name: options, f"{name}, no `loss`": {}}.items():
+        for label, wrapper_options in {name: options, f"{name}, no `loss`": {}}.items():
             for model, x, y in fits[:WRAPPED]:
                 try:
-                    claimed[label].append(wrapper(model, **own).fit(x, y, progress=False).sample(new).var(0))
+                    claimed[label].append(
+                        wrapper(model, **wrapper_options).fit(x, y, progress=False).sample(new).var(0)
+                    )
                 except CapsaError:
                     claimed[label].append(torch.full_like(truth, torch.nan))
-    found = {label: (torch.stack(each).mean(0) / truth).median() for label, each in claimed.items()}
-    return {label: "refused" if ratio.isnan() else f"{ratio:.2f}" for label, ratio in found.items()}
+    medians = {label: (torch.stack(variances).mean(0) / truth).median() for label, variances in claimed.items()}
+    return {label: "refused" if ratio.isnan() else f"{ratio:.2f}" for label, ratio in medians.items()}
 
 
 def main():

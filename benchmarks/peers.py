@@ -1,4 +1,4 @@
-"""How each library is called, under each of its sensible settings. The first setting is the nearest to its default.
+"""Call each library under each of its sensible settings. The first setting is the nearest to its default.
 
 A Laplace setting is a function `(row, prior) -> covariance` on the case's new rows, and a dropout setting is
 `(case, count) -> draws`. BackPACK and curvlinops give a curvature and stop there, so the reference Jacobian turns it
@@ -34,7 +34,7 @@ def our_dropout(case, count):
 
 
 class Adapter(nn.Module):
-    """The model as the peers want it: one tensor or dict in, and one tensor out with its classes on `class_dim`.
+    """The model as the peers need it, with one tensor or dict in, and one tensor out with classes on `class_dim`.
 
     With `whiten`, a heteroscedastic model returns mean / std, whose squared error has the right curvature.
     """
@@ -68,7 +68,7 @@ def _joined(args, kwargs):
 
 
 def _pairs(case, rows):
-    """(input, targets) for the adapter, with labels shifted and a single output as a column."""
+    """Return (input, targets) for the adapter, with labels shifted and a single output as a column."""
     targets = case.targets[rows]
     if case.shifted:
         targets = torch.cat([targets[:, 1:], torch.full_like(targets[:, :1], -100)], 1)
@@ -78,7 +78,7 @@ def _pairs(case, rows):
 
 
 def _loss(case):
-    """The summed loss, and the factor that makes it the negative log likelihood."""
+    """Return the summed loss, and the factor that makes it the negative log likelihood."""
     if case.task == "classification":
         return nn.CrossEntropyLoss(reduction="sum"), 1
     if case.task in ("binary", "multilabel"):
@@ -87,7 +87,7 @@ def _loss(case):
 
 
 def _covariance(row, curvature, prior, names=None):
-    """J (H + δI)⁻¹ Jᵀ in the named parameters."""
+    """Return the covariance J (H + δI)⁻¹ Jᵀ over the named parameters."""
     case = row.problem()[0]
     j = linearise(case, names or "all", case.new_args, case.new_kwargs).jacobian
     return (
@@ -147,7 +147,7 @@ def _name_in(model, module):
 
 
 def backpack(structure):
-    """KFLR is BackPACK's KFAC with the exact loss Hessian. Factors belong to one batch, so all rows go in as one."""
+    """Return BackPACK's settings. KFLR is its KFAC with the exact loss Hessian, and needs all rows in one batch."""
 
     def covariance(adapt, convert, row, prior):
         from backpack import backpack, extend, extensions
@@ -213,7 +213,7 @@ def curvlinops(structure):
 
 @contextlib.contextmanager
 def _unfused():
-    """Turns off torch's fused attention and recurrent kernels, which lack forward derivatives or skip dropout."""
+    """Turn off torch's fused attention and recurrent kernels, which lack forward derivatives or skip dropout."""
     fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

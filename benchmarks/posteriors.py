@@ -1,4 +1,4 @@
-"""Linear models whose weights come from a known prior, with the `epistemic` of their exact posterior."""
+"""Build linear models whose weights come from a known prior, with the `epistemic` of their exact posterior."""
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ MODELS = {
 
 
 def loss(task, outputs, y):
-    """Summed over rows, for outputs (..., N, C)."""
+    """Return the negative log likelihood of outputs (..., N, C), summed over rows."""
     if task == "classification":
         return -(outputs.log_softmax(-1) * F.one_hot(y, outputs.shape[-1])).sum((-2, -1))
     return ((outputs - y).square() / 2 if task == "regression" else F.softplus(outputs) - y * outputs).sum((-2, -1))
@@ -25,7 +25,7 @@ def loss(task, outputs, y):
 
 @torch.enable_grad()
 def exact_problem(name, rows, seed=0):
-    """The posterior's mode as a model, its training rows, new inputs, and their exact `epistemic`."""
+    """Return the posterior's mode as a model, its training rows, new inputs, and their exact `epistemic`."""
     task, features, outputs, std = MODELS[name]
     torch.manual_seed(seed)
     x, new = (F.pad(torch.randn(count, features), (0, 1), value=1.0) for count in (rows, 500))
@@ -49,8 +49,8 @@ def exact_problem(name, rows, seed=0):
 
 
 def hamiltonian_draws(energy, size, chains=20, rounds=40, step=0.3):
-    """Hamiltonian Monte Carlo, for a density that is close to the standard normal. The first ten rounds are dropped."""
-    slope, position, kept = torch.func.grad(lambda points: energy(points).sum()), torch.randn(chains, size), []
+    """Sample a nearly standard normal density by Hamiltonian Monte Carlo, and drop the first ten rounds."""
+    slope, position, draws = torch.func.grad(lambda points: energy(points).sum()), torch.randn(chains, size), []
     for _ in range(rounds):
         momentum = torch.randn_like(position)
         point, moving = position, momentum
@@ -60,5 +60,5 @@ def hamiltonian_draws(energy, size, chains=20, rounds=40, step=0.3):
             point = point + step / 2 * moving
         rise = energy(point) - energy(position) + (moving.square() - momentum.square()).sum(1) / 2
         position = torch.where((torch.rand(chains).log() < -rise)[:, None], point, position)
-        kept.append(position)
-    return torch.cat(kept[10:])
+        draws.append(position)
+    return torch.cat(draws[10:])

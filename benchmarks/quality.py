@@ -1,4 +1,4 @@
-"""How good each wrapper's uncertainty is on real data. docs/benchmarks.md gives the method and the data layout."""
+"""Measure each wrapper's uncertainty on real data. docs/benchmarks/index.md gives the layout of the data."""
 
 import images
 import regression

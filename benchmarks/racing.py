@@ -1,4 +1,4 @@
-"""Time and peak memory of several functions that do one job, in turns, so that a noisy machine slows them alike."""
+"""Measure the time and peak memory of several functions in turns, so that a noisy machine slows them alike."""
 
 import ctypes
 import gc
@@ -21,7 +21,7 @@ def seconds(function, device):
 
 
 def with_peak(function, device):
-    """Its result, and the most MiB that it added: to the device, or to the resident memory of a Linux process."""
+    """Return the function's result, and the peak MiB that it added to the device or to a Linux process's memory."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -38,7 +38,7 @@ def _peak():
 
 
 def race(runners, device, check=None, *, duration=5.0, rounds=3):
-    """For each name: its median seconds, the median of its time over the first one's in the same round, and its MiB.
+    """Return each runner's median seconds, median time relative to the first runner in a round, and peak MiB.
 
     The first round warms up and measures memory. `check` gets its results by name, and raises if they disagree.
     """

@@ -1,4 +1,4 @@
-"""`wrap` on data as people have it: a skewed class mix, near-copies among the validation rows, and a table's faults."""
+"""Measure `wrap` on a skewed class mix, on near-copies among the validation rows, and on corrupted table columns."""
 
 import pandas
 import torch
@@ -16,7 +16,7 @@ VIEWS = 8
 
 
 def heads(data, cache):
-    """Each classifier with its last layer's features, on which calibration does what it would on the whole model."""
+    """Yield each classifier with its last layer's features, on which calibration acts as on the whole model."""
     for number, (name, (make, _)) in enumerate(PROBLEMS.items()):
         problem = make(data, cache, 0)
         sets = {"train": problem.train, "held out": problem.held_out, "test": problem.test}
@@ -25,15 +25,15 @@ def heads(data, cache):
 
 
 def thinned(rows, shares, source):
-    """Each row is kept with its class's share as the chance."""
+    """Keep each row with its class's share as the probability."""
     kept = torch.rand(len(rows[1]), generator=source) < shares[rows[1]]
     return rows[0][kept], rows[1][kept]
 
 
 @torch.no_grad()
 def class_mix(data, cache, out):
-    """The commonest class is kept whole, and the others fall evenly in log to a twentieth, in three random orders."""
-    found = {}
+    """Measure the NLL when the classes' shares fall geometrically from one to a twentieth, in three random orders."""
+    results = {}
     for _, name, problem, sets in heads(data, cache):
         runs, head = [], problem.head
         for seed in range(3):
@@ -44,13 +44,13 @@ def class_mix(data, cache, out):
             peer = F.cross_entropy(temperature_and_biases(head(validation[0]), validation[1])(head(x)), y)
             nll = {"bare": F.cross_entropy(head(x), y), "wrap": F.cross_entropy(wrapped(x).logits, y)}
             runs.append({"method": wrapped.method_} | {key: float(value / peer) for key, value in nll.items()})
-        found[name] = averaged(runs) | {"worst": max(run["wrap"] for run in runs)}
-    print_table([{"NLL ÷ the peer's": name} | formatted(row) for name, row in found.items()])
-    return found
+        results[name] = averaged(runs) | {"worst": max(run["wrap"] for run in runs)}
+    print_table([{"NLL ÷ the peer's": name} | formatted(row) for name, row in results.items()])
+    return results
 
 
 def jittered_features(problem, batches):
-    """Each pixel, or each token's embedding, gets noise of 3% of the batch's deviation, and a gain of about 3%."""
+    """Return the features after the pixels or token embeddings get 3% relative noise and a gain of about 3%."""
 
     def jitter(values):
         gain = 1 + 0.03 * torch.randn(len(values), *[1] * (values.ndim - 1))
@@ -64,22 +64,25 @@ def jittered_features(problem, batches):
 
 @torch.no_grad()
 def views(data, cache, out):
-    """About 500 validation rows, as one view each and as eight in a shuffled order."""
-    found = {}
+    """Compare about 500 validation rows in one view each with the same rows in eight shuffled views."""
+    results = {}
     for number, name, problem, sets in heads(data, cache):
         torch.manual_seed(0)
         batches = problem.held_out[:: len(problem.held_out) // 5]
         make = lambda: [jittered_features(problem, batches) for _ in range(VIEWS)]  # noqa: B023, E731
-        each, (x, y) = cached(cache / f"real_data_views_{number}.pt", make), sets["test"]
-        order = torch.randperm(VIEWS * len(each[0]))
-        one, many = (each[0], labels(batches)), (torch.cat(each)[order], labels(batches).repeat(VIEWS)[order])
-        found[name] = {}
-        for given, training in {"with training data": sets["train"], "alone": None}.items():
+        view_features, (x, y) = cached(cache / f"real_data_views_{number}.pt", make), sets["test"]
+        order = torch.randperm(VIEWS * len(view_features[0]))
+        one, many = (
+            (view_features[0], labels(batches)),
+            (torch.cat(view_features)[order], labels(batches).repeat(VIEWS)[order]),
+        )
+        results[name] = {}
+        for setting, training in {"with training data": sets["train"], "alone": None}.items():
             single, copied = (cl.wrap(problem.head).fit(training, validation=rows)(x) for rows in (one, many))
             ratio = F.cross_entropy(copied.logits, y) / F.cross_entropy(single.logits, y)
-            found[name] |= {f"NLL, {given}": float(ratio), f"above 3, {given}": flagged(copied)}
-    print_table([{"eight views ÷ one": name} | formatted(row) for name, row in found.items()])
-    return found
+            results[name] |= {f"NLL, {setting}": float(ratio), f"above 3, {setting}": flagged(copied)}
+    print_table([{"eight views ÷ one": name} | formatted(row) for name, row in results.items()])
+    return results
 
 
 class TableModel(nn.Module):
@@ -97,7 +100,7 @@ class TableModel(nn.Module):
 
 @torch.no_grad()
 def table(data, cache, out):
-    """The share of Adult's test rows that are above 3 when one column is damaged: the least over columns and seeds."""
+    """Measure the least share of Adult's test rows with novelty above 3, over corrupted columns and seeds."""
     frame = pandas.read_csv(data / "tables" / "adult.csv")
     y = torch.tensor(frame.pop("income").eq(">50K").to_numpy()).long()
     numbers, ids = frame.select_dtypes("number"), frame.select_dtypes(exclude="number").fillna("?")
@@ -121,9 +124,9 @@ def table(data, cache, out):
         runs.append({"sound": flagged(wrapped(rows))})
         for name, values in damage.items():
             runs[-1][name] = min(flagged(wrapped(with_column(rows, *change))) for change in values.items())
-    found = {name: (max if name == "sound" else min)(run[name] for run in runs) for name in runs[0]}
-    print_table([formatted(found)])
-    return found
+    results = {name: (max if name == "sound" else min)(run[name] for run in runs) for name in runs[0]}
+    print_table([formatted(results)])
+    return results
 
 
 def with_column(rows, column, values):

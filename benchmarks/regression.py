@@ -1,4 +1,4 @@
-"""Interval coverage on six UCI sets, and `epistemic` on a 1-D problem with a gap in its data."""
+"""Measure interval coverage on six UCI sets, and `epistemic` on a 1-D problem with a gap in its data."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ STEPS, LR, BATCH = 1500, 5e-3, 64
 
 
 class Regressor(nn.Module):
-    """Takes raw inputs and predicts in the target's own units, so the wrappers see nothing scaled."""
+    """An MLP that takes raw inputs and predicts in the target's units, so the wrappers see nothing scaled."""
 
     def __init__(self, x, y, dropout):
         super().__init__()
@@ -45,14 +45,14 @@ def trained_regressor(x, y, seed, cache, dropout):
 
 
 def split(table, seed):
-    """Training, validation and test rows, each as (x, y)."""
+    """Split a table into training, validation and test rows, each as (x, y)."""
     shuffled = table[torch.randperm(len(table), generator=torch.Generator().manual_seed(seed))]
     parts = shuffled.tensor_split([int(0.7 * len(table)), int(0.85 * len(table))])
     return [(part[:, :-1], part[:, -1]) for part in parts]
 
 
 def fit_all(x, y, validation, seed, cache, dropout):
-    """The model, and each wrapper with whether it warned. Ensemble members get the model's own schedule."""
+    """Return the model, and each fitted wrapper with whether it warned. Ensemble members get the model's schedule."""
     model = trained_regressor(x, y, seed, cache, dropout)
     fitted = {}
     for name, wrapper in WRAPPERS.items():
@@ -74,7 +74,7 @@ def interval_scores(prediction, variance, y):
 
 @torch.no_grad()
 def bare_scores(model, validation, test):
-    """The model with one variance for all rows: its mean squared validation error."""
+    """Score the bare model, with its mean squared validation error as the variance of every row."""
     return interval_scores(model(test[0]), F.mse_loss(model(validation[0]), validation[1]), test[1])
 
 
@@ -124,8 +124,8 @@ def run_gap(data, cache, out):
     print("Mean epistemic in a region ÷ its mean on the data: median and range over five seeds.\n")
     print_table(
         [
-            {"wrapper": name} | {r: f"{np.median(v):.1f} ({min(v):.1f} to {max(v):.1f})" for r, v in own.items()}
-            for name, own in ratios.items()
+            {"wrapper": name} | {r: f"{np.median(v):.1f} ({min(v):.1f} to {max(v):.1f})" for r, v in by_region.items()}
+            for name, by_region in ratios.items()
         ]
     )
     return ratios

@@ -1,4 +1,4 @@
-"""Networks on the six UCI sets, from undertrained to interpolating."""
+"""Train networks on the six UCI sets, from undertrained to interpolating."""
 
 import math
 
@@ -19,14 +19,14 @@ REGIMES = {
 
 
 def regressors(data, cache, seed=0):
-    """(set, regime, model, training rows, test rows), standardised. Models are kept in `cache`."""
+    """Yield (set, regime, model, training rows, test rows), with standardised rows. Models are cached in `cache`."""
     for name in SETS:
         table = torch.from_numpy(np.loadtxt(data / "uci" / f"{name}.csv", delimiter=",", dtype=np.float32))
         table = table[torch.randperm(len(table), generator=torch.Generator().manual_seed(seed))]
         for regime, (most, width, steps, batch, lr) in REGIMES.items():
             rows = min(most, int(0.7 * len(table)))
-            own = (table - table[:rows].mean(0)) / table[:rows].std(0)
-            train, test = ((part[:, :-1], part[:, -1:]) for part in (own[:rows], own[rows:]))
+            standardised = (table - table[:rows].mean(0)) / table[:rows].std(0)
+            train, test = ((part[:, :-1], part[:, -1:]) for part in (standardised[:rows], standardised[rows:]))
             model = trained(
                 lambda inputs=table.shape[1] - 1, width=width: mlp(inputs, width, width, 1),
                 Shuffled(train, batch),

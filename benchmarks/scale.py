@@ -1,6 +1,6 @@
-"""Peak memory and time on a wide head, on pretrained models, and on ten times the rows. Each case has its own process.
+"""Measure peak memory and time on a wide head, pretrained models and ten times the rows, in a process for each case.
 
-The data is random, which changes neither. The pretrained models need `transformers`, and are downloaded by name.
+The data is random, which affects neither. The pretrained models need `transformers`, and are downloaded by name.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def timed(function):
 
 
 def measure(wrapped, data, call):
-    """Seconds for `fit`, unless there is no data, and for one call."""
+    """Return the seconds for `fit`, unless there is no data, and for one call."""
     fit = None if data is None else timed(lambda: wrapped.fit(data, progress=False))[1]
     out, seconds = timed(lambda: call(wrapped))
     if not (out.total.isfinite().all() and out.epistemic.mean() > 0):
@@ -67,7 +67,7 @@ def pretrained(name, wrapper):
 
 
 class Stream:
-    """Batches that are made as they are read, and are the same in every pass."""
+    """An iterable of batches that are generated as they are read, and are the same in every pass."""
 
     def __init__(self, model, rows):
         self.model, self.rows = model, rows
@@ -87,8 +87,8 @@ def stream(layers, rows):
     )
 
 
-class Made(Dataset):
-    """Examples that are made as they are read, so that the data takes no memory."""
+class GeneratedExamples(Dataset):
+    """A data set whose examples are generated as they are read, so that it takes no memory."""
 
     def __init__(self, model, rows):
         self.model, self.rows = model, rows
@@ -105,8 +105,8 @@ class Made(Dataset):
 
 def bootstrap(options, rows):
     model = nn.Sequential(nn.Linear(784, 84), nn.ReLU(), nn.Linear(84, 10))
-    model[2].weight.data *= 20  # as confident as a trained classifier
-    x, data = torch.randn(32, 784), DataLoader(Made(model, rows), 250, collate_fn=lambda batch: batch)
+    model[2].weight.data *= 20  # This makes it as confident as a trained classifier.
+    x, data = torch.randn(32, 784), DataLoader(GeneratedExamples(model, rows), 250, collate_fn=lambda batch: batch)
     return measure(BootstrapWrapper(model, **options), data, lambda wrapped: wrapped(x))
 
 

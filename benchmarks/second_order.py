@@ -1,4 +1,4 @@
-"""The error of Laplace's second-order formula, and of 100 draws, against 2,000 draws, on clean and corrupted inputs."""
+"""Compare Laplace's second-order formula, and 100 draws, with 2,000 draws on clean and corrupted inputs."""
 
 import torch
 from classifiers import cached
@@ -10,18 +10,18 @@ from trust_problems import PROBLEMS, blurred
 from capsa_like import LaplaceWrapper
 
 ROWS = 200
-NEGLIGIBLE = 1e-9  # nats, since a very confident row can have an `epistemic` of 0
+NEGLIGIBLE = 1e-9  # These nats avoid 0 / 0, as a very confident row can have an `epistemic` of 0.
 
 
 def errors(model, data, sets, **options):
-    """For each set, the median and 95th percentile of the relative error in `epistemic`, by default and by draws."""
+    """Return each set's median and 95th percentile of the relative error in `epistemic`, by default and by draws."""
     wrapped = LaplaceWrapper(model, **options).fit(*data)
     drawn, exact = (LaplaceWrapper(model, link="mc", n_samples=count, **options) for count in (100, 2000))
     for other in (drawn, exact):
         other.load_state_dict(wrapped.state_dict())
     rows = []
     for name, x in sets.items():
-        default, few, many = (each(x).epistemic.flatten() for each in (wrapped, drawn, exact))
+        default, few, many = (wrapper(x).epistemic.flatten() for wrapper in (wrapped, drawn, exact))
         row = {"inputs": name, "split": "draws" if default.equal(few) else "formula"}
         for label, values in (("default", default), ("100 draws", few)):
             error = (values - many).abs() / (many + NEGLIGIBLE)
@@ -30,37 +30,37 @@ def errors(model, data, sets, **options):
     return rows
 
 
-def show(found):
-    print_table([{"model": name} | row for name, rows in found.items() for row in rows])
-    return found
+def show(results):
+    print_table([{"model": name} | row for name, rows in results.items() for row in rows])
+    return results
 
 
 @torch.no_grad()
 def pixels(data, cache, out):
-    found = {}
+    results = {}
     for classes in (2, 4, 21):
         torch.manual_seed(0)
         model, x, y = segmenter(classes, "cpu")
         new = torch.randn(1, 3, 32, 32)
         sets = {"clean": new, "blurred": blurred(new), "× 10": 10 * new, "× 255": 255 * new}
-        found[f"U-Net, {classes} classes"] = errors(model, (x, y), sets, class_dim=1)
-    return show(found)
+        results[f"U-Net, {classes} classes"] = errors(model, (x, y), sets, class_dim=1)
+    return show(results)
 
 
 @torch.no_grad()
 def classifiers(data, cache, out):
-    """Laplace runs on the features of `trust.py`'s models, which gives what the whole model would."""
-    found = {}
+    """Measure the errors on the features of `trust.py`'s models, where Laplace acts as on the whole model."""
+    results = {}
     for number, (name, (make, _)) in enumerate(PROBLEMS.items()):
         problem = make(data, cache, 0)
-        sets = {"test": problem.test, "near": problem.near, **problem.far, **problem.accidents}
+        sets = {"test": problem.test, "near": problem.near, **problem.far, **problem.corrupted}
         sets |= {"train": problem.train, "held out": problem.held_out}
         features = cached(cache / f"trust_sets_{number}_0.pt", lambda p=problem, s=sets: features_of(p, s))
-        label, shifts = ("corrupted", problem.accidents) if problem.accidents else ("other text", problem.far)
+        label, shifts = ("corrupted", problem.corrupted) if problem.corrupted else ("other text", problem.far)
         shifted = torch.cat([features[key][: ROWS // len(shifts)] for key in shifts])
         new = {"clean": features["test"][:ROWS], label: shifted}
-        found[name] = errors(problem.head, (features["train"], labels(problem.train)), new)
-    return show(found)
+        results[name] = errors(problem.head, (features["train"], labels(problem.train)), new)
+    return show(results)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Resident memory over 10,000 calls from four threads, on batches of changing size. It needs Linux."""
+"""Measure resident memory over 10,000 calls from four threads, on batches of changing size. This needs Linux."""
 
 import resource
 from concurrent.futures import ThreadPoolExecutor

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a command line, a training loop, a cache of trained models, and the four wrappers."""
+"""The benchmarks share this command line, training loop, cache of trained models, and four wrappers."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ WRAPPERS = {
 
 @torch.enable_grad()
 def trained(build, loader, loss, *, seed, epochs, lr, cache: Path, weight_decay=0.0):
-    """A model from `build()`, trained with Adam unless `cache` already holds its weights."""
+    """Return a model from `build()`, trained with Adam unless `cache` already holds its weights."""
     torch.manual_seed(seed)
     model = build()
     if cache.exists():
@@ -36,7 +36,7 @@ def trained(build, loader, loss, *, seed, epochs, lr, cache: Path, weight_decay=
 
 
 def print_table(rows):
-    """Dicts with the same keys, as a Markdown table."""
+    """Print dicts with the same keys as a Markdown table."""
     print("| " + " | ".join(rows[0]) + " |\n|" + "---|" * len(rows[0]))
     for row in rows:
         print("| " + " | ".join(map(str, row.values())) + " |")
@@ -44,14 +44,14 @@ def print_table(rows):
 
 
 def run_parts(description, parts):
-    """A benchmark's command line. Each part takes the data folder, the cache of models and the output folder."""
+    """Run the parts that the command line names. Each takes the data folder, the model cache and the output folder."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, required=True, help="the folder of data sets")
     parser.add_argument("--out", type=Path, default=Path("results"), help="for figures, JSON and trained models")
     parser.add_argument("--only", choices=parts, nargs="+", default=list(parts))
     arguments = parser.parse_args()
     if not arguments.data.is_dir():
-        parser.error(f"{arguments.data} is not a folder. docs/benchmarks.md says what belongs in it.")
+        parser.error(f"{arguments.data} is not a folder. docs/benchmarks/index.md says what belongs in it.")
     arguments.out.mkdir(parents=True, exist_ok=True)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
     for part in arguments.only:

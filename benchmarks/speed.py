@@ -1,4 +1,4 @@
-"""Time and peak memory of fits and calls, beside the bare model and the peers. Sampling methods draw 100."""
+"""Compare the time and peak memory of fits and calls with the bare model's and the peers'. Samplers make 100 draws."""
 
 import argparse
 import compileall
@@ -38,7 +38,7 @@ def probabilities(result):
 
 
 def agree(tolerance, *, skip=(PASS,)):
-    """A check that the mean distance in total variation between each one's probabilities and ours is small."""
+    """Return a check that each runner's probabilities are close to ours, in mean total variation distance."""
 
     def check(results):
         ours = probabilities(results["ours"])
@@ -52,7 +52,7 @@ def agree(tolerance, *, skip=(PASS,)):
 
 
 def calls(work, options, wrapped, model, x, others=None, tolerance=0.0, **timing):
-    """A race on all of `x`, and one on a single row."""
+    """Time the calls on all of `x`, and on a single row."""
     runners = {"ours": wrapped, PASS: model} | (others or {})
     for rows in (x, x[:1]):
         bound = {name: partial(run, rows) for name, run in runners.items()}
@@ -111,7 +111,7 @@ def pixels(options):
 
 
 def operations(options):
-    """How many a warm call adds to the model's, views included, with an accelerator's sizes of chunk."""
+    """Count the operations that a warm call adds to the model's, views included, with an accelerator's chunk sizes."""
 
     class Counter(TorchDispatchMode):
         count = 0
@@ -128,7 +128,7 @@ def operations(options):
 
     model, x, y = resnet(50, 32, 128, options.device)
     wrapped = LaplaceWrapper(model, prior_precision=1e3).fit(x, y)
-    with mock.patch("capsa_like._runtime.budgets._is_accelerator", lambda _: True):  # for its larger chunks
+    with mock.patch("capsa_like._runtime.budgets._is_accelerator", lambda _: True):  # Accelerators get larger chunks.
         for rows in (x[:1], x):
             print(
                 f"Laplace on ResNet-50, {len(rows)} rows: {count(wrapped, rows) - count(model, rows)} more operations"
@@ -155,7 +155,7 @@ def all_layers(options):
 
 
 def all_layers_fit(options):
-    """The peers' priors differ from ours. `all_layers` compares the posteriors under one prior."""
+    """Time all-layer fits. The peers' priors differ from ours, so only `all_layers` compares the posteriors."""
 
     def check(results):
         torch.testing.assert_close(results["curvlinops"], results["BackPACK"], rtol=1e-3, atol=0)
@@ -179,7 +179,7 @@ def all_layers_fit(options):
 
 
 def large(options):
-    """The prior is given, as it has no effect on a call's cost or on the peak."""
+    """Time all-layer KFAC on larger models. The prior is fixed, as it affects neither a call's cost nor the peak."""
     for name, build in {"ResNet-18 at 32 px": partial(resnet, 18, 32), "MiniLM": partial(bert, "MiniLM")}.items():
         model, x, y = build(128, options.device)
         wrapped = LaplaceWrapper(model, layers="all", curvature="kfac", prior_precision=1e4)
@@ -191,10 +191,10 @@ def large(options):
 
 def dropout(options):
     model, x, _ = on_mnist("LeNet", options)
-    awake, cached = copy.deepcopy(model).train(), peers.baal_cached(model)
+    in_train_mode, cached = copy.deepcopy(model).train(), peers.baal_cached(model)
     others = {
         "baal (cached)": lambda rows: peers.entropy_difference(cached(rows))[0],
-        "a loop": lambda rows: peers.entropy_difference(torch.stack([awake(rows) for _ in range(100)]))[0],
+        "a loop": lambda rows: peers.entropy_difference(torch.stack([in_train_mode(rows) for _ in range(100)]))[0],
     }
     yield from calls("dropout on LeNet", options, DropoutWrapper(model), model, x[:128], others, 0.03)
 
@@ -203,7 +203,7 @@ def ensembles(options):
     def listed(work, members, x):
         def loop(rows):
             outputs = [member(rows) for member in members]
-            return peers.entropy_difference(torch.stack([getattr(one, "logits", one) for one in outputs]))[0]
+            return peers.entropy_difference(torch.stack([getattr(output, "logits", output) for output in outputs]))[0]
 
         return calls(work, options, EnsembleWrapper(members), members[0], x, {"a loop": loop}, 1e-5)
 
@@ -230,7 +230,7 @@ def kernel(options):
 
 
 def growth(options):
-    """A 256-512-C MLP with dropout, 256 rows, 100 classes and 100 draws, against ten times as many of each."""
+    """Time a 256-512-C MLP with dropout on 256 rows, 100 classes and 100 draws, and on ten times as many of each."""
 
     def call(kind, count, rows=256, classes=100, draws=100):
         layers = nn.Linear(256, 512), nn.ReLU(), nn.Dropout(0.1), nn.Linear(512, classes)
@@ -250,7 +250,7 @@ def growth(options):
 
 
 def importing(options):
-    compileall.compile_dir(Path(capsa_like.__file__).parent, quiet=1)  # as pip does
+    compileall.compile_dir(Path(capsa_like.__file__).parent, quiet=1)  # pip compiles on install too.
     code = "import time, torch; start = time.time(); import capsa_like; print(time.time() - start)"
     taken = median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
     yield "`import capsa_like`, after torch", {"ours": {"seconds": taken}}
@@ -275,8 +275,8 @@ PARTS = {part.__name__: part for part in (*PARTS, growth, importing)}
 
 
 def line(work, result):
-    """The others' times are multiples of ours."""
-    ours, others = result["ours"], [(name, own) for name, own in result.items() if name not in ("ours", PASS)]
+    """Format a row of the table, with the other runners' times as multiples of ours."""
+    ours, others = result["ours"], [(name, timing) for name, timing in result.items() if name not in ("ours", PASS)]
     return {
         "work": work,
         "ms": f"{1000 * ours['seconds']:,.1f}",
@@ -286,7 +286,7 @@ def line(work, result):
             for name, form in (("ours", "{:,.0f}"), (PASS, "({:,.0f})"))
             if "MiB" in result.get(name, ())
         ),
-        "others": "; ".join(f"{name} {own['ratio']:,.2f}×, {own['MiB']:,.0f} MiB" for name, own in others),
+        "others": "; ".join(f"{name} {timing['ratio']:,.2f}×, {timing['MiB']:,.0f} MiB" for name, timing in others),
     }
 
 
@@ -298,7 +298,7 @@ def main():
     parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
     options = parser.parse_args()
     if not options.data.is_dir():
-        parser.error(f"{options.data} is not a folder. docs/benchmarks.md says what belongs in it.")
+        parser.error(f"{options.data} is not a folder. docs/benchmarks/index.md says what belongs in it.")
     options.out.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")  # the labels are random, and the peers are noisy
     machine = torch.cuda.get_device_name(options.device) if options.device.type == "cuda" else options.device

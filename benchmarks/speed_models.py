@@ -1,4 +1,4 @@
-"""The models and inputs of `speed.py`. Where the weights cannot change the time, they are random."""
+"""Build the models and inputs of `speed.py`. Where the weights cannot change the time, they are random."""
 
 import csv
 
@@ -16,7 +16,7 @@ MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536,
 
 
 def on_mnist(name, options, seed=0):
-    """The model of the quality benchmarks, with its training images and labels."""
+    """Return the model of the quality benchmarks, with its training images and labels."""
     x, y = load(options.data / "mnist_train.npz", 6000)
     loader = DataLoader(TensorDataset(x, y), batch_size=32, shuffle=True)
     recipe = {"epochs": 10, "lr": 1e-3, "weight_decay": 1e-4, "cache": options.out / f"models/{name.lower()}_{seed}.pt"}
@@ -25,7 +25,7 @@ def on_mnist(name, options, seed=0):
 
 
 def resnet(depth, pixels, rows, device):
-    """ResNet-18 with 10 classes or ResNet-50 with 1,000, and random images and labels."""
+    """Return ResNet-18 with 10 classes or ResNet-50 with 1,000, and random images and labels."""
     config = transformers.ResNetConfig(**RESNET_18 if depth == 18 else {"num_labels": 1000})
     model, x = transformers.ResNetForImageClassification(config), torch.randn(rows, 3, pixels, pixels)
     for layer in model.modules():
@@ -37,24 +37,26 @@ def resnet(depth, pixels, rows, device):
 
 
 def bert(name, rows, device):
-    """A classifier of MiniLM's or BERT-base's size, with rows of 32 tokens and 3 classes."""
+    """Return a classifier of MiniLM's or BERT-base's size, with rows of 32 tokens and 3 classes."""
     config = transformers.BertConfig(**MINILM if name == "MiniLM" else {"num_labels": 3})
     model = transformers.BertForSequenceClassification(config).eval().to(device)
     return model, torch.randint(config.vocab_size, (rows, 32), device=device), torch.randint(3, (rows,), device=device)
 
 
 def language_model(rows, options):
-    """Pretrained distilgpt2 and real text, in rows of 64 tokens: the cost depends on how peaked the predictions are."""
+    """Return pretrained distilgpt2 and rows of 64 real tokens, as the cost depends on the predictions' entropy."""
     with open(options.data / "mnli_matched_dev.tsv", encoding="utf-8", newline="") as file:
         text = [row["premise"] for row in csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE)]
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     sentences = tokenizer([f" {sentence}" for sentence in list(dict.fromkeys(text))[: 8 * rows]]).input_ids
-    x = torch.tensor([token for own in sentences for token in own][: 64 * rows], device=options.device).view(rows, 64)
+    x = torch.tensor([token for sentence in sentences for token in sentence][: 64 * rows], device=options.device).view(
+        rows, 64
+    )
     return transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval().to(options.device), x, x
 
 
 def table(device):
-    """A 30-64-64-3 MLP, with rows whose labels it explains."""
+    """Return a 30-64-64-3 MLP, with rows whose labels are drawn from its predictions."""
     model = (
         nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)).eval().to(device)
     )
@@ -63,13 +65,13 @@ def table(device):
 
 
 class UNet(nn.Module):
-    """Of three levels, with 16 to 64 channels."""
+    """A U-Net of three levels, with 16 to 64 channels."""
 
     def __init__(self, classes):
         super().__init__()
 
-        def block(given, width):
-            first, second = nn.Conv2d(given, width, 3, padding=1), nn.Conv2d(width, width, 3, padding=1)
+        def block(inputs, width):
+            first, second = nn.Conv2d(inputs, width, 3, padding=1), nn.Conv2d(width, width, 3, padding=1)
             return nn.Sequential(first, nn.ReLU(), second, nn.ReLU())
 
         self.down = nn.ModuleList([block(3, 16), block(16, 32), block(32, 64)])
@@ -86,6 +88,6 @@ class UNet(nn.Module):
 
 
 def segmenter(classes, device):
-    """A U-Net, with 200 images of 32 × 32 pixels whose labels it explains."""
+    """Return a U-Net, with 200 images of 32 × 32 pixels whose labels are drawn from its predictions."""
     model, x = UNet(classes).eval().to(device), torch.randn(200, 3, 32, 32, device=device)
     return model, x, torch.distributions.Categorical(logits=model(x).movedim(1, -1)).sample()

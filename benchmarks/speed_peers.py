@@ -1,4 +1,4 @@
-"""How `speed.py` calls each peer. Every one gets a copy of the model, as some leave hooks on it."""
+"""Call the peers for `speed.py`. Each gets a copy of the model, as some leave hooks on it."""
 
 import copy
 
@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 LAPLACE_BACKENDS = {"curvlinops": "CurvlinopsGGN", "BackPACK": "BackPackGGN", "ASDL": "AsdlGGN"}
-"""The first is laplace-torch's default."""
+"""The first backend is laplace-torch's default."""
 
 
 def laplace_torch(model, batches, layers, backend, prior=None):
-    """Without a prior, it maximises the evidence."""
+    """Fit laplace-torch's KFAC. Without a prior, it maximises the evidence."""
     import laplace
 
     backend = getattr(laplace.curvature, LAPLACE_BACKENDS[backend])
@@ -26,7 +26,7 @@ def laplace_torch(model, batches, layers, backend, prior=None):
 
 @torch.enable_grad()
 def curvlinops_kfac(model, batches):
-    """Only the factors, with no eigenvectors and no prior. Gives the trace of the last weight's block."""
+    """Compute curvlinops' KFAC factors, and return a checksum of the last weight's block. No eigenvectors are found."""
     from curvlinops import KFACLinearOperator
 
     model = copy.deepcopy(model)
@@ -39,7 +39,7 @@ def curvlinops_kfac(model, batches):
 
 @torch.enable_grad()
 def backpack_kfac(model, batches):
-    """The same, from KFLR: BackPACK's KFAC with the exact Hessian of the loss."""
+    """Return the checksum of `curvlinops_kfac` from KFLR, which is BackPACK's KFAC with the exact loss Hessian."""
     from backpack import backpack, extend, extensions
 
     model, loss, sums = extend(copy.deepcopy(model)), extend(nn.CrossEntropyLoss(reduction="sum")), {}
@@ -47,13 +47,15 @@ def backpack_kfac(model, batches):
         with backpack(extensions.KFLR()):
             loss(model(x), y).backward()
         for parameter in model.parameters():
-            sums[parameter] = [own + old for own, old in zip(parameter.kflr, sums.get(parameter, (0, 0)), strict=False)]
+            sums[parameter] = [
+                factor + old for factor, old in zip(parameter.kflr, sums.get(parameter, (0, 0)), strict=False)
+            ]
     results, features = sums[list(model.parameters())[-2]]
     return results[0, 0] * features.sum() / len(batches)
 
 
 def baal_cached(model):
-    """A function from inputs to 100 draws. Each call starts with an empty cache, as it does on new rows."""
+    """Return a function from inputs to 100 draws. Each call starts with an empty cache, as it does on new rows."""
     from baal.bayesian.caching_utils import LRUCacheModule, MCCachingModule
     from baal.bayesian.dropout import MCDropoutModule
 
@@ -69,14 +71,14 @@ def baal_cached(model):
 
 
 def usual_entropy_difference(draws):
-    """The mean probabilities and H(mean) − mean H, as they are usually written."""
+    """Return the mean probabilities and H(mean) − mean H, as they are usually written."""
     p = draws.softmax(-1)
     mean = p.mean(0)
     return mean, (p * (p + 1e-12).log()).sum(-1).mean(0) - (mean * (mean + 1e-12).log()).sum(-1)
 
 
 def entropy_difference(draws):
-    """The same, in the fastest form that we found."""
+    """Return the mean probabilities and H(mean) − mean H, in the fastest form that we found."""
     log_p = draws.log_softmax(-1)
     p = log_p.exp()
     mean = p.mean(0)

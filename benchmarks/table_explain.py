@@ -1,4 +1,4 @@
-"""How often `explain` names the one corrupted column of a table first."""
+"""Measure how often `explain` names the one corrupted column of a table first."""
 
 from statistics import mean
 
@@ -18,7 +18,7 @@ UNSEEN_ID = "unseen id"
 
 
 def named_first(wrapped, x, column, values):
-    """The share of the changed rows in which the column has the highest value of all signals."""
+    """Return the share of the changed rows in which the column has the highest value of all signals."""
     corrupted = x.clone()
     corrupted[:, column] = values
     signals = capsa_like.explain(wrapped, corrupted[(values - x[:, column]).abs() > 1e-3], batch_size=1024)
@@ -26,7 +26,7 @@ def named_first(wrapped, x, column, values):
 
 
 def shares(split, table):
-    """For each corruption, `named_first` of each column that it applies to."""
+    """Yield each corruption's name with `named_first` of each column that it applies to."""
     wrapped = capsa_like.wrap(split.members[0]).fit(split.train, validation=split.validation)
     x, numeric = split.test[0], numeric_columns(table[:, :-1])
     for column, (centre, std) in enumerate(zip(table.mean(0)[:-1], table.std(0)[:-1], strict=True)):

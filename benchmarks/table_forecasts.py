@@ -1,4 +1,4 @@
-"""Intervals for forecasts: of each step when the targets arrive late, and of a sum over steps."""
+"""Measure forecast intervals for each step when the targets arrive late, and for a sum over steps."""
 
 import pandas as pd
 import torch
@@ -12,12 +12,12 @@ SUM_STEPS, SUM_CONTEXT, N_SERIES = 12, 24, 5
 
 
 def windows(series, context, horizon):
-    """Every window of a series, as the inputs and the steps that follow them."""
+    """Return every window of a series, as the inputs and the steps that follow them."""
     return series.unfold(0, context + horizon, 1).contiguous().split([context, horizon], 1)
 
 
 def wrapped_line(train, validation):
-    """A linear forecaster that is fitted by least squares, under `wrap`."""
+    """Fit a linear forecaster by least squares, and wrap it."""
     x, y = train
     solution = torch.linalg.lstsq(nn.functional.pad(x, (0, 1), value=1).double(), y.double()).solution
     model = nn.Linear(x.shape[1], y.shape[1])
@@ -26,7 +26,7 @@ def wrapped_line(train, validation):
 
 
 def online_intervals(rule, out, y, every, *, pass_intervals):
-    """Give out intervals in time order. Every so many rows, update on those whose last step has been observed."""
+    """Predict intervals in time order. After each `every` rows, update on those whose last step has been observed."""
     intervals, n_known = torch.zeros(2, *y.shape), 0
     for now in range(0, len(y), every):
         arrived = slice(n_known, max(0, now - HORIZON + 1))
@@ -41,7 +41,7 @@ def is_covered(lower, upper, y):
 
 
 def oil_temperature(data):
-    """ETTh1's target, split 50:15:15:20 in time order. No window reaches into another part."""
+    """Score intervals for ETTh1's target, split 50:15:15:20 in time order. No window reaches into another part."""
     series = torch.tensor(pd.read_csv(data / "etth1.csv")["OT"].to_numpy("float32"))
     parts = series.tensor_split([int(share * len(series)) for share in (0.5, 0.65, 0.8)])
     mean, std = parts[0].mean(), parts[0].std()
@@ -71,7 +71,7 @@ def oil_temperature(data):
 
 
 def sum_coverage(seed):
-    """Coverage of a sum over steps, on an AR(1) series with φ = 0.8 and centred exponential noise."""
+    """Return the coverage of a sum over steps, on an AR(1) series with φ = 0.8 and centred exponential noise."""
     torch.manual_seed(seed)
     noise = torch.empty(4000 + 2000 + 4000 + 100).exponential_() - 1
     series = noise.unfold(0, 101, 1) @ 0.8 ** torch.arange(100, -1, -1.0)
@@ -84,7 +84,7 @@ def sum_coverage(seed):
 
 
 def run_forecasts(data, cache, out):
-    """Each step's coverage on ETTh1, and the coverage of a sum on stationary series."""
+    """Measure each step's coverage on ETTh1, and the coverage of a sum on stationary series."""
     steps = oil_temperature(data)
     by_method = torch.tensor([sum_coverage(seed) for seed in range(N_SERIES)]).T
     sums = {

@@ -1,4 +1,4 @@
-"""Other ways to a 90% interval. Each takes a `Split`, and returns a function from inputs to (lower, upper).
+"""Each peer here takes a `Split`, and returns a function from inputs to a 90% interval (lower, upper).
 
 The peers calibrate on the validation and the calibration rows together, so they use all the rows that we do.
 """
@@ -54,7 +54,7 @@ def quantile_regression(split):
 
 
 def fit_gaussian_process(x, y, noise_std=None):
-    """A Gaussian process with a length for each column, at the highest evidence. It predicts a mean and a deviation."""
+    """Fit a Gaussian process with a length scale for each column, and return a predictor of its mean and deviation."""
     x, offset, unit = x.double(), y.mean(), y.std()
     y = ((y - offset) / unit).double()
     logs = torch.cat([x.std(0).clamp(min=1e-3).log() + math.log(x.shape[1]) / 2, x.new_tensor([0.0, -2.0])])

@@ -1,4 +1,4 @@
-"""Regression tables, their splits, and five 2×64 MLPs that are trained on each split."""
+"""Read and split the regression tables, and train five 2×64 MLPs on each split."""
 
 import itertools
 from dataclasses import dataclass
@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 TABLES = ("abalone", "airfoil", "california", "diamonds", "insurance")
-UCI = ("concrete", "energy", "kin8nm", "power", "wine_red", "yacht")  # on which the library's constants are chosen
+UCI = ("concrete", "energy", "kin8nm", "power", "wine_red", "yacht")  # Our constants were chosen on these.
 CUTS = {"top": (0.85, 1.0), "bottom": (0.0, 0.15), "middle": (1 / 3, 2 / 3)}  # quantiles of the important column
 MAX_ROWS, N_MEMBERS, STEPS, BATCH = 4000, 5, 1000, 128
 
 
 @dataclass(frozen=True)
 class Split:
-    """Standardised rows, as pairs (x, y). `test` has the rows that were cut, if there is a cut."""
+    """A table's standardised rows, as pairs (x, y). `test` has the rows that were cut, if there is a cut."""
 
     name: str
     train: tuple
@@ -30,7 +30,7 @@ class Split:
 
 
 def read_table(data, name):
-    """The table as floats, with one-hot categories and the target last."""
+    """Return the table as floats, with one-hot categories and the target last."""
     if name in UCI:
         frame = pd.read_csv(data / "uci" / f"{name}.csv", header=None)
     else:

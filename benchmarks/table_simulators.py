@@ -1,4 +1,4 @@
-"""Intervals of networks that stand in for a simulator after a few runs, and the memory of a low-rank curvature."""
+"""Measure the intervals of networks fitted to a few simulator runs, and the memory of a low-rank curvature."""
 
 import itertools
 import math
@@ -56,7 +56,7 @@ def network(n_inputs, width, activation):
 
 @torch.enable_grad()
 def surrogate(simulator, n_runs, activation, seed, cache):
-    """A 2×64 MLP that is trained on runs at uniform points, with those runs and test rows. All are standardised."""
+    """Return a 2×64 MLP trained on runs at uniform points, with those runs and test rows, all standardised."""
     torch.manual_seed(seed)
     u = torch.rand(n_runs + N_TEST, SIMULATORS[simulator])
     x, y = (u - 0.5) * 12**0.5, simulator(u)[:, None]
@@ -78,19 +78,19 @@ def surrogate(simulator, n_runs, activation, seed, cache):
 
 
 def coverage_and_score(prediction, std, y):
-    """The coverage of the 95% interval, and its interval score (Winkler)."""
+    """Return the coverage of the 95% interval, and its interval score (Winkler)."""
     outside = ((y - prediction).abs() - Z * std).relu()
     return (outside == 0).float().mean().item(), (2 * Z * std + 2 / 0.05 * outside).mean().item()
 
 
 def run_simulators(data, cache, out):
-    """The coverage of 95% intervals with no validation rows, and their interval score over a Gaussian process's."""
+    """Compare the coverage and score of 95% intervals with a Gaussian process's, with no validation rows."""
     fits = []
     for simulator, n_runs, activation, seed in itertools.product(SIMULATORS, RUNS, ACTIVATIONS, SEEDS):
         model, runs, (x, y) = surrogate(simulator, n_runs, activation, seed, cache)
         for noise_std in (None, NOISE_STD):
             results = {"Gaussian process": coverage_and_score(*fit_gaussian_process(*runs, noise_std)(x), y)}
-            best_std = (model(x) - y).abs().quantile(0.95) / Z  # it knows the test targets
+            best_std = (model(x) - y).abs().quantile(0.95) / Z  # This oracle sees the test targets.
             results["best constant width"] = coverage_and_score(model(x), best_std, y)
             for name, wrapper in WRAPPERS.items():
                 if name == "wrap" and n_runs < FEWEST_FOR_NOVELTY:
@@ -128,7 +128,7 @@ def measure_memory(n_rows):
 
 
 def run_lowrank_memory(data, cache, out, sizes=(30,)):
-    """The peak memory of a whole process that fits a million weights and predicts 100 rows."""
+    """Measure the peak memory of a whole process that fits a million weights and predicts 100 rows."""
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         rows = pool.map(measure_memory, sizes, chunksize=1)
     print_table(rows)

@@ -1,4 +1,4 @@
-"""Intervals for tables, forecasts and simulators, beside their peers. docs/benchmarks.md gives the method."""
+"""Compare intervals for tables, forecasts and simulators with their peers. docs/benchmarks/ gives the method."""
 
 from statistics import geometric_mean, mean
 
@@ -25,7 +25,7 @@ METHODS = {"wrap": wrap_with_rule} | PEERS
 
 
 def scores(interval, x, y):
-    """The interval score (Winkler), and the share of targets below and above the interval."""
+    """Return the interval score (Winkler), and the shares of targets below and above the interval."""
     lower, upper = interval(x)
     outside = (lower - y).relu() + (y - upper).relu()
     values = {"score": upper - lower + 2 / (1 - COVERAGE) * outside, "below": y < lower, "above": y > upper}
@@ -38,7 +38,7 @@ def coverage(interval, x, y):
 
 
 def run_intervals(data, cache, out, tables=TABLES, methods=METHODS, n_splits=N_SPLITS):
-    """On rows like the training data: the interval score, and the misses in each tail."""
+    """Measure the interval score and the misses in each tail, on in-distribution rows."""
     results = {}
     for table in tables:
         splits = [split_table(data, cache, table, seed) for seed in range(n_splits)]
@@ -54,7 +54,7 @@ def run_intervals(data, cache, out, tables=TABLES, methods=METHODS, n_splits=N_S
 
 
 def run_extrapolation(data, cache, out, tables=TABLES, methods=METHODS, n_splits=N_CUT_SPLITS):
-    """Coverage where a range of an important column was cut from all fitted rows, or where that column is shifted."""
+    """Measure coverage where a range of an important column was cut from all fitted rows, or that column is shifted."""
 
     def covered(fit, table, seed, change):
         split = split_table(data, cache, table, seed, cut=change if change in CUTS else None)

@@ -1,4 +1,4 @@
-"""Generated text: how well uncertainty ranks answers, beside lm-polygraph, and what it costs.
+"""Measure how well uncertainty ranks generated answers, beside lm-polygraph, and what it costs.
 
 Run `--only answers` first, then text_peer.py in the peer's own environment, and then the other parts.
 """
@@ -26,27 +26,27 @@ JUDGED, SPLITS, RESAMPLES = 200, 100, 1000
 
 
 def forms(name, data, cache):
-    """The same answers as `generate` gives them with each of its options."""
+    """Return a task's answers as `generate` gives them with each of its options, and their quality."""
     parts, quality = answers(name, data, cache)
     whole = capsa_like.cat(parts)
 
     def without(*names):
-        scores = {key: own for key, own in whole.scores.items() if key not in names}
+        scores = {key: score for key, score in whole.scores.items() if key not in names}
         return replace(whole, scores=scores, uncertainty=uncertainty_of(scores))
 
-    found = {"": without("epistemic", "disagreement"), ", Laplace": without("disagreement")}
-    return found | {", 5 samples": without("epistemic")}, quality.double()
+    gens = {"": without("epistemic", "disagreement"), ", Laplace": without("disagreement")}
+    return gens | {", 5 samples": without("epistemic")}, quality.double()
 
 
 def interval(statistic, rows):
-    """With the central 95% of a bootstrap over prompts."""
+    """Format a statistic with the central 95% of a bootstrap over prompts."""
     draws = torch.randint(rows, (RESAMPLES, rows), generator=torch.Generator().manual_seed(0))
-    low, high = np.quantile([statistic(own) for own in draws], [0.025, 0.975])
+    low, high = np.quantile([statistic(indices) for indices in draws], [0.025, 0.975])
     return f"{statistic(torch.arange(rows)):.2f} ({low:.2f} to {high:.2f})"
 
 
-def ratio(doubt, quality):
-    return interval(lambda rows: prr(doubt[rows], quality[rows]), len(quality))
+def ratio(uncertainty, quality):
+    return interval(lambda rows: prr(uncertainty[rows], quality[rows]), len(quality))
 
 
 def splits(rows):
@@ -54,25 +54,27 @@ def splits(rows):
 
 
 def peer(name, cache):
-    found = json.loads((cache / f"{name}.peer").read_text())
-    scores = {key: torch.tensor(own, dtype=torch.float64).nan_to_num() for key, own in found["scores"].items()}
-    return scores, torch.tensor(found["quality"], dtype=torch.float64)
+    saved = json.loads((cache / f"{name}.peer").read_text())
+    scores = {key: torch.tensor(values, dtype=torch.float64).nan_to_num() for key, values in saved["scores"].items()}
+    return scores, torch.tensor(saved["quality"], dtype=torch.float64)
 
 
 def ranking(data, cache, out):
     table = {}
     for name in TASKS:
-        (gens, quality), (theirs, their_quality) = forms(name, data, cache), peer(name, cache)
+        (gens, quality), (peer_scores, peer_quality) = forms(name, data, cache), peer(name, cache)
         scores, ours = gens[", Laplace"].scores, gens[""].uncertainty
-        doubts = {key: scores[key] for key in ("nll", "perplexity", "mean_entropy", "epistemic")}
-        doubts |= {"uncertainty": ours, "uncertainty, 5 samples": gens[", 5 samples"].uncertainty}
-        column = {"mean quality": f"{quality.mean():.2f}"} | {key: ratio(own, quality) for key, own in doubts.items()}
+        uncertainties = {key: scores[key] for key in ("nll", "perplexity", "mean_entropy", "epistemic")}
+        uncertainties |= {"uncertainty": ours, "uncertainty, 5 samples": gens[", 5 samples"].uncertainty}
+        column = {"mean quality": f"{quality.mean():.2f}"} | {
+            key: ratio(score, quality) for key, score in uncertainties.items()
+        }
         better = scores[max(("nll", "perplexity"), key=lambda key: prr(scores[key], quality))]
         column["uncertainty less the better of nll and perplexity"] = interval(
             lambda rows, a=ours, b=better, q=quality: prr(a[rows], q[rows]) - prr(b[rows], q[rows]), len(quality)
         )
-        for key, own in theirs.items():
-            column[f"lm-polygraph, {key}"] = ratio(own, their_quality)
+        for key, peer_score in peer_scores.items():
+            column[f"lm-polygraph, {key}"] = ratio(peer_score, peer_quality)
         for key, value in column.items():
             table.setdefault(key, {"": key} | dict.fromkeys(TASKS, "–"))[name] = value
     print_table(list(table.values()))
@@ -84,58 +86,70 @@ def others(data, cache, out):
     for name, task in OTHERS.items():
         model, tokenizer = task.load()
         pairs = task.prompts(data, tokenizer)
-        each = (tokenizer(prompts, padding=True, return_tensors="pt") for prompts in batches(pairs))
-        gen = capsa_like.cat(capsa_like.generate(model, **own, max_new_tokens=task.max_new_tokens) for own in each)
-        quality = [task.quality(text, own) for text, (_, own) in zip(gen.text(tokenizer), pairs, strict=True)]
-        doubts = {key: gen.scores[key] for key in ("nll", "perplexity")} | {"uncertainty": gen.uncertainty}
-        rows.append({"": name} | {key: ratio(own, torch.tensor(quality).double()) for key, own in doubts.items()})
+        encodings = (tokenizer(prompts, padding=True, return_tensors="pt") for prompts in batches(pairs))
+        gen = capsa_like.cat(
+            capsa_like.generate(model, **inputs, max_new_tokens=task.max_new_tokens) for inputs in encodings
+        )
+        quality = [
+            task.quality(text, reference) for text, (_, reference) in zip(gen.text(tokenizer), pairs, strict=True)
+        ]
+        uncertainties = {key: gen.scores[key] for key in ("nll", "perplexity")} | {"uncertainty": gen.uncertainty}
+        rows.append(
+            {"": name} | {key: ratio(score, torch.tensor(quality).double()) for key, score in uncertainties.items()}
+        )
     print_table(rows)
     return rows
 
 
 def confidence(data, cache, out):
-    """Means over splits. The interval resamples prompts, with each one's confidence from fits that left it out."""
+    """Measure `Confidence` over splits. The interval resamples prompts, each scored by the fits that left it out."""
     rows = []
     for name in TASKS:
-        (gens, quality), (theirs, their_quality) = forms(name, data, cache), peer(name, cache)
+        (gens, quality), (peer_scores, peer_quality) = forms(name, data, cache), peer(name, cache)
         for form, gen in gens.items():
-            usable = [key for key in theirs if key.startswith("free") or "samples" in form]
-            best = max(usable, key=lambda key: prr(theirs[key], their_quality))
-            found, each = [], torch.full((SPLITS, len(gen)), torch.nan)
+            usable = [key for key in peer_scores if key.startswith("free") or "samples" in form]
+            best = max(usable, key=lambda key: prr(peer_scores[key], peer_quality))
+            runs, by_split = [], torch.full((SPLITS, len(gen)), torch.nan)
             for number, order in enumerate(splits(len(gen))):
                 judged, new = order[:JUDGED], order[JUDGED:]
-                own = each[number, new] = Confidence().fit(gen[judged], quality[judged])(gen[new])
-                ratios = [prr(-own, quality[new]), prr(gen.uncertainty[new], quality[new])]
-                found.append(
-                    [*ratios, prr(theirs[best][new], their_quality[new]), abs(own.mean() - quality[new].mean())]
+                predicted = by_split[number, new] = Confidence().fit(gen[judged], quality[judged])(gen[new])
+                ratios = [prr(-predicted, quality[new]), prr(gen.uncertainty[new], quality[new])]
+                runs.append(
+                    [
+                        *ratios,
+                        prr(peer_scores[best][new], peer_quality[new]),
+                        abs(predicted.mean() - quality[new].mean()),
+                    ]
                 )
-            means, pooled = np.mean(found, 0), -each.nanmean(0)
+            means, pooled = np.mean(runs, 0), -by_split.nanmean(0)
             apart = interval(
-                lambda at, a=pooled, q=quality, b=theirs[best], r=their_quality: prr(a[at], q[at]) - prr(b[at], r[at]),
+                lambda at, a=pooled, q=quality, b=peer_scores[best], r=peer_quality: (
+                    prr(a[at], q[at]) - prr(b[at], r[at])
+                ),
                 len(gen),
             )
             names = ["Confidence", "uncertainty", "peer's best", "|confidence − quality|"]
-            rows.append({"": name + form} | {key: f"{own:.3f}" for key, own in zip(names, means, strict=True)})
+            rows.append({"": name + form} | {key: f"{value:.3f}" for key, value in zip(names, means, strict=True)})
             rows[-1] |= {"which": best, "less the peer's": apart}
     print_table(rows)
     return rows
 
 
 def abstention(data, cache, out):
-    """The prompts are the population, whose error is then known. Each rule is fitted on 500 draws from it."""
+    """Measure abstention with the prompts as a population of known error. Each rule is fitted on 500 draws from it."""
     rows = []
     for name, task in TASKS.items():
         gens, quality = forms(name, data, cache)
         gen, wrong = gens[""], (quality < task.good).double()
         errors = wrong[gen.uncertainty.argsort()].cumsum(0) / torch.arange(1, len(gen) + 1)
         for max_error in (round(float(wrong.mean()) * share, 2) for share in (0.5, 0.7, 0.85)):
-            found = []
+            runs = []
             for seed in range(SPLITS):
-                own = torch.randint(len(gen), (500,), generator=torch.Generator().manual_seed(seed))
+                drawn = torch.randint(len(gen), (500,), generator=torch.Generator().manual_seed(seed))
                 with warnings.catch_warnings(action="ignore", category=capsa_like.CapsaWarning):
-                    answered = AbstentionRule(max_error).fit(gen[own], wrong[own] == 0)(gen)
-                found.append([float(answered.double().mean()), wrong[answered].sum() > max_error * answered.sum()])
-            share, broken = np.mean(found, 0)
+                    answered = AbstentionRule(max_error).fit(gen[drawn], wrong[drawn] == 0)(gen)
+                runs.append([float(answered.double().mean()), wrong[answered].sum() > max_error * answered.sum()])
+            share, broken = np.mean(runs, 0)
             best = (max([-1, *(errors <= max_error).nonzero()[:, 0].tolist()]) + 1) / len(gen)
             rows.append({"": name, "errs on all": f"{wrong.mean():.2f}", "max_error": max_error})
             rows[-1] |= {"broken": round(SPLITS * broken), "answers": f"{share:.2f}", "best threshold": f"{best:.2f}"}
@@ -144,7 +158,7 @@ def abstention(data, cache, out):
 
 
 def speed(data, cache, out):
-    """The fastest of three interleaved rounds, on prompts of middling length."""
+    """Time generation on prompts of middling length, as the fastest of three interleaved rounds."""
     rows = []
     for name, task in TASKS.items():
         model, tokenizer = task.load()
@@ -155,9 +169,9 @@ def speed(data, cache, out):
             )
             options, times = {**inputs, "max_new_tokens": task.max_new_tokens, "num_beams": beams}, []
             for _ in range(3):
-                for own in (None, model, wrapped):
+                for candidate in (None, model, wrapped):
                     start = time.perf_counter()
-                    gen = model.generate(**options) if own is None else capsa_like.generate(own, **options)
+                    gen = model.generate(**options) if candidate is None else capsa_like.generate(candidate, **options)
                     times.append(time.perf_counter() - start)
             bare, ours, with_laplace = np.reshape(times, (3, 3)).min(0)
             apart = (capsa_like.score_text(model, gen.answers, **inputs).log_prob - gen.log_prob).abs().max()
@@ -174,16 +188,16 @@ def speed(data, cache, out):
 def _peak(way, tokens, data, cache):
     task = TASKS["t5-small, NTREX"]
     model, tokenizer = task.load()
-    own = laplace(task, model, tokenizer, data, cache) if way == "Laplace" else model
+    candidate = laplace(task, model, tokenizer, data, cache) if way == "Laplace" else model
     options = {**tokenizer("translate English to German: Hello.", return_tensors="pt")}
-    write = model.generate if way == "model.generate" else functools.partial(capsa_like.generate, own)
-    write(**options, max_new_tokens=2)  # which reads the weights from their file
+    write = model.generate if way == "model.generate" else functools.partial(capsa_like.generate, candidate)
+    write(**options, max_new_tokens=2)  # The first call reads the weights from their file.
     options |= {"min_new_tokens": tokens, "max_new_tokens": tokens}
     return with_peak(lambda: write(**options), torch.device("cpu"))[1]
 
 
 def memory(data, cache, out):
-    """The resident MiB that one answer of t5-small adds at its peak, each in a process of its own."""
+    """Measure the peak resident MiB that one answer of t5-small adds, in a new process for each case."""
     rows = []
     for way in ("model.generate", "bare", "Laplace"):
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

@@ -30,7 +30,7 @@ def laplace(task, model, tokenizer, data, cache):
 
 
 def answers(name, data, cache):
-    """One result for each batch, and every answer's quality. The samples go to a JSON file for the peer."""
+    """Return one result for each batch, and every answer's quality. The samples go to a JSON file for the peer."""
     task, path = TASKS[name], cache / f"{name}.answers"
     if path.exists():
         return torch.load(path, weights_only=False)
@@ -38,14 +38,14 @@ def answers(name, data, cache):
     wrapped, pairs = laplace(task, model, tokenizer, data, cache), task.prompts(data, tokenizer)
     parts, samples, drawn, draw = [], [], [], Sampler.draw
 
-    def kept(sampler, *arguments):
+    def recording_draw(sampler, *arguments):
         scored = draw(sampler, *arguments)
         real = scored.answers != -100
-        tokens, log_probs = (own.split(real.sum(1).tolist()) for own in (scored.answers[real], scored.log_prob))
-        drawn.append([(own.tolist(), float(log_p.sum())) for own, log_p in zip(tokens, log_probs, strict=True)])
+        tokens, log_probs = (values.split(real.sum(1).tolist()) for values in (scored.answers[real], scored.log_prob))
+        drawn.append([(ids.tolist(), float(log_p.sum())) for ids, log_p in zip(tokens, log_probs, strict=True)])
         return scored
 
-    with mock.patch.object(Sampler, "draw", kept):
+    with mock.patch.object(Sampler, "draw", recording_draw):
         for number, prompts in enumerate(batches(pairs)):
             inputs = tokenizer(prompts, padding=True, return_tensors="pt")
             options = {"max_new_tokens": task.max_new_tokens, "n_samples": SAMPLES, "seed": number}
@@ -53,7 +53,7 @@ def answers(name, data, cache):
             samples += zip(*drawn[-SAMPLES:], strict=True)
             print(f"{name}: {len(samples)} of {len(pairs)}", flush=True)
     texts = [text for part in parts for text in part.text(tokenizer)]
-    quality = torch.tensor([task.quality(text, own) for text, (_, own) in zip(texts, pairs, strict=True)])
+    quality = torch.tensor([task.quality(text, reference) for text, (_, reference) in zip(texts, pairs, strict=True)])
     (cache / f"{name}.samples").write_text(json.dumps(samples))
     torch.save((parts, quality), path)
     return parts, quality

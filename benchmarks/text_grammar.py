@@ -1,4 +1,4 @@
-"""Answers under a JSON grammar: how well the scores find the wrong ones, among the allowed tokens and among all.
+"""Measure how well scores find wrong answers under a JSON grammar, over the allowed tokens and over all tokens.
 
 `score_text` gives the unconstrained scores of the same tokens.
 """
@@ -20,7 +20,7 @@ VERDICTS = {"entailment": "yes", "neutral": "it is not possible to tell", "contr
 
 
 def labelled(file_name, names):
-    """A function that reads the rows whose label is among `names`, each with the text that stands for its label."""
+    """Return a function that reads the rows whose label is among `names`, each with the text for its label."""
     names = names if isinstance(names, dict) else {name: name for name in names}
 
     def read(data):
@@ -58,7 +58,7 @@ TASKS = {  # each with the form of an answer. T5's vocabulary has no braces
 
 
 def next_tokens(answers, start, end_token, _, ids):
-    """The grammar: the tokens that continue one of `answers`, which begin at `start` in `ids`."""
+    """Return the tokens that continue one of `answers`, which begin at `start` in `ids`."""
     written = ids[start:].tolist()
     return sorted({a[len(written)] for a in answers if a[: len(written)] == written and a != written}) or [end_token]
 

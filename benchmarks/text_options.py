@@ -1,4 +1,4 @@
-"""Prompted language models as classifiers: bare, with a temperature and under `wrap`, and what a call costs.
+"""Measure the quality and cost of prompted language models as classifiers: bare, with a temperature, and wrapped.
 
 Each prompt passes through the model once. What the classifier's last layer receives is cached, and the wrappers are
 fitted on that layer alone. The part "options-check" compares that with wrapping the whole classifier.
@@ -73,7 +73,7 @@ def problem(name, task, data):
 
 
 class LastLinear(TorchFunctionMode):
-    """Keeps the arguments of the last `F.linear`: features, weight and offset."""
+    """A mode that records the arguments of the last `F.linear`: features, weight and offset."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func is F.linear:
@@ -125,7 +125,7 @@ def as_result(probabilities):
 
 
 def quality(data, cache, out):
-    """Means over random splits into labelled and further rows. The temperature is fitted on all the labelled ones."""
+    """Average over random splits into labelled and further rows. The temperature is fitted on all the labelled ones."""
     rows, ratios = [], []
     for name in MODELS:
         for task_name in TASKS:
@@ -169,7 +169,7 @@ def check(data, cache, out):
 
 @torch.no_grad()
 def cost(data, cache, out):
-    """Times over that of the model's pass with its head at one position. The fastest of five interleaved rounds."""
+    """Time a call against the model's pass with its head at one position, as the fastest of five interleaved rounds."""
     rows = []
     for name in MODELS:
         for task_name, task in TASKS.items():

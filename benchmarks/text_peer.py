@@ -1,6 +1,6 @@
-"""lm-polygraph's scores that need no second model. Run it in an environment of its own, after `text.py --only answers`.
+"""Compute lm-polygraph's scores that need no second model, in a separate environment, after `text.py --only answers`.
 
-It writes its own greedy answers. Its scores of samples get the five that ours got, so that the two are paired.
+The peer writes its own greedy answers. Its sample-based scores get our five samples, so that the two are paired.
 Its scores of attention weights are left out: it reads them from the first row of a batch only.
 """
 
@@ -35,8 +35,10 @@ def run(name, data, cache):
         stats = GreedyProbsCalculator(output_attentions=False)({}, prompts, peer, task.max_new_tokens)
         stats |= EntropyCalculator()(stats, prompts, peer, task.max_new_tokens)
         seconds += time.perf_counter() - start
-        own = samples[number * BATCH :][:BATCH]
-        stats["sample_tokens"], stats["sample_log_probs"] = ([[s[at] for s in row] for row in own] for at in (0, 1))
+        batch_samples = samples[number * BATCH :][:BATCH]
+        stats["sample_tokens"], stats["sample_log_probs"] = (
+            [[s[at] for s in row] for row in batch_samples] for at in (0, 1)
+        )
         stats["sample_texts"] = [
             tokenizer.batch_decode(row, skip_special_tokens=True) for row in stats["sample_tokens"]
         ]
@@ -44,7 +46,7 @@ def run(name, data, cache):
         for kind, estimators in (("free", free), ("samples", SAMPLED)):
             for estimator in estimators:
                 scores.setdefault(f"{kind}: {estimator}", []).extend(np.real(estimator(stats)).tolist())
-    quality = [task.quality(text, own) for text, (_, own) in zip(texts, pairs, strict=True)]
+    quality = [task.quality(text, reference) for text, (_, reference) in zip(texts, pairs, strict=True)]
     (cache / f"{name}.peer").write_text(json.dumps({"quality": quality, "scores": scores, "seconds": seconds}))
 
 

@@ -1,4 +1,4 @@
-"""Prompts with reference answers, and how good an answer is. It imports nothing of ours, so the peer can use it."""
+"""Define prompts, reference answers and measures of quality. Nothing of ours is imported, so the peer can use this."""
 
 import csv
 import json
@@ -15,18 +15,18 @@ BATCH = 32
 
 
 def word_f1(answer, reference):
-    """SQuAD's: without case, punctuation or articles."""
+    """Return SQuAD's word-level F1, which ignores case, punctuation and articles."""
 
     def words(text):
         plain = text.lower().translate(str.maketrans("", "", string.punctuation))
         return Counter(re.sub(r"\b(a|an|the)\b", " ", plain).split())
 
-    own, other = words(answer), words(reference)
-    return 2 * (own & other).total() / max(1, own.total() + other.total())
+    answer_words, reference_words = words(answer), words(reference)
+    return 2 * (answer_words & reference_words).total() / max(1, answer_words.total() + reference_words.total())
 
 
 def chrf(answer, reference):
-    """Popović (2015): character n-grams up to 6, without spaces, and with β = 2."""
+    """Return chrF (Popović, 2015) with β = 2, on character n-grams up to 6 without spaces."""
 
     def grams(text, n):
         text = "".join(text.split())
@@ -40,9 +40,9 @@ def chrf(answer, reference):
 def questions(data):
     passages = map(json.loads, (data / "xquad_en.jsonl").read_text("utf-8").splitlines())
     return [
-        ({**question, "context": own["context"]}, question["answer"])
-        for own in passages
-        for question in own["questions"]
+        ({**question, "context": passage["context"]}, question["answer"])
+        for passage in passages
+        for question in passage["questions"]
     ]
 
 
@@ -74,7 +74,7 @@ class Task:
         return kind.from_pretrained(self.model, dtype=torch.float32), tokenizer
 
     def prompts(self, data, tokenizer, corpus=False):
-        """(prompt, reference) pairs by rising length, for batches with little padding. `corpus`: others, to fit on."""
+        """Return (prompt, reference) pairs by rising length, to save padding. `corpus` gives other rows to fit on."""
         rows = self.rows(data)
         random.Random(0).shuffle(rows)
         rows = rows[-(48 if tokenizer.chat_template else 150) :] if corpus else rows[self.start :][: self.count]

@@ -1,4 +1,4 @@
-"""A server's replies: llama.cpp against `score_text` on the same model and tokens, and the cost of reading replies.
+"""Compare llama.cpp's replies with `score_text` on the same model and tokens, and measure the cost of reading them.
 
 Run `python text_server.py PATH/llama-server`. It needs the `gguf` and `openai` packages, and serves on 127.0.0.1 only.
 """
@@ -87,7 +87,7 @@ def serving(program, path):
 
 
 def agreement(program, folder):
-    """Greedy and sampled answers from the server, scored again by `score_text` from their token ids."""
+    """Score the server's greedy and sampled answers again with `score_text`, from their token ids."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     path = folder / "smollm2.gguf"
@@ -116,7 +116,7 @@ def agreement(program, folder):
 
 
 def json_reply(length):
-    """A reply whose answer is a JSON list of `length` tokens, each with five alternatives."""
+    """Return a reply whose answer is a JSON list of `length` tokens, each with five alternatives."""
     top = [{"token": "0", "bytes": [48], "logprob": -rank} for rank in range(1, 6)]
     texts = ["[", *(f"{number % 1000}," for number in range(length - 2)), "0]"]
     content = [{"token": text, "bytes": list(text.encode()), "logprob": -1.0, "top_logprobs": top} for text in texts]

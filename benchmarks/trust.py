@@ -1,4 +1,4 @@
-"""`wrap` beside a temperature and pytorch-ood: calibration, novelty, uneven noise, and what they cost."""
+"""Compare `wrap` with a temperature and pytorch-ood on calibration, novelty, uneven noise and cost."""
 
 import functools
 import time
@@ -34,7 +34,7 @@ def auroc(in_scores, ood_scores):
 
 
 def features_of(problem, sets):
-    """The inputs of the model's last layer, for each set."""
+    """Return the inputs of the model's last layer, for each set."""
     features, inputs = {}, []
     hook = problem.head.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
     for name, batches in sets.items():
@@ -47,7 +47,7 @@ def features_of(problem, sets):
 
 
 def evaluation_sets(problem):
-    return {"test": problem.test, "near": problem.near, **problem.far, **problem.accidents}
+    return {"test": problem.test, "near": problem.near, **problem.far, **problem.corrupted}
 
 
 def evaluate_logits(logits, y):
@@ -59,17 +59,17 @@ def share_above(scores, threshold):
 
 
 def detection_figures(problem, scores):
-    """From each detector's scores by set: its AUROCs, and the share of corrupted rows flagged at 5% false alarms."""
+    """Return each detector's AUROCs, and the share of corrupted rows that it flags at 5% false alarms."""
     figures = {"auroc": {}, "flagged": {}}
     for name, by_set in scores.items():
         test = by_set["test"]
         figures["auroc"][name] = {key: auroc(test, by_set[key]) for key in ("near", *problem.far)}
-        figures["flagged"][name] = {key: share_above(by_set[key], test.quantile(0.95)) for key in problem.accidents}
+        figures["flagged"][name] = {key: share_above(by_set[key], test.quantile(0.95)) for key in problem.corrupted}
     return figures
 
 
 def measured(problem, cache):
-    """The peers and plain Laplace run on the head's features, which gives what the whole model would."""
+    """Measure one problem. The peers and plain Laplace run on the head's features, as they would in the whole model."""
     sets = evaluation_sets(problem)
     fitting_sets = {"train": problem.train, "held out": problem.held_out}
     features = cached(cache, lambda: features_of(problem, sets | fitting_sets))
@@ -118,7 +118,7 @@ def classifiers(data, cache, out):
 
 
 def detector_row(name, models):
-    """A detector's mean AUROCs over the models, and the least share of each corruption that it flags."""
+    """Return a detector's mean AUROCs over the models, and the least share of each corruption that it flags."""
     near = [figures["auroc"][name]["near"] for figures in models]
     far = [value for figures in models for key, value in figures["auroc"][name].items() if key != "near"]
     flagged = defaultdict(list)
@@ -130,7 +130,7 @@ def detector_row(name, models):
 
 
 def uneven(seed, rows):
-    """The noise's deviation grows tenfold along one of five inputs."""
+    """Return inputs, targets and the noise's deviation, which grows tenfold along one of five inputs."""
     source = torch.Generator().manual_seed(seed)
     x = 4 * torch.rand(rows, 5, generator=source) - 2
     std = 0.1 * 10 ** ((x[:, :1] + 2) / 4)
@@ -175,7 +175,7 @@ def noise(data, cache, out):
 
 @torch.no_grad()
 def speed(data, cache, out):
-    """Calibration is made to use neighbours, which cost the most."""
+    """Time calls against the bare model, with calibration by neighbours, which costs the most."""
     results = []
     for name, (model, x, _), rows in (
         ("ResNet-18", resnet(18, 224, 400, CPU), 16),
@@ -195,7 +195,7 @@ def speed(data, cache, out):
 
 @torch.no_grad()
 def size(data, cache, out):
-    """On a linear head, so that all of the time is the library's."""
+    """Measure time, memory and saved size on a linear head, so that all of the cost is the library's."""
     results = []
     for rows, width, classes in ((15_000, 384, 150), (150_000, 384, 150), (50_000, 2048, 1000)):
         torch.manual_seed(0)

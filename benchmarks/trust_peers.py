@@ -1,4 +1,4 @@
-"""Temperature scaling and pytorch-ood's detectors, on a model's features and logits."""
+"""Run temperature scaling and pytorch-ood's detectors on a model's features and logits."""
 
 import importlib
 import importlib.util
@@ -16,7 +16,7 @@ def temperature(logits, labels):
 
 @torch.enable_grad()
 def temperature_and_biases(logits, labels):
-    """Bias-corrected temperature scaling (Alexandari et al., 2020), with a standard normal prior on the biases."""
+    """Fit bias-corrected temperature scaling (Alexandari et al., 2020), with a standard normal prior on the biases."""
     parameters = torch.zeros(1 + logits.shape[1], requires_grad=True)
     optimiser = torch.optim.LBFGS([parameters], max_iter=200, line_search_fn="strong_wolfe")
 
@@ -34,14 +34,14 @@ def temperature_and_biases(logits, labels):
 
 
 def pytorch_ood():
-    """The module of detectors, imported without the package's `__init__`, which needs torchvision."""
+    """Import pytorch-ood's detectors without the package's `__init__`, which needs torchvision."""
     if "pytorch_ood" not in sys.modules:
         sys.modules["pytorch_ood"] = importlib.util.module_from_spec(importlib.util.find_spec("pytorch_ood"))
     return importlib.import_module("pytorch_ood.detector")
 
 
 def detectors(head, features, labels):
-    """Functions from features to scores, by name. ViM keeps half the dimensions, and the others have their defaults."""
+    """Return functions from features to scores, by name. ViM keeps half the dimensions, and the rest use defaults."""
     ood = pytorch_ood()
     fitted = {
         "Mahalanobis": ood.Mahalanobis(None),
@@ -57,6 +57,6 @@ def detectors(head, features, labels):
 
 
 def multi_layer_mahalanobis(blocks, labels):
-    """A function from a list of each block's features to scores. All blocks have the same weight."""
+    """Return a function from a list of each block's features to scores. All blocks have the same weight."""
     detector = pytorch_ood().MultiMahalanobis([torch.nn.Identity()] * len(blocks))
     return detector.fit_structured(blocks, labels).predict_structured

@@ -1,4 +1,4 @@
-"""Whole classifiers, from pixels or tokens to logits, with held-out rows and out-of-distribution (OOD) rows."""
+"""Build whole classifiers, from pixels or tokens to logits, with held-out and out-of-distribution (OOD) rows."""
 
 import csv
 import functools
@@ -25,16 +25,16 @@ class Problem(NamedTuple):
     test: list
     near: list
     far: dict[str, list]
-    accidents: dict[str, list]
+    corrupted: dict[str, list]
 
 
 def batches(x, y=None):
     y = torch.zeros(len(x), dtype=torch.long) if y is None else y
-    return [((some,), labels) for some, labels in zip(x.split(100), y.split(100), strict=True)]
+    return [((inputs,), labels) for inputs, labels in zip(x.split(100), y.split(100), strict=True)]
 
 
 def blurred(x):
-    """By a Gaussian whose deviation is 1.5 pixels."""
+    """Blur images with a Gaussian whose deviation is 1.5 pixels."""
     line = torch.arange(-4.0, 5).square().div(-2 * 1.5**2).softmax(0)
     return F.conv2d(F.pad(x, [4] * 4, "replicate"), line.outer(line).expand(x.shape[1], 1, 9, 9), groups=x.shape[1])
 
@@ -42,9 +42,9 @@ def blurred(x):
 def of_images(model, head, train, held_out, test, near, far):
     x = test[0][:300]
     noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
-    accidents = {"× 255": 255 * x, "dimmed": x / 5, "blurred": blurred(x), "noise": noise}
-    far, accidents = ({name: batches(rows) for name, rows in sets.items()} for sets in (far, accidents))
-    return Problem(model, head, batches(*train), batches(*held_out), batches(*test), batches(near), far, accidents)
+    corrupted = {"× 255": 255 * x, "dimmed": x / 5, "blurred": blurred(x), "noise": noise}
+    far, corrupted = ({name: batches(rows) for name, rows in sets.items()} for sets in (far, corrupted))
+    return Problem(model, head, batches(*train), batches(*held_out), batches(*test), batches(near), far, corrupted)
 
 
 def part(rows, start, stop):
@@ -66,7 +66,7 @@ def on_digits(data, cache, seed):
 
 
 def cifar_sets(data, rows):
-    """Six classes, with `rows` to train on and 1,000 held out."""
+    """Return sets of six CIFAR-10 classes, with `rows` to train on and 1,000 held out, and the OOD sets."""
     known, test, near = holding_out(cifar(data, "train"), cifar(data, "test"), 6)
     far = {"MNIST": "mnist_test.npz", "Fashion-MNIST": "fashion_test.npz"}
     far = {name: F.pad(load(data / file, 300)[0], [2] * 4).repeat(1, 3, 1, 1) for name, file in far.items()}
@@ -118,7 +118,7 @@ def on_pretrained(name, pixels, data, cache, seed):
 
 
 class Sentences(nn.Module):
-    """A text encoder's mean token, and a head on it."""
+    """A text encoder with a head on its mean token."""
 
     def __init__(self, head, *, unit, name=MINILM):
         super().__init__()
@@ -136,7 +136,7 @@ def table(path):
 
 
 def text_batches(tokenizer, rows, size=100):
-    """Batches of (text, label) rows, sorted by length so that they need little padding."""
+    """Return batches of (text, label) rows, sorted by length so that they need little padding."""
     rows = sorted(rows, key=lambda row: len(tokenizer.tokenize(row[0])))
     groups = [rows[start : start + size] for start in range(0, len(rows), size)]
     tokens = [tokenizer([text for text, _ in group], padding=True, return_tensors="pt") for group in groups]
@@ -145,7 +145,7 @@ def text_batches(tokenizer, rows, size=100):
 
 
 def clinc_sets(data, size=100):
-    """The rows that are out of scope are near. Captions and news are far, cut to a request's usual length."""
+    """Return CLINC150's sets. Out-of-scope rows are near OOD, and captions and news, cut to 12 words, are far OOD."""
     tokenizer = AutoTokenizer.from_pretrained(MINILM)
     train, dev, test = (table(data / f"clinc150_{name}.tsv") for name in ("train", "dev", "test"))
     intents = sorted({intent for _, intent in train} - {"oos"})

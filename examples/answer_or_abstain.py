@@ -47,5 +47,8 @@ print(rule.summary())
 print(f"Of {len(new)} new questions, the model alone gets {1 - correct[new].float().mean():.0%} wrong.")
 print(f"With the rule it answers {answered.sum()}, and gets {(~correct[new] & answered).sum()} of those wrong.\n")
 for row in new[:8]:
-    own = gen[row]
-    print(f"{confidence(own).item():.2f}  {own.text(tokenizer)[0] if rule(own) else '(handed over)':<15}{prompts[row]}")
+    response = gen[row]
+    print(
+        f"{confidence(response).item():.2f}  "
+        f"{response.text(tokenizer)[0] if rule(response) else '(handed over)':<15}{prompts[row]}"
+    )

@@ -31,8 +31,8 @@ def share_installed_torch():
     --system-site-packages would not do: it skips a virtual environment that this Python belongs to.
     """
     if (spec := importlib.util.find_spec("torch")) and new_enough(importlib.metadata.version("torch")):
-        own = sysconfig.get_path("purelib", "venv", {"base": VENV})
-        (Path(own) / "installed_torch.pth").write_text(str(Path(spec.origin).parents[1]))
+        site_packages = sysconfig.get_path("purelib", "venv", {"base": VENV})
+        (Path(site_packages) / "installed_torch.pth").write_text(str(Path(spec.origin).parents[1]))
 
 
 def install_cpu_torch():

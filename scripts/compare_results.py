@@ -24,27 +24,27 @@ TOLERANCE = 1e-7  # of a field's largest value. The models are in float64
 
 def wrappers(cl, problems):
     laplace, bootstrap, seeds = cl.LaplaceWrapper, cl.BootstrapWrapper, problems.WRAPPERS["trained"]
-    found = dict(problems.WRAPPERS)
+    kinds = dict(problems.WRAPPERS)
     for layers, curvature in itertools.product(("last", "all"), ("kfac", "ekfac", "diagonal")):
-        found[f"{curvature} on {layers}"] = functools.partial(laplace, layers=layers, curvature=curvature)
-    found["evidence"] = functools.partial(laplace, layers="all", prior_precision="evidence_per_layer")
-    found["heads under a prior"] = functools.partial(bootstrap, n_members=3, prior_precision=2.0)
+        kinds[f"{curvature} on {layers}"] = functools.partial(laplace, layers=layers, curvature=curvature)
+    kinds["evidence"] = functools.partial(laplace, layers="all", prior_precision="evidence_per_layer")
+    kinds["heads under a prior"] = functools.partial(bootstrap, n_members=3, prior_precision=2.0)
     for name, inner in itertools.product(("laplace", "bootstrap", "influence", "dropout"), (seeds, problems.listed)):
         outer = problems.WRAPPERS[name]
-        found[f"{name} on {'seeds' if inner is seeds else 'a list'}"] = lambda m, o=outer, i=inner, **k: o(i(m), **k)
-    return found
+        kinds[f"{name} on {'seeds' if inner is seeds else 'a list'}"] = lambda m, o=outer, i=inner, **k: o(i(m), **k)
+    return kinds
 
 
 def staged(cl, problems):
-    """The wrappers with calibration and novelty, which are fitted with and without held-out rows like the others."""
-    found = {"wrap": cl.wrap, "novelty": cl.NoveltyWrapper}
+    """Return the wrappers with calibration and novelty, which are fitted with and without held-out rows too."""
+    kinds = {"wrap": cl.wrap, "novelty": cl.NoveltyWrapper}
     for name in ("dropout", "bootstrap", "network"):
-        found[f"wrap on {name}"] = lambda m, inner=problems.WRAPPERS[name], **k: cl.wrap(inner(m, **k))
-    return found
+        kinds[f"wrap on {name}"] = lambda m, inner=problems.WRAPPERS[name], **k: cl.wrap(inner(m, **k))
+    return kinds
 
 
 def cases(problems):
-    """Each task with one prediction for each row, and two of them on tokens."""
+    """Yield a problem for each task with one prediction a row, and two problems with one a token."""
     for task in ("classification", "binary", "multilabel", "regression", "heteroscedastic"):
         yield task, *problems.double_problem(task), {}
     torch.manual_seed(0)
@@ -57,12 +57,12 @@ def cases(problems):
 
 def results(cl, wrapped, x, y):
     out = wrapped(x[:40])
-    found = [tree_leaves(out), wrapped.sample(x[:2]), wrapped.noise_std_, list(cl.evaluate(out, y[:40]).values())]
+    values = [tree_leaves(out), wrapped.sample(x[:2]), wrapped.noise_std_, list(cl.evaluate(out, y[:40]).values())]
     if isinstance(wrapped, cl.LaplaceWrapper) and not hasattr(wrapped.model, "fit"):
-        found += [wrapped.prior_precision_, wrapped.log_evidence_, cl.attribute(wrapped, x[:2], (x, y))]
+        values += [wrapped.prior_precision_, wrapped.log_evidence_, cl.attribute(wrapped, x[:2], (x, y))]
     if out.epistemic.any():
-        found.append(cl.acquire(wrapped, x[:20], 3, "batchbald" if x.ndim == 2 else "bald"))
-    return [torch.as_tensor(leaf, dtype=torch.float64) for leaf in tree_leaves(found) if leaf is not None]
+        values.append(cl.acquire(wrapped, x[:20], 3, "batchbald" if x.ndim == 2 else "bald"))
+    return [torch.as_tensor(leaf, dtype=torch.float64) for leaf in tree_leaves(values) if leaf is not None]
 
 
 def record(path):
@@ -72,12 +72,12 @@ def record(path):
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    found, kinds = {}, wrappers(cl, problems) | staged(cl, problems)
+    recorded, kinds = {}, wrappers(cl, problems) | staged(cl, problems)
     for case, model, x, y, options in cases(problems):
         for (kind, wrap), held_out in itertools.product(kinds.items(), (None, (x[:50] + 0.3, y[:50]))):
             wrapped = wrap(model, **options).fit(x, y, validation=held_out)
-            found[case, kind, held_out is not None] = results(cl, wrapped, x, y)
-    torch.save(found, path)
+            recorded[case, kind, held_out is not None] = results(cl, wrapped, x, y)
+    torch.save(recorded, path)
 
 
 def difference(before, after):

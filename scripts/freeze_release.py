@@ -67,15 +67,15 @@ def fields(out):
     return {name: getattr(out, name).detach() for name in (*FIELDS, *getattr(out, "extras", ()))}
 
 
-def saved(thing):
+def saved(saveable):
     with tempfile.TemporaryDirectory() as folder:
-        thing.save(Path(folder, "file"))
+        saveable.save(Path(folder, "file"))
         return Path(folder, "file").read_bytes()
 
 
 def exported(wrapped, x):
     program, file = wrapped.export(x), io.BytesIO()
-    for node in program.graph.nodes:  # which names the files of this machine
+    for node in program.graph.nodes:  # A node's metadata names the files of this machine.
         for key in ("stack_trace", "from_node", "nn_module_stack"):
             node.meta.pop(key, None)
     torch.export.save(program, file)
@@ -112,7 +112,7 @@ def staged(x):
 
 
 def special(x):
-    """Fits with a state that no other has."""
+    """Yield the wrappers whose fitted state has parts that no other wrapper's has."""
 
     def rows(task):
         return (held_out := torch.randn(60, 4)), targets(task, held_out)
@@ -133,7 +133,7 @@ def special(x):
 
 
 def intervals(x):
-    """A regression with skewed residuals, with its quantiles and draws, and a rule for each output."""
+    """Freeze a regression with skewed residuals, with its quantiles and draws, and a rule for each output."""
     model = network("regression")
     parts = [(part, model(part).detach() + torch.empty(200, 2).exponential_()) for part in torch.randn(3, 200, 4)]
     wrapped = cl.wrap(model, task="regression").fit(parts[0], validation=parts[1])
@@ -148,8 +148,8 @@ def detection():
     objects = [[{"boxes": box, "labels": [0]} for box in part] for part in boxes]
     wrapped = cl.wrap(OneBox(), task="detection").fit(validation=(images[0], objects[0]))
     rules = [rule.fit(wrapped(images[1]), objects[1]) for rule in (cl.RiskRule(0.3), cl.ConformalRule(0.8))]
-    found = wrapped(new := images[1, :3].clone())
-    return wrapped, saved(wrapped), new, found, [(rule, saved(rule), rule(found)) for rule in rules]
+    detections = wrapped(new := images[1, :3].clone())
+    return wrapped, saved(wrapped), new, detections, [(rule, saved(rule), rule(detections)) for rule in rules]
 
 
 def replies():
@@ -186,7 +186,7 @@ def others(x):
 
 
 def heads(x):
-    """A model with two heads, as pickle, file and state dict."""
+    """Freeze a model with two heads, as a pickle, a file and a state dict."""
     model, picks = (
         network("classification"),
         {"first": operator.itemgetter((..., 0)), "rest": operator.itemgetter((..., slice(1, None)))},
@@ -203,7 +203,7 @@ def text():
     gen = cl.generate(model, torch.randint(1, 9, (60, 3)), max_new_tokens=3, n_samples=1)
     correct = gen.uncertainty < gen.uncertainty.median()
     fitted = cl.Confidence().fit(gen, correct), cl.AbstentionRule(0.3).fit(gen, correct)
-    return gen, [(thing, saved(thing), thing(gen)) for thing in fitted]
+    return gen, [(saveable, saved(saveable), saveable(gen)) for saveable in fitted]
 
 
 if __name__ == "__main__":

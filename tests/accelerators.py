@@ -80,11 +80,13 @@ class _SecondDevice(TorchDispatchMode):
         mixed = any(not isinstance(leaf, Elsewhere) and leaf.ndim for leaf in operands)
         if is_involved and mixed and name not in ("copy_", "_foreach_copy_"):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {func}.")
-        there = kwargs["device"] == OTHER if kwargs.get("device") else name != "copy_" or isinstance(args[0], Elsewhere)
+        on_other_device = (
+            kwargs["device"] == OTHER if kwargs.get("device") else name != "copy_" or isinstance(args[0], Elsewhere)
+        )
         on_cpu = kwargs | ({"device": torch.device("cpu")} if "device" in kwargs else {})
         plain_args, plain_kwargs = tree_map_only(Elsewhere, lambda tensor: tensor.values_, (args, on_cpu))
         result = func(*plain_args, **plain_kwargs)
-        if not there:
+        if not on_other_device:
             return result
         if not self.has_float64 and any(getattr(leaf, "dtype", 0) == torch.float64 for leaf in tree_leaves(result)):
             raise TypeError("This device has no float64.")

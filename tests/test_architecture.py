@@ -23,8 +23,8 @@ def nodes(kind):
 
 @pytest.mark.parametrize(("module", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
 def test_every_public_name_has_its_source(module, name):
-    thing = getattr(module, name)
-    assert ("__all__" if inspect.ismodule(thing) else f" {name}") in inspect.getsource(thing)
+    member = getattr(module, name)
+    assert ("__all__" if inspect.ismodule(member) else f" {name}") in inspect.getsource(member)
 
 
 def test_only_the_likelihoods_compare_with_a_tasks_name():

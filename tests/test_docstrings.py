@@ -43,18 +43,18 @@ def documented(name):
     return package()[name.removeprefix("capsa_like.")]
 
 
-def sections(thing):
-    return thing.docstring.parse("google", warnings=False) if thing.docstring else []
+def sections(obj):
+    return obj.docstring.parse("google", warnings=False) if obj.docstring else []
 
 
-def described(thing):
+def described(obj):
     kinds = ("parameters", "other parameters", "attributes")
-    lists = [part.value for part in sections(thing) if part.kind.value in kinds]
+    lists = [part.value for part in sections(obj) if part.kind.value in kinds]
     return {entry.name.lstrip("*") for entries in lists for entry in entries if entry.description}
 
 
-def undescribed(thing):
-    return {parameter.name for parameter in thing.parameters} - {"self", "cls"} - described(thing)
+def undescribed(obj):
+    return {parameter.name for parameter in obj.parameters} - {"self", "cls"} - described(obj)
 
 
 def blocks(text):
@@ -78,12 +78,12 @@ def test_wrapper_describes_the_shared_options():
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_every_argument_is_described(name):
-    thing = documented(name)
-    if not thing.is_attribute and name not in BUILT_BY_THE_LIBRARY:
-        assert not undescribed(thing)
-    for key in RENDERED[name].get("members", thing.all_members) if thing.is_class else ():
-        member = thing.all_members[key]
-        is_public = not key.startswith("_") or (key == "__call__" and "forward" not in thing.all_members)
+    obj = documented(name)
+    if not obj.is_attribute and name not in BUILT_BY_THE_LIBRARY:
+        assert not undescribed(obj)
+    for key in RENDERED[name].get("members", obj.all_members) if obj.is_class else ():
+        member = obj.all_members[key]
+        is_public = not key.startswith("_") or (key == "__call__" and "forward" not in obj.all_members)
         if is_public and key not in CALLED_BY_TORCH and (member.is_function or "property" in member.labels):
             assert member.docstring, key
             assert not (member.is_function and undescribed(member)), key

@@ -46,6 +46,6 @@ def test_mypy_finds_each_mistake_and_passes_every_example(tmp_path, monkeypatch)
     for page, code in PAGES.items():
         (tmp_path / re.sub(r"\W", "_", page)).with_suffix(".py").write_text(code)
     report = mypy.api.run([*map(str, tmp_path.glob("*.py")), *map(str, ROOT.glob("examples/*.py"))])[0]
-    found = {(Path(path).name, int(line)) for path, line in re.findall(r"^(.+?):(\d+): error", report, re.MULTILINE)}
+    reported = {(Path(path).name, int(line)) for path, line in re.findall(r"^(.+?):(\d+): error", report, re.MULTILINE)}
     wrong = {("script.py", at) for at, line in enumerate(SCRIPT.splitlines(), 1) if line.endswith("# wrong")}
-    assert found == wrong, report
+    assert reported == wrong, report

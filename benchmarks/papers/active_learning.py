@@ -1,4 +1,4 @@
-"""Active learning on MNIST from 20 labels. Each wrapper chooses rows, and one fixed recipe turns them into a score."""
+"""Run active learning on MNIST from 20 labels. Each wrapper chooses rows, and one fixed recipe scores them."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ METHODS = "bootstrap,ensemble,dropout,Laplace,head"
 SCALE = {
     "model": ("cnn",) * 3,  # or "mlp", on 14×14 pixels, which is ten times faster
     "methods": (METHODS,) * 3,
-    "seed": (10, 10, 10),  # the first repeat's. The default strategy was chosen on 0 to 4
+    "seed": (10, 10, 10),  # The first repeat has this seed. The default strategy was chosen on seeds 0 to 4.
     "repeats": (5, 2, 10),
     "labels": (320, 25, 320),
     "round": (20, 5, 1),
@@ -56,8 +56,8 @@ def trained(options, x, y, seed, steps):
 
 @torch.no_grad()
 def accuracy(options, model, test, answers):
-    found = torch.cat([model(rows.to(options.device)).argmax(1).cpu() for rows in test.split(250)])
-    return (found == answers).float().mean().item()
+    predicted = torch.cat([model(rows.to(options.device)).argmax(1).cpu() for rows in test.split(250)])
+    return (predicted == answers).float().mean().item()
 
 
 def wrapper(options, name, rows):
@@ -74,7 +74,7 @@ def wrapper(options, name, rows):
 
 
 def run(options, name, repeat, pool, labels, test, answers):
-    """The rows in the order that they were labelled, and the test accuracy after each round."""
+    """Return the rows in the order that they were labelled, and the test accuracy after each round."""
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(repeat))
     known, accuracies = torch.cat([order[labels[order] == digit][: FIRST_LABELS // 10] for digit in range(10)]), []
     strategy = {} if options.strategy == "default" else {"strategy": options.strategy}
@@ -105,8 +105,8 @@ def cached_run(options, name, repeat, data):
 
 
 def measures(runs, labels):
-    """One value for each repeat. `commonest` is the share of the commonest digit among 20 rows labelled in a row."""
-    curves, rows = (torch.tensor([own[key] for own in runs]) for key in ("accuracies", "rows"))
+    """Return each repeat's measures. `commonest` is the share of the commonest digit in 20 consecutive labels."""
+    curves, rows = (torch.tensor([run[key] for run in runs]) for key in ("accuracies", "rows"))
     groups = labels[rows[:, FIRST_LABELS:]].split(20, 1)
     commonest = torch.stack([nn.functional.one_hot(group).float().mean(1).amax(1) for group in groups]).mean(0)
     return {"final": curves[:, -1], "mean_over_rounds": curves.mean(1), "commonest": commonest}
@@ -117,10 +117,10 @@ def standard_error(values):
 
 
 def summary(values, random):
-    """A repeat starts from the same labels and weights whatever chooses, so the gains over random are paired."""
+    """Return the mean and the gain over random. All methods start a repeat alike, so the gains are paired."""
     gains = values - random
-    found = {"mean": values.mean(), "error": standard_error(values)}
-    return found | {"gain": gains.mean(), "gain_error": standard_error(gains)}
+    statistics = {"mean": values.mean(), "error": standard_error(values)}
+    return statistics | {"gain": gains.mean(), "gain_error": standard_error(gains)}
 
 
 def main():
@@ -133,11 +133,11 @@ def main():
     repeats = range(options.seed, options.seed + options.repeats)
     names = ["random", *options.methods.split(",")]
     runs = {name: [cached_run(options, name, repeat, data) for repeat in repeats] for name in names}
-    curves = {name: torch.tensor([one["accuracies"] for one in own]) for name, own in runs.items()}
+    curves = {name: torch.tensor([run["accuracies"] for run in repeats]) for name, repeats in runs.items()}
     counts = FIRST_LABELS + options.round * torch.arange(curves["random"].shape[1])
     random = measures(runs["random"], data[1])
-    for name, own in runs.items():
-        results[name] = {key: summary(values, random[key]) for key, values in measures(own, data[1]).items()}
+    for name, method_runs in runs.items():
+        results[name] = {key: summary(values, random[key]) for key, values in measures(method_runs, data[1]).items()}
         style = {"color": "black", "linestyle": "--"} if name == "random" else {}
         for ax, values in zip(axes, (curves[name], curves[name] - curves["random"]), strict=True):
             mean, error = values.mean(0), standard_error(values)
@@ -147,9 +147,9 @@ def main():
     axes[1].set(xlabel="labels", ylabel="gain over random")
     axes[0].legend()
     finish(options, results, figure)
-    for name, found in results.items():
+    for name, summaries in results.items():
         cell = "{key} {mean:.3f} ± {error:.3f} ({gain:+.3f} ± {gain_error:.3f})"
-        print(f"{name:10}", *(cell.format(key=key, **values) for key, values in found.items()), sep="  ")
+        print(f"{name:10}", *(cell.format(key=key, **values) for key, values in summaries.items()), sep="  ")
 
 
 if __name__ == "__main__":

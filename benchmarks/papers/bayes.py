@@ -1,4 +1,4 @@
-"""The bootstrap's mutual information against the exact posterior's, in logistic regression. It needs no data."""
+"""Compare the bootstrap's mutual information with the exact posterior's, in logistic regression on generated data."""
 
 import numpy as np
 import torch
@@ -9,11 +9,11 @@ from torch import nn
 from capsa_like import BootstrapWrapper
 
 SLOPE, INTERCEPT = 1.5, -0.5
-NEW = torch.special.ndtri(torch.linspace(0.01, 0.99, 50, dtype=torch.float64))[:, None]  # as the feature is spread
+NEW = torch.special.ndtri(torch.linspace(0.01, 0.99, 50, dtype=torch.float64))[:, None]  # quantiles of the feature
 
 
 def exact(x, y):
-    """By quadrature under N(0, 1) priors, on a grid that is placed anew around the posterior."""
+    """Return the mutual information at `NEW` under N(0, 1) priors, by quadrature on an adaptive grid."""
     centre, std = torch.zeros(2, dtype=torch.float64), torch.ones(2, dtype=torch.float64)
     for _ in range(8):
         offsets = torch.linspace(-6, 6, 41, dtype=torch.float64)
@@ -23,8 +23,8 @@ def exact(x, y):
         centre = posterior @ grid
         std = (posterior @ (grid - centre).square()).sqrt().maximum(std / 4)
     p = (NEW * grid[:, 0] + grid[:, 1]).sigmoid()
-    mean, each = (torch.special.entr(q) + torch.special.entr(1 - q) for q in (p @ posterior, p))
-    return mean - each @ posterior
+    mean, entropies = (torch.special.entr(q) + torch.special.entr(1 - q) for q in (p @ posterior, p))
+    return mean - entropies @ posterior
 
 
 def main():
@@ -48,8 +48,8 @@ def main():
     right.set(xlabel="n", ylabel="mean mutual information, nats", title=f"slopes {slopes[0]:.2f} and {slopes[1]:.2f}")
     right.legend()
     results = {
-        str(n): {"ratio": own.mean(), "least": own.min(), "most": own.max()}
-        for n, own in zip(sizes, ratios, strict=True)
+        str(n): {"ratio": ratio.mean(), "least": ratio.min(), "most": ratio.max()}
+        for n, ratio in zip(sizes, ratios, strict=True)
     }
     worst = (curves[-1, :, 1] / curves[-1, :, 0] - 1).abs().max()
     finish(options, results | {"slope_exact": slopes[0], "slope_bootstrap": slopes[1], "worst_point": worst}, figure)

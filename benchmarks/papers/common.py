@@ -1,4 +1,4 @@
-"""What the reproductions share: a command line, data, models, correlations, and writing their results."""
+"""The reproductions share this command line, data, models, correlations, and way of writing results."""
 
 import argparse
 import json
@@ -15,7 +15,7 @@ from torch import nn
 
 
 def options_for(script, description, **scale):
-    """Each of `scale` is an option, given as (the default, its value under --quick, the published one)."""
+    """Parse the command line. Each of `scale` is an option, as (default, value under --quick, published value)."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, help="the folder of data sets")
     parser.add_argument("--quick", action="store_true", help="a tiny run, on generated data unless --data is given")
@@ -26,7 +26,7 @@ def options_for(script, description, **scale):
         parser.add_argument(f"--{name}", type=type(default), help=f"{default} by default, {published} if --published")
     options = parser.parse_args()
     if options.data is not None and not options.data.is_dir():
-        parser.error(f"{options.data} is not a folder. docs/benchmarks.md says what belongs in it.")
+        parser.error(f"{options.data} is not a folder. docs/benchmarks/index.md says what belongs in it.")
     for name, values in scale.items():
         if getattr(options, name) is None:
             setattr(options, name, values[1 if options.quick else 2 if options.published else 0])
@@ -40,7 +40,7 @@ def options_for(script, description, **scale):
 
 
 def cache(options, *name):
-    """Where a trained model, or a wrapper's members, are kept."""
+    """Return the path at which a trained model, or a wrapper's members, are cached."""
     generated = ["generated"] * (options.data is None) + ["quick"] * options.quick
     return options.out / "models" / "_".join(map(str, [*generated, *name]))
 
@@ -52,7 +52,7 @@ def data_folder(options):
 
 
 def images(options, name, rows=None):
-    """Floats from 0 to 1, channels first, and their labels."""
+    """Return images as floats from 0 to 1, channels first, and their labels."""
     if data_folder(options) is None:
         shape, count = (3, 32, 32) if name.startswith("cifar") else (1, 28, 28), min(rows or 330, 330)
         classes = torch.rand(10, *shape, generator=torch.Generator().manual_seed(0))
@@ -64,7 +64,7 @@ def images(options, name, rows=None):
 
 
 def adam(epochs, lr=1e-3, weight_decay=0.0):
-    """A training function, for a model or for `train_fn`."""
+    """Return a training function, for a model or for `train_fn`."""
 
     def train(model, loader):
         device = next(model.train().parameters()).device
@@ -80,7 +80,7 @@ def adam(epochs, lr=1e-3, weight_decay=0.0):
 
 
 def cached(model, path, train):
-    """`train(model)`, unless `path` holds its weights."""
+    """Train the model with `train(model)`, unless `path` already holds its weights, and return it."""
     path = path.with_name(f"{path.name}.pt")
     if not path.exists():
         train(model)
@@ -106,7 +106,7 @@ def _normed(inputs, outputs, kernel, stride):
 
 
 def network(name, channels):
-    """ "mlp" for 28×28 digits, "pooled_mlp" for 8×8 images, a small "cnn", or "resnet18" with a 3×3 stem."""
+    """Build "mlp" for 28×28 digits, "pooled_mlp" for 8×8 images, a small "cnn", or "resnet18" with a 3×3 stem."""
     if name == "mlp":
         return nn.Sequential(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10))
     if name == "pooled_mlp":
@@ -128,9 +128,9 @@ def samples(wrapped, x, device):
 
 
 def agreement(ax, reference, estimate, names):
-    """Scatters two positive scores of the same rows, and gives their correlations and the ratio of their means."""
+    """Plot two positive scores of the same rows, and return their correlations and the ratio of their means."""
     reference, estimate = reference.double().numpy(), estimate.double().numpy()
-    found = {
+    metrics = {
         "pearson": stats.pearsonr(reference, estimate).statistic,
         "spearman": stats.spearmanr(reference, estimate).statistic,
         "ratio": estimate.mean() / reference.mean(),
@@ -140,8 +140,8 @@ def agreement(ax, reference, estimate, names):
     ax.plot(ends, ends, color="grey", linestyle="--", linewidth=1)
     ax.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel=names[0], ylabel=names[1])
     ax.tick_params(which="minor", labelbottom=False, labelleft=False)
-    ax.set_title(f"Spearman {found['spearman']:.2f}, ratio {found['ratio']:.2g}", fontsize=10)
-    return found
+    ax.set_title(f"Spearman {metrics['spearman']:.2f}, ratio {metrics['ratio']:.2g}", fontsize=10)
+    return metrics
 
 
 def panels(columns, rows=1):

@@ -1,4 +1,4 @@
-"""How well seven scores tell corrupted CIFAR-10 images from clean ones, with the models of equation3.py."""
+"""Measure how well seven scores tell corrupted CIFAR-10 images from clean ones, with the models of equation3.py."""
 
 import torch
 import torch.nn.functional as F
@@ -67,8 +67,10 @@ def main():
     aurocs = torch.zeros(len(CORRUPTIONS), 5, len(clean))
     for row, (corrupt, strengths) in zip(aurocs, CORRUPTIONS.values(), strict=True):
         for severity, strength in enumerate(strengths):
-            found = scores(*wrappers, shown(options, corrupt(x, strength).clamp(0, 1)))
-            row[severity] = torch.tensor([roc_auc_score(is_corrupted, torch.cat([clean[n], found[n]])) for n in clean])
+            corrupted = scores(*wrappers, shown(options, corrupt(x, strength).clamp(0, 1)))
+            row[severity] = torch.tensor(
+                [roc_auc_score(is_corrupted, torch.cat([clean[n], corrupted[n]])) for n in clean]
+            )
     by_score = dict(zip(clean, aurocs.mean(0).T.tolist(), strict=True))
     by_corruption = dict(zip(CORRUPTIONS, aurocs[..., 0].tolist(), strict=True))
     figure, axes = panels(2)
@@ -78,10 +80,10 @@ def main():
             ax.plot(range(1, 6), curve, marker="o", markersize=3, label=name)
         ax.set(xlabel="severity", ylabel="AUROC", xticks=range(1, 6), title=title)
         ax.legend(fontsize=7)
-    each = {
+    at_severity_5 = {
         name: dict(zip(clean, row[-1].tolist(), strict=True)) for name, row in zip(CORRUPTIONS, aurocs, strict=True)
     }
-    finish(options, {"by_score": by_score, "by_corruption": by_corruption, "at_severity_5": each}, figure)
+    finish(options, {"by_score": by_score, "by_corruption": by_corruption, "at_severity_5": at_severity_5}, figure)
 
 
 if __name__ == "__main__":

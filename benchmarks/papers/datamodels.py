@@ -1,4 +1,4 @@
-"""Datamodels of a small MLP on MNIST, fitted on thousands of runs, against dropout and against real refits."""
+"""Compare datamodels of a small MLP on MNIST, fitted on thousands of runs, with dropout and with real refits."""
 
 import torch
 import torch.nn.functional as F

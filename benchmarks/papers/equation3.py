@@ -1,4 +1,4 @@
-"""Equation 3 on CIFAR-10: `epistemic` from resampling and from seeds, beside a plain ensemble's."""
+"""Reproduce equation 3 on CIFAR-10: `epistemic` from resampling and from seeds, beside a plain ensemble's."""
 
 import torch
 from common import agreement, cache, finish, images, network, options_for, panels, samples
@@ -18,12 +18,12 @@ SCALE = {
 
 
 def shown(options, x):
-    """Images as the model takes them. "pooled_mlp" is small enough to train the published numbers of members."""
+    """Return images as the model takes them. "pooled_mlp" is small enough to train the published numbers of members."""
     return torch.nn.functional.avg_pool2d(x, 4) if options.model == "pooled_mlp" else x
 
 
 def fitted(options):
-    """The grid and the plain ensemble. Their members are cached."""
+    """Return the grid of resamplings × seeds and the plain ensemble, both fitted. Their members are cached."""
     (x, y), model = images(options, "cifar10_train"), network(options.model, 3).to(options.device)
 
     def ensemble(name, count):
@@ -38,34 +38,34 @@ def seeds_part(draws):
     return decompose(draws, sources=SOURCES).components["seeds"]
 
 
-def some(draws, *counts):
-    """So many members at random, on each level."""
+def random_members(draws, *counts):
+    """Select `counts[level]` members at random on each level of the draws."""
     for level, count in enumerate(counts):
         draws = draws.index_select(level, torch.randperm(draws.shape[level])[:count])
     return draws
 
 
 def spearman(pairs):
-    """The mean over pairs of scores."""
+    """Return the mean Spearman correlation over pairs of scores."""
     return sum(stats.spearmanr(*pair).statistic for pair in pairs) / SUBSETS
 
 
 def growth(grid, plain):
-    """The rank correlation of "seeds" with the plain ensemble, by the size of the grid and then of the ensemble."""
+    """Return the rank correlation of "seeds" with the plain ensemble, by the sizes of the grid and the ensemble."""
     sides = sorted({min(side, len(grid)) for side in (2, 4, 6, len(grid))})
     sizes = sorted({min(size, len(plain)) for size in (2, 4, 8, 10, 20, len(plain))})
-    scores = {size: [decompose(some(plain, size)).epistemic for _ in range(SUBSETS)] for size in sizes}
-    found = {}
+    scores = {size: [decompose(random_members(plain, size)).epistemic for _ in range(SUBSETS)] for size in sizes}
+    correlations = {}
     for side in sides:
-        parts = [seeds_part(some(grid, side, side)) for _ in range(SUBSETS)]
-        row = {size: spearman(zip(parts, own, strict=True)) for size, own in scores.items()}
-        found[f"{side} x {min(side, grid.shape[1])}"] = row
-    return found
+        parts = [seeds_part(random_members(grid, side, side)) for _ in range(SUBSETS)]
+        row = {size: spearman(zip(parts, epistemics, strict=True)) for size, epistemics in scores.items()}
+        correlations[f"{side} x {min(side, grid.shape[1])}"] = row
+    return correlations
 
 
 def split_half(score, draws):
-    """How well a score agrees with itself, from two halves of the first level."""
-    return spearman(map(score, some(draws, len(draws)).chunk(2)) for _ in range(SUBSETS))
+    """Return the rank correlation between a score's values on two halves of the first level."""
+    return spearman(map(score, random_members(draws, len(draws)).chunk(2)) for _ in range(SUBSETS))
 
 
 def main():

@@ -1,4 +1,4 @@
-"""The influence bootstrap on LeNet-5's last two dense layers, against dropout and against real refits."""
+"""Compare the influence bootstrap on LeNet-5's last two dense layers with dropout and with real refits."""
 
 import torch
 from common import adam, agreement, cache, cached, finish, images, options_for, panels
@@ -32,7 +32,7 @@ def main():
         .predict(test),
         "influence, automatic prior": BootstrapWrapper(model, **steps).fit(x, y).predict(test),
     }
-    with torch.no_grad():  # the same two layers, trained on from the model's weights, under the same example weights
+    with torch.no_grad():  # The refits train the same two layers further, under the same example weights.
         features, new = (model[:10](rows.to(options.device)) for rows in (x, test))
     folder = cache(options, "influence", options.epochs, "refits")
     training = {"method": "retrain", "init": "trained", "epochs": options.epochs, "checkpoint_dir": folder}

@@ -1,4 +1,4 @@
-"""Laplace on a model that is fine-tuned on SNLI and tested on MNLI. Priors and the temperature see SNLI dev only."""
+"""Test Laplace on MNLI, for a model that is fine-tuned on SNLI. Priors and the temperature see SNLI dev only."""
 
 import csv
 
@@ -14,14 +14,14 @@ SETS = ["snli_train", "snli_dev", "snli_test", "mnli_matched_dev"]
 
 
 def model_and_examples(options):
-    """Each example is a dict of the model's inputs, unpadded, and its label. Each set is in a fixed random order."""
+    """Return the model and the sets in a fixed random order. An example is a dict of unpadded inputs and its label."""
     if data_folder(options) is None:
         sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
         config = transformers.BertConfig(vocab_size=12, max_position_embeddings=8, num_labels=3, **sizes)
         rows = {name: torch.randint(1, 12, (24, 6)) for name in SETS}
         sets = {
-            name: [{"input_ids": ids, "attention_mask": [1] * 6, "labels": ids[0] % 3} for ids in own.tolist()]
-            for name, own in rows.items()
+            name: [{"input_ids": ids, "attention_mask": [1] * 6, "labels": ids[0] % 3} for ids in input_ids.tolist()]
+            for name, input_ids in rows.items()
         }
         return transformers.BertForSequenceClassification(config), sets
     tokenizer, sets = transformers.AutoTokenizer.from_pretrained(options.model), {}
@@ -40,21 +40,23 @@ def model_and_examples(options):
 
 
 def batches(examples, device):
-    """Of 32 examples of about one length, padded to a multiple of 4."""
-    ordered, found = sorted(examples, key=lambda example: len(example["input_ids"])), []
+    """Return batches of 32 examples of similar length, padded to a multiple of 4."""
+    ordered, padded = sorted(examples, key=lambda example: len(example["input_ids"])), []
     for start in range(0, len(ordered), 32):
-        some = ordered[start : start + 32]
-        width = -(-len(some[-1]["input_ids"]) // 4) * 4
+        batch = ordered[start : start + 32]
+        width = -(-len(batch[-1]["input_ids"]) // 4) * 4
         columns = {
-            key: [own[key] + [0] * (width - len(own[key])) for own in some] for key in some[0] if key != "labels"
+            key: [example[key] + [0] * (width - len(example[key])) for example in batch]
+            for key in batch[0]
+            if key != "labels"
         }
-        columns["labels"] = [own["labels"] for own in some]
-        found.append({key: torch.tensor(values, device=device) for key, values in columns.items()})
-    return found
+        columns["labels"] = [example["labels"] for example in batch]
+        padded.append({key: torch.tensor(values, device=device) for key, values in columns.items()})
+    return padded
 
 
 def fine_tune(model, examples, options):
-    """AdamW, with a tenth of the steps to warm up and a linear decay. `--training bfloat16` needs the hardware."""
+    """Train with AdamW, a 10% warm-up and a linear decay. `--training bfloat16` needs hardware that supports it."""
     steps, optimiser = (
         options.epochs * -(-len(examples) // 32),
         torch.optim.AdamW(model.parameters(), options.lr, fused=True),
@@ -82,7 +84,7 @@ def labels_of(data):
 
 
 def measures(out, y):
-    """`std` is the median over rows of how much the predicted class's probability varies across draws."""
+    """Return the metrics. `std` is the median deviation across draws of the predicted class's probability."""
     answered = out.logits.amax(1).argsort(descending=True)[: len(y) // 5]
     std = out.prediction_std.gather(1, out.logits.argmax(1, keepdim=True)).median()
     return evaluate(out, y) | {
@@ -91,8 +93,8 @@ def measures(out, y):
     }
 
 
-def doubt(logits):
-    """The median p(1 − p) of the predicted class. A fixed noise on its log odds moves p in proportion to this."""
+def median_bernoulli_variance(logits):
+    """Return the median p(1 − p) of the predicted class. A fixed noise on its log odds moves p in proportion."""
     p = logits.softmax(-1).amax(-1)
     return (p * (1 - p)).median()
 
@@ -113,10 +115,14 @@ def main():
     temperature = min(temperatures, key=lambda t: F.cross_entropy(logits / t, labels_of(dev)))
     bare = {name: logits_of(model, data)[None] for name, data in tests.items()}
     outs = {
-        "bare model": {name: decompose(own) for name, own in bare.items()},
-        "temperature scaling": {name: decompose(own / temperature) for name, own in bare.items()},
+        "bare model": {name: decompose(logits) for name, logits in bare.items()},
+        "temperature scaling": {name: decompose(logits / temperature) for name, logits in bare.items()},
     }
-    results = {"temperature": temperature, "priors": {}, "doubt_ratio": doubt(bare["MNLI"]) / doubt(bare["SNLI"])}
+    results = {
+        "temperature": temperature,
+        "priors": {},
+        "doubt_ratio": median_bernoulli_variance(bare["MNLI"]) / median_bernoulli_variance(bare["SNLI"]),
+    }
     for layers, rows, held_out in (
         ("last", None, dev),
         ("all", options.fitted, batches(sets["snli_dev"][: options.dev], options.device)),
@@ -127,12 +133,12 @@ def main():
         outs[f"Laplace, {layers}"] = {name: wrapped.predict(data) for name, data in tests.items()}
         results["priors"][layers] = wrapped.prior_precision_[0]
     figure, (left, right) = panels(2)
-    for method, own in outs.items():
-        results[method] = found = {name: measures(out, labels_of(tests[name])) for name, out in own.items()}
+    for method, by_set in outs.items():
+        results[method] = metrics = {name: measures(out, labels_of(tests[name])) for name, out in by_set.items()}
         if method.startswith("Laplace"):
-            found["std_ratio"] = found["MNLI"]["std"] / found["SNLI"]["std"]
-        plot_reliability(own["MNLI"], labels_of(tests["MNLI"]), ax=left, label=method)
-        plot_risk_coverage(own["MNLI"], labels_of(tests["MNLI"]), ax=right, label=method)
+            metrics["std_ratio"] = metrics["MNLI"]["std"] / metrics["SNLI"]["std"]
+        plot_reliability(by_set["MNLI"], labels_of(tests["MNLI"]), ax=left, label=method)
+        plot_risk_coverage(by_set["MNLI"], labels_of(tests["MNLI"]), ax=right, label=method)
     for ax in (left, right):
         ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.15), frameon=False)
     figure.set_size_inches(10, 5.5)

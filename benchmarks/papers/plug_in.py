@@ -1,4 +1,4 @@
-"""The plug-in principle: do bootstraps of one data set vary as ten real data sets do? MNIST, in 11 disjoint parts."""
+"""Test the plug-in principle on 11 disjoint parts of MNIST: do bootstraps of one part vary as the other ten do?"""
 
 import torch
 from common import agreement, cache, finish, images, network, options_for, panels, samples

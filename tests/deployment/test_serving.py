@@ -71,7 +71,7 @@ def test_calls_leave_no_object_behind(kind):
     def tensors_after(calls):
         for call in range(calls):
             wrapped(x[: 1 + call % 5].clone().requires_grad_(call % 2 == 0))
-        return sum(issubclass(type(thing), torch.Tensor) for thing in gc.get_objects())
+        return sum(issubclass(type(obj), torch.Tensor) for obj in gc.get_objects())
 
     gc.freeze()  # so that only new objects are counted
     gc.disable()  # a cycle would hold its tensors, on a GPU too, until the collector happened to run

@@ -169,9 +169,12 @@ def test_the_intervals_that_were_given_out_keep_their_coverage_when_targets_are_
 
 def test_update_counts_the_misses_of_the_intervals_that_it_is_given():
     out, y = forecasts(100, ())
-    fresh, told, missed = (ConformalRule().fit(out, y) for _ in range(3))
+    fresh, with_intervals, missed = (ConformalRule().fit(out, y) for _ in range(3))
     before = fresh.threshold_
-    assert told.update(out, 2 * y, intervals=told(out)).threshold_ == fresh.update(out, 2 * y).threshold_
+    assert (
+        with_intervals.update(out, 2 * y, intervals=with_intervals(out)).threshold_
+        == fresh.update(out, 2 * y).threshold_
+    )
     assert missed.update(out[:1], out.prediction[:1], intervals=([50.0], [51.0])).threshold_ > before
 
 

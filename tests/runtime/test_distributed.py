@@ -124,11 +124,11 @@ def stages(rank, group):
     """Rank 1 has no held-out rows, and in the last case no rank has training rows."""
     outs = []
     for task, method in (("classification", "neighbours"), ("regression", "noise"), ("classification", "auto")):
-        (model, *local_rows), (_, *every), held_out = shard(task, rank), problem(task), new_rows(task)
+        (model, *local_rows), (_, *all_rows), held_out = shard(task, rank), problem(task), new_rows(task)
         part = None if rank == 1 else tuple(column[[slice(70), None, slice(70, None)][rank]] for column in held_out)
-        data, validation = (every, held_out) if group is None else (local_rows, part)
+        data, validation = (all_rows, held_out) if group is None else (local_rows, part)
         wrapped = staged(LaplaceWrapper(model), method)
-        outs.append(wrapped.fit(*() if method == "auto" else data, validation=validation, group=group)(every[0]))
+        outs.append(wrapped.fit(*() if method == "auto" else data, validation=validation, group=group)(all_rows[0]))
     return outs
 
 
@@ -144,7 +144,7 @@ def divided_members(rank, group):
 
 def failure(name, rank, group):
     model, x, y = shard("heteroscedastic" if name == "train_fn" else "classification", rank)
-    wrapped, data, here = LaplaceWrapper(model, layers="all"), [(x, y)], rank == 1
+    wrapped, data, is_faulty_rank = LaplaceWrapper(model, layers="all"), [(x, y)], rank == 1
 
     def broken():
         yield from [(x.repeat(9, 1), y.repeat(9))] * 2
@@ -152,17 +152,17 @@ def failure(name, rank, group):
 
     def train(member, loader):
         member.head.bias.data += torch.rand(1)
-        assert not here, "no luck"
+        assert not is_faulty_rank, "no luck"
 
     if name == "train_fn":
         wrapped = EnsembleWrapper(model, n_members=3, init="trained", train_fn=train)
     elif name == "empty":
         data = []
-    elif here and name in ("model", "options"):
+    elif is_faulty_rank and name in ("model", "options"):
         other = copy.deepcopy(model)
         other.body[1].running_mean += name == "model"
         wrapped = LaplaceWrapper(other, layers="all", seed=int(name == "options"))
-    elif here:
+    elif is_faulty_rank:
         data = {"label": [(x.repeat(9, 1), y.repeat(9)), (x, y + 5)], "loader": broken(), "type": 3}[name]
     try:
         wrapped.fit(data, group=group)

@@ -121,11 +121,11 @@ def test_an_older_fit_is_not_taken_for_one_under_a_new_option(release):
 def test_new_pickles_name_only_public_names(release):
     quantiles = cl.LaplaceWrapper(nn.Linear(4, 2), loss=cl.QuantileLoss([0.1, 0.9]))
     quantiles.fit(x := problem()[1], x[:, 0])
-    things = [entry["pickle"] for entry in release["wrappers"].values()] + [rule for rule, _, _ in release["rules"]]
-    things += [release[name][0] for name in ("result", "datamodel", "report", "as_model", "error")]
-    pickled = pickle.dumps([*things, quantiles, quantiles(x)])
+    objects = [entry["pickle"] for entry in release["wrappers"].values()] + [rule for rule, _, _ in release["rules"]]
+    objects += [release[name][0] for name in ("result", "datamodel", "report", "as_model", "error")]
+    pickled = pickle.dumps([*objects, quantiles, quantiles(x)])
     assert b"capsa_like._" not in pickled
-    assert list(map(type, pickle.loads(pickled)))[: len(things)] == list(map(type, things))
+    assert list(map(type, pickle.loads(pickled)))[: len(objects)] == list(map(type, objects))
 
 
 def test_a_result_opens_under_weights_only(release):

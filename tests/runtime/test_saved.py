@@ -88,8 +88,8 @@ def test_files_of_wrappers_give_what_they_gave(version, task, kind):
 
 @pytest.mark.parametrize("version", range(1, files.FORMAT + 1))
 def test_files_of_rules_and_datamodels_give_what_they_gave(version):
-    for name, (thing, given) in others().items():
-        assert_close(load(SAVED / f"files_{version}" / f"{name}.safetensors")(given), thing(given))
+    for name, (saveable, given) in others().items():
+        assert_close(load(SAVED / f"files_{version}" / f"{name}.safetensors")(given), saveable(given))
 
 
 def file_name(task, kind):
@@ -165,8 +165,8 @@ def write_files(folder):
     folder.mkdir()
     for (task, kind), saved in torch.load(SAVED / "format_3.pt", weights_only=False).items():
         saved["pickle"].save(folder / file_name(task, kind))
-    for name, (thing, _) in others().items():
-        thing.save(folder / f"{name}.safetensors")
+    for name, (saveable, _) in others().items():
+        saveable.save(folder / f"{name}.safetensors")
 
 
 if __name__ == "__main__":
