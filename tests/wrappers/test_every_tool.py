@@ -126,7 +126,7 @@ def covariance(case):
     assert case.wrapped.covariance(case.x[:4]).shape[-3:] == (4, outputs, outputs)
 
 
-@tool(lambda kind: kind not in LAPLACES or kind == "nested", "LaplaceWrapper|Each member")
+@tool(lambda kind: kind not in LAPLACES or kind == "nested", "LaplaceWrapper|has members")
 def log_evidence(case):
     assert case.wrapped.log_evidence_ < 0
 

@@ -127,9 +127,12 @@ def test_models_of_the_zoo(name, case):
 def test_a_fitted_wrapper_inside_keeps_its_fit():
     model, x, y = problem()
     trainings = []
-    ensemble = cl.EnsembleWrapper(
-        model, n_members=2, train_fn=lambda member, _: trainings.append(member.load_state_dict(model.state_dict()))
-    )
+
+    def train(member, _):
+        trainings.append(member.load_state_dict(model.state_dict()))
+        member.head.bias.data[0] += len(trainings)
+
+    ensemble = cl.EnsembleWrapper(model, n_members=2, train_fn=train)
     quietly(ensemble.fit, x, y)
     calibrated = cl.CalibrationWrapper(ensemble, method="temperature").fit(validation=new_rows())
     out = cl.NoveltyWrapper(calibrated).fit(x)(x)
