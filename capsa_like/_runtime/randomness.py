@@ -21,7 +21,7 @@ from torch import Tensor
 from .ranks import Ranks
 
 _GLOBAL_RNG_LOCK = threading.RLock()  # two threads that overlapped would each restore the other's seed
-_MAX_PENDING_PARTS = 256  # past which a reservoir joins its small parts
+_MAX_PENDING_PARTS = 16  # past which a reservoir joins them: many small, long-lived tensors fragment the heap
 
 T = TypeVar("T")
 
