@@ -65,5 +65,18 @@ nav:
       - api/serving.md
       - api/extending.md
       - api/errors.md
-  - Evidence: [benchmarks.md, reproductions.md]
+  - Benchmarks:
+      - benchmarks/index.md
+      - benchmarks/held-out.md
+      - benchmarks/classifiers.md
+      - benchmarks/ood.md
+      - benchmarks/rules.md
+      - benchmarks/regression.md
+      - benchmarks/detection.md
+      - benchmarks/text.md
+      - benchmarks/methods.md
+      - benchmarks/speed.md
+      - benchmarks/compatibility.md
+      - reproductions.md
+  - alternatives.md
   - Contributing: [architecture.md, development.md]
