@@ -1,4 +1,4 @@
-"""Train on the digits 0 to 6, wrap the model, and see what it says of ambiguous and of unfamiliar images."""
+"""Train on the digits 0 to 6, wrap the model, and score ambiguous and of out-of-distribution images."""
 
 import time
 from pathlib import Path
@@ -61,10 +61,10 @@ def known_and_blends(x, y):
 
 def kinds_of_images(x, y):
     return {
-        ("Familiar", "a digit from 0 to 6"): x[y < KNOWN],
+        ("Ordinary", "a digit from 0 to 6"): x[y < KNOWN],
         ("Ambiguous", "half a 3 and half a 5"): blends(x, y, 200)[0],
-        ("Unfamiliar", "a 7, an 8 or a 9"): x[y >= KNOWN],
-        ("Unfamiliar", "scrambled pixels"): x[y < KNOWN][:, torch.randperm(64)],
+        ("New class", "a 7, an 8 or a 9"): x[y >= KNOWN],
+        ("Corrupted", "scrambled pixels"): x[y < KNOWN][:, torch.randperm(64)],
     }
 
 
@@ -86,7 +86,7 @@ def draw_regression(panel, seen, grid, out):
         "the true curve",
     ]
     ax.legend([ax.lines[0], *ax.collections, ax.lines[1]], names, loc="upper left", frameon=False, fontsize=11)
-    ax.set(ylabel="y", xlim=(-3, 3), ylim=(-1.5, 2.3), yticks=[-1, 0, 1])
+    ax.set(ylabel="y", xlim=(-3, 3), ylim=(-2.4, 5.2), yticks=[-2, -1, 0, 1, 2])
     ax.spines[["top", "right"]].set_visible(False)
 
 
