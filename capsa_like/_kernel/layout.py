@@ -129,10 +129,8 @@ def in_chunks(
 
 
 def concatenate_stream(parts: Iterable[UncertaintyOutput]) -> UncertaintyOutput:
-    """Join results along their rows as they arrive. Many small ones that stayed alive would fragment the heap."""
-    blocks: list[UncertaintyOutput] = []  # of 2ᵏ parts each, which merge as the digits of a binary counter carry
-    for count, part in enumerate(parts, 1):
-        carries = (count & -count).bit_length() - 1
-        start = len(blocks) - carries
-        blocks[start:] = [concatenate([*blocks[start:], part])]
-    return concatenate(blocks)
+    """Join results along their rows as they arrive."""
+    joiner = budgets.Joiner[UncertaintyOutput](concatenate)
+    for part in parts:
+        joiner.append(part)
+    return joiner.finish()

@@ -4,7 +4,7 @@ A number counts tensor elements, unless its name or its comment says otherwise.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -128,6 +128,26 @@ def map_chunks(function: Callable[..., Tensor], *tensors: Tensor, cost: int, bud
     if len(parts) == 1:
         return function(*tensors)
     return torch.cat([function(*(tensor[part] for tensor in tensors)) for part in parts])
+
+
+class Joiner(Generic[T]):
+    """Joins the parts of a stream as they arrive. Many small tensors that stayed alive would fragment the heap."""
+
+    def __init__(self, join: Callable[[list[T]], T]):
+        self._join = join
+        self._blocks: list[T] = []  # of 2ᵏ parts each, which merge as the digits of a binary counter carry
+        self.n_parts = 0
+
+    def append(self, part: T) -> None:
+        self.n_parts += 1
+        carries = (self.n_parts & -self.n_parts).bit_length() - 1
+        start = len(self._blocks) - carries
+        self._blocks[start:] = [self._join([*self._blocks[start:], part])]
+
+    def finish(self) -> T:
+        """Return all the parts as one, and let go of them."""
+        blocks, self._blocks = self._blocks, []
+        return self._join(blocks)
 
 
 def _is_accelerator(device: torch.device | None) -> bool:

@@ -39,7 +39,7 @@ from .._laplace.prior import least_passing, with_margin
 from .._likelihoods.noise import fit_noise, mse_per_output, squared_residuals
 from .._model.task import Task
 from .._runtime import budgets
-from .._runtime.budgets import chunks, require_free
+from .._runtime.budgets import Joiner, chunks, require_free
 from .._runtime.randomness import example_weights, generator
 from .influence import BootstrapState, ChangedHeads, PostHocBootstrap, draws_of_heads
 
@@ -124,7 +124,7 @@ class HeadBootstrap(PostHocBootstrap):
         """Make one checked pass over the data, and gather the positions of all ranks."""
         distinct, repeats = data.without_repeats()
         checks = OutputChecks(layer.task, distinct)
-        parts, index_parts = [], []
+        parts, index_parts = Joiner[Linearised](concatenate_positions), Joiner[Tensor](torch.cat)
         n_read, n_expected, gib = 0, distinct.size, 0.0
         for rows, keep, batch in layer.labelled_rows(distinct, checks):
             examples = batch.examples
@@ -138,7 +138,7 @@ class HeadBootstrap(PostHocBootstrap):
             n_examples = max(n_read, n_expected or 0) if keep.shape[1] == 1 and keep.all() else n_read
             needed = gib * n_examples / n_read
             self._require_cache_memory(needed, spare_gib, n_examples, is_exact=n_examples == n_expected)
-            if len(parts) == 1:  # next to none of it is allocated yet
+            if parts.n_parts == 1:  # next to none of it is allocated yet
                 what = f"Caching the features of {n_examples:,} examples"
                 require_free(needed * 2**30, self.device, what, 'Use method="influence", which caches nothing.')
         residuals = checks.finish()
@@ -148,11 +148,10 @@ class HeadBootstrap(PostHocBootstrap):
         sizes, gibs, repeated = zip(*by_rank, strict=True)
         self._require_cache_memory(sum(gibs), spare_gib, sum(sizes), is_exact=True)
         local = []
-        if parts:
-            index = torch.cat(index_parts)
+        if parts.n_parts:
+            index = index_parts.finish()
             count = torch.ones_like(index, dtype=torch.float64) if repeats is None else repeats.to(index.device)[index]
-            local.append((concatenate_positions(parts), index + sum(sizes[: data.ranks.rank]), count))
-            parts.clear()
+            local.append((parts.finish(), index + sum(sizes[: data.ranks.rank]), count))
         all_rows, indices, counts = zip(*data.ranks.gather_lists("the features", local), strict=True)
         all_repeats = torch.cat(counts) if any(repeated) else None
         return FeatureCache(concatenate_positions(all_rows), torch.cat(indices), all_repeats, sum(sizes)), residuals
