@@ -1,7 +1,7 @@
 """The interface by which tools and rules take a result whose predictions are not one for each row, as boxes are."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -13,6 +13,13 @@ class StructuredResult:
 
     _by_row: UncertaintyOutput
     """The `novelty` of each row, with the fit's id."""
+    _row_names: ClassVar[tuple[str, str]]
+    """What messages call one row, with its article, and several."""
+
+    @classmethod
+    def _guarantee(cls, decision: str, level: float, *, joint: bool) -> str:
+        """Word a rule's guarantee for its summary. `level` is its `coverage` or its `max_missed`."""
+        raise NotImplementedError
 
     @classmethod
     def _join(cls, parts: Sequence[Self]) -> Self:

@@ -159,6 +159,17 @@ class Detections(StructuredResult):
 
     # What tools and rules ask for
 
+    _row_names = "an image", "images"
+
+    @classmethod
+    def _guarantee(cls, decision: str, level: float, *, joint: bool) -> str:
+        if decision == "positives":
+            return f"the boxes that it keeps miss at most {level:.4g} of an image's objects, on average."
+        edges = "all four edges between the inner and the outer box"
+        if joint:
+            return f"all of an image's matched objects have {edges}, with a chance of at least {level:.4g}."
+        return f"at least {level:.4g} of an image's matched objects have {edges}, on average."
+
     @classmethod
     def _join(cls, parts: Sequence["Detections"]) -> "Detections":
         if len({(part.iou, part._relative_targets) for part in parts}) > 1:

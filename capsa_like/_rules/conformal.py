@@ -229,11 +229,8 @@ class ConformalRule(Rule):
         return self
 
     def _guarantee(self, state: RuleState) -> str:
-        if state.signature.kind == "Detections":
-            edges = "all four edges between the inner and the outer box"
-            if self.joint:
-                return f"all of an image's matched objects have {edges}, with a chance of at least {self.coverage:.4g}."
-            return f"at least {self.coverage:.4g} of an image's matched objects have {edges}, on average."
+        if structured := state.signature.structured_class:
+            return structured._guarantee(self._decision, self.coverage, joint=self.joint)
         what = "all of a row's targets are" if self.joint else "a target is"
         scope = ", on average over all rows"
         if state.category_shape:
@@ -445,8 +442,8 @@ class RiskRule(Rule):
         return (~(scores > cutoff) & view.valid).to(view.device)
 
     def _guarantee(self, state: RuleState) -> str:
-        if state.signature.kind == "Detections":
-            return f"the boxes that it keeps miss at most {self.max_missed:.4g} of an image's objects, on average."
+        if structured := state.signature.structured_class:
+            return structured._guarantee(self._decision, self.max_missed, joint=False)
         return f"a mask misses at most {self.max_missed:.4g} of a row's positives, on average."
 
     def _scores(self, view: ResultView) -> Tensor:
@@ -499,6 +496,7 @@ def _fit_structured(
 ) -> None:
     """Fit a rule on a result that scores its targets itself, as a detector's does, to miss a share α of a row's."""
     view, name = StructuredView.of_structured(out), out._target_name(rule._decision)
+    a_row, plural = out._row_names
     target_rows, scores = out._target_scores(rule._decision, targets)
     by_row = RowIndex(TargetScores(target_rows, target_rows * 0, scores, torch.ones_like(scores)), len(view))
 
@@ -512,15 +510,15 @@ def _fit_structured(
         if math.isinf(threshold.value):
             missed, n = weighted_mean(scored.scores.isinf(), shares), effective_size(counted)
             raise DataError(
-                f"The model never proposes {missed:.1%} of an image's {name}{where}, so no threshold reaches {rule!r}. "
+                f"The model never proposes {missed:.1%} of {a_row}'s {name}{where}, so no threshold reaches {rule!r}. "
                 f"The best share these rows can guarantee is {math.ceil(1000 * (missed * n + 1) / (n + 1)) / 1000}."
             )
-        is_missed, images = scored.scores > threshold.value + threshold.margin, f"{counted.count_nonzero():,} images"
+        is_missed, n_rows = scored.scores > threshold.value + threshold.margin, f"{counted.count_nonzero():,} {plural}"
         missed = weighted_mean(is_missed, shares)
         if joint:
-            return [threshold], f"it misses one or more of the {name} in {missed:.1%} of {images}."
+            return [threshold], f"it misses one or more of the {name} in {missed:.1%} of {n_rows}."
         pooled = weighted_mean(is_missed, row_weights[scored.rows])
-        note = f"it misses {missed:.1%} of an image's {name}, on average over {images}"
+        note = f"it misses {missed:.1%} of {a_row}'s {name}, on average over {n_rows}"
         return [threshold], f"{note}, and {pooled:.1%} of all the {name} in them."
 
     rule._calibrate(view, groups, weights, fit_group)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -49,6 +49,12 @@ class ResultView:
     has_user_mask: bool = False
     optimism: float = 1.0
     """How many times higher new rows would score than these. It is above 1 only if the wrapper was fitted on them."""
+
+    calibration_advice: ClassVar[str] = (
+        "Fit it on separate calibration data. "
+        "The wrapper's validation data will do if the wrapper had training data too."
+    )
+    """The remedy for a rule that is given rows from which the wrapper learnt."""
 
     @classmethod
     def of(cls, raw: Any, bare: BareFormat | None, mask: Any = None) -> Self:
@@ -145,6 +151,8 @@ class TextView(ResultView):
 @dataclass(frozen=True)
 class StructuredView(ResultView):
     """A result such as a detector's: `raw` is all of it, and `out` has the novelty of each row."""
+
+    calibration_advice = "Fit it on separate calibration data."  # its wrapper takes no training data
 
     @classmethod
     def of_structured(cls, raw: StructuredResult) -> Self:

@@ -63,6 +63,11 @@ class Signature:
         origin = [out.method, sorted(out.components)]
         return cls(view.kind(masked=view.has_user_mask), origin, view.bare, out.measure, out.fit_id)
 
+    @property
+    def structured_class(self) -> type[StructuredResult] | None:
+        """The class of the results, if they are structured. Their `kind` is the name under which it is registered."""
+        return registry.find("class", self.kind)
+
 
 class Calibrated(Generic[State]):
     """Something that is fitted on a calibration set. Its state is immutable, and an update replaces it whole."""
@@ -123,12 +128,9 @@ class Calibrated(Generic[State]):
                 candidates.append((rows.name, rows.optimism or 1.0))
         name, optimism = max(candidates, key=lambda pair: pair[1])
         if math.isinf(optimism):
-            advice = "Fit it on separate calibration data."
-            if not isinstance(view, StructuredView):  # a detector takes no training data
-                advice += " The wrapper's validation data will do if the wrapper had training data too."
             raise DataError(
                 f"The wrapper learnt from these very rows, as its {name}. Their scores are optimistic, so "
-                f"{type(self).__name__} would break its guarantee. {advice}"
+                f"{type(self).__name__} would break its guarantee. {view.calibration_advice}"
             )
         return optimism
 
