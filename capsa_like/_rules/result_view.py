@@ -52,7 +52,7 @@ class ResultView:
 
     calibration_advice: ClassVar[str] = (
         "Fit it on separate calibration data. "
-        "The wrapper's validation data will do if the wrapper had training data too."
+        "A rule can reuse the validation rows only of a wrapper that also had training data."
     )
     """The remedy for a rule that is given rows from which the wrapper learnt."""
 
