@@ -11,7 +11,7 @@ import html
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor
 from .._core.labelled import is_list_of_arrays
 from .._data.batches import to_tensor
 from .._errors import DataError, OptionError, WrongTypeError, check_choice, check_integer
-from .._kernel.decomposition import log_softmax_and_entropy, pad_tokens, single_model_output
+from .._kernel.decomposition import pad_tokens, single_model_output
 from .._kernel.output import UncertaintyOutput, concatenate, map_fields, with_fields
 from .._likelihoods.classification import Categorical
 from .._likelihoods.likelihood import IGNORED, is_out_of_scope
@@ -125,8 +125,7 @@ class Generation:
         answers = torch.full(mask.shape, IGNORED)
         answers.masked_scatter_(mask, torch.tensor([ids[text] for row in rows for text in row.texts]))
         log_prob = torch.tensor([value for row in rows for value in row.log_prob], dtype=torch.float32)
-        outcomes = list(zip_longest(*(values for row in rows for values in row.outcomes), fillvalue=0.0))
-        entropy = log_softmax_and_entropy(torch.tensor(outcomes, dtype=torch.float64).T.log())[1].float()
+        entropy = torch.tensor([value for row in rows for value in row.entropy], dtype=torch.float32)
         entropy = entropy.masked_fill(log_prob.isnan(), torch.nan)
         tokens = pad_tokens(single_model_output(log_prob, entropy, Categorical.name), mask)
         scores = scores_of(tokens.logits, tokens.total, tokens)

@@ -12,9 +12,13 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
+import torch
+
 from .._errors import DataError, WrongTypeError, warn
+from .._kernel.decomposition import log_softmax_and_entropy
 from .token_text import TokenText
 
 _UNLISTED = -9999.0  # OpenAI's log probability for a token that is not among the likeliest 20
@@ -37,8 +41,8 @@ class Answer:
     n_alternatives: int
     texts: list[TokenText]
     log_prob: list[float]
-    outcomes: list[list[float]]
-    """The probabilities of the listed tokens, and last that of all others together."""
+    entropy: list[float]
+    """Over the listed tokens, and all the others as one outcome."""
     truncated: bool | None
 
 
@@ -148,7 +152,13 @@ def _read_answer(model: str, limit: int | None, tokens: list[Any], text: str | N
     if truncated and text == "":  # it was cut off in its reasoning, so there is no answer to trust
         log_probs = [math.nan] * len(tokens)
     n_alternatives = most_listed if limit is None else limit
-    return Answer(model, n_alternatives, _within_message(texts, text), log_probs, outcomes, truncated)
+    return Answer(model, n_alternatives, _within_message(texts, text), log_probs, _entropies(outcomes), truncated)
+
+
+def _entropies(outcomes: list[list[float]]) -> list[float]:
+    """Return the entropy of each list of probabilities. The lists may differ in length."""
+    padded = torch.tensor(list(zip_longest(*outcomes, fillvalue=0.0)), dtype=torch.float64, device="cpu")
+    return log_softmax_and_entropy(padded.T.log())[1].tolist()
 
 
 def _bytes_of(token: Any) -> bytes:
